@@ -1,0 +1,137 @@
+"""What a run leaves behind. These models are public, and they are also what the stores keep."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Kind = Literal["node", "tool", "model", "retriever"]
+Level = Literal["WARNING", "ERROR", "FATAL"]
+StepStatus = Literal["ok", "failed", "refused", "interrupted", "cancelled"]
+RunStatus = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Amounts(Record):
+    usd: Decimal = Decimal(0)
+    tokens: int = 0
+    credits: Decimal = Decimal(0)
+
+
+class Spent(Amounts):
+    """A run's spending, in all and by pool: `llm`, and `tool.<name>` for each tool that has a cost."""
+
+    pools: dict[str, Amounts] = {}
+
+
+class Cost(Amounts):
+    """What one step was charged. A node's own cost is zero: the calls inside it carry theirs."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False
+    """The provider reported no usage, so the call was charged at its hold."""
+    over_hold: bool = False
+    """The provider billed more than was held."""
+
+
+class Failure(Record):
+    code: str
+    level: Level
+    message: str
+    step: str
+    action: str
+    """What followed: one of the protocol's actions, `retry`, or `raise` for an error left to go on."""
+    shadow: bool = False
+    """Only recorded: the action is what would have followed under `mode: enforce`."""
+
+    def __str__(self) -> str:
+        return f"{self.code} at {self.step}: {self.message}"
+
+
+class Step(Record):
+    """One attempt at a node, tool call, model call or retrieval: a span, and a node of the run graph."""
+
+    id: str
+    name: str
+    kind: Kind
+    status: StepStatus
+    number: int
+    """Its place in the run, by the order in which steps started."""
+    attempt: int = 1
+    parent: str | None = None
+    """The step that it ran inside."""
+    upstream: tuple[str, ...] = ()
+    """The steps that fed it or led to it. A node is also fed by the steps inside it."""
+    control: tuple[str, ...] = ()
+    """The part of `upstream` that led to it but gave it no data."""
+    input_hash: str
+    output_hash: str | None = None
+    input_size: int = 0
+    output_size: int = 0
+    input: str | None = None
+    """Redacted JSON: cut short under `capture: preview`, whole under `full`, absent under `none`."""
+    output: str | None = None
+    started_at: datetime
+    ended_at: datetime
+    duration_ms: float
+    cpu_ms: float
+    """CPU time of the whole process while the step ran."""
+    cpu_percent: float
+    memory_bytes: int
+    """Resident memory of the process when the step ended."""
+    cost: Cost = Cost()
+    failures: tuple[Failure, ...] = ()
+    marks: tuple[str, ...] = ()
+    """Such as `stale`, `resumed`, `clamped`, `opaque_input` and `opaque_output`."""
+    trace_id: str
+    span_id: str
+
+
+class RunSummary(Record):
+    """A run without its steps."""
+
+    id: str
+    task: str
+    status: RunStatus
+    state: str = "RUNNING"
+    states: tuple[str, ...] = ()
+    """The states that it entered after `RUNNING`, in order."""
+    labels: dict[str, str] = {}
+    thread: str | None = None
+    protocol_hash: str | None = None
+    started_at: datetime
+    ended_at: datetime | None = None
+    spent: Spent = Spent()
+    step_count: int = 0
+    failure_counts: dict[str, int] = {}
+    stopped_by: Failure | None = None
+    trace_id: str
+    span_id: str
+
+
+class RunReport(RunSummary):
+    steps: tuple[Step, ...] = ()
+    failures: tuple[Failure, ...] = ()
+
+    @classmethod
+    def of(cls, summary: RunSummary, steps: list[Step]) -> "RunReport":
+        ordered = tuple(sorted(steps, key=lambda step: step.number))
+        failures = tuple(failure for step in ordered for failure in step.failures)
+        return cls(**dict(summary), steps=ordered, failures=failures)
+
+
+class Suspect(Record):
+    step: Step
+    evidence: tuple[str, ...]
+
+
+class Diagnosis(Record):
+    suspects: tuple[Suspect, ...] = ()
+    """Best first. No evidence gives no suspect."""
+    path: tuple[str, ...] = ()
+    """Step ids, from the first suspect to the step asked about."""
