@@ -1,0 +1,166 @@
+"""One SQLite connection for a process, shared by its threads."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from governor.errors import StoreError
+from governor.stores.common import FORMAT, check_format
+
+_APPLICATION_ID = int.from_bytes(b"GVNR")
+_BUSY_SECONDS = 15
+
+
+class Database:
+    """In memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        with _fork_lock:
+            _databases.add(self)
+
+    def __str__(self) -> str:
+        return "memory://"
+
+    def __del__(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                db = self._connection = self._connection or self._connect()
+                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                with db:
+                    yield db
+            except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
+                raise StoreError(f"Cannot use the store {self}: {error}.") from error
+
+    def close(self) -> None:
+        """Closing would lose the data."""
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        _create_tables(db)
+        return db
+
+
+class DatabaseFile(Database):
+    def __init__(self, path: Path, *, create: bool, git_ignored: bool = False) -> None:
+        self._path = path
+        self._create = create
+        self._git_ignored = git_ignored
+        super().__init__()
+
+    def __str__(self) -> str:
+        return f"sqlite:///{self._path}"
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+                self._connection = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path.is_dir():
+            raise StoreError(f"The store {self} is a folder. Name a file in it, such as governor.db.")
+        if not self._path.exists():
+            self._make_folder()
+        db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare(db)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _make_folder(self) -> None:
+        if not self._create:
+            raise StoreError(
+                f"There is no store at {self._path}. Run a governed agent first, "
+                "or name its store with --store or GOVERNOR_STORE."
+            )
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        ignore = self._path.with_name(".gitignore")
+        if self._git_ignored and not ignore.exists():
+            ignore.write_text("*\n")
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        if self._create and _identity(db) == _EMPTY:
+            db.execute("BEGIN IMMEDIATE")
+            with db:
+                if _identity(db) == _EMPTY:  # Another process may have come first.
+                    _create_tables(db)
+        application, version, _ = _identity(db)
+        if application != _APPLICATION_ID:
+            raise StoreError(f"The file {self._path} is not a Governor store. Name another file.")
+        check_format(version, self)
+        _switch_to_wal(db)
+        db.execute("PRAGMA synchronous = NORMAL")
+
+
+_EMPTY = (0, 0, 0)
+
+
+def _identity(db: sqlite3.Connection) -> tuple[int, ...]:
+    """The file's application id, its format version, and how many tables and indexes it has."""
+    query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    try:
+        return tuple(db.execute(query).fetchone())
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+            raise
+        return -1, -1, -1
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    # Not `executescript`, which would commit the transaction that keeps other processes out.
+    for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
+        db.execute(statement)
+    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _switch_to_wal(db: sqlite3.Connection) -> None:
+    """The switch upgrades a read lock, and for that SQLite reports a busy file without waiting."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+
+
+# A child inherits SQLite's notes of which file locks it has, but not the locks, and could then corrupt
+# the file even through a new connection. So no file is open, and no transaction under way, during a fork.
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_paused: list[Database] = []
+_fork_lock = threading.RLock()
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    for database in list(_databases):
+        database._lock.acquire()
+        _paused.append(database)
+        database.close()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop()._lock.release()
+    _fork_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,211 @@
+"""The store on SQLite's tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from sqlite3 import Connection
+
+from governor.clock import Clock
+from governor.records import RunReport, RunSummary, Step
+from governor.stores.base import Balance, Claim, RunWrite, Store
+from governor.stores.common import decoding
+from governor.stores.sqlite import ledger
+from governor.stores.sqlite.database import Database, DatabaseFile
+
+_SWEEP_SECONDS = 60
+_SWEEP_ROWS = 1000
+_LIVE_SPACE = "space = ?1 AND NOT EXISTS (SELECT 1 FROM spaces WHERE space = ?1 AND expires_at <= ?2)"
+
+
+class SqliteStore(Store):
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self.blocking = isinstance(database, DatabaseFile)
+        self._database = database
+        self._clock = clock
+        self._next_sweep = 0.0
+
+    def __str__(self) -> str:
+        return str(self._database)
+
+    def close(self) -> None:
+        self._database.close()
+
+    # Run graphs
+
+    def write(self, runs: Sequence[RunWrite]) -> None:
+        # Serialised first, so that other threads and processes are kept waiting for less.
+        texts = [[step.model_dump_json(exclude_defaults=True) for step in run.steps] for run in runs]
+        with self._database.transaction(write=True) as db:
+            now = self._clock.now()
+            for run, steps in zip(runs, texts, strict=True):
+                number = _write_summary(db, now, run.summary, run.retention)
+                db.executemany(
+                    "INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?)",
+                    [(number, s.id, s.span_id, text) for s, text in zip(run.steps, steps, strict=True)],
+                )
+            if now >= self._next_sweep:
+                # More rows than were just added, so that sweeping keeps up with any rate of writing.
+                finished = _sweep(db, now, _SWEEP_ROWS + len(runs) + sum(map(len, texts)))
+                self._next_sweep = now + _SWEEP_SECONDS if finished else now
+
+    def summary(self, run_id: str) -> RunSummary | None:
+        with self._database.transaction(write=False) as db:
+            row = self._run(db, run_id)
+        with decoding(self):
+            return RunSummary.model_validate_json(row[1]) if row else None
+
+    def report(self, run_id: str) -> RunReport | None:
+        with self._database.transaction(write=False) as db:
+            if not (row := self._run(db, run_id)):
+                return None
+            texts = db.execute("SELECT step FROM steps WHERE run = ?", (row[0],)).fetchall()
+        with decoding(self):
+            steps = [Step.model_validate_json(text) for (text,) in texts]
+            return RunReport.of(RunSummary.model_validate_json(row[1]), steps)
+
+    def _run(self, db: Connection, run_id: str) -> tuple[int, str] | None:
+        query = "SELECT number, summary FROM runs WHERE id = ? AND expires_at > ?"
+        row: tuple[int, str] | None = db.execute(query, (run_id, self._clock.now())).fetchone()
+        return row
+
+    def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
+        with self._database.transaction(write=False) as db:
+            texts = db.execute(
+                f"SELECT summary FROM runs WHERE {'' if task is None else 'task = ?1 AND'} +expires_at > ?2 "
+                "ORDER BY started_at DESC, id DESC LIMIT ?3 OFFSET ?4",
+                (task, self._clock.now(), max(limit, 0), offset),
+            ).fetchall()
+        with decoding(self):
+            return [RunSummary.model_validate_json(text) for (text,) in texts]
+
+    def run_of_span(self, span_id: str) -> str | None:
+        with self._database.transaction(write=False) as db:
+            row = db.execute(
+                "SELECT id FROM runs WHERE +expires_at > ?2 AND "
+                "(span_id = ?1 OR number IN (SELECT run FROM steps WHERE span_id = ?1))",
+                (span_id, self._clock.now()),
+            ).fetchone()
+        return row[0] if row else None
+
+    # Working records
+
+    def get(self, space: str, key: str) -> bytes | None:
+        with self._database.transaction(write=False) as db:
+            return _get(db, self._clock.now(), space, key)
+
+    def get_all(self, space: str) -> dict[str, bytes]:
+        with self._database.transaction(write=False) as db:
+            query = f"SELECT key, value FROM records WHERE {_LIVE_SPACE}"
+            return dict(db.execute(query, (space, self._clock.now())))
+
+    def put(self, space: str, values: Mapping[str, bytes | None], ttl: float | None = None) -> None:
+        with self._database.transaction(write=True) as db:
+            _put(db, self._clock.now(), space, values, ttl)
+
+    def swap(
+        self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
+    ) -> bool:
+        with self._database.transaction(write=True) as db:
+            now = self._clock.now()
+            if unchanged := _get(db, now, space, key) == old:
+                _put(db, now, space, {key: new}, ttl)
+            return unchanged
+
+    def drop(self, space: str) -> None:
+        with self._database.transaction(write=True) as db:
+            db.execute("DELETE FROM records WHERE space = ?", (space,))
+            db.execute("DELETE FROM spaces WHERE space = ?", (space,))
+
+    # The ledger and rate limits
+
+    def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:
+        with self._ledger() as (db, now):
+            return ledger.hold(db, now, task, hold_id, claims, lease)
+
+    def settle(self, task: str, hold_id: str, amounts: Mapping[str, int]) -> bool:
+        with self._ledger() as (db, now):
+            return ledger.settle(db, now, task, hold_id, amounts)
+
+    def renew(self, task: str, hold_ids: Sequence[str], lease: float) -> None:
+        with self._ledger() as (db, now):
+            ledger.renew(db, now, task, hold_ids, lease)
+
+    def balances(self) -> dict[str, list[Balance]]:
+        with self._ledger() as (db, now):
+            return ledger.balances(db, now)
+
+    def take_turn(
+        self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
+    ) -> float:
+        with self._ledger() as (db, now):
+            return ledger.take_turn(db, now, task, key, turn_id, calls, period, max_wait)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[tuple[Connection, float]]:
+        with self._database.transaction(write=True) as db:
+            now = self._clock.now()
+            ledger.tidy(db, now)
+            yield db, now
+
+
+def _write_summary(db: Connection, now: float, summary: RunSummary, retention: float) -> int:
+    """Returns the number that the run's steps are filed under."""
+    query = "SELECT number, expires_at FROM runs WHERE id = ?"
+    number, expires_at = db.execute(query, (summary.id,)).fetchone() or (None, None)
+    if number and expires_at <= now:  # Not swept yet: its old steps must not come back with it.
+        db.execute("DELETE FROM steps WHERE run = ?", (number,))
+    text = summary.model_dump_json(exclude_defaults=True)
+    cursor = db.execute(
+        "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (
+            number,
+            summary.id,
+            summary.task,
+            summary.span_id,
+            summary.started_at.timestamp(),
+            now + retention,
+            text,
+        ),
+    )
+    assert cursor.lastrowid
+    return cursor.lastrowid
+
+
+def _get(db: Connection, now: float, space: str, key: str) -> bytes | None:
+    row = db.execute(
+        f"SELECT value FROM records WHERE {_LIVE_SPACE} AND key = ?3", (space, now, key)
+    ).fetchone()
+    return row[0] if row else None
+
+
+def _put(
+    db: Connection, now: float, space: str, values: Mapping[str, bytes | None], ttl: float | None
+) -> None:
+    if db.execute("SELECT 1 FROM spaces WHERE space = ? AND expires_at <= ?", (space, now)).fetchone():
+        db.execute("DELETE FROM records WHERE space = ?", (space,))
+    for key, value in values.items():
+        if value is None:
+            db.execute("DELETE FROM records WHERE space = ? AND key = ?", (space, key))
+        else:
+            db.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", (space, key, value))
+    if ttl is None:
+        db.execute("DELETE FROM spaces WHERE space = ?", (space,))
+    else:
+        db.execute("INSERT OR REPLACE INTO spaces VALUES (?, ?)", (space, now + ttl))
+
+
+def _sweep(db: Connection, now: float, rows: int) -> bool:
+    """Delete up to `rows` of each kind of what has expired, and say whether that was all."""
+    ledger.tidy(db, now)
+    finished = True
+    for owners, key, parts, owner in (
+        ("runs", "number", "steps", "run"),
+        ("spaces", "space", "records", "space"),
+    ):
+        batch = f"SELECT {key} FROM {owners} WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2"
+        for statement in (
+            f"DELETE FROM {parts} WHERE rowid IN (SELECT rowid FROM {parts} WHERE {owner} IN ({batch}) LIMIT ?2)",
+            f"DELETE FROM {owners} WHERE {key} IN ({batch}) "
+            f"AND NOT EXISTS (SELECT 1 FROM {parts} WHERE {parts}.{owner} = {owners}.{key})",
+        ):
+            finished &= db.execute(statement, (now, rows)).rowcount < rows
+    return finished
