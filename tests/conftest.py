@@ -1,0 +1,81 @@
+import asyncio
+import contextvars
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+_AMBIENT = ("GOVERNOR_STORE", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
+_STARTED_IN = Path.cwd()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has a folder of its own, and none of the developer's stores or tracing backends."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(_AMBIENT)]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public test data."""
+    if not (folder := os.environ.get("GOVERNOR_TEST_DATA")):
+        pytest.skip("GOVERNOR_TEST_DATA is not set")
+    return _STARTED_IN / folder
+
+
+@pytest.fixture
+def openai_server():
+    """`openai_server(replies)` starts a server that lasts as long as the test."""
+    from tests.support.openai_server import OpenAIServer  # slow to import, and few tests need it
+
+    with ExitStack() as servers:
+        yield lambda *args, **kwargs: servers.enter_context(OpenAIServer(*args, **kwargs))
+
+
+class SyncDriver:
+    is_async = False
+
+    def invoke(self, runnable, input, config=None, **kwargs):
+        return runnable.invoke(input, config, **kwargs)
+
+    def stream(self, runnable, input, config=None, **kwargs):
+        return list(runnable.stream(input, config, **kwargs))
+
+    def batch(self, runnable, inputs, config=None, **kwargs):
+        return runnable.batch(inputs, config, **kwargs)
+
+
+class AsyncDriver:
+    is_async = True
+
+    def __init__(self, runner):
+        self._runner = runner
+
+    def run(self, coroutine):
+        """Runs it on the test's event loop, seeing the caller's context variables."""
+        return self._runner.run(coroutine, context=contextvars.copy_context())
+
+    def invoke(self, runnable, input, config=None, **kwargs):
+        return self.run(runnable.ainvoke(input, config, **kwargs))
+
+    def stream(self, runnable, input, config=None, **kwargs):
+        async def collect():
+            return [chunk async for chunk in runnable.astream(input, config, **kwargs)]
+
+        return self.run(collect())
+
+    def batch(self, runnable, inputs, config=None, **kwargs):
+        return self.run(runnable.abatch(inputs, config, **kwargs))
+
+
+@pytest.fixture(params=["sync", "async"])
+def drive(request):
+    """Calls a runnable's sync or async methods, so that one plain test function covers both."""
+    if request.param == "sync":
+        yield SyncDriver()
+    else:
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            yield AsyncDriver(runner)
