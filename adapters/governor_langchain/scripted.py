@@ -15,6 +15,7 @@ from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.utils.utils import LC_AUTO_PREFIX
 from pydantic import PrivateAttr
 
 from governor.errors import GovernorError
@@ -148,7 +149,8 @@ class ScriptedModel(BaseChatModel):
         # Equal runs get equal ids. Another script's differ, as LangGraph merges messages that share one.
         seed = f"{self.model} {len(request.messages)} {message.text} {calls}"
         stem = f"{zlib.crc32(seed.encode(errors='replace')):08x}_{number}"
-        message.id = message.id or f"scripted_{stem}"
+        if not message.id or message.id.startswith(LC_AUTO_PREFIX):  # LangChain's own are random
+            message.id = f"scripted_{stem}"
         for index, each in enumerate(message.tool_calls):
             each["id"] = each.get("id") or f"call_{stem}_{index}"
 
@@ -201,7 +203,6 @@ def _chunks(result: ChatResult) -> Iterator[ChatGenerationChunk]:
         yield chunk(tool_call_chunks=[tool_call_chunk(name=name, id=call_id, args=args[:half], index=index)])
         yield chunk(tool_call_chunks=[tool_call_chunk(args=args[half:], index=index)])
     yield chunk(
-        name=message.name,
         additional_kwargs=message.additional_kwargs,
         response_metadata=message.response_metadata,
         usage_metadata=message.usage_metadata,

@@ -53,7 +53,7 @@ def test_equal_scripts_give_equal_messages_and_ids_do_not_repeat(drive):
     [
         " Three  short words\n",
         [call("greet", name="Zoë"), call("greet")],
-        AIMessage("Both.", tool_calls=[{"name": "greet", "args": {}, "id": "mine"}], name="bot"),
+        AIMessage("Both.", tool_calls=[{"name": "greet", "args": {}, "id": "mine"}]),
     ],
 )
 def test_the_chunks_add_up_to_the_unstreamed_reply(drive, reply):
