@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.support.store_fixtures"]
+
 _AMBIENT = ("GOVERNOR_STORE", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
 _STARTED_IN = Path.cwd()
 

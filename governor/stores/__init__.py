@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Store", "open_store"]
 
+_REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "redis+cluster")
 _DEFAULT_FILE = Path(".governor/governor.db")
 
 
@@ -42,11 +43,19 @@ def open_store(
 def _open(store: object, clock: Clock, create: bool) -> Store:
     """Its errors never quote the URL, which may hold a password."""
     scheme, _, rest = store.strip().partition("://") if isinstance(store, str) else ("", "", "")
-    match scheme.lower():
-        case "memory" if not rest:
-            return SqliteStore(Database(), clock)
-        case "sqlite":
-            return SqliteStore(DatabaseFile(_sqlite_path(rest), create=create), clock)
+    scheme = scheme.lower()
+    if scheme == "memory" and not rest:
+        return SqliteStore(Database(), clock)
+    if scheme == "sqlite":
+        return SqliteStore(DatabaseFile(_sqlite_path(rest), create=create), clock)
+    if scheme in _REDIS_SCHEMES or not isinstance(store, str):
+        # Only here, since redis-py is slow to import.
+        from governor.stores.redis.address import of_client, of_url
+        from governor.stores.redis.server import Server
+        from governor.stores.redis.store import RedisStore
+
+        if address := of_url(scheme, rest) if scheme else of_client(store):
+            return RedisStore(Server(address, create=create))
     raise ValueError(
         "it must be a URL that starts with sqlite:/// (then the path of a file), redis://, rediss://, "
         "redis+sentinel:// or redis+cluster://, or just memory://, or a redis-py client."

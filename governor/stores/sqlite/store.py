@@ -202,8 +202,9 @@ def _sweep(db: Connection, now: float, rows: int) -> bool:
         ("spaces", "space", "records", "space"),
     ):
         batch = f"SELECT {key} FROM {owners} WHERE expires_at <= ?1 ORDER BY expires_at LIMIT ?2"
+        their_parts = f"SELECT rowid FROM {parts} WHERE {owner} IN ({batch}) LIMIT ?2"
         for statement in (
-            f"DELETE FROM {parts} WHERE rowid IN (SELECT rowid FROM {parts} WHERE {owner} IN ({batch}) LIMIT ?2)",
+            f"DELETE FROM {parts} WHERE rowid IN ({their_parts})",
             f"DELETE FROM {owners} WHERE {key} IN ({batch}) "
             f"AND NOT EXISTS (SELECT 1 FROM {parts} WHERE {parts}.{owner} = {owners}.{key})",
         ):

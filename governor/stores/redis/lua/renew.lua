@@ -1,0 +1,8 @@
+-- Extend the leases of those holds that are open. Returns the time, in whole seconds.
+
+local lease = ARGV[2]
+
+for place = 3, #ARGV do
+  redis.call('ZADD', LEASES, 'XX', now + lease, ARGV[place])
+end
+return math.floor(now)

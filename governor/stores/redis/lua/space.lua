@@ -1,0 +1,21 @@
+-- Changing working records. A value that is sent is '' for none, or '=' and then its bytes.
+
+local SPACE = KEYS[1]
+local milliseconds = ARGV[1] -- '' for no end
+
+-- Apply the keys and values from ARGV[first] on, and restart the time to live.
+local function put(first)
+  for place = first, #ARGV, 2 do
+    local key, value = ARGV[place], ARGV[place + 1]
+    if value == '' then
+      redis.call('HDEL', SPACE, key)
+    else
+      redis.call('HSET', SPACE, key, string.sub(value, 2))
+    end
+  end
+  if milliseconds == '' then
+    redis.call('PERSIST', SPACE)
+  else
+    redis.call('PEXPIRE', SPACE, milliseconds)
+  end
+end
