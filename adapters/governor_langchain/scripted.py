@@ -85,7 +85,8 @@ class ScriptedModel(BaseChatModel):
         repeat: bool = False,
         **fields: Any,
     ) -> None:
-        super().__init__(**fields | {"model": model, "max_tokens": max_tokens})
+        fields.update(model=model, max_tokens=max_tokens)
+        super().__init__(**fields)
         script: list[_Reply] = (
             [replies] if isinstance(replies, str) or not isinstance(replies, Sequence) else [*replies]
         )

@@ -85,7 +85,7 @@ def retry_after(error: BaseException) -> float | None:
     """The seconds that the other side asked us to wait, if it did."""
     for link in _chain(error):
         header = _header(link, "retry-after")
-        hints = (
+        hints: tuple[tuple[Any, int], ...] = (
             (_header(link, "retry-after-ms"), 1000),
             (header, 1),
             (_seconds_until(header), 1),
@@ -158,7 +158,7 @@ def _own_code(error: BaseException) -> str | None:
 
 
 def _out_of_quota(error: BaseException) -> bool:
-    return any("insufficient_quota" in (_get(link, "code"), _get(link, "type")) for link in _chain(error))
+    return any("insufficient_quota" in map(vars(link).get, ("code", "type")) for link in _chain(error))
 
 
 def _status(error: BaseException) -> int | None:

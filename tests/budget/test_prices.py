@@ -1,0 +1,206 @@
+import math
+import subprocess
+import sys
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import genai_prices
+import pytest
+from genai_prices.data import providers
+from governor.protocol.model import Rates
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from governor.budget.prices import Prices, Usage
+from governor.clock import Clock
+
+NOON = datetime.now(UTC).replace(hour=12, minute=0, second=0, microsecond=0)
+TIERS = [None, "default", "flex", "priority", "fast", "batch"]
+USAGES = [
+    Usage(1, 1),
+    Usage(9_001, 777, cache_read=4_003, cache_write=1_501, cache_write_1h=307, reasoning=211, web_searches=2),
+    Usage(1_100_003, 5_003, cache_read=70_001, reasoning=13),
+    Usage(503, 211, input_audio=101, output_audio=53),
+]
+
+
+class SetClock(Clock):
+    def __init__(self, when):
+        self.when = when
+
+    def now(self):
+        return self.when.timestamp()
+
+
+@pytest.fixture(scope="module")
+def clock():
+    return SetClock(NOON)
+
+
+@pytest.fixture(scope="module")
+def table(clock):
+    """Each entry of the bundled table that is priced by the token, with our price for it."""
+    prices = Prices({}, clock)
+    found = [
+        (seller, entry, prices.find(seller.id, entry.id))
+        for seller in providers
+        for entry in seller.models
+        if entry.get_prices(NOON).input_mtok is not None and seller.find_model(entry.id) is entry
+    ]
+    assert len(found) > 2000
+    assert [(seller.id, entry.id) for seller, entry, price in found if price is None] == []
+    return found
+
+
+def their_cost(seller, entry, usage, when):
+    counts = genai_prices.Usage(
+        input_tokens=usage.input,
+        output_tokens=usage.output,
+        cache_read_tokens=usage.cache_read,
+        cache_write_tokens=usage.cache_write,
+        cache_write_1h_tokens=usage.cache_write_1h,
+        output_reasoning_tokens=usage.reasoning,
+        input_audio_tokens=usage.input_audio,
+        output_audio_tokens=usage.output_audio,
+        web_searches=usage.web_searches,
+    )
+    context = (
+        {"service_tier": usage.tier, "speed": usage.tier, "processing": usage.tier} if usage.tier else None
+    )
+    price = entry.calc_price(counts, seller, genai_request_timestamp=when, price_context=context)
+    return math.ceil(price.total_price * 10**9)
+
+
+def test_every_model_costs_what_genai_prices_says(table, clock):
+    times = [NOON, NOON + timedelta(hours=8), NOON + timedelta(hours=14), NOON - timedelta(days=500)]
+    for seller, entry, price in table:
+        for clock.when in times if isinstance(entry.prices, list) else [NOON]:
+            listed = entry.get_prices(clock.when).input_mtok
+            edges = [Usage(step.start + n, 9) for step in getattr(listed, "tiers", []) for n in (0, 1)]
+            for tier in TIERS if entry.price_variants else [None]:
+                for usage in (replace(each, tier=tier) for each in USAGES + edges):
+                    expected = their_cost(seller, entry, usage, clock.when)
+                    assert price.cost(usage) == expected, (seller.id, entry.id, usage, clock.when)
+
+
+@pytest.fixture(scope="module")
+def unusual(table):
+    """The prices that have more to them than an input, an output and a cache read rate."""
+    plain = {"input_mtok", "output_mtok", "cache_read_mtok"}
+    return [
+        price
+        for _, entry, price in table
+        if isinstance(entry.prices, list) or entry.price_variants or vars(entry.prices).keys() - plain
+    ]
+
+
+counts = st.integers(-5, 2_000) | st.integers(0, 2_000_000)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    usage=st.builds(Usage, *[counts] * 6, tier=st.sampled_from(TIERS)),
+    spare=st.just(0) | st.integers(0, 500_000),
+    held_at=st.integers(0, 24 * 60),
+    took=st.integers(0, 60),
+)
+def test_no_text_call_costs_more_than_the_worst_case(unusual, clock, usage, spare, held_at, took):
+    for price in unusual:
+        clock.when = NOON + timedelta(minutes=held_at)
+        first, second = price.worst(usage.input + spare, usage.tier)
+        clock.when += timedelta(minutes=took)
+        bound = first - (-max(usage.output, 0) * second // 1000)
+        assert 0 <= price.cost(usage) <= bound
+        assert price.cost(replace(usage, tier=None)) <= bound
+
+
+def test_an_override_prices_each_part_and_its_worst_case_is_tight():
+    rates = Rates(input=Decimal(2), output=Decimal(8), cache_read=Decimal("0.5"), cache_write=Decimal(3))
+    price = Prices({"mine": rates}).find(None, "mine")
+    assert price.cost(Usage(100, 10, cache_read=40, cache_write=20, reasoning=5)) == 240_000
+    assert price.worst(100) == (300_000, 8_000_000)
+    assert price.usual(100) == 200_000
+
+
+def test_a_part_of_a_nano_dollar_is_rounded_up_and_a_missing_cache_rate_is_the_input_rate():
+    price = Prices({"mine": Rates(input=Decimal("0.0001"), output=Decimal(0))}).find(None, "mine")
+    assert [price.cost(Usage(n, 5, cache_read=n)) for n in (0, 1, 10, 11)] == [0, 1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("key", "provider", "model", "applies"),
+    [
+        ("GPT-4o", "openai", "gpt-4O", True),
+        ("gpt-4o", "openai", "gpt-4o-2024-08-06", True),
+        ("gpt-4o", None, "openai:gpt-4o", True),
+        ("openai:gpt-4o", "openai", "gpt-4o-2024-08-06", True),
+        ("openai:gpt-4o", "scriptedmodel", "openai:gpt-4o", True),
+        ("gpt-4", "openai", "gpt-4-0613", True),
+        ("claude-sonnet-4-5", "anthropic", "claude-sonnet-4-5-20250929", True),
+        ("gemini-2.5-pro", "google_genai", "models/gemini-2.5-pro", True),
+        ("qwen3:8b", "ollama", "qwen3:8b", True),
+        ("azure:gpt-4o", "openai", "gpt-4o", False),
+        ("gpt-4o", "openai", "gpt-4o-mini", False),
+        ("gpt-4o", "openai", "gpt-4o-mini-2024-07-18", False),
+        ("claude-sonnet-4", "anthropic", "claude-sonnet-4-5", False),
+    ],
+)
+def test_which_names_an_override_covers(key, provider, model, applies):
+    price = Prices({key: Rates(input=Decimal(777), output=Decimal(1))}).find(provider, model)
+    assert (price.usual(1) == 777_000) is applies
+
+
+def test_the_most_exact_override_wins():
+    names = ["gpt-4o", "openai:gpt-4o", "gpt-4o-2024-05-13"]
+    prices = Prices({name: Rates(input=Decimal(n), output=Decimal(0)) for n, name in enumerate(names)})
+    asked = [("azure", "gpt-4o"), ("openai", "gpt-4o"), ("openai", "gpt-4o-2024-05-13")]
+    assert [prices.find(*each).usual(1) for each in asked] == [0, 1000, 2000]
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "seller", "name"),
+    [
+        ("openai", "gpt-4o-2024-08-06", "openai", "gpt-4o"),
+        (None, "openai:gpt-4o", "openai", "gpt-4o"),
+        ("scriptedmodel", "gpt-4o-mini", "openai", "gpt-4o-mini"),
+        ("azure", "gpt-4o", "azure", "gpt-4o"),
+        ("openai", "claude-sonnet-4-5", "anthropic", "claude-sonnet-4-5"),
+        ("openai", "anthropic/claude-sonnet-4.5", "openrouter", "anthropic/claude-sonnet-4.5"),
+        ("google_genai", "models/gemini-2.5-pro", "google", "gemini-2.5-pro"),
+        ("google_vertexai", "gemini-2.5-flash", "google", "gemini-2.5-flash"),
+        ("amazon_bedrock", "amazon.nova-pro-v1:0", "aws", "amazon.nova-pro-v1:0"),
+        (None, "bedrock_converse:amazon.nova-pro-v1:0", "aws", "amazon.nova-pro-v1:0"),
+    ],
+)
+def test_langchains_names_find_the_right_entry(provider, model, seller, name):
+    theirs = genai_prices.calc_price(genai_prices.Usage(input_tokens=1000), name, provider_id=seller)
+    assert Prices({}).find(provider, model).usual(1000) == theirs.total_price * 10**9
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [
+        ("scriptedmodel", "scripted"),
+        ("openai", "smol"),
+        ("openai", ""),
+        ("ollama", "deepseek-r1"),  # run locally, not at its maker's price
+        ("openai", "whisper-1"),  # priced by the hour
+        ("cerebras", "qwen-3-coder-480b"),  # listed without a price
+    ],
+)
+def test_an_unknown_price_is_none(provider, model):
+    assert Prices({}).find(provider, model) is None
+
+
+def test_a_free_model_costs_nothing():
+    assert Prices({}).find("google_genai", "gemma-3").worst(1000) == (0, 0)
+
+
+def test_the_table_is_not_imported_for_an_overridden_model():
+    code = (
+        "import sys; from governor.budget.prices import Prices; from governor.protocol.model import Rates;"
+        "assert Prices({'m': Rates(input=1, output=1)}).find('openai', 'm').usual(1) == 1000;"
+        "assert 'genai_prices' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
