@@ -155,6 +155,8 @@ class SentinelSet(Running):
     def fail_over(self):
         """Kill the master, and wait until every sentinel names the replica in its place."""
         self.master.kill()
+        for sentinel in self.sentinels:  # Only now, so that a busy machine causes no failover of its own.
+            sentinel.admin.sentinel_set(self.service, "down-after-milliseconds", 1000)
         self.master, self.replica = self.replica, self.master
         self._wait_for_sentinels(lambda state: state["port"] == self.master.port and not state["is_sdown"])
 
@@ -165,7 +167,6 @@ class SentinelSet(Running):
         self.wait_for_replica()
         settings = [
             f"sentinel monitor {self.service} {HOST} {self.master.port} 2",
-            f"sentinel down-after-milliseconds {self.service} 1000",
             f"sentinel failover-timeout {self.service} 3000",
         ]
         self.sentinels = [start(RedisServer(*settings, sentinel=True)) for _ in range(3)]
@@ -206,6 +207,9 @@ class Cluster(Running):
         for place, node in enumerate(self.nodes):
             for other in self.nodes[:place]:
                 node.admin.execute_command("CLUSTER", "MEET", HOST, other.port, other.bus_port)
+        self.wait_until_whole()
+
+    def wait_until_whole(self):
         for node in self.nodes:
             wait_until(lambda node=node: node.admin.cluster("INFO")["cluster_state"] == "ok", "the cluster")
 
@@ -246,6 +250,8 @@ class Proxy(Running):
             client,
             socket.create_connection((HOST, self.server.port)) as server,
         ):
+            for side in client, server:
+                side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             lose = threading.Event()
             threading.Thread(target=self._reply, args=[server, client, lose], daemon=True).start()
             while request := client.recv(65536):

@@ -42,7 +42,7 @@ class Address:
 def of_client(client: object) -> Address | None:
     if isinstance(client, RedisCluster):
         options = client.get_connection_kwargs()  # type: ignore[no-untyped-call]
-        name = "redis+cluster://" + ",".join(sorted(node.name for node in client.get_nodes()))
+        name = "redis+cluster://" + ",".join(sorted(client.nodes_manager.nodes_cache))
     elif isinstance(client, Redis):
         options = client.get_connection_kwargs()
         if service := getattr(client.connection_pool, "service_name", None):

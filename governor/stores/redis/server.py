@@ -17,7 +17,7 @@ from governor.stores.redis import keys
 from governor.stores.redis.address import Address
 
 Word = bytes | int | float
-Command = tuple[str, *tuple[Word, ...]]
+Command = tuple[str, bytes, *tuple[Word, ...]]
 
 _RAW: dict[str, Any] = {NEVER_DECODE: True}
 
@@ -89,7 +89,7 @@ class Server:
             if not self._checked:
                 self._check_format(client)
             yield client
-        except (RedisError, RedisClusterException, OSError, ValueError) as error:
+        except (RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
             reason = str(error).rstrip(".")
             for secret in self._address.secrets:
                 reason = reason.replace(secret, "***")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -46,7 +46,8 @@ class RedisStore(Store):
         key, run_id, lifetime = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
         fields = run_hash.encode(steps)
         spans = [summary.span_id, *(step.span_id for step in steps)]
-        commands: list[Command] = [("HSET", key, *chain.from_iterable(fields.items()))] if steps else []
+        pairs: Iterable[bytes] = chain.from_iterable(fields.items())
+        commands: list[Command] = [("HSET", key, *pairs)] if steps else []
         commands += [
             ("HSET", key, b"format", FORMAT, b"run", summary.model_dump_json(exclude_defaults=True).encode()),
             ("PEXPIRE", key, lifetime),

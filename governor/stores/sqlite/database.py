@@ -93,7 +93,8 @@ class DatabaseFile(Database):
             ignore.write_text("*\n")
 
     def _prepare(self, db: sqlite3.Connection) -> None:
-        if self._create and _identity(db) == _EMPTY:
+        # SQLite takes any file of one byte for an empty database.
+        if self._create and _identity(db) == _EMPTY and self._path.stat().st_size != 1:
             db.execute("BEGIN IMMEDIATE")
             with db:
                 if _identity(db) == _EMPTY:  # Another process may have come first.

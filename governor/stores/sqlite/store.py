@@ -150,7 +150,7 @@ class SqliteStore(Store):
 def _write_summary(db: Connection, now: float, summary: RunSummary, retention: float) -> int:
     """Returns the number that the run's steps are filed under."""
     query = "SELECT number, expires_at FROM runs WHERE id = ?"
-    number, expires_at = db.execute(query, (summary.id,)).fetchone() or (None, None)
+    number, expires_at = db.execute(query, (summary.id,)).fetchone() or (None, now)
     if number and expires_at <= now:  # Not swept yet: its old steps must not come back with it.
         db.execute("DELETE FROM steps WHERE run = ?", (number,))
     text = summary.model_dump_json(exclude_defaults=True)
