@@ -8,8 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from redis import RedisCluster
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
+from redis.sentinel import MasterNotFoundError
 
 from governor.errors import StoreError
 from governor.stores.common import FORMAT, check_format
@@ -83,18 +85,26 @@ class Server:
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
+        process = os.getpid()
         try:
-            process = os.getpid()
             client = self._clients.get(process) or self._clients.setdefault(process, self._address.connect())
             if not self._checked:
                 self._check_format(client)
             yield client
         except (RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
-            reason = str(error).rstrip(".")
-            for secret in self._address.secrets:
-                reason = reason.replace(secret, "***")
+            if isinstance(self._clients.get(process), RedisCluster):
+                # Its map of the nodes may be wrong by now. The next call starts again from the URL.
+                self._clients.pop(process, None)
             # Not chained: the driver's error may quote a password.
-            raise StoreError(f"Cannot use the store {self}: {reason}.") from None
+            raise StoreError(f"Cannot use the store {self}: {self._reason(error)}.") from None
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, MasterNotFoundError):  # Its own text lists every option of every sentinel.
+            return "no sentinel names a master. Check their addresses, the service and sentinel_password"
+        reason = str(error).rstrip(".")
+        for secret in self._address.secrets:
+            reason = reason.replace(secret, "***")
+        return reason
 
     def _check_format(self, client: Any) -> None:
         found = client.execute_command("GET", keys.FORMAT, keys=[keys.FORMAT], **_RAW)
