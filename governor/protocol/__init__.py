@@ -1,0 +1,8 @@
+"""The protocol file: its model, and loading it with errors that give the line and the mend."""
+
+from governor.protocol.advice import warnings_for
+from governor.protocol.loader import load, parse
+from governor.protocol.model import Protocol
+from governor.protocol.schema import json_schema
+
+__all__ = ["Protocol", "json_schema", "load", "parse", "warnings_for"]

@@ -1,0 +1,138 @@
+"""Conditions, written in the Common Expression Language."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from governor.contracts.wording import (
+    DECIMAL_COMMA,
+    STRAIGHTEN,
+    has_typographic_quotes,
+    quoted,
+    shorten,
+    suggest,
+)
+from governor.errors import GovernorError, ProtocolError
+
+BEFORE = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
+AFTER = BEFORE | {"result", "text"}
+IN_ACTION = AFTER | {"failure"}
+
+MAX_LENGTH = 2000
+"""The parser recurses along a chain of operators, and a much longer one would overflow its stack."""
+
+FUNCTIONS = frozenset(
+    {"size", "contains", "startsWith", "endsWith", "matches"}
+    | {"int", "uint", "double", "string", "bytes", "type", "dyn", "timestamp", "duration"}
+    | {"getFullYear", "getMonth", "getDate", "getDayOfMonth", "getDayOfWeek", "getDayOfYear"}
+    | {"getHours", "getMinutes", "getSeconds", "getMilliseconds"}
+)
+_TYPES = frozenset({"int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"})
+
+_STRINGS_AND_COMMENTS = re.compile(
+    r"""\b[bB]?[rR]("{3}|'{3}|"|').*?\1 | ("{3}|'{3}|"|')(?:\\.|[^\\])*?\2 | //[^\n]*""", re.S | re.X
+)
+_SCOPES_AND_NAMES = re.compile(
+    r"""\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(?P<bound>\w+)\s*,
+      | \.\s*\w+ | (?P<name>\w+) | [()]""",
+    re.X,
+)
+
+
+class ConditionError(GovernorError):
+    """A condition could not be evaluated."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Condition:
+    """A CEL expression over `variables`. Raises ProtocolError if it does not compile or names another."""
+
+    def __init__(self, source: str, variables: Iterable[str]) -> None:
+        import cel  # Slow to import, and most protocols have no condition.
+
+        if len(source) > MAX_LENGTH:
+            raise ProtocolError(f"The condition is past the limit of {MAX_LENGTH:,} characters. Shorten it.")
+        code = _STRINGS_AND_COMMENTS.sub('""', source)
+        try:
+            self._program = cel.compile(source)
+        except ValueError as error:
+            raise ProtocolError(f"{quoted(source)} is not valid CEL. {_syntax_mend(code, error)}") from None
+
+        known = frozenset(variables)
+        mentioned = set(self._program.variables())
+        self.source = source
+        self.names = frozenset((mentioned & _free_names(code)) - _TYPES)
+        """The variables that it reads."""
+        faults = [_unknown_variable(name, known) for name in sorted(self.names - known)]
+        faults += [
+            f"CEL has no function {quoted(name)}. {suggest(name, sorted(FUNCTIONS))}"
+            for name in self._program.functions()
+            if name.isidentifier() and name not in FUNCTIONS
+        ]
+        if faults:
+            raise ProtocolError(" ".join(faults))
+
+    def value(self, context: Mapping[str, Any]) -> Any:
+        try:
+            return self._program.execute({name: context[name] for name in self.names})
+        except KeyError as error:
+            raise ConditionError(f"there is no {quoted(error.args[0])}") from None
+        except Exception as error:  # The library maps CEL's errors onto many built-in exceptions.
+            raise ConditionError(_reason(error)) from None
+
+    def holds(self, context: Mapping[str, Any]) -> bool:
+        value = self.value(context)
+        if not isinstance(value, bool):
+            raise ConditionError(f"it gives a value of type {type(value).__name__}, not true or false")
+        return value
+
+
+def _free_names(code: str) -> set[str]:
+    """The names outside the macros that bind them. The library counts the `x` of `all(x, ...)` too."""
+    free = set()
+    scopes: list[str | None] = []
+    for token in _SCOPES_AND_NAMES.finditer(code):
+        if token["bound"] or token[0] == "(":
+            scopes.append(token["bound"])
+        elif token[0] == ")":
+            del scopes[-1:]
+        elif token["name"] and token["name"] not in scopes:
+            free.add(token["name"])
+    return free
+
+
+def _unknown_variable(name: str, known: frozenset[str]) -> str:
+    if name == "failure":
+        return "`failure` exists only in an action's `args`."
+    if name in AFTER - BEFORE:
+        return f"`{name}` exists only after the call. Use `ensures`, or `results.<tool>` for an earlier one."
+    mend = suggest(name, [*sorted(known), "true", "false", "null"])
+    return f"Unknown variable {quoted(name)}. {mend} Text needs quotes of its own, as in `\"'text'\"`."
+
+
+def _syntax_mend(code: str, error: ValueError) -> str:
+    if has_typographic_quotes(code):
+        return STRAIGHTEN
+    if "input ','" in str(error) and re.search(r"\d,\d", code):
+        return DECIMAL_COMMA
+    if re.search(r"\b(and|or|not)\s", code):
+        return "Write `&&`, `||` and `!` for and, or and not."
+    if re.search(r"(?<![=!<>])=(?!=)", code):
+        return "Compare with `==`."
+    if found := re.search(
+        r"<input>:\d+:(\d+): (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.M
+    ):
+        return f"Look at column {found[1]}: {shorten(found[2], 120)}."
+    return "Check its brackets and quotes."
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, TypeError):
+        return (
+            "an operator or function got a type that it does not take "
+            "(arithmetic cannot mix integers and decimals: convert with double())"
+        )
+    return shorten(str(error).partition("\n")[0], 200)

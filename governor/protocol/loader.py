@@ -1,0 +1,65 @@
+"""Loading a protocol: from text to a tree, from the tree to the model, and the checks."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from governor.contracts.wording import shorten
+from governor.errors import ProtocolError
+from governor.protocol import tree
+from governor.protocol.build import build
+from governor.protocol.checks import check
+from governor.protocol.model import Protocol
+from governor.protocol.problems import Problems
+
+
+def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Protocol:
+    """Load a file, a dict or a Protocol. A ProtocolError lists every problem, one on each line."""
+    problems = Problems("protocol")
+    if isinstance(source, Protocol):
+        return _checked(source, problems)
+    if isinstance(source, Mapping):
+        return _checked(build(tree.from_dict(source, problems), problems), problems)
+    if not isinstance(source, str | os.PathLike):
+        raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
+    name = shorten(os.fspath(source), 1000)
+    return parse(_read(Path(source), name), name=name)
+
+
+def parse(text: str, *, name: str) -> Protocol:
+    """Load YAML text. Errors give `name` as the file."""
+    if len(text.encode(errors="replace")) > tree.MAX_BYTES:
+        raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
+    problems = Problems(name)
+    return _checked(build(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems), problems)
+
+
+def _checked(protocol: Protocol, problems: Problems) -> Protocol:
+    check(protocol, problems)
+    problems.raise_any()
+    return protocol
+
+
+def _read(path: Path, name: str) -> str:
+    if "\n" in str(path):
+        raise ProtocolError(
+            "Expected the path of a protocol, not its text. Save it in a file, or pass a dict."
+        )
+    try:
+        with path.open("rb") as file:
+            data = file.read(tree.MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise ProtocolError(f"{name}: No such file. Check the path, or run `governor init`.") from None
+    except IsADirectoryError:
+        raise ProtocolError(f"{name}: This is a folder. Give the path of a YAML file.") from None
+    except (OSError, ValueError) as error:
+        raise ProtocolError(f"{name}: Cannot read the file: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > tree.MAX_BYTES:
+        raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
+    try:
+        return data.decode(json.detect_encoding(data))  # YAML and JSON allow the same encodings.
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ProtocolError(f"{name}:{line}: This is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

@@ -1,0 +1,279 @@
+"""The protocol file as frozen models: one class for each section, one attribute for each key."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import cached_property, reduce
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from governor.protocol import values as v
+from governor.protocol.section import Layer, Section, key, matching
+from governor.records import Level
+
+NOT_ENFORCED = ("planning",)
+"""Dotted paths of keys that nothing acts on yet. They are refused, so that none is accepted and ignored."""
+
+
+class Execution(Section):
+    max_steps: v.PositiveCount | None = key(None, "The most model calls in one run.")
+    max_refusals: v.PositiveCount = key(10, "Stop after this many model turns in a row were wholly refused.")
+    timeout_seconds: v.PositiveSeconds | None = key(None, "The longest run, not counting waits for people.")
+
+
+class LlmPool(Section):
+    total: v.Usd | None = key(None, "USD for all model calls in one run.")
+    max_per_call: v.Usd | None = key(None, "USD for one model call, judged on the typical estimate.")
+    max_calls: v.Count | None = key(None, "The most model calls that one run pays for.")
+    max_output_tokens: v.PositiveCount | None = key(None, "The longest reply.")
+    min_output_tokens: v.Count = key(256, "Refuse a call rather than clamp its reply below this.")
+    provider: v.Name | None = key(None, "The provider to price by, for a call that names none.")
+    model: v.Name | None = key(None, "The model to price by, for a call that names none.")
+
+
+class ToolPool(Layer):
+    cost_per_call: v.Usd = key(Decimal(0), "USD charged for each attempt.")
+    total: v.Usd | None = key(None, "USD for this tool in one run.")
+
+
+class Allocations(Section):
+    llm: LlmPool = key(LlmPool, "Limits on model calls.")
+    tool: dict[v.Name, ToolPool] = key(dict, "Costs and limits by tool name or glob.")
+
+
+class Credits(Section):
+    total: v.CreditAmount | None = key(None, "Credits for one run.")
+    per_1k_input: v.CreditAmount = key(Decimal(0), "Credits for 1,000 input tokens.")
+    per_1k_output: v.CreditAmount = key(Decimal(0), "Credits for 1,000 output tokens.")
+
+
+class Rates(Section):
+    input: v.Usd = key(..., "USD for a million input tokens.")
+    output: v.Usd = key(..., "USD for a million output tokens.")
+    cache_read: v.Usd | None = key(None, "USD for a million tokens read from the provider's cache.")
+    cache_write: v.Usd | None = key(None, "USD for a million tokens written to the provider's cache.")
+
+
+Window = Literal["minute", "hour", "day", "week", "month"]
+
+
+class SharedCap(Section):
+    per: v.Scope = key("task", "Who shares the cap: `task`, `thread`, or the name of a run label.")
+    window: Annotated[Window | None, v.one_of("minute", "hour", "day", "week", "month", none="none")] = key(
+        None, "The UTC calendar period after which the cap starts afresh. Without one it never does."
+    )
+    total: v.Usd | None = key(None, "USD in one window.")
+    max_tokens: v.Count | None = key(None, "Tokens in one window.")
+    credits: v.CreditAmount | None = key(None, "Credits in one window, at the rates of `budget.credits`.")
+
+
+class Budget(Section):
+    total: v.Usd | None = key(None, "USD for one run, with its subgraphs and resumes.")
+    max_tokens: v.Count | None = key(None, "Input and output tokens for one run.")
+    estimate: Annotated[Literal["bound", "typical"], v.one_of("bound", "typical")] = key(
+        "bound", "How input is counted for a hold: `bound` is never short, `typical` is nearer but can be."
+    )
+    warn_at: v.Fraction = key(0.8, "The share of a limit at which BUDGET_LOW is recorded.")
+    allocations: Allocations = key(Allocations, "Pools inside the total.")
+    credits: Credits | None = key(None, "A budget in units of your own, counted from tokens.")
+    prices: dict[v.Name, Rates] = key(dict, "Prices by model name. They win over the built-in ones.")
+    shared: tuple[SharedCap, ...] = key((), "Caps that many runs and processes draw on.")
+    on_store_error: Annotated[Literal["deny", "allow"], v.one_of("deny", "allow")] = key(
+        "deny", "What happens to a call that needs a shared limit while the store is down."
+    )
+
+
+class RetryPolicy(Section):
+    max_attempts: v.PositiveCount = key(3, "Attempts in all, the first one included.")
+    backoff_seconds: v.Seconds = key(0.5, "The wait before the second attempt.")
+    backoff_factor: v.Number = key(2.0, "Each later wait is this many times the one before.")
+
+
+class Response(Section):
+    """What `on_failure` and `definitions` share: a code, and what its action works with."""
+
+    code: v.Code = key(..., "The failure code.")
+    target: v.Json = key(None, "The tool, model or value that the action uses.")
+    args: dict[v.Name, v.InAction] = key(dict, "Arguments for the target tool, each a CEL expression.")
+
+
+class OnFailure(Response):
+    retry_policy: RetryPolicy | None = key(None, "Try the step again.")
+    fallback_action: v.Action | None = key(None, "What follows once no attempt is left.")
+    backoff_seconds: v.Seconds | None = key(None, "How long `pause_and_continue` waits.")
+
+
+class Llm(Section):
+    on_failure: tuple[OnFailure, ...] = key((), "What follows a failed model call, by code.")
+
+
+class Spec(Layer):
+    input: v.Schema = key(None, "A JSON Schema for a tool's arguments or a node's state.")
+    output: v.Schema = key(None, "A JSON Schema for a tool's result or a node's update.")
+
+
+class RateLimit(Section):
+    calls: v.PositiveCount = key(..., "Calls in one period.")
+    period: v.PositiveSeconds = key(..., "The period, in seconds.")
+
+
+_Rate = Annotated[RateLimit, v.written_as(v.rate, "string", "object", examples=["30/minute"])]
+_Gap = Annotated[RateLimit, v.written_as(lambda gap: {"calls": 1, "period": gap}, "number", "string")]
+
+
+class Constraints(Layer):
+    spellings: ClassVar[Mapping[str, tuple[str, Any]]] = {
+        "max_calls": ("max_calls_per_task", v.Count),
+        "rate_limit_seconds": ("rate_limit", _Gap),
+    }
+
+    max_calls_per_task: v.Count | None = key(None, "The most calls in one run.")
+    rate_limit: _Rate | None = key(None, "A pace for all runs of the task: `1 call per 2 seconds`.")
+    max_wait_seconds: v.Seconds = key(30.0, "The longest wait for a turn, before RATE_LIMITED.")
+    max_concurrent: v.PositiveCount | None = key(None, "The most calls at once, in all runs of the task.")
+    timeout_seconds: v.PositiveSeconds | None = key(None, "The longest attempt.")
+    allowed_domains: tuple[v.Domain, ...] | None = key(None, "Hosts that URLs may name: `*.example.org`.")
+    after: v.Names = key((), "Steps that must have succeeded first.")
+    requires: v.Before | None = key(None, "A CEL condition that must hold before the call.")
+    ensures: v.After | None = key(None, "A CEL condition that must hold after the call.")
+    grounded: v.Names = key((), "Arguments whose values must come from the user or an earlier result.")
+    approval: v.Before | None = key(None, "When a person must approve the call: true, or a CEL condition.")
+    max_repeats: v.PositiveCount | None = key(None, "The most calls with equal arguments and results.")
+
+
+class Cache(Layer):
+    scope: v.Scope = key("thread", "Who shares results: `thread`, `task`, or the name of a run label.")
+    max_age_seconds: v.Seconds = key(3600.0, "The oldest result that may stand in.")
+
+
+class CircuitBreaker(Layer):
+    failures: v.PositiveCount = key(5, "Failures in a row that open the breaker.")
+    reset_seconds: v.Seconds = key(30.0, "How long it stays open before a call is tried.")
+
+
+class Slo(Layer):
+    p95_ms: v.Number | None = key(None, "The 95th percentile of latency to stay under.")
+    max_failure_rate: v.Fraction | None = key(None, "The share of failed calls to stay under.")
+
+
+class Entry(Layer):
+    description: v.Text | None = key(None, "A note for whoever reads the protocol. No model sees it.")
+    idempotent: v.Flag = key(False, "Running it twice does no harm, so a glob's retry policy applies.")
+    spec: Spec = key(Spec, "Contracts for what goes in and what comes out.")
+    constraints: Constraints = key(Constraints, "Limits and rules for each call.")
+    cache: Cache = key(Cache, "Which results `use_cached_if_available` may use.")
+    circuit_breaker: CircuitBreaker | None = key(None, "Stop calling a tool that keeps failing.")
+    slo: Slo | None = key(None, "The latency and failure rate that a tool is held to.")
+    on_failure: tuple[OnFailure, ...] = key((), "What follows a failure, by code.")
+    sets: dict[v.Name, v.After] = key(dict, "CEL values to keep after a success, read as `vars.<name>`.")
+    error_when: v.After | None = key(None, "A CEL condition under which a result is really an error.")
+    enters: v.StateName | None = key(None, "The state that a success puts the run in.")
+
+    def over(self, other: Self) -> Self:
+        own = {response.code for response in self.on_failure}
+        inherited = tuple(response for response in other.on_failure if response.code not in own)
+        joined = {"on_failure": self.on_failure + inherited, "sets": other.sets | self.sets}
+        return super().over(other).model_copy(update=joined)
+
+
+class Rule(Section):
+    after: v.Name = key(..., "The step whose results are watched.")
+    when: v.After | None = key(None, "A CEL condition on the result. Without one, every result counts.")
+    consecutive: v.PositiveCount = key(1, "How many results in a row must meet it.")
+    raise_: v.Code = key(..., "The failure code to raise.", alias="raise")
+
+
+class Definition(Response):
+    level: Annotated[Level, v.one_of("WARNING", "ERROR", "FATAL")] | None = key(None, "How grave it is.")
+    message: v.Message | None = key(None, "Its text, which can use {resource}, {step}, {code} and {message}.")
+    action: v.Action | None = key(None, "What follows, in place of the policy for its level.")
+
+
+class EscalationPolicy(Section):
+    on_fatal: v.Policy = key("stop_and_report", "The action for a FATAL code that has none of its own.")
+    on_error: v.Policy = key("retry_or_degrade", "The action for an ERROR code that has none of its own.")
+    on_warning: v.Policy = key("continue_with_log", "The action for a WARNING code that has none of its own.")
+
+
+class Transition(Section):
+    from_: v.AnyState = key("*", "The state that the run must be in; `*` is any.", alias="from")
+    on: v.Code = key(..., "The code of a failure that nothing recovered.")
+    to: v.StateName = key(..., "The state that the run enters.")
+
+
+class State(Section):
+    allow_tools: v.Names | None = key(None, "The only tools that can be called in this state.")
+    final: v.Flag = key(False, "Entering this state completes the run.")
+
+
+class FailureStates(Section):
+    definitions: tuple[Definition, ...] = key((), "New codes, and changes to built-in ones.")
+    escalation_policy: EscalationPolicy = key(EscalationPolicy, "The action for each level.")
+    transitions: tuple[Transition, ...] = key((), "How failures move a run on from RUNNING.")
+    states: dict[v.StateName, State] = key(dict, "What holds in each state.")
+
+
+class Macro(Section):
+    match: v.Regex = key(..., "A regular expression for the goals that this macro splits.")
+    tasks: v.Names = key((), "The tasks that such a goal is split into.")
+    plan: v.Text | None = key(None, "A DOT file to fall back on.")
+
+
+class Planning(Section):
+    max_steps: v.PositiveCount = key(50, "The most steps in a plan.")
+    max_repairs: v.Count = key(2, "How often the model may mend a bad plan.")
+    macros: tuple[Macro, ...] = key((), "Goals that are split by rule.")
+
+
+class Telemetry(Section):
+    capture: Annotated[Literal["none", "preview", "full"], v.one_of("none", "preview", "full")] = key(
+        "preview", "How much of each input and output the store keeps."
+    )
+    span_content: v.Flag = key(False, "Put captured content on spans too.")
+    redact: v.Names = key(
+        ("password", "token", "authorization", "api_key", "secret"), "Keys whose values are masked."
+    )
+    retention: v.Period = key(7 * 86400.0, "How long runs are kept, with a unit: `7 days`.")
+
+
+class Protocol(Section):
+    """The rules that Governor holds an agent to."""
+
+    version: v.Version = key("1.0", "The version of this file format.")
+    task: v.Text = key("default", "The name under which runs, baselines and shared limits are grouped.")
+    mode: Annotated[Literal["enforce", "shadow"], v.one_of("enforce", "shadow")] = key(
+        "enforce", "`shadow` only records what `enforce` would have done."
+    )
+    execution: Execution = key(Execution, "Limits on a whole run.")
+    budget: Budget = key(Budget, "What a run may spend.")
+    llm: Llm = key(Llm, "Rules for model calls.")
+    unlisted_tools: Annotated[Literal["allow", "deny"], v.one_of("allow", "deny")] = key(
+        "allow", "Whether a tool that only `*` matches, or nothing, may be called."
+    )
+    tools: dict[v.Name, Entry] = key(dict, "Rules by tool name or glob.")
+    nodes: dict[v.Name, Entry] = key(dict, "Rules by node name or glob.")
+    rules: tuple[Rule, ...] = key((), "Failures that are raised on what steps return.")
+    failure_states: FailureStates = key(FailureStates, "What each failure leads to.")
+    planning: Planning = key(Planning, "Limits on plans. Not enforced yet, and so refused.")
+    telemetry: Telemetry = key(Telemetry, "What is recorded, and for how long.")
+
+    @cached_property
+    def hash(self) -> str:
+        """A digest of what the protocol says, whatever its spelling, comments and order of keys."""
+        return f"sha256:{hashlib.sha256(json.dumps(self.content(), sort_keys=True).encode()).hexdigest()}"
+
+    def entries(self, kind: Literal["tool", "node"]) -> dict[str, Entry]:
+        return self.tools if kind == "tool" else self.nodes
+
+    def entry(self, kind: Literal["tool", "node"], name: str) -> Entry:
+        """All that applies to one tool or node. The most specific entry wins, key by key."""
+        layers = matching(self.entries(kind), name).values()
+        return reduce(lambda below, layer: layer.over(below), layers, Entry.model_construct())
+
+    def lists(self, kind: Literal["tool", "node"], name: str) -> bool:
+        """Whether an entry other than `*` matches."""
+        return any(pattern != "*" for pattern in matching(self.entries(kind), name))
+
+    def tool_pool(self, name: str) -> ToolPool:
+        layers = matching(self.budget.allocations.tool, name).values()
+        return reduce(lambda below, layer: layer.over(below), layers, ToolPool.model_construct())
