@@ -1,6 +1,7 @@
 """Contracts that are Python types."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -31,21 +32,21 @@ class TypeCheck:
         except PydanticUserError:
             return True
 
-    def faults(self, value: object) -> list[Fault]:
+    def faults(self, value: object) -> Iterable[Fault]:
         try:
             self._adapter.validate_python(value, strict=True)
         except ValidationError as error:
-            as_python = error.errors(include_url=False)
+            as_python = error
         else:
             return []
         # Strict JSON lets a dict be a model and an ISO string be a datetime, but still not "5" an int.
         data = Data(value)
-        errors = [error for error in as_python if error["loc"] in data.opaque]
+        errors = [each for each in as_python.errors() if each["loc"] in data.opaque] if data.opaque else []
         try:
             self._adapter.validate_json(json.dumps(data.value, default=float), strict=True)
         except ValidationError as error:
             errors += [each for each in error.errors(include_url=False) if each["loc"] not in data.opaque]
-        return [_fault(error, data) for error in errors]
+        return (_fault(error, data) for error in errors)
 
 
 def _fault(error: ErrorDetails, data: Data) -> Fault:

@@ -135,4 +135,6 @@ def _reason(error: Exception) -> str:
             "an operator or function got a type that it does not take "
             "(arithmetic cannot mix integers and decimals: convert with double())"
         )
+    if "Undefined variable or function" in str(error):  # Names were checked on loading.
+        return "a function got a type that it does not take"
     return shorten(str(error).partition("\n")[0], 200)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from governor.contracts.annotations import TypeCheck
@@ -26,12 +27,12 @@ class Contract:
     def violation(self, value: object) -> str | None:
         """None if `value` fits. Otherwise where and how it does not, briefly and without quoting it."""
         try:
-            faults = self._check.faults(value)
+            faults = list(islice(self._check.faults(value), _SHOWN + 1))
         except Exception as error:  # A type's own validators can raise anything.
             return f"the contract could not be checked: its validator raised {type(error).__name__}"
         if not faults:
             return None
-        more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
+        more = ["and more"] if len(faults) > _SHOWN else []
         return "; ".join([*map(_worded, faults[:_SHOWN]), *more])
 
     def result_violation(self, value: object) -> str | None:

@@ -1,13 +1,14 @@
 """Contracts that are JSON Schemas."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jsonschema_rs
 
 from governor.contracts.data import Data, Fault, Location
-from governor.contracts.wording import quoted, shorten, suggest
+from governor.contracts.wording import DECIMAL_COMMA, quoted, shorten, suggest
 from governor.errors import ProtocolError
 
 # The library works out every error before it yields one, so a value larger than this gets only its first.
@@ -43,7 +44,7 @@ class SchemaCheck:
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
         self.schema = schema
 
-    def faults(self, value: object) -> list[Fault]:
+    def faults(self, value: object) -> Iterable[Fault]:
         try:
             if self._validator.is_valid(value):
                 return []
@@ -54,7 +55,7 @@ class SchemaCheck:
             self._validator.validate(data.value)
         except jsonschema_rs.ValidationError as first:
             errors = [first] if data.size > _LARGE else self._validator.iter_errors(data.value)
-            return [fault for error in errors for fault in _faults(error, data)]
+            return (fault for error in errors for fault in _faults(error, data))
         return []
 
 
@@ -108,6 +109,8 @@ def _explain(error: ValueError) -> Fault:
     message = f"{shorten(error.message, 200)}."
     if "Retrieval is disabled" in error.message:
         message = f"a remote `$ref` is never fetched. Copy what it names into `$defs`. {message}"
+    elif isinstance(error.instance, str) and re.fullmatch(r"-?[\d.]+,[\d,.]+", error.instance):
+        message = f"{message} {DECIMAL_COMMA}"
     elif location[-1:] == ("type",) and error.instance is None:
         message = 'a type is text. Write "null" in quotes.'
     elif location[-1:] == ("type",) and isinstance(error.instance, str):
@@ -125,7 +128,7 @@ def _faults(error: jsonschema_rs.ValidationError, data: Data) -> Iterator[Fault]
     elif len(near := _near_options(error)) == 1:
         yield from (fault for inner in near[0] for fault in _faults(inner, data))
     else:
-        came = data.describe(location, _at(data.value, location))
+        came = data.describe(location, _instance(error, data))
         yield Fault(location, f"expected {_expected(error)}, got {came}")
 
 
@@ -158,7 +161,14 @@ def _expected(error: jsonschema_rs.ValidationError) -> str:
     return f"a value that passes the schema's `{keyword}`"
 
 
-def _at(value: Any, location: Location) -> Any:
-    for part in location:
-        value = value[str(part) if isinstance(value, dict) else part]
-    return value
+def _instance(error: jsonschema_rs.ValidationError, data: Data) -> Any:
+    """The value at fault. The error's own copy will do unless it is null, which NaN becomes too."""
+    if error.instance is not None:
+        return error.instance
+    value = data.value
+    for part in error.instance_path:
+        if isinstance(value, dict):
+            value = value.get(str(part))
+        elif isinstance(value, list):
+            value = value[int(part)]
+    return value if isinstance(value, float) else None

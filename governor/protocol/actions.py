@@ -29,6 +29,9 @@ TARGETS = {
 
 TAKE_ARGS = ("use_tool", "call_tool")
 
+ENDING = ("stop_and_report", "finish", "call_tool")
+"""The actions that can follow MAX_ITERATIONS_REACHED, which always ends the run."""
+
 POLICIES = tuple(action for action, kinds in FITS.items() if kinds == KINDS and action not in TARGETS)
 """What the escalation policy can choose: it applies to any step, and has no place for a target."""
 

@@ -1,17 +1,15 @@
 """Warnings: what a protocol is allowed to say, but probably does not mean."""
 
-from collections.abc import Iterator
+from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from governor.contracts.wording import nearest, quoted
 from governor.failures.codes import GROUPS, LEVELS
-from governor.protocol.actions import FITS, arises_on
+from governor.protocol.actions import ENDING, FITS, arises_on
 from governor.protocol.checks import entered_states, on_failure_lists
 from governor.protocol.model import Protocol
-from governor.protocol.problems import KeyPath, dotted
+from governor.protocol.problems import Found, KeyPath, dotted
 from governor.protocol.section import is_glob
-
-Found = Iterator[tuple[KeyPath, str]]
 
 
 def warnings_for(protocol: Protocol) -> list[str]:
@@ -37,10 +35,11 @@ def _retries(protocol: Protocol) -> Found:
 def _pools(protocol: Protocol) -> Found:
     budget, path = protocol.budget, ("budget", "allocations")
     llm = budget.allocations.llm
+    pools: dict[KeyPath, tuple[Decimal | None, str, Decimal | None]]
     pools = {(*path, "llm"): (llm.total, "max_per_call", llm.max_per_call)}
     for name in budget.allocations.tool:
         pool = protocol.tool_pool(name)
-        pools[(*path, "tool", name)] = (pool.total, "cost_per_call", pool.cost_per_call)  # type: ignore[index]
+        pools[(*path, "tool", name)] = (pool.total, "cost_per_call", pool.cost_per_call)
         if pool.total is not None and not pool.cost_per_call and not is_glob(name):
             yield (
                 (*path, "tool", name),
@@ -63,8 +62,10 @@ def _failure_states(protocol: Protocol) -> Found:
                 meant = nearest(code, (*LEVELS, *GROUPS))
                 mend = f"Did you mean `{meant}`?" if meant else "Add a rule that does."
                 yield (*path, "code"), f"{quoted(code)} is not built in, and no rule raises it. {mend}"
+        elif code == "MAX_ITERATIONS_REACHED" and action not in (None, *ENDING):
+            yield (*path, "action"), f"{code} always ends the run. Use one of: {', '.join(ENDING)}."
         elif action and (others := [kind for kind in arises_on(code) if kind not in FITS[action]]):
-            message = f"`{action}` cannot apply when a {' or '.join(others)} fails with {code}."
+            message = f"`{action}` does not fit a {' or '.join(others)}, which can fail with {code} too."
             yield (*path, "action"), f"{message} Consider moving it to an `on_failure` list."
 
     entered = entered_states(protocol)

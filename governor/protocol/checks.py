@@ -8,7 +8,7 @@ from governor.contracts.wording import quoted, suggest
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import FITS, TAKE_ARGS, TARGETS, arises_on
 from governor.protocol.model import NOT_ENFORCED, Entry, OnFailure, Protocol, Response
-from governor.protocol.problems import KeyPath, Problems
+from governor.protocol.problems import Found, KeyPath, Problems
 
 _FOR_TOOLS_ALONE = ("circuit_breaker", "slo")
 
@@ -20,9 +20,6 @@ def check(protocol: Protocol, problems: Problems) -> None:
                 return
             if problems.was_read(path):
                 problems.add(path, message)
-
-
-Found = Iterator[tuple[KeyPath, str]]
 
 
 def entries(protocol: Protocol) -> Iterator[tuple[KeyPath, str, Entry]]:

@@ -133,7 +133,7 @@ class Constraints(Layer):
     max_concurrent: v.PositiveCount | None = key(None, "The most calls at once, in all runs of the task.")
     timeout_seconds: v.PositiveSeconds | None = key(None, "The longest attempt.")
     allowed_domains: tuple[v.Domain, ...] | None = key(None, "Hosts that URLs may name: `*.example.org`.")
-    after: v.Names = key((), "Steps that must have succeeded first.")
+    after: tuple[v.StepName, ...] = key((), "Steps that must have succeeded first.")
     requires: v.Before | None = key(None, "A CEL condition that must hold before the call.")
     ensures: v.After | None = key(None, "A CEL condition that must hold after the call.")
     grounded: v.Names = key((), "Arguments whose values must come from the user or an earlier result.")
@@ -177,7 +177,7 @@ class Entry(Layer):
 
 
 class Rule(Section):
-    after: v.Name = key(..., "The step whose results are watched.")
+    after: v.StepName = key(..., "The step whose results are watched.")
     when: v.After | None = key(None, "A CEL condition on the result. Without one, every result counts.")
     consecutive: v.PositiveCount = key(1, "How many results in a row must meet it.")
     raise_: v.Code = key(..., "The failure code to raise.", alias="raise")
@@ -240,7 +240,7 @@ class Protocol(Section):
     """The rules that Governor holds an agent to."""
 
     version: v.Version = key("1.0", "The version of this file format.")
-    task: v.Text = key("default", "The name under which runs, baselines and shared limits are grouped.")
+    task: v.Title = key("default", "The name under which runs, baselines and shared limits are grouped.")
     mode: Annotated[Literal["enforce", "shadow"], v.one_of("enforce", "shadow")] = key(
         "enforce", "`shadow` only records what `enforce` would have done."
     )
@@ -261,6 +261,11 @@ class Protocol(Section):
     def hash(self) -> str:
         """A digest of what the protocol says, whatever its spelling, comments and order of keys."""
         return f"sha256:{hashlib.sha256(json.dumps(self.content(), sort_keys=True).encode()).hexdigest()}"
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("hash", None)  # The cached hash is the original's.
+        return copy
 
     def entries(self, kind: Literal["tool", "node"]) -> dict[str, Entry]:
         return self.tools if kind == "tool" else self.nodes

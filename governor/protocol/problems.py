@@ -1,12 +1,14 @@
 """What is wrong with a protocol, gathered so that all of it is reported at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from governor.contracts.wording import shorten
 from governor.errors import ProtocolError
 
 KeyPath = tuple[str | int, ...]
+Found = Iterator[tuple[KeyPath, str]]
+"""What a check yields: a key, and what there is to say about it."""
 
 _SHOWN = 100
 

@@ -1,9 +1,9 @@
 """What all the sections of a protocol have in common."""
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from re import sub
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -27,11 +27,11 @@ class Section(BaseModel):
 
     def content(self) -> dict[str, Any]:
         """The keys that say something, in a form that is the same for every way of writing them."""
-        return {name: _normal(value) for name, value in self if self._says(name)}
+        return {name: _normal(getattr(self, name)) for name in type(self).model_fields if self._says(name)}
 
     def _says(self, name: str) -> bool:
         default = type(self).model_fields[name].get_default(call_default_factory=True)
-        return _normal(getattr(self, name)) != _normal(default)
+        return bool(_normal(getattr(self, name)) != _normal(default))
 
 
 class Layer(Section):
@@ -60,7 +60,7 @@ def matching(layers: Mapping[str, T], name: str) -> dict[str, T]:
     """The layers that apply to `name`, least specific first. Their order in the file plays no part."""
 
     def specificity(pattern: str) -> tuple[bool, int, bool, str]:
-        literal = sub(r"\[[^]]+\]|[*?]", "", pattern)
+        literal = re.sub(r"\[[^]]+\]|[*?]", "", pattern)
         return pattern == name, len(literal), pattern != "*", pattern
 
     patterns = [pattern for pattern in layers if pattern == name or fnmatchcase(name, pattern)]

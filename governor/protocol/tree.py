@@ -199,6 +199,8 @@ class _YamlReader(_Reader):
     def refuse_syntax(self, error: yaml.MarkedYAMLError) -> NoReturn:
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         lines = [min(mark.line + 1, len(self.lines)) for mark in marks]
+        if "nesting depth" in str(error.problem):  # The scanner reads ahead, and has a limit of its own.
+            self.refuse(_TOO_DEEP, lines[0])
         for line in lines:
             if cause := _likely_cause(self.lines[line - 1]):
                 self.refuse(f"This is not valid YAML. {cause}", line)

@@ -12,6 +12,7 @@ from governor.contracts.wording import DECIMAL_COMMA, STRAIGHTEN, has_typographi
 from governor.errors import ProtocolError
 from governor.failures import codes
 from governor.protocol import actions
+from governor.protocol.section import is_glob
 
 MAX_AMOUNT = 1_000_000
 """The ledger counts billionths, which stay exact up to here in every store."""
@@ -59,6 +60,13 @@ def listed_name(value: object) -> str:
     written = name(value)
     if "," in written:
         raise ValueError(f"{quoted(written)} is several names. Write a list as [first, second].")
+    return written
+
+
+def _step(value: object) -> str:
+    written = listed_name(value)
+    if is_glob(written):
+        raise ValueError(f"{quoted(written)} is a glob, which does not work here. Name the tool or node.")
     return written
 
 
@@ -192,8 +200,8 @@ def _regex(value: object) -> str:
 def _condition(variables: Collection[str]) -> Callable[[object], str]:
     def read(value: object) -> str:
         source = text(value)
-        if (flag := _FLAGS.get(source.lower())) is not None:
-            return text(flag)
+        if source.lower() in ("true", "false", "yes", "no"):
+            return text(_FLAGS[source.lower()])
         try:
             return conditions.Condition(source, variables).source
         except ProtocolError as error:
@@ -233,8 +241,10 @@ def _numeric(read: Callable[[object], object], **bounds: float) -> BeforeValidat
 _SCALARS = ("string", "number", "boolean")
 
 Text = Annotated[str, written_as(text, *_SCALARS)]
+Title = Annotated[str, written_as(name, *_SCALARS)]
 Name = Annotated[str, written_as(listed_name, *_SCALARS)]
 Names = tuple[Name, ...]
+StepName = Annotated[str, written_as(_step, *_SCALARS)]
 Scope = Annotated[str, written_as(_scope, "string")]
 Version = Annotated[str, written_as(_version, "string", "number", examples=["1.0"])]
 Message = Annotated[str, written_as(_message, "string")]
