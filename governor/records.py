@@ -69,6 +69,10 @@ class Step(Record):
     """The steps that fed it or led to it. A node is also fed by the steps inside it."""
     control: tuple[str, ...] = ()
     """The part of `upstream` that led to it but gave it no data."""
+    call_id: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    """The model that answered, by the name in its reply."""
     input_hash: str
     output_hash: str | None = None
     input_size: int = 0
@@ -87,7 +91,7 @@ class Step(Record):
     cost: Cost = Cost()
     failures: tuple[Failure, ...] = ()
     marks: tuple[str, ...] = ()
-    """Such as `stale`, `resumed`, `clamped`, `opaque_input` and `opaque_output`."""
+    """Such as `stale`, `replaced`, `filtered`, `opaque_input` and `opaque_output`."""
     trace_id: str
     span_id: str
 

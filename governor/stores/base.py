@@ -86,7 +86,9 @@ class Store(ABC):
         """Set all the values at once, where `None` removes its key, and restart the space's time to live."""
 
     @abstractmethod
-    def swap(self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None) -> bool:
+    def swap(
+        self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
+    ) -> bool:
         """Like `put` of one key, but only if that key still has the value `old`."""
 
     @abstractmethod

@@ -66,6 +66,15 @@ def plain(value: object) -> Any:
         return None
 
 
+def exact(value: object, depth: int = 0) -> bool:
+    """Whether the value is JSON data already, and so comes back from a store as it went in."""
+    if isinstance(value, dict):
+        return all(type(key) is str for key in value) and exact(list(value.values()), depth)
+    if isinstance(value, list):
+        return depth < _MAX_DEPTH // 2 and all(exact(item, depth + 1) for item in value)
+    return value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value))
+
+
 def parsed(value: object) -> Any:
     """The data in a string that is JSON text; any other value as it is."""
     if not isinstance(value, str):

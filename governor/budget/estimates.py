@@ -1,0 +1,79 @@
+"""How many tokens a prompt holds, with no tokenizer: a bound, and a typical figure."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from governor.telemetry.content import Payload, payload
+from governor.telemetry.digests import Chain, Chains
+
+BYTES_A_TOKEN = 4
+"""Typical of English. The bound is one token a byte, which no byte-level tokenizer passes."""
+TEMPLATE = 48
+"""What a chat template adds to a prompt. Its marks around each message are fewer than our JSON's."""
+TOOL_TEMPLATE = {"anthropic": 600}
+"""Providers that explain tools to the model in a long preamble of their own."""
+IMAGE = (6_000, 1_000)
+FILE = (100_000, 10_000)
+"""The bound and the typical figure allowed for an attachment, whose size says little about its tokens."""
+COSTLY_IMAGES = {"gpt-4o-mini": 34}
+"""Models that count an image as many times more tokens."""
+
+
+@dataclass(slots=True)
+class Prompt:
+    payload: Payload
+    fresh: Sequence[Any]
+    """The messages that were not in the last prompt of this conversation."""
+    bound: int
+    typical: int
+    _chain: Chain
+    _setting: tuple[object, ...]
+    _held: tuple[int, int, int]
+
+    def counted(self, tokens: int) -> None:
+        """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
+        self._chain.notes["counted"] = self._setting, tokens, self._held
+
+
+class Prompts:
+    def __init__(self) -> None:
+        self._chains = Chains()
+
+    def measure(
+        self,
+        messages: list[Any],
+        as_data: Callable[[Any], Any],
+        unseen: Callable[[Any], tuple[int, int, int]],
+        *,
+        provider: str,
+        model: str,
+        extras: Any,
+        note: int,
+    ) -> Prompt:
+        """`unseen` counts a message's images, files and bytes that `as_data` leaves out.
+
+        `extras` are the tools and formats sent along, and `note` the bytes of a message that will not stay.
+        """
+        chain, grown = self._chains.follow(messages, as_data)
+        totals = chain.notes.get("unseen", (0, 0, 0))
+        for message in chain.fresh if grown else ():
+            totals = tuple(map(operator.add, totals, unseen(message)))
+        chain.notes["unseen"] = totals
+        images, files, size = held = totals[0], totals[1], totals[2] + chain.size
+        sent = payload(extras)
+        setting = (provider, model, sent.hash)
+        counted = chain.notes.get("counted")
+        if counted is not None and counted[0] == setting:
+            base, preamble = counted[1], 0
+            images, files, size = map(operator.sub, held, counted[2])
+        else:
+            base, size = 0, size + (sent.size if extras else 0)
+            preamble = TEMPLATE + (TOOL_TEMPLATE.get(provider, 0) if extras else 0)
+        size += note
+        if images:
+            images *= next((times for name, times in COSTLY_IMAGES.items() if name in model), 1)
+        bound = base + preamble + size + images * IMAGE[0] + files * FILE[0]
+        typical = base + -(-size // BYTES_A_TOKEN) + images * IMAGE[1] + files * FILE[1]
+        return Prompt(chain.payload, chain.fresh, bound, typical, chain, setting, held)

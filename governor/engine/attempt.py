@@ -1,0 +1,148 @@
+"""One try at a call: all that the step path learns about it, until it is recorded as a `Step`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from governor.engine.calls import NOTHING, ModelCall, Reply
+from governor.engine.drivers import SYNC
+from governor.failures.fault import Fault
+from governor.records import Cost, Failure, StepStatus
+
+if TYPE_CHECKING:
+    from governor.engine.calls import Call
+    from governor.engine.drivers import Driver
+    from governor.engine.guards.base import Guard
+    from governor.engine.invocation import Invocation
+    from governor.engine.run import Run
+    from governor.telemetry.content import Payload
+    from governor.telemetry.spans import Span
+
+
+class Attempt:
+    id: str
+    call: Call
+    run: Run
+    invocation: Invocation
+    span: Span
+    status: StepStatus = "cancelled"
+    """Stays so if the path itself is cancelled."""
+    executed = False
+    result: Any = NOTHING
+    output: Payload | None = None
+    error: BaseException | None = None
+    fault: Fault | None = None
+    reply: Reply | None = None
+    cost = Cost()
+    waived: tuple[str, ...] = ()
+    """The guards that a person has lifted for this call."""
+    last_child: str | None = None
+    passed_on: BaseException | None = None
+    """The latest error that a step inside this one raised, and so has recorded."""
+    unrepeatable = False
+    """Something inside it had an effect that a retry would have again."""
+    would_refuse = False
+    duration = cpu = 0.0
+
+    def __init__(
+        self,
+        call: Call,
+        invocation: Invocation,
+        parent: Attempt | None,
+        driver: Driver,
+        key: str | None,
+        previous: Attempt | None,
+    ) -> None:
+        self.call, self.invocation, self.parent, self.driver = call, invocation, parent, driver
+        self.key = key
+        """Names the call across resumes, where there can be any."""
+        self.run = run = invocation.run
+        self.engine = invocation.engine
+        self.rulebook = run.rulebook
+        self.policy = run.rulebook.policy(call.kind, call.name)
+        self.count: int = previous.count + 1 if previous else 1
+        led_by = previous or call.stands_for
+        self.after = led_by.id if led_by else parent.last_child if parent else run.lineage.last
+        """The step that it follows, which is its edge where it has no other."""
+        self.follows_failure = led_by is not None
+        self.input: Payload = call.input_payload(run)
+        self.id, self.number = run.enter(call.name)
+        self.guards: list[Guard] = []
+        self.notices: list[Fault] = []
+        """Failures that leave the result standing."""
+        self.failures: list[Failure] = []
+        self.marks: list[str] = []
+        self.children: list[str] = []
+        self.span = self.engine.spans.start_step(call.kind, call.name, (parent or run).span)
+        run.span_ids[self.id] = self.span.trace_id, self.span.span_id
+        call.begun(self)
+        self.started = time.time()
+        self._began, self._cpu_began = time.perf_counter(), time.process_time()
+
+    @property
+    def idempotent(self) -> bool:
+        entry = self.policy.entry
+        return entry.idempotent if "idempotent" in entry.model_fields_set else self.call.declared.idempotent
+
+    @property
+    def took_effect(self) -> bool:
+        """Whether the call counts. One that paused will run again, and count then."""
+        return self.executed and self.status != "interrupted"
+
+    @property
+    def max_wait(self) -> float:
+        if self.rulebook.shadow:
+            return 0.0
+        return max(0.0, min(self.policy.entry.constraints.max_wait_seconds, self.run.seconds_left()))
+
+    async def sleep(self, seconds: float) -> None:
+        await self.driver.sleep(self.engine.clock, max(0.0, min(seconds, self.run.seconds_left())))
+
+    def begin(self) -> float | None:
+        """Start the clock on the call itself, and return the seconds after which to give it up."""
+        self.executed = True
+        self._executing = time.perf_counter()
+        if self.rulebook.shadow:
+            return None
+        own, left = self.policy.entry.constraints.timeout_seconds, self.run.seconds_left()
+        # A sync node stays on its caller's thread unless it has a timeout of its own.
+        if left == float("inf") or (own is None and self.call.kind == "node" and self.driver is SYNC):
+            self._allowed = own
+        else:
+            self._allowed = left if own is None else min(own, left)
+        return self._allowed
+
+    @property
+    def seconds_executing(self) -> float:
+        return time.perf_counter() - self._executing
+
+    def overdue(self) -> Fault:
+        own = self.policy.entry.constraints.timeout_seconds
+        if own is not None and (self.rulebook.shadow or self._allowed in (own, None)):
+            return Fault("TIMEOUT", f"{self.call.name} gave no result within its timeout_seconds of {own:g}")
+        return self.run.overdue()
+
+    def returned(self, result: Any) -> None:
+        self.status, self.result = "ok", result
+        self.output = self.call.output_payload(self.run, result)
+        if isinstance(self.call, ModelCall) and self.executed:
+            self.reply = self.call.reply(result)
+
+    def breach(self, fault: Fault) -> bool:
+        """Make `fault` the step's failure and return true; in shadow mode, only note one of the protocol's."""
+        if self.rulebook.shadow and not fault.native:
+            # Under enforcement the first refusal would have been the only one.
+            if not self.would_refuse:
+                self.notices.append(fault)
+            self.would_refuse = self.would_refuse or not self.executed
+            return False
+        self.fault, self.status = fault, "failed"
+        return True
+
+    def stop_watch(self) -> None:
+        self.duration = time.perf_counter() - self._began
+        self.cpu = time.process_time() - self._cpu_began
+
+    def ancestors(self) -> list[Attempt]:
+        return [self.parent, *self.parent.ancestors()] if self.parent else []

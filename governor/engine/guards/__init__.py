@@ -1,0 +1,48 @@
+"""The guards, in the order in which they admit a call, verify its result and settle.
+
+A new rule is a `Guard` and a line here. Cheap checks come first, then a person, then whatever holds or waits.
+"""
+
+from governor.engine.guards import (
+    conditions,
+    contracts,
+    counts,
+    pacing,
+    permissions,
+    running,
+    spending,
+    threads,
+)
+from governor.engine.guards.base import Guard
+
+GUARDS: tuple[type[Guard], ...] = (
+    spending.Labelled,
+    running.Deadline,
+    threads.Listening,
+    running.OwedCall,
+    running.Refusals,
+    permissions.Exists,
+    permissions.Listed,
+    permissions.AllowedInState,
+    permissions.Reachable,
+    contracts.InputContract,
+    contracts.ReportedError,
+    permissions.Domains,
+    contracts.OutputContract,
+    threads.After,
+    threads.Grounded,
+    conditions.Requires,
+    conditions.Ensures,
+    counts.Repeats,
+    counts.CallsLeft,
+    conditions.Approval,
+    running.OwedQuestion,
+    counts.CallLimit,
+    spending.ModelSpending,
+    spending.ToolSpending,
+    pacing.Concurrency,
+    pacing.RateLimit,
+    pacing.ShadowTimeout,
+    threads.Remembering,
+    conditions.Consequences,
+)

@@ -1,0 +1,84 @@
+"""Guards on what came earlier in the thread, and the keeping of just as much of it as they need."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from governor.attribution.origins import as_text, leaves
+from governor.engine import cache
+from governor.engine.calls import ModelCall
+from governor.engine.facts import result_data
+from governor.engine.guards.base import Guard
+from governor.telemetry.content import parsed, plain
+
+if TYPE_CHECKING:
+    from governor.engine.rulebook import Policy
+
+
+class After(Guard):
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return bool(policy.entry.constraints.after)
+
+    async def admit(self) -> None:
+        thread = self.attempt.invocation.thread
+        if missing := [name for name in self.limits.after or () if not thread.get("succeeded", name)]:
+            names = " and ".join(missing)
+            raise self.invalid(
+                f"{self.call.name} may only come after a successful call to {names}. Call that first"
+            )
+
+
+class Grounded(Guard):
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return bool(policy.entry.constraints.grounded)
+
+    async def admit(self) -> None:
+        args, origins = plain(self.call.args), self.attempt.invocation.origins
+        for path in self.limits.grounded or ():
+            values = [args]
+            for key in path.split("."):
+                items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+                values = [item.get(key) for item in items if isinstance(item, dict)]
+            if any(value != "" and origins.find(value) is None for value in leaves(values)):
+                raise self.invalid(
+                    f"The argument {path} of {self.call.name} is not grounded: its value is in no message from "
+                    "the user and no earlier result. Look it up or ask for it; do not make it up"
+                )
+
+
+class Listening(Guard):
+    """Learns what the user has said from the prompts that go to the model."""
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind == "model" and policy.rulebook.grounds
+
+    async def admit(self) -> None:
+        assert isinstance(self.call, ModelCall)
+        # The "user" of a subagent is the model that called it.
+        if all(above.call.kind == "node" for above in self.attempt.ancestors()):
+            for source, text in self.call.heard(self.run):
+                self.attempt.invocation.hear(source, as_text(parsed(text)))
+
+
+class Remembering(Guard):
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind != "model" and policy.rulebook.remembers
+
+    async def settle(self) -> None:
+        if not self.succeeded:
+            return
+        attempt, name = self.attempt, self.call.name
+        rulebook, thread = attempt.rulebook, attempt.invocation.thread
+        if name in rulebook.awaited and not thread.get("succeeded", name):
+            thread.set("succeeded", name, True)
+        if rulebook.reads_result_of(name):
+            with self.run.lock:
+                thread.set("results", "", {**thread.get("results", "", {}), name: result_data(attempt)})
+        if rulebook.grounds and self.call.kind != "node":
+            attempt.invocation.hear(attempt.id, as_text(result_data(attempt)))
+        if attempt.policy.falls_back_on("use_cached_if_available"):
+            await cache.keep(attempt)

@@ -1,0 +1,196 @@
+"""An attempt's holds: one in the store, and one on a budget, which may have a part in the store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from governor.budget.caps import Cap, Line, shown
+from governor.budget.ledger import by_pool
+from governor.engine.drivers import Patience
+from governor.engine.memory import space
+from governor.errors import StoreError
+from governor.failures.fault import Fault
+from governor.stores.base import Balance, Claim
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.run import Run
+
+AMPLE_TOKENS = 4096
+"""A call waits for those in flight rather than have its output clamped below this on their account."""
+
+
+class SharedHold:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._engine, self._task = attempt, attempt.engine, attempt.rulebook.task
+        self._id = self._engine.leases.new_id()
+        self._open = False
+
+    async def take(self, claims: Sequence[Claim]) -> list[Balance] | None:
+        """`None` if granted, else the balances. Raises `StoreError`."""
+        engine = self._engine
+        if engine.link.resting and not self._attempt.rulebook.fails_closed:
+            raise StoreError("it failed a moment ago")
+        self._open = True  # Until the reply comes, it may have been granted.
+        try:
+            balances = await engine.link.must(
+                self._attempt.driver, engine.store.hold, self._task, self._id, claims, engine.leases.seconds
+            )
+        except StoreError:
+            self._open = False
+            engine.leases.end_later(self._task, self._id, {})
+            raise
+        self._open = balances is None
+        if self._open:
+            engine.leases.keep(self._task, self._id)
+        return balances
+
+    async def end(self, amounts: Mapping[str, int]) -> None:
+        engine, was_open, self._open = self._engine, self._open, False
+        if was_open and engine.link.resting:
+            engine.leases.end_later(self._task, self._id, amounts)
+        elif was_open:
+            with contextlib.suppress(StoreError):
+                await engine.link.must(self._attempt.driver, engine.leases.end, self._task, self._id, amounts)
+
+
+class BudgetHold:
+    """Holds a call's worst case on all its caps, or on none."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._run, self._caps = attempt, attempt.run, attempt.policy.caps
+        self._own = [topped_up(attempt.run, cap) for cap in self._caps.own]
+        self._shared: list[Cap] = []
+        self._in_store: SharedHold | None = None
+        self._certain: dict[str, int] = {}
+        self.amounts: dict[str, int] = {}
+        """What is held, by unit."""
+
+    def include_shared(self) -> None:
+        """Raises `LABEL_MISSING`."""
+        self._shared = [replace(cap, key=self._shared_key(cap)) for cap in self._caps.shared]
+        self._in_store = SharedHold(self._attempt) if self._shared else None
+
+    def drop_shared(self) -> None:
+        self._shared, self._in_store = [], None
+
+    async def take(self, lines: Mapping[str, Line], most: int, least: int, advice: str = "") -> int:
+        """Hold for as much output as is affordable, from `least` to `most` tokens, and return that number."""
+        patience = Patience(self._attempt.driver, self._attempt.max_wait)
+        certain, tokens, waited_out = self._run.ledger.certain, most, False
+        while (short := await self._try(lines, tokens)) is not None:
+
+            def within(cap: Cap, balance: Balance, held: int) -> int:
+                return min(most, lines[cap.unit].tokens_within(cap.limit - balance.spent - held))
+
+            at_best = {
+                cap: within(cap, left, min(left.held, certain[cap.key])) for cap, left in short.items()
+            }
+            for_now = {cap: within(cap, left, left.held) for cap, left in short.items()}
+            best, now = min(at_best.values()), min(for_now.values())
+            if now >= (least if waited_out else max(least, min(best, AMPLE_TOKENS))):
+                tokens = min(now, tokens - 1)
+            elif best < least or waited_out:
+                options = at_best if best < least else for_now
+                cap = min(options, key=options.__getitem__)
+                raise self._refusal(cap, short[cap], lines[cap.unit], least, most, advice)
+            else:
+                waited_out, tokens = not await patience.wait(), most
+        if not any(line.per_token for line in lines.values()) and self._attempt.call.kind == "tool":
+            self._certain = {cap.key: self.amounts[cap.unit] for cap in (*self._own, *self._shared)}
+            with self._run.lock:
+                certain.update(self._certain)
+        return tokens
+
+    async def settle(self, amounts: Mapping[str, int]) -> None:
+        """End the hold, and charge `amounts` by unit."""
+        run = self._run
+        run.ledger.settle(self._attempt.id, by_pool(self._caps.pool, amounts))
+        try:
+            if self._in_store is not None:
+                await self._in_store.end(
+                    {cap.key: amounts[cap.unit] for cap in self._shared if cap.unit in amounts}
+                )
+        finally:
+            if self._certain:
+                with run.lock:
+                    run.ledger.certain.subtract(self._certain)
+        if amounts:
+            self._warn_if_low()
+
+    async def _try(self, lines: Mapping[str, Line], tokens: int) -> dict[Cap, Balance] | None:
+        amounts = {unit: line.at(tokens) for unit, line in lines.items()}
+        ledger, hold_id = self._run.ledger, self._attempt.id
+
+        def claims(caps: list[Cap]) -> list[Claim]:
+            return [Claim(cap.key, amounts[cap.unit], cap.limit, cap.window) for cap in caps]
+
+        if (
+            balances := ledger.hold(hold_id, claims(self._own), by_pool(self._caps.pool, amounts))
+        ) is not None:
+            return dict(zip(self._own, balances, strict=True))
+        if self._in_store is not None:
+            try:
+                balances = await self._in_store.take(claims(self._shared))
+            except StoreError:
+                ledger.settle(hold_id, {})
+                raise
+            if balances is not None:
+                ledger.settle(hold_id, {})
+                return dict(zip(self._shared, balances, strict=True))
+        self.amounts = amounts
+        return None
+
+    def _shared_key(self, cap: Cap) -> str:
+        owner = shared_owner(self._attempt, cap.per or "")
+        return space(cap.per or "", owner, cap.window or "", cap.unit)
+
+    def _refusal(self, cap: Cap, balance: Balance, line: Line, least: int, most: int, advice: str) -> Fault:
+        call, unit = self._attempt.call, cap.unit
+        where = cap.setting
+        if cap.per is not None:
+            where += f" for this {cap.per}" + (f" and {cap.window}" if cap.window else "")
+        message = (
+            f"{call.name} may cost {shown(unit, line.at(least))}, and {where} has "
+            f"{shown(unit, cap.limit - balance.spent - balance.held)} of {shown(unit, cap.limit)} left"
+        )
+        if balance.held:
+            message += f", with {shown(unit, balance.held)} held by calls in flight"
+        if balance.resets_at is not None:
+            message += f", until {balance.resets_at:%Y-%m-%d %H:%M} UTC"
+        code = "BUDGET_EXCEEDED_LLM" if call.kind == "model" else "BUDGET_EXCEEDED_TOOL"
+        # A person adds to one run's budget, never to what others share.
+        need = max(cap.limit, line.at(min(most, AMPLE_TOKENS)) + balance.spent + balance.held - cap.limit)
+        shortfall = (unit, max(need, line.at(least))) if cap.per is None else None
+        return Fault(code, message + advice, resource=call.name, shortfall=shortfall)
+
+    def _warn_if_low(self) -> None:
+        run, share = self._run, self._attempt.rulebook.protocol.budget.warn_at
+        for cap in self._own:
+            used, key = run.ledger.used(cap.key), f"warned {cap.key} {cap.limit}"
+            if used and used >= share * cap.limit and key not in run.tally:
+                with run.lock:
+                    run.tally[key] += 1
+                    if run.tally[key] == 1:
+                        message = f"{shown(cap.unit, used)} of {shown(cap.unit, cap.limit)} is spent ({cap.setting})"
+                        self._attempt.notices.append(Fault("BUDGET_LOW", message, resource=cap.setting))
+
+
+def topped_up(run: Run, cap: Cap) -> Cap:
+    """The cap with what a person has added to it."""
+    added = run.tally.get(f"added {cap.unit}")
+    return replace(cap, limit=cap.limit + added) if added else cap
+
+
+def shared_owner(attempt: Attempt, per: str) -> str:
+    """Whose balance a shared cap charges."""
+    if per == "task":
+        return attempt.rulebook.task
+    owner = attempt.invocation.opening.thread if per == "thread" else attempt.run.labels.get(per)
+    if not owner:
+        mend = "invoke with a thread_id" if per == "thread" else f"give it one with gov.run({per}=...)"
+        raise Fault("LABEL_MISSING", f"budget.shared has a cap per {per}, and this run has no {per}: {mend}")
+    return owner

@@ -1,0 +1,203 @@
+"""One top-level call into governed code. A run is an invocation with its resumes, or a `gov.run` block."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from governor.attribution.flow import Flow
+from governor.attribution.origins import Origins
+from governor.engine import people
+from governor.engine.calls import Call
+from governor.engine.drivers import Driver, Handover, Outcome, Patience
+from governor.engine.memory import Memory, space
+from governor.engine.run import Run, Stop
+from governor.errors import ProtocolError
+from governor.records import Failure
+from governor.telemetry.content import payload
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.block import RunBlock
+    from governor.engine.core import Engine
+
+SIBLING_WAIT_SECONDS = 30.0
+"""How long a pausing run waits for calls that are still in flight, so that their results are kept."""
+
+
+@dataclass(slots=True)
+class Opening:
+    """What the adapter knows when an invocation begins."""
+
+    title: tuple[str, str]
+    """The root span's operation and name."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    thread: str | None = None
+    place: str = ""
+    checkpointed: bool = False
+    resuming: bool = False
+    answers: Callable[[Collection[str]], Mapping[str, Any]] = lambda waiting: {}
+    """Given the ids of the questions that wait, a person's answers to them."""
+    tools: Callable[[str, Mapping[str, Any]], Call | None] = lambda name, args: None
+    """Makes a call to one of the application's tools, outside any conversation."""
+    tidies_up: bool = False
+    """A wrapped graph is there to catch a stop and to close the history."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """For the adapter."""
+
+
+class Invocation:
+    run: Run
+    thread: Memory
+    """What the thread remembers; the run's own record where there is no thread."""
+
+    def __init__(self, engine: Engine, block: RunBlock | None, opening: Opening) -> None:
+        self.engine, self.opening = engine, opening
+        self.block = None if block is None or block._ended else block
+        self.resumable = opening.checkpointed and opening.thread is not None
+        self.observed: dict[Any, Handover] = {}
+        """Observed calls that have begun and not ended."""
+        self.interrupts: set[str] | None = None
+        """The ids of the interrupts that paused it."""
+        self._seen: dict[str, Counter[str]] = {}
+        self._lock = threading.Lock()
+        self.is_open = False
+
+    async def open(self, driver: Driver) -> None:
+        """Begin or take up the run. The parallel first steps of an unwrapped graph may all call this."""
+        if self.is_open:
+            return
+        if self.opening.thread is None and (self.block is None or not self.block._named):
+            self._begin()
+        else:
+            await driver.blocking(self._begin)
+
+    async def close(self, driver: Driver, error: BaseException | None) -> None:
+        await self.sweep(driver, None)
+        paused = self.interrupts is not None
+        if paused and self.resumable and self._owns_run:
+            patience = Patience(driver, SIBLING_WAIT_SECONDS)
+            while self.run.in_flight and await patience.wait():
+                pass
+        if self._owns_run or self.resumable or paused:
+            await driver.blocking(self._end, error, paused)
+
+    def _begin(self) -> None:
+        with self._lock:
+            if self.is_open:
+                return
+            opening, runs = self.opening, self.engine.runs
+            left = None
+            if opening.thread is not None and self.resumable:
+                left = runs.left_open(opening.thread, opening.place, resuming=opening.resuming)
+            resumed = left if opening.resuming else None
+            run = self.block._join(resumed, opening.labels, opening.title) if self.block else None
+            self._owns_run = run is None or resumed not in (None, run.id)
+            if run is None or self._owns_run:
+                known = resumed is not None
+                run = runs.begin(
+                    resumed or runs.new_id(), opening.labels, opening.title, restore=known, sure=known
+                )
+            self.run = run
+            if left not in (None, run.id) and left is not None:
+                self.engine.link.may_now(runs.abandon, left)
+            self._take_up(run)
+            self.is_open = True
+
+    def _take_up(self, run: Run) -> None:
+        opening, thread = self.opening, self.opening.thread
+        try:
+            people.take_answers(run, opening.answers)
+        except ProtocolError:
+            if self._owns_run:
+                self.engine.runs.end(run, None, paused=True)
+            else:
+                run.set_status("waiting")
+            raise
+        run.set_status("running")
+        self._flows = run.lineage.graphs if opening.resuming else {}
+        self.thread = run.memory
+        if thread is not None:
+            run.thread = run.thread or thread
+            if self.resumable:
+                self.engine.runs.claim(run, thread, opening.place)
+            if run.rulebook.remembers:
+                name = space("thread", run.rulebook.task, thread)
+                self.thread = Memory(self.engine.store, name, run.rulebook.retention)
+                self.engine.link.may_now(self.thread.load)
+        self.origins = Origins(text for _, text in self.thread.all("said"))
+
+    def _end(self, error: BaseException | None, paused: bool) -> None:
+        run = self.run
+        run.lineage.graphs = self._flows
+        people.keep_shown(run, self.interrupts or ())
+        if self._owns_run:
+            self.engine.runs.end(run, error, paused=paused)
+            return
+        if paused:
+            run.set_status("waiting")
+        if self.resumable:
+            self.engine.runs.put_aside(run)
+        self.engine.recorder.changed(run)
+        self.engine.recorder.flush()
+
+    def forget_thread(self) -> None:
+        """The checkpointer has no past for this thread, so what is stored is another thread's of that name."""
+        if self.thread is not self.run.memory:
+            self.thread.clear()
+            self.origins = Origins(())
+
+    # During steps
+
+    def flow(self, graph: str) -> Flow:
+        return self._flows.get(graph) or self._flows.setdefault(graph, Flow())
+
+    def hear(self, source: str, text: str) -> None:
+        """Take a user's message or a result as ground for later arguments."""
+        key = payload(text).hash
+        if self.thread.get("said", key) is None:
+            self.thread.set("said", key, text)
+            self.origins.add(source, text)
+
+    async def save(self, driver: Driver) -> None:
+        """Store what a resume after a crash would need, and what the thread has learned."""
+        run, link = self.run, self.engine.link
+        if self.resumable and run.rulebook.limits:
+            run.note_progress()
+            await link.may(driver, run.memory.save)
+        if self.thread.unsaved and self.thread is not run.memory:
+            await link.may(driver, self.thread.save)
+
+    async def heed_operator(self, attempt: Attempt) -> None:
+        reason = await self.engine.stops.reason_for(self.run, attempt.driver)
+        if reason is not None and self.run.stop is None:
+            code = "STOPPED_BY_OPERATOR"
+            action = "finish" if self.run.rulebook.choices(code)[0].action == "finish" else "stop_and_report"
+            failure = Failure(code=code, level="FATAL", message=reason, step=attempt.id, action=action)
+            attempt.failures.append(failure)
+            self.run.end_with(Stop(reason, failure, action == "finish"), in_shadow_too=True)
+
+    async def sweep(self, driver: Driver, parent: Attempt | None) -> None:
+        """End the observed calls under `parent`, or all, whose end was never announced."""
+        if not self.observed:
+            return
+        for key, handover in list(self.observed.items()):
+            inside = parent is None or (handover.attempt is not None and handover.attempt.parent is parent)
+            if inside and handover.attempt is not None and self.observed.pop(key, None) is not None:
+                await handover.advance(driver, Outcome(error=asyncio.CancelledError()))
+
+    def key_for(self, call: Call, identity: str) -> str:
+        """A name for a call that is the same when its node is run again."""
+        with self._lock:
+            seen = self._seen.setdefault(call.place, Counter())
+            seen[identity] += 1
+            return space(call.place, identity, str(seen[identity]))
+
+    def replay_inside(self, attempt: Attempt) -> None:
+        """A node is about to be retried: the calls inside it get the names that they had."""
+        if attempt.call.kind == "node":
+            self._seen.pop(attempt.call.place, None)

@@ -1,0 +1,80 @@
+"""Keeps a tool call from running twice when its node runs again, after a resume or for a retry."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from governor.engine.calls import NOTHING, Call
+from governor.engine.drivers import Outcome
+from governor.errors import StepFailed
+from governor.records import Failure
+from governor.telemetry.content import payload
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.invocation import Invocation
+
+
+class Journal:
+    """One call's entry."""
+
+    key: str | None = None
+    _kept = False
+
+    def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
+        self._call, self._parent, self._memory = call, parent, invocation.run.memory
+        if not invocation.run.rulebook.enforces:
+            return
+        retried = parent is not None and any(above.policy.retries for above in (parent, *parent.ancestors()))
+        if invocation.resumable or retried:
+            # Not by call id: providers reuse those, and a model that is asked again gives a new one.
+            arguments = payload(call.args).hash if call.kind == "tool" else ""
+            self.key = invocation.key_for(call, f"{call.kind} {call.name} {arguments}")
+            self._kept = call.kind == "tool" and not call.observed and call.missing is None
+
+    def replay(self) -> Outcome | None:
+        """What the call gave when it ran before, if it did."""
+        entry = self._memory.get("journal", self.key) if self._kept and self.key else None
+        if entry is None:
+            return None
+        call = self._call
+        if self._parent is not None:
+            self._parent.children.append(entry["step"])
+        if "result" in entry:
+            return Outcome(call.thaw(entry["result"]))
+        fate = "but its result could not be kept" if entry["ended"] else "and its outcome is unknown"
+        message = f"{call.name} has already run as {entry['step']}, {fate}. It was not run again."
+        answer = call.error_answer({"status": "error", "code": "EXECUTION_ERROR", "error_message": message})
+        if answer is not NOTHING:
+            return Outcome(answer)
+        message += " Have it return JSON data, or declare it idempotent."
+        failure = Failure(
+            code="EXECUTION_ERROR", level="ERROR", message=message, step=entry["step"], action="raise"
+        )
+        return Outcome(error=StepFailed(failure))
+
+    def begin(self, attempt: Attempt) -> None:
+        if attempt.call.kind != "tool" or attempt.idempotent:
+            return
+        if self._kept and self.key:
+            self._memory.set("journal", self.key, {"step": attempt.id, "ended": False})
+        for above in attempt.ancestors():
+            # A retry finds this entry only if the call is made again in the very same place.
+            if not self._kept or above.call.place != attempt.call.place or above.call.kind != "node":
+                above.unrepeatable = True
+
+    def end(self, attempt: Attempt, outcome: Outcome) -> None:
+        if not (self._kept and self.key):
+            return
+        ran = attempt.took_effect or attempt.count > 1
+        frozen = self._call.freeze(outcome.value) if outcome.error is None else NOTHING
+        if frozen is not NOTHING and (ran or attempt.status == "ok"):
+            self._memory.set("journal", self.key, {"step": attempt.id, "ended": True, "result": frozen})
+        elif outcome.error is None and ran and not attempt.idempotent:
+            self._memory.set("journal", self.key, {"step": attempt.id, "ended": True})
+        else:
+            # It raised or paused. Whoever resumes asks for it to run again, as they would unwrapped.
+            self._memory.remove("journal", self.key)
+            if attempt.took_effect and not attempt.idempotent:
+                for above in attempt.ancestors():
+                    above.unrepeatable = True

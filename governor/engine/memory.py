@@ -1,0 +1,73 @@
+"""Working records: what enforcement must remember about a run or a thread."""
+
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from governor.stores.base import Store
+
+
+def space(*parts: str) -> str:
+    """A name for a store's space, or a key, that no choice of parts can make ambiguous."""
+    return json.dumps(parts, separators=(",", ":"))
+
+
+class Memory:
+    """JSON values by kind and key, read from memory and written through to a store in batches."""
+
+    def __init__(self, store: Store | None = None, name: str = "", ttl: float | None = None) -> None:
+        self.store, self.name, self._ttl = store, name, ttl
+        self._values: dict[tuple[str, str], Any] = {}
+        self._changed: set[tuple[str, str]] = set()
+        self._saving = threading.Lock()
+
+    @property
+    def unsaved(self) -> bool:
+        return self.store is not None and bool(self._changed)
+
+    def get(self, kind: str, key: str = "", default: Any = None) -> Any:
+        return self._values.get((kind, key), default)
+
+    def all(self, kind: str) -> Iterator[tuple[str, Any]]:
+        return ((key, value) for (other, key), value in list(self._values.items()) if other == kind)
+
+    def set(self, kind: str, key: str, value: Any) -> None:
+        self._values[kind, key] = value
+        self._changed.add((kind, key))
+
+    def remove(self, kind: str, key: str) -> None:
+        self._values.pop((kind, key), None)
+        self._changed.add((kind, key))
+
+    def clear(self) -> None:
+        for kind, key in list(self._values):
+            self.remove(kind, key)
+
+    def load(self) -> None:
+        if self.store is not None:
+            stored = self.store.get_all(self.name)
+            self._values = {tuple(json.loads(key)): json.loads(value) for key, value in stored.items()}
+
+    def save(self) -> None:
+        with self._saving:
+            if self.store is None or not self._changed:
+                return
+            keys = [self._changed.pop() for _ in range(len(self._changed))]
+            try:
+                self.store.put(self.name, {space(*key): self._encoded(key) for key in keys}, self._ttl)
+            except BaseException:
+                self._changed.update(keys)
+                raise
+
+    def discard(self) -> None:
+        """Remove the stored copy, and keep none from now on."""
+        with self._saving:
+            store, self.store = self.store, None
+            if store is not None:
+                store.drop(self.name)
+
+    def _encoded(self, key: tuple[str, str]) -> bytes | None:
+        missing = object()
+        value = self._values.get(key, missing)
+        return None if value is missing else json.dumps(value).encode()

@@ -1,0 +1,119 @@
+"""The step path: admit, execute, verify, settle, record. Every node, tool call and model call takes it.
+
+What is checked on the way is in `guards`. What follows a failure is in `escalation`.
+"""
+
+from governor.engine import escalation, people
+from governor.engine.attempt import Attempt
+from governor.engine.calls import Call
+from governor.engine.drivers import Driver, Outcome, hand_over
+from governor.engine.invocation import Invocation
+from governor.engine.journal import Journal
+from governor.engine.recording import record
+from governor.engine.retries import Again
+from governor.engine.scope import Inside
+from governor.failures.classify import retry_after
+from governor.failures.fault import Fault
+
+
+async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, driver: Driver) -> Outcome:
+    journal = Journal(call, invocation, parent)
+    if (replayed := journal.replay()) is not None:
+        return replayed
+    attempt = None
+    while True:
+        attempt = Attempt(call, invocation, parent, driver, journal.key, previous=attempt)
+        try:
+            await _attempt(attempt, journal)
+            outcome = await escalation.follow(attempt, take_step)
+            if isinstance(outcome, Outcome):
+                journal.end(attempt, outcome)
+                call.concluded(attempt)
+                await invocation.save(attempt.driver)
+                return outcome
+        finally:
+            record(attempt)
+        await _back_off(attempt, outcome)
+
+
+async def _attempt(attempt: Attempt, journal: Journal) -> None:
+    try:
+        if await _admit(attempt):
+            journal.begin(attempt)
+            await _execute(attempt)
+            _verify(attempt)
+    finally:
+        attempt.stop_watch()
+        await _settle(attempt)
+
+
+async def _admit(attempt: Attempt) -> bool:
+    await attempt.invocation.heed_operator(attempt)
+    if attempt.run.stop is not None and not attempt.call.closes_history:
+        attempt.status = "refused"
+        return False
+    if people.answer_first(attempt):
+        return False
+    for kind in attempt.policy.guards:
+        if kind.__name__ in attempt.waived:
+            continue
+        attempt.guards.append(guard := kind(attempt))
+        try:
+            await guard.admit()
+        except Fault as fault:
+            fault.guard = kind.__name__
+            if attempt.breach(fault):
+                attempt.status = "refused"
+                return False
+    return True
+
+
+async def _execute(attempt: Attempt) -> None:
+    call = attempt.call
+    if call.kind != "node":
+        # The hold is stored first, so that a process that dies in the call still pays for it.
+        await attempt.invocation.save(attempt.driver)
+    timeout = attempt.begin()
+    if call.handed_over:
+        outcome: Outcome | None = await hand_over(attempt)
+    else:
+        with Inside(attempt.invocation, attempt):
+            outcome = await attempt.driver.execute(call, timeout)
+    await attempt.invocation.sweep(attempt.driver, attempt)
+    if outcome is None:
+        attempt.breach(attempt.overdue())
+    elif (error := outcome.error) is None:
+        attempt.returned(outcome.value)
+    elif (status := call.signal(error)) is not None:
+        attempt.error, attempt.status = error, status
+    else:
+        attempt.error = error
+        message = f"{call.name} raised {type(error).__name__}"
+        attempt.breach(Fault(call.code_for(error), message, str(error), True, retry_after=retry_after(error)))
+
+
+def _verify(attempt: Attempt) -> None:
+    for guard in attempt.guards:
+        if attempt.status != "ok" or attempt.error is not None:
+            return
+        try:
+            guard.verify()
+        except Fault as fault:
+            attempt.breach(fault)
+
+
+async def _settle(attempt: Attempt) -> None:
+    """Every guard settles, even if the task is cancelled while an earlier one does."""
+    interruption = None
+    for guard in attempt.guards:
+        try:
+            await guard.settle()
+        except BaseException as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
+
+
+async def _back_off(attempt: Attempt, again: Again) -> None:
+    attempt.invocation.replay_inside(attempt)
+    await attempt.sleep(again.seconds)

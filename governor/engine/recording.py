@@ -1,0 +1,147 @@
+"""The end of the step path: an attempt becomes a `Step`, which goes to the store, its span and the log."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from governor.engine.calls import ModelCall
+from governor.records import Step
+from governor.stores.base import RunWrite, Store
+from governor.telemetry import logs, spans
+from governor.telemetry.content import Payload, clean
+from governor.telemetry.outbox import Outbox
+from governor.telemetry.resources import resident_bytes
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.rulebook import Rulebook
+    from governor.engine.run import Run
+
+PREVIEW_CHARACTERS = 240
+
+
+def record(attempt: Attempt) -> None:
+    call, run, output = attempt.call, attempt.run, attempt.output
+    upstream, control = _edges(attempt)
+    for side, content in (("input", attempt.input), ("output", output)):
+        if content is not None and content.opaque:
+            attempt.marks.append(f"opaque_{side}")
+    step = Step(
+        id=attempt.id,
+        name=call.name,
+        kind=call.kind,
+        status=attempt.status,
+        number=attempt.number,
+        attempt=attempt.count,
+        parent=attempt.parent.id if attempt.parent else None,
+        upstream=upstream,
+        control=control,
+        call_id=call.call_id and clean(call.call_id),
+        provider=call.provider if isinstance(call, ModelCall) else None,
+        model=attempt.reply.model if attempt.reply else None,
+        input_hash=attempt.input.hash,
+        output_hash=output.hash if output else None,
+        input_size=attempt.input.size,
+        output_size=output.size if output else 0,
+        input=_captured(run.rulebook, attempt.input),
+        output=_captured(run.rulebook, output),
+        started_at=datetime.fromtimestamp(attempt.started, UTC),
+        ended_at=datetime.fromtimestamp(attempt.started + attempt.duration, UTC),
+        duration_ms=round(attempt.duration * 1000, 3),
+        cpu_ms=round(attempt.cpu * 1000, 3),
+        cpu_percent=round(100 * attempt.cpu / attempt.duration, 1) if attempt.duration else 0.0,
+        memory_bytes=resident_bytes(),
+        cost=attempt.cost,
+        failures=tuple(attempt.failures),
+        marks=tuple(attempt.marks),
+        trace_id=attempt.span.trace_id,
+        span_id=attempt.span.span_id,
+    )
+    if attempt.parent is not None:
+        attempt.parent.children.append(step.id)
+        attempt.parent.last_child = step.id
+    else:
+        run.lineage.last = step.id
+    run.leave(step)
+    attempt.engine.recorder.step_ended(run, step, attempt.span)
+    attempt.guards.clear()  # They point back at the attempt, and a cycle would wait for the collector.
+
+
+def _edges(attempt: Attempt) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    data, control = attempt.call.sources(attempt)
+    linked = bool(data or control) or attempt.call.has_own_edges
+    for above in attempt.ancestors():
+        # What a step was given, it was given through the step around it.
+        if data and not above.call.reads_exactly:
+            break
+        more, leading = above.call.sources(above)
+        data, control = [*data, *more], control or (() if data or more else leading)
+        if data or control:
+            break
+    if attempt.after is not None and (attempt.follows_failure or not linked):
+        control = [*control, attempt.after]
+    fed = dict.fromkeys((*data, *attempt.children))
+    led = tuple(source for source in dict.fromkeys(control) if source not in fed)
+    return (*fed, *led), led
+
+
+def _captured(rulebook: Rulebook, content: Payload | None) -> str | None:
+    capture = rulebook.protocol.telemetry.capture
+    if capture == "none" or content is None or content.data is None:
+        return None
+    return rulebook.redactor.show(content.data, None if capture == "full" else PREVIEW_CHARACTERS)
+
+
+class Recorder:
+    """Two outboxes, so that a slow exporter never holds up the store, nor either of them a run."""
+
+    def __init__(self, store: Store) -> None:
+        self.records: Outbox[tuple[Run, Step | None]] = Outbox(
+            "records", functools.partial(_write, store), 2.0
+        )
+        self._spans: Outbox[Callable[[], None]] = Outbox("spans", _end_spans, 0.5)
+
+    def changed(self, run: Run) -> None:
+        self.records.put((run, None), essential=True)
+
+    def step_ended(self, run: Run, step: Step, span: spans.Span) -> None:
+        self.records.put((run, step))
+        if span.live is not None and span.live.is_recording():
+            content = run.rulebook.protocol.telemetry.span_content
+            self._spans.put(functools.partial(spans.end_step, span.live, run.id, step, run.span_ids, content))
+        logs.step_ended(run.id, step)
+
+    def ended(self, run: Run, error: BaseException | None) -> None:
+        self.changed(run)
+        if (live := run.span.live) is not None and live.is_recording():
+            error_type = None if error is None else type(error).__name__
+            self._spans.put(functools.partial(spans.end_run, live, run.summary(), error_type, time.time_ns()))
+        self.flush()
+
+    def flush(self, *, insist: bool = False) -> None:
+        self.records.flush(insist=insist)
+        self._spans.flush(insist=insist)
+
+
+def _write(store: Store, batch: list[tuple[Run, Step | None]]) -> None:
+    by_run: dict[Run, list[Step]] = {}
+    for run, step in batch:
+        steps = by_run.setdefault(run, [])
+        if step is not None:
+            steps.append(step)
+    store.write([RunWrite(run.summary(), steps, run.rulebook.retention) for run, steps in by_run.items()])
+
+
+def _end_spans(batch: list[Callable[[], None]]) -> None:
+    errors = []
+    for end in batch:
+        try:
+            end()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        logs.log.warning("%d spans could not be ended: %r", len(errors), errors[0])

@@ -1,0 +1,119 @@
+"""The beginning and end of runs, and finding the one that a thread left open."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from governor.engine import people
+from governor.engine.memory import space
+from governor.engine.run import Run
+from governor.errors import StoreError
+from governor.records import RunStatus
+from governor.stores.base import RunWrite
+from governor.telemetry import logs
+
+if TYPE_CHECKING:
+    from governor.engine.core import Engine
+
+
+T = TypeVar("T")
+
+
+class Runs:
+    """Every method here may block on the store."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @staticmethod
+    def new_id() -> str:
+        return os.urandom(8).hex()
+
+    def begin(
+        self, run_id: str, labels: Mapping[str, str], title: tuple[str, str], *, restore: bool, sure: bool
+    ) -> Run:
+        """`restore` takes up a stored run of this id; `sure` says that there is one, with limits to keep."""
+        engine = self._engine
+        run = Run(engine, run_id, labels)
+        if restore:
+            engine.recorder.flush()
+            (self._closed if sure else engine.link.may_now)(run.restore)
+        run.span = engine.spans.start_run(title, run.root_ids, sampled=run.memory.get("sampled", "", True))
+        engine.recorder.changed(run)
+        return run
+
+    def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
+        run.set_status(_status(run, error, paused))
+        link = self._engine.link
+        # A failed or cancelled run on a checkpointed thread can still be resumed.
+        resumable = run.status in ("waiting", "failed", "cancelled") and any(run.memory.all("open"))
+        if resumable:
+            self.put_aside(run)
+        else:
+            link.may_now(self._forget, run)
+        self._engine.recorder.ended(run, error)
+
+    def put_aside(self, run: Run) -> None:
+        """Store all that a resume needs."""
+        run.note_progress()
+        run.memory.set("lineage", "", run.lineage.dump())
+        run.memory.set("sampled", "", run.span.sampled)
+        try:
+            self._engine.link.must_now(run.memory.save)
+            self._engine.link.must_now(people.publish, run)
+        except StoreError as error:
+            logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
+
+    def left_open(self, thread: str, place: str, *, resuming: bool) -> str | None:
+        """The id of the run that this thread last left unfinished."""
+        engine = self._engine
+        read = self._closed if resuming else engine.link.may_now
+        found: bytes | None = read(engine.store.get, self._thread_space(thread), place)
+        return None if found is None else found.decode()
+
+    def claim(self, run: Run, thread: str, place: str) -> None:
+        """Make `run` the one that a resume of this thread continues."""
+        name = self._thread_space(thread)
+        run.memory.store = store = self._engine.store
+        run.memory.set("open", space(thread, place), [name, place])
+        self._engine.link.may_now(store.put, name, {place: run.id.encode()}, run.rulebook.retention)
+
+    def abandon(self, run_id: str) -> None:
+        engine = self._engine
+        engine.recorder.flush()
+        summary = engine.store.summary(run_id)
+        engine.store.drop(space("run", run_id))
+        people.withdraw(engine.store, run_id)
+        if summary is not None and summary.status == "waiting":
+            logs.status_changed(run_id, "waiting", "cancelled")
+            ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
+            engine.store.write([RunWrite(ended, (), engine.rulebook.retention)])
+
+    def _forget(self, run: Run) -> None:
+        store = self._engine.store
+        for _, (name, place) in run.memory.all("open"):
+            store.swap(name, place, run.id.encode(), None, run.rulebook.retention)
+        if any(run.memory.all("question")):
+            people.withdraw(store, run.id)
+        run.memory.discard()
+
+    def _closed(self, work: Callable[..., T], *args: Any) -> T | None:
+        """A resume that cannot learn what its run has spent would start the budget again."""
+        rulebook, link = self._engine.rulebook, self._engine.link
+        return (link.must_now if rulebook.fails_closed else link.may_now)(work, *args)
+
+    def _thread_space(self, thread: str) -> str:
+        return space("open", self._engine.rulebook.task, thread)
+
+
+def _status(run: Run, error: BaseException | None, paused: bool) -> RunStatus:
+    if run.stop is not None:
+        return "stopped" if run.stop.failure else "completed"
+    if paused:
+        return "waiting"
+    if error is None:
+        return "completed"
+    return "failed" if isinstance(error, Exception) else "cancelled"

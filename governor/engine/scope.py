@@ -1,0 +1,47 @@
+"""Where code is running: in which `gov.run` block, invocation and step, for each Governor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
+
+from opentelemetry import context as otel_context
+from opentelemetry import trace
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.block import RunBlock
+    from governor.engine.core import Engine
+    from governor.engine.invocation import Invocation
+
+
+class Scope(NamedTuple):
+    block: RunBlock | None = None
+    invocation: Invocation | None = None
+    attempt: Attempt | None = None
+
+
+SCOPES: ContextVar[Mapping[Engine, Scope]] = ContextVar("governor_scopes", default=MappingProxyType({}))
+
+
+class Inside:
+    """Makes a step, or else an invocation, the current one. Never keep it open across a `yield`."""
+
+    __slots__ = ("_engine", "_scope", "_span", "_span_token", "_token")
+
+    def __init__(self, invocation: Invocation, attempt: Attempt | None = None) -> None:
+        self._engine = invocation.engine
+        self._scope = Scope(invocation.block, invocation, attempt)
+        self._span = (attempt or invocation.run).span.live
+
+    def __enter__(self) -> None:
+        self._token = SCOPES.set({**SCOPES.get(), self._engine: self._scope})
+        if self._span is not None:
+            self._span_token = otel_context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._span is not None:
+            otel_context.detach(self._span_token)
+        SCOPES.reset(self._token)

@@ -1,0 +1,21 @@
+"""A failure on its way through a step, before the protocol has said what follows."""
+
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Fault(Exception):
+    code: str
+    message: str
+    detail: str = ""
+    """Text from outside, such as an error's own words. The model reads it; the record redacts it."""
+    native: bool = False
+    """It would happen unwrapped too, so it goes on untouched unless the protocol names its code."""
+    resource: str = ""
+    retry_after: float | None = None
+    shortfall: tuple[str, int] | None = None
+    """For a spent budget that a person may top up: the unit, and an amount that would let the call run."""
+    guard: str = ""
+    """The guard that refused the call, which a person's approval waives."""
+    declined: bool = False
+    """A person has already been asked about it, and said no."""

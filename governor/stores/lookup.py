@@ -1,0 +1,31 @@
+"""Finds a run by whatever a person has at hand."""
+
+from governor.errors import GovernorError
+from governor.records import RunReport
+from governor.stores.base import Store
+
+_RECENT = 1000
+
+
+def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
+    """By its id, the start of its id, `last`, or a span's id. For a step's span, also that step's id."""
+    if name == "last":
+        newest = store.summaries(1)
+        if not newest:
+            raise GovernorError(
+                f"There are no runs in {store} yet. Run a governed agent, or `governor demo`."
+            )
+        name = newest[0].id
+    if (report := store.report(name)) is not None:
+        return report, None
+    span_id = name.lower().removeprefix("0x")
+    if (run_id := store.run_of_span(span_id)) is not None and (report := store.report(run_id)) is not None:
+        return report, next((step.id for step in report.steps if step.span_id == span_id), None)
+    begun = (
+        [each.id for each in store.summaries(_RECENT) if each.id.startswith(name)] if len(name) >= 4 else []
+    )
+    if len(begun) > 1:
+        raise GovernorError(f"{len(begun)} runs have an id that starts with {name!r}. Give more of it.")
+    if begun and (report := store.report(begun[0])) is not None:
+        return report, None
+    raise GovernorError(f"There is no run or span {name!r} in {store}. `governor runs` lists what is there.")

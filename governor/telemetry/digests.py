@@ -1,0 +1,92 @@
+"""Hashes of conversations and graph state, at a cost that depends on what is new in them."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from governor.telemetry.content import Payload, encode, payload
+
+CHAINS_KEPT = 64
+INLINE_BYTES = 1024
+"""In a state's hash, a longer value stands as its own hash."""
+
+
+@dataclass(slots=True)
+class Chain:
+    """A list that grows at its end. Its hash is that of its whole JSON, but its `data` is only the new part."""
+
+    items: list[Any] = field(default_factory=list)
+    hasher: Any = field(default_factory=lambda: hashlib.sha256(b"["))
+    size: int = 1
+    fresh: Sequence[Any] = ()
+    payload: Payload = field(default_factory=lambda: payload([]))
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Handed on to the chain that grows from this one."""
+
+    def starts(self, items: list[Any]) -> bool:
+        count = len(self.items)
+        if not 0 < count <= len(items):
+            return False
+        # Lists compare by identity first, so this is quick for the same messages and right for copies.
+        return items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
+
+    def grown(self, items: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
+        fresh = items[len(self.items) :]
+        encoded = encode([as_data(item) for item in fresh]) or b"[null]"
+        added = (b"," if self.items else b"") + encoded[1:-1]
+        hasher = self.hasher.copy()
+        hasher.update(added)
+        whole = hasher.copy()
+        whole.update(b"]")
+        size = self.size + len(added)
+        digest = Payload(f"sha256:{whole.hexdigest()}", size + 1, encoded, False)
+        return Chain(list(items), hasher, size, fresh, digest, dict(self.notes))
+
+
+class Chains:
+    def __init__(self) -> None:
+        self._recent: list[Chain] = []
+        self._lock = threading.Lock()
+
+    def follow(self, items: list[Any], as_data: Callable[[Any], Any]) -> tuple[Chain, bool]:
+        """The chain for `items`, and whether it has just grown."""
+        with self._lock:
+            for at in range(len(self._recent) - 1, -1, -1):
+                if self._recent[at].starts(items):
+                    start = self._recent.pop(at)
+                    break
+            else:
+                start = Chain()
+            chain = start if len(start.items) == len(items) else start.grown(items, as_data)
+            self._recent.append(chain)
+            del self._recent[:-CHAINS_KEPT]
+            return chain, chain is not start
+
+
+class Digests:
+    def __init__(self) -> None:
+        self.histories = Chains()
+        self._values: dict[str, tuple[Any, Payload]] = {}
+
+    def value(self, key: str, value: Any, *, written: bool) -> Payload:
+        """A state value is hashed once, and again whenever a node writes it, as it may have changed in place."""
+        known = self._values.get(key)
+        if written or known is None or known[0] is not value:
+            known = self._values[key] = value, payload(value)
+        return known[1]
+
+
+def joined(parts: Mapping[str, Payload]) -> Payload:
+    """The payload of a mapping, from those of its values."""
+    hashed, shown, size = [], [], 1
+    for key in sorted(parts):
+        part, name = parts[key], (encode(key) or b'""') + b":"
+        whole = part.data is not None and len(part.data) == part.size <= INLINE_BYTES
+        hashed.append(name + (part.data if whole and part.data else f'"{part.hash}"'.encode()))
+        shown.append(name + (part.data or b'"[opaque]"'))
+        size += len(name) + part.size + 1
+    digest = hashlib.sha256(b"{" + b",".join(hashed) + b"}").hexdigest()
+    opaque = any(part.opaque for part in parts.values())
+    return Payload(f"sha256:{digest}", max(size, 2), b"{" + b",".join(shown) + b"}", opaque)

@@ -1,0 +1,47 @@
+"""Structured log records. Each has its fields under the attribute `governor`."""
+
+import logging
+from typing import Any
+
+from governor.records import Step
+
+log = logging.getLogger("governor")
+"""Trouble with Governor's own work, such as a store that is down."""
+
+events = logging.getLogger("governor.events")
+"""Charges, failures and changes of state. Silent until the application sets up logging."""
+events.addHandler(logging.NullHandler())
+
+_LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.CRITICAL}
+
+
+def emit(level: int, event: str, run_id: str, text: str, /, **fields: Any) -> None:
+    # The text holds names and messages from outside, which must not pass for further lines of the log.
+    line = f"run {run_id}: {text}"
+    line = line if line.isprintable() else line.encode("unicode_escape").decode()
+    events.log(level, "%s", line, extra={"governor": {"event": event, "run": run_id, **fields}})
+
+
+def step_ended(run_id: str, step: Step) -> None:
+    cost = step.cost
+    if (cost.usd or cost.tokens) and (cost.over_hold or events.isEnabledFor(logging.INFO)):
+        level = logging.WARNING if cost.over_hold else logging.INFO
+        text = f"{step.id} cost ${cost.usd:f} and {cost.tokens} tokens{', above its hold' if cost.over_hold else ''}"
+        emit(level, "charge", run_id, text, step=step.id, **cost.model_dump(mode="json"))
+    for failure in step.failures:
+        emit(
+            _LEVELS[failure.level],
+            "failure",
+            run_id,
+            f"{failure} Action: {failure.action}",
+            **failure.model_dump(),
+        )
+
+
+def state_changed(run_id: str, step: str, old: str, new: str) -> None:
+    emit(logging.INFO, "state", run_id, f"{old} -> {new} at {step}", step=step, previous=old, state=new)
+
+
+def status_changed(run_id: str, old: str, new: str) -> None:
+    if events.isEnabledFor(logging.INFO):
+        emit(logging.INFO, "status", run_id, new, previous=old, status=new)

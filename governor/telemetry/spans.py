@@ -1,0 +1,124 @@
+"""OpenTelemetry spans for runs and steps. Without a tracer provider there are only ids, for the run graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
+
+from governor.telemetry import attributes
+from governor.telemetry.logs import log
+
+if TYPE_CHECKING:
+    from governor.records import Kind, RunSummary, Step
+
+MAX_LINKS = 128
+"""The SDK keeps no more. `governor.upstream` lists them all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    trace_id: str
+    span_id: str
+    live: trace.Span | None = None
+
+    @property
+    def sampled(self) -> bool:
+        return self.live is None or self.live.get_span_context().trace_flags.sampled
+
+
+class Spans:
+    def __init__(self, provider: trace.TracerProvider | None) -> None:
+        self._given = provider
+        self._own: Any = None
+        self._tracer: trace.Tracer | None = None
+
+    def start_run(self, title: tuple[str, str], earlier: tuple[str, str] | None, *, sampled: bool) -> Span:
+        """A resume joins the trace of the run's first part, unless the caller has a span of its own open."""
+        self._tracer = self._tracer or self._find_tracer()
+        before = None if earlier is None else _context(*earlier, sampled=sampled)
+        parent = trace.get_current_span()
+        if before is not None and not parent.get_span_context().is_valid:
+            parent = trace.NonRecordingSpan(before)
+        span = self._start(*title, parent) or Span(earlier[0] if earlier else _new_id(16), _new_id(8))
+        if before is not None and span.live is not None:
+            span.live.add_link(before, {"governor.edge": "resume"})
+        return span
+
+    def start_step(self, kind: Kind, name: str, parent: Span) -> Span:
+        span = None if parent.live is None else self._start(attributes.OPERATIONS[kind], name, parent.live)
+        return span or Span(parent.trace_id, _new_id(8))
+
+    def close(self) -> None:
+        if self._own is not None:
+            self._own.force_flush(5000)
+
+    def _start(self, operation: str, name: str, parent: trace.Span) -> Span | None:
+        if self._tracer is None:
+            return None
+        try:
+            live = self._tracer.start_span(
+                f"{operation} {name}",
+                trace.set_span_in_context(parent),
+                SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
+                attributes.at_start(operation, name),
+            )
+        except Exception:
+            log.exception("A span could not be started")
+            return None
+        context = live.get_span_context()
+        # A provider that is turned off gives back no span, or the parent's.
+        if not context.is_valid or context.span_id == parent.get_span_context().span_id:
+            return None
+        return Span(f"{context.trace_id:032x}", f"{context.span_id:016x}", live)
+
+    def _find_tracer(self) -> trace.Tracer | None:
+        provider: trace.TracerProvider | None = self._given or trace.get_tracer_provider()
+        if isinstance(provider, trace.ProxyTracerProvider):
+            from governor.telemetry.otlp import tracer_provider_from_environment
+
+            provider = self._own = tracer_provider_from_environment()
+        return None if provider is None else provider.get_tracer("governor")
+
+
+def end_step(
+    live: trace.Span, run_id: str, step: Step, ids: Mapping[str, tuple[str, str]], content: bool
+) -> None:
+    ended = int(step.ended_at.timestamp() * 1e9)
+    live.set_attributes(attributes.of_step(run_id, step, content=content))
+    for source in step.upstream[-MAX_LINKS:]:
+        if source in ids:
+            edge = "control" if source in step.control else "data"
+            live.add_link(_context(*ids[source], sampled=True), {"governor.edge": edge})
+    for failure in step.failures:
+        live.add_event("governor.failure", attributes.of_failure(failure, content=content), ended)
+    if step.status in ("failed", "refused"):
+        _fail(live, step.failures[-1].code if step.failures else step.status)
+    live.end(ended)
+
+
+def end_run(live: trace.Span, run: RunSummary, error_type: str | None, ended: int) -> None:
+    live.set_attributes(attributes.of_run(run))
+    if run.stopped_by is not None or run.status == "failed":
+        _fail(live, run.stopped_by.code if run.stopped_by else error_type or "failed")
+    live.end(ended)
+
+
+def _fail(live: trace.Span, error_type: str) -> None:
+    live.set_attribute("error.type", error_type)
+    live.set_status(StatusCode.ERROR, error_type)
+
+
+def _context(trace_id: str, span_id: str, *, sampled: bool) -> SpanContext:
+    return SpanContext(
+        int(trace_id, 16), int(span_id, 16), is_remote=True, trace_flags=TraceFlags(int(sampled))
+    )
+
+
+def _new_id(size: int) -> str:
+    # Not `random`: an application that seeds it would repeat ids, and we would move its sequence.
+    return os.urandom(size).hex()
