@@ -1,0 +1,138 @@
+"""How a call finds its invocation, or begins one, and is sent down the step path."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import aclosing, closing
+from typing import Any, Protocol
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+
+from governor.engine.attempt import Attempt
+from governor.engine.core import Engine
+from governor.engine.drivers import ASYNC, SYNC, Driver, Handover, Outcome, finish
+from governor.engine.invocation import Invocation
+from governor.engine.path import take_step
+from governor.engine.scope import Inside
+from governor_langchain import roots
+from governor_langchain.endings import conclude
+from governor_langchain.handlers import scope_of
+from governor_langchain.openings import first_step, opening_for
+from governor_langchain.signals import FrameworkCall
+
+_END: Any = object()
+
+
+class Streaming(Protocol):
+    def chunks(self) -> Iterator[Any]: ...
+    def achunks(self) -> AsyncIterator[Any]: ...
+    def gathered(self, chunks: list[Any]) -> Any: ...
+    def as_chunk(self, result: Any) -> Any: ...
+
+
+async def step(
+    engine: Engine,
+    call: FrameworkCall,
+    config: RunnableConfig,
+    driver: Driver,
+    parent_run: UUID | None = None,
+) -> Outcome:
+    scope = scope_of(engine, config)
+    invocation = scope.invocation
+    if invocation is None and (root := roots.find(config, parent_run)) is not None:
+        invocation = root.invocation(engine, scope.block, config)
+        await invocation.open(driver)
+    if invocation is not None:
+        first_step(invocation, call.task)
+        return await take_step(call, invocation, scope.attempt, driver)
+    title = (call.operation, call.name)
+    invocation = Invocation(engine, scope.block, opening_for(engine, config, title))
+    await invocation.open(driver)
+    try:
+        outcome = await take_step(call, invocation, None, driver)
+    except BaseException as error:
+        outcome = Outcome(error=error)
+    return await conclude(invocation, outcome, driver)
+
+
+def governed(engine: Engine, call: FrameworkCall, config: RunnableConfig) -> Any:
+    return finish(step(engine, call, config, SYNC)).unwrap()
+
+
+async def agoverned(engine: Engine, call: FrameworkCall, config: RunnableConfig) -> Any:
+    return (await step(engine, call, config, ASYNC)).unwrap()
+
+
+def pulled(
+    chunks: Iterator[Any], invocation: Invocation, attempt: Attempt | None
+) -> Generator[Any, None, None]:
+    """Each chunk is made inside the step, and handed out from outside it, so that no context leaks."""
+    try:
+        while True:
+            with Inside(invocation, attempt):
+                chunk = next(chunks, _END)
+            if chunk is _END:
+                return
+            yield chunk
+    finally:
+        if isinstance(chunks, Generator):
+            chunks.close()
+
+
+async def apulled(
+    chunks: AsyncIterator[Any], invocation: Invocation, attempt: Attempt | None
+) -> AsyncGenerator[Any, None]:
+    try:
+        while True:
+            with Inside(invocation, attempt):
+                chunk = await anext(chunks, _END)
+            if chunk is _END:
+                return
+            yield chunk
+    finally:
+        if isinstance(chunks, AsyncGenerator):
+            await chunks.aclose()
+
+
+def streamed(engine: Engine, call: Any, config: RunnableConfig) -> Iterator[Any]:
+    call.handed_over = True
+    path, executed = Handover(step(engine, call, config, SYNC)), None
+    while (attempt := finish(path.advance(SYNC, executed))) is not None:
+        seen = []
+        try:
+            with closing(pulled(call.chunks(), attempt.invocation, attempt)) as chunks:
+                for chunk in chunks:
+                    call.repeatable = False
+                    seen.append(chunk)
+                    yield chunk
+            executed = Outcome(call.gathered(seen))
+        except BaseException as error:
+            executed = Outcome(error=error)
+    yield from _replacement(call, path.outcome, executed)
+
+
+async def astreamed(engine: Engine, call: Any, config: RunnableConfig) -> AsyncGenerator[Any, None]:
+    call.handed_over = True
+    path, executed = Handover(step(engine, call, config, ASYNC)), None
+    while (attempt := await path.advance(ASYNC, executed)) is not None:
+        seen = []
+        try:
+            async with aclosing(apulled(call.achunks(), attempt.invocation, attempt)) as chunks:
+                async for chunk in chunks:
+                    call.repeatable = False
+                    seen.append(chunk)
+                    yield chunk
+            executed = Outcome(call.gathered(seen))
+        except BaseException as error:
+            executed = Outcome(error=error)
+    for chunk in _replacement(call, path.outcome, executed):
+        yield chunk
+
+
+def _replacement(call: Streaming, outcome: Outcome, executed: Outcome | None) -> list[Any]:
+    """One last chunk, if the step's result is not what was streamed."""
+    if executed is not None and isinstance(executed.error, GeneratorExit):
+        raise executed.error
+    result = outcome.unwrap()
+    return [] if executed and executed.error is None and result is executed.value else [call.as_chunk(result)]

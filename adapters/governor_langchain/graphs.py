@@ -1,0 +1,156 @@
+"""A governed graph. Every way of running one passes through `stream` or `astream`."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.types import Command
+
+from governor.attribution.origins import as_text
+from governor.engine import people
+from governor.engine.drivers import ASYNC, SYNC, Driver, Outcome, finish
+from governor.engine.invocation import Invocation
+from governor.engine.scope import Scope
+from governor.errors import ProtocolError, StepFailed
+from governor.telemetry.content import plain
+from governor_langchain import seams
+from governor_langchain.chunks import Chunks
+from governor_langchain.endings import close_history, conclude, settle_up
+from governor_langchain.entry import apulled, pulled
+from governor_langchain.handlers import scope_of, with_handler
+from governor_langchain.inventory import inventory_of
+from governor_langchain.messages import closing_messages, history_of, said
+from governor_langchain.meter import GovernorMeter
+from governor_langchain.node_calls import HALTED
+from governor_langchain.openings import answers_in, opening_for
+from governor_langchain.recast import bare, binding_of
+from governor_langchain.signals import Halt
+from governor_langchain.states import fields_of
+from governor_langchain.toolbox import TOOLS
+
+
+class GovernedGraph:
+    def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
+        turn = _Turn(self, input, config, kwargs)
+        if turn.outer is not None:
+            yield from pulled(bare(self).stream(input, config, **kwargs), turn.outer, turn.scope.attempt)
+            return
+        config, error = finish(turn.open(SYNC)), None
+        try:
+            with closing(pulled(bare(self).stream(input, config, **kwargs), turn.invocation, None)) as chunks:
+                for chunk in chunks:
+                    yield turn.chunks.seen(chunk)
+        except BaseException as caught:
+            error = caught
+        yield from finish(turn.close(SYNC, error)).unwrap()
+
+    async def astream(
+        self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        turn = _Turn(self, input, config, kwargs)
+        if turn.outer is not None:
+            inner = bare(self).astream(input, config, **kwargs)
+            async with aclosing(apulled(inner, turn.outer, turn.scope.attempt)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+            return
+        config, error = await turn.open(ASYNC), None
+        try:
+            async with aclosing(
+                apulled(bare(self).astream(input, config, **kwargs), turn.invocation, None)
+            ) as chunks:
+                async for chunk in chunks:
+                    yield turn.chunks.seen(chunk)
+        except BaseException as caught:
+            error = caught
+        for chunk in (await turn.close(ASYNC, error)).unwrap():
+            yield chunk
+
+
+class _Turn:
+    """One call to a governed graph: an invocation of its own, unless it is inside another's step."""
+
+    def __init__(self, graph: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> None:
+        self.engine = binding_of(graph).engine
+        self.graph, self.input, self.given, self.kwargs = graph, input, config, kwargs
+        self.config = seams.graph_config(graph, config)
+        self.scope = scope_of(self.engine, self.config)
+        self.outer = self.scope.invocation
+
+    async def open(self, driver: Driver) -> RunnableConfig:
+        """Begin the invocation, and return the config to run the graph with."""
+        engine, graph, input = self.engine, self.graph, self.input
+        self.task = task = seams.Task(self.config)
+        self.chunks = Chunks(graph, self.kwargs, nested=bool(task))
+        parts = inventory_of(graph)
+        title = ("invoke_agent" if parts.tools else "invoke_workflow", graph.get_name())
+        opening = opening_for(engine, self.config, title, tidies_up=True, place=task.place if task else "")
+        saver = graph.checkpointer is not False and (task.checkpointer or graph.checkpointer)
+        opening.checkpointed = isinstance(saver, BaseCheckpointSaver)
+        opening.resuming = input is None or isinstance(input, Command) or (bool(task) and task.resuming)
+        resume = input.resume if isinstance(input, Command) else task.resume_value() if task else None
+        opening.answers = answers_in(resume, opening.notes)
+        opening.notes.update({TOOLS: parts.tools, "run_id": self.config.get("run_id") or uuid.uuid4()})
+        self.invocation = invocation = Invocation(engine, self.scope.block, opening)
+        if not invocation.resumable and (name := parts.needs_a_person(engine.rulebook)) is not None:
+            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
+        await invocation.open(driver)
+        if invocation.run.rulebook.grounds:
+            opening.notes["said"] = list(_said_in(input))
+        meter = GovernorMeter({engine: Scope(invocation.block, invocation)}, invocation)
+        return {**with_handler(self.given, meter), "run_id": opening.notes["run_id"]}
+
+    async def close(self, driver: Driver, error: BaseException | None) -> Outcome:
+        """End the invocation. The value is the stream's last chunks."""
+        invocation = self.invocation
+        error = (await settle_up(invocation, Outcome(error=error), driver)).error
+        stop, last = invocation.run.stop, []
+        try:
+            if stop is not None and (error is None or isinstance(error, Exception)):
+                last = await self._tidy(driver, stop.code, stop.reason, finish=stop.finish)
+                if stop.finish and isinstance(error, Halt | StepFailed):
+                    error = None
+            elif isinstance(error, StepFailed):
+                await self._tidy(driver, error.failure.code, error.failure.message, finish=False)
+        except BaseException as caught:
+            error = caught
+        return await conclude(invocation, Outcome(last, error), driver)
+
+    async def _tidy(self, driver: Driver, code: str, reason: str, *, finish: bool) -> list[Any]:
+        invocation, nodes = self.invocation, self.graph.nodes
+        node: str = invocation.opening.notes.get(HALTED, "")
+        node = node if node in nodes else list(nodes)[-1]
+
+        def closing(history: Sequence[Any]) -> list[BaseMessage]:
+            return closing_messages(history, invocation.run, code, reason, finish=finish)
+
+        state = self.chunks.state
+        if invocation.resumable and not self.task:
+            saved, added = await close_history(bare(self.graph), self.config, node, closing, driver)
+            state = (
+                {key: saved.get(key, value) for key, value in state.items()}
+                if isinstance(state, dict)
+                else state
+            )
+        elif (history := history_of(state)) is not None or "messages" in self.graph.channels:
+            added = closing(history or [])
+        else:
+            added = []
+        return self.chunks.closing(node, state, added) if finish and added else []
+
+
+def _said_in(input: Any) -> Iterator[str]:
+    """What the caller put into the graph counts as the user's word, but for replies that a model wrote."""
+    for key, value in (
+        fields_of(input.update if isinstance(input, Command) else input) or {"": input}
+    ).items():
+        if key == "messages":
+            yield from (text for _, text in said(value if isinstance(value, list) else [value]))
+        elif not isinstance(value, Command):
+            yield as_text(plain(value))

@@ -1,0 +1,49 @@
+"""The nodes and tools that a graph is seen to have."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.tools import BaseTool
+from langgraph.constants import START
+from langgraph.pregel import Pregel
+
+from governor.engine.rulebook import Rulebook
+from governor_langchain.nodes import MARK
+from governor_langchain.seams import functions_of
+
+
+@dataclass
+class Inventory:
+    nodes: set[str] = field(default_factory=set)
+    tools: dict[str, BaseTool] = field(default_factory=dict)
+
+    def needs_a_person(self, rulebook: Rulebook) -> str | None:
+        """The name of a part that may have to ask one."""
+        if not rulebook.asks:
+            return None
+        named = [*(("tool", name) for name in self.tools), *(("node", name) for name in sorted(self.nodes))]
+        return next(
+            (
+                name
+                for kind, name in [*named, ("model", "A model call")]
+                if rulebook.policy(kind, name).may_ask
+            ),
+            None,
+        )
+
+
+def inventory_of(graph: Pregel[Any], into: Inventory | None = None) -> Inventory:
+    found = into or Inventory()
+    for name, node in graph.nodes.items():
+        if name != START:
+            found.nodes.add(name)
+            found.nodes.update(
+                getattr(each, MARK)[1] for each in functions_of(node.bound).values() if hasattr(each, MARK)
+            )
+            found.tools = {**getattr(node.bound, "tools_by_name", {}), **found.tools}
+            for subgraph in node.subgraphs:
+                if isinstance(subgraph, Pregel):
+                    inventory_of(subgraph, found)
+    return found

@@ -1,0 +1,116 @@
+"""Reading LangChain's messages, and writing those that close a conversation."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
+
+from governor.engine.run import Run
+from governor.telemetry.content import payload
+
+_IMAGES = ("image", "image_url", "input_image")
+_FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "video_url", "media")
+
+
+def as_message(item: Any) -> BaseMessage | None:
+    if isinstance(item, BaseMessage):
+        return item
+    try:
+        return convert_to_messages([item])[0]
+    except (ValueError, NotImplementedError, KeyError, TypeError):
+        return None  # LangChain will say what is wrong with it.
+
+
+def as_data(item: Any) -> Any:
+    """What a model reads of a message. Ids and usage differ from run to run, and are left out."""
+    if (message := as_message(item)) is None:
+        return item
+    content = message.content
+    data: dict[str, Any] = {
+        "role": message.type.removesuffix("MessageChunk").lower(),
+        "content": content if isinstance(content, str) else [_without_bytes(block) for block in content],
+    }
+    if message.name:
+        data["name"] = message.name
+    if isinstance(message, AIMessage):
+        if calls := [*message.tool_calls, *message.invalid_tool_calls]:
+            data["tool_calls"] = [{"name": call["name"], "args": call["args"]} for call in calls]
+        elif legacy := message.additional_kwargs.get("function_call"):
+            data["function_call"] = legacy
+    elif isinstance(message, ToolMessage) and message.status == "error":
+        data["status"] = "error"
+    return data
+
+
+def unseen(item: Any) -> tuple[int, int, int]:
+    """What a prompt is charged for beside `as_data`: images, files, and the bytes of call ids."""
+    if (message := as_message(item)) is None:
+        return 0, 0, 0
+    ids = len(message.tool_call_id) if isinstance(message, ToolMessage) else 0
+    if isinstance(message.content, str):
+        return 0, 0, 2 * ids  # once in the call, and once in its answer
+    kinds = [block.get("type") for block in message.content if isinstance(block, dict)]
+    return sum(kind in _IMAGES for kind in kinds), sum(kind in _FILES for kind in kinds), 2 * ids
+
+
+def _without_bytes(block: Any) -> Any:
+    if isinstance(block, dict) and block.get("type") in (*_IMAGES, *_FILES):
+        return {"type": block["type"], "hash": payload(block).hash}
+    return block
+
+
+def text_of(content: Any) -> Any:
+    """Content that is nothing but blocks of text, as MCP tools give, as that text."""
+    if isinstance(content, list) and content and all(map(_is_text, content)):
+        return "\n".join(block["text"] for block in content)
+    return content
+
+
+def _is_text(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
+
+
+def said(items: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """The user's messages and the good results among `items`."""
+    for message in map(as_message, items):
+        if message is not None and message.type == "human":
+            yield "user", message.text
+        elif isinstance(message, ToolMessage) and message.status != "error":
+            yield "result", message.text
+
+
+def history_of(state: Any) -> list[Any] | None:
+    messages = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", None)
+    return messages if isinstance(messages, list) else None
+
+
+def error_message(content: Mapping[str, Any], call_id: str, name: str) -> ToolMessage:
+    return ToolMessage(
+        json.dumps(content, ensure_ascii=False), tool_call_id=call_id, name=name, status="error"
+    )
+
+
+def closing_messages(
+    history: Sequence[Any], run: Run, code: str, reason: str, *, finish: bool
+) -> list[BaseMessage]:
+    """An answer to each open tool call and, to `finish`, a last message that says why."""
+    answered, closing = set(), []
+    for message in map(as_message, reversed(history)):
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+            continue
+        if isinstance(message, AIMessage):
+            for call in (*message.tool_calls, *message.invalid_tool_calls):
+                if call["id"] and call["id"] not in answered:
+                    ran = run.lineage.writer(f"ran {call['id']} {run.lineage.writer(asked(call['id']))}")
+                    fate = "This call ran, but its result was lost." if ran else "This call did not run."
+                    content = {"status": "error", "code": code, "error_message": f"{fate} {reason}"}
+                    closing.append(error_message(content, call["id"], call["name"] or ""))
+        break
+    return [*closing, AIMessage(reason)] if finish else [*closing]
+
+
+def asked(call_id_or_name: str) -> str:
+    """The lineage key under which the model step that asked for a call is found."""
+    return f"asked {call_id_or_name}"

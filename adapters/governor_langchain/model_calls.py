@@ -1,0 +1,224 @@
+"""A model call, translated for the step path."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.prompt_values import PromptValue
+from langchain_core.runnables import RunnableConfig
+
+from governor.budget.estimates import Prompt
+from governor.engine.attempt import Attempt
+from governor.engine.calls import Call, ModelCall, Reply
+from governor.engine.core import Engine
+from governor.engine.run import Run
+from governor.telemetry.content import Payload, clean, payload
+from governor_langchain import replies, seams
+from governor_langchain.messages import as_data, asked, said, unseen
+from governor_langchain.signals import FrameworkCall
+from governor_langchain.tool_results import as_text
+
+NOTE_ID = "governor-note"
+"""The id of a last message that is written afresh for each call, and is no part of the conversation."""
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
+_SENT_ALONG = ("tools", "functions", "response_format", "tool_choice", "instructions", "system")
+_LOOK_BACK = 64
+
+
+class ModelUse(FrameworkCall, ModelCall):
+    """What governed and observed model calls share."""
+
+    _prompt: Prompt | None = None
+    _read: list[str] | None = None
+
+    def __init__(
+        self,
+        messages: list[Any],
+        params: Mapping[str, Any],
+        named: Mapping[str, Any],
+        model: BaseChatModel | None,
+        config: RunnableConfig,
+    ) -> None:
+        """`params` are the call's keywords, and `named` its `ls_` parameters."""
+        self.messages, self.args, self.params = messages, {}, params
+        self.provider, self.model = named.get("ls_provider"), named.get("ls_model_name")
+        self.name = clean(self.model or self.provider or "model")
+        fields = vars(model) if model is not None else {}
+        settings = (params, params.get("extra_body") or {}, fields.get("model_kwargs") or {}, fields)
+        self.max_tokens = _setting(settings, _LIMITS, int) or named.get("ls_max_tokens")
+        self.choices = _setting(settings, ("n",), int) or 1
+        self.tier = _setting(settings, ("service_tier",), str)
+        self.most_tokens = (model.profile or {}).get("max_output_tokens") if model is not None else None
+        self.task = seams.Task(config)
+        self.place = self.task.place
+
+    def prompt(self, run: Run) -> Prompt:
+        if self._prompt is None:
+            messages, note = self.messages, 0
+            if messages and getattr(messages[-1], "id", None) == NOTE_ID:
+                messages, note = messages[:-1], payload(as_data(messages[-1])).size
+            extras = {key: _schema(self.params[key]) for key in _SENT_ALONG if self.params.get(key)}
+            self._prompt = run.prompts.measure(
+                messages,
+                as_data,
+                unseen,
+                provider=self.provider or "",
+                model=self.name,
+                extras=extras,
+                note=note,
+            )
+        return self._prompt
+
+    def heard(self, run: Run) -> Iterable[tuple[str, str]]:
+        return said(self.prompt(run).fresh)
+
+    def input_payload(self, run: Run) -> Payload:
+        return self.prompt(run).payload
+
+    def value(self, result: Any) -> Any:
+        return as_data(result)
+
+    def text(self, result: Any) -> str:
+        return str(result.text)
+
+    def reply(self, result: Any) -> Reply:
+        return replies.read(result)
+
+    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
+        """The replies that are new in the prompt, and the tool calls that answered them."""
+        if self._read is None:
+            lineage = attempt.run.lineage
+            recent = self.prompt(attempt.run).fresh[-_LOOK_BACK:]
+            writers = (lineage.writer(f"reply {each.id}") for each in recent if isinstance(each, AIMessage))
+            self._read = [step for writer in writers if writer for step in (writer, *lineage.answers(writer))]
+        return self._read, ()
+
+    def concluded(self, attempt: Attempt) -> None:
+        if isinstance(message := attempt.result, AIMessage):
+            calls = [asked(key) for call in message.tool_calls for key in (call["id"], call["name"]) if key]
+            attempt.run.lineage.wrote(attempt.id, [f"reply {message.id}", *calls])
+
+
+class ChatCall(ModelUse):
+    def __init__(
+        self, engine: Engine, model: BaseChatModel, given: Any, config: RunnableConfig, kwargs: dict[str, Any]
+    ) -> None:
+        """`model` is not governed itself."""
+        if isinstance(given, PromptValue):
+            messages: list[Any] = given.to_messages()
+        else:
+            messages = (
+                given if isinstance(given, list) else [given] if isinstance(given, str) else list(given)
+            )
+        super().__init__(messages, kwargs, seams.model_params(model, kwargs), model, config)
+        self.engine, self.chat, self.config = engine, model, config
+        self._clients: dict[str, Any] = {}
+        if engine.rulebook.limits:
+            self._clients, self.own_retries = seams.without_sdk_retries(model)
+
+    # Executing
+
+    def run(self) -> Any:
+        model, config, kwargs = self.prepared()
+        return model.invoke(self.messages, config, **kwargs)
+
+    async def arun(self) -> Any:
+        model, config, kwargs = self.prepared()
+        return await model.ainvoke(self.messages, config, **kwargs)
+
+    def chunks(self) -> Iterator[Any]:
+        model, config, kwargs = self.prepared()
+        return model.stream(self.messages, config, **kwargs)
+
+    def achunks(self) -> AsyncIterator[Any]:
+        model, config, kwargs = self.prepared()
+        return model.astream(self.messages, config, **kwargs)
+
+    def gathered(self, chunks: list[Any]) -> Any:
+        return add_ai_message_chunks(*chunks) if len(chunks) > 1 else chunks[0]
+
+    def as_chunk(self, result: AIMessage) -> AIMessageChunk:
+        return AIMessageChunk(**{key: value for key, value in result if key != "type"}, chunk_position="last")
+
+    def prepared(self) -> tuple[BaseChatModel, RunnableConfig, dict[str, Any]]:
+        """The model and keywords for one attempt, changed as the step path has asked."""
+        kwargs, update, fields = dict(self.params), dict(self._clients), type(self.chat).model_fields
+        if self.clamp is not None:
+            field = next((name for name in _LIMITS if name in fields), "max_tokens")
+            if field == "max_tokens":
+                kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS}
+            (kwargs if field == "max_tokens" else update)[field] = self.clamp
+        if self.wants_usage and "stream_usage" in fields and vars(self.chat)["stream_usage"] is None:
+            update["stream_usage"] = True
+        if self.withheld:
+            kwargs["tools"] = [tool for tool in kwargs["tools"] if _name_of(tool) not in self.withheld]
+            for key in () if kwargs["tools"] else ("tools", "tool_choice", "parallel_tool_calls"):
+                kwargs.pop(key, None)
+        config, self.config = self.config.copy(), {**self.config, "run_id": None}
+        return self.chat.model_copy(update=update) if update else self.chat, config, kwargs
+
+    def offered(self) -> Sequence[str]:
+        # A call that is told which tool to use must keep it.
+        chosen = as_text(self.params.get("tool_choice") or "")
+        return [
+            name for tool in self.params.get("tools") or () if (name := _name_of(tool)) and name not in chosen
+        ]
+
+    # Giving something else in a result's place
+
+    def result_of(self, value: Any) -> Any:
+        return _reply(as_text(value))
+
+    def closing(self, attempt: Attempt, reason: str, *, finish: bool) -> Any:
+        return _reply(reason) if finish else super().closing(attempt, reason, finish=finish)
+
+    def calling(self, tool: str, args: Mapping[str, Any]) -> Any:
+        return _reply(
+            "", tool_calls=[{"name": tool, "args": dict(args), "id": f"call_{uuid.uuid4().hex[:24]}"}]
+        )
+
+    def stand_in(self, attempt: Attempt, target: str, args: Mapping[str, Any] | None) -> Call | None:
+        provider, _, name = target.partition(":") if target.split(":")[0].isidentifier() else ("", "", target)
+        provider, name = (provider, name) if name else ("", target)
+        kwargs, known = dict(self.params), self.engine.known_models
+        kwargs.pop("model", None)
+        other = known.get(target) or known.get(name)
+        if other is None and provider in ("", self.provider):
+            other = seams.renamed(self.chat, name)
+        if other is None:
+            from langchain.chat_models import init_chat_model
+
+            other = init_chat_model(target)
+        if type(other).__name__ != type(self.chat).__name__:
+            # Another provider has its own format for tools, and would reject this one's other keywords.
+            kwargs = (
+                dict(getattr(other.bind_tools(kwargs["tools"]), "kwargs", {})) if kwargs.get("tools") else {}
+            )
+        return ChatCall(self.engine, other, self.messages, {**self.config, "run_id": None}, kwargs)
+
+
+def _reply(content: str, **fields: Any) -> BaseMessage:
+    return AIMessage(content, id=f"governor-{uuid.uuid4().hex}", **fields)
+
+
+def _setting(settings: Sequence[Mapping[str, Any]], names: Sequence[str], kind: Any) -> Any:
+    found: Iterator[Any] = (each.get(name) for each in settings for name in names)
+    return next((value for value in found if type(value) is kind and (kind is str or value > 0)), None)
+
+
+def _schema(value: Any) -> Any:
+    return (
+        value.model_json_schema()
+        if isinstance(value, type) and hasattr(value, "model_json_schema")
+        else value
+    )
+
+
+def _name_of(tool: Any) -> str | None:
+    name: str | None = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
+    return name

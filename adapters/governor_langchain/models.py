@@ -1,0 +1,133 @@
+"""Governed chat models."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.runnables import RunnableConfig, ensure_config
+
+from governor.engine.core import Engine
+from governor.engine.scope import SCOPES, Scope
+from governor_langchain import seams
+from governor_langchain.entry import agoverned, astreamed, governed, streamed
+from governor_langchain.handlers import with_handler
+from governor_langchain.meter import GovernorMeter
+from governor_langchain.model_calls import ChatCall
+from governor_langchain.recast import bare, binding_of, bound_by, recast
+
+_CONFIG_KEYWORDS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+
+
+class GovernedModel:
+    def invoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return governed(*_call(self, input, config, kwargs))
+
+    async def ainvoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await agoverned(*_call(self, input, config, kwargs))
+
+    def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
+        yield from streamed(*_call(self, input, config, kwargs))
+
+    async def astream(
+        self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        async with aclosing(astreamed(*_call(self, input, config, kwargs))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def generate(
+        self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
+    ) -> LLMResult:
+        calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
+        return _combined(calls, [governed(call.engine, call, call.config) for call in calls])
+
+    async def agenerate(
+        self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
+    ) -> LLMResult:
+        calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
+        return _combined(
+            calls, await asyncio.gather(*(agoverned(call.engine, call, call.config) for call in calls))
+        )
+
+    def stream_events(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return _events(self, "stream_events", input, config, kwargs)
+
+    def astream_events(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return _events(self, "astream_events", input, config, kwargs)
+
+
+def govern_model(engine: Engine, model: BaseChatModel) -> BaseChatModel:
+    return model if bound_by(model, engine, GovernedModel) else recast(model, GovernedModel, engine)
+
+
+def _call(
+    model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
+) -> tuple[Engine, ChatCall, RunnableConfig]:
+    engine, config = binding_of(model).engine, ensure_config(config)
+    return engine, ChatCall(engine, bare(model), input, config, kwargs), config
+
+
+def _events(
+    model: Any, method: str, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
+) -> Any:
+    binding = binding_of(model)
+    if kwargs.get("version") != "v3":
+        return getattr(binding.base, method)(model, input, config, **kwargs)
+    # This version goes round `stream`, so the call can only be observed.
+    meter = GovernorMeter({binding.engine: Scope(), **SCOPES.get()})
+    return getattr(bare(model), method)(input, with_handler(ensure_config(config), meter), **kwargs)
+
+
+class _Generating(ChatCall):
+    """One prompt of `generate`, which gives all of a model's choices and not just the first."""
+
+    whole: LLMResult | None = None
+
+    def run(self) -> Any:
+        model, config, kwargs = self.prepared()
+        return self._first(model.generate([self.messages], **_keywords(config), **kwargs))
+
+    async def arun(self) -> Any:
+        model, config, kwargs = self.prepared()
+        return self._first(await model.agenerate([self.messages], **_keywords(config), **kwargs))
+
+    def _first(self, whole: Any) -> Any:
+        self.whole = whole
+        return whole.generations[0][0].message
+
+
+def _keywords(config: Any) -> dict[str, Any]:
+    return {key: config.get(key) for key in _CONFIG_KEYWORDS}
+
+
+def _generating(model: Any, prompts: list[Any], kwargs: dict[str, Any]) -> list[_Generating]:
+    given: Any = {key: kwargs.pop(key, None) for key in _CONFIG_KEYWORDS}
+    config: Any = {"configurable": seams.ambient_config().get("configurable", {}), **given}
+    engine = binding_of(model).engine
+    return [
+        _Generating(engine, bare(model), prompt, config | {"run_id": None} if at else config, kwargs)
+        for at, prompt in enumerate(prompts)
+    ]
+
+
+def _combined(calls: list[_Generating], replies: list[Any]) -> LLMResult:
+    parts = [
+        call.whole
+        if call.whole is not None and call.whole.generations[0][0].message is reply  # type: ignore[union-attr]
+        else LLMResult(generations=[[ChatGeneration(message=reply)]])
+        for call, reply in zip(calls, replies, strict=True)
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return LLMResult(
+        generations=[part.generations[0] for part in parts],
+        llm_output=seams.combined_output(calls[0].chat, [part.llm_output for part in parts])
+        if calls
+        else None,
+        run=[info for part in parts for info in part.run or ()],
+    )

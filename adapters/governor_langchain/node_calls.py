@@ -1,0 +1,130 @@
+"""A node's turn, translated for the step path."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Send
+
+from governor.attribution.flow import SENT, Flow
+from governor.engine.attempt import Attempt
+from governor.engine.calls import NOTHING, Declared
+from governor.engine.run import Run
+from governor.records import Kind
+from governor.telemetry.content import Payload, clean, exact, plain
+from governor_langchain import seams
+from governor_langchain.messages import closing_messages, history_of
+from governor_langchain.signals import FrameworkCall
+from governor_langchain.states import WatchedState, fields_of, state_payload, update_of, watched
+
+HALTED = "halted"
+"""In an invocation's notes: the top-level node that was last begun or refused."""
+
+
+class NodeCall(FrameworkCall):
+    kind: Kind = "node"
+    _flow: Flow | None = None
+    _runs = 0
+
+    def __init__(
+        self,
+        name: str,
+        state: Any,
+        config: RunnableConfig,
+        body: Callable[[Any], Any],
+        abody: Callable[[Any], Awaitable[Any]] | None = None,
+        *,
+        declared: Declared,
+        watch: bool = False,
+    ) -> None:
+        """`watch` is for a user's function, whose reads are worth telling apart."""
+        self.name, self.args, self.declared = clean(name), state, declared
+        self._body, self._abody = body, abody or body
+        self.task = seams.Task(config)
+        self.place = self.task.place
+        self.reads_exactly = watch and type(state) is dict
+        self._reads: dict[str, None] = {}
+
+    # Executing
+
+    def run(self) -> Any:
+        return _plain(self._body(self._state()))
+
+    async def arun(self) -> Any:
+        return _plain(await self._abody(self._state()))
+
+    def _state(self) -> Any:
+        if self._runs:
+            self.task.rewind_interrupts()
+        self._runs += 1
+        return watched(self.args, self._reads) if self.reads_exactly else self.args
+
+    # Reading
+
+    def value(self, result: Any) -> Any:
+        return update_of(result)
+
+    def input_payload(self, run: Run) -> Payload:
+        return state_payload(run.digests, self.args, written=not self.task or self.task.was_sent)
+
+    def output_payload(self, run: Run, result: Any) -> Payload:
+        return state_payload(run.digests, update_of(result), written=True)
+
+    # Lineage
+
+    def begun(self, attempt: Attempt) -> None:
+        task, parent = self.task, attempt.parent
+        # A governed function that a node calls is a step inside that node, and no node of the graph.
+        self.has_own_edges = bool(task) and (parent is None or parent.call.place != self.place)
+        if self.has_own_edges:
+            self._flow = attempt.invocation.flow(task.graph)
+            self._flow.reach(task.superstep)
+            if parent is None:
+                attempt.invocation.opening.notes[HALTED] = task.node
+
+    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
+        flow, task = self._flow, self.task
+        if flow is None:
+            return (), ()
+        if task.was_sent:
+            return flow.sent(task.node, task.superstep, self.args), ()
+        keys = list(self._reads if self.reads_exactly else fields_of(self.args) or ("__root__",))
+        data = flow.fed(task.node, task.superstep, keys, task.merged_keys(keys))
+        return data, flow.led(task.node, task.superstep, task.triggers)
+
+    def concluded(self, attempt: Attempt) -> None:
+        if self._flow is not None and attempt.status != "interrupted":
+            self._flow.ended(self.task.superstep, self.task.node, attempt.id, _channels(self.task.writes))
+
+    # Giving something else in a result's place
+
+    def result_of(self, value: Any) -> Any:
+        return plain(value)
+
+    def skipped(self) -> Any:
+        return None
+
+    def freeze(self, result: Any) -> Any:
+        return {"value": plain(result)} if exact(result) else NOTHING
+
+    def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
+        return plain(data["value"])
+
+    def closing(self, attempt: Attempt, reason: str, *, finish: bool) -> Any:
+        """In an unwrapped graph, the first node that meets a stop closes the conversation."""
+        history, notes, stop = history_of(self.args), attempt.invocation.opening.notes, attempt.run.stop
+        if history is None or not self.task or stop is None or notes.setdefault("closed", self) is not self:
+            return NOTHING
+        added = closing_messages(history, attempt.run, stop.code, reason, finish=finish)
+        return {"messages": added} if added else NOTHING
+
+
+def _plain(result: Any) -> Any:
+    return result.copy() if isinstance(result, WatchedState) else result
+
+
+def _channels(writes: Collection[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for channel, value in list(writes):
+        yield (SENT + value.node, value.arg) if isinstance(value, Send) else (channel, value)

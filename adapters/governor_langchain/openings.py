@@ -1,0 +1,58 @@
+"""What a config says about the invocation that it begins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+
+from governor.engine.core import Engine
+from governor.engine.invocation import Invocation, Opening
+from governor.engine.labels import as_labels
+from governor.telemetry.content import clean
+from governor_langchain.seams import Task
+from governor_langchain.toolbox import direct_call
+
+CONSUME = "consume resume"
+
+
+def opening_for(engine: Engine, config: RunnableConfig, title: tuple[str, str], **known: Any) -> Opening:
+    conf = config.get("configurable") or {}
+    labels = as_labels(conf.get("governor_labels"), "governor_labels")
+    if engine.labels is not None:
+        # The application's own function outranks what a client may have put in the config.
+        labels |= as_labels(engine.labels(config), "The result of Governor(labels=...)")
+    thread = conf.get("thread_id")
+    opening = Opening(title, labels, None if thread is None else clean(str(thread)), **known)
+    opening.tools = functools.partial(direct_call, engine, opening.notes)
+    return opening
+
+
+def answers_in(resume: Any, task_note: dict[str, Any]) -> Callable[[Collection[str]], Mapping[str, Any]]:
+    """Reads `Command(resume=...)`: answers by interrupt id, or the one answer to the one interrupt."""
+
+    def answers(waiting: Collection[str]) -> Mapping[str, Any]:
+        if resume is None:
+            return {}
+        if isinstance(resume, dict) and all(isinstance(key, str) and len(key) == 32 for key in resume):
+            return resume
+        task_note[CONSUME] = True
+        return dict.fromkeys(waiting, resume) if len(waiting) == 1 else {}
+
+    return answers
+
+
+def first_step(invocation: Invocation, task: Task) -> None:
+    """What can only be done from inside a task."""
+    notes = invocation.opening.notes
+    if not task or notes.get("stepped"):
+        return
+    notes["stepped"] = True
+    if notes.get(CONSUME):
+        task.consume_resume()
+    if invocation.resumable and not invocation.opening.resuming and not task.graph and task.superstep <= 1:
+        invocation.forget_thread()
+    for text in notes.pop("said", ()):
+        invocation.hear("user", text)

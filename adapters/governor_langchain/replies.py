@@ -1,0 +1,53 @@
+"""What a model's reply says about its cost and how it ended."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from governor.budget.prices import Usage
+from governor.engine.calls import Reply
+from governor.telemetry.content import clean
+
+_CUT_SHORT = ("length", "max_tokens", "max_output_tokens")
+
+
+def read(message: Any) -> Reply:
+    metadata, counts = message.response_metadata, getattr(message, "usage_metadata", None) or {}
+    reason = next(
+        (metadata[key] for key in ("finish_reason", "stop_reason", "done_reason") if metadata.get(key)), None
+    )
+    reason = reason or (metadata.get("incomplete_details") or {}).get("reason")
+    model = metadata.get("model_name") or metadata.get("model")
+    broken = getattr(message, "invalid_tool_calls", None)
+    return Reply(
+        usage=_usage(counts, metadata),
+        model=clean(model) if isinstance(model, str) else None,
+        cut_short=str(reason).lower() in _CUT_SHORT,
+        free=counts.get("total_cost") == 0,
+        malformed=f"the arguments of its call to {broken[0]['name']} are not valid JSON" if broken else None,
+    )
+
+
+def _usage(counts: Mapping[str, Any], metadata: Mapping[str, Any]) -> Usage | None:
+    older = metadata.get("token_usage") or {}
+    tokens_in = counts.get("input_tokens") or older.get("prompt_tokens") or 0
+    tokens_out = counts.get("output_tokens") or older.get("completion_tokens") or 0
+    if not (tokens_in or tokens_out):
+        return None  # A server that reports zeros has not counted.
+    read, written = counts.get("input_token_details") or {}, counts.get("output_token_details") or {}
+    tier = metadata.get("service_tier")
+
+    def detail(details: Mapping[str, Any], name: str) -> int:
+        return int(details.get(name) or details.get(f"{tier}_{name}") or 0)
+
+    for_an_hour = detail(read, "ephemeral_1h_input_tokens")
+    return Usage(
+        input=tokens_in,
+        output=tokens_out,
+        cache_read=detail(read, "cache_read"),
+        cache_write=detail(read, "cache_creation") or detail(read, "ephemeral_5m_input_tokens") + for_an_hour,
+        cache_write_1h=for_an_hour,
+        reasoning=detail(written, "reasoning"),
+        input_audio=detail(read, "audio"),
+        output_audio=detail(written, "audio"),
+        tier=tier if isinstance(tier, str) and tier != "default" else None,
+    )

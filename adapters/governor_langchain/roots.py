@@ -1,0 +1,111 @@
+"""Finds the top-level invocation that a governed part of an unwrapped graph or chain runs in, and its end."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from contextvars import ContextVar
+from typing import Any
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.types import Command
+
+from governor.engine.block import RunBlock
+from governor.engine.core import Engine
+from governor.engine.drivers import Driver, Outcome
+from governor.engine.invocation import Invocation
+from governor.engine.scope import SCOPES
+from governor_langchain import seams
+from governor_langchain.endings import conclude
+from governor_langchain.handlers import GovernorHandler, event
+from governor_langchain.openings import answers_in, opening_for
+from governor_langchain.signals import Halt, halt, interrupt_ids
+
+_roots: dict[UUID, Root] = {}
+"""By the id of each LangChain run that is under way."""
+
+
+class Root:
+    def __init__(self, run_id: UUID, name: str) -> None:
+        self.run_id, self.name = run_id, name
+        self.invocations: dict[Engine, Invocation] = {}
+        self.resume: Any = None
+        self.interrupts: set[str] | None = None
+        self._top: seams.Task | None = None
+        self._lock = threading.Lock()
+
+    def invocation(self, engine: Engine, block: RunBlock | None, config: RunnableConfig) -> Invocation:
+        task = seams.Task(config)
+        with self._lock:
+            if task and not task.graph:
+                self._top = task
+            if engine not in self.invocations:
+                opening = opening_for(engine, config, ("invoke_workflow", self.name))
+                opening.checkpointed, opening.resuming = bool(task.checkpointer), task.resuming
+                opening.answers = answers_in(self.resume, opening.notes)
+                self.invocations[engine] = Invocation(engine, block, opening)
+            return self.invocations[engine]
+
+    async def end(self, driver: Driver, error: BaseException | None) -> None:
+        if self.interrupts is None and error is None and self._top is not None and self._top.has_work_left():
+            self.interrupts = set()
+        outcome = Outcome(error=error)
+        for invocation in self.invocations.values():
+            if invocation.is_open:
+                invocation.interrupts = self.interrupts if error is None else None
+                outcome = await conclude(invocation, outcome, driver)
+        if outcome.error is not error and not isinstance(error, Halt):
+            outcome.unwrap()
+
+
+class GovernorRoots(GovernorHandler):
+    ignore_retriever = ignore_retry = ignore_custom_event = ignore_llm = True
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        root = _roots.get(kwargs.get("parent_run_id") or run_id) or Root(run_id, kwargs.get("name") or "run")
+        _roots[run_id] = root
+        if isinstance(inputs, Command) and inputs.resume is not None:
+            root.resume = inputs.resume
+
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
+        self.on_chain_start(serialized, None, run_id=run_id, parent_run_id=kwargs.get("parent_run_id"))
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
+        """Once a governed tool has stopped the run, a model that is not governed must not carry it on."""
+        root = _roots.get(kwargs.get("parent_run_id") or kwargs["run_id"])
+        for engine, invocation in list(root.invocations.items()) if root else ():
+            scope = SCOPES.get().get(engine)
+            if invocation.is_open and invocation.run.stop and (scope is None or scope.attempt is None):
+                raise halt(invocation.run, seams.Task(seams.ambient_config()), caught=False)
+
+    @event
+    async def on_chain_end(self, driver: Driver, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        root = _roots.pop(run_id, None)
+        if root is not None and root.run_id == run_id and root.invocations:
+            await root.end(driver, None)
+
+    @event
+    async def on_chain_error(
+        self, driver: Driver, error: BaseException, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        if (root := _roots.pop(run_id, None)) is None:
+            return
+        if (ids := interrupt_ids(error)) is not None and "graph:step" in "".join(kwargs.get("tags") or ()):
+            root.interrupts = (root.interrupts or set()) | ids
+        if root.run_id == run_id and root.invocations:
+            await root.end(driver, error)
+
+    on_tool_end, on_tool_error = on_chain_end, on_chain_error
+
+
+@functools.cache
+def track() -> None:
+    """The hook sees every chain in the process, so it is only installed once something needs it."""
+    register_configure_hook(ContextVar("governor_roots", default=GovernorRoots()), True)  # noqa: B039
+
+
+def find(config: RunnableConfig, parent_run: UUID | None) -> Root | None:
+    parent_run = parent_run or getattr(config.get("callbacks"), "parent_run_id", None)
+    return None if parent_run is None else _roots.get(parent_run)

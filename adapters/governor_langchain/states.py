@@ -1,0 +1,112 @@
+"""Reading graph state: which keys a node reads, what it writes, and their hashes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from governor.telemetry.content import Payload, payload
+from governor.telemetry.digests import Digests, joined
+from governor_langchain.messages import as_data
+
+SHORT_HISTORY = 4
+
+
+def _reads_all(name: str) -> Any:
+    def method(self: WatchedState, *args: Any) -> Any:
+        self.reads.update(dict.fromkeys(dict.keys(self)))
+        return getattr(dict, name)(self, *args)
+
+    return method
+
+
+def _reads_one(name: str) -> Any:
+    def method(self: WatchedState, key: Any, *args: Any) -> Any:
+        self.reads[key] = None
+        return getattr(dict, name)(self, key, *args)
+
+    return method
+
+
+class WatchedState(dict[str, Any]):
+    """A node's input that notes the keys read. Whatever takes it whole has read them all."""
+
+    __slots__ = ("reads",)
+    reads: dict[str, None]
+
+    __getitem__, get, __contains__, pop, setdefault = map(
+        _reads_one, ("__getitem__", "get", "__contains__", "pop", "setdefault")
+    )
+    __iter__, items, values, copy, __or__, __ror__, __repr__ = map(
+        _reads_all, ("__iter__", "items", "values", "copy", "__or__", "__ror__", "__repr__")
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
+    made = WatchedState(state)
+    made.reads = reads
+    return made
+
+
+def fields_of(state: Any) -> Mapping[str, Any] | None:
+    if isinstance(state, dict):
+        return state if all(isinstance(key, str) for key in state) else None
+    if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
+        return vars(state)
+    if dataclasses.is_dataclass(state) and not isinstance(state, type):
+        return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return None
+
+
+def update_of(result: Any) -> Any:
+    """The update in whatever a node returned."""
+    if result is None:
+        return {}
+    if isinstance(result, Command):
+        update = result.update
+        return dict(update) if isinstance(update, list | tuple) and _are_pairs(update) else update_of(update)
+    if isinstance(result, list | tuple) and any(isinstance(part, Command) for part in result):
+        return dict(_merged([update_of(part) for part in result]))
+    return result
+
+
+def _are_pairs(items: Any) -> bool:
+    return all(isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in items)
+
+
+def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
+    seen: dict[str, Any] = {}
+    for update in updates:
+        for key, value in (fields_of(update) or {}).items():
+            both_lists = isinstance(value, list) and isinstance(seen.get(key), list)
+            seen[key] = seen[key] + value if both_lists else value
+    return iter(seen.items())
+
+
+def state_payload(digests: Digests, state: Any, *, written: bool) -> Payload:
+    fields = fields_of(state)
+    if fields is None:
+        return _part(digests, "", state, written)
+    return joined({key: _part(digests, key, value, written) for key, value in fields.items()})
+
+
+def _part(digests: Digests, key: str, value: Any, written: bool) -> Payload:
+    if isinstance(value, BaseMessage):
+        return payload(as_data(value))
+    if isinstance(value, list) and value and isinstance(value[-1], BaseMessage):
+        if len(value) <= SHORT_HISTORY:
+            return payload([as_data(item) for item in value])
+        return digests.histories.follow(value, as_data)[0].payload
+    if key == "state" and isinstance(value, dict) and "messages" in value:
+        return state_payload(
+            digests, value, written=written
+        )  # as a prebuilt agent sends it to each tool call
+    return digests.value(key, value, written=written)

@@ -1,0 +1,262 @@
+"""A tool call, translated for the step path."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+from langgraph.prebuilt import ToolRuntime
+from pydantic import BaseModel, ValidationError
+
+from governor.contracts import Contract
+from governor.engine.attempt import Attempt
+from governor.engine.calls import NOTHING, Call, Declared
+from governor.errors import ProtocolError
+from governor.records import Kind
+from governor.telemetry.content import clean, encode, parsed
+from governor_langchain import seams, tool_results
+from governor_langchain.messages import asked, error_message, history_of, text_of
+from governor_langchain.signals import FrameworkCall
+
+RETURNED: ContextVar[list[Any] | None] = ContextVar("governor_tool_returned", default=None)
+"""Collects what a tool's function returned, before LangChain turns it into text."""
+
+
+class ToolUse(FrameworkCall):
+    """What governed and observed tool calls share."""
+
+    kind: Kind = "tool"
+    _asker: str | None = None
+
+    def value(self, result: Any) -> Any:
+        return tool_results.data_in(result)
+
+    def text(self, result: Any) -> str:
+        return tool_results.as_text(tool_results.data_in(result))
+
+    def error_in(self, result: Any) -> str | None:
+        message = tool_results.message_in(result)
+        return self.text(result) if message is not None and message.status == "error" else None
+
+    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
+        if attempt.call.stands_for is not None:
+            return attempt.call.stands_for.call.sources(attempt.call.stands_for)
+        if self._asker is None:
+            self._asker = attempt.run.lineage.writer(asked(self.call_id or self.name))
+        return ((self._asker,) if self._asker else ()), ()
+
+    def concluded(self, attempt: Attempt) -> None:
+        askers, _ = self.sources(attempt)
+        if askers and attempt.status != "interrupted":
+            attempt.run.lineage.answered(askers[0], attempt.id)
+            if attempt.executed:
+                attempt.run.lineage.wrote(attempt.id, [f"ran {self.call_id} {askers[0]}"])
+
+
+class ToolCall(ToolUse):
+    def __init__(
+        self, tool: BaseTool, tool_input: Any, options: dict[str, Any], declared: Declared, *, inline: bool
+    ) -> None:
+        """`tool` is not governed itself, and `options` are the keywords of its `run`."""
+        self.tool, self.name, self.options, self.inline = tool, clean(tool.name), options, inline
+        self.answers_as = self.name
+        self.call_id = options.get("tool_call_id")
+        config: Any = options.get("config") or {
+            **seams.ambient_config(),
+            "callbacks": options.get("callbacks"),
+        }
+        self.config: RunnableConfig = config
+        self.task = seams.Task(config)
+        self.place = self.task.place
+        self.served = isinstance(tool.args_schema, dict)
+        hinted = (tool.metadata or {}).get("idempotentHint") is True
+        self.declared = Declared(declared.input, declared.output, True) if hinted else declared
+        self._input, self._returned = tool_input, (NOTHING, NOTHING)
+        hidden = seams.injected_keys(tool)
+        if isinstance(tool_input, dict):
+            self.args = {key: value for key, value in tool_input.items() if key not in hidden}
+            self.injected = {key: value for key, value in tool_input.items() if key in hidden}
+        else:
+            self.args, self.injected = {next(iter(tool.args), "input"): tool_input}, {}
+
+    # Executing
+
+    def run(self) -> Any:
+        box: list[Any] = []
+        token = RETURNED.set(box)
+        try:
+            return self._noted(self.tool.run(self._fresh_input(), **self._fresh_options()), box)
+        finally:
+            RETURNED.reset(token)
+
+    async def arun(self) -> Any:
+        box: list[Any] = []
+        token = RETURNED.set(box)
+        try:
+            return self._noted(await self.tool.arun(self._fresh_input(), **self._fresh_options()), box)
+        finally:
+            RETURNED.reset(token)
+
+    def _fresh_input(self) -> Any:
+        return dict(self._input) if isinstance(self._input, dict) else self._input
+
+    def _fresh_options(self) -> dict[str, Any]:
+        self.own_run = None
+        options, self.options = self.options, {**self.options, "run_id": None}
+        return options
+
+    def _noted(self, result: Any, box: list[Any]) -> Any:
+        if box:
+            paired = self.tool.response_format == "content_and_artifact"
+            self._returned = result, box[-1][0] if paired else box[-1]
+        return result
+
+    # Reading
+
+    def value(self, result: Any) -> Any:
+        return tool_results.data_in(self._returned[1] if result is self._returned[0] else result)
+
+    def own_violation(self) -> str | None:
+        schema = self.tool.args_schema
+        if isinstance(schema, dict):
+            contract = _contract(encode(schema))
+            return None if contract is None else contract.violation(self.args)
+        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+            return None
+        try:
+            # The tool's own model, with its validators, so that nothing is refused that it would take.
+            schema.model_validate(dict(self.args))
+        except ValidationError as error:
+            hidden = seams.injected_keys(self.tool)
+            found = [each for each in error.errors() if not (each["loc"] and each["loc"][0] in hidden)]
+            faults = [
+                f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in found[:5]
+            ]
+            return "; ".join(faults) or None
+        except Exception:
+            return None  # A validator that needs an injected value; the tool itself will run it.
+        return None
+
+    def definition(self) -> Mapping[str, Any]:
+        return definition_of(self.tool)
+
+    def caller(self, *, wide: bool) -> Any:
+        found = {key: _identity(value, wide) for key, value in self.injected.items()}
+        conf = self.task.conf if wide and _takes_config(self.tool, self.injected) else {}
+        own = {
+            key: value
+            for key, value in conf.items()
+            if not key.startswith(("__", "checkpoint_", "thread_id"))
+        }
+        return found, own, self.task.context
+
+    # Giving something else in a result's place
+
+    def error_answer(self, content: Mapping[str, Any]) -> Any:
+        if self.call_id is not None:
+            return error_message(content, self.call_id, self.answers_as)
+        return json.dumps(content, ensure_ascii=False) if self.inline else NOTHING
+
+    def result_of(self, value: Any) -> Any:
+        return tool_results.thaw({"value": value}, self.call_id, self.answers_as)
+
+    def with_value(self, result: Any, value: Any) -> Any:
+        if isinstance(result, ToolMessage):
+            # An artifact is the unfiltered original, so it cannot stay.
+            return result.model_copy(update={"content": tool_results.as_text(value), "artifact": None})
+        if tool_results.message_in(result) is not None:
+            return NOTHING
+        return tool_results.as_text(value) if isinstance(result, str) else value
+
+    def freeze(self, result: Any) -> Any:
+        return tool_results.freeze(result)
+
+    def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
+        result = tool_results.thaw(data, self.call_id, self.answers_as)
+        if stale_seconds is None or not (self.inline or isinstance(result, ToolMessage)):
+            return result
+        value = parsed(text_of(tool_results.data_in(result)))
+        stale = tool_results.as_text({"stale": True, "age_seconds": round(stale_seconds), "data": value})
+        return result.model_copy(update={"content": stale}) if isinstance(result, ToolMessage) else stale
+
+    def edit(self, args: Mapping[str, Any]) -> None:
+        hidden = seams.injected_keys(self.tool)
+        self.args = {key: value for key, value in args.items() if key not in hidden}
+        self._input = {**self.args, **self.injected}
+
+    def stand_in(self, attempt: Attempt, target: str, args: Mapping[str, Any] | None) -> Call | None:
+        from governor_langchain.toolbox import SERVING, find_tool
+        from governor_langchain.tools import call_to
+
+        tool = find_tool(attempt.engine, attempt.invocation.opening.notes, target)
+        if tool is None:
+            attempt.engine.warn_once(f"use_tool names {target!r}, which is not one of the governed tools.")
+            return None
+        given, runtime = dict(self.args if args is None else args), SERVING.get()
+        given = given if runtime is None else seams.inject(tool, given, runtime)
+        call = call_to(attempt.engine, tool, given, {**self.options, "run_id": None, "run_name": None})
+        call.inline, call.answers_as = self.inline, self.answers_as
+        return call
+
+
+class MissingTool(ToolUse):
+    """A call to a tool that does not exist. ToolNode has its own answer to that."""
+
+    def __init__(
+        self, name: str, args: Any, call_id: str, config: RunnableConfig, answer: ToolMessage
+    ) -> None:
+        self.name, self.args, self.call_id, self.missing = clean(name)[:100], args, call_id, answer
+        self.task = seams.Task(config)
+        self.place = self.task.place
+
+    def run(self) -> Any:
+        return self.missing
+
+    async def arun(self) -> Any:
+        return self.missing
+
+    def error_answer(self, content: Mapping[str, Any]) -> Any:
+        return error_message(content, self.call_id or "", self.name)
+
+
+def definition_of(tool: BaseTool) -> dict[str, Any]:
+    schema: Any = tool.args_schema if isinstance(tool.args_schema, dict) else tool.tool_call_schema
+    if not isinstance(schema, dict):
+        schema = schema.model_json_schema() if issubclass(schema, BaseModel) else schema.schema()
+    return {"description": tool.description, "parameters": schema}
+
+
+@functools.lru_cache(maxsize=1024)
+def _contract(schema: bytes | None) -> Contract | None:
+    """`None` for a schema that is not valid: the tool worked with it unwrapped, and goes on working."""
+    with contextlib.suppress(ProtocolError):
+        return Contract(json.loads(schema or b"true"))
+    return None
+
+
+def _identity(injected: Any, wide: bool) -> Any:
+    """The part of an injected value that may say who is calling."""
+    if isinstance(injected, ToolRuntime):
+        injected = injected.state
+    elif history_of(injected) is None:
+        return injected if not isinstance(injected, list) or wide else None
+    fields = injected if isinstance(injected, Mapping) else getattr(injected, "__dict__", {})
+    return {key: value for key, value in fields.items() if key not in ("messages", "remaining_steps")}
+
+
+def _takes_config(tool: BaseTool, injected: Mapping[str, Any]) -> bool:
+    function = (
+        getattr(tool, "func", None) or getattr(tool, "coroutine", None) or getattr(tool, seams.TOOL_BODIES[0])
+    )
+    annotations = (str(each.annotation) for each in inspect.signature(function).parameters.values())
+    return any("RunnableConfig" in text for text in annotations) or any(
+        isinstance(value, ToolRuntime) for value in injected.values()
+    )

@@ -1,0 +1,185 @@
+"""`gov.wrap`, `@gov.node` and `@gov.tool`: deciding what an object is, and governing its parts."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Collection
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import (
+    Runnable,
+    RunnableLambda,
+    RunnableParallel,
+    RunnableSequence,
+    RunnableWithFallbacks,
+)
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.passthrough import RunnableAssign
+from langchain_core.tools import BaseTool
+from langchain_core.tools import tool as as_tool
+from langgraph.constants import START
+from langgraph.graph import StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+
+from governor.engine.calls import Declared
+from governor.engine.core import Engine
+from governor.errors import ProtocolError
+from governor_langchain import roots, seams
+from governor_langchain.graphs import GovernedGraph
+from governor_langchain.inventory import inventory_of
+from governor_langchain.models import GovernedModel, govern_model
+from governor_langchain.nodes import GovernedNode, decorated_name, govern_function, govern_node, shielded
+from governor_langchain.prebuilt import with_governed_model
+from governor_langchain.recast import bare, bound_by, recast
+from governor_langchain.runnables import GovernedRunnable, is_executor
+from governor_langchain.tools import govern_tool, govern_tool_node
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    RunnableBindingBase: ("bound",),
+    RunnableSequence: ("first", "middle", "last"),
+    RunnableWithFallbacks: ("runnable", "fallbacks"),
+    RunnableParallel: ("steps__",),
+    RunnableAssign: ("mapper",),
+}
+"""The fields in which LangChain's composites hold other Runnables."""
+
+
+def wrap(engine: Engine, thing: Any) -> Any:
+    seams.check()
+    if isinstance(thing, list | tuple):
+        # A dict is a tool that the provider runs itself.
+        return type(thing)(each if isinstance(each, dict) else tool(engine, each, None) for each in thing)
+    if isinstance(thing, StateGraph):
+        raise ProtocolError("This graph is not compiled yet. Wrap the result of its .compile().")
+    if not isinstance(thing, Runnable):
+        raise ProtocolError(
+            f"Cannot wrap {type(thing).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
+            "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool."
+        )
+    core = thing
+    while isinstance(core, RunnableBindingBase):
+        core = core.bound
+    if isinstance(core, Pregel):
+        _warn_of_unmatched(engine, core)
+        return governed_parts(engine, thing)
+    roots.track()
+    if isinstance(core, BaseTool):
+        engine.known_tools[core.name] = govern_tool(engine, core)
+    elif isinstance(core, BaseChatModel):
+        model = bare(core) if bound_by(core, engine, GovernedModel) else core
+        engine.known_models[seams.model_params(model, {}).get("ls_model_name", "")] = model
+    elif not isinstance(core, ToolNode):
+        return _as_step(engine, thing, None, Declared())
+    return governed_parts(engine, thing)
+
+
+def node(engine: Engine, function: Any, name: str | None, declared: Declared) -> Any:
+    seams.check()
+    roots.track()
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        function = RunnableLambda(function)
+    if isinstance(function, Runnable):
+        return govern_node(engine, governed_parts(engine, function), name or function.get_name(), declared)
+    if not callable(function):
+        raise ProtocolError(
+            f"@gov.node takes a function, not {function!r}. For a name, write @gov.node(name=...)."
+        )
+    return govern_function(engine, function, name, declared)
+
+
+def tool(engine: Engine, function: Any, declared: Declared | None) -> BaseTool:
+    seams.check()
+    roots.track()
+    if not isinstance(function, BaseTool):
+        if not callable(function):
+            raise ProtocolError(f"A tool is a function or a BaseTool, not {type(function).__name__}.")
+        undescribed = None if inspect.getdoc(function) else getattr(function, "__name__", "")
+        function = as_tool(function, description=undescribed)
+    governed = engine.known_tools[function.name] = govern_tool(engine, function, declared)
+    return governed
+
+
+def governed_parts(engine: Engine, thing: Any) -> Any:
+    """`thing`, with every model, tool and graph that can be reached in it governed."""
+    if isinstance(thing, BaseChatModel):
+        return govern_model(engine, thing)
+    if isinstance(thing, BaseTool):
+        return govern_tool(engine, thing)
+    if isinstance(thing, Pregel):
+        return _graph(engine, thing)
+    if isinstance(thing, ToolNode):
+        return govern_tool_node(engine, thing)
+    if isinstance(thing, list | tuple):
+        return [governed_parts(engine, each) for each in thing]
+    if isinstance(thing, dict):
+        return {key: governed_parts(engine, each) for key, each in thing.items()}
+    if is_executor(thing):
+        return _executor(engine, thing)
+    for kind, fields in _PARTS.items():
+        if isinstance(thing, kind):
+            composite: Any = thing
+            return composite.model_copy(
+                update={name: governed_parts(engine, vars(thing)[name]) for name in fields}
+            )
+    return thing
+
+
+def _as_step(engine: Engine, runnable: Runnable[Any, Any], name: str | None, declared: Declared) -> Any:
+    if bound_by(runnable, engine, GovernedRunnable):
+        return runnable
+    inner = shielded(governed_parts(engine, runnable))
+    return recast(inner, GovernedRunnable, engine, name=name or runnable.get_name(), declared=declared)
+
+
+def _graph(engine: Engine, graph: Pregel[Any]) -> Pregel[Any]:
+    if bound_by(graph, engine, GovernedGraph):
+        return graph
+    copied = copy.copy(graph)
+    copied.nodes = {
+        name: each if name == START else each.copy({"bound": _node_of(engine, name, each.bound)})
+        for name, each in graph.nodes.items()
+    }
+    return recast(copied, GovernedGraph, engine)
+
+
+def _node_of(engine: Engine, name: str, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    if decorated_name(engine, bound) is not None or bound_by(bound, engine, GovernedNode):
+        return bound
+    bound = with_governed_model(
+        engine, governed_parts(engine, bound), functools.partial(governed_parts, engine)
+    )
+    return govern_node(engine, bound, name, Declared())
+
+
+def _executor(engine: Engine, executor: Any) -> Any:
+    agent = executor.agent
+    if hasattr(agent, "runnable"):
+        agent = agent.model_copy(update={"runnable": governed_parts(engine, agent.runnable)})
+    tools = [govern_tool(engine, each, inline=True) for each in executor.tools]
+    return executor.model_copy(update={"agent": agent, "tools": tools})
+
+
+def _warn_of_unmatched(engine: Engine, graph: Pregel[Any]) -> None:
+    parts, protocol = inventory_of(graph), engine.rulebook.protocol
+    sections: list[tuple[str, Collection[str], Collection[str]]] = [
+        ("tools", protocol.tools, {*parts.tools, *engine.known_tools}),
+        ("budget.allocations.tool", protocol.budget.allocations.tool, {*parts.tools, *engine.known_tools}),
+        ("nodes", protocol.nodes, parts.nodes),
+    ]
+    for section, entries, names in sections:
+        for entry in entries:
+            if entry != "*" and not any(name == entry or fnmatchcase(name, entry) for name in names):
+                near = get_close_matches(entry, list(names), 1)
+                mend = (
+                    f"Did you mean {near[0]!r}?"
+                    if near
+                    else "It applies only if your own code calls one so named."
+                )
+                warnings.warn(f"{section}: {entry!r} matches nothing in this graph. {mend}", stacklevel=4)

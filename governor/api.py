@@ -1,0 +1,175 @@
+"""`Governor`, the one object that an application needs. Adapters are imported only when they are used."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from governor.attribution.why import diagnose
+from governor.clock import Clock
+from governor.contracts import Contract
+from governor.engine.block import RunBlock
+from governor.engine.calls import Declared
+from governor.engine.core import Engine
+from governor.engine.labels import as_labels
+from governor.errors import ProtocolError
+from governor.protocol import Protocol, load
+from governor.records import Diagnosis, RunReport
+from governor.stores import Store, open_store
+from governor.stores.lookup import find_run
+from governor.telemetry.content import clean
+
+if TYPE_CHECKING:
+    from langchain.agents.middleware import AgentMiddleware
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import BaseTool
+    from langgraph.graph.state import CompiledStateGraph
+    from opentelemetry.trace import TracerProvider
+    from redis import Redis, RedisCluster
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Governor:
+    """Holds agents to a protocol, and records their runs.
+
+    `protocol` is a path, a dict or a `Protocol`; with none, runs are only recorded. `store` is a URL or a
+    redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`. `labels` gives a run's labels
+    from the config that it was invoked with. `clock` is for tests: see `governor.testing.FakeClock`.
+    """
+
+    def __init__(
+        self,
+        protocol: str | os.PathLike[str] | Mapping[str, Any] | Protocol | None = None,
+        *,
+        store: str | Redis | RedisCluster | None = None,
+        tracer_provider: TracerProvider | None = None,
+        labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        if labels is not None and not callable(labels):
+            raise ProtocolError(
+                "labels must be a function of the config. For fixed labels, use gov.run(name=value)."
+            )
+        clock = clock or Clock()
+        self._engine = Engine(
+            None if protocol is None else load(protocol),
+            open_store(store, clock=clock),
+            clock=clock,
+            tracer_provider=tracer_provider,
+            labels=labels,
+        )
+
+    # Governing
+
+    def wrap(self, target: T, /) -> T:
+        """A governed graph, AgentExecutor, Runnable, chat model, tool or list of tools. The original is untouched."""
+        from governor_langchain.wrapping import wrap
+
+        governed: T = wrap(self._engine, target)
+        return governed
+
+    @overload
+    def node(
+        self, function: F, /, *, name: str | None = None, input: Any = None, output: Any = None
+    ) -> F: ...
+    @overload
+    def node(
+        self, /, *, name: str | None = None, input: Any = None, output: Any = None
+    ) -> Callable[[F], F]: ...
+    def node(
+        self, function: Any = None, /, *, name: str | None = None, input: Any = None, output: Any = None
+    ) -> Any:
+        """Govern one node. `input` and `output` are contracts on its state and on the update that it returns."""
+        from governor_langchain.wrapping import node
+
+        declared = _declared(input, output, False)
+
+        def decorate(function: Any) -> Any:
+            return node(self._engine, function, name, declared)
+
+        return decorate if function is None else decorate(function)
+
+    @overload
+    def tool(
+        self,
+        function: Callable[..., Any] | BaseTool,
+        /,
+        *,
+        input: Any = None,
+        output: Any = None,
+        idempotent: bool = False,
+    ) -> BaseTool: ...
+    @overload
+    def tool(
+        self, /, *, input: Any = None, output: Any = None, idempotent: bool = False
+    ) -> Callable[[Callable[..., Any] | BaseTool], BaseTool]: ...
+    def tool(
+        self, function: Any = None, /, *, input: Any = None, output: Any = None, idempotent: bool = False
+    ) -> Any:
+        """Make a governed tool of a function or a tool. Only an `idempotent` one is retried under a glob."""
+        from governor_langchain.wrapping import tool
+
+        declared = _declared(input, output, idempotent)
+
+        def decorate(function: Any) -> BaseTool:
+            return tool(self._engine, function, declared)
+
+        return decorate if function is None else decorate(function)
+
+    def middleware(self) -> AgentMiddleware[Any, Any]:
+        """Governs the model and tool calls of a `create_agent` agent. List it last."""
+        from governor_langchain.middleware import GovernorMiddleware
+
+        return GovernorMiddleware(self._engine)
+
+    def agent(
+        self, model: str | BaseChatModel, tools: Sequence[Any] = (), **options: Any
+    ) -> CompiledStateGraph[Any, Any, Any, Any]:
+        """A governed agent that tells its model what it has left. `options` are those of `create_agent`."""
+        from governor_langchain.agent import agent
+
+        graph: CompiledStateGraph[Any, Any, Any, Any] = agent(self._engine, model, tools, options)
+        return graph
+
+    def run(self, /, *, id: str | None = None, **labels: Any) -> RunBlock:
+        """One run around all that happens in a `with` or `async with` block. Keywords are its labels."""
+        import governor_langchain.meter  # noqa: F401  Calls made straight from the block are metered too.
+
+        run_id = None if id is None else clean(str(id))
+        if run_id is not None and run_id.strip() in ("", "last"):
+            raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")
+        return RunBlock(self._engine, run_id, as_labels(labels, "gov.run"))
+
+    # Reading
+
+    def runs(self, limit: int = 20) -> list[RunReport]:
+        """The newest runs in the store, newest first."""
+        store = self._flushed()
+        reports = (store.report(summary.id) for summary in store.summaries(limit))
+        return [report for report in reports if report is not None]
+
+    def report(self, run_id: str) -> RunReport:
+        return find_run(self._flushed(), run_id)[0]
+
+    def why(self, run_id: str, step: str | None = None) -> Diagnosis:
+        """Where a run first went wrong, upstream of `step`. `run_id` may also be a span's id."""
+        report, span_step = find_run(self._flushed(), run_id)
+        return diagnose(report, step or span_step)
+
+    def close(self) -> None:
+        """Deliver what is still buffered. This also happens when the interpreter exits."""
+        self._engine.close()
+
+    def _flushed(self) -> Store:
+        self._engine.recorder.records.flush(insist=True)
+        return self._engine.store
+
+
+def _declared(input: Any, output: Any, idempotent: bool) -> Declared:
+    return Declared(
+        None if input is None else Contract(input), None if output is None else Contract(output), idempotent
+    )
