@@ -18,7 +18,7 @@ _HAS_SCHEME = re.compile(r"//|[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", re.IGNORECA
 _START = r"(?:\b[a-z][a-z0-9+]{0,30}://|https?:(?=[\w/\\]))"
 # A URL that follows `=` or `/` inside another is a part of its query or path.
 _IN_TEXT = re.compile(
-    rf"""{_START}(?:[^\s/?#]{{0,2000}}@)?(?:[=/]{_START}|(?!{_START})[^\s<>"'`])++|^//[\w-]+\.\S+$""",
+    rf"""{_START}(?:[^\s/?#]{{0,2000}}@)?(?:[=/]{_START}|(?!{_START})(?u:[^\s<>"'`]))++|^//[\w-]+\.\S+$""",
     re.IGNORECASE | re.ASCII,
 )
 _PUNCTUATION = ".,;:!?)}*|([\u2019\u201d\u3002"

@@ -7,6 +7,7 @@ false, `010` is 8 and `1e-3` is text; it also rounds amounts to floats and hides
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NoReturn
 
 import yaml
@@ -77,6 +78,8 @@ class _DictReader(_Reader):
             value = value.model_dump(by_alias=True, exclude_unset=True)
         elif isinstance(value, set | frozenset):
             value = sorted(value, key=str)
+        elif isinstance(value, int) and value.bit_length() > 64 * 64:
+            value = Decimal(value)  # Python refuses to print an int of thousands of digits.
         self.count(value, len(path))
         if isinstance(value, list | tuple):
             return Node([self.node(item, (*path, index)) for index, item in enumerate(value)])
@@ -204,6 +207,10 @@ class _YamlReader(_Reader):
         for line in lines:
             if cause := _likely_cause(self.lines[line - 1]):
                 self.refuse(f"This is not valid YAML. {cause}", line)
+        # A no-break space after a colon hides the key, and the parser notices only at the next one.
+        for line, text in enumerate(self.lines[: lines[0]], 1):
+            if ":\xa0" in text.partition("#")[0]:
+                self.refuse(_NO_BREAK_SPACE, line)
         context = f" {error.context} from line {lines[-1]}" if error.context else ""
         mend = "Check the indentation, close each quote and bracket, and quote text that has `: ` in it."
         self.refuse(f"This is not valid YAML: {error.problem}{context}. {mend}", lines[0])
@@ -246,6 +253,8 @@ def _likely_cause(line: str) -> str | None:
     code = line.partition(" #")[0]
     if "\t" in code.rstrip() or code.startswith("\t"):
         return "This line has a tab. Indent with spaces."
+    if code.startswith("```"):
+        return "This line is a Markdown code fence. Remove it, and the one that closes it."
     if "\xa0" in code:
         return _NO_BREAK_SPACE
     if has_typographic_quotes(re.sub(r"(?<=\w)\u2019(?=\w)", "", code)):

@@ -74,6 +74,7 @@ def test_a_pattern_is_a_host_alone(text):
         ({"q": "https://a.test/?next=https://b.test"}, ["https://a.test/?next=https://b.test"]),
         ({"q": '<a href="https://a.test">'}, ["https://a.test"]),
         ({"q": "https://a.test'@b.test"}, ["https://a.test'@b.test"]),
+        ({"q": "\u770bhttps://a.test\xa0now"}, ["https://a.test"]),
         ({"q": "https:/a.test"}, ["https:/a.test"]),
         (
             {"URL": "a.test/x", "image_urls": ["b.test"], "baseUri": "c.test"},

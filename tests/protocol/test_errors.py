@@ -85,6 +85,8 @@ MISTAKES = [
     ("budget:\n\ttotal: 2", 2, "has a tab"),
     ("budget:\n  total: 2\n\tmax_tokens: 1", 3, "has a tab"),
     ("budget:\n\xa0\xa0total: 2", 2, "no-break space"),
+    ("task:\xa0a\nmode: shadow", 1, "no-break space"),
+    ("```yaml\ntask: a\n```", 1, "code fence"),
     ("task: a\n\x00", 2, "control character"),
     ("tools:\n  *: {}", 2, "glob in quotes"),
     ("budget: {total: 2\ntask: a", 2, "not valid YAML"),
@@ -196,6 +198,7 @@ def test_limits_of_a_dict():
     loop["tools"] = loop
     assert "100,000 values" in problems({"rules": bomb})[0]
     assert "64 levels" in problems(loop)[0]
+    assert "above the limit" in problems({"budget": {"total": 10**5000}})[0]
     assert "1 MB" in problems({"task": "x" * 2**21})[0]
     assert "64 levels" in problems({"tools": {"t": {"spec": {"input": nested(61)}}}})[0]
     assert load({"tools": {"t": {"spec": {"input": nested(60)}}}}).tools["t"].spec.input == nested(60)
