@@ -11,6 +11,8 @@ Level = Literal["WARNING", "ERROR", "FATAL"]
 StepStatus = Literal["ok", "failed", "refused", "interrupted", "cancelled"]
 RunStatus = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
 
+STRONG = 0.5
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -53,6 +55,26 @@ class Failure(Record):
         return f"{self.code} at {self.step}: {self.message}"
 
 
+class Deviation(Record):
+    """One way in which a step differed from its baseline, as judged when it ran."""
+
+    kind: str
+    """`rows`, `size`, `empty`, `type`, `keys`, `range`, `stale`, `origin` or `latency`."""
+    strength: float
+    """From 0 to 1. At `STRONG` or above it is evidence enough for a suspect."""
+    message: str
+    """In counts and ratios, so it holds no content."""
+    field: str | None = None
+    """Where in the output or the arguments, such as `rows[].price`. Absent under `capture: none`."""
+
+    @property
+    def strong(self) -> bool:
+        return self.strength >= STRONG
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
+
+
 class Step(Record):
     """One attempt at a node, tool call, model call or retrieval: a span, and a node of the run graph."""
 
@@ -92,6 +114,11 @@ class Step(Record):
     failures: tuple[Failure, ...] = ()
     marks: tuple[str, ...] = ()
     """Such as `stale`, `replaced`, `filtered`, `opaque_input` and `opaque_output`."""
+    deviations: tuple[Deviation, ...] = ()
+    baseline_runs: int | None = None
+    """How many earlier runs it was compared with. `None` if it was not compared, as when it has no result."""
+    origins: dict[str, tuple[str, ...]] = {}
+    """For each argument of a tool, where its values were seen: a step's id, `user`, `input`, `prompt` or `nowhere`."""
     trace_id: str
     span_id: str
 
@@ -134,8 +161,20 @@ class Suspect(Record):
     evidence: tuple[str, ...]
 
 
+class Opinion(Record):
+    """What a model made of the steps. It is no evidence, so it adds no suspect."""
+
+    model: str
+    step: Step | None
+    """`None` if it found no step at fault."""
+    reason: str
+
+
 class Diagnosis(Record):
     suspects: tuple[Suspect, ...] = ()
     """Best first. No evidence gives no suspect."""
     path: tuple[str, ...] = ()
     """Step ids, from the first suspect to the step asked about."""
+    notes: tuple[str, ...] = ()
+    """What limits the diagnosis, such as baselines of too few runs."""
+    opinion: Opinion | None = None
