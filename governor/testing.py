@@ -1,0 +1,92 @@
+"""For an application's own tests: a scripted model, a clock that never waits, and faults to inject."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from governor.api import Governor
+from governor.clock import Clock
+from governor.engine import calls
+from governor.engine.attempt import Attempt
+from governor.errors import ProtocolError
+from governor_langchain.scripted import ScriptedModel, call
+
+__all__ = ["Delay", "FakeClock", "ScriptedModel", "call", "inject"]
+
+
+class FakeClock(Clock):
+    """For `Governor(clock=...)`. It starts at `now`, in seconds since the epoch, and a sleep moves it at once."""
+
+    def __init__(self, now: float | None = None) -> None:
+        self.slept: list[float] = []
+        """The seconds of each sleep so far."""
+        self._now = time.time() if now is None else now
+        self._lock = threading.Lock()
+
+    def now(self) -> float:
+        return self._now
+
+    def advance(self, seconds: float) -> None:
+        if not seconds >= 0:
+            raise ProtocolError(f"A clock only moves forward. Give 0 seconds or more, not {seconds}.")
+        with self._lock:
+            self._now += seconds
+
+    def sleep(self, seconds: float) -> None:
+        self.advance(seconds)
+        self.slept.append(seconds)
+
+    async def asleep(self, seconds: float) -> None:
+        self.sleep(seconds)
+        await asyncio.sleep(0)  # Other tasks get their turn, as in a real sleep.
+
+
+@dataclass(frozen=True)
+class Delay:
+    """A fault for `inject`: the tool starts this late."""
+
+    seconds: float
+
+
+@contextmanager
+def inject(gov: Governor, tool: str, /, *faults: object) -> Iterator[None]:
+    """Within the block, the next attempts at `tool` meet `faults`, one each. After those the real tool runs.
+
+    An exception is raised, a `Delay` is waited out, and any other value is the tool's result.
+    """
+    left = deque(map(_substitute, faults))
+    lock = threading.Lock()
+
+    def next_fault(attempt: Attempt) -> calls.Substitute | None:
+        with lock:
+            return (
+                left.popleft() if left and (attempt.call.kind, attempt.call.name) == ("tool", tool) else None
+            )
+
+    gov._engine.substitutes.append(next_fault)
+    try:
+        yield
+    finally:
+        gov._engine.substitutes.remove(next_fault)
+    # A misspelt name would otherwise leave a test that passes without having met its fault.
+    if faults and len(left) == len(faults):
+        raise ProtocolError(
+            f"No fault was injected: this Governor ran no tool named {tool!r} in the block. Check the name. "
+            "A tool that your own code calls must be wrapped too, with gov.wrap(tool)."
+        )
+
+
+def _substitute(fault: object) -> calls.Substitute:
+    if isinstance(fault, Delay):
+        return calls.Substitute(delay=fault.seconds)
+    if isinstance(fault, type) and issubclass(fault, BaseException):
+        fault = fault()
+    return (
+        calls.Substitute(error=fault) if isinstance(fault, BaseException) else calls.Substitute(value=fault)
+    )
