@@ -31,6 +31,15 @@ class Declared:
     idempotent: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Substitute:
+    """What a test has a call do: wait, then raise `error`, give `value`, or with neither run as usual."""
+
+    error: BaseException | None = None
+    value: Any = NOTHING
+    delay: float = 0.0
+
+
 class Call(ABC):
     kind: Kind
     name: str

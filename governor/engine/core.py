@@ -12,6 +12,8 @@ from opentelemetry.trace import TracerProvider
 
 from governor.budget.leases import Leases
 from governor.clock import Clock
+from governor.engine.attempt import Attempt
+from governor.engine.calls import Substitute
 from governor.engine.link import Link
 from governor.engine.recording import Recorder
 from governor.engine.rulebook import Rulebook
@@ -45,6 +47,7 @@ class Engine:
         self.known_tools: dict[str, Any] = {}
         """The tools that were wrapped, by name, for actions that name one as their target."""
         self.known_models: dict[str, Any] = {}
+        self.substitutes: list[Callable[[Attempt], Substitute | None]] = []
         self.made: dict[Any, Any] = {}
         """What the adapter has built for this Governor."""
         self._warned: set[str] = set()

@@ -5,7 +5,7 @@ What is checked on the way is in `guards`. What follows a failure is in `escalat
 
 from governor.engine import escalation, people
 from governor.engine.attempt import Attempt
-from governor.engine.calls import Call
+from governor.engine.calls import NOTHING, Call, Substitute
 from governor.engine.drivers import Driver, Outcome, hand_over
 from governor.engine.invocation import Invocation
 from governor.engine.journal import Journal
@@ -74,11 +74,7 @@ async def _execute(attempt: Attempt) -> None:
         # The hold is stored first, so that a process that dies in the call still pays for it.
         await attempt.invocation.save(attempt.driver)
     timeout = attempt.begin()
-    if call.handed_over:
-        outcome: Outcome | None = await hand_over(attempt)
-    else:
-        with Inside(attempt.invocation, attempt):
-            outcome = await attempt.driver.execute(call, timeout)
+    outcome = await (_substituted(attempt, timeout) if attempt.engine.substitutes else _made(attempt, timeout))
     await attempt.invocation.sweep(attempt.driver, attempt)
     if outcome is None:
         attempt.breach(attempt.overdue())
@@ -90,6 +86,26 @@ async def _execute(attempt: Attempt) -> None:
         attempt.error = error
         message = f"{call.name} raised {type(error).__name__}"
         attempt.breach(Fault(call.code_for(error), message, str(error), True, retry_after=retry_after(error)))
+
+
+async def _made(attempt: Attempt, timeout: float | None) -> Outcome | None:
+    if attempt.call.handed_over:
+        return await hand_over(attempt)
+    with Inside(attempt.invocation, attempt):
+        return await attempt.driver.execute(attempt.call, timeout)
+
+
+async def _substituted(attempt: Attempt, timeout: float | None) -> Outcome | None:
+    """The call as `governor.testing` would have it go."""
+    offers = (offer(attempt) for offer in list(attempt.engine.substitutes) if not attempt.call.observed)
+    instead = next(filter(None, offers), Substitute())
+    if instead.delay:
+        await attempt.sleep(instead.delay if timeout is None else min(instead.delay, timeout))
+        if timeout is not None and (timeout := timeout - instead.delay) <= 0:
+            return None
+    if instead.error is None and instead.value is NOTHING:
+        return await _made(attempt, timeout)
+    return Outcome(error=instead.error) if instead.error else Outcome(attempt.call.result_of(instead.value))
 
 
 def _verify(attempt: Attempt) -> None:

@@ -20,6 +20,7 @@ from governor.telemetry.digests import Digests
 
 if TYPE_CHECKING:
     from governor.engine.core import Engine
+    from governor.replay.rehearsal import Rehearsal
     from governor.telemetry.spans import Span
 
 
@@ -47,6 +48,8 @@ class Run:
         self.engine, self.id = engine, run_id
         self.rulebook = engine.rulebook
         self.labels = dict(labels)
+        self.rehearsal: Rehearsal | None = None
+        """Set in a replay, which leaves no trace."""
         self.thread: str | None = None
         self.status: RunStatus = "running"
         self.states: list[str] = []
