@@ -1,0 +1,160 @@
+"""OpenTelemetry metrics for steps and runs. Without a meter provider there are none, and no work."""
+
+import threading
+import weakref
+from typing import Any
+
+from opentelemetry import metrics
+
+from governor.records import Kind, RunStatus, Step
+from governor.telemetry import attributes
+from governor.telemetry.logs import log
+
+MAX_NAMES = 200
+"""For each kind of step, the names that get a series of their own by succeeding."""
+MAX_UNPROVEN_NAMES = 20
+"""And those that get one without. A model can invent tools, and they must not crowd out the real ones."""
+MAX_NAME_LENGTH = 128
+OTHER = "_OTHER"
+
+# The boundaries that the GenAI conventions advise.
+_CALL_SECONDS = [0.01 * 2**power for power in range(14)]
+_WORKFLOW_SECONDS = [1, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200]
+_TOKENS = [4**power for power in range(14)]
+
+
+class Metrics:
+    """Measuring only adds to sums in memory, so it is done in line. The provider's own thread exports."""
+
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self._given = provider
+        self._own: Any = None
+        self._instruments: _Instruments | None = None
+        self._warned = False
+
+    def connect(self) -> None:
+        """Called for each run, since an application may set its provider after it makes its Governor."""
+        if self._instruments is None:
+            try:
+                provider = self._find_provider()
+                self._instruments = None if provider is None else _instruments_of(provider)
+            except Exception as error:
+                self._warn(error)
+
+    def step_ended(self, task: str, step: Step) -> None:
+        if self._instruments is not None:
+            try:
+                self._instruments.step_ended(task, step)
+            except Exception as error:
+                self._warn(error)
+
+    def run_ended(self, task: str, status: RunStatus, seconds: float) -> None:
+        if self._instruments is not None and status != "waiting":
+            try:
+                self._instruments.runs.record(seconds, {"governor.task": task, "governor.run.status": status})
+            except Exception as error:
+                self._warn(error)
+
+    def close(self) -> None:
+        if self._own is not None:
+            try:
+                self._own.force_flush(5000)
+            except Exception as error:
+                self._warn(error)
+
+    def _find_provider(self) -> metrics.MeterProvider | None:
+        provider: metrics.MeterProvider | None = self._given or metrics.get_meter_provider()
+        if isinstance(provider, metrics.NoOpMeterProvider):
+            return None
+        # Until a provider is set, the API answers with a stand-in of its own, whose class is private.
+        if type(provider).__module__.startswith("opentelemetry.metrics."):
+            from governor.telemetry.otlp import meter_provider_from_environment
+
+            provider = self._own = meter_provider_from_environment()
+        return provider
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("Metrics could not be recorded: %r", error)
+
+
+class _Names:
+    """Keeps the values of one label to a bounded set."""
+
+    def __init__(self) -> None:
+        self._proven: set[str] = set()
+        self._unproven: set[str] = set()
+        self._lock = threading.Lock()
+
+    def label(self, name: str, *, proven: bool) -> str:
+        name = name[:MAX_NAME_LENGTH]
+        if name in self._proven or name in self._unproven:
+            return name
+        names, limit = (self._proven, MAX_NAMES) if proven else (self._unproven, MAX_UNPROVEN_NAMES)
+        with self._lock:
+            if len(names) >= limit:
+                return OTHER
+            names.add(name)
+        return name
+
+
+class _Instruments:
+    def __init__(self, meter: metrics.Meter) -> None:
+        def histogram(name: str, unit: str, description: str, boundaries: Any) -> metrics.Histogram:
+            return meter.create_histogram(
+                name, unit, description, explicit_bucket_boundaries_advisory=boundaries
+            )
+
+        client = histogram("gen_ai.client.operation.duration", "s", "Model calls, retrievals", _CALL_SECONDS)
+        self._durations: dict[Kind, metrics.Histogram] = {
+            "model": client,
+            "retriever": client,
+            "tool": histogram("gen_ai.execute_tool.duration", "s", "Tool calls", _CALL_SECONDS),
+            "node": histogram("gen_ai.invoke_workflow.duration", "s", "Nodes", _WORKFLOW_SECONDS),
+        }
+        self.runs = histogram("governor.run.duration", "s", "Runs, less their waits", _WORKFLOW_SECONDS)
+        self._tokens = histogram("gen_ai.client.token.usage", "{token}", "Tokens, as reported", _TOKENS)
+        self._cost = meter.create_counter("governor.cost", "{USD}", "Money charged")
+        self._credits = meter.create_counter("governor.credits", "{credit}", "Credits charged")
+        self._refusals = meter.create_counter("governor.refusals", "{step}", "Steps that were not let run")
+        self._failures = meter.create_counter("governor.failures", "{failure}", "Failures, by their code")
+        self._names = {kind: _Names() for kind in self._durations}
+        self._answering_models = _Names()
+
+    def step_ended(self, task: str, step: Step) -> None:
+        labels, cost = self._labels(task, step), step.cost
+        error = {}
+        if step.status != "ok":
+            error["error.type"] = step.failures[-1].code if step.failures else step.status
+        if step.status == "refused":
+            self._refusals.add(1, labels | error)
+        elif step.status != "interrupted":  # It is taken again after the pause, and measured then.
+            self._durations[step.kind].record(step.duration_ms / 1000, labels | error)
+        if cost.tokens and not cost.estimated:
+            self._tokens.record(cost.input_tokens, labels | {"gen_ai.token.type": "input"})
+            self._tokens.record(cost.output_tokens, labels | {"gen_ai.token.type": "output"})
+        for counter, amount in ((self._cost, cost.usd), (self._credits, cost.credits)):
+            if amount:
+                counter.add(float(amount), labels | {"governor.cost.estimated": cost.estimated})
+        for failure in step.failures:
+            self._failures.add(1, labels | attributes.of_failure(failure, content=False))
+
+    def _labels(self, task: str, step: Step) -> dict[str, Any]:
+        name = self._names[step.kind].label(step.name, proven=step.status == "ok")
+        labels = {"governor.task": task, **attributes.at_start(attributes.OPERATIONS[step.kind], name)}
+        if step.provider:
+            labels["gen_ai.provider.name"] = attributes.provider_name(step.provider)
+        if step.model:
+            labels["gen_ai.response.model"] = self._answering_models.label(step.model, proven=True)
+        return labels
+
+
+_by_provider: weakref.WeakKeyDictionary[metrics.MeterProvider, _Instruments] = weakref.WeakKeyDictionary()
+
+
+def _instruments_of(provider: metrics.MeterProvider) -> _Instruments:
+    """One set for each provider, so that the bounds on names hold however many Governors there are."""
+    return _by_provider.get(provider) or _by_provider.setdefault(
+        provider, _Instruments(provider.get_meter("governor"))
+    )
