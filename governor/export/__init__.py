@@ -1,0 +1,33 @@
+"""A run as one file: a page, a drawing or spans."""
+
+from governor.records import RunReport
+
+SIGNATURE = "Written by governor export"
+"""Near the start of every export, so that a later export knows that it may replace the file."""
+
+
+def printable(text: str) -> str:
+    """Each character that is not plain text, such as a line break or an escape, is spelt out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def without_content(report: RunReport) -> RunReport:
+    """Keeps what spans carry by default: no previews, no messages of failures and no names of fields."""
+    steps = [
+        step.model_copy(
+            update={
+                "input": None,
+                "output": None,
+                "failures": tuple(each.model_copy(update={"message": ""}) for each in step.failures),
+                "deviations": tuple(each.model_copy(update={"field": None}) for each in step.deviations),
+            }
+        )
+        for step in report.steps
+    ]
+    return report.model_copy(
+        update={
+            "steps": tuple(steps),
+            "failures": tuple(failure for step in steps for failure in step.failures),
+            "stopped_by": report.stopped_by and report.stopped_by.model_copy(update={"message": ""}),
+        }
+    )

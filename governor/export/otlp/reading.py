@@ -1,0 +1,95 @@
+"""Finds Governor's spans in a file of OTLP JSON: one request, or many, as a collector writes them."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from governor.errors import GovernorError
+from governor.export.otlp.encoding import Json, attributes_of
+from governor.export.otlp.restoring import FoundRun
+from governor.records import RunReport
+
+MAX_BYTES = 1 << 30
+_TEXT = re.compile(r"\S")
+_MEND = "Give what `governor export --format otlp` or a collector's file exporter (format: json) wrote."
+
+
+def read(path: str | os.PathLike[str]) -> list[RunReport]:
+    """The runs in the file, newest first. Other spans are passed over."""
+    text = _text(Path(path))
+    runs: defaultdict[str, FoundRun] = defaultdict(FoundRun)
+    seen = 0
+    for start, request in _documents(path, text):
+        place = "it"
+        try:
+            for span in _spans(request):
+                seen += 1
+                values = attributes_of(span)
+                if (run_id := values.get("governor.run.id")) is not None:
+                    place = f"the span {span.get('name')!r}"
+                    runs[str(run_id)].add(span, values)
+                    place = "it"
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+            line = text.count("\n", 0, start) + 1
+            raise GovernorError(f"{path}, line {line}: {place} {_trouble(error)}. {_MEND}") from None
+    if not runs:
+        held = f"Its {seen:,} spans lack the attribute governor.run.id." if seen else "It has no OTLP spans."
+        raise GovernorError(f"{path} holds no run. {held} {_MEND}")
+    reports = (found.report(run_id) for run_id, found in runs.items() if found.steps or found.parts)
+    return sorted(reports, key=lambda report: report.started_at, reverse=True)
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size, so what is read is limited too.
+            too_big = path.stat().st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES
+        if too_big:
+            raise GovernorError(f"{path} is past the limit of 1 GB. Split it between lines, and give a part.")
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise GovernorError(
+            f"{path} is not UTF-8 text: it may be compressed, protobuf or in another encoding. {_MEND}"
+        ) from None
+
+
+def _documents(path: object, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, end = json.JSONDecoder(), 0
+    while begun := _TEXT.search(text, end):
+        try:
+            document, end = decoder.raw_decode(text, begun.start())
+        except json.JSONDecodeError as error:
+            cut_short = end and "\n" not in text[begun.start() :].rstrip()
+            mend = "If the last line was cut short, remove it." if cut_short else _MEND
+            raise GovernorError(
+                f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {mend}"
+            ) from None
+        except (RecursionError, ValueError):
+            raise GovernorError(f"{path} has JSON too deep, or a number too long, to be OTLP. {_MEND}") from None
+        yield begun.start(), document
+
+
+def _spans(request: Json) -> Iterator[Json]:
+    for resource in request.get("resourceSpans") or ():
+        for scope in resource.get("scopeSpans") or ():
+            yield from scope.get("spans") or ()
+
+
+def _trouble(error: Exception) -> str:
+    match error:
+        case ValidationError():
+            first = error.errors()[0]
+            return f"has a bad {'.'.join(map(str, first['loc'])) or 'value'} ({first['msg']})"
+        case KeyError():
+            return f"lacks {error.args[0]}"
+        case ValueError():
+            return f"has a bad value ({error})"
+    return "does not have the shape of OTLP JSON"

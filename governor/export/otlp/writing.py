@@ -1,0 +1,78 @@
+"""Writes a stored run as spans. The code that ends live spans fills them in, so the two cannot differ."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from opentelemetry import trace
+
+from governor.export import SIGNATURE
+from governor.export.otlp.encoding import Json, to_nanoseconds, to_pairs
+from governor.records import RunReport
+from governor.telemetry import attributes, spans
+
+_INTERNAL, _CLIENT, _ERROR = 1, 3, 2
+
+
+def write(report: RunReport) -> str:
+    """One line, so that files joined end to end are JSON Lines."""
+    root = report.trace_id, report.span_id
+    ids = {step.id: (step.trace_id, step.span_id) for step in report.steps}
+    run = _Span(attributes.OPERATIONS["node"], report.task, root, None, report.started_at)
+    ended_at = report.ended_at or max((step.ended_at for step in report.steps), default=report.started_at)
+    spans.end_run(run, report, None, to_nanoseconds(ended_at))
+    written = [run.json]
+    for step in report.steps:
+        parent = ids.get(step.parent or "", root)
+        span = _Span(attributes.OPERATIONS[step.kind], step.name, ids[step.id], parent, step.started_at)
+        # A live span has these only nearly: by its two ends, and by the conventions' name.
+        span.set_attributes({"governor.duration.ms": step.duration_ms})
+        span.set_attributes({"governor.provider": step.provider} if step.provider else {})
+        spans.end_step(span, report.id, step, ids, True)
+        written.append(span.json)
+    resource = {"attributes": to_pairs({"governor.origin": SIGNATURE, "service.name": report.task})}
+    scope = {"scope": {"name": "governor"}, "spans": written}
+    request = {"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}
+    return json.dumps(request, separators=(",", ":")) + "\n"
+
+
+class _Span(trace.NonRecordingSpan):
+    """Keeps what is done to it, as JSON."""
+
+    def __init__(
+        self, operation: str, name: str, ids: tuple[str, str], parent: tuple[str, str] | None, start: datetime
+    ) -> None:
+        super().__init__(trace.INVALID_SPAN_CONTEXT)
+        self.json: Json = {
+            "traceId": ids[0],
+            "spanId": ids[1],
+            "name": f"{operation} {name}",
+            "kind": _CLIENT if operation == "chat" else _INTERNAL,
+            "startTimeUnixNano": str(to_nanoseconds(start)),
+            "attributes": to_pairs(attributes.at_start(operation, name)),
+        }
+        # A resume under the caller's own span is in another trace, and a parent must be in the same.
+        if parent is not None and parent[0] == ids[0]:
+            self.json["parentSpanId"] = parent[1]
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        self.json["attributes"] += to_pairs(attributes)
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        self.set_attributes({key: value})
+
+    def add_link(self, context: trace.SpanContext, attributes: Any = None) -> None:
+        ids = {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}"}
+        self.json.setdefault("links", []).append({**ids, "attributes": to_pairs(attributes)})
+
+    def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
+        event = {"timeUnixNano": str(timestamp), "name": name, "attributes": to_pairs(attributes)}
+        self.json.setdefault("events", []).append(event)
+
+    def set_status(self, status: Any, description: str | None = None) -> None:
+        if status == trace.StatusCode.ERROR:
+            self.json["status"] = {"code": _ERROR, "message": description}
+
+    def end(self, end_time: int | None = None) -> None:
+        self.json["endTimeUnixNano"] = str(end_time)
