@@ -1,7 +1,5 @@
 """For an application's own tests: a scripted model, a clock that never waits, and faults to inject."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 import time
@@ -12,8 +10,8 @@ from dataclasses import dataclass
 
 from governor.api import Governor
 from governor.clock import Clock
-from governor.engine import calls
 from governor.engine.attempt import Attempt
+from governor.engine.calls import Substitute
 from governor.errors import ProtocolError
 from governor_langchain.scripted import ScriptedModel, call
 
@@ -63,7 +61,7 @@ def inject(gov: Governor, tool: str, /, *faults: object) -> Iterator[None]:
     left = deque(map(_substitute, faults))
     lock = threading.Lock()
 
-    def next_fault(attempt: Attempt) -> calls.Substitute | None:
+    def next_fault(attempt: Attempt) -> Substitute | None:
         with lock:
             return (
                 left.popleft() if left and (attempt.call.kind, attempt.call.name) == ("tool", tool) else None
@@ -82,11 +80,9 @@ def inject(gov: Governor, tool: str, /, *faults: object) -> Iterator[None]:
         )
 
 
-def _substitute(fault: object) -> calls.Substitute:
+def _substitute(fault: object) -> Substitute:
     if isinstance(fault, Delay):
-        return calls.Substitute(delay=fault.seconds)
+        return Substitute(delay=fault.seconds)
     if isinstance(fault, type) and issubclass(fault, BaseException):
         fault = fault()
-    return (
-        calls.Substitute(error=fault) if isinstance(fault, BaseException) else calls.Substitute(value=fault)
-    )
+    return Substitute(error=fault) if isinstance(fault, BaseException) else Substitute(value=fault)

@@ -12,7 +12,14 @@ from governor.cli.common import complain, say
 from governor.errors import GovernorError
 
 COMMANDS = {
+    "demo": "Start",
     "init": "Start",
+    "check": "Start",
+    "runs": "Explain",
+    "show": "Explain",
+    "budget": "Operate",
+    "approvals": "Operate",
+    "stop": "Operate",
 }
 """Each command, and its heading in the help. `name` is the function `name` in `governor/cli/name.py`."""
 

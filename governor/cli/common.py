@@ -60,10 +60,13 @@ def styled(*parts: Part) -> Text:
     )
 
 
-def say(*parts: Part, indent: int = 0) -> None:
-    """Print one safe line. On a terminal it is wrapped between words; in a pipe it stays one line."""
+def say(*parts: Part, indent: int = 0, wrap: bool = True) -> None:
+    """Print one safe line. It is wrapped between words on a terminal, and never in a pipe."""
     out, text = console(), styled(*parts)
-    for line in text.wrap(out, max(out.width - indent, 20)) if out.is_terminal else [text]:
+    if not out.is_terminal:
+        typer.echo((" " * indent + text.plain).rstrip())
+        return
+    for line in text.wrap(out, max(out.width - indent, 20)) if wrap else [text]:
         line.rstrip()
         out.print(Text(" " * indent) + line, soft_wrap=True)
 

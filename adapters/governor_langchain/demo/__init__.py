@@ -1,0 +1,1 @@
+"""The agents that `governor demo` runs."""

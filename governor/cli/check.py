@@ -1,0 +1,66 @@
+"""`governor check`"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from governor.cli.common import JsonOption, print_json, safe, say
+from governor.cli.init import DEFAULT_FILE
+from governor.cli.wording import count
+from governor.errors import ProtocolError
+from governor.protocol import load, warnings_for
+
+
+@dataclass
+class Checked:
+    file: str
+    ok: bool
+    errors: list[str]
+    warnings: list[str]
+
+
+def check(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help=f"By default {DEFAULT_FILE}.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List all that is wrong with protocol files."""
+    files = files or [str(DEFAULT_FILE)]
+    results = [_check(file, strict) for file in files]
+    if as_json:
+        print_json(results)
+    else:
+        for result in results:
+            _print(result)
+    if any(not os.access(file, os.R_OK) or Path(file).is_dir() for file in files):
+        raise typer.Exit(2)
+    if not all(result.ok for result in results):
+        raise typer.Exit(1)
+
+
+def _check(file: str, strict: bool) -> Checked:
+    name = safe(file)
+    try:
+        warnings = [f"{name}: {safe(warning)}" for warning in warnings_for(load(file))]
+    except ProtocolError as error:
+        return Checked(name, False, [safe(line) for line in str(error).split("\n")], [])
+    return Checked(name, not (strict and warnings), [], warnings)
+
+
+def _print(result: Checked) -> None:
+    for error in result.errors:
+        say(("error: ", "red"), error)
+    for warning in result.warnings:
+        say(("warning: ", "yellow"), warning)
+    if result.errors:
+        verdict = count(len(result.errors), "error"), "red"
+    elif result.warnings:
+        verdict = f"valid, with {count(len(result.warnings), 'warning')}", "yellow"
+    else:
+        verdict = "valid", "green"
+    say((result.file, "bold"), ": ", verdict)

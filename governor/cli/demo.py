@@ -1,0 +1,120 @@
+"""`governor demo`. All that it says of a run is read from that run's report."""
+
+from decimal import Decimal
+from typing import Annotated
+
+import typer
+
+from governor.cli.common import StoreOption, print_table, say
+from governor.cli.wording import count, money, status
+from governor.errors import GovernorError
+from governor.records import Failure, RunReport, Step
+
+_WHAT_FOLLOWED = {
+    "retry": "Governor tried again.",
+    "retry_or_degrade": "Governor told the model what to change.",
+    "stop_and_report": "Governor stopped the run.",
+}
+
+
+def demo(
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="NAME", help="A real model, such as openai:gpt-4o-mini."),
+    ] = None,
+    base_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server that has --model.")
+    ] = None,
+    key_env: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The variable that holds the key. --base-url is sent no other."),
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """See Governor at work, with no key and no network."""
+    if model is None and (base_url is not None or key_env is not None):
+        raise GovernorError("Name the model too, with --model NAME.")
+    if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
+        raise GovernorError("--base-url must start with http:// or https://, as in http://127.0.0.1:8080/v1.")
+    report = _forecasts(model, base_url, key_env, store)
+    if model is None:
+        _sales(store)
+    say()
+    say(("What to type next", "bold"), "" if store is None else " (with the same --store)")
+    commands = {
+        "why last": "where the last run first went wrong",
+        f"show {report.id}": "each step of the forecast run",
+        "runs": "all these runs",
+        "init": "a protocol for your own agent",
+    }
+    print_table(("", ""), [((f"  governor {command}", "cyan"), what) for command, what in commands.items()])
+
+
+def _forecasts(name: str | None, base_url: str | None, key_env: str | None, store: str | None) -> RunReport:
+    from governor_langchain.demo import forecasts, models
+
+    model = forecasts.scripted_model() if name is None else models.real_model(name, base_url, key_env)
+    budget = forecasts.budget_for(model)
+    cap = money(Decimal(budget["total"])) if "total" in budget else count(budget["max_tokens"], "token")
+    say(("An agent meets a bad argument, a flaky tool and its budget", "bold"))
+    say()
+    say(f'A LangGraph agent on {name or "a scripted model"} is asked: "{forecasts.QUESTION}"')
+    say(
+        f"Its protocol allows {forecasts.MOST_DAYS} days in a forecast, "
+        f"{forecasts.ATTEMPTS} attempts on a network error, and {cap} in all."
+    )
+    say()
+    try:
+        report = forecasts.run(model, budget, store)
+    except Exception as error:
+        if name is None or isinstance(error, GovernorError):
+            raise
+        raise GovernorError(
+            f"The model {name} failed: {type(error).__name__}: {error}\n"
+            "Check its name and --base-url. If the server needs a key, name its variable with --key-env."
+        ) from error
+    for step in report.steps:
+        if step.kind == "tool" or step.failures:
+            _print_step(step)
+    say()
+    spent = money(report.spent.usd) if "total" in budget else f"{report.spent.tokens:,}"
+    say("The run is ", status(report.status), f", having spent {spent} of its {cap}.")
+    return report
+
+
+def _print_step(step: Step) -> None:
+    word, style = status(step.status)
+    say((f"{word:8}", style), (step.id, "bold"), f" {step.input}" if step.kind == "tool" else "", indent=2)
+    for failure in step.failures:
+        say((failure.code, "red"), f": {failure.message}", indent=10)
+        if followed := _followed(step, failure):
+            say((followed, "cyan"), indent=10)
+
+
+def _followed(step: Step, failure: Failure) -> str:
+    if failure.action == "retry_or_degrade" and step.kind != "tool":
+        return ""  # Only a tool's failure goes to the model.
+    return _WHAT_FOLLOWED.get(failure.action, "")
+
+
+def _sales(store: str | None) -> None:
+    from governor_langchain.demo import sales
+
+    say()
+    say(("A run goes wrong, and nothing raises", "bold"))
+    say()
+    say(f"Another scripted agent reports the day's sales, {sales.DAYS} days in a row. The last of them:")
+    say()
+    days, diagnosis = sales.run(store)
+    for day in days[-3:]:
+        failures = count(len(day.report.failures), "failure")
+        say(f"day {day.number}  ", status(day.report.status), f", {failures}  {day.answer}", indent=2)
+    say()
+    if not diagnosis.suspects:
+        say("`governor why` finds no suspect in the last run.")
+    for suspect in diagnosis.suspects[:1]:
+        say(
+            "`governor why` compares the last run with the others, and names ", (suspect.step.id, "bold"), ":"
+        )
+        for evidence in suspect.evidence:
+            say((evidence, "cyan"), indent=2)

@@ -1,0 +1,50 @@
+"""`governor runs`"""
+
+from typing import Annotated
+
+import typer
+
+from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
+from governor.cli.wording import ago, amounts, status
+from governor.records import RunSummary
+
+
+def runs(
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", min=1, max=1_000_000, metavar="N", help="How many to list.")
+    ] = 20,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="Only the runs of this task.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the newest runs."""
+    with opened(store) as source:
+        found = source.summaries(limit + 1, task=task)
+    if as_json:
+        print_json(found[:limit])
+    elif found:
+        print_runs(found[:limit])
+        if len(found) > limit:
+            say((f"There are older runs: --limit {limit * 5} lists more.", "dim"))
+    elif task is not None:
+        say(f"There are no runs of the task {task!r} in {source}.")
+    else:
+        say(f"There are no runs in {source} yet. Run a governed agent, or `governor demo`.")
+
+
+def print_runs(found: list[RunSummary]) -> None:
+    headers = ("RUN", "TASK", "STATUS", "STARTED", "SPENT", "FAILURES")
+    print_table(headers, map(_row, found), right=headers[3:])
+
+
+def _row(run: RunSummary) -> list[Part]:
+    spent = next(iter(amounts(run.spent)), "-")
+    failures = sum(run.failure_counts.values())
+    return [
+        run.id,
+        run.task,
+        status(run.status),
+        ago(run.started_at),
+        spent,
+        f"{failures:,}" if failures else "-",
+    ]

@@ -1,0 +1,69 @@
+"""Money, times and statuses, as a person reads them."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from governor.records import Amounts
+
+_STYLES = {
+    "ok": "green",
+    "completed": "green",
+    "running": "cyan",
+    "waiting": "yellow",
+    "interrupted": "yellow",
+    "refused": "yellow",
+    "stopped": "yellow",
+    "failed": "red",
+}
+_SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def status(word: str) -> tuple[str, str]:
+    return word, _STYLES.get(word, "dim")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def money(usd: Decimal) -> str:
+    """Cents, or three significant digits of less than a dollar, so that a small cost never reads as nothing."""
+    whole, _, fraction = f"{usd:,.{max(2, 2 - usd.adjusted())}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def amounts(spent: Amounts) -> list[str]:
+    """Each unit that is not zero, money first."""
+    parts = (money(spent.usd), count(spent.tokens, "token"), f"{spent.credits.normalize():,f} credits")
+    return [
+        part for part, value in zip(parts, (spent.usd, spent.tokens, spent.credits), strict=True) if value
+    ]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    return f"{seconds:.1f} s" if seconds < 59.95 else _span(round(seconds), parts=2)
+
+
+def ago(moment: datetime) -> str:
+    seconds = int((datetime.now(UTC) - moment).total_seconds())
+    return f"{_span(seconds, parts=1)} ago" if seconds > 0 else "now"
+
+
+def until(moment: datetime) -> str:
+    seconds = int((moment - datetime.now(UTC)).total_seconds())
+    return f"in {_span(seconds, parts=2)}" if seconds > 0 else "now"
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _span(seconds: int, *, parts: int) -> str:
+    """Such as `2h 5m`."""
+    words = []
+    for unit, size in [each for each in _SPANS if each[1] <= seconds][:parts]:
+        whole, seconds = divmod(seconds, size)
+        words += [f"{whole}{unit}"] if whole else []
+    return " ".join(words)
