@@ -4,6 +4,7 @@ from governor.api import Governor
 from governor.errors import GovernorError, ProtocolError, RunStopped, StepFailed, StoreError
 from governor.protocol import Protocol
 from governor.records import Diagnosis, Failure, RunReport, Step, Suspect
+from governor.replay.result import Replay
 
 __all__ = [
     "Diagnosis",
@@ -12,6 +13,7 @@ __all__ = [
     "GovernorError",
     "Protocol",
     "ProtocolError",
+    "Replay",
     "RunReport",
     "RunStopped",
     "Step",

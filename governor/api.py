@@ -16,6 +16,7 @@ from governor.engine.labels import as_labels
 from governor.errors import ProtocolError
 from governor.protocol import Protocol, load
 from governor.records import Diagnosis, RunReport
+from governor.replay.result import Replay
 from governor.stores import Store, open_store
 from governor.stores.lookup import find_run
 from governor.telemetry.content import clean
@@ -159,6 +160,18 @@ class Governor:
         """Where a run first went wrong, upstream of `step`. `run_id` may also be a span's id."""
         report, span_step = find_run(self._flushed(), run_id)
         return diagnose(report, step or span_step)
+
+    def replay(
+        self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False
+    ) -> Replay:
+        """Run `app` again on a run's recorded results, with those in `set` changed, by step id.
+
+        While it lasts it intercepts every LangChain call in the process, so keep it out of a live server.
+        """
+        from governor_langchain.replay.player import replay
+
+        store = self._flushed()
+        return replay(store, find_run(store, run_id)[0], lambda: app, set or {}, live=live)
 
     def close(self) -> None:
         """Deliver what is still buffered. This also happens when the interpreter exits."""

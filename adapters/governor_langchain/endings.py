@@ -16,14 +16,14 @@ from governor.engine.invocation import Invocation
 from governor.engine.path import take_step
 from governor_langchain import seams
 from governor_langchain.messages import history_of
-from governor_langchain.signals import Halt, interrupt_ids
+from governor_langchain.signals import Halt, interrupts_in
 
 
 async def conclude(invocation: Invocation, outcome: Outcome, driver: Driver) -> Outcome:
     """Close the invocation, and turn a stop into what its caller should get."""
     outcome = await settle_up(invocation, outcome, driver)
     run, error = invocation.run, outcome.error
-    if (ids := interrupt_ids(error)) is not None:
+    if (ids := interrupts_in(error)) is not None:
         invocation.interrupts = ids
     await invocation.close(driver, None if ids is not None else error)
     halted = isinstance(error, Halt) and error.run is run

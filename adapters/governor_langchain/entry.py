@@ -19,6 +19,7 @@ from governor_langchain import roots
 from governor_langchain.endings import conclude
 from governor_langchain.handlers import scope_of
 from governor_langchain.openings import first_step, opening_for
+from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import FrameworkCall
 
 _END: Any = object()
@@ -44,12 +45,14 @@ async def step(
         invocation = root.invocation(engine, scope.block, config)
         await invocation.open(driver)
     if invocation is not None:
-        first_step(invocation, call.task)
+        first_step(invocation, call.task, is_async=driver is ASYNC)
         return await take_step(call, invocation, scope.attempt, driver)
     title = (call.operation, call.name)
     invocation = Invocation(engine, scope.block, opening_for(engine, config, title))
+    invocation.opening.notes[GIVEN] = call.given
     await invocation.open(driver)
     try:
+        first_step(invocation, call.task, is_async=driver is ASYNC)
         outcome = await take_step(call, invocation, None, driver)
     except BaseException as error:
         outcome = Outcome(error=error)

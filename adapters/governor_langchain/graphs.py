@@ -30,6 +30,7 @@ from governor_langchain.meter import GovernorMeter
 from governor_langchain.node_calls import HALTED
 from governor_langchain.openings import answers_in, opening_for
 from governor_langchain.recast import bare, binding_of
+from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import Halt
 from governor_langchain.states import fields_of
 from governor_langchain.toolbox import TOOLS
@@ -96,9 +97,12 @@ class _Turn:
         opening.resuming = input is None or isinstance(input, Command) or (bool(task) and task.resuming)
         resume = input.resume if isinstance(input, Command) else task.resume_value() if task else None
         opening.answers = answers_in(resume, opening.notes)
-        opening.notes.update({TOOLS: parts.tools, "run_id": self.config.get("run_id") or uuid.uuid4()})
+        opening.notes.update(
+            {TOOLS: parts.tools, GIVEN: input, "run_id": self.config.get("run_id") or uuid.uuid4()}
+        )
         self.invocation = invocation = Invocation(engine, self.scope.block, opening)
-        if not invocation.resumable and (name := parts.needs_a_person(engine.rulebook)) is not None:
+        can_pause = invocation.resumable or invocation.rehearsal
+        if not can_pause and (name := parts.needs_a_person(engine.rulebook)) is not None:
             raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
         await invocation.open(driver)
         if invocation.run.rulebook.grounds:

@@ -94,7 +94,7 @@ class GovernorMeter(GovernorHandler, GraphCallbackHandler):
             and not event.checkpoint_ns
             and event.run_id == invocation.opening.notes["run_id"]
         ):
-            invocation.interrupts = {interrupt.id for interrupt in event.interrupts}
+            invocation.interrupts = {interrupt.id: interrupt.value for interrupt in event.interrupts}
 
     @event
     async def on_chat_model_start(

@@ -74,6 +74,10 @@ class ModelUse(FrameworkCall, ModelCall):
             )
         return self._prompt
 
+    @property
+    def given(self) -> Any:
+        return self.messages
+
     def heard(self, run: Run) -> Iterable[tuple[str, str]]:
         return said(self.prompt(run).fresh)
 
@@ -117,6 +121,7 @@ class ChatCall(ModelUse):
             )
         super().__init__(messages, kwargs, seams.model_params(model, kwargs), model, config)
         self.engine, self.chat, self.config = engine, model, config
+        self._input = given if isinstance(given, str | PromptValue) else messages
         self._clients: dict[str, Any] = {}
         if engine.rulebook.limits:
             self._clients, self.own_retries = seams.without_sdk_retries(model)
@@ -125,19 +130,19 @@ class ChatCall(ModelUse):
 
     def run(self) -> Any:
         model, config, kwargs = self.prepared()
-        return model.invoke(self.messages, config, **kwargs)
+        return model.invoke(self._input, config, **kwargs)
 
     async def arun(self) -> Any:
         model, config, kwargs = self.prepared()
-        return await model.ainvoke(self.messages, config, **kwargs)
+        return await model.ainvoke(self._input, config, **kwargs)
 
     def chunks(self) -> Iterator[Any]:
         model, config, kwargs = self.prepared()
-        return model.stream(self.messages, config, **kwargs)
+        return model.stream(self._input, config, **kwargs)
 
     def achunks(self) -> AsyncIterator[Any]:
         model, config, kwargs = self.prepared()
-        return model.astream(self.messages, config, **kwargs)
+        return model.astream(self._input, config, **kwargs)
 
     def gathered(self, chunks: list[Any]) -> Any:
         return add_ai_message_chunks(*chunks) if len(chunks) > 1 else chunks[0]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import RunnableConfig, ensure_config
 
+from governor.engine.block import RunBlock
 from governor.engine.core import Engine
 from governor.engine.scope import SCOPES, Scope
-from governor_langchain import seams
+from governor_langchain import roots, seams
 from governor_langchain.entry import agoverned, astreamed, governed, streamed
-from governor_langchain.handlers import with_handler
+from governor_langchain.handlers import NOWHERE, scope_of, with_handler
 from governor_langchain.meter import GovernorMeter
 from governor_langchain.model_calls import ChatCall
 from governor_langchain.recast import bare, binding_of, bound_by, recast
@@ -31,11 +32,17 @@ class GovernedModel:
         return await agoverned(*_call(self, input, config, kwargs))
 
     def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        yield from streamed(*_call(self, input, config, kwargs))
+        if seams.streams(self, kwargs, is_async=False):
+            yield from streamed(*_call(self, input, config, kwargs))
+        else:
+            yield self.invoke(input, config, **kwargs)
 
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        if not seams.streams(self, kwargs, is_async=True):
+            yield await self.ainvoke(input, config, **kwargs)
+            return
         async with aclosing(astreamed(*_call(self, input, config, kwargs))) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -44,15 +51,16 @@ class GovernedModel:
         self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
         calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
-        return _combined(calls, [governed(call.engine, call, call.config) for call in calls])
+        with _one_run(calls) or nullcontext():
+            return _combined(calls, [governed(call.engine, call, call.config) for call in calls])
 
     async def agenerate(
         self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
         calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
-        return _combined(
-            calls, await asyncio.gather(*(agoverned(call.engine, call, call.config) for call in calls))
-        )
+        async with _one_run(calls) or nullcontext():
+            replies = await asyncio.gather(*(agoverned(call.engine, call, call.config) for call in calls))
+        return _combined(calls, replies)
 
     def stream_events(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return _events(self, "stream_events", input, config, kwargs)
@@ -113,6 +121,15 @@ def _generating(model: Any, prompts: list[Any], kwargs: dict[str, Any]) -> list[
         _Generating(engine, bare(model), prompt, config | {"run_id": None} if at else config, kwargs)
         for at, prompt in enumerate(prompts)
     ]
+
+
+def _one_run(calls: list[_Generating]) -> RunBlock | None:
+    """Several prompts that are no part of another run are one run together."""
+    if len(calls) < 2:
+        return None
+    engine, config = calls[0].engine, calls[0].config
+    alone = scope_of(engine, config) is NOWHERE and roots.find(config, None) is None
+    return RunBlock(engine, None, {}) if alone else None
 
 
 def _combined(calls: list[_Generating], replies: list[Any]) -> LLMResult:

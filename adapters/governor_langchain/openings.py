@@ -12,6 +12,7 @@ from governor.engine.core import Engine
 from governor.engine.invocation import Invocation, Opening
 from governor.engine.labels import as_labels
 from governor.telemetry.content import clean
+from governor_langchain.replay.turns import keep_turn
 from governor_langchain.seams import Task
 from governor_langchain.toolbox import direct_call
 
@@ -44,15 +45,21 @@ def answers_in(resume: Any, task_note: dict[str, Any]) -> Callable[[Collection[s
     return answers
 
 
-def first_step(invocation: Invocation, task: Task) -> None:
+def first_step(invocation: Invocation, task: Task, *, is_async: bool) -> None:
     """What can only be done from inside a task."""
     notes = invocation.opening.notes
-    if not task or notes.get("stepped"):
+    if notes.get("stepped") or notes.setdefault("stepped", mark := object()) is not mark:
         return
-    notes["stepped"] = True
+    keep_turn(invocation, task, is_async=is_async)
     if notes.get(CONSUME):
         task.consume_resume()
-    if invocation.resumable and not invocation.opening.resuming and not task.graph and task.superstep <= 1:
+    if (
+        invocation.resumable
+        and not invocation.opening.resuming
+        and task
+        and not task.graph
+        and task.superstep <= 1
+    ):
         invocation.forget_thread()
     for text in notes.pop("said", ()):
         invocation.hear("user", text)

@@ -21,18 +21,19 @@ from governor_langchain import seams
 from governor_langchain.endings import conclude
 from governor_langchain.handlers import GovernorHandler, event
 from governor_langchain.openings import answers_in, opening_for
-from governor_langchain.signals import Halt, halt, interrupt_ids
+from governor_langchain.replay.turns import GIVEN
+from governor_langchain.signals import Halt, halt, interrupts_in
 
 _roots: dict[UUID, Root] = {}
 """By the id of each LangChain run that is under way."""
 
 
 class Root:
-    def __init__(self, run_id: UUID, name: str) -> None:
-        self.run_id, self.name = run_id, name
+    def __init__(self, run_id: UUID, name: str, given: Any) -> None:
+        self.run_id, self.name, self.given = run_id, name, given
         self.invocations: dict[Engine, Invocation] = {}
         self.resume: Any = None
-        self.interrupts: set[str] | None = None
+        self.interrupts: dict[str, Any] | None = None
         self._top: seams.Task | None = None
         self._lock = threading.Lock()
 
@@ -44,13 +45,14 @@ class Root:
             if engine not in self.invocations:
                 opening = opening_for(engine, config, ("invoke_workflow", self.name))
                 opening.checkpointed, opening.resuming = bool(task.checkpointer), task.resuming
+                opening.notes[GIVEN] = self.given
                 opening.answers = answers_in(self.resume, opening.notes)
                 self.invocations[engine] = Invocation(engine, block, opening)
             return self.invocations[engine]
 
     async def end(self, driver: Driver, error: BaseException | None) -> None:
         if self.interrupts is None and error is None and self._top is not None and self._top.has_work_left():
-            self.interrupts = set()
+            self.interrupts = {}
         outcome = Outcome(error=error)
         for invocation in self.invocations.values():
             if invocation.is_open:
@@ -64,7 +66,9 @@ class GovernorRoots(GovernorHandler):
     ignore_retriever = ignore_retry = ignore_custom_event = ignore_llm = True
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        root = _roots.get(kwargs.get("parent_run_id") or run_id) or Root(run_id, kwargs.get("name") or "run")
+        root = _roots.get(kwargs.get("parent_run_id") or run_id) or Root(
+            run_id, kwargs.get("name") or "run", inputs
+        )
         _roots[run_id] = root
         if isinstance(inputs, Command) and inputs.resume is not None:
             root.resume = inputs.resume
@@ -92,8 +96,8 @@ class GovernorRoots(GovernorHandler):
     ) -> None:
         if (root := _roots.pop(run_id, None)) is None:
             return
-        if (ids := interrupt_ids(error)) is not None and "graph:step" in "".join(kwargs.get("tags") or ()):
-            root.interrupts = (root.interrupts or set()) | ids
+        if (ids := interrupts_in(error)) is not None and "graph:step" in "".join(kwargs.get("tags") or ()):
+            root.interrupts = (root.interrupts or {}) | ids
         if root.run_id == run_id and root.invocations:
             await root.end(driver, error)
 

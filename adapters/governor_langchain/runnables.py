@@ -72,6 +72,10 @@ class GovernedRunnable:
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        # LangChain's event stream drops a stream whose run has ended by its first chunk.
+        if binding_of(self).base.astream is Runnable.astream:  # type: ignore[attr-defined]
+            yield await self.ainvoke(input, config, **kwargs)
+            return
         async with aclosing(astreamed(*_call(self, input, config, kwargs))) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -121,6 +121,20 @@ class Task:
         read = self.conf.get(_constants.CONFIG_KEY_READ)
         return read.args[1] if read is not None else {}
 
+    def state(self) -> dict[str, Any]:
+        """The whole state of its graph, as the task found it."""
+        own = {
+            name: each
+            for name, each in self.channels.items()
+            if ":" not in name and not name.startswith("__")
+        }
+        return {name: each.get() for name, each in own.items() if each.is_available()}
+
+    def own_settings(self) -> dict[str, Any]:
+        """What the application put in `configurable`, but for the thread."""
+        theirs = ("__", "checkpoint_", "thread_id")
+        return {key: value for key, value in self.conf.items() if not key.startswith(theirs)}
+
     def merged_keys(self, keys: Collection[str]) -> set[str]:
         """Those of `keys` that have a reducer."""
         channels, single = self.channels, (LastValue, EphemeralValue, UntrackedValue)
@@ -218,6 +232,10 @@ def inject(tool: BaseTool, args: dict[str, Any], runtime: ToolRuntime[Any, Any])
 
 def model_params(model: BaseChatModel, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     return model._get_ls_params(**kwargs)
+
+
+def streams(model: BaseChatModel, kwargs: Mapping[str, Any], *, is_async: bool) -> bool:
+    return model._should_stream(async_api=is_async, **{**kwargs, "stream": True})
 
 
 def combined_output(model: BaseChatModel, outputs: list[dict[str, Any] | None]) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand, is_in
 from langgraph.types import Interrupt
 
 from governor.engine.attempt import Attempt
-from governor.engine.calls import Call
+from governor.engine.calls import NOTHING, Call
+from governor.engine.drivers import Outcome
 from governor.engine.run import Run
 from governor.errors import ProtocolError, RunStopped
 from governor.records import Failure, RunReport, StepStatus
+from governor_langchain.replay import codec
 from governor_langchain.seams import Task
 
 
@@ -46,6 +48,11 @@ class FrameworkCall(Call):
     own_run: UUID | None = None
     """LangChain's id for the call, by which the meter tells it from calls made inside it."""
 
+    @property
+    def given(self) -> Any:
+        """What it was invoked with."""
+        return self.args
+
     def signal(self, error: BaseException) -> StepStatus | None:
         if isinstance(error, ParentCommand):
             return "ok"
@@ -59,7 +66,20 @@ class FrameworkCall(Call):
         names = {kind.__name__ for kind in type(error).__mro__}
         if isinstance(error, OutputParserException) or "StructuredOutputError" in names:
             return "LLM_RESPONSE_MALFORMED"
-        return super().code_for(error)
+        return getattr(error, "recorded_code", None) or super().code_for(error)
+
+    def taped(self, outcome: Outcome) -> Any:
+        if (error := outcome.error) is not None:
+            return NOTHING if self.signal(error) else codec.write_error(error, self.code_for(error))
+        try:
+            return {"value": codec.write(outcome.value)}
+        except (codec.Unwritable, RecursionError):
+            return NOTHING
+
+    def untaped(self, data: Any) -> Outcome:
+        return (
+            Outcome(codec.read(data["value"])) if "value" in data else Outcome(error=codec.read_error(data))
+        )
 
     def halt(self, attempt: Attempt) -> BaseException:
         return halt(
@@ -76,7 +96,8 @@ def halt(run: Run, task: Task, *, caught: bool) -> BaseException:
     return Halt(run)
 
 
-def interrupt_ids(error: BaseException | None) -> set[str] | None:
+def interrupts_in(error: BaseException | None) -> dict[str, Any] | None:
+    """`None` unless the error is a pause."""
     if isinstance(error, GraphInterrupt):
-        return {interrupt.id for interrupt in (error.args[0] if error.args else ())}
-    return set() if error is not None and is_invalid_resume(error) else None
+        return {interrupt.id: interrupt.value for interrupt in (error.args[0] if error.args else ())}
+    return {} if error is not None and is_invalid_resume(error) else None

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import yaml
 from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
@@ -46,12 +47,21 @@ class WatchedState(dict[str, Any]):
         _reads_all, ("__iter__", "items", "values", "copy", "__or__", "__ror__", "__repr__")
     )
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code that makes another of its type, as `dataclasses.asdict` does, gets a plain dict."""
+        return dict(*args, **kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.copy(),)
 
 
+for _writer in (yaml.SafeDumper, yaml.Dumper):  # PyYAML goes by exact type
+    _writer.add_representer(WatchedState, _writer.represent_dict)
+
+
 def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
-    made = WatchedState(state)
+    made = dict.__new__(WatchedState)
+    dict.update(made, state)
     made.reads = reads
     return made
 

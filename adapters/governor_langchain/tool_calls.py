@@ -150,12 +150,7 @@ class ToolCall(ToolUse):
 
     def caller(self, *, wide: bool) -> Any:
         found = {key: _identity(value, wide) for key, value in self.injected.items()}
-        conf = self.task.conf if wide and _takes_config(self.tool, self.injected) else {}
-        own = {
-            key: value
-            for key, value in conf.items()
-            if not key.startswith(("__", "checkpoint_", "thread_id"))
-        }
+        own = self.task.own_settings() if wide and _takes_config(self.tool, self.injected) else {}
         return found, own, self.task.context
 
     # Giving something else in a result's place

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from governor.budget.prices import Usage
     from governor.contracts import Contract
     from governor.engine.attempt import Attempt
+    from governor.engine.drivers import Outcome
     from governor.engine.run import Run
     from governor.records import Kind, StepStatus
 
@@ -156,6 +157,13 @@ class Call(ABC):
 
     def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
         return NOTHING
+
+    def taped(self, outcome: Outcome) -> Any:
+        """An outcome as JSON data, with its types, that `untaped` turns back into it for a replay."""
+        return NOTHING
+
+    def untaped(self, data: Any) -> Outcome:
+        raise NotImplementedError
 
     def edit(self, args: Mapping[str, Any]) -> None:
         self.args = dict(args)

@@ -62,7 +62,7 @@ async def _escalate(case: Case) -> Outcome | Again:
             return outcome
         fallback = None
     _transit(case)
-    for choice in ([fallback] if fallback else []) + attempt.rulebook.choices(code):
+    for choice in ([fallback] if fallback else []) + attempt.policy.choices(code):
         outcome = await _act(case, choice)
         if outcome and not (
             choice is fallback and choice.action in PREPARING and attempt.rulebook.acts_on(code)
@@ -121,7 +121,7 @@ def _notice(case: Case) -> None:
 
 def _first_choice(case: Case) -> Choice:
     code = case.fault.code
-    return case.attempt.policy.fallback(code) or case.attempt.rulebook.choices(code)[0]
+    return case.attempt.policy.fallback(code) or case.attempt.policy.choices(code)[0]
 
 
 def _would(case: Case) -> str:

@@ -18,6 +18,7 @@ from governor.engine.memory import Memory, space
 from governor.engine.run import Run, Stop
 from governor.errors import ProtocolError
 from governor.records import Failure
+from governor.replay.rehearsal import REHEARSAL
 from governor.telemetry.content import payload
 
 if TYPE_CHECKING:
@@ -58,11 +59,12 @@ class Invocation:
     def __init__(self, engine: Engine, block: RunBlock | None, opening: Opening) -> None:
         self.engine, self.opening = engine, opening
         self.block = None if block is None or block._ended else block
-        self.resumable = opening.checkpointed and opening.thread is not None
+        self.rehearsal = REHEARSAL.get()
+        self.resumable = opening.checkpointed and opening.thread is not None and self.rehearsal is None
         self.observed: dict[Any, Handover] = {}
         """Observed calls that have begun and not ended."""
-        self.interrupts: set[str] | None = None
-        """The ids of the interrupts that paused it."""
+        self.interrupts: Mapping[str, Any] | None = None
+        """The values of the interrupts that paused it, by id."""
         self._seen: dict[str, Counter[str]] = {}
         self._lock = threading.Lock()
         self.is_open = False
@@ -71,7 +73,10 @@ class Invocation:
         """Begin or take up the run. The parallel first steps of an unwrapped graph may all call this."""
         if self.is_open:
             return
-        if self.opening.thread is None and (self.block is None or not self.block._named):
+        if self.rehearsal is not None:
+            self.run, self._owns_run, self._flows = self.rehearsal.run_for(self.engine), False, {}
+            self.thread, self.origins, self.is_open = self.run.memory, Origins(), True
+        elif self.opening.thread is None and (self.block is None or not self.block._named):
             self._begin()
         else:
             await driver.blocking(self._begin)
@@ -83,7 +88,7 @@ class Invocation:
             patience = Patience(driver, SIBLING_WAIT_SECONDS)
             while self.run.in_flight and await patience.wait():
                 pass
-        if self._owns_run or self.resumable or paused:
+        if self.rehearsal is None and (self._owns_run or self.resumable or paused):
             await driver.blocking(self._end, error, paused)
 
     def _begin(self) -> None:
@@ -135,6 +140,10 @@ class Invocation:
         run = self.run
         run.lineage.graphs = self._flows
         people.keep_shown(run, self.interrupts or ())
+        if run.tape is not None:
+            run.tape.set(
+                "asked", "", {key: payload(value).hash for key, value in (self.interrupts or {}).items()}
+            )
         if self._owns_run:
             self.engine.runs.end(run, error, paused=paused)
             return
@@ -173,6 +182,8 @@ class Invocation:
             await link.may(driver, self.thread.save)
 
     async def heed_operator(self, attempt: Attempt) -> None:
+        if self.rehearsal is not None:
+            return
         reason = await self.engine.stops.reason_for(self.run, attempt.driver)
         if reason is not None and self.run.stop is None:
             code = "STOPPED_BY_OPERATOR"

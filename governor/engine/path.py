@@ -14,20 +14,24 @@ from governor.engine.retries import Again
 from governor.engine.scope import Inside
 from governor.failures.classify import retry_after
 from governor.failures.fault import Fault
+from governor.replay.tape import keep_outcome
 
 
 async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, driver: Driver) -> Outcome:
     journal = Journal(call, invocation, parent)
     if (replayed := journal.replay()) is not None:
         return replayed
-    attempt = None
+    attempt, rehearsal = None, invocation.run.rehearsal
     while True:
         attempt = Attempt(call, invocation, parent, driver, journal.key, previous=attempt)
         try:
-            await _attempt(attempt, journal)
-            outcome = await escalation.follow(attempt, take_step)
+            outcome: Outcome | Again | None = rehearsal.answer(attempt) if rehearsal else None
+            if outcome is None:
+                await _attempt(attempt, journal)
+                outcome = await escalation.follow(attempt, take_step)
             if isinstance(outcome, Outcome):
                 journal.end(attempt, outcome)
+                keep_outcome(attempt, outcome)
                 call.concluded(attempt)
                 await invocation.save(attempt.driver)
                 return outcome
@@ -74,7 +78,9 @@ async def _execute(attempt: Attempt) -> None:
         # The hold is stored first, so that a process that dies in the call still pays for it.
         await attempt.invocation.save(attempt.driver)
     timeout = attempt.begin()
-    outcome = await (_substituted(attempt, timeout) if attempt.engine.substitutes else _made(attempt, timeout))
+    outcome = await (
+        _substituted(attempt, timeout) if attempt.engine.substitutes else _made(attempt, timeout)
+    )
     await attempt.invocation.sweep(attempt.driver, attempt)
     if outcome is None:
         attempt.breach(attempt.overdue())

@@ -14,6 +14,7 @@ from governor.contracts.conditions import IN_ACTION, Condition
 from governor.engine.guards import GUARDS
 from governor.failures.codes import LEVELS, covered
 from governor.protocol import Protocol
+from governor.protocol.actions import ENDING, FITS
 from governor.protocol.model import Definition, Entry, OnFailure, State
 from governor.telemetry.content import Redactor
 
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
 
 DEFAULT_ACTIONS = {"FATAL": "stop_and_report", "ERROR": "retry_or_degrade", "WARNING": "continue_with_log"}
 LAST_STEP = "MAX_ITERATIONS_REACHED"
-ENDING = ("stop_and_report", "finish", "call_tool")
-"""The only actions that may follow `LAST_STEP`, which always ends the run."""
 RECORDED_DETAIL = 300
 
 
@@ -71,6 +70,11 @@ class Policy:
         if seconds is None:
             seconds = rule.retry_policy.backoff_seconds if rule.retry_policy else 0.5
         return Choice(rule.fallback_action, rule.target, rule.args, seconds)
+
+    def choices(self, code: str) -> list[Choice]:
+        """A definition holds for every kind of step, and its action may not fit this one."""
+        kind = "tool" if self.kind == "retriever" else self.kind
+        return [choice for choice in self.rulebook.choices(code) if kind in FITS[choice.action]]
 
     def falls_back_on(self, action: str) -> bool:
         own = any(rule.fallback_action == action for rule in self.on_failure.values())

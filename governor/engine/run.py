@@ -15,6 +15,7 @@ from governor.budget.ledger import Ledger
 from governor.engine.memory import Memory, space
 from governor.failures.fault import Fault
 from governor.records import Failure, RunReport, RunStatus, RunSummary, Step
+from governor.replay.tape import tape_of
 from governor.telemetry import logs
 from governor.telemetry.digests import Digests
 
@@ -50,6 +51,8 @@ class Run:
         self.labels = dict(labels)
         self.rehearsal: Rehearsal | None = None
         """Set in a replay, which leaves no trace."""
+        full = self.rulebook.protocol.telemetry.capture == "full"
+        self.tape = tape_of(engine.store, run_id, self.rulebook.retention) if full else None
         self.thread: str | None = None
         self.status: RunStatus = "running"
         self.states: list[str] = []
@@ -179,6 +182,8 @@ class Run:
         store = self.engine.store
         self.memory.store = store
         self.memory.load()
+        if self.tape is not None:
+            self.tape.load()
         if (report := store.report(self.id)) is not None:
             self.started_at, self.root_ids = report.started_at, (report.trace_id, report.span_id)
             self.labels = {**self.labels, **report.labels}

@@ -54,6 +54,8 @@ class Runs:
             self.put_aside(run)
         else:
             link.may_now(self._forget, run)
+        if run.tape is not None:
+            link.may_now(run.tape.save)
         self._engine.recorder.ended(run, error)
 
     def put_aside(self, run: Run) -> None:
@@ -64,6 +66,8 @@ class Runs:
         try:
             self._engine.link.must_now(run.memory.save)
             self._engine.link.must_now(people.publish, run)
+            if run.tape is not None:
+                self._engine.link.must_now(run.tape.save)
         except StoreError as error:
             logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
 

@@ -1,37 +1,57 @@
-"""A private tracer provider, for an application that has none but sets the standard OTLP variables."""
+"""Private providers, for an application that has none but sets the standard OTLP variables."""
 
 import functools
+import importlib
 import os
+from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
-_SETTINGS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+_Settings = tuple[tuple[str, str], ...]
 
 
 def tracer_provider_from_environment() -> trace.TracerProvider | None:
-    if not any(map(os.environ.get, _SETTINGS)) or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        return None
-    return _provider(tuple(sorted(item for item in os.environ.items() if item[0].startswith("OTEL_"))))
+    return _tracer_provider(_settings()) if _is_asked_for("TRACES") else None
+
+
+def meter_provider_from_environment() -> metrics.MeterProvider | None:
+    return _meter_provider(_settings()) if _is_asked_for("METRICS") else None
+
+
+def _is_asked_for(signal: str) -> bool:
+    return bool(_setting(signal, "ENDPOINT")) and os.environ.get(f"OTEL_{signal}_EXPORTER") != "none"
+
+
+def _setting(signal: str, name: str) -> str | None:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(
+        f"OTEL_EXPORTER_OTLP_{name}"
+    )
+
+
+def _settings() -> _Settings:
+    """There is one provider for each set of these, however many Governors there are."""
+    return tuple(sorted(item for item in os.environ.items() if item[0].startswith("OTEL_")))
+
+
+def _exporters(signal: str, module: str) -> Any:
+    transport = "grpc" if _setting(signal, "PROTOCOL") == "grpc" else "http"
+    return importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}")
 
 
 @functools.cache
-def _provider(settings: tuple[tuple[str, str], ...]) -> trace.TracerProvider:
-    """One for each set of settings, however many Governors there are."""
+def _tracer_provider(settings: _Settings) -> trace.TracerProvider:
     from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    values = dict(settings)
-    exporter: SpanExporter
-    if (
-        values.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or values.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    ) == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
-
-        exporter = grpc.OTLPSpanExporter()
-    else:
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
-
-        exporter = http.OTLPSpanExporter()
     provider = TracerProvider()
-    provider.add_span_processor(BatchSpanProcessor(exporter))
+    provider.add_span_processor(BatchSpanProcessor(_exporters("TRACES", "trace_exporter").OTLPSpanExporter()))
     return provider
+
+
+@functools.cache
+def _meter_provider(settings: _Settings) -> metrics.MeterProvider:
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+    exporter = _exporters("METRICS", "metric_exporter").OTLPMetricExporter()
+    return MeterProvider([PeriodicExportingMetricReader(exporter)])

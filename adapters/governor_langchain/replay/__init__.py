@@ -1,0 +1,1 @@
+"""The part of replay that knows LangChain."""

@@ -1,0 +1,132 @@
+"""Values as JSON for the tape, with their types.
+
+Reading imports nothing and calls no constructor: it only fills in data classes that the application has loaded.
+"""
+
+import dataclasses
+import sys
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from langgraph.types import Send
+from pydantic import BaseModel
+
+from governor.errors import GovernorError
+
+TAG = "$type"
+_ESCAPED = {"token_usage": "$usage"}
+"""Keys of a reply's metadata that would be taken for secrets."""
+_UNESCAPED = {escaped: key for key, escaped in _ESCAPED.items()}
+_TEXTS: dict[str, Any] = {
+    "Decimal": Decimal,
+    "UUID": UUID,
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
+
+
+class Unwritable(Exception):
+    pass
+
+
+def write(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (str, int, bool, float):
+        return value
+    if isinstance(value, list):
+        return [write(item) for item in value]
+    if isinstance(value, dict) and TAG not in value and all(type(key) is str for key in value):
+        return {_ESCAPED.get(key, key): write(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        return {TAG: "dict", "items": [write(list(pair)) for pair in value.items()]}
+    if kind in (tuple, set, frozenset):
+        return {TAG: kind.__name__, "items": write(list(value))}
+    if kind in (Decimal, UUID, date, datetime):
+        return {TAG: kind.__name__, "text": str(value)}
+    if isinstance(value, Send):
+        return {TAG: "Send", "items": [value.node, write(value.arg)]}
+    if isinstance(value, Enum):
+        return {TAG: _name(kind), "member": value.name}
+    if isinstance(value, BaseModel):
+        return {TAG: _name(kind), "fields": write(dict(value))}
+    if dataclasses.is_dataclass(kind):
+        return {
+            TAG: _name(kind),
+            "fields": {each.name: write(getattr(value, each.name)) for each in dataclasses.fields(kind)},
+        }
+    if isinstance(value, str):
+        return str(value)
+    raise Unwritable(kind.__name__)
+
+
+def read(data: Any) -> Any:
+    if isinstance(data, list):
+        return [read(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if (name := data.get(TAG)) is None:
+        return {_UNESCAPED.get(key, key): read(item) for key, item in data.items()}
+    if "text" in data:
+        return _TEXTS[name](data["text"])
+    if "items" in data:
+        return Send(*read(data["items"])) if name == "Send" else _COLLECTIONS[name](read(data["items"]))
+    kind = _loaded(name, object)
+    if "member" in data and issubclass(kind, Enum):
+        return kind[data["member"]]
+    if issubclass(kind, BaseModel):
+        return kind.model_construct(**read(data["fields"]))
+    if not dataclasses.is_dataclass(kind):
+        raise GovernorError(f"The recording holds a {name}, which is not a data class in this application.")
+    made = object.__new__(kind)
+    for field, item in read(data["fields"]).items():
+        object.__setattr__(made, field, item)
+    return made
+
+
+def write_error(error: BaseException, code: str) -> dict[str, Any]:
+    return {
+        "error": _name(type(error)),
+        "text": str(error),
+        "code": code,
+        "failure": write(getattr(error, "failure", None)),
+    }
+
+
+def read_error(data: dict[str, Any]) -> BaseException:
+    """An exception that the application's handlers take for the original, with its words but not its details."""
+    try:
+        base = _loaded(data["error"], Exception)
+    except GovernorError:
+        base = Exception
+    namespace = {
+        "__str__": lambda self: data["text"],
+        "__module__": base.__module__,
+        "recorded_code": data["code"],
+    }
+    kind: Any = type(data["error"].rpartition(":")[2], (base,), namespace)
+    error: Any = kind.__new__(kind)
+    error.args, error.failure = (data["text"],), read(data["failure"])
+    raised: BaseException = error
+    return raised
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _loaded(name: str, base: Any) -> Any:
+    module, _, path = name.partition(":")
+    # What was a script when it was recorded is an imported module now.
+    for found in list(sys.modules.values()) if module == "__main__" else [sys.modules.get(module)]:
+        kind: Any = found
+        for part in path.split("."):
+            kind = getattr(kind, "__dict__", {}).get(part)
+        if isinstance(kind, type) and issubclass(kind, base):
+            return kind
+    raise GovernorError(
+        f"The recording holds a {name}, which this application has not imported or defines in a function."
+    )

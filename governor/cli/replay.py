@@ -1,0 +1,100 @@
+"""`governor replay`"""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, print_json, say
+from governor.errors import GovernorError
+from governor.replay.result import Replay
+from governor.stores.lookup import find_run
+from governor.telemetry.content import parsed, plain
+
+_SHOWN = 160
+
+
+def replay(
+    run: RunArgument,
+    app: Annotated[str, typer.Option(metavar="MODULE:ATTR", help="The governed graph or Runnable.")],
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="STEP=VALUE", help="Give a step another result: JSON, text or @FILE."),
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Really make the calls that were not recorded.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the application again on a run's recorded model and tool results."""
+    from governor_langchain.replay.player import replay as play
+
+    values = dict(map(_change, changes or ()))
+    with opened(store) as source:
+        result = play(source, find_run(source, run)[0], lambda: _application(app), values, live=live)
+    if as_json:
+        print_json(result.model_copy(update={"output": plain(result.output)}))
+    else:
+        _tell(result)
+    if result.stopped or (result.changes and not values):
+        raise typer.Exit(1)
+
+
+def _change(option: str) -> tuple[str, Any]:
+    step, found, text = option.partition("=")
+    if not found:
+        raise GovernorError(f"--set {option} needs a value, as in --set 'search#2=[]'.")
+    if text.startswith("@"):
+        try:
+            text = Path(text[1:]).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise GovernorError(f"{text[1:]} is not UTF-8 text. Save it as UTF-8.") from None
+    value = parsed(text)
+    if value is text and text.lstrip().startswith(("{", "[")):
+        raise GovernorError(
+            f"The value for {step} starts like JSON but is not valid JSON. Mend it (JSON takes straight "
+            "double quotes), or put it in double quotes if it is text."
+        )
+    return step.strip(), value
+
+
+def _application(name: str) -> Any:
+    module, found, attribute = name.rpartition(":")
+    if not found:
+        raise GovernorError(f"--app {name} must name a module and what is in it, as in --app my_agent:graph.")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).absolute().parent, Path(module).stem
+    sys.path.insert(0, str(folder))
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise GovernorError(f"Cannot load --app {name}: {type(error).__name__}: {error}") from None
+
+
+def _tell(result: Replay) -> None:
+    replayed = sum("replayed" in step.marks for step in result.steps)
+    say(
+        f"Replayed run {result.run_id}: {replayed} calls came from the recording, {len(result.live)} were made."
+    )
+    for change in result.changes:
+        step, recorded = change.step, change.recorded
+        say((step.id, "bold"), " was set" if "set" in step.marks else " changed" if recorded else " is new")
+        if recorded is not None:
+            say((f"- {_short(recorded.output)}", "red"), indent=2)
+        say((f"+ {_short(step.output)}", "green"), indent=2)
+    if result.redacted:
+        say("Secrets are not recorded, so the application saw [redacted] in their place.")
+    if result.stopped:
+        say((f"{result.stopped}.", "yellow"), " With --live, such calls are really made, and paid for.")
+    elif result.error:
+        say(f"The application raised {result.error}")
+    if not result.changes and not result.stopped:
+        say("Every step gave what it gave in the recorded run.")
+
+
+def _short(text: str | None) -> str:
+    return "(no output)" if text is None else text if len(text) <= _SHOWN else text[:_SHOWN] + "…"

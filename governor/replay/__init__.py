@@ -1,0 +1,1 @@
+"""Running an application again on the results that a run recorded."""

@@ -1,0 +1,46 @@
+"""What a replay needs, kept only under `capture: full`: each turn's input, and how each call came out."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from governor.engine.calls import NOTHING, Call
+from governor.engine.memory import Memory, space
+from governor.telemetry.content import encode, payload
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.engine.drivers import Outcome
+    from governor.engine.run import Run
+    from governor.stores.base import Store
+
+
+def tape_of(store: Store, run_id: str, retention: float | None = None) -> Memory:
+    return Memory(store, space("tape", run_id), retention)
+
+
+def cue(call: Call, input_hash: str) -> str:
+    """What a recorded call is found by. A tool's only argument may be given bare, so its name is left out."""
+    if call.kind == "tool" and isinstance(call.args, dict) and len(call.args) == 1:
+        input_hash = payload(list(call.args.values())).hash
+    return space(call.kind, call.name, input_hash)
+
+
+def keep(run: Run, kind: str, key: str, data: Any) -> None:
+    """Secrets are redacted here as in the rest of the record."""
+    if run.tape is not None and (encoded := encode(data)) is not None:
+        run.tape.set(kind, key, json.loads(run.rulebook.redactor.show(encoded, None)))
+
+
+def keep_outcome(attempt: Attempt, outcome: Outcome) -> None:
+    """A call's last word, after its retries and fallbacks."""
+    call, run = attempt.call, attempt.run
+    if run.tape is None or call.kind == "node" or attempt.status == "interrupted":
+        return
+    entry: dict[str, Any] = {"cue": cue(call, attempt.input.hash)}
+    if (stop := run.stop) is not None and (stop.failure is None or stop.failure.step == attempt.id):
+        entry["stop"] = {"reason": stop.reason, "failure": stop.failure, "finish": stop.finish}
+    if (taped := call.taped(outcome)) is not NOTHING:
+        entry["outcome"] = taped
+    keep(run, "call", attempt.id, entry)
