@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "Start",
     "runs": "Explain",
     "show": "Explain",
+    "why": "Explain",
     "budget": "Operate",
     "approvals": "Operate",
     "stop": "Operate",

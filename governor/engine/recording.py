@@ -13,10 +13,13 @@ from governor.records import Step
 from governor.stores.base import RunWrite, Store
 from governor.telemetry import logs, spans
 from governor.telemetry.content import Payload, clean
+from governor.telemetry.metrics import Metrics
 from governor.telemetry.outbox import Outbox
 from governor.telemetry.resources import resident_bytes
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
     from governor.engine.attempt import Attempt
     from governor.engine.rulebook import Rulebook
     from governor.engine.run import Run
@@ -99,16 +102,23 @@ def _captured(rulebook: Rulebook, content: Payload | None) -> str | None:
 class Recorder:
     """Two outboxes, so that a slow exporter never holds up the store, nor either of them a run."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, meter_provider: MeterProvider | None = None) -> None:
+        self.metrics = Metrics(meter_provider)
         self.records: Outbox[tuple[Run, Step | None]] = Outbox(
             "records", functools.partial(_write, store), 2.0
         )
         self._spans: Outbox[Callable[[], None]] = Outbox("spans", _end_spans, 0.5)
 
     def changed(self, run: Run) -> None:
+        if run.rehearsal:
+            return
+        self.metrics.connect()
         self.records.put((run, None), essential=True)
 
     def step_ended(self, run: Run, step: Step, span: spans.Span) -> None:
+        if run.rehearsal:
+            return
+        self.metrics.step_ended(run.rulebook.task, step)
         self.records.put((run, step))
         if span.live is not None and span.live.is_recording():
             content = run.rulebook.protocol.telemetry.span_content
@@ -116,7 +126,10 @@ class Recorder:
         logs.step_ended(run.id, step)
 
     def ended(self, run: Run, error: BaseException | None) -> None:
+        if run.rehearsal:
+            return
         self.changed(run)
+        self.metrics.run_ended(run.rulebook.task, run.status, run.seconds)
         if (live := run.span.live) is not None and live.is_recording():
             error_type = None if error is None else type(error).__name__
             self._spans.put(functools.partial(spans.end_run, live, run.summary(), error_type, time.time_ns()))

@@ -96,6 +96,8 @@ def end_step(
             live.add_link(_context(*ids[source], sampled=True), {"governor.edge": edge})
     for failure in step.failures:
         live.add_event("governor.failure", attributes.of_failure(failure, content=content), ended)
+    for deviation in step.deviations:
+        live.add_event("governor.deviation", attributes.of_deviation(deviation, content=content), ended)
     if step.status in ("failed", "refused"):
         _fail(live, step.failures[-1].code if step.failures else step.status)
     live.end(ended)

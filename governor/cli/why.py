@@ -1,0 +1,82 @@
+"""`governor why`: where a run first went wrong."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from governor.attribution.why import diagnose
+from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
+from governor.records import Diagnosis, RunReport, Step
+from governor.stores.lookup import find_run
+
+SUSPECTS_SHOWN = 5
+PATH_SHOWN = 12
+
+
+def why(
+    run: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run's id or the start of it, a span's id, `last`, or a file of OTLP JSON."
+        ),
+    ] = "last",
+    step: Annotated[
+        str | None,
+        typer.Option("--step", metavar="STEP", help="Look only upstream of this step: its id or its name."),
+    ] = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
+    report, span_step = _find(run, store)
+    diagnosis = diagnose(report, step or span_step)
+    if json:
+        print_json(diagnosis)
+    else:
+        print_diagnosis(report, diagnosis)
+    if diagnosis.suspects:
+        raise typer.Exit(1)
+
+
+def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
+    say("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
+    say()
+    if not diagnosis.suspects:
+        say("No suspect: no step failed for good, and none stands out from its earlier runs.")
+    for rank, suspect in enumerate(diagnosis.suspects[:SUSPECTS_SHOWN], 1):
+        say(
+            f"{rank}. ", (suspect.step.id, "bold red" if rank == 1 else "bold"), (_place(suspect.step), "dim")
+        )
+        for line in suspect.evidence:
+            say(line, indent=3)
+    if (more := len(diagnosis.suspects) - SUSPECTS_SHOWN) > 0:
+        say(f"And {more} more, which --json lists.")
+    if len(path := diagnosis.path) > 1:
+        half = PATH_SHOWN // 2
+        if len(path) > PATH_SHOWN + 1:
+            path = (*path[:half], f"({len(path) - PATH_SHOWN} steps)", *path[-half:])
+        say()
+        say(("Path: ", "dim"), " -> ".join(path))
+    if (opinion := diagnosis.opinion) is not None:
+        say()
+        blamed = opinion.step.id if opinion.step else "no step is at fault"
+        say(f"Opinion of {opinion.model}, not evidence: ", (blamed, "bold"))
+        say(opinion.reason, indent=3)
+    if diagnosis.notes:
+        say()
+    for note in diagnosis.notes:
+        say((note, "dim"))
+
+
+def _place(step: Step) -> str:
+    return f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"
+
+
+def _find(run: str, store: str | None) -> tuple[RunReport, str | None]:
+    if run.lower().endswith((".json", ".jsonl")):
+        from governor.export.otlp import read
+
+        return read(Path(run))[0], None
+    with opened(store) as source:
+        return find_run(source, run)
