@@ -2,27 +2,30 @@
 
     python -m benchmarks.overhead [--rounds 10 200 2000] [--async]
 
-A round is a scripted model call and a trivial tool call in `create_agent`. All the agents run in this process,
-and take turns of a few rounds, so that a change in the machine's speed falls on each alike.
+A round is a scripted model call and a trivial tool call in `create_agent`. Each contender has a process,
+since the reference's tracing patches LangChain. They take turns of a few rounds, so that a change in the
+machine's speed falls on each alike. CPU is counted on all threads, until spans and records are delivered.
 """
 
 import argparse
 import asyncio
 import gc
 import os
+import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import chdir
+from functools import partial
 from itertools import islice
+from multiprocessing import Pipe, Process
+from multiprocessing.connection import Connection
 from typing import Any
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelCallLimitMiddleware, ToolCallLimitMiddleware, ToolRetryMiddleware
 from langchain_core.tools import tool
-from opentelemetry.instrumentation.genai.langchain import LangChainInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
@@ -32,6 +35,9 @@ from tests.support.redis import RedisServer
 
 TURN = 25
 """The rounds that an agent runs before the next has its turn."""
+WARM_UP = 25
+"""Runs that are not counted. They also give Governor its baselines, so that it does all its usual work."""
+BARE, REFERENCE = "bare", "reference stack"
 NO_LIMIT = 1_000_000
 PROTOCOL = {
     "execution": {"max_steps": NO_LIMIT},
@@ -64,48 +70,27 @@ class Counting(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-@dataclass
-class Contender:
-    name: str
-    build: Callable[[ScriptedModel], Any]
-    active: Callable[[], AbstractContextManager[Any]] = nullcontext
-    flush: Callable[[], Any] = lambda: None
-    exporter: Counting | None = None
+Build = Callable[[ScriptedModel], Any]
 
 
-def traced() -> tuple[TracerProvider, Counting]:
-    provider, exporter = TracerProvider(), Counting()
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    return provider, exporter
+def bare(provider: TracerProvider) -> tuple[Build, Callable[[], None]]:
+    return lambda model: create_agent(model, [look_up]), lambda: None
 
 
-def reference() -> Contender:
-    provider, exporter = traced()
+def reference(provider: TracerProvider) -> tuple[Build, Callable[[], None]]:
+    from opentelemetry.instrumentation.genai.langchain import LangChainInstrumentor
 
     def build(model: ScriptedModel) -> Any:
         limits = [ModelCallLimitMiddleware(run_limit=NO_LIMIT), ToolCallLimitMiddleware(run_limit=NO_LIMIT)]
         return create_agent(model, [look_up], middleware=[*limits, ToolRetryMiddleware()])
 
-    @contextmanager
-    def instrumented() -> Iterator[None]:
-        LangChainInstrumentor().instrument(tracer_provider=provider)
-        yield
-        LangChainInstrumentor().uninstrument()
-
-    return Contender("reference stack", build, instrumented, provider.force_flush, exporter)
+    LangChainInstrumentor().instrument(tracer_provider=provider)
+    return build, lambda: None
 
 
-def governed(name: str, store: str | None) -> Contender:
-    provider, exporter = traced()
+def governed(store: str | None, provider: TracerProvider) -> tuple[Build, Callable[[], None]]:
     gov = Governor(PROTOCOL, store=store, tracer_provider=provider)
-
-    def flush() -> None:
-        gov._engine.recorder.flush(insist=True)
-        provider.force_flush()
-
-    return Contender(
-        name, lambda model: gov.wrap(create_agent(model, [look_up])), nullcontext, flush, exporter
-    )
+    return lambda model: gov.wrap(create_agent(model, [look_up])), gov._engine.recorder.flush
 
 
 def rounds_of(agent: Any, runner: asyncio.Runner | None) -> Callable[[int], int]:
@@ -125,36 +110,53 @@ def rounds_of(agent: Any, runner: asyncio.Runner | None) -> Callable[[int], int]
     return lambda count: runner.run(advance(count))
 
 
-def one_run(contenders: list[Contender], rounds: int, runner: asyncio.Runner | None) -> dict[str, float]:
-    """CPU milliseconds a round for each contender, on all threads, with spans and records delivered."""
-    script = [*(call("look_up", n=n) for n in range(rounds)), "Done."]
-    steps = {
-        each.name: rounds_of(each.build(ScriptedModel(script, model="gpt-4o")), runner) for each in contenders
-    }
-    seconds, done = dict.fromkeys(steps, 0.0), dict.fromkeys(steps, 0)
-    gc.collect()
-    for turn in range(rounds // TURN + 1):
-        for each in contenders[:: 1 if turn % 2 else -1]:
-            with each.active():
-                began = time.process_time()
-                done[each.name] += steps[each.name](TURN)
-                each.flush()
-                seconds[each.name] += time.process_time() - began
-    assert set(done.values()) == {rounds}, done
-    return {name: 1000 * spent / rounds for name, spent in seconds.items()}
+def contend(set_up: Any, is_async: bool, orders: Connection) -> None:
+    """One contender's process. Each turn is answered with its CPU seconds on all threads, rounds and spans."""
+    provider, exporter = TracerProvider(), Counting()
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    build, flush = set_up(provider)
+    runner = asyncio.Runner() if is_async else None
+    while (rounds := orders.recv()) is not None:
+        script = [*(call("look_up", n=n) for n in range(rounds)), "Done."]
+        advance = rounds_of(build(ScriptedModel(script, model="gpt-4o")), runner)
+        gc.collect()
+        orders.send("ready")
+        while orders.recv():
+            began, exporter.spans = time.process_time(), 0
+            done = advance(TURN)
+            flush()
+            provider.force_flush()
+            orders.send((time.process_time() - began, done, exporter.spans))
 
 
-def measure(
-    contenders: list[Contender], rounds: int, runs: int, runner: asyncio.Runner | None
-) -> dict[str, float]:
-    """The bare agent's median, and the median of what each other contender added to it within a run."""
-    samples = [one_run(contenders[:: 1 if run % 2 else -1], rounds, runner) for run in range(runs)]
-    return {
-        name: statistics.median(
-            sample[name] - (sample["bare"] if name != "bare" else 0) for sample in samples
+def one_run(contenders: dict[str, Connection], rounds: int) -> dict[str, float]:
+    """CPU milliseconds a round for each contender."""
+    for orders in contenders.values():
+        orders.send(rounds)
+        orders.recv()
+    turns: dict[str, list[tuple[float, int, int]]] = {name: [] for name in contenders}
+    for _ in range(rounds // TURN + 1):
+        for name in random.sample(list(contenders), len(contenders)):
+            contenders[name].send(True)
+            turns[name].append(contenders[name].recv())
+    figures = {}
+    for name, orders in contenders.items():
+        orders.send(False)
+        seconds, done, spans = map(sum, zip(*turns[name], strict=True))
+        assert done == rounds and (name == BARE or spans >= 2 * rounds), (name, done, spans)
+        figures[name] = 1000 * seconds / rounds
+    return figures
+
+
+def report(contenders: dict[str, Connection], rounds: int, runs: int) -> None:
+    samples = [one_run(contenders, rounds) for _ in range(runs)]
+    added = {name: statistics.median(each[name] - each[BARE] for each in samples) for name in contenders}
+    alone = statistics.median(each[BARE] for each in samples)
+    print(f"{rounds} rounds, median of {runs} runs; a bare round takes {alone:.2f} ms")
+    for name in list(contenders)[1:]:
+        print(
+            f"  {name:<24} adds {added[name]:5.2f} ms, {added[name] / added[REFERENCE]:.2f} of the reference"
         )
-        for name in (each.name for each in contenders)
-    }
 
 
 def main() -> None:
@@ -162,26 +164,33 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rounds", type=int, nargs="+", default=[10, 200, 2000])
-    parser.add_argument("--runs", type=int, help="runs of each length; by default 60 of 10 rounds, down to 1")
+    parser.add_argument(
+        "--runs", type=int, help="runs of each length; by default from 100 short ones to 1 long"
+    )
     parser.add_argument("--async", dest="is_async", action="store_true")
     options = parser.parse_args()
     os.environ.pop("GOVERNOR_STORE", None)
-    with ExitStack() as stack:
-        stack.enter_context(chdir(stack.enter_context(tempfile.TemporaryDirectory())))
-        runner = stack.enter_context(asyncio.Runner()) if options.is_async else None
-        redis = stack.enter_context(RedisServer())
-        ours = [governed("Governor, default store", None), governed("Governor, Redis", redis.url)]
-        contenders = [Contender("bare", lambda model: create_agent(model, [look_up])), reference(), *ours]
-        one_run(contenders, 30, runner)
-        assert all(each.exporter.spans >= 60 for each in contenders if each.exporter)
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), RedisServer() as redis:
+        set_ups = {
+            BARE: bare,
+            REFERENCE: reference,
+            "Governor, default store": partial(governed, None),
+            "Governor, Redis": partial(governed, redis.url),
+        }
+        contenders, processes = {}, []
+        for name, set_up in set_ups.items():
+            contenders[name], theirs = Pipe()
+            processes.append(Process(target=contend, args=(set_up, options.is_async, theirs), daemon=True))
+            processes[-1].start()
+            theirs.close()
+        for _ in range(WARM_UP):
+            one_run(contenders, 10)
         for rounds in options.rounds:
-            runs = options.runs or max(1, min(60, 1400 // rounds))
-            added = measure(contenders, rounds, runs, runner)
-            print(f"{rounds} rounds, median of {runs} runs; a bare round takes {added.pop('bare'):.2f} ms")
-            for name, cost in added.items():
-                print(
-                    f"  {name:<24} adds {cost:5.2f} ms  {cost / added['reference stack']:.2f} of the reference"
-                )
+            report(contenders, rounds, options.runs or max(1, min(100, 2000 // rounds)))
+        for orders, process in zip(contenders.values(), processes, strict=True):
+            orders.send(None)
+            process.join()
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ class ModelUse(FrameworkCall, ModelCall):
         self.provider, self.model = named.get("ls_provider"), named.get("ls_model_name")
         self.name = clean(self.model or self.provider or "model")
         fields = vars(model) if model is not None else {}
-        settings = (params, params.get("extra_body") or {}, fields.get("model_kwargs") or {}, fields)
+        self._sent = {**(fields.get("model_kwargs") or {}), **params}
+        self._extra_body = params.get("extra_body") or fields.get("extra_body") or {}
+        settings = (self._extra_body, self._sent, fields)  # in the order in which they win
         self.max_tokens = _setting(settings, _LIMITS, int) or named.get("ls_max_tokens")
         self.choices = _setting(settings, ("n",), int) or 1
         self.tier = _setting(settings, ("service_tier",), str)
@@ -62,7 +64,7 @@ class ModelUse(FrameworkCall, ModelCall):
             messages, note = self.messages, 0
             if messages and getattr(messages[-1], "id", None) == NOTE_ID:
                 messages, note = messages[:-1], payload(as_data(messages[-1])).size
-            extras = {key: _schema(self.params[key]) for key in _SENT_ALONG if self.params.get(key)}
+            extras = {key: _schema(self._sent[key]) for key in _SENT_ALONG if self._sent.get(key)}
             self._prompt = run.prompts.measure(
                 messages,
                 as_data,
@@ -92,6 +94,9 @@ class ModelUse(FrameworkCall, ModelCall):
 
     def reply(self, result: Any) -> Reply:
         return replies.read(result)
+
+    def reply_in(self, error: BaseException) -> Reply | None:
+        return replies.read_error(error)
 
     def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
         """The replies that are new in the prompt, and the tool calls that answered them."""
@@ -158,6 +163,8 @@ class ChatCall(ModelUse):
             if field == "max_tokens":
                 kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS}
             (kwargs if field == "max_tokens" else update)[field] = self.clamp
+            if limits := self._extra_body.keys() & _LIMITS:
+                kwargs["extra_body"] = self._extra_body | dict.fromkeys(limits, self.clamp)
         if self.wants_usage and "stream_usage" in fields and vars(self.chat)["stream_usage"] is None:
             update["stream_usage"] = True
         if self.withheld:

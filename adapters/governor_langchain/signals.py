@@ -64,7 +64,10 @@ class FrameworkCall(Call):
 
     def code_for(self, error: BaseException) -> str:
         names = {kind.__name__ for kind in type(error).__mro__}
-        if isinstance(error, OutputParserException) or "StructuredOutputError" in names:
+        if isinstance(error, OutputParserException) or names & {
+            "StructuredOutputError",
+            "LengthFinishReasonError",
+        }:
             return "LLM_RESPONSE_MALFORMED"
         return getattr(error, "recorded_code", None) or super().code_for(error)
 

@@ -39,7 +39,7 @@ class Prompt:
 
 class Prompts:
     def __init__(self) -> None:
-        self._chains = Chains()
+        self._chains = Chains(watch_edits=True)
 
     def measure(
         self,

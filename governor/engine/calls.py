@@ -224,6 +224,10 @@ class ModelCall(Call):
     @abstractmethod
     def reply(self, result: Any) -> Reply: ...
 
+    def reply_in(self, error: BaseException) -> Reply | None:
+        """The reply that an error carries."""
+        return None
+
     @abstractmethod
     def heard(self, run: Run) -> Iterable[tuple[str, str]]:
         """What is new in the prompt and was not written by a model: (`user` or `result`, text)."""

@@ -5,7 +5,7 @@ What is checked on the way is in `guards`. What follows a failure is in `escalat
 
 from governor.engine import escalation, people
 from governor.engine.attempt import Attempt
-from governor.engine.calls import NOTHING, Call, Substitute
+from governor.engine.calls import NOTHING, Call, ModelCall, Substitute
 from governor.engine.drivers import Driver, Outcome, hand_over
 from governor.engine.invocation import Invocation
 from governor.engine.journal import Journal
@@ -90,6 +90,7 @@ async def _execute(attempt: Attempt) -> None:
         attempt.error, attempt.status = error, status
     else:
         attempt.error = error
+        attempt.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
         message = f"{call.name} raised {type(error).__name__}"
         attempt.breach(Fault(call.code_for(error), message, str(error), True, retry_after=retry_after(error)))
 

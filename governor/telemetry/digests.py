@@ -4,11 +4,14 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from governor.telemetry.content import Payload, encode, payload
 
 CHAINS_KEPT = 64
+WATCHED = 100
+"""The messages at each end of a conversation that are checked for edits in place."""
 INLINE_BYTES = 1024
 """In a state's hash, a longer value stands as its own hash."""
 
@@ -25,12 +28,15 @@ class Chain:
     notes: dict[str, Any] = field(default_factory=dict)
     """Handed on to the chain that grows from this one."""
 
+    contents: list[Any] | None = None
+
     def starts(self, items: list[Any]) -> bool:
         count = len(self.items)
         if not 0 < count <= len(items):
             return False
         # Lists compare by identity first, so this is quick for the same messages and right for copies.
-        return items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
+        same = items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
+        return same and (self.contents is None or self.contents == _contents(self.items))
 
     def grown(self, items: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
         fresh = items[len(self.items) :]
@@ -46,7 +52,9 @@ class Chain:
 
 
 class Chains:
-    def __init__(self) -> None:
+    def __init__(self, *, watch_edits: bool = False) -> None:
+        """`watch_edits` also notices a message whose content was changed in place."""
+        self._watch_edits = watch_edits
         self._recent: list[Chain] = []
         self._lock = threading.Lock()
 
@@ -60,9 +68,19 @@ class Chains:
             else:
                 start = Chain()
             chain = start if len(start.items) == len(items) else start.grown(items, as_data)
+            if self._watch_edits and chain is not start:
+                chain.contents = _contents(items)
             self._recent.append(chain)
             del self._recent[:-CHAINS_KEPT]
             return chain, chain is not start
+
+
+def _contents(items: list[Any]) -> list[Any]:
+    watched = items if len(items) <= 2 * WATCHED else items[:WATCHED] + items[-WATCHED:]
+    try:
+        return list(map(attrgetter("content"), watched))
+    except AttributeError:
+        return [dict(item) if isinstance(item, dict) else getattr(item, "content", item) for item in watched]
 
 
 class Digests:

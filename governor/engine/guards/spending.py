@@ -129,7 +129,7 @@ class ModelSpending(_Spending):
             )
         return granted
 
-    def verify(self) -> None:
+    def _note_if_cut(self) -> None:
         call, reply = self.call, self.attempt.reply
         if reply is None:
             return
@@ -150,6 +150,7 @@ class ModelSpending(_Spending):
 
     async def settle(self) -> None:
         attempt, reply = self.attempt, self.attempt.reply
+        self._note_if_cut()
         billed = attempt.executed and (attempt.error is None or may_be_billed(attempt.error))
         if not billed or (reply is not None and reply.free):
             await self.hold.settle({})
