@@ -1,0 +1,102 @@
+"""Runs the application's own checks on a tool: apart from any run, within a timeout, and one at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from governor.clock import Clock
+from governor.engine.drivers import SYNC, Driver, Outcome, Patience
+from governor.forks import after_fork
+
+PROBING = contextvars.ContextVar("governor_probing", default=False)
+"""A probe may call the governed tool that it is about, and must reach it while it is down."""
+_GRACE_SECONDS = 0.1
+"""An async probe is cancelled just after it has been given up, so that the failure is always worded the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    every: float
+    timeout: float
+
+
+class Probe:
+    """A function, sync or async, that is called again before a tool is used once its last result is old."""
+
+    def __init__(self, work: Callable[[], Any], pace: Pace, clock: Clock) -> None:
+        self.work, self.pace, self._clock = work, pace, clock
+        self.due_at = -math.inf
+        self._reset()
+        after_fork(self, Probe._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._flight: threading.Thread | None = None
+
+    def take(self, outcome: Outcome) -> None:
+        """Act on a result, in the probe's own thread."""
+        raise NotImplementedError
+
+    def start_if_due(self, driver: Driver) -> threading.Thread | None:
+        """The thread to wait for. It is no caller's own, so that a cancelled caller leaves no result untaken."""
+        with self._lock:
+            if self._flight is None and self._clock.now() >= self.due_at:
+                loop = None if driver is SYNC else asyncio.get_running_loop()
+                self._flight = _started(lambda: self._fly(loop))
+            return self._flight
+
+    def _fly(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        try:
+            result: Future[Outcome] = Future()
+            # A function that hangs cannot be ended, so it gets a thread that can be left behind.
+            _started(lambda: result.set_result(self._outcome(loop)))
+            outcome = result.result() if wait([result], self.pace.timeout).done else self._overdue()
+            # The caller's event loop has closed, which says nothing about the tool.
+            if not isinstance(outcome.error, CancelledError):
+                self.take(outcome)
+                self.due_at = self._clock.now() + self.pace.every
+        finally:
+            with self._lock:
+                self._flight = None
+
+    def _outcome(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
+        PROBING.set(True)
+        try:
+            if not inspect.isawaitable(value := self.work()):
+                return Outcome(value)
+            # A session belongs to the event loop that opened it, which is the caller's.
+            timed = self._timed(value)
+            return asyncio.run_coroutine_threadsafe(timed, loop).result() if loop else asyncio.run(timed)
+        except BaseException as error:
+            return Outcome(error=error)
+
+    async def _timed(self, awaitable: Awaitable[Any]) -> Outcome:
+        async with asyncio.timeout(self.pace.timeout + _GRACE_SECONDS):
+            return Outcome(await awaitable)
+
+    def _overdue(self) -> Outcome:
+        return Outcome(error=TimeoutError(f"no answer within {self.pace.timeout:g} seconds"))
+
+
+async def refresh(probes: Collection[Probe], driver: Driver) -> None:
+    """Run those that are due, side by side, and wait for them."""
+    flights = [flight for probe in probes if (flight := probe.start_if_due(driver))]
+    patience = Patience(driver, math.inf)
+    while any(flight.is_alive() for flight in flights):
+        await patience.wait()
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(
+        target=contextvars.Context().run, args=[work], name="governor-probe", daemon=True
+    )
+    thread.start()
+    return thread

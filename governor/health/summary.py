@@ -1,0 +1,78 @@
+"""Each tool's health, from the store alone: for `governor tools` and the viewer."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Literal
+
+from governor.health.outages import breakers_of, failed_probes_of
+from governor.health.pins import pins_of
+from governor.health.shelves import tasks_in
+from governor.health.slo import windows_of
+from governor.records import Record, Step
+from governor.stores.base import Store
+
+MAX_RUNS, MAX_STEPS = 200, 50_000
+"""Figures come from the newest runs, until one of these is reached."""
+
+
+class ToolHealth(Record):
+    task: str
+    name: str
+    health: Literal["ok", "degraded", "down"]
+    """`degraded` is a breached slo; `down` is an open breaker or a failed probe."""
+    drift: Literal["unpinned", "none", "compatible", "breaking"]
+    calls: int
+    failure_rate: float | None
+    p95_ms: float | None
+    reasons: tuple[str, ...]
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.health != "ok" or self.drift == "breaking"
+
+
+def overview(store: Store, *, task: str | None = None) -> list[ToolHealth]:
+    """By task and name."""
+    calls = _recent_calls(store, task)
+    tasks = sorted({*calls, *tasks_in(store)}) if task is None else [task]
+    return [tool for each in tasks for tool in _tools_of(store, each, calls[each])]
+
+
+def _recent_calls(store: Store, task: str | None) -> dict[str, dict[str, list[Step]]]:
+    calls: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
+    read = 0
+    for summary in store.summaries(MAX_RUNS, task=task):
+        report = store.report(summary.id) if read < MAX_STEPS else None
+        read += summary.step_count
+        for step in report.steps if report else ():
+            if step.kind == "tool" and step.status in ("ok", "failed"):
+                calls[summary.task][step.name].append(step)
+    return calls
+
+
+def _tools_of(store: Store, task: str, calls: dict[str, list[Step]]) -> list[ToolHealth]:
+    pins, windows = pins_of(store, task).all(), windows_of(store, task).all()
+    probes, breakers = failed_probes_of(store, task).all(), breakers_of(store, task).all()
+    tools = []
+    for name in sorted({*calls, *pins, *windows, *probes, *breakers}):
+        down = [probes[name].reason] if name in probes else []
+        if name in breakers and breakers[name].open_until is not None:
+            down.append(breakers[name].reason)
+        breaches = list(windows[name].breaches.values()) if name in windows else []
+        change = pins[name].verdict if name in pins else None
+        steps = calls.get(name, [])
+        times = sorted(step.duration_ms for step in steps)
+        row = {
+            "task": task,
+            "name": name,
+            "health": "down" if down else "degraded" if breaches else "ok",
+            "drift": "unpinned" if change is None else "none" if change.verdict == "ok" else change.verdict,
+            "calls": len(steps),
+            "failure_rate": sum(step.status == "failed" for step in steps) / len(steps) if steps else None,
+            "p95_ms": times[math.ceil(0.95 * len(times)) - 1] if times else None,
+            "reasons": (*down, *breaches, *(change.reasons if change else ())),
+        }
+        tools.append(ToolHealth.model_validate(row))
+    return tools
