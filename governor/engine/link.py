@@ -1,45 +1,66 @@
 """The way to the store: off the event loop, and failing open or closed as the caller needs."""
 
-import logging
+import functools
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from governor.engine.drivers import SYNC, Driver, finish
 from governor.errors import StoreError
+from governor.forks import after_fork, in_background
 from governor.stores.base import Store
+from governor.telemetry.logs import log
 
 T = TypeVar("T")
-log = logging.getLogger("governor")
 
-REST_SECONDS = 5.0
-"""How long optional work leaves a store alone after it has failed."""
+SILENT_SECONDS = 0.5
+"""A store that took longer than this to fail is not asked by callers, who wait this long for it to be back."""
+PROBE_SECONDS = 0.2
+FORGET_SECONDS = 30.0
+"""A store that nobody has needed for this long is probed no more."""
+APART_SECONDS = 60.0
+"""Failures that are closer than this are reported as one."""
+
+
+@dataclass
+class _Outage:
+    reason: str = ""
+    silent: bool = False
+    needed_at: float = field(default_factory=time.monotonic)
+    over: threading.Event = field(default_factory=threading.Event)
 
 
 class Link:
+    """Once the store has failed, a thread probes it, so that no step has to wait to learn that it still does."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._failed_at: float | None = None
+        self._failed_at = float("-inf")
+        self._reset()
+        after_fork(self, Link._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._outage: _Outage | None = None
 
     @property
-    def resting(self) -> bool:
-        return self._failed_at is not None and time.monotonic() - self._failed_at < REST_SECONDS
+    def down(self) -> bool:
+        if (outage := self._outage) is not None:
+            outage.needed_at = time.monotonic()
+        return outage is not None
+
+    resting = down
 
     async def must(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Work that a limit depends on. Raises `StoreError`."""
-        try:
-            result = await (driver if self.store.blocking else SYNC).blocking(work, *args, **kwargs)
-        except StoreError as error:
-            if self._failed_at is None:
-                log.warning("The store is unavailable: %s", error)
-            self._failed_at = time.monotonic()
-            raise
-        self._failed_at = None
-        return result
+        job = functools.partial(work, *args, **kwargs)
+        return await (driver if self.store.blocking else SYNC).blocking(self._ask, job, time.monotonic())
 
     async def may(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """Work that a run can do without. Gives `None` while the store is down."""
-        if self.resting:
+        if self.down:
             return None
         try:
             return await self.must(driver, work, *args, **kwargs)
@@ -51,3 +72,51 @@ class Link:
 
     def may_now(self, work: Callable[..., T], *args: Any) -> T | None:
         return finish(self.may(SYNC, work, *args))
+
+    def _ask(self, job: Callable[[], T], asked_at: float) -> T:
+        if (outage := self._outage) is not None:
+            outage.needed_at = now = time.monotonic()
+            if outage.silent and not outage.over.wait(asked_at + SILENT_SECONDS - now):
+                raise StoreError(outage.reason)
+        return self._try(job)
+
+    def _try(self, job: Callable[[], T]) -> T:
+        outage, began = self._outage, time.monotonic()
+        try:
+            result = job()
+        except StoreError as error:
+            self._failed(str(error), began)
+            raise
+        if outage is not None:
+            self._end(outage)
+        return result
+
+    def _failed(self, reason: str, began: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            news, self._failed_at = began - self._failed_at > APART_SECONDS, now
+            if self._outage is None:
+                self._outage = _Outage()
+                in_background("probe", self._probe, self._outage)
+            self._outage.reason, self._outage.silent = reason, now - began > SILENT_SECONDS
+        if news:
+            log.warning(
+                "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
+                reason,
+            )
+
+    def _end(self, outage: _Outage) -> None:
+        with self._lock:
+            if self._outage is outage:
+                self._outage = None
+        outage.over.set()
+
+    def _probe(self, outage: _Outage) -> None:
+        # A write, since a store that is full or read-only still answers reads.
+        write = functools.partial(self.store.put, "probe", {"": b""}, 1)
+        while not outage.over.is_set() and time.monotonic() - outage.needed_at < FORGET_SECONDS:
+            try:
+                self._try(write)
+            except StoreError:
+                outage.over.wait(0 if outage.silent else PROBE_SECONDS)
+        self._end(outage)

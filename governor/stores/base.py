@@ -94,6 +94,10 @@ class Store(ABC):
     @abstractmethod
     def drop(self, space: str) -> None: ...
 
+    @abstractmethod
+    def spaces(self, prefix: str) -> list[str]:
+        """The names that start so, sorted, of the spaces that hold a value. Too slow for a step."""
+
     def update(
         self, space: str, key: str, change: Callable[[bytes | None], bytes | None], ttl: float | None = None
     ) -> bytes | None:
@@ -118,6 +122,7 @@ class Store(ABC):
         """End a hold, charging `amounts` by claim key to the windows that it was taken in. `{}` releases it.
 
         Returns false, and changes no balance, if the hold has already ended or was never taken.
+        Either way it has ended now, so a request for it that is still on its way takes nothing.
         """
 
     @abstractmethod

@@ -145,3 +145,9 @@ def test_a_repeated_turn_keeps_its_moment(turn, clock):
     assert [turn(name) for name in "acd"] == [0, 6, 6]
     clock.time += 60
     assert [turn(name) for name in "abcef"] == [0] * 5
+
+
+def test_a_hold_that_its_release_overtook_takes_nothing(store):
+    assert not store.settle("t", "late", {})
+    store.hold("t", "late", [Claim("usd", 10, 100)], 30)
+    assert store.balances() == {}

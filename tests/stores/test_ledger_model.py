@@ -73,6 +73,7 @@ class Ledger(RuleBasedStateMachine):
         assert self.store.settle(self.task, hold_id, charged) == is_open
         if is_open:
             self.holds[hold_id].settled = charged
+        self.holds.setdefault(hold_id, Hold({}, self.clock.time, self.clock.time, {}))
 
     @rule(chosen=st.lists(hold_ids, max_size=4), lease=leases)
     def renew(self, chosen, lease):

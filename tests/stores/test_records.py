@@ -65,3 +65,14 @@ def test_names_stay_text(store):
         assert store.swap(space, space, (space + space).encode(), b"new")
     for space in AWKWARD:
         assert store.get_all(space) == {key: (space + key).encode() for key in AWKWARD} | {space: b"new"}
+
+
+def test_spaces_are_listed_by_the_start_of_their_name(store, outlive):
+    for space in "a", "b", "b dropped", "b emptied", *(f"b*{name}" for name in AWKWARD), "c":
+        assert store.swap(space, "k", None, b"1")
+    store.put("b expired", {"k": b"1"}, ttl=0.02)
+    store.put("b emptied", {"k": None})
+    store.drop("b dropped")
+    outlive(0.02)
+    starred = sorted(f"b*{name}" for name in AWKWARD)
+    assert (store.spaces("b"), store.spaces("b*")) == (["b", *starred], starred)

@@ -25,6 +25,15 @@ def space(name: str) -> bytes:
     return b"governor:{space:%s}" % _quoted(name)
 
 
+def spaces(prefix: str) -> bytes:
+    """A pattern, which leaves out the receipts beside them."""
+    return b"governor:{space:%s*}" % _quoted(prefix)
+
+
+def space_of(key: bytes) -> str:
+    return unquote(key.removeprefix(b"governor:{space:").removesuffix(b"}"), errors="surrogatepass")
+
+
 def ledger(task: str) -> list[bytes]:
     """In the order of ledger.lua."""
     prefix = _task(task)

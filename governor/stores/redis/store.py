@@ -123,6 +123,9 @@ class RedisStore(Store):
     def drop(self, space: str) -> None:
         self._server.call("UNLINK", keys.space(space))
 
+    def spaces(self, prefix: str) -> list[str]:
+        return sorted(map(keys.space_of, self._server.scan(keys.spaces(prefix))))
+
     # The ledger and rate limits. Amounts travel as strings, which Lua's JSON would not round.
 
     def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:

@@ -34,14 +34,18 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            try:
-                db = self._connection = self._connection or self._connect()
-                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                with db:
-                    yield db
-            except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
-                raise StoreError(f"Cannot use the store {self}: {error}.") from error
+        # Else each thread in the queue would wait its own full time for another process's lock.
+        if not self._lock.acquire(timeout=_BUSY_SECONDS):
+            raise StoreError(f"Cannot use the store {self}: database is locked.")
+        try:
+            db = self._connection = self._connection or self._connect()
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            with db:
+                yield db
+        except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
+            raise StoreError(f"Cannot use the store {self}: {error}.") from error
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
         """Closing would lose the data."""

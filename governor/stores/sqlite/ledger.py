@@ -59,6 +59,10 @@ def settle(db: Connection, now: float, task: str, hold_id: str, amounts: Mapping
     row = db.execute(query, (task, hold_id)).fetchone()
     if row:
         _end(db, now, task, hold_id, row[0], amounts)
+    else:
+        db.execute(
+            "INSERT OR IGNORE INTO holds VALUES (?, ?, NULL, ?)", (task, hold_id, now + REPEAT_SECONDS)
+        )
     return row is not None
 
 

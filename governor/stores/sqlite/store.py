@@ -115,6 +115,15 @@ class SqliteStore(Store):
             db.execute("DELETE FROM records WHERE space = ?", (space,))
             db.execute("DELETE FROM spaces WHERE space = ?", (space,))
 
+    def spaces(self, prefix: str) -> list[str]:
+        with self._database.transaction(write=False) as db:
+            rows = db.execute(
+                "SELECT DISTINCT space FROM records WHERE space >= ?1 AND space < ?1 || x'ff' AND NOT EXISTS "
+                "(SELECT 1 FROM spaces WHERE spaces.space = records.space AND expires_at <= ?2) ORDER BY space",
+                (prefix, self._clock.now()),
+            )
+            return [name for (name,) in rows]
+
     # The ledger and rate limits
 
     def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:

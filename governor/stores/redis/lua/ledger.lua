@@ -21,6 +21,11 @@ local function write_cap(name, cap)
   redis.call('HSET', CAPS, name, text)
 end
 
+local function remember_ended(id)
+  redis.call('ZADD', ENDED, 'NX', now + REPEAT_SECONDS, id)
+  redis.call('EXPIRE', ENDED, REPEAT_SECONDS)
+end
+
 -- With no `amounts`, the hold is charged in full. Returns whether it was open.
 local function end_hold(id, amounts)
   local claims = redis.call('HGET', HOLDS, id)
@@ -39,8 +44,7 @@ local function end_hold(id, amounts)
   end
   redis.call('HDEL', HOLDS, id)
   redis.call('ZREM', LEASES, id)
-  redis.call('ZADD', ENDED, now + REPEAT_SECONDS, id)
-  redis.call('EXPIRE', ENDED, REPEAT_SECONDS)
+  remember_ended(id)
   return true
 end
 
