@@ -18,8 +18,12 @@ COMMANDS = {
     "runs": "Explain",
     "show": "Explain",
     "why": "Explain",
+    "ui": "Explain",
+    "export": "Explain",
+    "replay": "Explain",
     "budget": "Operate",
     "approvals": "Operate",
+    "tools": "Operate",
     "stop": "Operate",
 }
 """Each command, and its heading in the help. `name` is the function `name` in `governor/cli/name.py`."""

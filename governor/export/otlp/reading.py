@@ -73,7 +73,9 @@ def _documents(path: object, text: str) -> Iterator[tuple[int, Any]]:
                 f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {mend}"
             ) from None
         except (RecursionError, ValueError):
-            raise GovernorError(f"{path} has JSON too deep, or a number too long, to be OTLP. {_MEND}") from None
+            raise GovernorError(
+                f"{path} has JSON too deep, or a number too long, to be OTLP. {_MEND}"
+            ) from None
         yield begun.start(), document
 
 

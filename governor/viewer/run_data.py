@@ -1,0 +1,112 @@
+"""What the run page shows, as JSON. It is all worded here, so the script only places it."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from governor.cli.wording import amounts, count, duration, local_time
+from governor.records import Amounts, Diagnosis, Failure, RunReport, Step
+
+Json = dict[str, Any]
+
+LONGEST_PREVIEW = 20_000
+_LONGEST_NOTE = 60
+
+
+def graph(report: RunReport, diagnosis: Diagnosis) -> Json:
+    """The whole run, with little of each step."""
+    took = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
+    return {
+        "id": report.id,
+        "task": report.task,
+        "status": report.status,
+        "summary": [count(len(report.steps), "step"), *([took] if took else []), *amounts(report.spent)],
+        "stopped_by": report.stopped_by and _failure(report.stopped_by),
+        "pools": _facts({name: _spent(pool) for name, pool in report.spent.pools.items()}),
+        "labels": list(report.labels.items()),
+        "facts": _facts(
+            {
+                "Started": local_time(report.started_at),
+                "States": " → ".join(("RUNNING", *report.states)) if report.states else None,
+                "Thread": report.thread,
+                "Protocol": report.protocol_hash,
+                "Trace": report.trace_id,
+            }
+        ),
+        "steps": [_card(step) for step in report.steps],
+        "diagnosis": explanation(diagnosis),
+    }
+
+
+def explanation(diagnosis: Diagnosis) -> Json:
+    suspects = [(suspect.step.id, suspect.evidence) for suspect in diagnosis.suspects]
+    return {"suspects": suspects, "path": diagnosis.path, "notes": diagnosis.notes}
+
+
+def detail(step: Step) -> Json:
+    cost = step.cost
+    remarks = ["an estimate"] * cost.estimated + ["above its hold"] * cost.over_hold
+    return {
+        "failures": [_failure(failure) for failure in step.failures],
+        "deviations": [str(deviation) for deviation in step.deviations],
+        "origins": list(step.origins.items()),
+        "input": _content(step.input, step.input_hash, step.input_size),
+        "output": step.output_hash and _content(step.output, step.output_hash, step.output_size),
+        "facts": _facts(
+            {
+                "Cost": ", ".join([*amounts(cost), *remarks]),
+                "Tokens": f"{cost.input_tokens:,} in, {cost.output_tokens:,} out" if cost.tokens else None,
+                "Model": step.model,
+                "Attempt": str(step.attempt) if step.attempt > 1 else None,
+                "Marks": ", ".join(step.marks),
+                "Baseline": None if step.baseline_runs is None else count(step.baseline_runs, "earlier run"),
+                "Started": local_time(step.started_at),
+                "CPU": f"{duration(step.cpu_ms / 1000)}, {step.cpu_percent:.0f}%",
+                "Memory": f"{step.memory_bytes / 1e6:,.0f} MB",
+                "Span": step.span_id,
+            }
+        ),
+    }
+
+
+def _card(step: Step) -> Json:
+    codes = list(dict.fromkeys(failure.code for failure in step.failures))
+    outcome = " · ".join(codes if step.status == "ok" else [step.status, *codes])
+    return {
+        **step.model_dump(include={"id", "kind", "status", "number", "parent", "upstream", "control"}),
+        "took": duration(step.duration_ms / 1000),
+        "outcome": outcome,
+        "note": _note(step)[:_LONGEST_NOTE],
+    }
+
+
+def _note(step: Step) -> str:
+    """A model's reply is told by its words or its calls, since the JSON of all replies starts alike."""
+    preview = (step.output or "")[:LONGEST_PREVIEW]
+    if step.kind == "model":
+        # The preview may be cut anywhere.
+        with suppress(ValueError, AttributeError, TypeError):
+            reply = from_json(preview, allow_partial="trailing-strings")
+            calls = ", ".join(each.get("name", "…") for each in reply.get("tool_calls", ()))
+            return f"→ {calls}" if calls else str(reply.get("content") or preview)
+    return preview
+
+
+def _failure(failure: Failure) -> Json:
+    action = f"{'Shadow mode, not taken' if failure.shadow else 'Action'}: {failure.action}"
+    return {"code": failure.code, "message": failure.message, "step": failure.step, "action": action}
+
+
+def _content(preview: str | None, digest: str, size: int) -> Json:
+    if preview is not None and len(preview) > LONGEST_PREVIEW:
+        preview = preview[:LONGEST_PREVIEW] + "…"
+    return {"preview": preview, "hash": digest, "size": count(size, "byte")}
+
+
+def _spent(spent: Amounts) -> str:
+    return ", ".join(amounts(spent))
+
+
+def _facts(facts: dict[str, str | None]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in facts.items() if value]

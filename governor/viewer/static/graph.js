@@ -1,0 +1,149 @@
+// Draws the boxes and edges that layout.js placed, and lights up a selection.
+"use strict";
+
+const DRAWN_WHOLE = 5000; // steps. Of a longer run, only what is near the screen is drawn.
+const MARKS = 200; // places on the strip beside the graph
+
+class Graph {
+  constructor() {
+    this.lines = h("svg", { "aria-hidden": true });
+    this.cards = h("div", {});
+    this.canvas = h("div.canvas", {}, this.cards, this.lines);
+    this.pane = h("div.pane", { role: "group", "aria-label": "Steps", tabindex: -1 }, this.canvas);
+    this.strip = h("div.strip", { "aria-hidden": true });
+    this.boxes = new Map();
+    this.placed = { boxes: [], edges: [] };
+    this.drawn = new Map();
+    this.light(null, null);
+    this.pane.onscroll = () => this.boxes.size > DRAWN_WHOLE && this.draw();
+    new ResizeObserver(() => this.run && this.show(this.run)).observe(this.pane);
+  }
+
+  // Lays the run out afresh, and keeps in place what the person is looking at.
+  show(run) {
+    const { pane } = this;
+    const visible = (box) => box && box.top >= pane.scrollTop && box.top < pane.scrollTop + pane.clientHeight;
+    const anchor = [this.boxes.get(this.selected), ...this.placed.boxes].find(visible);
+    const offset = anchor && anchor.top - pane.scrollTop;
+    const atEnd = pane.scrollTop + pane.clientHeight >= pane.scrollHeight - 4;
+    const following = this.run?.status === "running" && this.run !== run && atEnd && !this.selected;
+    this.run = run;
+
+    const { root, boxes } = nest(run.steps, run.status === "running" ? "running" : "unrecorded");
+    measure(root, pane.clientWidth);
+    const width = Math.max(root.width, pane.clientWidth);
+    this.height = root.height + FRAME.head;
+    this.boxes = boxes;
+    this.placed = place(root, Math.floor(width / 2), 0);
+    Object.assign(this.canvas.style, { width: `${width}px`, height: `${this.height}px` });
+
+    if (following) pane.scrollTop = pane.scrollHeight;
+    else if (anchor && boxes.has(anchor.step.id)) pane.scrollTop = boxes.get(anchor.step.id).top - offset;
+    this.light(this.selected, this.diagnosis);
+  }
+
+  // Lights all that is upstream of a step, and the diagnosis's first suspect and path.
+  light(selected, diagnosis) {
+    Object.assign(this, { selected, diagnosis });
+    this.upstream = new Set(this.boxes.has(selected) ? [selected] : []);
+    for (const id of this.upstream) {
+      for (const source of this.boxes.get(id)?.step.upstream ?? []) this.upstream.add(source);
+    }
+    const path = diagnosis?.path ?? [];
+    this.next = new Map(path.map((id, place) => [id, path[place + 1]]));
+    [this.suspect, this.evidence] = diagnosis?.suspects[0] ?? [];
+    this.canvas.classList.toggle("focused", this.upstream.size > 0);
+    this.draw();
+    this.mark();
+  }
+
+  // Elements are kept from one drawing to the next, and so is the keyboard's focus.
+  draw() {
+    const margin = this.boxes.size > DRAWN_WHOLE ? 2 * this.pane.clientHeight : Infinity;
+    const near = ({ top, bottom }) => bottom > this.pane.scrollTop - margin && top < this.pane.scrollTop + margin;
+    const old = this.drawn;
+    this.drawn = new Map();
+    const keep = (key, make) => {
+      this.drawn.set(key, old.get(key) ?? make());
+      old.delete(key);
+      return this.drawn.get(key);
+    };
+    const entry = this.boxes.get(this.selected) ?? this.placed.boxes.find(near);
+    for (const box of this.placed.boxes.filter((box) => box === entry || near(box))) {
+      const { id } = box.step;
+      const card = keep(id, () => this.cards.appendChild(h("a", { href: stepAddress(id), "data-step": id })));
+      card.tabIndex = box === entry ? 0 : -1;
+      this.drawBox(box, card);
+    }
+    for (const edge of this.placed.edges.filter(near)) {
+      const ends = { "data-from": edge.from.step.id, "data-to": edge.to.step.id };
+      this.drawEdge(edge, keep(JSON.stringify(ends), () => this.lines.appendChild(h("path", ends))));
+    }
+    for (const element of old.values()) element.remove();
+  }
+
+  drawBox(box, card) {
+    const { step, left, top, width, height, depth } = box;
+    const suspect = step.id === this.suspect;
+    const frame = box.inside.length > 0;
+    const note = (suspect && this.evidence[0]) || step.outcome || (frame ? "" : step.note);
+    const look = classes(`step ${step.kind} ${step.status}`, {
+      frame,
+      suspect,
+      warned: step.status === "ok" && step.outcome,
+      upstream: this.upstream.has(step.id),
+      holding: box.inside.some((child) => this.upstream.has(child.step.id)),
+      path: this.next.has(step.id),
+      selected: step.id === this.selected,
+    });
+    const state = [look, note, step.took, left, top, width, height, depth].join();
+    if (card.state === state) return;
+    Object.assign(card, { state, className: look, title: step.id, ariaCurrent: step.id === this.selected });
+    Object.assign(card.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${height}px` });
+    card.style.zIndex = depth;
+    fill(card, h("b", {}, step.id), h("time", {}, step.took), note && h("small", {}, note));
+  }
+
+  drawEdge({ pairs, control, shape }, line) {
+    const path = pairs.some(([source, target]) => this.next.get(source) === target);
+    const look = classes("edge", { control, path, upstream: pairs.some(([, target]) => this.upstream.has(target)) });
+    if (line.getAttribute("d") !== shape) line.setAttribute("d", shape);
+    if (line.getAttribute("class") === look) return;
+    line.setAttribute("class", look);
+    if (path) this.lines.append(line); // over those that share its lane
+  }
+
+  // A map of the whole run, in which the steps worth a look can be clicked.
+  mark() {
+    const tick = (box, look) => {
+      const element = h(`a.${look}`, { href: stepAddress(box.step.id), title: box.step.id, tabindex: -1 });
+      element.style.top = `${(100 * box.top) / this.height}%`;
+      return element;
+    };
+    const troubled = this.placed.boxes.filter(({ step }) => ["failed", "refused"].includes(step.status));
+    const spaced = Map.groupBy(troubled, (box) => Math.floor((MARKS * box.top) / this.height));
+    const [suspect, selected] = [this.suspect, this.selected].map((id) => this.boxes.get(id));
+    this.strip.classList.toggle("needed", this.height > 1.5 * this.pane.clientHeight);
+    fill(
+      this.strip,
+      [...spaced.values()].map(([box]) => tick(box, box.step.status)),
+      selected && tick(selected, "selected"),
+      suspect && tick(suspect, "suspect"),
+    );
+  }
+
+  // Scrolls to a step if it is out of sight.
+  reveal(id, focus) {
+    const { pane } = this;
+    const box = this.boxes.get(id);
+    if (!box) return;
+    if (box.top < pane.scrollTop || box.top + FRAME.head > pane.scrollTop + pane.clientHeight) {
+      pane.scrollTo(box.left + (box.width - pane.clientWidth) / 2, box.top - pane.clientHeight / 2);
+    }
+    if (focus) this.drawn.get(id)?.focus({ preventScroll: true });
+  }
+}
+
+function classes(always, optional) {
+  return [always, ...Object.keys(optional).filter((name) => optional[name])].join(" ");
+}

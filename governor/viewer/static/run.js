@@ -1,0 +1,110 @@
+// The run page. The selection is in the address, so a link shares it and Back undoes it.
+"use strict";
+
+const POLL_MS = { open: 1000, ended: 5000 }; // A run that has ended can still be resumed.
+
+const embedded = document.getElementById("data");
+const source = embedded ? embeddedSource(JSON.parse(embedded.textContent)) : servedSource();
+const graph = new Graph();
+const title = h("div.title", {});
+const find = h("input", { type: "search", placeholder: "Find a step", "aria-label": "Find a step; Enter for the next" });
+const notice = h("p.notice", { role: "status", hidden: "" });
+const blank = h("div.empty", { hidden: "" }, h("h2", {}, "No steps yet"), h("p", {}, "A step is recorded when it ends."));
+const panel = h("aside.panel", { "aria-label": "Details" });
+let run = null;
+
+function selectedId() {
+  return new URLSearchParams(location.hash.slice(1)).get("step");
+}
+
+function select(id) {
+  if (id !== undefined) location.replace(id ? stepAddress(id) : "#");
+}
+
+async function showSelection() {
+  const id = selectedId();
+  const step = graph.boxes.get(id)?.step;
+  const detail = step && !step.missing ? await source.step(id) : null;
+  if (id !== selectedId()) return;
+  graph.light(step ? id : null, step ? detail?.diagnosis : run.diagnosis);
+  const lost = id && h("section", {}, h("p.muted", {}, `This run has no step ${id}.`));
+  const fresh = h("div", {}, step ? stepPanel(step, detail, graph.boxes) : [lost, runPanel(run)]);
+  // Left alone if it is the same, so that what the person has opened or marked stays so.
+  if (panel.shown !== fresh.innerHTML) {
+    panel.shown = fresh.innerHTML;
+    fill(panel, fresh);
+  }
+}
+
+async function followAddress() {
+  const id = selectedId();
+  graph.light(id, null);
+  graph.reveal(id, document.activeElement !== find);
+  panel.scrollTop = 0;
+  await showSelection();
+}
+
+async function load() {
+  const fresh = await source.run(run?.version);
+  notice.hidden = true;
+  if (!fresh) return;
+  const first = !run;
+  run = fresh;
+  fill(title, h("h1", {}, run.task), status(run.status), h("span.mono", {}, run.id), h("span.muted", {}, run.summary.join(" · ")));
+  blank.hidden = run.steps.length > 0;
+  graph.show(run);
+  await (first ? followAddress() : showSelection());
+}
+
+function complain(error) {
+  fill(notice, error.message).hidden = false;
+}
+
+async function keepLoading() {
+  if (!run || !document.hidden) await load().catch(complain);
+  const open = !run || ["running", "waiting"].includes(run.status);
+  if (source.live) setTimeout(keepLoading, open ? POLL_MS.open : POLL_MS.ended);
+}
+
+function inOrder() {
+  const steps = graph.placed.boxes.map((box) => box.step);
+  return [steps, steps.findIndex((step) => step.id === selectedId())];
+}
+
+function findNext() {
+  const [steps, at] = inOrder();
+  const wanted = find.value.trim().toLowerCase();
+  const onwards = [...steps.slice(at + 1), ...steps.slice(0, at + 1)];
+  const found =
+    onwards.find((step) => step.id.toLowerCase() === wanted) ??
+    onwards.find((step) => `${step.id} ${step.outcome}`.toLowerCase().includes(wanted));
+  find.ariaInvalid = !found;
+  select(found?.id);
+}
+
+function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  const [steps, at] = inOrder();
+  const anywhere = {
+    j: () => select(steps[at + 1]?.id),
+    k: () => select(steps[at - 1]?.id),
+    s: () => select(graph.suspect),
+    "/": () => find.select(),
+    Escape: () => select(null),
+  };
+  // In the panel these keys scroll.
+  const inGraph = { ArrowDown: anywhere.j, ArrowUp: anywhere.k, Home: () => select(steps[0]?.id), End: () => select(steps.at(-1)?.id) };
+  const inFind = { Enter: findNext, Escape: () => find.blur() };
+  const keys = event.target === find ? inFind : panel.contains(event.target) ? anywhere : { ...anywhere, ...inGraph };
+  if (event.key in keys) {
+    event.preventDefault();
+    keys[event.key]();
+  }
+}
+
+fill(document.getElementById("run"), h("div.bar", {}, title, find), notice, h("div.stage", {}, graph.pane, blank, graph.strip), panel);
+if (source.selected && !location.hash) history.replaceState(null, "", stepAddress(source.selected));
+graph.canvas.onclick = (event) => event.target === graph.canvas && select(null);
+addEventListener("hashchange", () => run && followAddress().catch(complain));
+addEventListener("keydown", onKey);
+keepLoading();

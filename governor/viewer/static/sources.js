@@ -1,0 +1,36 @@
+// Where the run page gets its data. `run(version)` gives null if nothing has changed since that version.
+"use strict";
+
+function servedSource() {
+  const id = new URLSearchParams(location.search).get("id");
+  async function get(path, query) {
+    const response = await fetch(`${path}?${new URLSearchParams({ id, ...query })}`).catch(() => {
+      throw new Error("The viewer cannot be reached. This page may be out of date.");
+    });
+    if (response.status === 204) return null;
+    const body = await response.json();
+    if (!response.ok) throw new Error(body.error);
+    return body;
+  }
+  return {
+    live: true,
+    run: (version = "") => get("/data/run", { version }),
+    step: (step) => get("/data/step", { step }),
+  };
+}
+
+// An export: see governor/export/page.py.
+function embeddedSource({ run, details, lists, selected }) {
+  const byId = new Map(details);
+  function list(entry) {
+    const items = [];
+    for (; entry >= 0; entry = lists[entry][0]) items.push(lists[entry][1]);
+    return items.reverse();
+  }
+  const unpacked = (parts) => Object.fromEntries(Object.entries(parts).map(([part, entry]) => [part, list(entry)]));
+  return {
+    selected,
+    run: async () => run,
+    step: async (id) => ({ ...byId.get(id), diagnosis: byId.get(id).diagnosis && unpacked(byId.get(id).diagnosis) }),
+  };
+}
