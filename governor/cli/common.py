@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from governor.stores import Store, open_store
+from governor.telemetry.content import clean
 
 StoreOption = Annotated[
     str | None,
@@ -26,7 +27,10 @@ StoreOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id or the start of it, a span's id, or `last`.")
+    str,
+    typer.Argument(
+        metavar="RUN", callback=clean, help="A run's id or the start of it, a span's id, or `last`."
+    ),
 ]
 
 # Controls, line breaks, marks that reorder text, and halves of surrogate pairs.

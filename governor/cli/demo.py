@@ -32,6 +32,8 @@ def demo(
     store: StoreOption = None,
 ) -> None:
     """See Governor at work, with no key and no network."""
+    if model == "":
+        raise GovernorError("--model is empty. Write provider:name, or leave it out for a scripted model.")
     if model is None and (base_url is not None or key_env is not None):
         raise GovernorError("Name the model too, with --model NAME.")
     if base_url is not None and not base_url.lower().startswith(("http://", "https://")):

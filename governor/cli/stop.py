@@ -47,7 +47,7 @@ def stop(
             reached = list(_open_runs(source, labels, ordered_at))
             otherwise = f"No running or waiting run is recorded with {' and '.join(label or [])}."
         else:
-            report = find_run(source, run)[0]
+            report = find_run(source, clean(run))[0]
             reached = [RunSummary(**dict(report))] if report.status in _OPEN else []
             if reached:
                 order_stop(source, run_id=report.id, labels={}, reason=message)

@@ -8,6 +8,7 @@ from typing import Any
 
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import HumanMessage
 from langchain_core.tools import BaseTool, tool
 
 from governor import Governor, RunReport, RunStopped
@@ -76,7 +77,7 @@ def run(model: BaseChatModel, budget: dict[str, Any], store: str | None) -> RunR
     with closing(Governor(protocol, store=store)) as gov:
         agent = gov.wrap(create_agent(model, [_flaky_service()]))
         with suppress(RunStopped), gov.run() as this:
-            agent.invoke({"messages": [("user", QUESTION)]})
+            agent.invoke({"messages": [HumanMessage(QUESTION)]})
         return gov.report(this.id)
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from langchain.agents import create_agent
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 
 from governor import Diagnosis, Governor, RunReport
@@ -46,6 +46,6 @@ def run(store: str | None) -> tuple[list[Day], Diagnosis]:
         agent = gov.wrap(create_agent(ScriptedModel(_analyst), [query_orders]))
         for day in range(1, DAYS + 1):
             with gov.run() as this:
-                state = agent.invoke({"messages": [("user", f"Report the sales of day {day}")]})
+                state = agent.invoke({"messages": [HumanMessage(f"Report the sales of day {day}")]})
             days.append(Day(day, state["messages"][-1].text, gov.report(this.id)))
         return days, gov.why(this.id)
