@@ -59,7 +59,7 @@ class Deviation(Record):
     """One way in which a step differed from its baseline, as judged when it ran."""
 
     kind: str
-    """`rows`, `size`, `empty`, `type`, `keys`, `range`, `stale`, `origin` or `latency`."""
+    """`rows`, `size`, `empty`, `type`, `keys`, `range`, `stale`, `origin`, `error` or `latency`."""
     strength: float
     """From 0 to 1. At `STRONG` or above it is evidence enough for a suspect."""
     message: str
@@ -118,7 +118,11 @@ class Step(Record):
     baseline_runs: int | None = None
     """How many earlier runs it was compared with. `None` if it was not compared, as when it has no result."""
     origins: dict[str, tuple[str, ...]] = {}
-    """For each argument of a tool, where its values were seen: a step's id, `user`, `input`, `prompt` or `nowhere`."""
+    """For each argument of a tool, where its values were first seen.
+
+    That is a step's id, `user`, `input` (the graph's), `prompt` (a system message), `schema` (the tool's own),
+    `earlier` (a result from before this run) or `nowhere`. An argument that could not be traced is left out.
+    """
     trace_id: str
     span_id: str
 

@@ -6,8 +6,13 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
-_WORD = re.compile(r"\w+")
-_NUMBER = re.compile(r"(?<![\w.])\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d+(?:\.\d+)?")
+# In scripts that put no spaces between words, each character stands as one.
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_LETTER = rf"[^\W{_UNSPACED}]"
+_WORD = re.compile(rf"{_LETTER}+|\w")
+_WITHIN_WORD = re.compile(_LETTER * 2)
+_ASCII_BREAKS = {code: code if _WORD.match(chr(code)) else " " for code in range(128)}
+_NUMBER = re.compile(r"\d(?:(?<![\w.]\d)\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?")
 
 
 def leaves(data: Any, *, keys: bool = False) -> Iterator[str | int | float]:
@@ -26,33 +31,63 @@ def as_text(data: Any) -> str:
     return "\n".join(map(str, leaves(data, keys=True)))
 
 
+def occurs(value: str, text: str) -> bool:
+    """Whether `text` has `value` as a whole: `a-1` is not in `a-12`."""
+    at = text.find(value)
+    while at >= 0:
+        begins = at == 0 or not _WITHIN_WORD.match(text, at - 1)
+        if begins and not _WITHIN_WORD.match(text, at + len(value) - 1):
+            return True
+        at = text.find(value, at + 1)
+    return False
+
+
+def _words(text: str) -> list[str]:
+    return text.translate(_ASCII_BREAKS).split() if text.isascii() else _WORD.findall(text)
+
+
 class Origins:
-    """An index by word, so that a look-up does not grow with the history."""
+    """An index by word and by number, so that a look-up does not grow with the history.
+
+    A text is indexed only once a look-up has missed in all the earlier ones.
+    """
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self._lock = threading.Lock()
-        self._texts: list[tuple[str, str]] = []
+        self._texts = [("earlier", text.casefold()) for text in texts]
         self._words: dict[str, list[int]] = {}
         self._numbers: dict[Decimal, str] = {}
-        for text in texts:
-            self.add("earlier", text)
+        self._read_for_words = self._read_for_numbers = 0
 
     def add(self, source: str, text: str) -> None:
-        text = text.casefold()
-        with self._lock:
-            self._texts.append((source, text))
-            for word in set(_WORD.findall(text)):
-                self._words.setdefault(word, []).append(len(self._texts) - 1)
-            for number in set(_NUMBER.findall(text)):
-                self._numbers.setdefault(Decimal(number.replace(",", "")), source)
+        self._texts.append((source, text.casefold()))
 
     def find(self, value: str | int | float) -> str | None:
-        """The first source that has the value as a whole, in any letter case: `A-1` is not in `A-12`."""
-        if not isinstance(value, str):
-            return self._numbers.get(abs(Decimal(str(value))))
-        value = value.strip().casefold()
-        places = min((self._words.get(word, []) for word in _WORD.findall(value)), key=len, default=[])
-        whole = re.compile(rf"(?<!\w){re.escape(value)}(?!\w)")
-        return next(
-            (source for source, text in map(self._texts.__getitem__, places) if whole.search(text)), None
-        )
+        """The first source that has the value as a whole, in any letter case."""
+        with self._lock:
+            if isinstance(value, str):
+                return self._find_text(value.strip().casefold())
+            return self._find_number(abs(Decimal(str(value))))
+
+    def _find_text(self, value: str) -> str | None:
+        if not (words := _words(value)):
+            return None
+        for at in min((self._words.get(word, ()) for word in words), key=len):
+            if occurs(value, self._texts[at][1]):
+                return self._texts[at][0]
+        while (at := self._read_for_words) < len(self._texts):
+            source, text = self._texts[at]
+            self._read_for_words += 1
+            for word in set(_words(text)):
+                self._words.setdefault(word, []).append(at)
+            if occurs(value, text):
+                return source
+        return None
+
+    def _find_number(self, value: Decimal) -> str | None:
+        while value not in self._numbers and self._read_for_numbers < len(self._texts):
+            source, text = self._texts[self._read_for_numbers]
+            self._read_for_numbers += 1
+            for number in set(_NUMBER.findall(text)):
+                self._numbers.setdefault(Decimal(number.replace(",", "")), source)
+        return self._numbers.get(value)

@@ -25,12 +25,24 @@ def why(
         str | None,
         typer.Option("--step", metavar="STEP", help="Look only upstream of this step: its id or its name."),
     ] = None,
+    judge: Annotated[
+        str | None,
+        typer.Option(
+            "--judge",
+            metavar="MODEL",
+            help="Also ask this model, such as openai:gpt-4o. It is sent the steps' redacted previews.",
+        ),
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
     report, span_step = _find(run, store)
     diagnosis = diagnose(report, step or span_step)
+    if judge is not None:
+        from governor_langchain.judge import judged
+
+        diagnosis = judged(diagnosis, report, step or span_step, judge)
     if json:
         print_json(diagnosis)
     else:

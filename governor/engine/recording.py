@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from governor.attribution.analyst import Analyst
 from governor.engine.calls import ModelCall
 from governor.records import Step
 from governor.stores.base import RunWrite, Store
@@ -19,7 +20,9 @@ from governor.telemetry.resources import resident_bytes
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import Span as LiveSpan
 
+    from governor.attribution.analysis import Content
     from governor.engine.attempt import Attempt
     from governor.engine.rulebook import Rulebook
     from governor.engine.run import Run
@@ -70,7 +73,7 @@ def record(attempt: Attempt) -> None:
     else:
         run.lineage.last = step.id
     run.leave(step)
-    attempt.engine.recorder.step_ended(run, step, attempt.span)
+    attempt.engine.recorder.step_ended(attempt, step)
     attempt.guards.clear()  # They point back at the attempt, and a cycle would wait for the collector.
 
 
@@ -100,44 +103,68 @@ def _captured(rulebook: Rulebook, content: Payload | None) -> str | None:
 
 
 class Recorder:
-    """Two outboxes, so that a slow exporter never holds up the store, nor either of them a run."""
+    """A step is analysed first, and then goes to the store and to its span.
+
+    Each of the three has an outbox, so that a slow exporter never holds up the store, nor the store a span,
+    nor any of them a run. A replay leaves no trace.
+    """
 
     def __init__(self, store: Store, meter_provider: MeterProvider | None = None) -> None:
         self.metrics = Metrics(meter_provider)
         self.records: Outbox[tuple[Run, Step | None]] = Outbox(
             "records", functools.partial(_write, store), 2.0
         )
-        self._spans: Outbox[Callable[[], None]] = Outbox("spans", _end_spans, 0.5)
+        self._spans: Outbox[Callable[[], None]] = Outbox("spans", _do_all, 0.5)
+        self._steps: Outbox[Callable[[], None]] = Outbox("steps", _do_all, 2.0)
+        self._analyst = Analyst()
 
     def changed(self, run: Run) -> None:
-        if run.rehearsal:
-            return
-        self.metrics.connect()
-        self.records.put((run, None), essential=True)
+        if not run.rehearsal:
+            self.metrics.connect()
+            self.records.put((run, None), essential=True)
 
-    def step_ended(self, run: Run, step: Step, span: spans.Span) -> None:
-        if run.rehearsal:
-            return
-        self.metrics.step_ended(run.rulebook.task, step)
-        self.records.put((run, step))
-        if span.live is not None and span.live.is_recording():
-            content = run.rulebook.protocol.telemetry.span_content
-            self._spans.put(functools.partial(spans.end_step, span.live, run.id, step, run.span_ids, content))
-        logs.step_ended(run.id, step)
+    def step_ended(self, attempt: Attempt, step: Step) -> None:
+        if not (run := attempt.run).rehearsal:
+            content = self._analyst.gather(attempt)
+            self._steps.put(functools.partial(self._deliver, run, step, attempt.span.live, content))
+            self.metrics.step_ended(run.rulebook.task, step)
+            logs.step_ended(run.id, step)
 
     def ended(self, run: Run, error: BaseException | None) -> None:
         if run.rehearsal:
             return
-        self.changed(run)
         self.metrics.run_ended(run.rulebook.task, run.status, run.seconds)
+        end_span = None
         if (live := run.span.live) is not None and live.is_recording():
             error_type = None if error is None else type(error).__name__
-            self._spans.put(functools.partial(spans.end_run, live, run.summary(), error_type, time.time_ns()))
+            end_span = functools.partial(spans.end_run, live, run.summary(), error_type, time.time_ns())
+        self._steps.put(functools.partial(self._deliver_end, run, end_span), essential=True)
         self.flush()
 
     def flush(self, *, insist: bool = False) -> None:
-        self.records.flush(insist=insist)
+        self.flush_records(insist=insist)
         self._spans.flush(insist=insist)
+        if insist:
+            self._analyst.save()
+
+    def flush_records(self, *, insist: bool) -> None:
+        self._steps.flush(insist=insist)
+        self.records.flush(insist=insist)
+
+    def _deliver(self, run: Run, step: Step, live: LiveSpan | None, content: Content) -> None:
+        step = self._analyst.judge(run, step, content)
+        with run.lock:
+            run.steps[step.id] = step
+        self.records.put((run, step))
+        if live is not None and live.is_recording():
+            shown = run.rulebook.protocol.telemetry.span_content
+            self._spans.put(functools.partial(spans.end_step, live, run.id, step, run.span_ids, shown))
+
+    def _deliver_end(self, run: Run, end_span: Callable[[], None] | None) -> None:
+        self._analyst.end(run)
+        self.changed(run)
+        if end_span is not None:
+            self._spans.put(end_span, essential=True)
 
 
 def _write(store: Store, batch: list[tuple[Run, Step | None]]) -> None:
@@ -146,15 +173,16 @@ def _write(store: Store, batch: list[tuple[Run, Step | None]]) -> None:
         steps = by_run.setdefault(run, [])
         if step is not None:
             steps.append(step)
-    store.write([RunWrite(run.summary(), steps, run.rulebook.retention) for run, steps in by_run.items()])
+    writes = [RunWrite(run.summary(), steps, run.rulebook.retention) for run, steps in by_run.items()]
+    batch[0][0].engine.link.must_now(store.write, writes)
 
 
-def _end_spans(batch: list[Callable[[], None]]) -> None:
+def _do_all(batch: list[Callable[[], None]]) -> None:
     errors = []
-    for end in batch:
+    for job in batch:
         try:
-            end()
+            job()
         except Exception as error:
             errors.append(error)
     if errors:
-        logs.log.warning("%d spans could not be ended: %r", len(errors), errors[0])
+        logs.log.warning("%d spans or steps could not be ended: %r", len(errors), errors[0])
