@@ -2,6 +2,7 @@
 
 from governor.api import Governor
 from governor.errors import GovernorError, ProtocolError, RunStopped, StepFailed, StoreError
+from governor.health import ToolVerdict
 from governor.protocol import Protocol
 from governor.records import Diagnosis, Failure, RunReport, Step, Suspect
 from governor.replay.result import Replay
@@ -20,4 +21,5 @@ __all__ = [
     "StepFailed",
     "StoreError",
     "Suspect",
+    "ToolVerdict",
 ]

@@ -12,8 +12,10 @@ from governor.contracts import Contract
 from governor.engine.block import RunBlock
 from governor.engine.calls import Declared
 from governor.engine.core import Engine
+from governor.engine.drivers import ASYNC, SYNC, finish
 from governor.engine.labels import as_labels
 from governor.errors import ProtocolError
+from governor.health import ToolVerdict
 from governor.protocol import Protocol, load
 from governor.records import Diagnosis, RunReport
 from governor.replay.result import Replay
@@ -27,8 +29,11 @@ if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool
     from langgraph.graph.state import CompiledStateGraph
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
     from redis import Redis, RedisCluster
+
+    from governor.health.checks import Probes
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,6 +53,7 @@ class Governor:
         *,
         store: str | Redis | RedisCluster | None = None,
         tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
         clock: Clock | None = None,
     ) -> None:
@@ -61,6 +67,7 @@ class Governor:
             open_store(store, clock=clock),
             clock=clock,
             tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
             labels=labels,
         )
 
@@ -145,6 +152,36 @@ class Governor:
             raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")
         return RunBlock(self._engine, run_id, as_labels(labels, "gov.run"))
 
+    def check_tools(
+        self,
+        tools: Sequence[Any] | Callable[[], Any],
+        *,
+        probes: Probes | None = None,
+        every: float = 30.0,
+        timeout: float = 10.0,
+    ) -> dict[str, ToolVerdict]:
+        """By name, how each tool compares with its pin and whether it is healthy. The first sight pins it.
+
+        `tools` may be a function that lists them. It and the `probes` (by name, a function or sample arguments)
+        run now, and again before a tool is used once their result is `every` seconds old.
+        """
+        from governor_langchain.tool_checks import check_tools
+
+        return finish(check_tools(self._engine, tools, probes, every, timeout, SYNC))
+
+    async def acheck_tools(
+        self,
+        tools: Sequence[Any] | Callable[[], Any],
+        *,
+        probes: Probes | None = None,
+        every: float = 30.0,
+        timeout: float = 10.0,
+    ) -> dict[str, ToolVerdict]:
+        """`check_tools` for async code. Async probes run on the caller's event loop."""
+        from governor_langchain.tool_checks import check_tools
+
+        return await check_tools(self._engine, tools, probes, every, timeout, ASYNC)
+
     # Reading
 
     def runs(self, limit: int = 20) -> list[RunReport]:
@@ -156,10 +193,20 @@ class Governor:
     def report(self, run_id: str) -> RunReport:
         return find_run(self._flushed(), run_id)[0]
 
-    def why(self, run_id: str, step: str | None = None) -> Diagnosis:
-        """Where a run first went wrong, upstream of `step`. `run_id` may also be a span's id."""
+    def why(
+        self, run_id: str, step: str | None = None, *, judge: str | BaseChatModel | None = None
+    ) -> Diagnosis:
+        """Where a run first went wrong, upstream of `step`. `run_id` may also be a span's id.
+
+        `judge` is a chat model, or its name, that reads the steps and adds an opinion.
+        """
         report, span_step = find_run(self._flushed(), run_id)
-        return diagnose(report, step or span_step)
+        diagnosis = diagnose(report, step or span_step)
+        if judge is None:
+            return diagnosis
+        from governor_langchain.judge import judged
+
+        return judged(diagnosis, report, step or span_step, judge)
 
     def replay(
         self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False
@@ -178,7 +225,7 @@ class Governor:
         self._engine.close()
 
     def _flushed(self) -> Store:
-        self._engine.recorder.records.flush(insist=True)
+        self._engine.recorder.flush_records(insist=True)
         return self._engine.store
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing
 from typing import Any, Protocol
@@ -18,7 +19,7 @@ from governor.engine.scope import Inside
 from governor_langchain import roots
 from governor_langchain.endings import conclude
 from governor_langchain.handlers import scope_of
-from governor_langchain.openings import first_step, opening_for
+from governor_langchain.openings import ALONE, first_step, opening_for
 from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import FrameworkCall
 
@@ -49,7 +50,7 @@ async def step(
         return await take_step(call, invocation, scope.attempt, driver)
     title = (call.operation, call.name)
     invocation = Invocation(engine, scope.block, opening_for(engine, config, title))
-    invocation.opening.notes[GIVEN] = call.given
+    invocation.opening.notes.update({GIVEN: call.given, ALONE: call.kind != "node"})
     await invocation.open(driver)
     try:
         first_step(invocation, call.task, is_async=driver is ASYNC)
@@ -99,17 +100,21 @@ async def apulled(
 
 
 def streamed(engine: Engine, call: Any, config: RunnableConfig) -> Iterator[Any]:
+    """It stays on its caller's thread, so its deadline is only seen between chunks."""
     call.handed_over = True
     path, executed = Handover(step(engine, call, config, SYNC)), None
     while (attempt := finish(path.advance(SYNC, executed))) is not None:
-        seen = []
+        seen, executed = [], None
         try:
             with closing(pulled(call.chunks(), attempt.invocation, attempt)) as chunks:
                 for chunk in chunks:
+                    if (attempt.seconds_allowed or 0) < 0:
+                        break
                     call.repeatable = False
                     seen.append(chunk)
                     yield chunk
-            executed = Outcome(call.gathered(seen))
+                else:
+                    executed = Outcome(call.gathered(seen))
         except BaseException as error:
             executed = Outcome(error=error)
     yield from _replacement(call, path.outcome, executed)
@@ -119,16 +124,20 @@ async def astreamed(engine: Engine, call: Any, config: RunnableConfig) -> AsyncG
     call.handed_over = True
     path, executed = Handover(step(engine, call, config, ASYNC)), None
     while (attempt := await path.advance(ASYNC, executed)) is not None:
-        seen = []
+        seen, deadline = [], asyncio.timeout(None)
         try:
             async with aclosing(apulled(call.achunks(), attempt.invocation, attempt)) as chunks:
-                async for chunk in chunks:
+                while True:
+                    async with (deadline := asyncio.timeout(attempt.seconds_allowed)):
+                        chunk = await anext(chunks, _END)
+                    if chunk is _END:
+                        break
                     call.repeatable = False
                     seen.append(chunk)
                     yield chunk
             executed = Outcome(call.gathered(seen))
         except BaseException as error:
-            executed = Outcome(error=error)
+            executed = None if deadline.expired() else Outcome(error=error)
     for chunk in _replacement(call, path.outcome, executed):
         yield chunk
 

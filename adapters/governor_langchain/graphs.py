@@ -12,27 +12,24 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 
-from governor.attribution.origins import as_text
 from governor.engine import people
 from governor.engine.drivers import ASYNC, SYNC, Driver, Outcome, finish
 from governor.engine.invocation import Invocation
 from governor.engine.scope import Scope
 from governor.errors import ProtocolError, StepFailed
-from governor.telemetry.content import plain
-from governor_langchain import seams
+from governor_langchain import roots, seams
 from governor_langchain.chunks import Chunks
 from governor_langchain.endings import close_history, conclude, settle_up
 from governor_langchain.entry import apulled, pulled
 from governor_langchain.handlers import scope_of, with_handler
 from governor_langchain.inventory import inventory_of
-from governor_langchain.messages import closing_messages, history_of, said
+from governor_langchain.messages import OVERTAKEN, closing_messages, history_of
 from governor_langchain.meter import GovernorMeter
 from governor_langchain.node_calls import HALTED
 from governor_langchain.openings import answers_in, opening_for
 from governor_langchain.recast import bare, binding_of
 from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import Halt
-from governor_langchain.states import fields_of
 from governor_langchain.toolbox import TOOLS
 
 
@@ -91,11 +88,13 @@ class _Turn:
         self.chunks = Chunks(graph, self.kwargs, nested=bool(task))
         parts = inventory_of(graph)
         title = ("invoke_agent" if parts.tools else "invoke_workflow", graph.get_name())
-        opening = opening_for(engine, self.config, title, tidies_up=True, place=task.place if task else "")
+        opening = opening_for(engine, self.config, title, tidies_up=True, place=task.place_in_thread)
         saver = graph.checkpointer is not False and (task.checkpointer or graph.checkpointer)
         opening.checkpointed = isinstance(saver, BaseCheckpointSaver)
         opening.resuming = input is None or isinstance(input, Command) or (bool(task) and task.resuming)
-        resume = input.resume if isinstance(input, Command) else task.resume_value() if task else None
+        # Not from the task: a checkpoint keeps an old answer, and would give it to the next question.
+        root = roots.find(self.config, None)
+        resume = input.resume if isinstance(input, Command) else root.resume if task and root else None
         opening.answers = answers_in(resume, opening.notes)
         opening.notes.update(
             {TOOLS: parts.tools, GIVEN: input, "run_id": self.config.get("run_id") or uuid.uuid4()}
@@ -105,8 +104,8 @@ class _Turn:
         if not can_pause and (name := parts.needs_a_person(engine.rulebook)) is not None:
             raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
         await invocation.open(driver)
-        if invocation.run.rulebook.grounds:
-            opening.notes["said"] = list(_said_in(input))
+        if invocation.left_unanswered:
+            await self._tidy(driver, "APPROVAL_DENIED", OVERTAKEN, finish=False)
         meter = GovernorMeter({engine: Scope(invocation.block, invocation)}, invocation)
         return {**with_handler(self.given, meter), "run_id": opening.notes["run_id"]}
 
@@ -147,14 +146,3 @@ class _Turn:
         else:
             added = []
         return self.chunks.closing(node, state, added) if finish and added else []
-
-
-def _said_in(input: Any) -> Iterator[str]:
-    """What the caller put into the graph counts as the user's word, but for replies that a model wrote."""
-    for key, value in (
-        fields_of(input.update if isinstance(input, Command) else input) or {"": input}
-    ).items():
-        if key == "messages":
-            yield from (text for _, text in said(value if isinstance(value, list) else [value]))
-        elif not isinstance(value, Command):
-            yield as_text(plain(value))

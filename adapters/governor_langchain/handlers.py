@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -60,6 +61,18 @@ def with_handler(config: RunnableConfig | None, handler: BaseCallbackHandler) ->
     return {**(config or {}), "callbacks": callbacks}
 
 
+def metered(config: Any) -> Any:
+    """A config to hand to a user's code, so that calls which it makes in threads of its own are seen."""
+    from governor_langchain.meter import GovernorMeter
+
+    callbacks = (config or {}).get("callbacks") or ()
+    if not config or any(
+        isinstance(each, GovernorMeter) for each in getattr(callbacks, "handlers", callbacks)
+    ):
+        return config
+    return with_handler(config, GovernorMeter(SCOPES.get()))
+
+
 def _is_no_veto(record: logging.LogRecord) -> bool:
     """LangChain logs an exception from a handler as the handler's bug. From ours it is a refusal."""
     return not (
@@ -68,3 +81,5 @@ def _is_no_veto(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_no_veto)
+# A veto also leaves LangChain's announcements to the other handlers unmade.
+warnings.filterwarnings("ignore", "coroutine 'ahandle_event' was never awaited", RuntimeWarning)

@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from governor.engine.run import Run
 from governor.telemetry.content import payload
 
+OVERTAKEN = "New input came while this turn was waiting for a person, so check what has been done."
 _IMAGES = ("image", "image_url", "input_image")
 _FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "video_url", "media")
 
@@ -104,11 +105,29 @@ def closing_messages(
             for call in (*message.tool_calls, *message.invalid_tool_calls):
                 if call["id"] and call["id"] not in answered:
                     ran = run.lineage.writer(f"ran {call['id']} {run.lineage.writer(asked(call['id']))}")
-                    fate = "This call ran, but its result was lost." if ran else "This call did not run."
-                    content = {"status": "error", "code": code, "error_message": f"{fate} {reason}"}
+                    fate = "This call ran, but its result was lost. " if ran else "This call did not run. "
+                    text = reason if reason is OVERTAKEN else fate + reason
+                    content = {"status": "error", "code": code, "error_message": text}
                     closing.append(error_message(content, call["id"], call["name"] or ""))
         break
     return [*closing, AIMessage(reason)] if finish else [*closing]
+
+
+def all_answered(history: list[Any]) -> list[Any]:
+    """The history with an answer to each call that new input overtook while it waited for a person."""
+    mended: list[Any] = []
+    waiting: dict[str, str] = {}
+    for message in history:
+        if isinstance(message, ToolMessage):
+            waiting.pop(message.tool_call_id, None)
+        elif isinstance(message, BaseMessage):
+            content = {"status": "error", "code": "APPROVAL_DENIED", "error_message": OVERTAKEN}
+            mended += [error_message(content, *call) for call in waiting.items()]
+            waiting = {call["id"]: call["name"] for call in getattr(message, "tool_calls", ()) if call["id"]}
+        else:
+            waiting = {}
+        mended.append(message)
+    return mended if len(mended) > len(history) else history
 
 
 def asked(call_id_or_name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from json import JSONDecodeError
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -11,15 +12,17 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import RunnableConfig
+from pydantic import ValidationError
 
 from governor.budget.estimates import Prompt
 from governor.engine.attempt import Attempt
 from governor.engine.calls import Call, ModelCall, Reply
 from governor.engine.core import Engine
 from governor.engine.run import Run
+from governor.engine.scope import SCOPES
 from governor.telemetry.content import Payload, clean, payload
 from governor_langchain import replies, seams
-from governor_langchain.messages import as_data, asked, said, unseen
+from governor_langchain.messages import all_answered, as_data, asked, said, unseen
 from governor_langchain.signals import FrameworkCall
 from governor_langchain.tool_results import as_text
 
@@ -93,7 +96,11 @@ class ModelUse(FrameworkCall, ModelCall):
         return str(result.text)
 
     def reply(self, result: Any) -> Reply:
-        return replies.read(result)
+        return replies.read(result, self._sent.get("response_format"))
+
+    def code_for(self, error: BaseException) -> str:
+        unparsed = isinstance(error, ValidationError | JSONDecodeError) and self._sent.get("response_format")
+        return "LLM_RESPONSE_MALFORMED" if unparsed else super().code_for(error)
 
     def reply_in(self, error: BaseException) -> Reply | None:
         return replies.read_error(error)
@@ -124,6 +131,8 @@ class ChatCall(ModelUse):
             messages = (
                 given if isinstance(given, list) else [given] if isinstance(given, str) else list(given)
             )
+        if engine.rulebook.asks and engine.rulebook.enforces and not _in_a_wrapped_graph(engine):
+            messages = all_answered(messages)
         super().__init__(messages, kwargs, seams.model_params(model, kwargs), model, config)
         self.engine, self.chat, self.config = engine, model, config
         self._input = given if isinstance(given, str | PromptValue) else messages
@@ -161,8 +170,11 @@ class ChatCall(ModelUse):
         if self.clamp is not None:
             field = next((name for name in _LIMITS if name in fields), "max_tokens")
             if field == "max_tokens":
-                kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS}
-            (kwargs if field == "max_tokens" else update)[field] = self.clamp
+                kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS} | {
+                    field: self.clamp
+                }
+            if field != "max_tokens" or vars(self.chat).get(field):
+                update[field] = self.clamp
             if limits := self._extra_body.keys() & _LIMITS:
                 kwargs["extra_body"] = self._extra_body | dict.fromkeys(limits, self.clamp)
         if self.wants_usage and "stream_usage" in fields and vars(self.chat)["stream_usage"] is None:
@@ -212,6 +224,11 @@ class ChatCall(ModelUse):
                 dict(getattr(other.bind_tools(kwargs["tools"]), "kwargs", {})) if kwargs.get("tools") else {}
             )
         return ChatCall(self.engine, other, self.messages, {**self.config, "run_id": None}, kwargs)
+
+
+def _in_a_wrapped_graph(engine: Engine) -> bool:
+    scope = SCOPES.get().get(engine)
+    return scope is not None and scope.invocation is not None and scope.invocation.opening.tidies_up
 
 
 def _reply(content: str, **fields: Any) -> BaseMessage:

@@ -66,6 +66,9 @@ class NodeCall(FrameworkCall):
     def value(self, result: Any) -> Any:
         return update_of(result)
 
+    def caller(self, *, wide: bool) -> Any:
+        return self.task.caller()
+
     def input_payload(self, run: Run) -> Payload:
         return state_payload(run.digests, self.args, written=not self.task or self.task.was_sent)
 

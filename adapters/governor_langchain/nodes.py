@@ -15,6 +15,7 @@ from governor.engine.core import Engine
 from governor.engine.scope import SCOPES
 from governor_langchain import seams
 from governor_langchain.entry import agoverned, governed
+from governor_langchain.handlers import metered
 from governor_langchain.node_calls import NodeCall
 from governor_langchain.recast import bare, binding_of, recast
 
@@ -90,15 +91,16 @@ def govern_function(
     parameters = list(inspect.signature(inner).parameters)
     at = int(parameters[:1] in (["self"], ["cls"]))
 
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Engine, NodeCall, RunnableConfig]:
+    def call(args: tuple[Any, ...], given: dict[str, Any]) -> tuple[Engine, NodeCall, RunnableConfig]:
         config, key = seams.ambient_config(), parameters[at] if len(parameters) > at else ""
 
         def body(state: Any) -> Any:
+            kwargs = {**given, "config": metered(given["config"])} if "config" in given else given
             if len(args) > at:
                 return inner(*args[:at], state, *args[at + 1 :], **kwargs)
             return inner(*args, **({**kwargs, key: state} if key in kwargs else kwargs))
 
-        state = args[at] if len(args) > at else kwargs.get(key)
+        state = args[at] if len(args) > at else given.get(key)
         step_name = name or _name_for(engine, own_name, seams.Task(config))
         return engine, NodeCall(step_name, state, config, body, declared=declared, watch=True), config
 

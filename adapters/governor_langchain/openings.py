@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
 
+from governor.attribution.origins import as_text
 from governor.engine.core import Engine
 from governor.engine.invocation import Invocation, Opening
 from governor.engine.labels import as_labels
-from governor.telemetry.content import clean
-from governor_langchain.replay.turns import keep_turn
+from governor.errors import ProtocolError
+from governor.telemetry.content import clean, plain
+from governor_langchain.messages import said
+from governor_langchain.replay.turns import GIVEN, keep_turn
 from governor_langchain.seams import Task
+from governor_langchain.states import fields_of
 from governor_langchain.toolbox import direct_call
 
 CONSUME = "consume resume"
+ALONE = "alone"
+"""In an invocation's notes: it is one tool or model call, whose input is no user's word."""
 
 
 def opening_for(engine: Engine, config: RunnableConfig, title: tuple[str, str], **known: Any) -> Opening:
@@ -39,8 +46,13 @@ def answers_in(resume: Any, task_note: dict[str, Any]) -> Callable[[Collection[s
             return {}
         if isinstance(resume, dict) and all(isinstance(key, str) and len(key) == 32 for key in resume):
             return resume
+        if len(waiting) > 1:
+            raise ProtocolError(
+                f"{len(waiting)} questions wait, so one answer was not taken, and the run still waits. "
+                "Resume with each answer under its interrupt's id: {interrupt.id: answer}."
+            )
         task_note[CONSUME] = True
-        return dict.fromkeys(waiting, resume) if len(waiting) == 1 else {}
+        return dict.fromkeys(waiting, resume)
 
     return answers
 
@@ -48,8 +60,9 @@ def answers_in(resume: Any, task_note: dict[str, Any]) -> Callable[[Collection[s
 def first_step(invocation: Invocation, task: Task, *, is_async: bool) -> None:
     """What can only be done from inside a task."""
     notes = invocation.opening.notes
-    if notes.get("stepped") or notes.setdefault("stepped", mark := object()) is not mark:
+    if invocation.stepped or notes.setdefault("first", mark := object()) is not mark:
         return
+    invocation.stepped = True
     keep_turn(invocation, task, is_async=is_async)
     if notes.get(CONSUME):
         task.consume_resume()
@@ -61,5 +74,17 @@ def first_step(invocation: Invocation, task: Task, *, is_async: bool) -> None:
         and task.superstep <= 1
     ):
         invocation.forget_thread()
-    for text in notes.pop("said", ()):
+    for text in (
+        _said_in(notes.get(GIVEN)) if invocation.run.rulebook.grounds and not notes.get(ALONE) else ()
+    ):
         invocation.hear("user", text)
+
+
+def _said_in(input: Any) -> Iterator[str]:
+    """What the caller put into the graph counts as the user's word, but for replies that a model wrote."""
+    given = input.update if isinstance(input, Command) else input
+    for key, value in (fields_of(given) or {"": given}).items():
+        if key == "messages":
+            yield from (text for _, text in said(value if isinstance(value, list) else [value]))
+        else:
+            yield as_text(plain(value))

@@ -5,26 +5,36 @@ from typing import Any
 
 from governor.budget.prices import Usage
 from governor.engine.calls import Reply
-from governor.telemetry.content import clean
+from governor.telemetry.content import clean, encode
+from governor_langchain.tool_calls import foreign_contract
 
 _CUT_SHORT = ("length", "max_tokens", "max_output_tokens")
 
 
-def read(message: Any) -> Reply:
+def read(message: Any, response_format: Any) -> Reply:
     metadata, counts = message.response_metadata, getattr(message, "usage_metadata", None) or {}
     reason = next(
         (metadata[key] for key in ("finish_reason", "stop_reason", "done_reason") if metadata.get(key)), None
     )
     reason = reason or (metadata.get("incomplete_details") or {}).get("reason")
     model = metadata.get("model_name") or metadata.get("model")
-    broken = getattr(message, "invalid_tool_calls", None)
     return Reply(
         usage=_usage(counts, metadata),
         model=clean(model) if isinstance(model, str) else None,
         cut_short=str(reason).lower() in _CUT_SHORT,
         free=counts.get("total_cost") == 0,
-        malformed=f"the arguments of its call to {broken[0]['name']} are not valid JSON" if broken else None,
+        malformed=_malformed(message, response_format),
     )
+
+
+def _malformed(message: Any, response_format: Any) -> str | None:
+    if broken := getattr(message, "invalid_tool_calls", None):
+        return f"the arguments of its call to {broken[0]['name']} are not valid JSON"
+    match response_format:
+        case {"json_schema": {"schema": dict(schema)}} if not getattr(message, "tool_calls", None):
+            contract = foreign_contract(encode(schema))
+            return None if contract is None else contract.result_violation(str(message.text))
+    return None
 
 
 def read_error(error: BaseException) -> Reply | None:

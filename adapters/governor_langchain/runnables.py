@@ -12,6 +12,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.calls import NOTHING
 from governor.engine.core import Engine
 from governor_langchain.entry import agoverned, astreamed, governed, streamed
+from governor_langchain.handlers import metered
 from governor_langchain.node_calls import NodeCall
 from governor_langchain.nodes import gathered
 from governor_langchain.recast import bare, binding_of
@@ -27,8 +28,8 @@ class RunnableCall(NodeCall):
             binding.name or "runnable",
             input,
             config,
-            lambda given: self._runnable.invoke(given, config, **kwargs),
-            lambda given: self._runnable.ainvoke(given, config, **kwargs),
+            lambda given: self._runnable.invoke(given, metered(config), **kwargs),
+            lambda given: self._runnable.ainvoke(given, metered(config), **kwargs),
             declared=binding.declared,
         )
         if is_executor(governed):
@@ -42,10 +43,10 @@ class RunnableCall(NodeCall):
             )
 
     def chunks(self) -> Iterator[Any]:
-        return iter(self._runnable.stream(self.args, self._config, **self._kwargs))
+        return iter(self._runnable.stream(self.args, metered(self._config), **self._kwargs))
 
     def achunks(self) -> AsyncIterator[Any]:
-        return aiter(self._runnable.astream(self.args, self._config, **self._kwargs))
+        return aiter(self._runnable.astream(self.args, metered(self._config), **self._kwargs))
 
     gathered = staticmethod(gathered)
 

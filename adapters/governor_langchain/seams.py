@@ -78,6 +78,10 @@ class Task:
         return str(self.conf.get("checkpoint_ns") or "")
 
     @property
+    def place_in_thread(self) -> str:
+        return f"{self.conf.get('checkpoint_map', {}).get('')} {self.place}" if self else ""
+
+    @property
     def graph(self) -> str:
         """The place of the graph that the task is in; empty at the top."""
         return self.place.rpartition(_constants.NS_SEP)[0]
@@ -135,6 +139,12 @@ class Task:
         theirs = ("__", "checkpoint_", "thread_id")
         return {key: value for key, value in self.conf.items() if not key.startswith(theirs)}
 
+    def caller(self) -> Any:
+        """All in the config that may say whose call this is."""
+        theirs = ("langgraph_", "checkpoint_", "ls_", "lc_", "thread_id", "run_id")
+        metadata = {key: value for key, value in self.metadata.items() if not key.startswith(theirs)}
+        return self.own_settings(), metadata, self.context
+
     def merged_keys(self, keys: Collection[str]) -> set[str]:
         """Those of `keys` that have a reducer."""
         channels, single = self.channels, (LastValue, EphemeralValue, UntrackedValue)
@@ -144,11 +154,6 @@ class Task:
         """After its graph has returned: whether it stopped at a breakpoint, with nodes still to run."""
         waiting = (name for name in self.channels if name.startswith("branch:") or name == _constants.TASKS)
         return any(self.channels[name].is_available() for name in waiting)
-
-    def resume_value(self) -> Any:
-        """What the outermost graph was resumed with."""
-        pad = self.conf.get(_constants.CONFIG_KEY_SCRATCHPAD)
-        return self.conf.get(_constants.CONFIG_KEY_RESUME_MAP) or (pad and pad.get_null_resume(False))
 
     def consume_resume(self) -> None:
         """An answer that was for Governor must not also reach an `interrupt()` in the user's code."""

@@ -14,6 +14,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolRuntime
+from langgraph.store.base import BaseStore
 from pydantic import BaseModel, ValidationError
 
 from governor.contracts import Contract
@@ -23,6 +24,7 @@ from governor.errors import ProtocolError
 from governor.records import Kind
 from governor.telemetry.content import clean, encode, parsed
 from governor_langchain import seams, tool_results
+from governor_langchain.handlers import metered
 from governor_langchain.messages import asked, error_message, history_of, text_of
 from governor_langchain.signals import FrameworkCall
 
@@ -111,7 +113,7 @@ class ToolCall(ToolUse):
     def _fresh_options(self) -> dict[str, Any]:
         self.own_run = None
         options, self.options = self.options, {**self.options, "run_id": None}
-        return options
+        return {**options, "config": metered(options["config"])} if "config" in options else options
 
     def _noted(self, result: Any, box: list[Any]) -> Any:
         if box:
@@ -127,7 +129,7 @@ class ToolCall(ToolUse):
     def own_violation(self) -> str | None:
         schema = self.tool.args_schema
         if isinstance(schema, dict):
-            contract = _contract(encode(schema))
+            contract = foreign_contract(encode(schema))
             return None if contract is None else contract.violation(self.args)
         if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
             return None
@@ -150,8 +152,7 @@ class ToolCall(ToolUse):
 
     def caller(self, *, wide: bool) -> Any:
         found = {key: _identity(value, wide) for key, value in self.injected.items()}
-        own = self.task.own_settings() if wide and _takes_config(self.tool, self.injected) else {}
-        return found, own, self.task.context
+        return found, self.task.caller() if _takes_config(self.tool, self.injected) else self.task.context
 
     # Giving something else in a result's place
 
@@ -161,7 +162,8 @@ class ToolCall(ToolUse):
         return json.dumps(content, ensure_ascii=False) if self.inline else NOTHING
 
     def result_of(self, value: Any) -> Any:
-        return tool_results.thaw({"value": value}, self.call_id, self.answers_as)
+        self._returned = tool_results.thaw({"value": value}, self.call_id, self.answers_as), value
+        return self._returned[0]
 
     def with_value(self, result: Any, value: Any) -> Any:
         if isinstance(result, ToolMessage):
@@ -186,6 +188,13 @@ class ToolCall(ToolUse):
         hidden = seams.injected_keys(self.tool)
         self.args = {key: value for key, value in args.items() if key not in hidden}
         self._input = {**self.args, **self.injected}
+
+    def with_note(self, result: Any, note: str) -> Any:
+        if not isinstance(result, ToolMessage):
+            return result
+        old = result.content
+        new = f"{note}\n{old}" if isinstance(old, str) else [{"type": "text", "text": note}, *old]
+        return result.model_copy(update={"content": new})
 
     def stand_in(self, attempt: Attempt, target: str, args: Mapping[str, Any] | None) -> Call | None:
         from governor_langchain.toolbox import SERVING, find_tool
@@ -224,13 +233,19 @@ class MissingTool(ToolUse):
 
 def definition_of(tool: BaseTool) -> dict[str, Any]:
     schema: Any = tool.args_schema if isinstance(tool.args_schema, dict) else tool.tool_call_schema
-    if not isinstance(schema, dict):
-        schema = schema.model_json_schema() if issubclass(schema, BaseModel) else schema.schema()
-    return {"description": tool.description, "parameters": schema}
+    return {
+        "description": tool.description,
+        "parameters": schema if isinstance(schema, dict) else _json_schema(schema),
+    }
 
 
 @functools.lru_cache(maxsize=1024)
-def _contract(schema: bytes | None) -> Contract | None:
+def _json_schema(model: Any) -> Any:
+    return model.model_json_schema() if issubclass(model, BaseModel) else model.schema()
+
+
+@functools.lru_cache(maxsize=1024)
+def foreign_contract(schema: bytes | None) -> Contract | None:
     """`None` for a schema that is not valid: the tool worked with it unwrapped, and goes on working."""
     with contextlib.suppress(ProtocolError):
         return Contract(json.loads(schema or b"true"))
@@ -242,7 +257,7 @@ def _identity(injected: Any, wide: bool) -> Any:
     if isinstance(injected, ToolRuntime):
         injected = injected.state
     elif history_of(injected) is None:
-        return injected if not isinstance(injected, list) or wide else None
+        return injected if wide or not isinstance(injected, list | BaseStore) else None
     fields = injected if isinstance(injected, Mapping) else getattr(injected, "__dict__", {})
     return {key: value for key, value in fields.items() if key not in ("messages", "remaining_steps")}
 

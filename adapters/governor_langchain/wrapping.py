@@ -68,6 +68,8 @@ def wrap(engine: Engine, thing: Any) -> Any:
         core = core.bound
     if isinstance(core, Pregel):
         _warn_of_unmatched(engine, core)
+        if engine.rulebook.asks:
+            roots.track()  # It may be run inside an unwrapped graph, which is then given the answers.
         return governed_parts(engine, thing)
     roots.track()
     if isinstance(core, BaseTool):

@@ -131,18 +131,18 @@ async def pay_debt(
     invocation: Invocation, parent: Attempt | None, driver: Driver, take_step: TakeStep
 ) -> None:
     """Call the tool that is owed, if any, where no model call comes next to do it."""
-    if invocation.run.stop is None and (debt := _take_debt(invocation)) is not None:
-        await _call_directly(invocation, parent, driver, take_step, *debt)
+    for _ in invocation.run.memory.all("owed"):
+        if invocation.run.stop is None and (debt := _take_debt(invocation)) is not None:
+            await _call_directly(invocation, parent, driver, take_step, *debt)
 
 
 def _take_debt(invocation: Invocation) -> tuple[str, dict[str, Any]] | None:
     run = invocation.run
     with run.lock:
-        debt = run.memory.get("owed")
-        if debt is None:
-            return None
-        run.memory.remove("owed", "")
-        return debt[0], debt[1]
+        debt = next(iter(run.memory.all("owed")), None)
+        if debt is not None:
+            run.memory.remove("owed", debt[0])
+        return debt
 
 
 async def _call_directly(
@@ -170,7 +170,7 @@ def _owe(case: Case, choice: Choice) -> bool:
         if attempt.run.memory.get("called_for", case.fault.code):
             return False
         attempt.run.memory.set("called_for", case.fault.code, True)
-    attempt.run.memory.set("owed", "", [choice.target, args])
+    attempt.run.memory.set("owed", choice.target, args)
     return True
 
 

@@ -44,6 +44,7 @@ class Attempt:
     """Something inside it had an effect that a retry would have again."""
     would_refuse = False
     duration = cpu = 0.0
+    _allowed: float | None = None
 
     def __init__(
         self,
@@ -62,6 +63,10 @@ class Attempt:
         self.rulebook = run.rulebook
         self.policy = run.rulebook.policy(call.kind, call.name)
         self.count: int = previous.count + 1 if previous else 1
+        self.effects: dict[str, dict[str, str]] = previous.effects if previous else {}
+        """By tool and journal key, the steps inside this call's attempts that must not run again."""
+        self.effects_before = {name: dict(steps) for name, steps in self.effects.items()}
+        """Those of earlier attempts that this one has not yet come to."""
         led_by = previous or call.stands_for
         self.after = led_by.id if led_by else parent.last_child if parent else run.lineage.last
         """The step that it follows, which is its edge where it has no other."""
@@ -116,6 +121,11 @@ class Attempt:
     @property
     def seconds_executing(self) -> float:
         return time.perf_counter() - self._executing
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        """What is left of the time that `begin` gave."""
+        return None if self._allowed is None else self._allowed - self.seconds_executing
 
     def overdue(self) -> Fault:
         own = self.policy.entry.constraints.timeout_seconds

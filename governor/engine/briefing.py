@@ -44,6 +44,8 @@ def _budget_left(run: Run) -> list[str]:
 def _usable(run: Run, name: str) -> str | None:
     policy = run.rulebook.policy("tool", name)
     left = calls_left(run, policy)
+    if run.engine.health.withholds(name):
+        return None
     if is_unlisted(policy) or not allowed_in_state(run, name) or (left is not None and left <= 0):
         return None
     notes = [] if left is None else [f"{left} calls left"]

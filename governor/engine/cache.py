@@ -47,7 +47,7 @@ def _key(attempt: Attempt) -> str | None:
     call, scope = attempt.call, attempt.policy.entry.cache.scope
     owner = "" if scope in ("thread", "task") else attempt.run.labels.get(scope)
     caller = payload(call.caller(wide=scope != "thread"))
-    if owner is None or attempt.input.opaque or (caller.opaque and scope != "thread"):
+    if owner is None or attempt.input.opaque or caller.opaque:
         return None
     return space(
         "cache", attempt.rulebook.task, scope, owner, call.kind, call.name, attempt.input.hash, caller.hash

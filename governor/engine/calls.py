@@ -143,6 +143,10 @@ class Call(ABC):
         """A result like `result`, that carries `value` instead."""
         return self.result_of(value)
 
+    def with_note(self, result: Any, note: str) -> Any:
+        """The result with a note to the model before it, where it goes to one."""
+        return result
+
     def skipped(self) -> Any:
         """A result that lets the run go on as if the call had done nothing."""
         return NOTHING

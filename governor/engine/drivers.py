@@ -98,8 +98,8 @@ def finish(path: Coroutine[Any, Any, T]) -> T:
 
 
 @types.coroutine
-def hand_over(attempt: Attempt) -> Generator[Any, Outcome, Outcome]:
-    """Suspend the path until its `Handover` brings the attempt's outcome."""
+def hand_over(attempt: Attempt) -> Generator[Any, Outcome | None, Outcome | None]:
+    """Suspend the path until its `Handover` brings the attempt's outcome, or `None` if the time ran out."""
     return (yield _Ready(attempt))
 
 

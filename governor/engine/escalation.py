@@ -32,7 +32,7 @@ async def _conclude(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
     fault, run = attempt.fault, attempt.run
     if fault is None:
         if attempt.status == "ok" and attempt.error is None:
-            return Outcome(attempt.result)
+            return Outcome(people.as_told(attempt))
         halted = attempt.error is None or isinstance(attempt.error, GovernorError)
         return actions.stopped(attempt) if halted and run.stop else Outcome(error=attempt.error)
     if fault.code == people.APPROVAL:
@@ -132,7 +132,8 @@ def _would(case: Case) -> str:
 
 def _transit(case: Case) -> None:
     run = case.attempt.run
-    if case.fault.declined and case.fault.code != "APPROVAL_DENIED":
+    # They fire once for a call: not again for its stand-in, nor after a person has been asked.
+    if case.attempt.call.stands_for or (case.fault.declined and case.fault.code != "APPROVAL_DENIED"):
         return
     with run.lock:
         if (state := run.rulebook.transition(run.state, case.fault.code)) is not None:

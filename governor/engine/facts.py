@@ -37,7 +37,7 @@ def _calls(facts: Facts) -> dict[str, int]:
     with attempt.run.lock:
         made = {key[6:]: count for key, count in attempt.run.tally.items() if key.startswith("calls ")}
     return (
-        dict.fromkeys((*protocol.tools, *protocol.nodes, *attempt.engine.known_tools, attempt.call.name), 0)
+        dict.fromkeys((*protocol.tools, *protocol.nodes, *attempt.rulebook.counted, attempt.call.name), 0)
         | made
     )
 
@@ -57,11 +57,11 @@ _READERS: dict[str, Callable[[Facts], Any]] = {
     "text": lambda facts: (
         "" if facts.attempt.result is NOTHING else facts.attempt.call.text(facts.attempt.result)
     ),
-    "results": lambda facts: dict(facts.attempt.invocation.thread.get("results", "", {})),
+    "results": lambda facts: dict(facts.attempt.invocation.thread.all("result")),
     "calls": _calls,
     "spent": _spent,
     "labels": lambda facts: facts.attempt.run.labels,
-    "vars": lambda facts: dict(facts.attempt.invocation.thread.get("vars", "", {})),
+    "vars": lambda facts: dict(facts.attempt.invocation.thread.all("var")),
     "state": lambda facts: facts.attempt.run.state,
     "failure": lambda facts: facts.failure.model_dump(mode="json") if facts.failure else None,
 }

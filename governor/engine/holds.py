@@ -1,15 +1,15 @@
-"""An attempt's holds: one in the store, and one on a budget, which may have a part in the store."""
+"""An attempt's hold on its budget: in the run's ledger and, for shared caps, in the store."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from governor.budget.caps import Cap, Line, shown
 from governor.budget.ledger import by_pool
 from governor.engine.drivers import Patience
+from governor.engine.leases import SharedHold
 from governor.engine.memory import space
 from governor.errors import StoreError
 from governor.failures.fault import Fault
@@ -21,40 +21,6 @@ if TYPE_CHECKING:
 
 AMPLE_TOKENS = 4096
 """A call waits for those in flight rather than have its output clamped below this on their account."""
-
-
-class SharedHold:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._engine, self._task = attempt, attempt.engine, attempt.rulebook.task
-        self._id = self._engine.leases.new_id()
-        self._open = False
-
-    async def take(self, claims: Sequence[Claim]) -> list[Balance] | None:
-        """`None` if granted, else the balances. Raises `StoreError`."""
-        engine = self._engine
-        if engine.link.resting and not self._attempt.rulebook.fails_closed:
-            raise StoreError("it failed a moment ago")
-        self._open = True  # Until the reply comes, it may have been granted.
-        try:
-            balances = await engine.link.must(
-                self._attempt.driver, engine.store.hold, self._task, self._id, claims, engine.leases.seconds
-            )
-        except StoreError:
-            self._open = False
-            engine.leases.end_later(self._task, self._id, {})
-            raise
-        self._open = balances is None
-        if self._open:
-            engine.leases.keep(self._task, self._id)
-        return balances
-
-    async def end(self, amounts: Mapping[str, int]) -> None:
-        engine, was_open, self._open = self._engine, self._open, False
-        if was_open and engine.link.resting:
-            engine.leases.end_later(self._task, self._id, amounts)
-        elif was_open:
-            with contextlib.suppress(StoreError):
-                await engine.link.must(self._attempt.driver, engine.leases.end, self._task, self._id, amounts)
 
 
 class BudgetHold:
@@ -72,7 +38,8 @@ class BudgetHold:
     def include_shared(self) -> None:
         """Raises `LABEL_MISSING`."""
         self._shared = [replace(cap, key=self._shared_key(cap)) for cap in self._caps.shared]
-        self._in_store = SharedHold(self._attempt) if self._shared else None
+        if self._shared:
+            self._in_store = SharedHold(self._attempt.engine.leases, self._attempt.rulebook.task)
 
     def drop_shared(self) -> None:
         self._shared, self._in_store = [], None
@@ -111,9 +78,8 @@ class BudgetHold:
         run.ledger.settle(self._attempt.id, by_pool(self._caps.pool, amounts))
         try:
             if self._in_store is not None:
-                await self._in_store.end(
-                    {cap.key: amounts[cap.unit] for cap in self._shared if cap.unit in amounts}
-                )
+                charges = {cap.key: amounts[cap.unit] for cap in self._shared if cap.unit in amounts}
+                await self._in_store.end(self._attempt.driver, charges)
         finally:
             if self._certain:
                 with run.lock:
@@ -134,7 +100,9 @@ class BudgetHold:
             return dict(zip(self._own, balances, strict=True))
         if self._in_store is not None:
             try:
-                balances = await self._in_store.take(claims(self._shared))
+                balances = await self._in_store.take(
+                    self._attempt.driver, claims(self._shared), insist=self._attempt.rulebook.fails_closed
+                )
             except StoreError:
                 ledger.settle(hold_id, {})
                 raise

@@ -39,6 +39,7 @@ class Opening:
     labels: Mapping[str, str] = field(default_factory=dict)
     thread: str | None = None
     place: str = ""
+    """Empty at the top. Inside an unwrapped graph: that graph's checkpoint, a space, and the task."""
     checkpointed: bool = False
     resuming: bool = False
     answers: Callable[[Collection[str]], Mapping[str, Any]] = lambda waiting: {}
@@ -50,9 +51,16 @@ class Opening:
     notes: dict[str, Any] = field(default_factory=dict)
     """For the adapter."""
 
+    def overtakes(self, place: str) -> bool:
+        """Whether new input here means that the run left open at `place` can never be resumed."""
+        if place and self.place:
+            return place == self.place or place.split()[0] != self.place.split()[0]
+        return place == self.place
+
 
 class Invocation:
     run: Run
+    _flows: dict[str, Flow]
     thread: Memory
     """What the thread remembers; the run's own record where there is no thread."""
 
@@ -67,7 +75,10 @@ class Invocation:
         """The values of the interrupts that paused it, by id."""
         self._seen: dict[str, Counter[str]] = {}
         self._lock = threading.Lock()
-        self.is_open = False
+        self.is_open = self.stepped = False
+        self.left_unanswered = False
+        """It overtook a run that was waiting for a person, whose tool calls are still open."""
+        self._questions: list[tuple[str, Any]] = []
 
     async def open(self, driver: Driver) -> None:
         """Begin or take up the run. The parallel first steps of an unwrapped graph may all call this."""
@@ -96,10 +107,10 @@ class Invocation:
             if self.is_open:
                 return
             opening, runs = self.opening, self.engine.runs
-            left = None
+            left = {}
             if opening.thread is not None and self.resumable:
-                left = runs.left_open(opening.thread, opening.place, resuming=opening.resuming)
-            resumed = left if opening.resuming else None
+                left = runs.left_open(opening.thread, resuming=opening.resuming)
+            resumed = left.get(opening.place) if opening.resuming else None
             run = self.block._join(resumed, opening.labels, opening.title) if self.block else None
             self._owns_run = run is None or resumed not in (None, run.id)
             if run is None or self._owns_run:
@@ -108,13 +119,16 @@ class Invocation:
                     resumed or runs.new_id(), opening.labels, opening.title, restore=known, sure=known
                 )
             self.run = run
-            if left not in (None, run.id) and left is not None:
-                self.engine.link.may_now(runs.abandon, left)
+            for place, run_id in left.items():
+                if not opening.resuming and run_id != run.id and opening.overtakes(place):
+                    asked = self.engine.link.may_now(runs.abandon, run_id, opening.thread, place)
+                    self.left_unanswered |= bool(asked)
             self._take_up(run)
             self.is_open = True
 
     def _take_up(self, run: Run) -> None:
         opening, thread = self.opening, self.opening.thread
+        self._questions = run.memory.all("question")
         try:
             people.take_answers(run, opening.answers)
         except ProtocolError:
@@ -125,7 +139,7 @@ class Invocation:
             raise
         run.set_status("running")
         self._flows = run.lineage.graphs if opening.resuming else {}
-        self.thread = run.memory
+        self.thread, self.origins = run.memory, Origins(text for _, text in run.memory.all("said"))
         if thread is not None:
             run.thread = run.thread or thread
             if self.resumable:
@@ -133,13 +147,22 @@ class Invocation:
             if run.rulebook.remembers:
                 name = space("thread", run.rulebook.task, thread)
                 self.thread = Memory(self.engine.store, name, run.rulebook.retention)
-                self.engine.link.may_now(self.thread.load)
+                self.engine.link.may_now(self.recall_thread)
+
+    def recall_thread(self) -> None:
+        self.thread.load()
         self.origins = Origins(text for _, text in self.thread.all("said"))
 
     def _end(self, error: BaseException | None, paused: bool) -> None:
         run = self.run
         run.lineage.graphs = self._flows
-        people.keep_shown(run, self.interrupts or ())
+        if error is not None and not self.stepped and self._questions:
+            # The graph turned the resume down, so all still waits as it did.
+            error, paused = None, True
+            for key, question in self._questions:
+                run.memory.set("question", key, question)
+        else:
+            people.keep_shown(run, self.interrupts or ())
         if run.tape is not None:
             run.tape.set(
                 "asked", "", {key: payload(value).hash for key, value in (self.interrupts or {}).items()}

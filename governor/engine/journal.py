@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from governor.engine.calls import NOTHING, Call
 from governor.engine.drivers import Outcome
@@ -23,10 +23,10 @@ class Journal:
 
     def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
         self._call, self._parent, self._memory = call, parent, invocation.run.memory
+        self._above = [parent, *parent.ancestors()] if parent else []
         if not invocation.run.rulebook.enforces:
             return
-        retried = parent is not None and any(above.policy.retries for above in (parent, *parent.ancestors()))
-        if invocation.resumable or retried:
+        if invocation.resumable or any(above.policy.retries for above in self._above):
             # Not by call id: providers reuse those, and a model that is asked again gives a new one.
             arguments = payload(call.args).hash if call.kind == "tool" else ""
             self.key = invocation.key_for(call, f"{call.kind} {call.name} {arguments}")
@@ -34,8 +34,7 @@ class Journal:
 
     def replay(self) -> Outcome | None:
         """What the call gave when it ran before, if it did."""
-        entry = self._memory.get("journal", self.key) if self._kept and self.key else None
-        if entry is None:
+        if (entry := self._entry()) is None:
             return None
         call = self._call
         if self._parent is not None:
@@ -53,28 +52,50 @@ class Journal:
         )
         return Outcome(error=StepFailed(failure))
 
+    def _entry(self) -> dict[str, Any] | None:
+        if not (self._kept and self.key):
+            return None
+        entry: dict[str, Any] | None = self._memory.get("journal", self.key)
+        for node in (above for above in self._above if above.count > 1):
+            if entry is not None and entry.get("harmless"):
+                return None  # The retry may well be for a better result.
+            # Other arguments, such as a new timestamp, do not make it another payment.
+            earlier = node.effects_before.get(self._call.name, {})
+            earlier.pop(self.key, None)
+            if entry is None and earlier:
+                return {"step": next(iter(earlier.values())), "ended": True}
+        return entry
+
     def begin(self, attempt: Attempt) -> None:
         if attempt.call.kind != "tool" or attempt.idempotent:
             return
         if self._kept and self.key:
             self._memory.set("journal", self.key, {"step": attempt.id, "ended": False})
-        for above in attempt.ancestors():
+        for above in self._above:
             # A retry finds this entry only if the call is made again in the very same place.
             if not self._kept or above.call.place != attempt.call.place or above.call.kind != "node":
                 above.unrepeatable = True
+            elif self.key:
+                above.effects.setdefault(attempt.call.name, {})[self.key] = attempt.id
 
     def end(self, attempt: Attempt, outcome: Outcome) -> None:
         if not (self._kept and self.key):
             return
         ran = attempt.took_effect or attempt.count > 1
         frozen = self._call.freeze(outcome.value) if outcome.error is None else NOTHING
-        if frozen is not NOTHING and (ran or attempt.status == "ok"):
-            self._memory.set("journal", self.key, {"step": attempt.id, "ended": True, "result": frozen})
+        if frozen is not NOTHING:
+            entry = {
+                "step": attempt.id,
+                "ended": True,
+                "result": frozen,
+                "harmless": attempt.idempotent or not ran,
+            }
+            self._memory.set("journal", self.key, entry)
         elif outcome.error is None and ran and not attempt.idempotent:
             self._memory.set("journal", self.key, {"step": attempt.id, "ended": True})
         else:
             # It raised or paused. Whoever resumes asks for it to run again, as they would unwrapped.
             self._memory.remove("journal", self.key)
             if attempt.took_effect and not attempt.idempotent:
-                for above in attempt.ancestors():
+                for above in self._above:
                     above.unrepeatable = True

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 from governor.stores.base import Store
@@ -18,7 +18,8 @@ class Memory:
 
     def __init__(self, store: Store | None = None, name: str = "", ttl: float | None = None) -> None:
         self.store, self.name, self._ttl = store, name, ttl
-        self._values: dict[tuple[str, str], Any] = {}
+        self.loaded = store is None
+        self._kinds: dict[str, dict[str, Any]] = defaultdict(dict)
         self._changed: set[tuple[str, str]] = set()
         self._saving = threading.Lock()
 
@@ -27,27 +28,30 @@ class Memory:
         return self.store is not None and bool(self._changed)
 
     def get(self, kind: str, key: str = "", default: Any = None) -> Any:
-        return self._values.get((kind, key), default)
+        return self._kinds[kind].get(key, default)
 
-    def all(self, kind: str) -> Iterator[tuple[str, Any]]:
-        return ((key, value) for (other, key), value in list(self._values.items()) if other == kind)
+    def all(self, kind: str) -> list[tuple[str, Any]]:
+        return list(self._kinds[kind].items())
 
     def set(self, kind: str, key: str, value: Any) -> None:
-        self._values[kind, key] = value
+        self._kinds[kind][key] = value
         self._changed.add((kind, key))
 
     def remove(self, kind: str, key: str) -> None:
-        self._values.pop((kind, key), None)
+        self._kinds[kind].pop(key, None)
         self._changed.add((kind, key))
 
     def clear(self) -> None:
-        for kind, key in list(self._values):
-            self.remove(kind, key)
+        for kind, values in list(self._kinds.items()):
+            for key in list(values):
+                self.remove(kind, key)
 
     def load(self) -> None:
-        if self.store is not None:
-            stored = self.store.get_all(self.name)
-            self._values = {tuple(json.loads(key)): json.loads(value) for key, value in stored.items()}
+        """What was set before the store could be read is newer, and stays."""
+        for name, value in self.store.get_all(self.name).items() if self.store else ():
+            kind, key = json.loads(name)
+            self._kinds[kind].setdefault(key, json.loads(value))
+        self.loaded = True
 
     def save(self) -> None:
         with self._saving:
@@ -55,7 +59,7 @@ class Memory:
                 return
             keys = [self._changed.pop() for _ in range(len(self._changed))]
             try:
-                self.store.put(self.name, {space(*key): self._encoded(key) for key in keys}, self._ttl)
+                self.store.put(self.name, {space(*key): self._encoded(*key) for key in keys}, self._ttl)
             except BaseException:
                 self._changed.update(keys)
                 raise
@@ -67,7 +71,7 @@ class Memory:
             if store is not None:
                 store.drop(self.name)
 
-    def _encoded(self, key: tuple[str, str]) -> bytes | None:
+    def _encoded(self, kind: str, key: str) -> bytes | None:
         missing = object()
-        value = self._values.get(key, missing)
+        value = self.get(kind, key, missing)
         return None if value is missing else json.dumps(value).encode()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any
 
+from governor.attribution.origins import as_text
 from governor.budget.caps import from_units, to_units
 from governor.engine.calls import NOTHING
 from governor.engine.drivers import Outcome
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 APPROVAL = "APPROVAL_NEEDED"
 """No failure: the call waits for a person."""
 TOP_UP = "raise_budget"
-WAITING = "approvals"
-"""The space that lists, by run, the questions that wait."""
 NO_CHECKPOINTER = (
     "{what} may need a person, so the graph must be able to pause. Compile it with a checkpointer "
     "(checkpointer=InMemorySaver() to try it out) and invoke it with a thread_id."
@@ -100,6 +99,8 @@ def answer_first(attempt: Attempt) -> bool:
         call.edit(question["args"])
         attempt.input = call.input_payload(run)
         attempt.marks.append("edited")
+    if run.rulebook.grounds:
+        attempt.invocation.hear("user", as_text([question["args"], (decision or {}).get("message")]))
     attempt.waived = tuple(question["waived"])
     if "request" not in question:
         return False
@@ -114,6 +115,14 @@ def answer_first(attempt: Attempt) -> bool:
             _rejection(call.name, question, decision.get("message") or ""),
         )
     return True
+
+
+def as_told(attempt: Attempt) -> Any:
+    """A good result. After an edit, the model must not believe that its own arguments ran."""
+    if "edited" not in attempt.marks:
+        return attempt.result
+    note = f"A person changed the arguments to {json.dumps(plain(attempt.call.args), ensure_ascii=False)}."
+    return attempt.call.with_note(attempt.result, note)
 
 
 def _granted(run: Run, question: dict[str, Any], decision: Mapping[str, Any]) -> dict[str, Any]:
@@ -217,22 +226,19 @@ def publish(run: Run) -> None:
         | {"decisions": each["request"]["review_configs"][0]["allowed_decisions"]}
         for each in _waiting(run).values()
     ]
-    store = run.engine.store
-    store.put(space("waiting", run.id), {"questions": json.dumps(listed).encode()}, run.rulebook.retention)
-    store.put(WAITING, {run.id: b"1" if listed else None})
+    questions = json.dumps(listed).encode() if listed else None
+    run.engine.store.put(space("waiting", run.id), {"questions": questions}, run.rulebook.retention)
 
 
-def withdraw(store: Store, run_id: str) -> None:
+def withdraw(store: Store, run_id: str) -> bool:
+    """Take a run's questions off the list, and say whether it had any."""
+    had = store.get(space("waiting", run_id), "questions") is not None
     store.drop(space("waiting", run_id))
-    store.put(WAITING, {run_id: None})
+    return had
 
 
 def waiting_questions(store: Store) -> list[dict[str, Any]]:
     """Every question that waits, the oldest first."""
-    found = []
-    for run_id in store.get_all(WAITING):
-        if (listed := store.get(space("waiting", run_id), "questions")) is None:
-            withdraw(store, run_id)
-        else:
-            found += json.loads(listed)
+    listed = (store.get(name, "questions") for name in store.spaces(space("waiting")[:-1]))
+    found = [question for each in listed for question in json.loads(each or b"[]")]
     return sorted(found, key=lambda question: question["since"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_ACTIONS = {"FATAL": "stop_and_report", "ERROR": "retry_or_degrade", "WARNING": "continue_with_log"}
 LAST_STEP = "MAX_ITERATIONS_REACHED"
 RECORDED_DETAIL = 300
+_COUNTED = re.compile(r"""calls\.(\w+)|calls\[["'](.+?)["']\]""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +119,8 @@ class Rulebook:
         self._reading_results = [
             source for source, each in self._conditions.items() if "results" in each.names
         ]
+        self.counted = {"".join(name) for source in self._conditions for name in _COUNTED.findall(source)}
+        """The names that conditions look up in `calls`, which count 0 until they are called."""
         entries = [*protocol.tools.values(), *protocol.nodes.values()]
         self.awaited = {name for entry in entries for name in entry.constraints.after or ()}
         self.grounds = any(entry.constraints.grounded for entry in entries)

@@ -64,19 +64,25 @@ class Runs:
         run.memory.set("lineage", "", run.lineage.dump())
         run.memory.set("sampled", "", run.span.sampled)
         try:
-            self._engine.link.must_now(run.memory.save)
-            self._engine.link.must_now(people.publish, run)
-            if run.tape is not None:
-                self._engine.link.must_now(run.tape.save)
+            self._engine.link.must_now(self._store, run)
         except StoreError as error:
             logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
 
-    def left_open(self, thread: str, place: str, *, resuming: bool) -> str | None:
-        """The id of the run that this thread last left unfinished."""
+    def _store(self, run: Run) -> None:
+        run.memory.save()
+        # The claim is made again, in case the store was down when the run began.
+        for _, (name, place) in run.memory.all("open"):
+            self._engine.store.put(name, {place: run.id.encode()}, run.rulebook.retention)
+        people.publish(run)
+        if run.tape is not None:
+            run.tape.save()
+
+    def left_open(self, thread: str, *, resuming: bool) -> dict[str, str]:
+        """By place, the ids of the runs that this thread has left unfinished."""
         engine = self._engine
         read = self._closed if resuming else engine.link.may_now
-        found: bytes | None = read(engine.store.get, self._thread_space(thread), place)
-        return None if found is None else found.decode()
+        found: dict[str, bytes] | None = read(engine.store.get_all, self._thread_space(thread))
+        return {place: run_id.decode() for place, run_id in (found or {}).items()}
 
     def claim(self, run: Run, thread: str, place: str) -> None:
         """Make `run` the one that a resume of this thread continues."""
@@ -85,16 +91,19 @@ class Runs:
         run.memory.set("open", space(thread, place), [name, place])
         self._engine.link.may_now(store.put, name, {place: run.id.encode()}, run.rulebook.retention)
 
-    def abandon(self, run_id: str) -> None:
+    def abandon(self, run_id: str, thread: str, place: str) -> bool:
+        """End a run that new input has overtaken, and say whether it was waiting for an answer to Governor."""
         engine = self._engine
+        engine.store.swap(self._thread_space(thread), place, run_id.encode(), None, engine.rulebook.retention)
         engine.recorder.flush()
         summary = engine.store.summary(run_id)
         engine.store.drop(space("run", run_id))
-        people.withdraw(engine.store, run_id)
+        asked = people.withdraw(engine.store, run_id)
         if summary is not None and summary.status == "waiting":
             logs.status_changed(run_id, "waiting", "cancelled")
             ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
             engine.store.write([RunWrite(ended, (), engine.rulebook.retention)])
+        return asked
 
     def _forget(self, run: Run) -> None:
         store = self._engine.store

@@ -122,7 +122,15 @@ def may_be_billed(error: BaseException) -> bool:
         return any(may_be_billed(part) for part in error.exceptions)
     if not isinstance(error, Exception):
         return True
+    if _status(error) in (504, 524):  # A gateway gave up, and the provider behind it may have gone on.
+        return True
     return not any(_own_status(link) or _names(link) & _UNBILLED for link in _chain(error))
+
+
+def blames_caller(error: BaseException) -> bool:
+    """Whether the other side answered that the request itself was wrong."""
+    invalid_params = (_get(_get(link, "error"), "code") == -32602 for link in _chain(error))  # JSON-RPC
+    return _status(error) in (400, 404, 409, 422) or any(invalid_params)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

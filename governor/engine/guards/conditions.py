@@ -75,10 +75,8 @@ class Consequences(Guard):
             except ConditionError as error:
                 message = f"The result of {self.call.name} cannot give `sets.{name}: {source}`"
                 raise Fault("OUTPUT_INVALID", message, str(error)) from None
-        if values:
-            thread = attempt.invocation.thread
-            with self.run.lock:
-                thread.set("vars", "", {**thread.get("vars", "", {}), **values})
+        for name, value in values.items():
+            attempt.invocation.thread.set("var", name, value)
 
     def _apply_rules(self) -> None:
         name, tally = self.call.name, self.run.tally

@@ -26,7 +26,7 @@ class InputContract(Guard):
             violation = call.own_violation()
         if violation is not None:
             what = "arguments break" if call.kind == "tool" else "input breaks"
-            raise self.invalid(f"The {what} the input contract of {call.name}: {violation}")
+            raise self.invalid(f"The {what} the input contract of {call.name}", violation)
 
 
 class OutputContract(Guard):
@@ -40,9 +40,7 @@ class OutputContract(Guard):
             return
         if (violation := policy.output_violation(call, call.value(self.attempt.result))) is not None:
             what = "result" if call.kind == "tool" else "update"
-            raise Fault(
-                "OUTPUT_INVALID", f"The {what} of {call.name} breaks its output contract: {violation}"
-            )
+            raise Fault("OUTPUT_INVALID", f"The {what} of {call.name} breaks its output contract", violation)
 
 
 class ReportedError(Guard):

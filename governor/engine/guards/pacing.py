@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from governor.engine.drivers import Patience
 from governor.engine.guards.base import Guard
-from governor.engine.holds import SharedHold
+from governor.engine.leases import SharedHold
 from governor.engine.memory import space
 from governor.errors import StoreError
 from governor.failures.fault import Fault
@@ -23,12 +23,15 @@ class Concurrency(Guard):
 
     async def admit(self) -> None:
         attempt, call, limit = self.attempt, self.call, self.limits.max_concurrent or 0
-        self._hold = SharedHold(attempt)
+        self._hold = SharedHold(attempt.engine.leases, attempt.rulebook.task)
         claim = Claim(space("slots", call.kind, call.name), 1, limit, spends=False)
         own = sum(above.policy is attempt.policy for above in attempt.ancestors())
         patience = Patience(attempt.driver, attempt.max_wait if own < limit else 0)
         try:
-            while await self._hold.take([claim]) is not None:
+            while (
+                await self._hold.take(attempt.driver, [claim], insist=attempt.rulebook.fails_closed)
+                is not None
+            ):
                 if not await patience.wait():
                     message = (
                         f"{call.name} already has its max_concurrent of {limit} calls running. Try it later"
@@ -38,7 +41,7 @@ class Concurrency(Guard):
             self.store_down("max_concurrent", error)
 
     async def settle(self) -> None:
-        await self._hold.end({})
+        await self._hold.end(self.attempt.driver, {})
 
 
 class RateLimit(Guard):

@@ -76,7 +76,7 @@ class Reachable(Guard):
             message = (
                 f"These arguments to {self.call.name} were marked unreachable at {step}. Use others, or go on"
             )
-            raise Fault("TOOL_UNAVAILABLE", f"{message} without", declined=True)
+            raise Fault("TOOL_UNAVAILABLE", f"{message} without")
 
 
 class Domains(Guard):

@@ -30,7 +30,7 @@ class OwedCall(Guard):
         return policy.kind == "model" and policy.rulebook.uses("call_tool")
 
     async def admit(self) -> None:
-        if self.run.memory.get("owed") is not None:
+        if self.run.memory.all("owed"):
             raise Fault(actions.OWED, "a tool call is owed")
 
 

@@ -9,10 +9,34 @@ from governor.engine import cache
 from governor.engine.calls import ModelCall
 from governor.engine.facts import result_data
 from governor.engine.guards.base import Guard
+from governor.errors import StoreError
 from governor.telemetry.content import parsed, plain
 
 if TYPE_CHECKING:
     from governor.engine.rulebook import Policy
+
+
+class ThreadKnown(Guard):
+    """A rule must not be judged on a past that could not be read."""
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        limits, condition = policy.entry.constraints, policy.rulebook.condition
+        read = {
+            name
+            for source in (limits.requires, limits.approval)
+            if source
+            for name in condition(source).names
+        }
+        return bool(limits.after or limits.grounded or read & {"vars", "results"})
+
+    async def admit(self) -> None:
+        invocation = self.attempt.invocation
+        if not invocation.thread.loaded:
+            try:
+                await invocation.engine.link.must(self.attempt.driver, invocation.recall_thread)
+            except StoreError as error:
+                self.store_down("what came earlier in its thread", error)
 
 
 class After(Guard):
@@ -76,8 +100,7 @@ class Remembering(Guard):
         if name in rulebook.awaited and not thread.get("succeeded", name):
             thread.set("succeeded", name, True)
         if rulebook.reads_result_of(name):
-            with self.run.lock:
-                thread.set("results", "", {**thread.get("results", "", {}), name: result_data(attempt)})
+            thread.set("result", name, result_data(attempt))
         if rulebook.grounds and self.call.kind != "node":
             attempt.invocation.hear(attempt.id, as_text(result_data(attempt)))
         if attempt.policy.falls_back_on("use_cached_if_available"):
