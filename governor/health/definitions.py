@@ -56,7 +56,7 @@ def compare(old: Definition, new: Definition) -> ToolVerdict:
             reason = "the parameters have changed, and their schema is malformed or too complex to compare"
             return ToolVerdict(verdict="breaking", reasons=(reason,))
         notes = [_said(each._replace(what=_EASED.get(each.what, "takes more than before"))) for each in eased]
-        reasons += dict.fromkeys(notes) or ["the parameters are reworded"]
+        reasons += dict.fromkeys(notes) or ["the parameters take the same, but are worded differently"]
     return ToolVerdict(verdict="compatible", reasons=tuple(reasons))
 
 

@@ -12,6 +12,7 @@ from governor.contracts.wording import shorten
 from governor.health.shapes import TYPES, Document, Shape
 
 LOST, REQUIRED, DEFAULT = "is gone", "is newly required", "has another default"
+MAX_FOUND = 50
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _UNREAD = {
     "": ("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
@@ -52,7 +53,8 @@ class _Comparison:
         if key not in self._known:
             # A recursive schema meets this pair again, and there it is taken to fit.
             since, self._known[key] = len(self._known), []
-            if found := list(dict.fromkeys(self._unions(self._before.shapes(old), self._after.shapes(new)))):
+            each_once = dict.fromkeys(self._unions(self._before.shapes(old), self._after.shapes(new)))
+            if found := list(each_once)[:MAX_FOUND]:
                 for later in [each for each in list(self._known)[since:] if not self._known[each]]:
                     del self._known[later]
             self._known[key] = found

@@ -14,7 +14,7 @@ from typing import Any
 
 from governor.clock import Clock
 from governor.engine.drivers import SYNC, Driver, Outcome, Patience
-from governor.forks import after_fork
+from governor.forks import after_fork, in_background
 
 PROBING = contextvars.ContextVar("governor_probing", default=False)
 """A probe may call the governed tool that it is about, and must reach it while it is down."""
@@ -95,8 +95,4 @@ async def refresh(probes: Collection[Probe], driver: Driver) -> None:
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(
-        target=contextvars.Context().run, args=[work], name="governor-probe", daemon=True
-    )
-    thread.start()
-    return thread
+    return in_background("tool-probe", contextvars.Context().run, work)

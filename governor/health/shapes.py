@@ -26,7 +26,9 @@ _SCHEMAS = (
     *("contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 )
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
-MAX_WORK = 200_000
+_FINITE: dict[str, list[Any]] = {"null": [None], "boolean": [False, True]}
+MAX_WORK, MAX_PAIRS = 200_000, 100_000
+"""Past these, a schema is too complex: steps in all, and pairs of shapes in one intersection."""
 
 
 class TooComplex(Exception):
@@ -65,7 +67,7 @@ class Shape:
     def values(self) -> list[Any] | None:
         """The values that it allows, where they can be listed."""
         lists = [*([each] for each in self.all("const")), *self.all("enum")]
-        listed = lists[0] if lists else {"null": [None], "boolean": [False, True]}.get(self.type)
+        listed = lists[0] if lists else _FINITE.get(self.type)
         return None if listed is None else [value for value in listed if self.takes(value)]
 
     def takes(self, value: Any) -> bool:
@@ -101,7 +103,8 @@ class Document:
         return found
 
     def _both(self, ones: list[Shape], others: list[Shape]) -> list[Shape]:
-        self.spend(1 + len(ones) * len(others) // len(TYPES) ** 2)
+        pairs = len(ones) * len(others)
+        self.spend(MAX_WORK if pairs > MAX_PAIRS else 1 + pairs // len(TYPES) ** 2)
         return [Shape(a.type, a.parts + b.parts) for a, b in product(ones, others) if a.type == b.type]
 
     def spend(self, work: int) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from pydantic import Field
+
 from governor.health.shelves import Shelf
 from governor.protocol.model import Slo
 from governor.records import Record
@@ -21,7 +23,7 @@ class Window(Record):
     """A 1 for each call that took longer than `p95_ms`, else a 0; the newest last."""
     failed: str = ""
     p95_ms: float | None = None
-    breaches: dict[str, str] = {}
+    breaches: dict[str, str] = Field(default_factory=dict)
     """By the key that is breached, in words."""
     told_at: float | None = None
 
