@@ -106,7 +106,9 @@ def streamed(engine: Engine, call: Any, config: RunnableConfig) -> Iterator[Any]
     while (attempt := finish(path.advance(SYNC, executed))) is not None:
         seen, executed = [], None
         try:
-            with closing(pulled(call.chunks(), attempt.invocation, attempt)) as chunks:
+            with Inside(attempt.invocation, attempt):
+                source = call.chunks()
+            with closing(pulled(source, attempt.invocation, attempt)) as chunks:
                 for chunk in chunks:
                     if (attempt.seconds_allowed or 0) < 0:
                         break
@@ -126,7 +128,9 @@ async def astreamed(engine: Engine, call: Any, config: RunnableConfig) -> AsyncG
     while (attempt := await path.advance(ASYNC, executed)) is not None:
         seen, deadline = [], asyncio.timeout(None)
         try:
-            async with aclosing(apulled(call.achunks(), attempt.invocation, attempt)) as chunks:
+            with Inside(attempt.invocation, attempt):
+                source = call.achunks()
+            async with aclosing(apulled(source, attempt.invocation, attempt)) as chunks:
                 while True:
                     async with (deadline := asyncio.timeout(attempt.seconds_allowed)):
                         chunk = await anext(chunks, _END)

@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 from uuid import UUID
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
+from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from governor.engine.attempt import Attempt
+from governor.engine.calls import Declared
 from governor.engine.core import Engine
 from governor.engine.drivers import Driver, Handover, Outcome
 from governor.engine.invocation import Invocation
@@ -55,8 +58,9 @@ class ObservedModel(Observed, ModelUse):
 
 
 class ObservedTool(Observed, ToolUse):
-    def __init__(self, name: str, args: Any, call_id: str | None) -> None:
-        self.name, self.args, self.call_id = clean(name), args, call_id
+    def __init__(self, tool: BaseTool, args: Any, call_id: str | None) -> None:
+        self.meet(tool, args, Declared())
+        self.call_id = call_id
         self.task = seams.Task(seams.ambient_config())
         self.place = self.task.place
 
@@ -103,7 +107,7 @@ class GovernorMeter(GovernorHandler, GraphCallbackHandler):
         params, named = kwargs.get("invocation_params") or {}, kwargs.get("metadata") or {}
 
         def call() -> Observed:
-            model, config = seams.calling_model(), seams.ambient_config()
+            model, config = seams.calling(BaseChatModel), seams.ambient_config()
             return ObservedModel(messages[0], params, named, model, config)
 
         await self._begin(driver, "model", call, kwargs)
@@ -120,12 +124,14 @@ class GovernorMeter(GovernorHandler, GraphCallbackHandler):
 
     @event
     async def on_tool_start(self, driver: Driver, serialized: Any, text: str, **kwargs: Any) -> None:
-        args = {"input": text} if kwargs.get("inputs") is None else kwargs["inputs"]
-        name = serialized["name"]
-        if name not in ("_Exception", "invalid_tool"):  # AgentExecutor's ways of talking to its model
-            await self._begin(
-                driver, "tool", lambda: ObservedTool(name, args, kwargs.get("tool_call_id")), kwargs
-            )
+        def call() -> Observed:
+            # A tool that announces itself without BaseTool.run is known only by its name.
+            tool = seams.calling(BaseTool) or Tool(serialized["name"], None, "")
+            args = text if kwargs.get("inputs") is None else kwargs["inputs"]
+            return ObservedTool(tool, args, kwargs.get("tool_call_id"))
+
+        if serialized["name"] not in ("_Exception", "invalid_tool"):  # how AgentExecutor talks to its model
+            await self._begin(driver, "tool", call, kwargs)
 
     @event
     async def on_retriever_start(self, driver: Driver, serialized: Any, query: str, **kwargs: Any) -> None:

@@ -58,7 +58,8 @@ class ModelUse(FrameworkCall, ModelCall):
         self.max_tokens = _setting(settings, _LIMITS, int) or named.get("ls_max_tokens")
         self.choices = _setting(settings, ("n",), int) or 1
         self.tier = _setting(settings, ("service_tier",), str)
-        self.most_tokens = (model.profile or {}).get("max_output_tokens") if model is not None else None
+        if self.model in (fields.get("model_name"), fields.get("model")) or "model" not in params:
+            self.most_tokens = (fields.get("profile") or {}).get("max_output_tokens")
         self.task = seams.Task(config)
         self.place = self.task.place
 
@@ -162,7 +163,7 @@ class ChatCall(ModelUse):
         return add_ai_message_chunks(*chunks) if len(chunks) > 1 else chunks[0]
 
     def as_chunk(self, result: AIMessage) -> AIMessageChunk:
-        return AIMessageChunk(**{key: value for key, value in result if key != "type"}, chunk_position="last")
+        return AIMessageChunk(**{**dict(result), "type": "AIMessageChunk", "chunk_position": "last"})
 
     def prepared(self) -> tuple[BaseChatModel, RunnableConfig, dict[str, Any]]:
         """The model and keywords for one attempt, changed as the step path has asked."""

@@ -40,10 +40,12 @@ def _malformed(message: Any, response_format: Any) -> str | None:
 def read_error(error: BaseException) -> Reply | None:
     """The OpenAI SDK raises on a structured reply that was cut short, and attaches it with its bill."""
     completion: Any = getattr(error, "completion", None)
-    if getattr(completion, "usage", None) is None:
+    if not hasattr(completion, "choices"):
         return None
     cut_short = any(choice.finish_reason in _CUT_SHORT for choice in completion.choices)
-    return Reply(_usage({}, {"token_usage": completion.usage.model_dump()}), cut_short=cut_short)
+    return Reply(
+        _usage({}, {"token_usage": completion.usage and completion.usage.model_dump()}), cut_short=cut_short
+    )
 
 
 def _usage(counts: Mapping[str, Any], metadata: Mapping[str, Any]) -> Usage | None:

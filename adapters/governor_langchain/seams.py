@@ -32,6 +32,8 @@ TOOL_HOOKS = ("_execute_tool_sync", "_execute_tool_async")
 """Where a ToolNode calls a tool, inside all its middleware."""
 TOOL_BODIES = ("_run", "_arun")
 PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
+MAKES_A_MODEL = ("_model", "with_config", "bind_tools", "with_structured_output")
+"""The methods of a configurable model that give a model, or another like it."""
 _CLIENTS = ("root_client", "root_async_client", "client", "async_client", "_client", "_async_client")
 
 _quiet: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -235,6 +237,10 @@ def inject(tool: BaseTool, args: dict[str, Any], runtime: ToolRuntime[Any, Any])
 # Models
 
 
+def is_configurable_model(thing: Any) -> bool:
+    return type(thing).__name__ == "_ConfigurableModel"
+
+
 def model_params(model: BaseChatModel, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     return model._get_ls_params(**kwargs)
 
@@ -275,12 +281,12 @@ def without_sdk_retries(model: BaseChatModel) -> tuple[dict[str, Any], int]:
     return clients, retries
 
 
-def calling_model() -> BaseChatModel | None:
-    """The model whose callback is running. Callbacks are told its name, but not its profile."""
+def calling(kind: Any) -> Any:
+    """The model or tool whose callback is running. Callbacks are told its name, but not its profile or schema."""
     callers = (
-        frame.f_locals.get("self") for frame in _frames() if "language_models" in frame.f_code.co_filename
+        frame.f_locals.get("self") for frame in _frames() if "langchain_core" in frame.f_code.co_filename
     )
-    return next((each for each in callers if isinstance(each, BaseChatModel)), None)
+    return next((each for each in callers if isinstance(each, kind)), None)
 
 
 def _frames() -> Iterator[types.FrameType]:

@@ -37,6 +37,18 @@ class ToolUse(FrameworkCall):
 
     kind: Kind = "tool"
     _asker: str | None = None
+    tool: BaseTool
+
+    def meet(self, tool: BaseTool, tool_input: Any, declared: Declared) -> None:
+        self.tool, self.name = tool, clean(tool.name)
+        self.served = isinstance(tool.args_schema, dict)
+        hinted = (tool.metadata or {}).get("idempotentHint") is True
+        self.declared = Declared(declared.input, declared.output, True) if hinted else declared
+        if isinstance(tool_input, dict):
+            hidden = seams.injected_keys(tool)
+            self.args = {key: value for key, value in tool_input.items() if key not in hidden}
+        else:
+            self.args = {next(iter(tool.args), "input"): tool_input}
 
     def value(self, result: Any) -> Any:
         return tool_results.data_in(result)
@@ -47,6 +59,30 @@ class ToolUse(FrameworkCall):
     def error_in(self, result: Any) -> str | None:
         message = tool_results.message_in(result)
         return self.text(result) if message is not None and message.status == "error" else None
+
+    def own_violation(self) -> str | None:
+        schema = self.tool.args_schema
+        if isinstance(schema, dict):
+            contract = foreign_contract(encode(schema))
+            return None if contract is None else contract.violation(self.args)
+        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+            return None
+        try:
+            # The tool's own model, with its validators, so that nothing is refused that it would take.
+            schema.model_validate(dict(self.args))
+        except ValidationError as error:
+            hidden = seams.injected_keys(self.tool)
+            found = [each for each in error.errors() if not (each["loc"] and each["loc"][0] in hidden)]
+            faults = [
+                f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in found[:5]
+            ]
+            return "; ".join(faults) or None
+        except Exception:
+            return None  # A validator that needs an injected value; the tool itself will run it.
+        return None
+
+    def definition(self) -> Mapping[str, Any] | None:
+        return definition_of(self.tool)
 
     def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
         if attempt.call.stands_for is not None:
@@ -68,7 +104,8 @@ class ToolCall(ToolUse):
         self, tool: BaseTool, tool_input: Any, options: dict[str, Any], declared: Declared, *, inline: bool
     ) -> None:
         """`tool` is not governed itself, and `options` are the keywords of its `run`."""
-        self.tool, self.name, self.options, self.inline = tool, clean(tool.name), options, inline
+        self.meet(tool, tool_input, declared)
+        self.options, self.inline = options, inline
         self.answers_as = self.name
         self.call_id = options.get("tool_call_id")
         config: Any = options.get("config") or {
@@ -78,16 +115,9 @@ class ToolCall(ToolUse):
         self.config: RunnableConfig = config
         self.task = seams.Task(config)
         self.place = self.task.place
-        self.served = isinstance(tool.args_schema, dict)
-        hinted = (tool.metadata or {}).get("idempotentHint") is True
-        self.declared = Declared(declared.input, declared.output, True) if hinted else declared
         self._input, self._returned = tool_input, (NOTHING, NOTHING)
-        hidden = seams.injected_keys(tool)
-        if isinstance(tool_input, dict):
-            self.args = {key: value for key, value in tool_input.items() if key not in hidden}
-            self.injected = {key: value for key, value in tool_input.items() if key in hidden}
-        else:
-            self.args, self.injected = {next(iter(tool.args), "input"): tool_input}, {}
+        given = tool_input if isinstance(tool_input, dict) else {}
+        self.injected = {key: value for key, value in given.items() if key not in self.args}
 
     # Executing
 
@@ -125,30 +155,6 @@ class ToolCall(ToolUse):
 
     def value(self, result: Any) -> Any:
         return tool_results.data_in(self._returned[1] if result is self._returned[0] else result)
-
-    def own_violation(self) -> str | None:
-        schema = self.tool.args_schema
-        if isinstance(schema, dict):
-            contract = foreign_contract(encode(schema))
-            return None if contract is None else contract.violation(self.args)
-        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-            return None
-        try:
-            # The tool's own model, with its validators, so that nothing is refused that it would take.
-            schema.model_validate(dict(self.args))
-        except ValidationError as error:
-            hidden = seams.injected_keys(self.tool)
-            found = [each for each in error.errors() if not (each["loc"] and each["loc"][0] in hidden)]
-            faults = [
-                f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in found[:5]
-            ]
-            return "; ".join(faults) or None
-        except Exception:
-            return None  # A validator that needs an injected value; the tool itself will run it.
-        return None
-
-    def definition(self) -> Mapping[str, Any]:
-        return definition_of(self.tool)
 
     def caller(self, *, wide: bool) -> Any:
         found = {key: _identity(value, wide) for key, value in self.injected.items()}
@@ -226,6 +232,12 @@ class MissingTool(ToolUse):
 
     async def arun(self) -> Any:
         return self.missing
+
+    def own_violation(self) -> None:
+        return None
+
+    def definition(self) -> None:
+        return None
 
     def error_answer(self, content: Mapping[str, Any]) -> Any:
         return error_message(content, self.call_id or "", self.name)

@@ -20,6 +20,11 @@ from langchain_core.runnables import (
     RunnableWithFallbacks,
 )
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.configurable import (
+    DynamicRunnable,
+    RunnableConfigurableAlternatives,
+    RunnableConfigurableFields,
+)
 from langchain_core.runnables.passthrough import RunnableAssign
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
@@ -37,7 +42,7 @@ from governor_langchain.inventory import inventory_of
 from governor_langchain.models import GovernedModel, govern_model
 from governor_langchain.nodes import GovernedNode, decorated_name, govern_function, govern_node, shielded
 from governor_langchain.prebuilt import with_governed_model
-from governor_langchain.recast import bare, bound_by, recast
+from governor_langchain.recast import bare, binding_of, bound_by, recast
 from governor_langchain.runnables import GovernedRunnable, is_executor
 from governor_langchain.tools import govern_tool, govern_tool_node
 
@@ -47,8 +52,21 @@ _PARTS: dict[type, tuple[str, ...]] = {
     RunnableWithFallbacks: ("runnable", "fallbacks"),
     RunnableParallel: ("steps__",),
     RunnableAssign: ("mapper",),
+    RunnableConfigurableFields: ("default",),
+    RunnableConfigurableAlternatives: ("default", "alternatives"),
 }
 """The fields in which LangChain's composites hold other Runnables."""
+
+
+def _governing(method: str) -> Any:
+    def governed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return governed_parts(binding_of(self).engine, getattr(bare(self), method)(*args, **kwargs))
+
+    return governed
+
+
+_ChosenLater = type("_ChosenLater", (), {name: _governing(name) for name in seams.MAKES_A_MODEL})
+"""For `init_chat_model(configurable_fields=...)`, which builds its model anew for each call."""
 
 
 def wrap(engine: Engine, thing: Any) -> Any:
@@ -63,9 +81,13 @@ def wrap(engine: Engine, thing: Any) -> Any:
             f"Cannot wrap {type(thing).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
             "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool."
         )
-    core = thing
-    while isinstance(core, RunnableBindingBase):
-        core = core.bound
+    core: Any = thing
+    while isinstance(core, RunnableBindingBase | DynamicRunnable) and not bound_by(
+        core, engine, GovernedRunnable
+    ):
+        core = core.bound if isinstance(core, RunnableBindingBase) else core.default
+    if bound_by(core, engine, GovernedRunnable):
+        return thing
     if isinstance(core, Pregel):
         _warn_of_unmatched(engine, core)
         if engine.rulebook.asks:
@@ -77,7 +99,7 @@ def wrap(engine: Engine, thing: Any) -> Any:
     elif isinstance(core, BaseChatModel):
         model = bare(core) if bound_by(core, engine, GovernedModel) else core
         engine.known_models[seams.model_params(model, {}).get("ls_model_name", "")] = model
-    elif not isinstance(core, ToolNode):
+    elif not (isinstance(core, ToolNode) or seams.is_configurable_model(core)):
         return _as_step(engine, thing, None, Declared())
     return governed_parts(engine, thing)
 
@@ -122,6 +144,10 @@ def governed_parts(engine: Engine, thing: Any) -> Any:
         return [governed_parts(engine, each) for each in thing]
     if isinstance(thing, dict):
         return {key: governed_parts(engine, each) for key, each in thing.items()}
+    if seams.is_configurable_model(thing):
+        return thing if bound_by(thing, engine, _ChosenLater) else recast(thing, _ChosenLater, engine)
+    if bound_by(thing, engine, GovernedRunnable) or bound_by(thing, engine, GovernedNode):
+        return thing
     if is_executor(thing):
         return _executor(engine, thing)
     for kind, fields in _PARTS.items():
@@ -134,8 +160,6 @@ def governed_parts(engine: Engine, thing: Any) -> Any:
 
 
 def _as_step(engine: Engine, runnable: Runnable[Any, Any], name: str | None, declared: Declared) -> Any:
-    if bound_by(runnable, engine, GovernedRunnable):
-        return runnable
     inner = shielded(governed_parts(engine, runnable))
     return recast(inner, GovernedRunnable, engine, name=name or runnable.get_name(), declared=declared)
 

@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import reduce
+from operator import getitem
+from typing import Any, NoReturn
 
 import jsonschema_rs
 
@@ -99,7 +101,12 @@ def _pointed_at(schema: Any, reference: str) -> Any:
 
 
 def _compile(schema: dict[str, Any] | bool) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(schema, offline=True, validate_formats=True)
+    return jsonschema_rs.validator_for(schema, retriever=_never, validate_formats=True)
+
+
+def _never(uri: str) -> NoReturn:
+    """Not `offline=True`, which the version that the LangGraph server needs does not have."""
+    raise ValueError("Retrieval is disabled")
 
 
 def _explain(error: ValueError) -> Fault:
@@ -125,8 +132,13 @@ def _faults(error: jsonschema_rs.ValidationError, data: Data) -> Iterator[Fault]
         yield Fault((*location, detail), "is required, but missing")
     elif keyword in ("additionalProperties", "unevaluatedProperties"):
         yield from (Fault((*location, name), "is not allowed; leave it out") for name in detail)
+    elif keyword == "falseSchema" and error.schema_path[-1:] == ["additionalProperties"]:
+        holder = reduce(getitem, location, data.value)  # how older versions report it
+        yield from (Fault((*location, name), "is not allowed; leave it out") for name in holder)
     elif len(near := _near_options(error)) == 1:
         yield from (fault for inner in near[0] for fault in _faults(inner, data))
+    elif keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"):
+        yield Fault(location, f"expected {_expected(error)}")
     else:
         came = data.describe(location, _instance(error, data))
         yield Fault(location, f"expected {_expected(error)}, got {came}")

@@ -123,7 +123,7 @@ class BudgetHold:
             where += f" for this {cap.per}" + (f" and {cap.window}" if cap.window else "")
         message = (
             f"{call.name} may cost {shown(unit, line.at(least))}, and {where} has "
-            f"{shown(unit, cap.limit - balance.spent - balance.held)} of {shown(unit, cap.limit)} left"
+            f"{shown(unit, cap.limit - balance.spent - balance.held)} left of {shown(unit, cap.limit)}"
         )
         if balance.held:
             message += f", with {shown(unit, balance.held)} held by calls in flight"

@@ -14,6 +14,7 @@ from governor.attribution.origins import Origins
 from governor.engine import people
 from governor.engine.calls import Call
 from governor.engine.drivers import Driver, Handover, Outcome, Patience
+from governor.engine.journal import forget_errors
 from governor.engine.memory import Memory, space
 from governor.engine.run import Run, Stop
 from governor.errors import ProtocolError
@@ -76,6 +77,7 @@ class Invocation:
         self._seen: dict[str, Counter[str]] = {}
         self._lock = threading.Lock()
         self.is_open = self.stepped = False
+        self.in_flight: set[str] = set()
         self.left_unanswered = False
         """It overtook a run that was waiting for a person, whose tool calls are still open."""
         self._questions: list[tuple[str, Any]] = []
@@ -95,9 +97,9 @@ class Invocation:
     async def close(self, driver: Driver, error: BaseException | None) -> None:
         await self.sweep(driver, None)
         paused = self.interrupts is not None
-        if paused and self.resumable and self._owns_run:
+        if paused and self.resumable:
             patience = Patience(driver, SIBLING_WAIT_SECONDS)
-            while self.run.in_flight and await patience.wait():
+            while self.in_flight and await patience.wait():
                 pass
         if self.rehearsal is None and (self._owns_run or self.resumable or paused):
             await driver.blocking(self._end, error, paused)
@@ -163,6 +165,8 @@ class Invocation:
                 run.memory.set("question", key, question)
         else:
             people.keep_shown(run, self.interrupts or ())
+        if error is not None:
+            forget_errors(run.memory)
         if run.tape is not None:
             run.tape.set(
                 "asked", "", {key: payload(value).hash for key, value in (self.interrupts or {}).items()}

@@ -13,6 +13,7 @@ from governor.telemetry.content import payload
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.engine.invocation import Invocation
+    from governor.engine.memory import Memory
 
 
 class Journal:
@@ -27,9 +28,10 @@ class Journal:
         if not invocation.run.rulebook.enforces:
             return
         if invocation.resumable or any(above.policy.retries for above in self._above):
-            # Not by call id: providers reuse those, and a model that is asked again gives a new one.
+            # Providers reuse call ids, and a model that is asked again in the same node gives a new one.
+            checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
             arguments = payload(call.args).hash if call.kind == "tool" else ""
-            self.key = invocation.key_for(call, f"{call.kind} {call.name} {arguments}")
+            self.key = invocation.key_for(call, f"{call.kind} {call.name} {arguments} {checkpointed_id}")
             self._kept = call.kind == "tool" and not call.observed and call.missing is None
 
     def replay(self) -> Outcome | None:
@@ -39,6 +41,8 @@ class Journal:
         call = self._call
         if self._parent is not None:
             self._parent.children.append(entry["step"])
+        if "raised" in entry:
+            return call.untaped(entry["raised"])
         if "result" in entry:
             return Outcome(call.thaw(entry["result"]))
         fate = "but its result could not be kept" if entry["ended"] else "and its outcome is unknown"
@@ -93,9 +97,20 @@ class Journal:
             self._memory.set("journal", self.key, entry)
         elif outcome.error is None and ran and not attempt.idempotent:
             self._memory.set("journal", self.key, {"step": attempt.id, "ended": True})
+        elif (
+            attempt.took_effect
+            and not attempt.idempotent
+            and (raised := self._call.taped(outcome)) is not NOTHING
+        ):
+            self._memory.set("journal", self.key, {"step": attempt.id, "raised": raised})
+            for above in self._above:
+                above.unrepeatable = True
         else:
-            # It raised or paused. Whoever resumes asks for it to run again, as they would unwrapped.
-            self._memory.remove("journal", self.key)
-            if attempt.took_effect and not attempt.idempotent:
-                for above in self._above:
-                    above.unrepeatable = True
+            self._memory.remove("journal", self.key)  # It paused or was cancelled, and has yet to end.
+
+
+def forget_errors(memory: Memory) -> None:
+    """Whoever resumes a run that failed asks for what raised to be run again, as they would unwrapped."""
+    for key, entry in memory.all("journal"):
+        if "raised" in entry:
+            memory.remove("journal", key)

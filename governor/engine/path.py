@@ -24,6 +24,7 @@ async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, 
     attempt, rehearsal = None, invocation.run.rehearsal
     while True:
         attempt = Attempt(call, invocation, parent, driver, journal.key, previous=attempt)
+        invocation.in_flight.add(attempt.id)
         try:
             outcome: Outcome | Again | None = rehearsal.answer(attempt) if rehearsal else None
             if outcome is None:
@@ -37,6 +38,7 @@ async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, 
                 return outcome
         finally:
             record(attempt)
+            invocation.in_flight.discard(attempt.id)
         await _back_off(attempt, outcome)
 
 

@@ -88,13 +88,12 @@ def ask_at_next_call(run: Run, failure: Failure) -> None:
 def answer_first(attempt: Attempt) -> bool:
     """Apply what a person has said about this call. True if that settles it without running it."""
     run, call, key = attempt.run, attempt.call, attempt.key
+    if run.memory.get("answered"):
+        _grant(run)
     question = None if key is None else run.memory.get("question", key)
     if question is None or key is None:
         return False
     decision = question.get("decision")
-    if decision is not None and decision["type"] in ("approve", "edit"):
-        question = _granted(run, question, decision)
-        run.memory.set("question", key, question)
     if question["args"] is not None:
         call.edit(question["args"])
         attempt.input = call.input_payload(run)
@@ -125,13 +124,21 @@ def as_told(attempt: Attempt) -> Any:
     return attempt.call.with_note(attempt.result, note)
 
 
+def _grant(run: Run) -> None:
+    """At the first step of a resume, since a top-up also pays for the calls that its node makes again."""
+    with run.lock:
+        for key, question in run.memory.all("question"):
+            if question.get("decision", {}).get("type") in ("approve", "edit"):
+                run.memory.set("question", key, _granted(run, question, question["decision"]))
+        run.memory.remove("answered", "")
+
+
 def _granted(run: Run, question: dict[str, Any], decision: Mapping[str, Any]) -> dict[str, Any]:
     settled = {"waived": question["waived"], "args": question["args"]}
     edited = decision["edited_action"]["args"] if decision["type"] == "edit" else None
     if question["shortfall"] is not None:
         unit, amount = question["shortfall"]
-        with run.lock:
-            run.tally[f"added {unit}"] += amount if edited is None else to_units(unit, _amount(edited))
+        run.tally[f"added {unit}"] += amount if edited is None else to_units(unit, _amount(edited))
         return settled
     if edited is not None:
         settled["args"] = edited
@@ -178,6 +185,7 @@ def take_answers(run: Run, answers_for: Callable[[Collection[str]], Mapping[str,
     }
     for key, question in decided.items():
         run.memory.set("question", key, question)
+    run.memory.set("answered", "", True)
     run.engine.link.may_now(publish, run)
 
 

@@ -67,7 +67,6 @@ class Run:
         self.prompts = Prompts()
         self.steps: dict[str, Step] = {}
         self.span_ids: dict[str, tuple[str, str]] = {}
-        self.in_flight = 0
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None
         self.root_ids: tuple[str, str] | None = None
@@ -103,12 +102,10 @@ class Run:
         with self.lock:
             self._names[name] += 1
             self._number += 1
-            self.in_flight += 1
             return f"{name}#{self._names[name]}", self._number
 
     def leave(self, step: Step) -> None:
         with self.lock:
-            self.in_flight -= 1
             self.steps[step.id] = step
             for failure in step.failures:
                 self._failures[failure.code] += 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from governor.engine.calls import NOTHING, Call
 from governor.engine.memory import Memory, space
-from governor.telemetry.content import encode, payload
+from governor.telemetry.content import plain
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
@@ -21,15 +21,17 @@ def tape_of(store: Store, run_id: str, retention: float | None = None) -> Memory
 
 
 def cue(call: Call, input_hash: str) -> str:
-    """What a recorded call is found by. A tool's only argument may be given bare, so its name is left out."""
-    if call.kind == "tool" and isinstance(call.args, dict) and len(call.args) == 1:
-        input_hash = payload(list(call.args.values())).hash
+    """What a recorded call is found by."""
     return space(call.kind, call.name, input_hash)
 
 
 def keep(run: Run, kind: str, key: str, data: Any) -> None:
     """Secrets are redacted here as in the rest of the record."""
-    if run.tape is not None and (encoded := encode(data)) is not None:
+    if run.tape is not None:
+        # Not canonical JSON: the order of a result's keys shows in whatever the application prints of it.
+        encoded = json.dumps(data, separators=(",", ":"), ensure_ascii=False, default=plain).encode(
+            errors="replace"
+        )
         run.tape.set(kind, key, json.loads(run.rulebook.redactor.show(encoded, None)))
 
 

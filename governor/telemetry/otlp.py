@@ -3,19 +3,23 @@
 import functools
 import importlib
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from opentelemetry import metrics, trace
 
+from governor.telemetry.logs import log
+
+P = TypeVar("P")
 _Settings = tuple[tuple[str, str], ...]
 
 
 def tracer_provider_from_environment() -> trace.TracerProvider | None:
-    return _tracer_provider(_settings()) if _is_asked_for("TRACES") else None
+    return _built(_tracer_provider, _settings()) if _is_asked_for("TRACES") else None
 
 
 def meter_provider_from_environment() -> metrics.MeterProvider | None:
-    return _meter_provider(_settings()) if _is_asked_for("METRICS") else None
+    return _built(_meter_provider, _settings()) if _is_asked_for("METRICS") else None
 
 
 def _is_asked_for(signal: str) -> bool:
@@ -39,7 +43,15 @@ def _exporters(signal: str, module: str) -> Any:
 
 
 @functools.cache
-def _tracer_provider(settings: _Settings) -> trace.TracerProvider:
+def _built(build: Callable[[], P], settings: _Settings) -> P | None:
+    try:
+        return build()
+    except Exception as error:
+        log.error("Nothing is exported, because the OTEL_ variables cannot be used: %s", error)
+        return None
+
+
+def _tracer_provider() -> trace.TracerProvider:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
@@ -48,8 +60,7 @@ def _tracer_provider(settings: _Settings) -> trace.TracerProvider:
     return provider
 
 
-@functools.cache
-def _meter_provider(settings: _Settings) -> metrics.MeterProvider:
+def _meter_provider() -> metrics.MeterProvider:
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 

@@ -72,7 +72,7 @@ def test_values_that_fit(contract, value):
         (having(a={"items": having(b={})}), {"a": [{}]}, "a[0].b: is required, but missing"),
         ({"additionalProperties": False}, {"z": 1}, "z: is not allowed; leave it out"),
         ({"enum": ["a", "b"]}, "c", 'expected one of ["a", "b"], got a string of length 1'),
-        ({"minimum": 2}, 1.5, "expected at least 2, got a number"),
+        ({"minimum": 2}, 1.5, "expected at least 2"),
         ({"format": "email"}, "", 'expected a string in the format "email", got a string of length 0'),
         ({"anyOf": [INTEGER, {"type": "null"}]}, [], "expected integer or null, got an array of length 0"),
         ({"anyOf": [having(n=INTEGER), {"type": "null"}]}, {"n": None}, "n: expected integer, got null"),

@@ -139,7 +139,7 @@ def test_calls_and_errors_in_a_users_own_code_are_replayed(drive, way, region, p
 
     replay = gov.replay("last", graph)
 
-    assert (replay.output, replay.changes) == (original, ())
+    assert (replay.stopped, replay.error, replay.output, replay.changes) == (None, None, original, ())
     assert (effects, len(pipeline.model.requests)) == (made, 1)
     assert BaseChatModel.invoke is invoke
 

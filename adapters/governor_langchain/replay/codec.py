@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from governor.errors import GovernorError
 
 TAG = "$type"
-_ESCAPED = {"token_usage": "$usage"}
+_ESCAPED = {"token_usage": "$usage", "input_token_details": "$input", "output_token_details": "$output"}
 """Keys of a reply's metadata that would be taken for secrets."""
 _UNESCAPED = {escaped: key for key, escaped in _ESCAPED.items()}
 _TEXTS: dict[str, Any] = {

@@ -23,6 +23,7 @@ GUARDS: tuple[type[Guard], ...] = (
     running.OwedCall,
     running.Refusals,
     permissions.Exists,
+    permissions.OutOfReach,
     permissions.Listed,
     permissions.AllowedInState,
     permissions.Reachable,

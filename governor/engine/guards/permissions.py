@@ -51,6 +51,29 @@ class Exists(Guard):
             raise Fault("TOOL_CALL_INVALID", f"There is no tool named {self.call.name}", native=True)
 
 
+class OutOfReach(Guard):
+    """Says so, once, where a tool is called in a way that some of its rules cannot reach."""
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind == "tool" and policy.rulebook.enforces and bool(_needs_wrapping(policy))
+
+    async def admit(self) -> None:
+        if self.call.observed:
+            self.attempt.engine.warn_once(
+                f"{self.call.name} is called inside your own code, so its "
+                f"{' and '.join(_needs_wrapping(self.attempt.policy))} cannot be applied. Call gov.wrap(tool) instead."
+            )
+
+
+def _needs_wrapping(policy: Policy) -> list[str]:
+    fallbacks = sorted({rule.fallback_action or "" for rule in policy.on_failure.values()})
+    keys = {"timeout_seconds": policy.entry.constraints.timeout_seconds, "retry_policy": policy.retries}
+    return [key for key, value in keys.items() if value] + [
+        each for each in fallbacks if each.startswith("use_")
+    ]
+
+
 class AllowedInState(Guard):
     @staticmethod
     def applies(policy: Policy) -> bool:
