@@ -135,8 +135,9 @@ def _print_branch(lines: str, step: Step, width: int, parents: dict[str, str | N
     )
     for failure in step.failures:
         say((failure.code, "red"), f": {_told(failure)}", indent=len(lines) + 2)
-    if step.marks:
-        say((f"Marked {', '.join(step.marks)}.", "dim"), indent=len(lines) + 2)
+    # A cost in tokens already says that the model has no price.
+    if marks := [mark for mark in step.marks if mark != "unpriced"]:
+        say((f"Marked {', '.join(marks)}.", "dim"), indent=len(lines) + 2)
 
 
 def _told(failure: Failure) -> str:
