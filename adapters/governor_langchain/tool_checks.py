@@ -20,7 +20,7 @@ from governor.health.definitions import Definition
 from governor.health.probes import Pace
 from governor_langchain import tool_results
 from governor_langchain.recast import bare, binding_of
-from governor_langchain.tool_calls import ToolCall
+from governor_langchain.tool_calls import ToolCall, definition_of
 from governor_langchain.wrapping import tool as governed_tool
 
 
@@ -47,7 +47,7 @@ def _describe(engine: Engine, tools: Any) -> dict[str, Described]:
         while hasattr(tool, "__governed__"):
             tool, declared = bare(tool), binding_of(tool).declared
         call = ToolCall(tool, {}, {}, declared, inline=False)
-        definition = Definition.of(call.definition())
+        definition = Definition.of(definition_of(tool))
         if call.name in found and found[call.name].definition.digest != definition.digest:
             raise ProtocolError(
                 f"Two of these tools are named {call.name}, and a pin goes by name. Rename one."
