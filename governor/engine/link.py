@@ -51,8 +51,6 @@ class Link:
             outage.needed_at = time.monotonic()
         return outage is not None
 
-    resting = down
-
     async def must(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Work that a limit depends on. Raises `StoreError`."""
         job = functools.partial(work, *args, **kwargs)
