@@ -85,15 +85,16 @@ def test_a_hit_in_langchains_cache_is_free(drive, openai_server, total):
         (Reply("Fine", drop=True), "invoke"),
         (Reply("Fine", cut=True), "invoke"),
         (Reply("one two three four", cut=True), "stream"),
+        (Reply("The gateway timed out", status=504), "invoke"),
     ],
-    ids=["timeout", "dropped", "cut", "cut stream"],
+    ids=["timeout", "dropped", "cut", "cut stream", "gateway"],
 )
 def test_a_call_that_may_have_been_billed_is_charged_at_its_hold(drive, openai_server, reply, how):
     server, gov = openai_server([reply]), budgeted(total=1)
     model = server.model(max_tokens=500, max_retries=0, timeout=0.3 if reply.delay else None)
     with pytest.raises(Exception, match=r"(?i)timed out|connection"):
         getattr(drive, how)(gov.wrap(model), "Hello")
-    wait_until(lambda: server.billed.calls, "the request")
+    wait_until(lambda: server.requests, "the request")
     assert_charged_at_hold(gov, server)
 
 

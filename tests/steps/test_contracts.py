@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pytest
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from pydantic import BaseModel
@@ -113,18 +112,20 @@ def test_a_tool_called_directly_answers_a_tool_call_and_raises_for_plain_argumen
         assert (caught.value.failure.code, caught.value.failure.step) == (code, "count#1")
 
 
-def test_a_tool_inside_a_node_can_be_refused(drive):
-    ran = []
+@pytest.mark.parametrize("source", ["protocol", "own schema"])
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
+def test_a_tool_inside_a_node_can_be_refused(drive, source):
+    body = Body()
+    count = body.tool("count", WHOLE_N if source == "own schema" else None)
+    gov = govern({"tools": {"count": {"spec": {"input": WHOLE_N}}}} if source == "protocol" else {})
 
-    @tool
-    def count(n: str) -> str:
-        """Counts."""
-        return ran.append(n)
+    async def work(state):
+        return {"text": await count.ainvoke({"n": "x"})}
 
-    gov = govern({"tools": {"count": {"spec": {"input": WHOLE_N}}}})
+    graph = line(work=work if drive.is_async else lambda state: {"text": count.invoke({"n": "x"})})
     with pytest.raises(StepFailed, match="TOOL_CALL_INVALID at count#1"):
-        drive.invoke(gov.wrap(line(work=lambda state: {"text": count.invoke({"n": "x"})})), {})
-    assert ran == []
+        drive.invoke(gov.wrap(graph), {})
+    assert body.calls == []
 
 
 @pytest.mark.parametrize("update", [{"n": "x"}, Command(update={"n": "x"})], ids=["dict", "command"])
