@@ -4,7 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Kind = Literal["node", "tool", "model", "retriever"]
 Level = Literal["WARNING", "ERROR", "FATAL"]
@@ -117,7 +117,7 @@ class Step(Record):
     deviations: tuple[Deviation, ...] = ()
     baseline_runs: int | None = None
     """How many earlier runs it was compared with. `None` if it was not compared, as when it has no result."""
-    origins: dict[str, tuple[str, ...]] = {}
+    origins: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """For each argument of a tool, where its values were first seen.
 
     That is a step's id, `user`, `input` (the graph's), `prompt` (a system message), `schema` (the tool's own),

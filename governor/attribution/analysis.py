@@ -12,26 +12,15 @@ from typing import Any
 import orjson
 
 from governor.attribution.arguments import LONGEST_VALUE, NOWHERE, Heard, Value, made_up, values_of
-from governor.attribution.baselines import (
-    FEWEST,
-    MOST_RESULTS,
-    MOST_STEPS,
-    Baseline,
-    Baselines,
-    Entry,
-)
-from governor.attribution.deviations import compare, telling
+from governor.attribution.baselines import FEWEST, MOST_STEPS, Baseline, Baselines, Entry
+from governor.attribution.deviations import compare, staleness, telling
 from governor.attribution.origins import Origins, as_text
 from governor.attribution.profiles import Profile, Profiler
 from governor.records import Deviation, Step
 
-DISTINCTIVE_BYTES = 48
+DISTINCTIVE_BYTES = 24
 """Shorter outputs are the same by chance."""
 _ERROR = re.compile(r"\s*error\s*:", re.IGNORECASE)
-_STALE = {
-    "repeated": "the very result that it gave before, for another input",
-    "unchanged": "the very result that it gave before, though it is usually new each time",
-}
 
 
 @dataclass(slots=True)
@@ -182,10 +171,10 @@ class Analysis:
             if content.output is not None:
                 self._profiler.measure(output, now, profile)
         found = compare(profile, baseline, free_text=step.id in self._models)
-        if step.kind != "model" and not content.has_children and step.output_size >= DISTINCTIVE_BYTES:
-            found += (
-                _staleness(step, baseline, profile, entry) if not any(each.strong for each in found) else ()
-            )
+        # A step with calls inside it repeats itself when they do, and a hash may not cover an opaque value.
+        own = step.kind != "model" and not content.has_children and "opaque_output" not in step.marks
+        if own and step.output_size >= DISTINCTIVE_BYTES and not any(each.strong for each in found):
+            found += staleness(step, profile, baseline, entry)
         return found
 
     def _entry(self, name: str, now: float) -> Entry:
@@ -196,21 +185,6 @@ class Analysis:
             if len(self._entries) < MOST_STEPS:
                 self._entries[name] = entry
         return entry
-
-
-def _staleness(step: Step, baseline: Baseline, profile: Profile, entry: Entry) -> list[Deviation]:
-    """A result that has been seen before, from a step whose results are otherwise always new."""
-    if any(mark.startswith("opaque") for mark in step.marks):
-        return []
-    given, gave = f"<{step.input_hash[-12:]}", f">{(step.output_hash or '')[-12:]}"
-    what = "unchanged" if given in baseline.hashes or given in entry.results else "repeated"
-    seen = gave in baseline.hashes or gave in entry.results.values()
-    profile.amounts[f"{what} "] = int(seen)
-    if len(entry.results) < MOST_RESULTS:
-        entry.results[given] = gave
-    if seen and len(runs := baseline.seen(f"{what} ")) >= FEWEST and sum(high for _, high in runs) <= 1:
-        return [Deviation(kind="stale", strength=0.6, message=_STALE[what])]
-    return []
 
 
 def _text_of(content: Any) -> Any:

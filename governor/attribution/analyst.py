@@ -49,7 +49,8 @@ class Analyst:
         if attempt.invocation not in self._opened:
             self._opened.add(attempt.invocation)
             outermost = [attempt, *attempt.ancestors()][-1]
-            if outermost.call.kind == "node":
+            # What a resumed node is given may be a model's words.
+            if outermost.call.kind == "node" and not attempt.invocation.opening.resuming:
                 content.opening = self._take(outermost.input, content)
         content.taken = self._taken
         return content

@@ -112,8 +112,7 @@ def values_of(arguments: Any, profiler: Profiler) -> Iterator[tuple[str, str, Va
 def made_up(path: str, value: Value, baseline: Baseline, *, by_model: bool) -> Deviation | None:
     """What it means that a value came from nowhere. Prose and sums do so all the time."""
     is_code = names_an_id(path) or (isinstance(value, str) and _CODE.fullmatch(value[:LONGEST_VALUE]))
-    seen = baseline.seen(f"origin {path}")
-    runs, unfounded = len(seen), sum(high > 0 for _, high in seen)
+    runs, unfounded = baseline.tally(f"origin {path}")
     message = "the value is in no message and no earlier result"
     if runs >= FEWEST:
         if unfounded > flukes(runs):

@@ -83,13 +83,18 @@ class Baseline:
         self.entries = entries if streak >= LASTING else entries[: len(entries) - streak]
         self._ranges: dict[str, Range | None] = {}
         self._shapes: dict[str, Shapes | None] = {}
+        self._tallies: dict[str, tuple[int, int]] = {}
 
-    def seen(self, measure: str) -> list[tuple[float, float]]:
-        return [entry.ranges[measure] for entry in self.entries if measure in entry.ranges]
+    def tally(self, measure: str) -> tuple[int, int]:
+        """How many runs had the measure, and in how many of them it was above zero."""
+        if measure not in self._tallies:
+            seen = self._seen(measure)
+            self._tallies[measure] = len(seen), sum(high > 0 for _, high in seen)
+        return self._tallies[measure]
 
     def range(self, measure: str) -> Range | None:
         if measure not in self._ranges:
-            seen, usual = self.seen(measure), None
+            seen, usual = self._seen(measure), None
             if (runs := len(seen)) >= FEWEST:
                 lows, highs = map(sorted, zip(*seen, strict=True))
                 usual = Range(runs, lows[flukes(runs)], highs[-1 - flukes(runs)])
@@ -103,9 +108,20 @@ class Baseline:
         return self._shapes[measure]
 
     @functools.cached_property
-    def hashes(self) -> set[str]:
-        """Those of the inputs, as `<hash`, and of the outputs, as `>hash`."""
-        return {each for entry in self.entries for pair in entry.results.items() for each in pair}
+    def results(self) -> dict[str, list[str]]:
+        """The outputs that each input has had."""
+        found: dict[str, list[str]] = {}
+        for entry in self.entries:
+            for given, gave in entry.results.items():
+                found.setdefault(given, []).append(gave)
+        return found
+
+    @functools.cached_property
+    def outputs(self) -> set[str]:
+        return {gave for entry in self.entries for gave in entry.results.values()}
+
+    def _seen(self, measure: str) -> list[tuple[float, float]]:
+        return [entry.ranges[measure] for entry in self.entries if measure in entry.ranges]
 
 
 def _usual_shapes(seen: Counter[tuple[str, ...]]) -> Shapes:

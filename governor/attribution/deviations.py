@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from governor.attribution.baselines import Baseline, Range
+from governor.attribution.baselines import MOST_RESULTS, Baseline, Entry, Range
 from governor.attribution.profiles import Profile, child
-from governor.records import Deviation
+from governor.records import Deviation, Step
 
 WEAK = 0.3
 """Worth a mention beside other evidence, but it makes no suspect."""
 MOST_DEVIATIONS = 6
+HASH_KEPT = 12
 
 
 class Scale(NamedTuple):
@@ -25,12 +26,16 @@ class Scale(NamedTuple):
 
 
 SCALES = {
-    "rows": Scale(2, 3, 0.5, 1),
-    "value": Scale(3, 3, 1, 0),
+    "rows": Scale(1.5, 3, 0.3, 1),
+    "value": Scale(2, 2, 0.75, 0),
     "length": Scale(4, 6, 1, 8),
     "bytes": Scale(4, 6, 1, 32),
     "age": Scale(math.inf, 3, 1, 2),
     "latency": Scale(math.inf, 3, 1, 50),
+}
+_STALE = {
+    "repeated": "the very result that it gave before, for another input",
+    "unchanged": "the very result that it gave before, though it is usually new each time",
 }
 _ARTICLES = {"text": "text", "object": "an object"}
 
@@ -50,6 +55,22 @@ def compare(profile: Profile, baseline: Baseline, *, free_text: bool) -> list[De
     return found
 
 
+def staleness(step: Step, profile: Profile, baseline: Baseline, entry: Entry) -> list[Deviation]:
+    """A result that has been seen before, from a step whose results are otherwise new."""
+    given, gave = step.input_hash[-HASH_KEPT:], (step.output_hash or "")[-HASH_KEPT:]
+    earlier = [*baseline.results.get(given, ()), *([entry.results[given]] if given in entry.results else ())]
+    if earlier:
+        profile.amounts["unchanged "] = int(gave in earlier)
+    known = gave in baseline.outputs or gave in entry.results.values()
+    profile.amounts["repeated "] = int(known and gave not in earlier)
+    if len(entry.results) < MOST_RESULTS:
+        entry.results[given] = gave
+    what = "unchanged" if gave in earlier else "repeated"
+    if known and (usual := baseline.range(f"{what} ")) is not None and usual.high == 0:
+        return [Deviation(kind="stale", strength=0.6, message=_STALE[what])]
+    return []
+
+
 def telling(deviations: list[Deviation]) -> tuple[Deviation, ...]:
     """The strongest first, without those that only follow from the others."""
     if any(each.strong and each.kind not in ("size", "origin") for each in deviations):
@@ -61,11 +82,11 @@ def telling(deviations: list[Deviation]) -> tuple[Deviation, ...]:
 
 def _of_amount(what: str, amount: float, usual: Range, free_text: bool) -> tuple[str, float, str] | None:
     if what == "empty":
-        if amount - usual.high < 0.5:
+        if amount - usual.high < 0.4:
             return None
         share = "empty" if amount == 1 else f"{amount:.0%} empty"
         before = f"at most {usual.high:.0%}" if usual.high else "not"
-        return "empty", round(0.8 * (amount - usual.high) + 0.1, 2), f"{share}; usually {before} empty"
+        return "empty", round(0.3 + 0.6 * (amount - usual.high), 2), f"{share}; usually {before} empty"
     if what not in SCALES:
         return None
     strength = _strength(SCALES[what], amount, usual)
@@ -97,7 +118,7 @@ def _of_amount(what: str, amount: float, usual: Range, free_text: bool) -> tuple
 def _strength(scale: Scale, amount: float, usual: Range) -> float:
     """A half where the amount is just far enough out, and towards 1 as it goes further."""
     # A number has no natural unit, so its slack is a share of the range's top.
-    if not (slack := scale.slack or usual.high / 50):
+    if not (slack := scale.slack or usual.high / 100):
         return 0.0
     low, high, at = (math.log(each + slack) for each in (usual.low, usual.high, amount))
     distance, factor = (low - at, scale.below) if at < low else (at - high, scale.above)

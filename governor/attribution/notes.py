@@ -18,6 +18,8 @@ def on(report: RunReport, walk: Walk, recovery: Recovery) -> Iterator[str]:
         yield f"Only {len(report.steps)} of the run's {report.step_count} steps are here."
     if report.status in ("running", "waiting"):
         yield f"The run is still {report.status}."
+    if report.status == "failed" and all(step.status in ("ok", "cancelled") for step in report.steps):
+        yield "The run failed outside its steps: in a router, at the recursion limit, or in the calling code."
     got_over = (
         f"{step.id} ({failures[-1].code if failures else step.deviations[0].kind}, by {how})"
         for step in walk.troubled

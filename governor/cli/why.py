@@ -7,6 +7,7 @@ import typer
 
 from governor.attribution.why import diagnose
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
+from governor.errors import GovernorError
 from governor.records import Diagnosis, RunReport, Step
 from governor.stores.lookup import find_run
 
@@ -33,11 +34,15 @@ def why(
             help="Also ask this model, such as openai:gpt-4o. It is sent the steps' redacted previews.",
         ),
     ] = None,
+    pick: Annotated[
+        str | None,
+        typer.Option("--run", metavar="ID", help="Which run or span of a file. By default its newest run."),
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
-    report, span_step = _find(run, store)
+    report, span_step = _find(run, pick, store)
     diagnosis = diagnose(report, step or span_step)
     if judge is not None:
         from governor_langchain.judge import judged
@@ -85,10 +90,26 @@ def _place(step: Step) -> str:
     return f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"
 
 
-def _find(run: str, store: str | None) -> tuple[RunReport, str | None]:
-    if run.lower().endswith((".json", ".jsonl")):
-        from governor.export.otlp import read
-
-        return read(Path(run))[0], None
+def _find(name: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
+    path = Path(name)
+    if path.suffix.lower() in (".json", ".jsonl") or (path.suffix and path.is_file()):
+        return _in_file(path, pick)
+    if pick is not None:
+        raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
     with opened(store) as source:
-        return find_run(source, run)
+        return find_run(source, name)
+
+
+def _in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:
+    from governor.export.otlp import read
+
+    reports = read(path)
+    span_id = (pick or "").lower().removeprefix("0x")
+    for report in sorted(reports, key=lambda each: each.id != pick):
+        if pick in (None, "last") or report.id.startswith(pick or "") or report.span_id == span_id:
+            return report, None
+        for step in report.steps:
+            if step.span_id == span_id:
+                return report, step.id
+    ids = ", ".join(report.id for report in reports[:SUSPECTS_SHOWN])
+    raise GovernorError(f"There is no run or span {pick!r} in {path}. Its newest runs: {ids or 'none'}.")

@@ -33,6 +33,7 @@ PREVIEW_CHARACTERS = 240
 def record(attempt: Attempt) -> None:
     call, run, output = attempt.call, attempt.run, attempt.output
     upstream, control = _edges(attempt)
+    capture = run.rulebook.protocol.telemetry.capture
     for side, content in (("input", attempt.input), ("output", output)):
         if content is not None and content.opaque:
             attempt.marks.append(f"opaque_{side}")
@@ -53,8 +54,8 @@ def record(attempt: Attempt) -> None:
         output_hash=output.hash if output else None,
         input_size=attempt.input.size,
         output_size=output.size if output else 0,
-        input=_captured(run.rulebook, attempt.input),
-        output=_captured(run.rulebook, output),
+        input=_shown(run.rulebook, capture, attempt.input),
+        output=_shown(run.rulebook, capture, output),
         started_at=datetime.fromtimestamp(attempt.started, UTC),
         ended_at=datetime.fromtimestamp(attempt.started + attempt.duration, UTC),
         duration_ms=round(attempt.duration * 1000, 3),
@@ -95,11 +96,19 @@ def _edges(attempt: Attempt) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return (*fed, *led), led
 
 
-def _captured(rulebook: Rulebook, content: Payload | None) -> str | None:
-    capture = rulebook.protocol.telemetry.capture
+def _shown(rulebook: Rulebook, capture: str, content: Payload | None) -> str | None:
     if capture == "none" or content is None or content.data is None:
         return None
     return rulebook.redactor.show(content.data, None if capture == "full" else PREVIEW_CHARACTERS)
+
+
+def _for_span_alone(attempt: Attempt) -> dict[str, str | None]:
+    """`capture` is for the store: spans may be given content that the store is not."""
+    telemetry = attempt.rulebook.protocol.telemetry
+    if not (telemetry.span_content and telemetry.capture == "none"):
+        return {}
+    sides = {"input": attempt.input, "output": attempt.output}
+    return {side: _shown(attempt.rulebook, "preview", content) for side, content in sides.items()}
 
 
 class Recorder:
@@ -125,8 +134,8 @@ class Recorder:
 
     def step_ended(self, attempt: Attempt, step: Step) -> None:
         if not (run := attempt.run).rehearsal:
-            content = self._analyst.gather(attempt)
-            self._steps.put(functools.partial(self._deliver, run, step, attempt.span.live, content))
+            content, previews = self._analyst.gather(attempt), _for_span_alone(attempt)
+            self._steps.put(functools.partial(self._deliver, run, step, attempt.span.live, content, previews))
             self.metrics.step_ended(run.rulebook.task, step)
             logs.step_ended(run.id, step)
 
@@ -151,12 +160,15 @@ class Recorder:
         self._steps.flush(insist=insist)
         self.records.flush(insist=insist)
 
-    def _deliver(self, run: Run, step: Step, live: LiveSpan | None, content: Content) -> None:
+    def _deliver(
+        self, run: Run, step: Step, live: LiveSpan | None, content: Content, previews: dict[str, str | None]
+    ) -> None:
         step = self._analyst.judge(run, step, content)
         with run.lock:
             run.steps[step.id] = step
         self.records.put((run, step))
         if live is not None and live.is_recording():
+            step = step.model_copy(update=previews) if previews else step
             shown = run.rulebook.protocol.telemetry.span_content
             self._spans.put(functools.partial(spans.end_step, live, run.id, step, run.span_ids, shown))
 

@@ -1,0 +1,1 @@
+"""How often `why` names the step into which a silent fault was injected."""
