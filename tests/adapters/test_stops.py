@@ -92,6 +92,15 @@ def test_the_thread_goes_on_after_a_stop_in_any_stream(action, mode, options, dr
     assert_takes_a_next_turn(graph, drive)
 
 
+@ACTIONS
+def test_the_thread_of_a_bare_agent_goes_on_after_a_block_is_stopped(action, drive):
+    gov, graph = governor(one_tool_call(action)), create_agent(busy(), [add], checkpointer=InMemorySaver())
+    with ending(action), gov.run():
+        drive.invoke(graph, question(), THREAD)
+    assert only_run(gov).status == "stopped"
+    assert_takes_a_next_turn(graph, drive)
+
+
 @every_way
 def test_finish_returns_a_valid_history_without_a_checkpointer(way, drive):
     gov = governor(one_tool_call("finish"))
