@@ -8,7 +8,7 @@ from itertools import pairwise
 from governor.export import SIGNATURE, printable
 from governor.records import Diagnosis, RunReport, Step
 
-_LONGEST_LINE = 120
+_LONGEST_LINE = 160
 _PATH = "#d97706"
 _COLOURS = {
     "ok": ("#ffffff", "#94a3b8"),
@@ -109,7 +109,9 @@ class _Drawing:
 
 
 def _short(line: str) -> str:
-    return printable(line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…")
+    """Cut in the middle, since a step's id ends in its number."""
+    half = _LONGEST_LINE // 2
+    return printable(line if len(line) <= _LONGEST_LINE else f"{line[:half]}…{line[-half:]}")
 
 
 def _dot_text(lines: list[str]) -> str:

@@ -90,7 +90,7 @@ def _step(span: Json, values: Json) -> Step:
             "name": step_id.rpartition("#")[0],
             "provider": values.get("governor.provider", values.get("gen_ai.provider.name")),
             "duration_ms": (common["ended_at"] - common["started_at"]) / timedelta(milliseconds=1),
-            "cost": Cost(tokens=total, **tokens, **_under("governor.cost.", values)),
+            "cost": {"tokens": total, **tokens, **_under("governor.cost.", values)},
             "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
             "deviations": _events(span, "deviation"),
             "origins": json.loads(values.get("governor.origins", "{}")),

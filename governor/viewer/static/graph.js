@@ -15,7 +15,7 @@ class Graph {
     this.placed = { boxes: [], edges: [] };
     this.drawn = new Map();
     this.light(null, null);
-    this.pane.onscroll = () => this.boxes.size > DRAWN_WHOLE && this.draw();
+    this.pane.addEventListener("scroll", () => this.boxes.size > DRAWN_WHOLE && this.draw());
     new ResizeObserver(() => this.run && this.show(this.run)).observe(this.pane);
   }
 

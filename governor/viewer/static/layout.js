@@ -75,10 +75,12 @@ function measure(box, room) {
 
 function ranked(boxes) {
   const ranks = [];
+  let below = 0;
   for (const box of boxes.sort((a, b) => a.step.number - b.step.number)) {
     // Two frames that ran at once can feed each other. Only the edge from the earlier one counts.
     const earlier = [...box.edges.keys()].filter((from) => from.step.number < box.step.number);
-    box.rank = earlier.reduce((rank, from) => Math.max(rank, from.rank + 1), 0);
+    box.rank = earlier.reduce((rank, from) => Math.max(rank, from.rank + 1), box.step.missing ? below : 0);
+    if (!box.step.missing) below = Math.max(below, box.rank + 1);
     (ranks[box.rank] ??= []).push(box);
   }
   return ranks;

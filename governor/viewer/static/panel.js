@@ -7,7 +7,7 @@ function runPanel(run) {
   const failed = run.steps.filter((step) => step.outcome && step.status !== "interrupted");
   return [
     run.stopped_by && section("Stopped by", failure(run.stopped_by), stepLink(run.stopped_by.step)),
-    run.steps.length > 0 && verdict(run.diagnosis, "the run's end"),
+    run.steps.length > 0 && verdict(run.diagnosis, "in this run"),
     section("Steps in trouble", shortened(failed, (step) => h("p.row", {}, stepLink(step.id), h("span.muted", {}, step.outcome)))),
     section("Spending by pool", facts(run.pools)),
     section("Labels", facts(run.labels)),
@@ -35,7 +35,7 @@ function stepPanel(step, detail, boxes) {
   const links = (ids) => ids.length > 0 && h("p.chips", {}, shortened(ids, source));
   return [
     heading,
-    verdict(detail.diagnosis, "this step"),
+    verdict(detail.diagnosis, "here or upstream"),
     section("Failures", detail.failures.map(failure)),
     section("Unlike its earlier runs", detail.deviations.map((text) => h("p", {}, text))),
     content("Output", detail.output),
@@ -47,7 +47,7 @@ function stepPanel(step, detail, boxes) {
   ];
 }
 
-function verdict(diagnosis, subject) {
+function verdict(diagnosis, where) {
   if (!diagnosis) {
     const advice = "This run is too long for the file to hold every diagnosis. Ask `governor why` with --step.";
     return h("section.verdict", {}, h("h3", {}, "Not diagnosed"), h("p.muted", {}, advice));
@@ -55,7 +55,7 @@ function verdict(diagnosis, subject) {
   const { suspects: [first, ...others], path } = diagnosis;
   const notes = diagnosis.notes.map((note) => h("p.note", {}, note));
   if (!first) {
-    return h("section.verdict", {}, h("h3", {}, "No suspect"), h("p", {}, `Nothing upstream of ${subject} has evidence against it.`), notes);
+    return h("section.verdict", {}, h("h3", {}, "No suspect"), h("p", {}, `No evidence points to a step ${where}.`), notes);
   }
   const suspect = ([id, evidence]) => h("div", {}, stepLink(id), h("ul.evidence", {}, evidence.map((text) => h("li", {}, text))));
   return [

@@ -23,12 +23,14 @@ function patch(old, fresh) {
 }
 
 async function keepFresh() {
+  const began = performance.now();
   if (!document.hidden) {
     const focused = document.activeElement;
     document.getElementById("notice").hidden = await refresh().then(() => true, () => false);
     if (!focused.isConnected) [...document.links].find((link) => link.href === focused.href)?.focus({ preventScroll: true });
   }
-  setTimeout(keepFresh, REFRESH_MS);
+  // A page that is slow to make is asked for less often, so that an open tab does not keep the store busy.
+  setTimeout(keepFresh, Math.max(REFRESH_MS, 10 * (performance.now() - began)));
 }
 
 setTimeout(keepFresh, REFRESH_MS);

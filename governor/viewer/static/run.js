@@ -104,7 +104,7 @@ function onKey(event) {
 
 fill(document.getElementById("run"), h("div.bar", {}, title, find), notice, h("div.stage", {}, graph.pane, blank, graph.strip), panel);
 if (source.selected && !location.hash) history.replaceState(null, "", stepAddress(source.selected));
-graph.canvas.onclick = (event) => event.target === graph.canvas && select(null);
+graph.canvas.addEventListener("click", (event) => event.target === graph.canvas && select(null));
 addEventListener("hashchange", () => run && followAddress().catch(complain));
 addEventListener("keydown", onKey);
 keepLoading();
