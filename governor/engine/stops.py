@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from governor.engine.drivers import Driver
 from governor.engine.link import Link
-from governor.forks import after_fork, in_background
+from governor.errors import StoreError
+from governor.forks import after_fork
 from governor.stores.base import Store
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 SPACE = "stops"
 FRESH_SECONDS = 0.25
 """A step reads the orders if its process has not for this long, so an order binds once this has passed."""
-PATIENCE_SECONDS = 1.0
-"""The longest that steps wait for one reading."""
 KEPT_SECONDS = 30 * 86400
 """How long an order stands for a run that waits and is resumed."""
 
@@ -38,8 +37,6 @@ def order_stop(store: Store, *, run_id: str | None, labels: Mapping[str, str], r
 
 
 class Stops:
-    """Reads on a thread of its own, since every run asks, and none should hang on a store that does."""
-
     def __init__(self, link: Link) -> None:
         self._link = link
         self._stored: Mapping[str, bytes] = {}
@@ -50,41 +47,31 @@ class Stops:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._reader: threading.Thread | None = None
-        self._deadline = 0.0
 
     async def reason_for(self, run: Run, driver: Driver) -> str | None:
-        asked_at = time.monotonic()
-        while asked_at - self._read_at >= FRESH_SECONDS and not self._link.down:
-            reader, deadline = self._reading()
-            if time.monotonic() >= deadline:
-                break
-            await driver.blocking(_wait, reader, deadline)
+        now = time.monotonic()
+        if now - self._read_at >= FRESH_SECONDS:
+            await self._link.may(driver, self._read, now)
         for order in (*self._by_run.get(run.id, ()), *self._by_run.get(None, ())):
             if order["labels"].items() <= run.labels.items() and run.started_at.timestamp() <= order["at"]:
                 return str(order["reason"])
         return None
 
-    def _reading(self) -> tuple[threading.Thread, float]:
-        """The reading that is under way, or a new one, and until when it is waited for."""
+    def _read(self, asked_at: float) -> None:
         with self._lock:
-            if self._reader is None or not self._reader.is_alive():
-                self._deadline = time.monotonic() + PATIENCE_SECONDS
-                self._reader = in_background("stops", self._read)
-            return self._reader, self._deadline
+            if asked_at - self._read_at >= FRESH_SECONDS:
+                began = time.monotonic()
+                try:
+                    self._take(self._link.store.get_all(SPACE))
+                except StoreError:
+                    began = time.monotonic()  # so that those who queued behind us do not each wait again
+                    raise
+                finally:
+                    self._read_at = began
 
-    def _read(self) -> None:
-        began = time.monotonic()
-        try:
-            stored = self._link.may_now(self._link.store.get_all, SPACE)
-            if stored is not None and stored != self._stored:
-                by_run: dict[str | None, list[dict[str, Any]]] = {}
-                for order in map(json.loads, stored.values()):
-                    by_run.setdefault(order["run"], []).append(order)
-                self._stored, self._by_run = stored, by_run
-        finally:
-            self._read_at = began
-
-
-def _wait(thread: threading.Thread, deadline: float) -> None:
-    thread.join(deadline - time.monotonic())
+    def _take(self, stored: Mapping[str, bytes]) -> None:
+        if stored != self._stored:
+            by_run: dict[str | None, list[dict[str, Any]]] = {}
+            for order in map(json.loads, stored.values()):
+                by_run.setdefault(order["run"], []).append(order)
+            self._stored, self._by_run = stored, by_run
