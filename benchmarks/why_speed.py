@@ -84,7 +84,8 @@ def main() -> None:
         f"{'steps':>8} {'HGETALL ms':>11} {'why ms':>9} {'ratio':>6} {'µs a step':>10} {'of it diagnosis':>16}"
     )
     with RedisServer() as server:
-        gov, store, client = Governor(store=server.url), open_store(server.url), redis.from_url(server.url)
+        gov, store = Governor(store=server.url), open_store(server.url)
+        client = redis.from_url(server.url, socket_timeout=None)
         for count in parser.parse_args().steps:
             name, steps = f"run-{count}", list(lengthened(report, count))
             summary = report.model_copy(update={"id": name, "step_count": len(steps), "steps": ()})

@@ -1,4 +1,4 @@
-"""Takes what the analysis needs from an attempt, and later has its step judged."""
+"""Takes what the analysis needs from an attempt, and has its step judged."""
 
 from __future__ import annotations
 
@@ -21,12 +21,10 @@ if TYPE_CHECKING:
 FORMAT = "1"
 LARGEST_READ = 2**20
 """Bytes. A larger payload is judged by its size alone."""
-MOST_WAITING = 32 * 2**20
-"""Bytes of payloads that may wait for the analysis. Past this, steps wait without theirs."""
 
 
 class Analyst:
-    """`gather` is for the hot path. `judge` and `end` are for one other thread, and never raise."""
+    """`judge` and `end` are for one thread, and never raise."""
 
     def __init__(self) -> None:
         self._schemas = Schemas()
@@ -34,10 +32,8 @@ class Analyst:
         self._runs: WeakKeyDictionary[Run, Analysis] = WeakKeyDictionary()
         self._opened: WeakSet[Invocation] = WeakSet()
         self._has_failed = False
-        self._taken = self._read = 0
-        """Bytes, in all. Each step says how far they had got, so one that is dropped leaves no debt."""
 
-    def gather(self, attempt: Attempt) -> Content:
+    def _gather(self, attempt: Attempt) -> Content:
         call, parent = attempt.call, attempt.parent
         content = Content(parent.call.name if parent else "", bool(attempt.children))
         if attempt.status == "ok":
@@ -48,24 +44,22 @@ class Analyst:
             content.definition = call.definition
         if attempt.invocation not in self._opened:
             self._opened.add(attempt.invocation)
-            outermost = [attempt, *attempt.ancestors()][-1]
+            outermost = [attempt, *attempt.ancestors][-1]
             # What a resumed node is given may be a model's words.
             if outermost.call.kind == "node" and not attempt.invocation.opening.resuming:
                 content.opening = self._take(outermost.input, content)
-        content.taken = self._taken
         return content
 
-    def judge(self, run: Run, step: Step, content: Content) -> Step:
+    def judge(self, attempt: Attempt, step: Step) -> Step:
+        run = attempt.run
         try:
-            step = self._analysis(run).judge(step, content, run.engine.clock.now())
+            step = self._analysis(run).judge(step, self._gather(attempt), run.engine.clock.now())
             for each in step.deviations:
                 if each.strong:
                     text, fields = f"{step.id} deviates: {each}", each.model_dump()
                     logs.emit(logging.WARNING, "deviation", run.id, text, step=step.id, **fields)
         except Exception:
             self._complain(run)
-        self._read = content.taken
-        content.given = content.output = content.opening = content.definition = None
         return step
 
     def end(self, run: Run) -> None:
@@ -80,14 +74,16 @@ class Analyst:
         for baselines, _ in list(self._tasks.values()):
             baselines.outbox.flush(insist=True)
 
+    def close(self) -> None:
+        for baselines, _ in list(self._tasks.values()):
+            baselines.outbox.give_up()
+
     def _take(self, payload: Payload | None, content: Content) -> bytes | None:
         if payload is None:
             return None
-        room = MOST_WAITING - (self._taken - self._read)
-        if payload.data is None or len(payload.data) > min(LARGEST_READ, room):
+        if payload.data is None or len(payload.data) > LARGEST_READ:
             content.cut = True
             return None
-        self._taken += len(payload.data)
         return payload.data
 
     def _analysis(self, run: Run) -> Analysis:

@@ -20,9 +20,7 @@ from governor.telemetry.resources import resident_bytes
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
-    from opentelemetry.trace import Span as LiveSpan
 
-    from governor.attribution.analysis import Content
     from governor.engine.attempt import Attempt
     from governor.engine.rulebook import Rulebook
     from governor.engine.run import Run
@@ -31,13 +29,27 @@ PREVIEW_CHARACTERS = 240
 
 
 def record(attempt: Attempt) -> None:
+    """Only what cannot wait is done here. The rest costs a third as much in a batch."""
+    parent, run = attempt.parent, attempt.run
+    if parent is not None:
+        parent.children.append(attempt.id)
+        parent.last_child, attempt.parents_reads = attempt.id, len(parent.call.reads)
+    else:
+        run.lineage.last = attempt.id
+    attempt.memory_bytes = resident_bytes()
+    attempt.guards.clear()  # They point back at the attempt, and a cycle would wait for the collector.
+    run.unrecorded.add(attempt.id)
+    attempt.engine.recorder.step_ended(attempt)
+
+
+def _step_of(attempt: Attempt, span: spans.Span) -> Step:
     call, run, output = attempt.call, attempt.run, attempt.output
     upstream, control = _edges(attempt)
     capture = run.rulebook.protocol.telemetry.capture
     for side, content in (("input", attempt.input), ("output", output)):
         if content is not None and content.opaque:
             attempt.marks.append(f"opaque_{side}")
-    step = Step(
+    return Step(
         id=attempt.id,
         name=call.name,
         kind=call.kind,
@@ -61,31 +73,23 @@ def record(attempt: Attempt) -> None:
         duration_ms=round(attempt.duration * 1000, 3),
         cpu_ms=round(attempt.cpu * 1000, 3),
         cpu_percent=round(100 * attempt.cpu / attempt.duration, 1) if attempt.duration else 0.0,
-        memory_bytes=resident_bytes(),
+        memory_bytes=attempt.memory_bytes,
         cost=attempt.cost,
         failures=tuple(attempt.failures),
         marks=tuple(attempt.marks),
-        trace_id=attempt.span.trace_id,
-        span_id=attempt.span.span_id,
+        trace_id=span.trace_id,
+        span_id=span.span_id,
     )
-    if attempt.parent is not None:
-        attempt.parent.children.append(step.id)
-        attempt.parent.last_child = step.id
-    else:
-        run.lineage.last = step.id
-    run.leave(step)
-    attempt.engine.recorder.step_ended(attempt, step)
-    attempt.guards.clear()  # They point back at the attempt, and a cycle would wait for the collector.
 
 
 def _edges(attempt: Attempt) -> tuple[tuple[str, ...], tuple[str, ...]]:
     data, control = attempt.call.sources(attempt)
     linked = bool(data or control) or attempt.call.has_own_edges
-    for above in attempt.ancestors():
+    for above in attempt.ancestors:
         # What a step was given, it was given through the step around it.
         if data and not above.call.reads_exactly:
             break
-        more, leading = above.call.sources(above)
+        more, leading = above.call.sources(above, attempt.parents_reads if above is attempt.parent else None)
         data, control = [*data, *more], control or (() if data or more else leading)
         if data or control:
             break
@@ -112,7 +116,7 @@ def _for_span_alone(attempt: Attempt) -> dict[str, str | None]:
 
 
 class Recorder:
-    """A step is analysed first, and then goes to the store and to its span.
+    """A step is built and analysed first, and then goes to the store and to its span.
 
     Each of the three has an outbox, so that a slow exporter never holds up the store, nor the store a span,
     nor any of them a run. A replay leaves no trace.
@@ -132,22 +136,22 @@ class Recorder:
             self.metrics.connect()
             self.records.put((run, None), essential=True)
 
-    def step_ended(self, attempt: Attempt, step: Step) -> None:
-        if not (run := attempt.run).rehearsal:
-            content, previews = self._analyst.gather(attempt), _for_span_alone(attempt)
-            self._steps.put(functools.partial(self._deliver, run, step, attempt.span.live, content, previews))
-            self.metrics.step_ended(run.rulebook.task, step)
-            logs.step_ended(run.id, step)
+    def step_ended(self, attempt: Attempt) -> None:
+        self._steps.put(functools.partial(self._deliver, attempt))
+        if (attempt.failures or attempt.call.kind != "node") and not attempt.run.rehearsal:
+            logs.step_ended(attempt.run.id, attempt.id, attempt.cost, attempt.failures)
+
+    def catch_up(self, run: Run) -> None:
+        """Wait until the run has all its steps that have ended."""
+        if run.unrecorded:
+            self._steps.flush(insist=True)
 
     def ended(self, run: Run, error: BaseException | None) -> None:
         if run.rehearsal:
             return
         self.metrics.run_ended(run.rulebook.task, run.status, run.seconds)
-        end_span = None
-        if (live := run.span.live) is not None and live.is_recording():
-            error_type = None if error is None else type(error).__name__
-            end_span = functools.partial(spans.end_run, live, run.summary(), error_type, time.time_ns())
-        self._steps.put(functools.partial(self._deliver_end, run, end_span), essential=True)
+        error_type = None if error is None else type(error).__name__
+        self._steps.put(functools.partial(self._deliver_end, run, error_type, time.time_ns()), essential=True)
         self.flush()
 
     def flush(self, *, insist: bool = False) -> None:
@@ -156,27 +160,41 @@ class Recorder:
         if insist:
             self._analyst.save()
 
+    def close(self) -> None:
+        """Deliver all that can be, and give up the rest."""
+        self.flush(insist=True)
+        self._analyst.close()
+        self.records.give_up()
+
     def flush_records(self, *, insist: bool) -> None:
         self._steps.flush(insist=insist)
         self.records.flush(insist=insist)
 
-    def _deliver(
-        self, run: Run, step: Step, live: LiveSpan | None, content: Content, previews: dict[str, str | None]
-    ) -> None:
-        step = self._analyst.judge(run, step, content)
-        with run.lock:
-            run.steps[step.id] = step
+    def _deliver(self, attempt: Attempt) -> None:
+        run, span = attempt.run, attempt.span.started()
+        step = _step_of(attempt, span)
+        attempt.call.recorded(attempt)
+        if run.rehearsal:
+            run.leave(step)
+            return
+        run.leave(step := self._analyst.judge(attempt, step))
         self.records.put((run, step))
-        if live is not None and live.is_recording():
-            step = step.model_copy(update=previews) if previews else step
+        self.metrics.step_ended(run.rulebook.task, step)
+        if span.live is not None and span.live.is_recording():
+            # A stand-in ends before the step that it follows.
+            for each in filter(None, (attempt, attempt.call.stands_for)):
+                run.span_ids[each.id] = span.trace_id, each.span.started().span_id
+            step = step.model_copy(update=previews) if (previews := _for_span_alone(attempt)) else step
             shown = run.rulebook.protocol.telemetry.span_content
-            self._spans.put(functools.partial(spans.end_step, live, run.id, step, run.span_ids, shown))
+            self._spans.put(functools.partial(spans.end_step, span.live, run.id, step, run.span_ids, shown))
 
-    def _deliver_end(self, run: Run, end_span: Callable[[], None] | None) -> None:
+    def _deliver_end(self, run: Run, error_type: str | None, at: int) -> None:
         self._analyst.end(run)
         self.changed(run)
-        if end_span is not None:
-            self._spans.put(end_span, essential=True)
+        if (live := run.span.live) is not None and live.is_recording():
+            self._spans.put(
+                functools.partial(spans.end_run, live, run.summary(), error_type, at), essential=True
+            )
 
 
 def _write(store: Store, batch: list[tuple[Run, Step | None]]) -> None:
