@@ -1,4 +1,4 @@
-"""The last chunks of a stream that `finish` ends, in whatever shape the caller asked for."""
+"""A graph's stream, in whatever shape the caller asked for: reading it, and adding the chunks of a `finish`."""
 
 import copy
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from governor_langchain.messages import history_of
+
+INTERRUPT = "__interrupt__"
 
 
 class Chunks:
@@ -18,17 +20,22 @@ class Chunks:
         self._parts = options.get("version") == "v2"
         self.state: Any = None
         """The last state that was streamed."""
+        self.held: list[Any] = []
+        """From the first interrupt on. Callers stop reading there, and by then the pause must be stored."""
 
-    def seen(self, chunk: Any) -> Any:
-        if "values" in self._modes:
-            if self._parts:
-                namespace, mode, data = chunk["ns"], chunk["type"], chunk["data"]
-            else:
-                *head, data = chunk if self._named or self._subgraphs else (chunk,)
-                namespace, mode = head[0] if self._subgraphs else (), head[-1] if self._named else "values"
-            if mode == "values" and not namespace:
-                self.state = data
-        return chunk
+    def passes(self, chunk: Any) -> bool:
+        """Take note of a chunk, and say whether it can be handed out now."""
+        namespace, mode, data = self._opened(chunk)
+        if mode == "values" and not namespace:
+            self.state = data
+        if self.held or self._interrupts(chunk, mode, data):
+            self.held.append(chunk)
+        return not self.held
+
+    def without_interrupts(self) -> list[Any]:
+        """The held chunks of a run that was stopped, so that nobody is asked anything."""
+        self.state = _without_interrupt(self.state)
+        return [chunk for chunk in self.held if not self._interrupts(chunk, *self._opened(chunk)[1:])]
 
     def closing(self, node: str, state: Any, added: list[BaseMessage]) -> list[Any]:
         made = [("messages", (message, {"langgraph_node": node})) for message in added]
@@ -39,8 +46,28 @@ class Chunks:
             chunks.append(("values", state))
         return [self._shaped(mode, data) for mode, data in chunks if mode in self._modes]
 
+    def _opened(self, chunk: Any) -> tuple[Any, str, Any]:
+        if self._parts:
+            return chunk["ns"], chunk["type"], chunk["data"]
+        if self._subgraphs:
+            return chunk[0], chunk[1] if self._named else self._modes[0], chunk[-1]
+        return ((), *chunk) if self._named else ((), self._modes[0], chunk)
+
+    def _interrupts(self, chunk: Any, mode: str, data: Any) -> bool:
+        if mode not in ("values", "updates"):
+            return False
+        return (isinstance(data, dict) and INTERRUPT in data) or (
+            self._parts and bool(chunk.get("interrupts"))
+        )
+
     def _shaped(self, mode: str, data: Any) -> Any:
         if self._parts:
             return {"type": mode, "ns": (), "data": data, **({"interrupts": ()} if mode == "values" else {})}
         head = ((),) * self._subgraphs + (mode,) * self._named
         return (*head, data) if head else data
+
+
+def _without_interrupt(state: Any) -> Any:
+    return (
+        {key: value for key, value in state.items() if key != INTERRUPT} if isinstance(state, dict) else state
+    )

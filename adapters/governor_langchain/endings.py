@@ -61,7 +61,7 @@ async def close_history(
     history = history_of(state.values)
     added = [] if history is None else closing(history)
     updates: list[tuple[Any, str]] = []
-    if any(task.result is not None for task in state.tasks):
+    if any(task.result is not None or task.interrupts for task in state.tasks):
         updates.append((None, END))  # keeps the work of the nodes that finished beside the halted one
     if added:
         updates.append(({"messages": added}, node))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing
 from typing import Any, Protocol
@@ -46,7 +47,8 @@ async def step(
         invocation = root.invocation(engine, scope.block, config)
         await invocation.open(driver)
     if invocation is not None:
-        first_step(invocation, call.task, is_async=driver is ASYNC)
+        if not invocation.stepped:
+            first_step(invocation, call.task, is_async=driver is ASYNC)
         return await take_step(call, invocation, scope.attempt, driver)
     title = (call.operation, call.name)
     invocation = Invocation(engine, scope.block, opening_for(engine, config, title))
@@ -72,16 +74,14 @@ def pulled(
     chunks: Iterator[Any], invocation: Invocation, attempt: Attempt | None
 ) -> Generator[Any, None, None]:
     """Each chunk is made inside the step, and handed out from outside it, so that no context leaks."""
+    with Inside(invocation, attempt):
+        context = contextvars.copy_context()
     try:
-        while True:
-            with Inside(invocation, attempt):
-                chunk = next(chunks, _END)
-            if chunk is _END:
-                return
+        while (chunk := context.run(next, chunks, _END)) is not _END:
             yield chunk
     finally:
         if isinstance(chunks, Generator):
-            chunks.close()
+            context.run(chunks.close)
 
 
 async def apulled(

@@ -43,10 +43,13 @@ class GovernedGraph:
         try:
             with closing(pulled(bare(self).stream(input, config, **kwargs), turn.invocation, None)) as chunks:
                 for chunk in chunks:
-                    yield turn.chunks.seen(chunk)
+                    if turn.chunks.passes(chunk):
+                        yield chunk
         except BaseException as caught:
             error = caught
-        yield from finish(turn.close(SYNC, error)).unwrap()
+        ending = finish(turn.close(SYNC, error))
+        yield from ending.value
+        ending.unwrap()
 
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
@@ -64,11 +67,14 @@ class GovernedGraph:
                 apulled(bare(self).astream(input, config, **kwargs), turn.invocation, None)
             ) as chunks:
                 async for chunk in chunks:
-                    yield turn.chunks.seen(chunk)
+                    if turn.chunks.passes(chunk):
+                        yield chunk
         except BaseException as caught:
             error = caught
-        for chunk in (await turn.close(ASYNC, error)).unwrap():
+        ending = await turn.close(ASYNC, error)
+        for chunk in ending.value:
             yield chunk
+        ending.unwrap()
 
 
 class _Turn:
@@ -110,24 +116,27 @@ class _Turn:
         return {**with_handler(self.given, meter), "run_id": opening.notes["run_id"]}
 
     async def close(self, driver: Driver, error: BaseException | None) -> Outcome:
-        """End the invocation. The value is the stream's last chunks."""
+        """End the invocation. The value is the stream's last chunks, which come before any error."""
         invocation = self.invocation
         error = (await settle_up(invocation, Outcome(error=error), driver)).error
-        stop, last = invocation.run.stop, []
+        await invocation.land(driver)
+        stop = invocation.run.stop
+        last = self.chunks.held if stop is None else self.chunks.without_interrupts()
         try:
             if stop is not None and (error is None or isinstance(error, Exception)):
-                last = await self._tidy(driver, stop.code, stop.reason, finish=stop.finish)
+                last += await self._tidy(driver, stop.code, stop.reason, finish=stop.finish)
                 if stop.finish and isinstance(error, Halt | StepFailed):
                     error = None
             elif isinstance(error, StepFailed):
                 await self._tidy(driver, error.failure.code, error.failure.message, finish=False)
         except BaseException as caught:
             error = caught
-        return await conclude(invocation, Outcome(last, error), driver)
+        error = (await conclude(invocation, Outcome(error=error), driver)).error
+        return Outcome(last if error is None or isinstance(error, Exception) else [], error)
 
     async def _tidy(self, driver: Driver, code: str, reason: str, *, finish: bool) -> list[Any]:
         invocation, nodes = self.invocation, self.graph.nodes
-        node: str = invocation.opening.notes.get(HALTED, "")
+        node: str = getattr(invocation.opening.notes.get(HALTED), "node", "")
         node = node if node in nodes else list(nodes)[-1]
 
         def closing(history: Sequence[Any]) -> list[BaseMessage]:

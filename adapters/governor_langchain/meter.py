@@ -64,6 +64,14 @@ class ObservedTool(Observed, ToolUse):
         self.task = seams.Task(seams.ambient_config())
         self.place = self.task.place
 
+    def halt(self, attempt: Attempt) -> BaseException:
+        """With nothing around it to close the history, the call is answered. The next model call will stop."""
+        stop = attempt.run.stop
+        alone = (
+            attempt.parent is None and not attempt.invocation.opening.tidies_up and self.call_id and self.task
+        )
+        return StepFailed(stop.failure) if alone and stop and stop.failure else super().halt(attempt)
+
 
 class ObservedRetriever(Observed):
     kind: Kind = "retriever"
@@ -90,6 +98,17 @@ class GovernorMeter(GovernorHandler, GraphCallbackHandler):
 
     def __init__(self, scopes: Mapping[Engine, Scope], invocation: Invocation | None = None) -> None:
         self.scopes, self._invocation = scopes, invocation
+
+    @property
+    def ignore_llm(self) -> bool:
+        """Every Governor here is itself making the call."""
+        scopes = SCOPES.get()
+        for scope in scopes.values():
+            if scope.attempt is None or scope.attempt.call.kind != "model":
+                return False
+        return bool(scopes) and self.scopes.keys() <= scopes.keys()
+
+    ignore_chat_model = ignore_llm
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         invocation = self._invocation

@@ -20,7 +20,7 @@ from governor.engine.calls import Call, ModelCall, Reply
 from governor.engine.core import Engine
 from governor.engine.run import Run
 from governor.engine.scope import SCOPES
-from governor.telemetry.content import Payload, clean, payload
+from governor.telemetry.content import Later, Payload, clean, payload
 from governor_langchain import replies, seams
 from governor_langchain.messages import all_answered, as_data, asked, said, unseen
 from governor_langchain.signals import FrameworkCall
@@ -54,10 +54,10 @@ class ModelUse(FrameworkCall, ModelCall):
         fields = vars(model) if model is not None else {}
         self._sent = {**(fields.get("model_kwargs") or {}), **params}
         self._extra_body = params.get("extra_body") or fields.get("extra_body") or {}
-        settings = (self._extra_body, self._sent, fields)  # in the order in which they win
-        self.max_tokens = _setting(settings, _LIMITS, int) or named.get("ls_max_tokens")
-        self.choices = _setting(settings, ("n",), int) or 1
-        self.tier = _setting(settings, ("service_tier",), str)
+        settings = {**fields, **self._sent, **self._extra_body}  # The later win, as they do on the wire.
+        limits = [value for value in map(settings.get, _LIMITS) if type(value) is int and value > 0]
+        self.max_tokens = max(limits) if limits else named.get("ls_max_tokens")
+        self.choices, self.tier = settings.get("n") or 1, settings.get("service_tier")
         if self.model in (fields.get("model_name"), fields.get("model")) or "model" not in params:
             self.most_tokens = (fields.get("profile") or {}).get("max_output_tokens")
         self.task = seams.Task(config)
@@ -90,6 +90,9 @@ class ModelUse(FrameworkCall, ModelCall):
     def input_payload(self, run: Run) -> Payload:
         return self.prompt(run).payload
 
+    def output_payload(self, run: Run, result: Any) -> Payload:
+        return Later(lambda: payload(as_data(result)))
+
     def value(self, result: Any) -> Any:
         return as_data(result)
 
@@ -106,7 +109,7 @@ class ModelUse(FrameworkCall, ModelCall):
     def reply_in(self, error: BaseException) -> Reply | None:
         return replies.read_error(error)
 
-    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
+    def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
         """The replies that are new in the prompt, and the tool calls that answered them."""
         if self._read is None:
             lineage = attempt.run.lineage
@@ -234,11 +237,6 @@ def _in_a_wrapped_graph(engine: Engine) -> bool:
 
 def _reply(content: str, **fields: Any) -> BaseMessage:
     return AIMessage(content, id=f"governor-{uuid.uuid4().hex}", **fields)
-
-
-def _setting(settings: Sequence[Mapping[str, Any]], names: Sequence[str], kind: Any) -> Any:
-    found: Iterator[Any] = (each.get(name) for each in settings for name in names)
-    return next((value for value in found if type(value) is kind and (kind is str or value > 0)), None)
 
 
 def _schema(value: Any) -> Any:

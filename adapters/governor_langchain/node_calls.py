@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Send
 
-from governor.attribution.flow import SENT, Flow
+from governor.attribution.flow import SENT
 from governor.engine.attempt import Attempt
 from governor.engine.calls import NOTHING, Declared
 from governor.engine.run import Run
@@ -20,12 +20,11 @@ from governor_langchain.signals import FrameworkCall
 from governor_langchain.states import WatchedState, fields_of, state_payload, update_of, watched
 
 HALTED = "halted"
-"""In an invocation's notes: the top-level node that was last begun or refused."""
+"""In an invocation's notes: the task of the top-level node that was last begun or refused."""
 
 
 class NodeCall(FrameworkCall):
     kind: Kind = "node"
-    _flow: Flow | None = None
     _runs = 0
 
     def __init__(
@@ -45,7 +44,7 @@ class NodeCall(FrameworkCall):
         self.task = seams.Task(config)
         self.place = self.task.place
         self.reads_exactly = watch and type(state) is dict
-        self._reads: dict[str, None] = {}
+        self.reads: dict[str, None] = {}
 
     # Executing
 
@@ -59,7 +58,7 @@ class NodeCall(FrameworkCall):
         if self._runs:
             self.task.rewind_interrupts()
         self._runs += 1
-        return watched(self.args, self._reads) if self.reads_exactly else self.args
+        return watched(self.args, self.reads) if self.reads_exactly else self.args
 
     # Reading
 
@@ -78,28 +77,31 @@ class NodeCall(FrameworkCall):
     # Lineage
 
     def begun(self, attempt: Attempt) -> None:
-        task, parent = self.task, attempt.parent
+        parent = attempt.parent
         # A governed function that a node calls is a step inside that node, and no node of the graph.
-        self.has_own_edges = bool(task) and (parent is None or parent.call.place != self.place)
-        if self.has_own_edges:
-            self._flow = attempt.invocation.flow(task.graph)
-            self._flow.reach(task.superstep)
-            if parent is None:
-                attempt.invocation.opening.notes[HALTED] = task.node
+        self.has_own_edges = self.task.is_task and (parent is None or parent.call.place != self.place)
+        if parent is None:
+            attempt.invocation.opening.notes[HALTED] = self.task
 
-    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
-        flow, task = self._flow, self.task
-        if flow is None:
+    def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
+        if not self.has_own_edges:
             return (), ()
+        task, node, superstep = self.task, self.task.node, self.task.superstep
+        flow = attempt.invocation.flow(task.graph)
+        flow.reach(superstep)
         if task.was_sent:
-            return flow.sent(task.node, task.superstep, self.args), ()
-        keys = list(self._reads if self.reads_exactly else fields_of(self.args) or ("__root__",))
-        data = flow.fed(task.node, task.superstep, keys, task.merged_keys(keys))
-        return data, flow.led(task.node, task.superstep, task.triggers)
+            return flow.sent(node, superstep, self.args), ()
+        keys = list(self.reads)[:reads] if self.reads_exactly else list(fields_of(self.args) or ("__root__",))
+        return flow.fed(node, superstep, keys, task.merged_keys(keys)), flow.led(
+            node, superstep, task.triggers
+        )
 
-    def concluded(self, attempt: Attempt) -> None:
-        if self._flow is not None and attempt.status != "interrupted":
-            self._flow.ended(self.task.superstep, self.task.node, attempt.id, _channels(self.task.writes))
+    def recorded(self, attempt: Attempt) -> None:
+        if self.has_own_edges and attempt.concluded and attempt.status != "interrupted":
+            task = self.task
+            attempt.invocation.flow(task.graph).ended(
+                task.superstep, task.node, attempt.id, _channels(task.writes)
+            )
 
     # Giving something else in a result's place
 

@@ -48,7 +48,9 @@ class GovernedNode:
 def govern_node(
     engine: Engine, node: Runnable[Any, Any], name: str, declared: Declared
 ) -> Runnable[Any, Any]:
-    return recast(shielded(node), GovernedNode, engine, name=name, declared=declared)
+    modules = {getattr(each, "__module__", "") for each in seams.functions_of(node).values()}
+    watch = not isinstance(node, ToolNode) and not modules <= set(seams.PREBUILT_MODULES)
+    return recast(shielded(node), GovernedNode, engine, name=name, declared=declared, watch=watch)
 
 
 def shielded(runnable: Runnable[Any, Any]) -> Runnable[Any, Any]:
@@ -71,13 +73,10 @@ def _call(
     node: Any, state: Any, config: RunnableConfig | None, body: Any
 ) -> tuple[Engine, NodeCall, RunnableConfig]:
     binding, config = binding_of(node), config or ensure_config()
-    is_tools = isinstance(node, ToolNode)
-    functions = seams.functions_of(node).values()
-    watch = not is_tools and any(
-        getattr(each, "__module__", "") not in seams.PREBUILT_MODULES for each in functions
+    call = NodeCall(
+        binding.name or "node", state, config, body, declared=binding.declared, watch=binding.watch
     )
-    call = NodeCall(binding.name or "node", state, config, body, declared=binding.declared, watch=watch)
-    call.closes_history = is_tools
+    call.closes_history = isinstance(node, ToolNode)
     return binding.engine, call, config
 
 

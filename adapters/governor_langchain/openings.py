@@ -60,7 +60,7 @@ def answers_in(resume: Any, task_note: dict[str, Any]) -> Callable[[Collection[s
 def first_step(invocation: Invocation, task: Task, *, is_async: bool) -> None:
     """What can only be done from inside a task."""
     notes = invocation.opening.notes
-    if invocation.stepped or notes.setdefault("first", mark := object()) is not mark:
+    if notes.setdefault("first", mark := object()) is not mark:
         return
     invocation.stepped = True
     keep_turn(invocation, task, is_async=is_async)

@@ -19,7 +19,11 @@ def with_governed_model(
 ) -> Runnable[Any, Any]:
     def on_request(execute: Any) -> Any:
         # This is inside all middleware, so it also meets the models that middleware swaps in.
-        return lambda request: execute(request.override(model=govern(request.model)))
+        def governed(request: Any) -> Any:
+            model = govern(request.model)
+            return execute(request if model is request.model else request.override(model=model))
+
+        return governed
 
     def on_resolved(resolve: Any) -> Any:
         return lambda *args: govern(resolve(*args))
@@ -33,6 +37,7 @@ def with_governed_model(
     changes = {
         "_execute_model_sync": on_request,
         "_execute_model_async": on_request,
+        "model": govern,
         "static_model": govern,
         "_resolve_model": on_resolved,
         "_aresolve_model": on_awaited,

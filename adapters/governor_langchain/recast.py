@@ -25,6 +25,8 @@ class Binding:
     base: type
     name: str | None = None
     declared: Declared = field(default_factory=Declared)
+    watch: bool = False
+    """For a node: it is a user's function, whose reads of the state are worth telling apart."""
     inline: bool = False
     """For a tool: its result goes to the model as it is, with no tool message around it."""
 

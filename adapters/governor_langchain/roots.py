@@ -53,6 +53,8 @@ class Root:
     async def end(self, driver: Driver, error: BaseException | None) -> None:
         if self.interrupts is None and error is None and self._top is not None and self._top.has_work_left():
             self.interrupts = {}
+        if isinstance(error, GeneratorExit) and self.interrupts is not None:
+            error = None  # The caller stopped reading at the interrupt.
         outcome = Outcome(error=error)
         for invocation in self.invocations.values():
             if invocation.is_open:

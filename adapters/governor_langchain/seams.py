@@ -66,18 +66,16 @@ def graph_config(graph: Pregel[Any], config: RunnableConfig | None) -> RunnableC
 class Task:
     """What a config says about the LangGraph task that it belongs to, if any."""
 
-    __slots__ = ("conf", "metadata")
+    __slots__ = ("conf", "is_task", "metadata", "place")
 
     def __init__(self, config: RunnableConfig) -> None:
         self.conf: Mapping[str, Any] = config.get("configurable") or {}
         self.metadata: Mapping[str, Any] = config.get("metadata") or {}
+        self.is_task = _constants.CONFIG_KEY_TASK_ID in self.conf
+        self.place: str = self.conf.get("checkpoint_ns") or ""
 
     def __bool__(self) -> bool:
-        return _constants.CONFIG_KEY_TASK_ID in self.conf
-
-    @property
-    def place(self) -> str:
-        return str(self.conf.get("checkpoint_ns") or "")
+        return self.is_task
 
     @property
     def place_in_thread(self) -> str:
@@ -200,9 +198,10 @@ def with_cells(function: F, changes: Mapping[str, Callable[[Any], Any]]) -> F | 
     return result
 
 
-def tool_node_as(kind: type[ToolNode], node: ToolNode) -> ToolNode:
+def tool_node_as(kind: type[ToolNode], node: ToolNode, govern: Callable[[BaseTool], BaseTool]) -> ToolNode:
     copied = copy.copy(node)
     copied.__class__ = kind
+    copied._tools_by_name = {name: govern(tool) for name, tool in node.tools_by_name.items()}
     copied.func, copied.afunc = copied._func, copied._afunc
     return copied
 

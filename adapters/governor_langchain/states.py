@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import yaml
@@ -11,7 +12,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from governor.telemetry.content import Payload, payload
+from governor.telemetry.content import Later, Payload, payload
 from governor.telemetry.digests import Digests, joined
 from governor_langchain.messages import as_data
 
@@ -68,7 +69,7 @@ def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
 
 def fields_of(state: Any) -> Mapping[str, Any] | None:
     if isinstance(state, dict):
-        return state if all(isinstance(key, str) for key in state) else None
+        return state if set(map(type, state)) <= {str} else None
     if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
         return vars(state)
     if dataclasses.is_dataclass(state) and not isinstance(state, type):
@@ -84,7 +85,9 @@ def update_of(result: Any) -> Any:
         update = result.update
         return dict(update) if isinstance(update, list | tuple) and _are_pairs(update) else update_of(update)
     if isinstance(result, list | tuple) and any(isinstance(part, Command) for part in result):
-        return dict(_merged([update_of(part) for part in result]))
+        return (
+            update_of(result[0]) if len(result) == 1 else dict(_merged([update_of(part) for part in result]))
+        )
     return result
 
 
@@ -102,21 +105,27 @@ def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def state_payload(digests: Digests, state: Any, *, written: bool) -> Payload:
+    """What could change in place is read now. Messages are left for later."""
     fields = fields_of(state)
     if fields is None:
         return _part(digests, "", state, written)
-    return joined({key: _part(digests, key, value, written) for key, value in fields.items()})
+    parts = {key: _part(digests, key, value, written) for key, value in fields.items()}
+    return Later(lambda: joined(parts))
 
 
 def _part(digests: Digests, key: str, value: Any, written: bool) -> Payload:
-    if isinstance(value, BaseMessage):
-        return payload(as_data(value))
-    if isinstance(value, list) and value and isinstance(value[-1], BaseMessage):
-        if len(value) <= SHORT_HISTORY:
-            return payload([as_data(item) for item in value])
-        return digests.histories.follow(value, as_data)[0].payload
+    if type(value) is list and value and isinstance(value[-1], BaseMessage):
+        return Later(partial(_history, digests, value.copy()))
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return state_payload(
             digests, value, written=written
         )  # as a prebuilt agent sends it to each tool call
+    if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
+        return payload(as_data(value))
     return digests.value(key, value, written=written)
+
+
+def _history(digests: Digests, messages: list[Any]) -> Payload:
+    if len(messages) <= SHORT_HISTORY:
+        return payload([as_data(item) for item in messages])
+    return digests.histories.follow(messages, as_data)[0].payload

@@ -84,7 +84,7 @@ class ToolUse(FrameworkCall):
     def definition(self) -> Mapping[str, Any] | None:
         return definition_of(self.tool)
 
-    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
+    def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
         if attempt.call.stands_for is not None:
             return attempt.call.stands_for.call.sources(attempt.call.stands_for)
         if self._asker is None:

@@ -88,7 +88,7 @@ def serve(engine: Engine, request: ToolCallRequest, execute: Callable[[ToolCallR
         return answer if call is None else governed(engine, call, request.runtime.config)
     token = SERVING.set(request.runtime)
     try:
-        return execute(request.override(tool=govern_tool(engine, request.tool)))
+        return execute(_governed(engine, request, request.tool))
     finally:
         SERVING.reset(token)
 
@@ -102,9 +102,14 @@ async def aserve(
         return answer if call is None else await agoverned(engine, call, request.runtime.config)
     token = SERVING.set(request.runtime)
     try:
-        return await execute(request.override(tool=govern_tool(engine, request.tool)))
+        return await execute(_governed(engine, request, request.tool))
     finally:
         SERVING.reset(token)
+
+
+def _governed(engine: Engine, request: ToolCallRequest, tool: BaseTool) -> ToolCallRequest:
+    governed = govern_tool(engine, tool)
+    return request if governed is tool else request.override(tool=governed)
 
 
 def _missing(request: ToolCallRequest, answer: Any) -> MissingTool | None:
@@ -128,4 +133,4 @@ def govern_tool_node(engine: Engine, node: ToolNode) -> ToolNode:
             name: hook(name, serving) for name, serving in zip(seams.TOOL_HOOKS, (serve, aserve), strict=True)
         }
         kind = engine.made[base] = subclass(base, hooks)
-    return seams.tool_node_as(kind, node)
+    return seams.tool_node_as(kind, node, functools.partial(govern_tool, engine))

@@ -153,6 +153,8 @@ async def _call_directly(
         logs.log.error("call_tool names %r, which is not one of the governed tools.", name)
         return
     outcome = await take_step(call, invocation, parent, driver)
+    if outcome.error is not None and call.signal(outcome.error) == "interrupted":
+        invocation.run.memory.set("owed", name, args)
     if not isinstance(outcome.error, StepFailed) and invocation.run.stop is None:
         outcome.unwrap()
 
@@ -245,7 +247,8 @@ async def use_other(case: Case, choice: Choice) -> Outcome | None:
     outcome = await case.take_step(call, attempt.invocation, attempt.parent, attempt.driver)
     if outcome.error is None:
         return None if call.error_in(outcome.value) is not None and attempt.run.stop is None else outcome
-    return outcome if call.signal(outcome.error) is not None else None
+    attempt.stood_in = call.signal(outcome.error) is not None
+    return outcome if attempt.stood_in else None
 
 
 async def pause(case: Case, choice: Choice) -> Outcome:

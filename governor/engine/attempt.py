@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from governor.engine.calls import NOTHING, ModelCall, Reply
 from governor.engine.drivers import SYNC
 from governor.failures.fault import Fault
 from governor.records import Cost, Failure, StepStatus
+from governor.telemetry.spans import StepSpan
 
 if TYPE_CHECKING:
     from governor.engine.calls import Call
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from governor.engine.invocation import Invocation
     from governor.engine.run import Run
     from governor.telemetry.content import Payload
-    from governor.telemetry.spans import Span
 
 
 class Attempt:
@@ -25,10 +26,13 @@ class Attempt:
     call: Call
     run: Run
     invocation: Invocation
-    span: Span
+    span: StepSpan
     status: StepStatus = "cancelled"
     """Stays so if the path itself is cancelled."""
     executed = False
+    concluded = False
+    """It is the call's last."""
+    parents_reads = memory_bytes = 0
     result: Any = NOTHING
     output: Payload | None = None
     error: BaseException | None = None
@@ -43,6 +47,8 @@ class Attempt:
     unrepeatable = False
     """Something inside it had an effect that a retry would have again."""
     would_refuse = False
+    stood_in = False
+    """Its stand-in paused the run, or left it."""
     duration = cpu = 0.0
     _allowed: float | None = None
 
@@ -61,11 +67,16 @@ class Attempt:
         self.run = run = invocation.run
         self.engine = invocation.engine
         self.rulebook = run.rulebook
-        self.policy = run.rulebook.policy(call.kind, call.name)
+        self.policy = run.rulebook.policy(
+            call.kind, call.name, bool(call.declared.input or call.declared.output)
+        )
+        self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
+        self.may_be_retried: bool = self.policy.retries or (parent is not None and parent.may_be_retried)
+        """It, or a step around it, has a retry policy."""
         self.count: int = previous.count + 1 if previous else 1
         self.effects: dict[str, dict[str, str]] = previous.effects if previous else {}
         """By tool and journal key, the steps inside this call's attempts that must not run again."""
-        self.effects_before = {name: dict(steps) for name, steps in self.effects.items()}
+        self.effects_before = copy.deepcopy(self.effects) if previous else {}
         """Those of earlier attempts that this one has not yet come to."""
         led_by = previous or call.stands_for
         self.after = led_by.id if led_by else parent.last_child if parent else run.lineage.last
@@ -79,8 +90,7 @@ class Attempt:
         self.failures: list[Failure] = []
         self.marks: list[str] = []
         self.children: list[str] = []
-        self.span = self.engine.spans.start_step(call.kind, call.name, (parent or run).span)
-        run.span_ids[self.id] = self.span.trace_id, self.span.span_id
+        self.span = StepSpan(self.engine.spans, call.kind, call.name, (parent or run).span, run.lock)  # type: ignore[abstract]
         call.begun(self)
         self.started = time.time()
         self._began, self._cpu_began = time.perf_counter(), time.process_time()
@@ -153,6 +163,3 @@ class Attempt:
     def stop_watch(self) -> None:
         self.duration = time.perf_counter() - self._began
         self.cpu = time.process_time() - self._cpu_began
-
-    def ancestors(self) -> list[Attempt]:
-        return [self.parent, *self.parent.ancestors()] if self.parent else []

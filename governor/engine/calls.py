@@ -117,13 +117,18 @@ class Call(ABC):
     def begun(self, attempt: Attempt) -> None:  # noqa: B027
         """An attempt has been given its id."""
 
-    def sources(self, attempt: Attempt) -> tuple[Sequence[str], Sequence[str]]:
-        """The steps known to have fed the call so far, and those that only led to it."""
+    def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
+        """The steps that fed the call, or its first `reads` reads, and those that only led to it."""
         return (), ()
 
     def concluded(self, attempt: Attempt) -> None:  # noqa: B027
         """Note what the last attempt gave, for the steps that will read it."""
 
+    def recorded(self, attempt: Attempt) -> None:  # noqa: B027
+        """Like `concluded`, for what only `sources` needs: both run off the hot path, in the order of ending."""
+
+    reads: Collection[str] = ()
+    """The keys of its input that it has read so far, where `reads_exactly`."""
     has_own_edges = False
     """Its graph says what led to it, so the step that happened to end before it is no edge."""
     reads_exactly = False
@@ -181,6 +186,10 @@ class Call(ABC):
     @abstractmethod
     def halt(self, attempt: Attempt) -> BaseException:
         """The exception that carries a stop out of the framework."""
+
+    @property
+    def can_pause(self) -> bool:
+        return True
 
     @abstractmethod
     def pause(self, question_id: str, request: Mapping[str, Any]) -> BaseException:

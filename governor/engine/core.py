@@ -61,8 +61,7 @@ class Engine:
 
     def close(self) -> None:
         self.leases.close()
-        self.recorder.flush(insist=True)
-        self.recorder.records.give_up()
+        self.recorder.close()
         self.recorder.metrics.close()
         self.spans.close()
         self.store.close()

@@ -12,7 +12,7 @@ from governor.engine.rulebook import Choice
 from governor.errors import GovernorError
 from governor.failures.fault import Fault
 
-RECOVERING = ("use_cached_if_available", "use_tool", "use_model", "use_value")
+RECOVERING = ("use_cached_if_available", "use_tool", "use_model", "use_value", "ask_human")
 PREPARING = ("pause_and_continue", "mark_unreachable_and_continue")
 """These hand the failure to the model, unless its code has an action of its own."""
 BESIDE_A_RESULT = ("continue_with_log", "stop_and_report", "finish", "call_tool", "ask_human")
@@ -132,9 +132,9 @@ def _would(case: Case) -> str:
 
 def _transit(case: Case) -> None:
     run = case.attempt.run
-    # They fire once for a call: not again for its stand-in, nor after a person has been asked.
-    if case.attempt.call.stands_for or (case.fault.declined and case.fault.code != "APPROVAL_DENIED"):
-        return
+    if case.fault.transited or case.attempt.call.stands_for:
+        return  # For a stand-in, the call that it stands for fires them.
+    case.fault.transited = True
     with run.lock:
         if (state := run.rulebook.transition(run.state, case.fault.code)) is not None:
             run.move_to(state, case.attempt.id)

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from governor.engine.core import Engine
 
 SIBLING_WAIT_SECONDS = 30.0
-"""How long a pausing run waits for calls that are still in flight, so that their results are kept."""
 
 
 @dataclass(slots=True)
@@ -76,7 +75,7 @@ class Invocation:
         """The values of the interrupts that paused it, by id."""
         self._seen: dict[str, Counter[str]] = {}
         self._lock = threading.Lock()
-        self.is_open = self.stepped = False
+        self.is_open = self.stepped = self._landed = False
         self.in_flight: set[str] = set()
         self.left_unanswered = False
         """It overtook a run that was waiting for a person, whose tool calls are still open."""
@@ -94,13 +93,17 @@ class Invocation:
         else:
             await driver.blocking(self._begin)
 
-    async def close(self, driver: Driver, error: BaseException | None) -> None:
-        await self.sweep(driver, None)
-        paused = self.interrupts is not None
-        if paused and self.resumable:
-            patience = Patience(driver, SIBLING_WAIT_SECONDS)
+    async def land(self, driver: Driver) -> None:
+        """Before a pause, wait for the calls that are still in flight, so that their results are kept."""
+        if self.interrupts is not None and self.resumable and not self._landed:
+            self._landed, patience = True, Patience(driver, SIBLING_WAIT_SECONDS)
             while self.in_flight and await patience.wait():
                 pass
+
+    async def close(self, driver: Driver, error: BaseException | None) -> None:
+        await self.sweep(driver, None)
+        await self.land(driver)
+        paused = self.interrupts is not None
         if self.rehearsal is None and (self._owns_run or self.resumable or paused):
             await driver.blocking(self._end, error, paused)
 

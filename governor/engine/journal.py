@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from governor.engine.calls import NOTHING, Call
 from governor.engine.drivers import Outcome
 from governor.errors import StepFailed
+from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.telemetry.content import payload
 
@@ -20,14 +21,16 @@ class Journal:
     """One call's entry."""
 
     key: str | None = None
+    fault: Fault | None = None
+    """How the call failed before its stand-in paused the run. It goes on from there."""
     _kept = False
 
     def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
         self._call, self._parent, self._memory = call, parent, invocation.run.memory
-        self._above = [parent, *parent.ancestors()] if parent else []
+        self._above = [parent, *parent.ancestors] if parent else []
         if not invocation.run.rulebook.enforces:
             return
-        if invocation.resumable or any(above.policy.retries for above in self._above):
+        if invocation.resumable or (parent is not None and parent.may_be_retried):
             # Providers reuse call ids, and a model that is asked again in the same node gives a new one.
             checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
             arguments = payload(call.args).hash if call.kind == "tool" else ""
@@ -41,6 +44,9 @@ class Journal:
         call = self._call
         if self._parent is not None:
             self._parent.children.append(entry["step"])
+        if "fault" in entry:
+            self.fault = Fault(*entry["fault"])
+            return None
         if "raised" in entry:
             return call.untaped(entry["raised"])
         if "result" in entry:
@@ -105,6 +111,9 @@ class Journal:
             self._memory.set("journal", self.key, {"step": attempt.id, "raised": raised})
             for above in self._above:
                 above.unrepeatable = True
+        elif (fault := attempt.fault) and (attempt.took_effect or self.fault) and attempt.stood_in:
+            entry = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}
+            self._memory.set("journal", self.key, entry)
         else:
             self._memory.remove("journal", self.key)  # It paused or was cancelled, and has yet to end.
 

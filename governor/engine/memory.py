@@ -41,9 +41,9 @@ class Memory:
         self._kinds[kind].pop(key, None)
         self._changed.add((kind, key))
 
-    def clear(self) -> None:
+    def clear(self, *, but: str | None = None) -> None:
         for kind, values in list(self._kinds.items()):
-            for key in list(values):
+            for key in list(values) if kind != but else ():
                 self.remove(kind, key)
 
     def load(self) -> None:

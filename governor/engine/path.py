@@ -19,7 +19,7 @@ from governor.replay.tape import keep_outcome
 
 async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, driver: Driver) -> Outcome:
     journal = Journal(call, invocation, parent)
-    if (replayed := journal.replay()) is not None:
+    if journal.key and (replayed := journal.replay()) is not None:
         return replayed
     attempt, rehearsal = None, invocation.run.rehearsal
     while True:
@@ -33,6 +33,7 @@ async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, 
             if isinstance(outcome, Outcome):
                 journal.end(attempt, outcome)
                 keep_outcome(attempt, outcome)
+                attempt.concluded = True
                 call.concluded(attempt)
                 await invocation.save(attempt.driver)
                 return outcome
@@ -44,7 +45,9 @@ async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, 
 
 async def _attempt(attempt: Attempt, journal: Journal) -> None:
     try:
-        if await _admit(attempt):
+        if journal.fault is not None:
+            attempt.unrepeatable = attempt.breach(journal.fault)
+        elif await _admit(attempt):
             journal.begin(attempt)
             await _execute(attempt)
             _verify(attempt)
@@ -65,7 +68,8 @@ async def _admit(attempt: Attempt) -> bool:
             continue
         attempt.guards.append(guard := kind(attempt))
         try:
-            await guard.admit()
+            if kind.admits:
+                await guard.admit()
         except Fault as fault:
             fault.guard = kind.__name__
             if attempt.breach(fault):
@@ -122,7 +126,8 @@ def _verify(attempt: Attempt) -> None:
         if attempt.status != "ok" or attempt.error is not None:
             return
         try:
-            guard.verify()
+            if guard.verifies:
+                guard.verify()
         except Fault as fault:
             attempt.breach(fault)
 
@@ -132,7 +137,8 @@ async def _settle(attempt: Attempt) -> None:
     interruption = None
     for guard in attempt.guards:
         try:
-            await guard.settle()
+            if guard.settles:
+                await guard.settle()
         except BaseException as error:
             interruption = error
     if interruption is not None:

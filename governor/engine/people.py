@@ -19,7 +19,7 @@ from governor.engine.drivers import Outcome
 from governor.engine.memory import space
 from governor.errors import ProtocolError
 from governor.failures.fault import Fault
-from governor.telemetry.content import clean, plain
+from governor.telemetry.content import plain
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
@@ -45,7 +45,7 @@ def can_help(attempt: Attempt, fault: Fault) -> bool:
 
 def ask(attempt: Attempt, fault: Fault, failure: Failure | None = None) -> Outcome:
     call, run = attempt.call, attempt.run
-    if not attempt.invocation.resumable or attempt.key is None:
+    if not (attempt.invocation.resumable and call.can_pause) or attempt.key is None:
         return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
     why = f"{failure.code}: {failure.message}" if failure else fault.message
     name, args, decisions = call.name, {}, ["approve", "reject"]
@@ -65,7 +65,7 @@ def ask(attempt: Attempt, fault: Fault, failure: Failure | None = None) -> Outco
         "id": hashlib.sha256(f"{run.id} {attempt.id} {attempt.key}".encode()).hexdigest()[:32],
         "step": attempt.id,
         "at": attempt.started,
-        "fault": {"code": fault.code, "message": fault.message, "detail": clean(fault.detail[:2000])},
+        "fault": {"code": fault.code, "message": (failure or fault).message, "transited": fault.transited},
         "guard": fault.guard,
         "shortfall": fault.shortfall,
         "request": {
@@ -153,8 +153,8 @@ def _rejection(name: str, question: Mapping[str, Any], said: str) -> Fault:
         message = f"A person rejected this call to {name}, so it did not run. Do not make it again"
         return Fault("APPROVAL_DENIED", f"{message}. They said" if said else message, said, declined=True)
     fault = question["fault"]
-    detail = f"{fault['detail']} (a person declined to go on{': ' if said else ''}{said})".strip()
-    return Fault(fault["code"], fault["message"], detail, declined=True)
+    message = f"{fault['message']} A person declined to go on"
+    return Fault(fault["code"], message, said, transited=fault["transited"], declined=True)
 
 
 # Between invocations

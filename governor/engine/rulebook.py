@@ -41,9 +41,10 @@ class Choice:
 class Policy:
     """All that the protocol says about one node, tool or model."""
 
-    def __init__(self, rulebook: Rulebook, kind: Kind, name: str) -> None:
+    def __init__(self, rulebook: Rulebook, kind: Kind, name: str, declared: bool = False) -> None:
+        """`declared` is for a call that has contracts in code."""
         protocol = rulebook.protocol
-        self.rulebook, self.kind, self.name = rulebook, kind, name
+        self.rulebook, self.kind, self.name, self.declared = rulebook, kind, name, declared
         self.entry = protocol.entry(kind, name) if kind in ("tool", "node") else Entry()
         rules = protocol.llm.on_failure if kind == "model" else self.entry.on_failure
         self.on_failure: dict[str, OnFailure] = {
@@ -119,6 +120,7 @@ class Rulebook:
         self._reading_results = [
             source for source, each in self._conditions.items() if "results" in each.names
         ]
+        self.counts = any("calls" in each.names for each in self._conditions.values())
         self.counted = {"".join(name) for source in self._conditions for name in _COUNTED.findall(source)}
         """The names that conditions look up in `calls`, which count 0 until they are called."""
         entries = [*protocol.tools.values(), *protocol.nodes.values()]

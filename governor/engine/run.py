@@ -40,6 +40,14 @@ class Stop:
         """For the tool calls that it leaves unmade."""
         return self.failure.code if self.failure else "TOOL_UNAVAILABLE"
 
+    def dump(self) -> list[Any]:
+        return [self.reason, self.failure and self.failure.model_dump(), self.finish]
+
+    @classmethod
+    def of(cls, dumped: list[Any]) -> Stop:
+        reason, failure, finish = dumped
+        return cls(reason, failure and Failure.model_validate(failure), finish)
+
 
 class Run:
     span: Span
@@ -66,6 +74,8 @@ class Run:
         self.digests = Digests()
         self.prompts = Prompts()
         self.steps: dict[str, Step] = {}
+        self.unrecorded: set[str] = set()
+        """The steps that have ended, and are on their way to `steps`."""
         self.span_ids: dict[str, tuple[str, str]] = {}
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None
@@ -107,6 +117,7 @@ class Run:
     def leave(self, step: Step) -> None:
         with self.lock:
             self.steps[step.id] = step
+            self.unrecorded.discard(step.id)
             for failure in step.failures:
                 self._failures[failure.code] += 1
 
@@ -159,6 +170,7 @@ class Run:
             )
 
     def report(self) -> RunReport:
+        self.engine.recorder.catch_up(self)
         with self.lock:
             return RunReport.of(self.summary(), list(self.steps.values()))
 
@@ -171,6 +183,7 @@ class Run:
                 "states": list(self.states),
                 "seconds": self.seconds,
                 "labels": self.labels,
+                "stop": self.stop and self.stop.dump(),
             }
             self.memory.set("progress", "", progress)
 
@@ -196,5 +209,6 @@ class Run:
         if progress is not None:
             self.ledger.restore(progress["ledger"])
             self.tally.update(progress["tally"])
+            self.stop = progress["stop"] and Stop.of(progress["stop"])
             self.states, self._seconds = progress["states"], progress["seconds"]
             self.labels = {**self.labels, **progress["labels"]}

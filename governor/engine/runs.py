@@ -52,6 +52,8 @@ class Runs:
         resumable = run.status in ("waiting", "failed", "cancelled") and any(run.memory.all("open"))
         if resumable:
             self.put_aside(run)
+        elif run.stop is not None and run.memory.all("open"):
+            link.may_now(self._keep_stopped, run)
         else:
             link.may_now(self._forget, run)
         if run.tape is not None:
@@ -60,6 +62,7 @@ class Runs:
 
     def put_aside(self, run: Run) -> None:
         """Store all that a resume needs."""
+        self._engine.recorder.catch_up(run)
         run.note_progress()
         run.memory.set("lineage", "", run.lineage.dump())
         run.memory.set("sampled", "", run.span.sampled)
@@ -104,6 +107,14 @@ class Runs:
             ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
             engine.store.write([RunWrite(ended, (), engine.rulebook.retention)])
         return asked
+
+    def _keep_stopped(self, run: Run) -> None:
+        """Only the stop is kept, so that a resume meets it again and cannot start on a fresh budget."""
+        if run.memory.all("question"):
+            people.withdraw(self._engine.store, run.id)
+        run.memory.clear(but="open")
+        run.note_progress()
+        run.memory.save()
 
     def _forget(self, run: Run) -> None:
         store = self._engine.store

@@ -34,7 +34,8 @@ class Inside:
     def __init__(self, invocation: Invocation, attempt: Attempt | None = None) -> None:
         self._engine = invocation.engine
         self._scope = Scope(invocation.block, invocation, attempt)
-        self._span = (attempt or invocation.run).span.live
+        root = invocation.run.span.live
+        self._span = root if root is None or attempt is None else attempt.span
 
     def __enter__(self) -> None:
         self._token = SCOPES.set({**SCOPES.get(), self._engine: self._scope})

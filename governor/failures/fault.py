@@ -17,5 +17,7 @@ class Fault(Exception):
     """For a spent budget that a person may top up: the unit, and an amount that would let the call run."""
     guard: str = ""
     """The guard that refused the call, which a person's approval waives."""
+    transited: bool = False
+    """The transitions have fired for it, which they do once."""
     declined: bool = False
     """A person has already been asked about it, and said no."""

@@ -79,8 +79,7 @@ class Rehearsal:
             return None
         self.redacted = self.redacted or _REDACTED in (step.output or "")
         if (stop := entry.get("stop")) is not None:
-            failure = stop["failure"] and Failure.model_validate(stop["failure"])
-            attempt.run.end_with(Stop(stop["reason"], failure, stop["finish"]))
+            attempt.run.end_with(Stop.of(stop))
         if "outcome" not in entry:
             return None
         return self._served(attempt, call.untaped(entry["outcome"]), step, "replayed")

@@ -42,7 +42,7 @@ def keep_outcome(attempt: Attempt, outcome: Outcome) -> None:
         return
     entry: dict[str, Any] = {"cue": cue(call, attempt.input.hash)}
     if (stop := run.stop) is not None and (stop.failure is None or stop.failure.step == attempt.id):
-        entry["stop"] = {"reason": stop.reason, "failure": stop.failure, "finish": stop.finish}
+        entry["stop"] = stop.dump()
     if (taped := call.taped(outcome)) is not NOTHING:
         entry["outcome"] = taped
     keep(run, "call", attempt.id, entry)

@@ -1,9 +1,10 @@
 """Structured log records. Each has its fields under the attribute `governor`."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from governor.records import Step
+from governor.records import Cost, Failure
 
 log = logging.getLogger("governor")
 """Trouble with Governor's own work, such as a store that is down."""
@@ -22,13 +23,12 @@ def emit(level: int, event: str, run_id: str, text: str, /, **fields: Any) -> No
     events.log(level, "%s", line, extra={"governor": {"event": event, "run": run_id, **fields}})
 
 
-def step_ended(run_id: str, step: Step) -> None:
-    cost = step.cost
+def step_ended(run_id: str, step: str, cost: Cost, failures: Sequence[Failure]) -> None:
     if (cost.usd or cost.tokens) and (cost.over_hold or events.isEnabledFor(logging.INFO)):
         level = logging.WARNING if cost.over_hold else logging.INFO
-        text = f"{step.id} cost ${cost.usd:f} and {cost.tokens} tokens{', above its hold' if cost.over_hold else ''}"
-        emit(level, "charge", run_id, text, step=step.id, **cost.model_dump(mode="json"))
-    for failure in step.failures:
+        text = f"{step} cost ${cost.usd:f} and {cost.tokens} tokens{', above its hold' if cost.over_hold else ''}"
+        emit(level, "charge", run_id, text, step=step, **cost.model_dump(mode="json"))
+    for failure in failures:
         emit(
             _LEVELS[failure.level],
             "failure",

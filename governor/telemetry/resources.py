@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-FRESH_SECONDS = 0.01
+FRESH_SECONDS = 0.1
 _sample = (-FRESH_SECONDS, 0)
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import abc
+import contextvars
 import os
+import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -31,6 +35,35 @@ class Span:
         return self.live is None or self.live.get_span_context().trace_flags.sampled
 
 
+class StepSpan(trace.Span):
+    """A step's span, started only when it is first used: by code inside the step, or else off the hot path."""
+
+    _started: Span | None = None
+
+    def __init__(
+        self, spans: Spans, kind: Kind, name: str, parent: Span | StepSpan, lock: threading.RLock
+    ) -> None:
+        self._plan = spans, kind, name, parent, time.time_ns(), contextvars.copy_context()
+        self._lock = lock
+
+    def started(self) -> Span:
+        with self._lock:
+            if self._started is None:
+                spans, kind, name, parent, at, context = self._plan
+                parent = parent if isinstance(parent, Span) else parent.started()
+                self._started = context.run(spans.start_step, kind, name, parent, at)
+                del self._plan
+            return self._started
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.started().live or trace.INVALID_SPAN, name)
+
+
+for _method in (*trace.Span.__abstractmethods__, "add_link"):
+    setattr(StepSpan, _method, property(lambda span, name=_method: span.__getattr__(name)))  # type: ignore[misc]
+abc.update_abstractmethods(StepSpan)
+
+
 class Spans:
     def __init__(self, provider: trace.TracerProvider | None) -> None:
         self._given = provider
@@ -49,15 +82,17 @@ class Spans:
             span.live.add_link(before, {"governor.edge": "resume"})
         return span
 
-    def start_step(self, kind: Kind, name: str, parent: Span) -> Span:
-        span = None if parent.live is None else self._start(attributes.OPERATIONS[kind], name, parent.live)
+    def start_step(self, kind: Kind, name: str, parent: Span, at: int) -> Span:
+        span = (
+            None if parent.live is None else self._start(attributes.OPERATIONS[kind], name, parent.live, at)
+        )
         return span or Span(parent.trace_id, _new_id(8))
 
     def close(self) -> None:
         if self._own is not None:
             self._own.force_flush(5000)
 
-    def _start(self, operation: str, name: str, parent: trace.Span) -> Span | None:
+    def _start(self, operation: str, name: str, parent: trace.Span, at: int | None = None) -> Span | None:
         if self._tracer is None:
             return None
         try:
@@ -66,6 +101,7 @@ class Spans:
                 trace.set_span_in_context(parent),
                 SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
                 attributes.at_start(operation, name),
+                start_time=at,
             )
         except Exception:
             log.exception("A span could not be started")

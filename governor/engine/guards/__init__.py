@@ -22,7 +22,6 @@ GUARDS: tuple[type[Guard], ...] = (
     threads.Listening,
     running.OwedCall,
     running.Refusals,
-    permissions.Exists,
     permissions.OutOfReach,
     permissions.Listed,
     permissions.AllowedInState,

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 
 
 class Guard:
+    admits = verifies = settles = False
+    """The parts that it has, so that a step does not pay for the others."""
+
+    def __init_subclass__(cls) -> None:
+        cls.admits, cls.verifies, cls.settles = (
+            getattr(cls, part) is not getattr(Guard, part) for part in ("admit", "verify", "settle")
+        )
+
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.call, self.run = attempt, attempt.call, attempt.run
         self.entry = attempt.policy.entry

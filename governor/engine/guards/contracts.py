@@ -14,10 +14,13 @@ if TYPE_CHECKING:
 class InputContract(Guard):
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind in ("node", "tool")
+        return policy.kind == "tool" or policy.declared or policy.input is not None
 
     async def admit(self) -> None:
         call, policy = self.call, self.attempt.policy
+        if call.missing is not None:
+            self.attempt.result = call.missing
+            raise Fault("TOOL_CALL_INVALID", f"There is no tool named {call.name}", native=True)
         violation = None
         for contract in (call.declared.input, policy.input):
             if contract is not None and violation is None:
@@ -32,12 +35,10 @@ class InputContract(Guard):
 class OutputContract(Guard):
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind in ("node", "tool")
+        return policy.declared or policy.output is not None
 
     def verify(self) -> None:
         call, policy = self.call, self.attempt.policy
-        if call.declared.output is None and policy.output is None:
-            return
         if (violation := policy.output_violation(call, call.value(self.attempt.result))) is not None:
             what = "result" if call.kind == "tool" else "update"
             raise Fault("OUTPUT_INVALID", f"The {what} of {call.name} breaks its output contract", violation)

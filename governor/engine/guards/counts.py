@@ -24,7 +24,10 @@ class CallLimit(Guard):
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.rulebook.limits
+        protocol = policy.rulebook.protocol
+        if policy.kind == "model":
+            return (protocol.execution.max_steps, protocol.budget.allocations.llm.max_calls) != (None, None)
+        return policy.entry.constraints.max_calls_per_task is not None or policy.rulebook.counts
 
     async def admit(self) -> None:
         with self.run.lock:

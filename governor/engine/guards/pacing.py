@@ -25,7 +25,7 @@ class Concurrency(Guard):
         attempt, call, limit = self.attempt, self.call, self.limits.max_concurrent or 0
         self._hold = SharedHold(attempt.engine.leases, attempt.rulebook.task)
         claim = Claim(space("slots", call.kind, call.name), 1, limit, spends=False)
-        own = sum(above.policy is attempt.policy for above in attempt.ancestors())
+        own = sum(above.policy is attempt.policy for above in attempt.ancestors)
         patience = Patience(attempt.driver, attempt.max_wait if own < limit else 0)
         try:
             while (

@@ -40,17 +40,6 @@ class Listed(Guard):
         )
 
 
-class Exists(Guard):
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.kind == "tool"
-
-    async def admit(self) -> None:
-        if self.call.missing is not None:
-            self.attempt.result = self.call.missing
-            raise Fault("TOOL_CALL_INVALID", f"There is no tool named {self.call.name}", native=True)
-
-
 class OutOfReach(Guard):
     """Says so, once, where a tool is called in a way that some of its rules cannot reach."""
 

@@ -39,12 +39,12 @@ class OwedQuestion(Guard):
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind != "node" and policy.rulebook.uses("ask_human")
+        return policy.rulebook.uses("ask_human")
 
     async def admit(self) -> None:
         with self.run.lock:
             question = self.run.memory.get("ask next")
-            if question is not None:
+            if question is not None and not self.call.closes_history:
                 self.run.memory.remove("ask next", "")
                 raise Fault(people.APPROVAL, question)
 

@@ -82,7 +82,7 @@ class Listening(Guard):
     async def admit(self) -> None:
         assert isinstance(self.call, ModelCall)
         # The "user" of a subagent is the model that called it.
-        if all(above.call.kind == "node" for above in self.attempt.ancestors()):
+        if all(above.call.kind == "node" for above in self.attempt.ancestors):
             for source, text in self.call.heard(self.run):
                 self.attempt.invocation.hear(source, as_text(parsed(text)))
 
