@@ -126,10 +126,11 @@ def test_a_missing_span_shows_in_the_count(written):
         lambda text: text.encode("utf-16"),
         lambda text: json.dumps(json.loads(text), indent=2).replace("\n", "\r\n"),
         lambda text: f"\n{text}\r\n\r\n{text}",
+        lambda text: f"[{text}]",
         lambda text: ID.sub(lambda found: found[1] + found[2].upper(), text),
         lambda text: re.sub(r'(intValue"|UnixNano"):"(\d+)"', r"\1:\2", text),
     ],
-    ids=["bom", "utf-16", "indented-crlf", "twice", "upper-case-ids", "bare-integers"],
+    ids=["bom", "utf-16", "indented-crlf", "twice", "array", "upper-case-ids", "bare-integers"],
 )
 def test_a_file_saved_another_way_gives_the_same_run(written, save):
     assert read(save(written)) == read(written)

@@ -160,16 +160,16 @@ async def test_the_keyboard_reaches_every_step(page, store, address):
     await expect(page.locator(".step.selected")).to_have_count(0)
 
 
-@pytest.mark.parametrize(("length", "drawn_whole"), [(2_000, True), (6_000, False)])
-async def test_a_long_run_leads_from_its_end_to_the_suspect(page, store, serve, length, drawn_whole):
-    store_chain(store, length)
+async def test_a_long_run_leads_from_its_end_to_the_suspect(page, store, serve):
+    store_chain(store, 2_000)
     await page.goto(serve(store) + "/run?id=long")
     await expect(step(page, "search#1")).to_be_visible()
     await page.locator(".pane").evaluate("pane => pane.scrollTo(0, pane.scrollHeight)")
-    await step(page, f"search#{length}").click()
-    await selected(page, f"search#{length}")
-    lit = await page.locator(".step.upstream").count()
-    assert lit == length if drawn_whole else 0 < lit < 100
+    await step(page, "search#2000").click()
+    await selected(page, "search#2000")
+    drawn = await steps(page, "")
+    assert 5 < len(drawn) < 100
+    assert await steps(page, ".upstream.path") == drawn
     assert await page.locator(".trail .chip").count() < 20
     await page.locator(".strip .suspect").click()
     await expect(page.locator('.step.suspect[data-step="fetch#1"]')).to_be_in_viewport()

@@ -62,9 +62,8 @@ def test_what_is_not_there_is_named(origin, path, message):
     assert message in response.text
 
 
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
 def test_last_and_a_span_lead_to_an_address_that_lasts(store_url, serve):
-    if store_url.startswith("memory"):
-        pytest.skip("a store in memory is private to its Governor")
     report, origin = runs.agent(store_url, id="a/b"), serve(store_url)
     assert ask(origin, "/run?id=last").headers["Location"] == "/run?id=a%2Fb"
     by_span = ask(origin, f"/run?id={report.steps[1].span_id}")

@@ -76,7 +76,8 @@ def _documents(path: object, text: str) -> Iterator[tuple[int, Any]]:
             raise GovernorError(
                 f"{path} has JSON too deep, or a number too long, to be OTLP. {_MEND}"
             ) from None
-        yield begun.start(), document
+        for request in document if isinstance(document, list) else [document]:
+            yield begun.start(), request
 
 
 def _spans(request: Json) -> Iterator[Json]:

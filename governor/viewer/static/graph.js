@@ -1,7 +1,7 @@
 // Draws the boxes and edges that layout.js placed, and lights up a selection.
 "use strict";
 
-const DRAWN_WHOLE = 5000; // steps. Of a longer run, only what is near the screen is drawn.
+const DRAWN_WHOLE = 500; // steps. Of a longer run, only what is near the screen is drawn.
 const MARKS = 200; // places on the strip beside the graph
 
 class Graph {

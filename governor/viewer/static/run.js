@@ -61,9 +61,11 @@ function complain(error) {
 }
 
 async function keepLoading() {
+  const began = performance.now();
   if (!run || !document.hidden) await load().catch(complain);
   const open = !run || ["running", "waiting"].includes(run.status);
-  if (source.live) setTimeout(keepLoading, open ? POLL_MS.open : POLL_MS.ended);
+  const pause = Math.max(open ? POLL_MS.open : POLL_MS.ended, 3 * (performance.now() - began));
+  if (source.live) setTimeout(keepLoading, pause);
 }
 
 function inOrder() {
