@@ -1,6 +1,6 @@
 """python -m benchmarks.attribution [--seeds FIRST LAST] [--runs N]
 
-The detector was developed on seeds below 100, so report on others.
+The detector was developed on seeds below 200, so report on others.
 """
 
 import argparse
@@ -21,7 +21,7 @@ def row(title: str, found: Iterable[Trial], methods: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs=2, default=[100, 109])
+    parser.add_argument("--seeds", type=int, nargs=2, default=[200, 209])
     parser.add_argument("--runs", type=int, default=150, help="for each shape and seed, after the warm-up")
     options = parser.parse_args()
     seeds = range(options.seeds[0], options.seeds[1] + 1)

@@ -38,7 +38,6 @@ class Content:
     definition: Callable[[], Mapping[str, Any] | None] | None = None
     cut: bool = False
     """A part was left out."""
-    taken: int = 0
 
 
 class Schemas(dict[str, Origins]):

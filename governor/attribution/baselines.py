@@ -14,7 +14,7 @@ from governor.attribution.profiles import Profile
 from governor.engine.link import Link
 from governor.telemetry.outbox import Outbox
 
-WINDOW = 50
+WINDOW = 100
 """The runs that are kept for each step."""
 FEWEST = 10
 """With fewer runs than this, a measure is not judged."""
@@ -25,7 +25,7 @@ MOST_STEPS = 200
 MOST_MEASURES = 160
 MOST_SHAPES = 4
 MOST_RESULTS = 8
-REFRESH_SECONDS = 15.0
+REFRESH_SECONDS = 30.0
 """How often a process takes up what the others have learned."""
 FIRST_READ_SECONDS = 0.4
 """The longest that a process's first steps wait for the stored baselines."""

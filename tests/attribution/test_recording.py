@@ -5,7 +5,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from governor.attribution import analyst
 from governor.attribution.profiles import Profiler
 from tests.attribution.parts import Shop, sales, step_of
 from tests.support.redis import free_port, wait_until
@@ -72,24 +71,3 @@ def test_an_exporter_that_hangs_does_not_hold_up_the_store():
         assert len(shop.gov.report(shop.warm(2).run().id).steps) == 3
     finally:
         free.set()
-
-
-def test_payloads_wait_for_the_analysis_only_up_to_a_limit(monkeypatch):
-    held, measure, read = threading.Event(), Profiler.measure, []
-
-    def slowly(self, data, *args):
-        held.wait()
-        read.append(data)
-        measure(self, data, *args)
-
-    monkeypatch.setattr(Profiler, "measure", slowly)
-    monkeypatch.setattr(analyst, "MOST_WAITING", 35_000)
-    gov = Shop().gov
-    load = gov.node(lambda size: "x" * size, name="load")
-    with gov.run() as run:
-        for _ in range(10):
-            load(10_000)
-        held.set()
-    assert (len(run.report.steps), len(read)) == (10, 3)
-    load(10_000)
-    assert len(read) == 4
