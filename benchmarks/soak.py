@@ -10,6 +10,7 @@ that count by more than the scenario explains.
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import math
@@ -66,6 +67,7 @@ class Fleet:
         self.workers[place].join()
 
     def _work(self, url: str, place: int) -> None:
+        gc.freeze()  # The collector would copy all that the parent has imported.
         logging.getLogger("governor").setLevel(logging.ERROR)
         gov = Governor(self.protocol(), store=url)
         gov._engine.leases.seconds = self.lease or gov._engine.leases.seconds
