@@ -12,7 +12,7 @@ INTERRUPT = "__interrupt__"
 
 
 class Chunks:
-    def __init__(self, graph: Any, options: Mapping[str, Any], *, nested: bool) -> None:
+    def __init__(self, graph: Any, options: Mapping[str, Any], *, nested: bool, holds: bool) -> None:
         modes = options.get("stream_mode") or ("values" if nested else graph.stream_mode)
         self._named = not isinstance(modes, str)
         self._modes: list[str] = list(modes) if self._named else [modes]
@@ -20,6 +20,7 @@ class Chunks:
         self._parts = options.get("version") == "v2"
         self.state: Any = None
         """The last state that was streamed."""
+        self.interrupted, self._holds = False, holds
         self.held: list[Any] = []
         """From the first interrupt on. Callers stop reading there, and by then the pause must be stored."""
 
@@ -28,7 +29,8 @@ class Chunks:
         namespace, mode, data = self._opened(chunk)
         if mode == "values" and not namespace:
             self.state = data
-        if self.held or self._interrupts(chunk, mode, data):
+        self.interrupted = self.interrupted or self._interrupts(chunk, mode, data)
+        if self.interrupted and self._holds:
             self.held.append(chunk)
         return not self.held
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 
 from governor.engine import people
 from governor.engine.drivers import ASYNC, SYNC, Driver, Outcome, finish
 from governor.engine.invocation import Invocation
-from governor.engine.scope import Scope
 from governor.errors import ProtocolError, StepFailed
 from governor_langchain import roots, seams
 from governor_langchain.chunks import Chunks
@@ -24,7 +24,6 @@ from governor_langchain.entry import apulled, pulled
 from governor_langchain.handlers import scope_of, with_handler
 from governor_langchain.inventory import inventory_of
 from governor_langchain.messages import OVERTAKEN, closing_messages, history_of
-from governor_langchain.meter import GovernorMeter
 from governor_langchain.node_calls import HALTED
 from governor_langchain.openings import answers_in, opening_for
 from governor_langchain.recast import bare, binding_of
@@ -77,6 +76,19 @@ class GovernedGraph:
         ending.unwrap()
 
 
+class _Pauses(GraphCallbackHandler):
+    """Hears that the graph has paused, which not every stream mode shows."""
+
+    run_inline = ignore_chain = ignore_llm = ignore_chat_model = ignore_agent = True
+
+    def __init__(self, invocation: Invocation, run_id: uuid.UUID) -> None:
+        self._invocation, self._run_id = invocation, run_id
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        if event.run_id == self._run_id:
+            self._invocation.interrupts = {interrupt.id: interrupt.value for interrupt in event.interrupts}
+
+
 class _Turn:
     """One call to a governed graph: an invocation of its own, unless it is inside another's step."""
 
@@ -87,11 +99,11 @@ class _Turn:
         self.scope = scope_of(self.engine, self.config)
         self.outer = self.scope.invocation
 
-    async def open(self, driver: Driver) -> RunnableConfig:
+    async def open(self, driver: Driver) -> RunnableConfig | None:
         """Begin the invocation, and return the config to run the graph with."""
         engine, graph, input = self.engine, self.graph, self.input
         self.task = task = seams.Task(self.config)
-        self.chunks = Chunks(graph, self.kwargs, nested=bool(task))
+        self.chunks = Chunks(graph, self.kwargs, nested=bool(task), holds=not seams.is_tapped(self.config))
         parts = inventory_of(graph)
         title = ("invoke_agent" if parts.tools else "invoke_workflow", graph.get_name())
         opening = opening_for(engine, self.config, title, tidies_up=True, place=task.place_in_thread)
@@ -102,9 +114,7 @@ class _Turn:
         root = roots.find(self.config, None)
         resume = input.resume if isinstance(input, Command) else root.resume if task and root else None
         opening.answers = answers_in(resume, opening.notes)
-        opening.notes.update(
-            {TOOLS: parts.tools, GIVEN: input, "run_id": self.config.get("run_id") or uuid.uuid4()}
-        )
+        opening.notes.update({TOOLS: parts.tools, GIVEN: input})
         self.invocation = invocation = Invocation(engine, self.scope.block, opening)
         can_pause = invocation.resumable or invocation.rehearsal
         if not can_pause and (name := parts.needs_a_person(engine.rulebook)) is not None:
@@ -112,12 +122,21 @@ class _Turn:
         await invocation.open(driver)
         if invocation.left_unanswered:
             await self._tidy(driver, "APPROVAL_DENIED", OVERTAKEN, finish=False)
-        meter = GovernorMeter({engine: Scope(invocation.block, invocation)}, invocation)
-        return {**with_handler(self.given, meter), "run_id": opening.notes["run_id"]}
+        if not invocation.resumable:
+            return self.given
+        run_id = self.config.get("run_id") or uuid.uuid4()
+        return {**with_handler(self.given, _Pauses(invocation, run_id)), "run_id": run_id}
 
     async def close(self, driver: Driver, error: BaseException | None) -> Outcome:
         """End the invocation. The value is the stream's last chunks, which come before any error."""
         invocation = self.invocation
+        if (
+            self.chunks.interrupted
+            and invocation.interrupts is None
+            and not invocation.resumable
+            and not self.task
+        ):
+            invocation.interrupts = {}
         error = (await settle_up(invocation, Outcome(error=error), driver)).error
         await invocation.land(driver)
         stop = invocation.run.stop

@@ -45,7 +45,7 @@ def scope_of(engine: Engine, config: RunnableConfig) -> Scope:
     if (scope := SCOPES.get().get(engine)) is not None:
         return scope
     callbacks: Any = config.get("callbacks") or ()
-    for handler in getattr(callbacks, "handlers", callbacks):
+    for handler in reversed(getattr(callbacks, "handlers", callbacks)):  # the innermost first
         if isinstance(handler, GovernorHandler) and engine in handler.scopes:
             return handler.scopes[engine]
     return NOWHERE
@@ -61,16 +61,15 @@ def with_handler(config: RunnableConfig | None, handler: BaseCallbackHandler) ->
     return {**(config or {}), "callbacks": callbacks}
 
 
-def metered(config: Any) -> Any:
-    """A config to hand to a user's code, so that calls which it makes in threads of its own are seen."""
+def meter_here() -> BaseCallbackHandler:
+    """A meter that knows the current steps, for a config that a user's code may take to a thread."""
     from governor_langchain.meter import GovernorMeter
 
-    callbacks = (config or {}).get("callbacks") or ()
-    if not config or any(
-        isinstance(each, GovernorMeter) for each in getattr(callbacks, "handlers", callbacks)
-    ):
-        return config
-    return with_handler(config, GovernorMeter(SCOPES.get()))
+    return GovernorMeter(SCOPES.get())
+
+
+def metered(config: Any) -> Any:
+    return with_handler(config, meter_here()) if config else config
 
 
 def _is_no_veto(record: logging.LogRecord) -> bool:

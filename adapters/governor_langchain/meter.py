@@ -12,14 +12,12 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
-from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from governor.engine.attempt import Attempt
 from governor.engine.calls import Declared
 from governor.engine.core import Engine
 from governor.engine.drivers import Driver, Handover, Outcome
-from governor.engine.invocation import Invocation
 from governor.engine.scope import SCOPES, Scope
 from governor.errors import StepFailed
 from governor.records import Kind
@@ -93,31 +91,11 @@ class ToolCallFailed(StepFailed, ToolInvocationError):
         self.message = json.dumps({"status": "error", "code": failure.code, "error_message": failure.message})
 
 
-class GovernorMeter(GovernorHandler, GraphCallbackHandler):
+class GovernorMeter(GovernorHandler):
     ignore_chain = ignore_retry = ignore_custom_event = True
 
-    def __init__(self, scopes: Mapping[Engine, Scope], invocation: Invocation | None = None) -> None:
-        self.scopes, self._invocation = scopes, invocation
-
-    @property
-    def ignore_llm(self) -> bool:
-        """Every Governor here is itself making the call."""
-        scopes = SCOPES.get()
-        for scope in scopes.values():
-            if scope.attempt is None or scope.attempt.call.kind != "model":
-                return False
-        return bool(scopes) and self.scopes.keys() <= scopes.keys()
-
-    ignore_chat_model = ignore_llm
-
-    def on_interrupt(self, event: GraphInterruptEvent) -> None:
-        invocation = self._invocation
-        if (
-            invocation is not None
-            and not event.checkpoint_ns
-            and event.run_id == invocation.opening.notes["run_id"]
-        ):
-            invocation.interrupts = {interrupt.id: interrupt.value for interrupt in event.interrupts}
+    def __init__(self, scopes: Mapping[Engine, Scope]) -> None:
+        self.scopes = scopes
 
     @event
     async def on_chat_model_start(
@@ -233,7 +211,10 @@ class _WhileGoverned:
     meter = GovernorMeter({})
 
     def get(self) -> GovernorMeter | None:
-        return self.meter if SCOPES.get() else None
+        for scope in SCOPES.get().values():
+            if scope.attempt is None or scope.attempt.call.kind != "model":
+                return self.meter
+        return None
 
 
 register_configure_hook(cast(Any, _WhileGoverned()), False, GovernorMeter)

@@ -76,7 +76,10 @@ def govern_model(engine: Engine, model: BaseChatModel) -> BaseChatModel:
 def _call(
     model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
 ) -> tuple[Engine, ChatCall, RunnableConfig]:
-    engine, config = binding_of(model).engine, ensure_config(config)
+    engine, config = (
+        binding_of(model).engine,
+        seams.ambient_config() if config is None else ensure_config(config),
+    )
     return engine, ChatCall(engine, bare(model), input, config, kwargs), config
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Send
 
@@ -15,6 +16,7 @@ from governor.engine.run import Run
 from governor.records import Kind
 from governor.telemetry.content import Payload, clean, exact, plain
 from governor_langchain import seams
+from governor_langchain.handlers import meter_here
 from governor_langchain.messages import closing_messages, history_of
 from governor_langchain.signals import FrameworkCall
 from governor_langchain.states import WatchedState, fields_of, state_payload, update_of, watched
@@ -25,6 +27,8 @@ HALTED = "halted"
 
 class NodeCall(FrameworkCall):
     kind: Kind = "node"
+    hands_out_config = False
+    """A user's code gets its config, and may take it to a thread."""
     _runs = 0
 
     def __init__(
@@ -41,7 +45,7 @@ class NodeCall(FrameworkCall):
         """`watch` is for a user's function, whose reads are worth telling apart."""
         self.name, self.args, self.declared = clean(name), state, declared
         self._body, self._abody = body, abody or body
-        self.task = seams.Task(config)
+        self.task, self._callbacks = seams.Task(config), config.get("callbacks")
         self.place = self.task.place
         self.reads_exactly = watch and type(state) is dict
         self.reads: dict[str, None] = {}
@@ -58,6 +62,10 @@ class NodeCall(FrameworkCall):
         if self._runs:
             self.task.rewind_interrupts()
         self._runs += 1
+        if self.hands_out_config and self.task.is_task and isinstance(self._callbacks, BaseCallbackManager):
+            self._callbacks.add_handler(
+                meter_here()
+            )  # The manager is the task's own, and `get_config` gives it too.
         return watched(self.args, self.reads) if self.reads_exactly else self.args
 
     # Reading

@@ -9,13 +9,13 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, ensure_config
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
 
 from governor.engine.calls import Declared
 from governor.engine.core import Engine
 from governor.engine.scope import SCOPES
 from governor_langchain import seams
 from governor_langchain.entry import agoverned, governed
-from governor_langchain.handlers import metered
 from governor_langchain.node_calls import NodeCall
 from governor_langchain.recast import bare, binding_of, recast
 
@@ -50,7 +50,16 @@ def govern_node(
 ) -> Runnable[Any, Any]:
     modules = {getattr(each, "__module__", "") for each in seams.functions_of(node).values()}
     watch = not isinstance(node, ToolNode) and not modules <= set(seams.PREBUILT_MODULES)
-    return recast(shielded(node), GovernedNode, engine, name=name, declared=declared, watch=watch)
+    takes_config = not isinstance(node, ToolNode | Pregel) and (watch or not modules)
+    return recast(
+        shielded(node),
+        GovernedNode,
+        engine,
+        name=name,
+        declared=declared,
+        watch=watch,
+        takes_config=takes_config,
+    )
 
 
 def shielded(runnable: Runnable[Any, Any]) -> Runnable[Any, Any]:
@@ -76,7 +85,7 @@ def _call(
     call = NodeCall(
         binding.name or "node", state, config, body, declared=binding.declared, watch=binding.watch
     )
-    call.closes_history = isinstance(node, ToolNode)
+    call.closes_history, call.hands_out_config = isinstance(node, ToolNode), binding.takes_config
     return binding.engine, call, config
 
 
@@ -90,18 +99,19 @@ def govern_function(
     parameters = list(inspect.signature(inner).parameters)
     at = int(parameters[:1] in (["self"], ["cls"]))
 
-    def call(args: tuple[Any, ...], given: dict[str, Any]) -> tuple[Engine, NodeCall, RunnableConfig]:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Engine, NodeCall, RunnableConfig]:
         config, key = seams.ambient_config(), parameters[at] if len(parameters) > at else ""
 
         def body(state: Any) -> Any:
-            kwargs = {**given, "config": metered(given["config"])} if "config" in given else given
             if len(args) > at:
                 return inner(*args[:at], state, *args[at + 1 :], **kwargs)
             return inner(*args, **({**kwargs, key: state} if key in kwargs else kwargs))
 
-        state = args[at] if len(args) > at else given.get(key)
+        state = args[at] if len(args) > at else kwargs.get(key)
         step_name = name or _name_for(engine, own_name, seams.Task(config))
-        return engine, NodeCall(step_name, state, config, body, declared=declared, watch=True), config
+        made = NodeCall(step_name, state, config, body, declared=declared, watch=True)
+        made.hands_out_config = True
+        return engine, made, config
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return governed(*call(args, kwargs))

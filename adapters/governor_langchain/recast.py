@@ -27,6 +27,7 @@ class Binding:
     declared: Declared = field(default_factory=Declared)
     watch: bool = False
     """For a node: it is a user's function, whose reads of the state are worth telling apart."""
+    takes_config: bool = False
     inline: bool = False
     """For a tool: its result goes to the model as it is, with no tool message around it."""
 

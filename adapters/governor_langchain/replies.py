@@ -57,6 +57,9 @@ def _usage(counts: Mapping[str, Any], metadata: Mapping[str, Any]) -> Usage | No
     read, written = counts.get("input_token_details") or {}, counts.get("output_token_details") or {}
     tier = metadata.get("service_tier")
 
+    if not (read or written or tier):
+        return Usage(tokens_in, tokens_out)
+
     def detail(details: Mapping[str, Any], name: str) -> int:
         return int(details.get(name) or details.get(f"{tier}_{name}") or 0)
 

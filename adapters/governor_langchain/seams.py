@@ -16,6 +16,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableSequence
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _is_injected_arg_type, get_all_basemodel_annotations
+from langchain_core.tracers.event_stream import _AstreamEventsCallbackHandler
 from langgraph._internal import _constants
 from langgraph._internal._config import ensure_config
 from langgraph._internal._runnable import RunnableCallable, RunnableSeq
@@ -296,6 +297,14 @@ def _frames() -> Iterator[types.FrameType]:
 
 
 # Callbacks
+
+
+def is_tapped(config: RunnableConfig) -> bool:
+    """Whether `astream_events` reads this stream. It drops the chunks that come after the graph has ended."""
+    callbacks: Any = config.get("callbacks") or ()
+    return any(
+        isinstance(each, _AstreamEventsCallbackHandler) for each in getattr(callbacks, "handlers", callbacks)
+    )
 
 
 def awaited_by_caller() -> bool:

@@ -8,6 +8,8 @@ import inspect
 import json
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -30,6 +32,9 @@ from governor_langchain.signals import FrameworkCall
 
 RETURNED: ContextVar[list[Any] | None] = ContextVar("governor_tool_returned", default=None)
 """Collects what a tool's function returned, before LangChain turns it into text."""
+
+
+_given_config: dict[CodeType, bool] = {}
 
 
 class ToolUse(FrameworkCall):
@@ -138,12 +143,21 @@ class ToolCall(ToolUse):
             RETURNED.reset(token)
 
     def _fresh_input(self) -> Any:
-        return dict(self._input) if isinstance(self._input, dict) else self._input
+        if not isinstance(self._input, dict):
+            return self._input
+        runtimes = {key: each for key, each in self.injected.items() if isinstance(each, ToolRuntime)}
+        return self._input | {
+            key: replace(each, config=metered(each.config)) for key, each in runtimes.items()
+        }
 
     def _fresh_options(self) -> dict[str, Any]:
         self.own_run = None
         options, self.options = self.options, {**self.options, "run_id": None}
-        return {**options, "config": metered(options["config"])} if "config" in options else options
+        return (
+            {**options, "config": metered(options["config"])}
+            if _takes_config(self.tool) and "config" in options
+            else options
+        )
 
     def _noted(self, result: Any, box: list[Any]) -> Any:
         if box:
@@ -158,7 +172,7 @@ class ToolCall(ToolUse):
 
     def caller(self, *, wide: bool) -> Any:
         found = {key: _identity(value, wide) for key, value in self.injected.items()}
-        return found, self.task.caller() if _takes_config(self.tool, self.injected) else self.task.context
+        return found, self.task.caller() if _takes_config(self.tool) else self.task.context
 
     # Giving something else in a result's place
 
@@ -274,11 +288,12 @@ def _identity(injected: Any, wide: bool) -> Any:
     return {key: value for key, value in fields.items() if key not in ("messages", "remaining_steps")}
 
 
-def _takes_config(tool: BaseTool, injected: Mapping[str, Any]) -> bool:
-    function = (
-        getattr(tool, "func", None) or getattr(tool, "coroutine", None) or getattr(tool, seams.TOOL_BODIES[0])
-    )
-    annotations = (str(each.annotation) for each in inspect.signature(function).parameters.values())
-    return any("RunnableConfig" in text for text in annotations) or any(
-        isinstance(value, ToolRuntime) for value in injected.values()
-    )
+def _takes_config(tool: BaseTool) -> bool:
+    fields = vars(tool)
+    function = fields.get("func") or fields.get("coroutine") or getattr(type(tool), seams.TOOL_BODIES[0])
+    if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
+        return True
+    if code not in _given_config:
+        annotations = " ".join(map(str, inspect.get_annotations(function).values()))
+        _given_config[code] = "RunnableConfig" in annotations or "Runtime" in annotations
+    return _given_config[code]

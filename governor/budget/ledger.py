@@ -1,46 +1,44 @@
 """One run's ledger. A run lives in one process at a time, so its caps need no store."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from governor.budget.caps import from_units, to_units
-from governor.records import Amounts, Spent
-from governor.stores.base import Balance, Claim
+from governor.budget.caps import Cap, from_units, to_units
+from governor.records import Spent
+from governor.stores.base import Balance
 
 
 class Ledger:
-    """Amounts are kept by unit (`usd`), and by unit and pool (`usd llm`)."""
+    """Amounts are kept by unit (`usd`), and by unit and pool (`usd llm`). Those are the keys of its caps."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._spent: Counter[str] = Counter()
-        self._held: Counter[str] = Counter()
-        self._holds: dict[str, Mapping[str, int]] = {}
-        self.certain: Counter[str] = Counter()
-        """What is held at a fixed price, by claim key. It will be spent, so waiting for it is no use."""
+        self._spent: dict[str, int] = defaultdict(int)
+        self._held: dict[str, int] = defaultdict(int)
+        self._holds: dict[str, tuple[str, Mapping[str, int]]] = {}
 
-    def hold(self, hold_id: str, claims: Sequence[Claim], amounts: Mapping[str, int]) -> list[Balance] | None:
-        """Hold `amounts` if all the claims fit, and return `None`; else return each claim's balance."""
+    def hold(
+        self, hold_id: str, pool: str, amounts: Mapping[str, int], caps: Sequence[Cap]
+    ) -> list[Balance] | None:
+        """Hold `amounts`, by unit, if they fit all the caps, and return `None`; else each cap's balance."""
+        spent, held = self._spent, self._held
         with self._lock:
-            if any(
-                self._spent[each.key] + self._held[each.key] + each.amount > each.limit for each in claims
-            ):
-                return [
-                    Balance(each.key, each.limit, self._spent[each.key], self._held[each.key])
-                    for each in claims
-                ]
-            self._holds[hold_id] = amounts
-            self._held.update(amounts)
-            return None
+            for cap in caps:
+                if spent[cap.key] + held[cap.key] + amounts[cap.unit] > cap.limit:
+                    return [Balance(each.key, each.limit, spent[each.key], held[each.key]) for each in caps]
+            self._holds[hold_id] = pool, amounts
+            _add(held, pool, amounts, 1)
+        return None
 
-    def settle(self, hold_id: str, amounts: Mapping[str, int]) -> None:
+    def settle(self, hold_id: str, pool: str, amounts: Mapping[str, int]) -> None:
         with self._lock:
-            self._held.subtract(self._holds.pop(hold_id, {}))
-            self._spent.update(amounts)
+            if hold_id in self._holds:
+                _add(self._held, *self._holds.pop(hold_id), -1)
+            _add(self._spent, pool, amounts, 1)
 
     def used(self, key: str) -> int:
-        return self._spent[key]
+        return self._spent.get(key, 0)
 
     def spent(self) -> Spent:
         with self._lock:
@@ -48,26 +46,24 @@ class Ledger:
         pools: dict[str, dict[str, object]] = {"": {}}
         for key, units in totals.items():
             unit, _, pool = key.partition(" ")
-            pools.setdefault(pool, {})[unit] = units if unit == "tokens" else from_units(unit, units)
-        whole = pools.pop("")
-        return Spent.model_validate(
-            {**whole, "pools": {name: Amounts.model_validate(p) for name, p in pools.items()}}
-        )
+            if units:
+                pools.setdefault(pool, {})[unit] = units if unit == "tokens" else from_units(unit, units)
+        return Spent.model_validate({**pools.pop(""), "pools": pools})
 
     def dump(self) -> dict[str, int]:
         """What a successor should count as spent. A call in flight now may have been billed by then."""
         with self._lock:
-            return dict(self._spent + self._held)
+            return {key: self._spent[key] + self._held[key] for key in {*self._spent, *self._held}}
 
     def restore(self, totals: Mapping[str, int]) -> None:
-        self._spent = Counter(totals)
+        self._spent = defaultdict(int, totals)
 
     def restore_from(self, spent: Spent) -> None:
-        for pool, amounts in (("", spent), *spent.pools.items()):
-            for unit in ("usd", "tokens", "credits"):
-                self._spent[f"{unit} {pool}".rstrip()] = to_units(unit, getattr(amounts, unit))
+        for pool, amounts in spent.pools.items():
+            _add(self._spent, pool, {unit: to_units(unit, amount) for unit, amount in amounts}, 1)
 
 
-def by_pool(pool: str, amounts: Mapping[str, int]) -> dict[str, int]:
-    """Amounts by unit, under the ledger's keys for the whole run and for `pool`."""
-    return {key: units for unit, units in amounts.items() for key in (unit, f"{unit} {pool}")}
+def _add(totals: dict[str, int], pool: str, amounts: Mapping[str, int], sign: int) -> None:
+    for unit, units in amounts.items():
+        totals[unit] += sign * units
+        totals[f"{unit} {pool}"] += sign * units

@@ -27,8 +27,8 @@ def briefing(run: Run, tools: Sequence[str]) -> str | None:
 def _budget_left(run: Run) -> list[str]:
     protocol = run.rulebook.protocol
     room: dict[str, int] = {}
-    for cap in run.rulebook.policy("model", "").caps.own:
-        left = topped_up(run, cap).limit - run.ledger.used(cap.key)
+    for cap in topped_up(run, run.rulebook.policy("model", "").caps.own):
+        left = cap.limit - run.ledger.used(cap.key)
         room[cap.unit] = min(left, room.get(cap.unit, left))
     found = [shown(unit, left) for unit, left in room.items()]
     limits = [

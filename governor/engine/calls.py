@@ -196,7 +196,7 @@ class Call(ABC):
         """The exception that pauses the graph for a person."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     """What a model's reply says about itself."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from governor.budget.caps import Cap, Line, shown
-from governor.budget.ledger import by_pool
 from governor.engine.drivers import Patience
 from governor.engine.leases import SharedHold
 from governor.engine.memory import space
@@ -26,19 +25,19 @@ AMPLE_TOKENS = 4096
 class BudgetHold:
     """Holds a call's worst case on all its caps, or on none."""
 
+    _shared: Sequence[Cap] = ()
+    _in_store: SharedHold | None = None
+    amounts: Mapping[str, int] = {}
+    """What is held, by unit."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._run, self._caps = attempt, attempt.run, attempt.policy.caps
-        self._own = [topped_up(attempt.run, cap) for cap in self._caps.own]
-        self._shared: list[Cap] = []
-        self._in_store: SharedHold | None = None
-        self._certain: dict[str, int] = {}
-        self.amounts: dict[str, int] = {}
-        """What is held, by unit."""
+        self._own = topped_up(self._run, self._caps.own)
 
     def include_shared(self) -> None:
         """Raises `LABEL_MISSING`."""
-        self._shared = [replace(cap, key=self._shared_key(cap)) for cap in self._caps.shared]
-        if self._shared:
+        if self._caps.shared:
+            self._shared = [replace(cap, key=self._shared_key(cap)) for cap in self._caps.shared]
             self._in_store = SharedHold(self._attempt.engine.leases, self._attempt.rulebook.task)
 
     def drop_shared(self) -> None:
@@ -46,15 +45,14 @@ class BudgetHold:
 
     async def take(self, lines: Mapping[str, Line], most: int, least: int, advice: str = "") -> int:
         """Hold for as much output as is affordable, from `least` to `most` tokens, and return that number."""
-        patience = Patience(self._attempt.driver, self._attempt.max_wait)
-        certain, tokens, waited_out = self._run.ledger.certain, most, False
+        tokens, patience, waited_out = most, None, False
         while (short := await self._try(lines, tokens)) is not None:
 
             def within(cap: Cap, balance: Balance, held: int) -> int:
                 return min(most, lines[cap.unit].tokens_within(cap.limit - balance.spent - held))
 
             at_best = {
-                cap: within(cap, left, min(left.held, certain[cap.key])) for cap, left in short.items()
+                cap: within(cap, left, min(left.held, self._certain(cap))) for cap, left in short.items()
             }
             for_now = {cap: within(cap, left, left.held) for cap, left in short.items()}
             best, now = min(at_best.values()), min(for_now.values())
@@ -65,52 +63,48 @@ class BudgetHold:
                 cap = min(options, key=options.__getitem__)
                 raise self._refusal(cap, short[cap], lines[cap.unit], least, most, advice)
             else:
+                patience = patience or Patience(self._attempt.driver, self._attempt.max_wait)
                 waited_out, tokens = not await patience.wait(), most
-        if not any(line.per_token for line in lines.values()) and self._attempt.call.kind == "tool":
-            self._certain = {cap.key: self.amounts[cap.unit] for cap in (*self._own, *self._shared)}
-            with self._run.lock:
-                certain.update(self._certain)
+        if self._caps.per_call is not None:
+            self._run.fixed_holds.add(self)
         return tokens
 
     async def settle(self, amounts: Mapping[str, int]) -> None:
         """End the hold, and charge `amounts` by unit."""
-        run = self._run
-        run.ledger.settle(self._attempt.id, by_pool(self._caps.pool, amounts))
+        self._run.ledger.settle(self._attempt.id, self._caps.pool, amounts)
         try:
             if self._in_store is not None:
                 charges = {cap.key: amounts[cap.unit] for cap in self._shared if cap.unit in amounts}
                 await self._in_store.end(self._attempt.driver, charges)
         finally:
-            if self._certain:
-                with run.lock:
-                    run.ledger.certain.subtract(self._certain)
+            self._run.fixed_holds.discard(self)
         if amounts:
             self._warn_if_low()
 
     async def _try(self, lines: Mapping[str, Line], tokens: int) -> dict[Cap, Balance] | None:
         amounts = {unit: line.at(tokens) for unit, line in lines.items()}
-        ledger, hold_id = self._run.ledger, self._attempt.id
-
-        def claims(caps: list[Cap]) -> list[Claim]:
-            return [Claim(cap.key, amounts[cap.unit], cap.limit, cap.window) for cap in caps]
-
-        if (
-            balances := ledger.hold(hold_id, claims(self._own), by_pool(self._caps.pool, amounts))
-        ) is not None:
+        attempt, ledger, pool = self._attempt, self._run.ledger, self._caps.pool
+        if (balances := ledger.hold(attempt.id, pool, amounts, self._own)) is not None:
             return dict(zip(self._own, balances, strict=True))
         if self._in_store is not None:
+            claims = [Claim(cap.key, amounts[cap.unit], cap.limit, cap.window) for cap in self._shared]
             try:
                 balances = await self._in_store.take(
-                    self._attempt.driver, claims(self._shared), insist=self._attempt.rulebook.fails_closed
+                    attempt.driver, claims, insist=attempt.rulebook.fails_closed
                 )
             except StoreError:
-                ledger.settle(hold_id, {})
+                ledger.settle(attempt.id, pool, {})
                 raise
             if balances is not None:
-                ledger.settle(hold_id, {})
+                ledger.settle(attempt.id, pool, {})
                 return dict(zip(self._shared, balances, strict=True))
         self.amounts = amounts
         return None
+
+    def _certain(self, cap: Cap) -> int:
+        """What the run's tools in flight are sure to spend of a cap."""
+        holds = self._run.fixed_holds.copy()
+        return sum(each.amounts[cap.unit] for each in holds if cap in each._own or cap in each._shared)
 
     def _shared_key(self, cap: Cap) -> str:
         owner = shared_owner(self._attempt, cap.per or "")
@@ -138,8 +132,12 @@ class BudgetHold:
     def _warn_if_low(self) -> None:
         run, share = self._run, self._attempt.rulebook.protocol.budget.warn_at
         for cap in self._own:
-            used, key = run.ledger.used(cap.key), f"warned {cap.key} {cap.limit}"
-            if used and used >= share * cap.limit and key not in run.tally:
+            used = run.ledger.used(cap.key)
+            if (
+                used
+                and used >= share * cap.limit
+                and (key := f"warned {cap.key} {cap.limit}") not in run.tally
+            ):
                 with run.lock:
                     run.tally[key] += 1
                     if run.tally[key] == 1:
@@ -147,10 +145,11 @@ class BudgetHold:
                         self._attempt.notices.append(Fault("BUDGET_LOW", message, resource=cap.setting))
 
 
-def topped_up(run: Run, cap: Cap) -> Cap:
-    """The cap with what a person has added to it."""
-    added = run.tally.get(f"added {cap.unit}")
-    return replace(cap, limit=cap.limit + added) if added else cap
+def topped_up(run: Run, caps: Sequence[Cap]) -> Sequence[Cap]:
+    """The caps with what a person has added to them."""
+    if not run.rulebook.asks:
+        return caps
+    return [replace(cap, limit=cap.limit + run.tally[f"added {cap.unit}"]) for cap in caps]
 
 
 def shared_owner(attempt: Attempt, per: str) -> str:

@@ -181,9 +181,9 @@ class Recorder:
         self.records.put((run, step))
         self.metrics.step_ended(run.rulebook.task, step)
         if span.live is not None and span.live.is_recording():
-            # A stand-in ends before the step that it follows.
-            for each in filter(None, (attempt, attempt.call.stands_for)):
-                run.span_ids[each.id] = span.trace_id, each.span.started().span_id
+            run.span_ids[step.id] = span.live.get_span_context()
+            if (failed := attempt.call.stands_for) is not None:  # It ends only after its stand-in.
+                run.span_ids[failed.id] = failed.span.get_span_context()
             step = step.model_copy(update=previews) if (previews := _for_span_alone(attempt)) else step
             shown = run.rulebook.protocol.telemetry.span_content
             self._spans.put(functools.partial(spans.end_step, span.live, run.id, step, run.span_ids, shown))

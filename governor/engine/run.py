@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from opentelemetry.trace import SpanContext
+
 from governor.attribution.lineage import Lineage
 from governor.budget.estimates import Prompts
 from governor.budget.ledger import Ledger
@@ -18,9 +20,11 @@ from governor.records import Failure, RunReport, RunStatus, RunSummary, Step
 from governor.replay.tape import tape_of
 from governor.telemetry import logs
 from governor.telemetry.digests import Digests
+from governor.telemetry.spans import context_of
 
 if TYPE_CHECKING:
     from governor.engine.core import Engine
+    from governor.engine.holds import BudgetHold
     from governor.replay.rehearsal import Rehearsal
     from governor.telemetry.spans import Span
 
@@ -67,6 +71,8 @@ class Run:
         self.stop: Stop | None = None
         self.lock = threading.RLock()
         self.ledger = Ledger()
+        self.fixed_holds: set[BudgetHold] = set()
+        """Those of tools, which will be spent in full, so that waiting for them is no use."""
         self.tally: Counter[str] = Counter()
         """The guards' counters."""
         self.memory = Memory(None, space("run", run_id), self.rulebook.retention)
@@ -76,7 +82,7 @@ class Run:
         self.steps: dict[str, Step] = {}
         self.unrecorded: set[str] = set()
         """The steps that have ended, and are on their way to `steps`."""
-        self.span_ids: dict[str, tuple[str, str]] = {}
+        self.span_ids: dict[str, SpanContext] = {}
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None
         self.root_ids: tuple[str, str] | None = None
@@ -201,7 +207,7 @@ class Run:
             self.ledger.restore_from(report.spent)
             self._failures.update(report.failure_counts)
             for step in report.steps:
-                self.span_ids[step.id] = step.trace_id, step.span_id
+                self.span_ids[step.id] = context_of(step.trace_id, step.span_id, sampled=True)
                 self._number = max(self._number, step.number)
                 self._names[step.name] = max(self._names[step.name], int(step.id.rpartition("#")[2]))
             self.lineage.restore(self.memory.get("lineage"), report.steps)

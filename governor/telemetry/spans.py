@@ -20,11 +20,12 @@ from governor.telemetry.logs import log
 if TYPE_CHECKING:
     from governor.records import Kind, RunSummary, Step
 
+_CONTROL = {"governor.edge": "control"}
 MAX_LINKS = 128
 """The SDK keeps no more. `governor.upstream` lists them all."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     trace_id: str
     span_id: str
@@ -73,7 +74,7 @@ class Spans:
     def start_run(self, title: tuple[str, str], earlier: tuple[str, str] | None, *, sampled: bool) -> Span:
         """A resume joins the trace of the run's first part, unless the caller has a span of its own open."""
         self._tracer = self._tracer or self._find_tracer()
-        before = None if earlier is None else _context(*earlier, sampled=sampled)
+        before = None if earlier is None else context_of(*earlier, sampled=sampled)
         parent = trace.get_current_span()
         if before is not None and not parent.get_span_context().is_valid:
             parent = trace.NonRecordingSpan(before)
@@ -122,14 +123,13 @@ class Spans:
 
 
 def end_step(
-    live: trace.Span, run_id: str, step: Step, ids: Mapping[str, tuple[str, str]], content: bool
+    live: trace.Span, run_id: str, step: Step, ids: Mapping[str, SpanContext], content: bool
 ) -> None:
     ended = int(step.ended_at.timestamp() * 1e9)
     live.set_attributes(attributes.of_step(run_id, step, content=content))
     for source in step.upstream[-MAX_LINKS:]:
         if source in ids:
-            edge = "control" if source in step.control else "data"
-            live.add_link(_context(*ids[source], sampled=True), {"governor.edge": edge})
+            live.add_link(ids[source], _CONTROL if source in step.control else None)
     for failure in step.failures:
         live.add_event("governor.failure", attributes.of_failure(failure, content=content), ended)
     for deviation in step.deviations:
@@ -151,7 +151,7 @@ def _fail(live: trace.Span, error_type: str) -> None:
     live.set_status(StatusCode.ERROR, error_type)
 
 
-def _context(trace_id: str, span_id: str, *, sampled: bool) -> SpanContext:
+def context_of(trace_id: str, span_id: str, *, sampled: bool) -> SpanContext:
     return SpanContext(
         int(trace_id, 16), int(span_id, 16), is_remote=True, trace_flags=TraceFlags(int(sampled))
     )

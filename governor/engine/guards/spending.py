@@ -8,6 +8,7 @@ from decimal import ROUND_CEILING
 from typing import TYPE_CHECKING
 
 from governor.budget.caps import Line, from_units, shown, to_units
+from governor.budget.estimates import BYTES_A_TOKEN
 from governor.budget.prices import Price, Usage
 from governor.engine.calls import ModelCall
 from governor.engine.guards.base import Guard
@@ -68,7 +69,8 @@ class ToolSpending(_Spending):
 
 class ModelSpending(_Spending):
     call: ModelCall
-    _held: Usage | None = None
+    _input: int | None = None
+    """The tokens that were held for, with `_output`. `None` without a budget."""
     _output = 0
 
     @staticmethod
@@ -91,9 +93,8 @@ class ModelSpending(_Spending):
         self._output, call.clamp = most, None
         if units:
             tokens_in = prompt.bound if budget.estimate == "bound" else prompt.typical
-            self._held = Usage(tokens_in, most * call.choices, tier=call.tier)
+            self._input = tokens_in
             self._output = await self._hold(units, tokens_in, most)
-            self._held = Usage(tokens_in, self._output * call.choices, tier=call.tier)
         if rulebook.enforces and not call.observed:
             call.wants_usage = bool(units)
             if (units or asked) and (natural is None or self._output < natural):
@@ -134,7 +135,7 @@ class ModelSpending(_Spending):
         if reply is None:
             return
         if self.attempt.rulebook.shadow:
-            limited = self._held is not None or self._budget.allocations.llm.max_output_tokens is not None
+            limited = self._input is not None or self._budget.allocations.llm.max_output_tokens is not None
             cut = (
                 limited
                 and not call.observed
@@ -160,8 +161,7 @@ class ModelSpending(_Spending):
         if usage is not None:
             self._prompt.counted(usage.input + usage.reasoning)
         else:
-            written = -(-attempt.output.size // 4) if attempt.output else 0
-            usage = self._held or Usage(self._prompt.typical, written)
+            usage = self._guess()
         amounts = self._amounts(usage, reply.model if reply else None)
         if estimated:
             amounts |= self.hold.amounts
@@ -178,6 +178,12 @@ class ModelSpending(_Spending):
             ),
         )
         await self.hold.settle(amounts)
+
+    def _guess(self) -> Usage:
+        if self._input is not None:
+            return Usage(self._input, self._output * self.call.choices, tier=self.call.tier)
+        output = self.attempt.output
+        return Usage(self._prompt.typical, -(-output.size // BYTES_A_TOKEN) if output else 0)
 
     def _amounts(self, usage: Usage, answered_by: str | None) -> dict[str, int]:
         amounts = {"tokens": usage.input + usage.output}
