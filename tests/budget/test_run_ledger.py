@@ -6,8 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from governor.budget.ledger import Ledger, by_pool
-from governor.stores.base import Claim
+from governor.budget.caps import Cap
+from governor.budget.ledger import Ledger
 
 LIMITS = {"usd": 100, "usd llm": 70, "usd tool.search": 40}
 POOLS = st.sampled_from(["llm", "tool.search"])
@@ -26,8 +26,8 @@ class RunLedger(RuleBasedStateMachine):
     def hold(self, pool, amount):
         self.made += 1
         keys = ["usd", f"usd {pool}"]
-        claims = [Claim(key, amount, LIMITS[key]) for key in keys]
-        refusal = self.ledger.hold(str(self.made), claims, by_pool(pool, {"usd": amount}))
+        caps = [Cap(key, "usd", LIMITS[key], "a setting") for key in keys]
+        refusal = self.ledger.hold(str(self.made), pool, {"usd": amount}, caps)
         balances = [(total(self.charges, key), total(self.open.values(), key)) for key in keys]
         if all(sum(balance) + amount <= LIMITS[key] for key, balance in zip(keys, balances, strict=True)):
             assert refusal is None
@@ -41,7 +41,7 @@ class RunLedger(RuleBasedStateMachine):
         hold = data.draw(st.sampled_from(sorted(self.open)))
         pool, held = self.open.pop(hold)
         self.charges.append((pool, int(held * share)))
-        self.ledger.settle(hold, by_pool(pool, {"usd": int(held * share)}))
+        self.ledger.settle(hold, pool, {"usd": int(held * share)})
 
     @rule()
     def crash_and_resume(self):
