@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
-from governor.cli.wording import ago, count
 from governor.engine.people import waiting_questions
+from governor.wording import ago, count
 
 
 def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:

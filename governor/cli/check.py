@@ -9,9 +9,9 @@ import typer
 
 from governor.cli.common import JsonOption, print_json, safe, say
 from governor.cli.init import DEFAULT_FILE
-from governor.cli.wording import count
 from governor.errors import ProtocolError
 from governor.protocol import load, warnings_for
+from governor.wording import count
 
 
 @dataclass

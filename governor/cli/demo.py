@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from governor.cli.common import StoreOption, print_table, say
-from governor.cli.wording import count, money, status
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
+from governor.wording import count, money, status
 
 _WHAT_FOLLOWED = {
     "retry": "Governor tried again.",

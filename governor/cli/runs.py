@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
-from governor.cli.wording import ago, amounts, status
 from governor.records import RunSummary
+from governor.wording import ago, amounts, status
 
 
 def runs(

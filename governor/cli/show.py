@@ -19,9 +19,9 @@ from governor.cli.common import (
     safe,
     say,
 )
-from governor.cli.wording import ago, amounts, count, duration, local_time, status
 from governor.records import Failure, RunReport, Step
 from governor.stores.lookup import find_run
+from governor.wording import ago, amounts, count, duration, local_time, status
 
 _EDGES_SHOWN = 2
 _WIDEST_NAME = 32

@@ -9,13 +9,13 @@ import typer
 
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
 from governor.cli.runs import print_runs
-from governor.cli.wording import count
 from governor.engine.stops import order_stop
 from governor.errors import GovernorError
 from governor.records import RunSummary
 from governor.stores import Store
 from governor.stores.lookup import find_run
 from governor.telemetry.content import clean
+from governor.wording import count
 
 _OPEN = ("running", "waiting")
 _PAGE = 1000

@@ -5,10 +5,10 @@ import pytest
 from langchain_core.tools import tool
 
 from governor import Governor, RunReport, Step
-from governor.cli.wording import duration, money
 from governor.stores import open_store
 from governor.stores.base import RunWrite
 from governor.testing import call
+from governor.wording import duration, money
 from tests.cli.agents import HOSTILE, HOSTILE_SHOWN, PRICES, adder, ask, line_with
 
 

@@ -19,6 +19,7 @@ def write(report: RunReport) -> str:
     """One line, so that files joined end to end are JSON Lines."""
     root = report.trace_id, report.span_id
     ids = {step.id: (step.trace_id, step.span_id) for step in report.steps}
+    contexts = {step: spans.context_of(*pair, sampled=True) for step, pair in ids.items()}
     run = _Span(attributes.OPERATIONS["node"], report.task, root, None, report.started_at)
     ended_at = report.ended_at or max((step.ended_at for step in report.steps), default=report.started_at)
     spans.end_run(run, report, None, to_nanoseconds(ended_at))
@@ -29,7 +30,7 @@ def write(report: RunReport) -> str:
         # A live span has these only nearly: by its two ends, and by the conventions' name.
         span.set_attributes({"governor.duration.ms": step.duration_ms})
         span.set_attributes({"governor.provider": step.provider} if step.provider else {})
-        spans.end_step(span, report.id, step, ids, True)
+        spans.end_step(span, report.id, step, contexts, True)
         written.append(span.json)
     resource = {"attributes": to_pairs({"governor.origin": SIGNATURE, "service.name": report.task})}
     scope = {"scope": {"name": "governor"}, "spans": written}
