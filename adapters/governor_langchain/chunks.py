@@ -53,7 +53,7 @@ class Chunks:
             return chunk["ns"], chunk["type"], chunk["data"]
         if self._subgraphs:
             return chunk[0], chunk[1] if self._named else self._modes[0], chunk[-1]
-        return ((), *chunk) if self._named else ((), self._modes[0], chunk)
+        return ((), chunk[0], chunk[1]) if self._named else ((), self._modes[0], chunk)
 
     def _interrupts(self, chunk: Any, mode: str, data: Any) -> bool:
         if mode not in ("values", "updates"):

@@ -100,7 +100,7 @@ def _pointed_at(schema: Any, reference: str) -> Any:
     return schema
 
 
-def _compile(schema: dict[str, Any] | bool) -> jsonschema_rs.Validator:
+def _compile(schema: Any) -> jsonschema_rs.Validator:
     return jsonschema_rs.validator_for(schema, retriever=_never, validate_formats=True)
 
 

@@ -62,7 +62,7 @@ class StepSpan(trace.Span):
 
 for _method in (*trace.Span.__abstractmethods__, "add_link"):
     setattr(StepSpan, _method, property(lambda span, name=_method: span.__getattr__(name)))  # type: ignore[misc]
-abc.update_abstractmethods(StepSpan)
+abc.update_abstractmethods(StepSpan)  # type: ignore[type-abstract]
 
 
 class Spans:

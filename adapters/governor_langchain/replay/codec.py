@@ -81,7 +81,7 @@ def read(data: Any) -> Any:
         return kind.model_construct(**read(data["fields"]))
     if not dataclasses.is_dataclass(kind):
         raise GovernorError(f"The recording holds a {name}, which is not a data class in this application.")
-    made = object.__new__(cast(type, kind))
+    made: object = object.__new__(cast(type, kind))
     for field, item in read(data["fields"]).items():
         object.__setattr__(made, field, item)
     return made
