@@ -45,10 +45,12 @@ class SchemaCheck:
             location, message = _explain(error)
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
         self.schema = schema
+        # Only a reference lets the validator follow a value to any depth, which would overflow its stack.
+        self._bounded = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
 
     def faults(self, value: object) -> Iterable[Fault]:
         try:
-            if self._validator.is_valid(value):
+            if self._bounded and self._validator.is_valid(value):
                 return []
         except ValueError:  # It holds something that is not JSON data as it stands.
             pass

@@ -34,9 +34,12 @@ class Chain:
         count = len(self.items)
         if not 0 < count <= len(items):
             return False
-        # Lists compare by identity first, so this is quick for the same messages and right for copies.
-        same = items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
-        return same and (self.contents is None or self.contents == _contents(self.items))
+        try:
+            # Lists compare by identity first, so this is quick for the same messages and right for copies.
+            same = items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
+            return same and (self.contents is None or self.contents == _contents(self.items))
+        except Exception:  # A copy's artifact may be an array, which has no plain equality.
+            return False
 
     def grown(self, items: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
         fresh = items[len(self.items) :]

@@ -3,8 +3,7 @@
 import functools
 import os
 import time
-
-import psutil
+from typing import Any
 
 FRESH_SECONDS = 0.1
 _sample = (-FRESH_SECONDS, 0)
@@ -20,5 +19,7 @@ def resident_bytes() -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _process(pid: int) -> psutil.Process:
+def _process(pid: int) -> Any:
+    import psutil
+
     return psutil.Process(pid)

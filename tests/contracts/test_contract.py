@@ -181,3 +181,10 @@ def test_the_json_schema_test_suite(shared_data):
                         wrong.append((path.name, group["description"], case["description"]))
     assert wrong == []
     assert checked > 1000
+
+
+def test_a_value_of_any_depth_is_judged_against_a_recursive_schema():
+    value = []
+    for _ in range(100_000):
+        value = [value]
+    assert "expected array" in Contract({"type": "array", "items": {"$ref": "#"}}).violation(value)
