@@ -89,6 +89,12 @@ def test_grounded_hears_the_user_where_only_the_tools_are_wrapped(drive):
     assert it.answers == ["look A-17", REFUSED]
 
 
+def test_grounded_hears_what_was_on_the_thread_before(agent):
+    it = agent(limits("look", grounded=["key"]), ["Yes?", call("look", key="A-17"), "done"]).say()
+    it.graph.update_state(it.config, {"messages": [("user", "It is A-17.")]})
+    assert it.say("Find it.").answers == ["look A-17"]
+
+
 def test_a_loop_is_refused_while_its_siblings_and_polling_pass(agent):
     script = [[LOOK, call("backup", key="job"), call("pay", amount=n)] for n in range(3)]
     it = agent(limits("*", max_repeats=2), [*script, "done"], backup=["10%", "50%", "90%"]).say()
