@@ -55,5 +55,5 @@ for day in range(1, 26):
 
 diagnosis = gov.why("last")
 for suspect in diagnosis.suspects:
-    print(f"Suspect {suspect.step.id}: {' '.join(suspect.evidence)}")
+    print(f"Suspect {suspect.step.id}: {'; '.join(suspect.evidence)}")
 print(f"Path: {' > '.join(diagnosis.path)}")
