@@ -2,7 +2,7 @@
 
     python -m benchmarks.overhead [--rounds 10 200 2000] [--async]
 
-A round is a scripted model call and a trivial tool call in `create_agent`. Each contender has a process,
+In a round of `create_agent`, a scripted model calls one tiny tool. Each contender has a process,
 since the reference's tracing patches LangChain. They take turns of a few rounds, so that a change in the
 machine's speed falls on each alike. CPU is counted on all threads, until spans and records are delivered.
 """

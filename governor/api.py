@@ -14,6 +14,7 @@ from governor.engine.calls import Declared
 from governor.engine.core import Engine
 from governor.engine.drivers import ASYNC, SYNC, finish
 from governor.engine.labels import as_labels
+from governor.engine.scope import SCOPES
 from governor.errors import ProtocolError
 from governor.health import ToolVerdict
 from governor.protocol import Protocol, load
@@ -42,9 +43,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Governor:
     """Holds agents to a protocol, and records their runs.
 
-    `protocol` is a path, a dict or a `Protocol`; with none, runs are only recorded. `store` is a URL or a
-    redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`. `labels` gives a run's labels
-    from the config that it was invoked with. `clock` is for tests: see `governor.testing.FakeClock`.
+    `protocol` is a file, its content as a dict, or a `Protocol`. Without it, runs are only recorded.
+    `store` is a URL or a redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`.
+    `labels` gives a run's labels from the config that it was invoked with.
+    `clock` is for tests: see `governor.testing.FakeClock`.
     """
 
     def __init__(
@@ -225,6 +227,8 @@ class Governor:
         self._engine.close()
 
     def _flushed(self) -> Store:
+        if (scope := SCOPES.get().get(self._engine)) is not None and scope.block is not None:
+            scope.block._begin_if_named()
         self._engine.recorder.flush_records(insist=True)
         return self._engine.store
 

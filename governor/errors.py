@@ -21,7 +21,7 @@ class StoreError(GovernorError):
 
 
 class StepFailed(GovernorError):
-    """A node, or a tool called with plain arguments, failed and nothing recovered it."""
+    """A step failed for good, and there was no model to hand the failure to."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)

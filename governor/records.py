@@ -178,7 +178,7 @@ class Diagnosis(Record):
     suspects: tuple[Suspect, ...] = ()
     """Best first. No evidence gives no suspect."""
     path: tuple[str, ...] = ()
-    """Step ids, from the first suspect to the step asked about."""
+    """Step ids that lead downstream, starting at the best suspect."""
     notes: tuple[str, ...] = ()
     """What limits the diagnosis, such as baselines of too few runs."""
     opinion: Opinion | None = None

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphInterrupt
 
 from governor.engine.attempt import Attempt
 from governor.engine.core import Engine
@@ -46,6 +47,9 @@ async def step(
     if invocation is None and (root := roots.find(config, parent_run)) is not None:
         invocation = root.invocation(engine, scope.block, config)
         await invocation.open(driver)
+    if invocation.is_late(scope.attempt) if invocation else roots.has_paused(config, parent_run):
+        # An async ToolNode does not wait for its calls once one has paused. This one will be made on the resume.
+        return Outcome(error=GraphInterrupt(()))
     if invocation is not None:
         if not invocation.stepped:
             first_step(invocation, call.task, is_async=driver is ASYNC)

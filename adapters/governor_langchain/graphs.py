@@ -98,6 +98,12 @@ class _Turn:
         self.config = seams.graph_config(graph, config)
         self.scope = scope_of(self.engine, self.config)
         self.outer = self.scope.invocation
+        if self.outer is not None and graph.checkpointer is False and not self.outer.rehearsal:
+            self._check_that_it_asks_nobody()
+
+    def _check_that_it_asks_nobody(self) -> None:
+        if (name := inventory_of(self.graph).needs_a_person(self.engine.rulebook)) is not None:
+            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
 
     async def open(self, driver: Driver) -> RunnableConfig | None:
         """Begin the invocation, and return the config to run the graph with."""
@@ -116,9 +122,8 @@ class _Turn:
         opening.answers = answers_in(resume, opening.notes)
         opening.notes.update({TOOLS: parts.tools, GIVEN: input})
         self.invocation = invocation = Invocation(engine, self.scope.block, opening)
-        can_pause = invocation.resumable or invocation.rehearsal
-        if not can_pause and (name := parts.needs_a_person(engine.rulebook)) is not None:
-            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
+        if not (invocation.resumable or invocation.rehearsal):
+            self._check_that_it_asks_nobody()
         await invocation.open(driver)
         if invocation.left_unanswered:
             await self._tidy(driver, "APPROVAL_DENIED", OVERTAKEN, finish=False)

@@ -20,7 +20,7 @@ from governor.engine.calls import Call, ModelCall, Reply
 from governor.engine.core import Engine
 from governor.engine.run import Run
 from governor.engine.scope import SCOPES
-from governor.telemetry.content import Later, Payload, clean, payload
+from governor.telemetry.content import Payload, clean, payload
 from governor_langchain import replies, seams
 from governor_langchain.messages import all_answered, as_data, asked, said, unseen
 from governor_langchain.signals import FrameworkCall
@@ -90,9 +90,6 @@ class ModelUse(FrameworkCall, ModelCall):
     def input_payload(self, run: Run) -> Payload:
         return self.prompt(run).payload
 
-    def output_payload(self, run: Run, result: Any) -> Payload:
-        return Later(lambda: payload(as_data(result)))
-
     def value(self, result: Any) -> Any:
         return as_data(result)
 
@@ -125,6 +122,8 @@ class ModelUse(FrameworkCall, ModelCall):
 
 
 class ChatCall(ModelUse):
+    _copy: tuple[BaseChatModel, dict[str, Any]] | None = None
+
     def __init__(
         self, engine: Engine, model: BaseChatModel, given: Any, config: RunnableConfig, kwargs: dict[str, Any]
     ) -> None:
@@ -140,6 +139,7 @@ class ChatCall(ModelUse):
         super().__init__(messages, kwargs, seams.model_params(model, kwargs), model, config)
         self.engine, self.chat, self.config = engine, model, config
         self._input = given if isinstance(given, str | PromptValue) else messages
+        self.clampable = seams.takes_keywords(type(model))
         self._clients: dict[str, Any] = {}
         if engine.rulebook.limits:
             self._clients, self.own_retries = seams.without_sdk_retries(model)
@@ -177,7 +177,7 @@ class ChatCall(ModelUse):
                 kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS} | {
                     field: self.clamp
                 }
-            if field != "max_tokens" or vars(self.chat).get(field):
+            if field != "max_tokens" or "use_responses_api" in fields:  # There a field outranks the keyword.
                 update[field] = self.clamp
             if limits := self._extra_body.keys() & _LIMITS:
                 kwargs["extra_body"] = self._extra_body | dict.fromkeys(limits, self.clamp)
@@ -188,7 +188,26 @@ class ChatCall(ModelUse):
             for key in () if kwargs["tools"] else ("tools", "tool_choice", "parallel_tool_calls"):
                 kwargs.pop(key, None)
         config, self.config = self.config.copy(), {**self.config, "run_id": None}
-        return self.chat.model_copy(update=update) if update else self.chat, config, kwargs
+        self._write_back()
+        if not update:
+            return self.chat, config, kwargs
+        model = self.chat.model_copy(update=update)
+        model.__pydantic_private__ = self.chat.__pydantic_private__
+        self._copy = model, dict(vars(model))
+        return model, config, kwargs
+
+    def _write_back(self) -> None:
+        """A model that keeps count in a field did so in the copy that was called."""
+        if self._copy is not None:
+            (model, before), self._copy = self._copy, None
+            changed = {
+                key: value for key, value in vars(model).items() if before.get(key, value) is not value
+            }
+            vars(self.chat).update(changed)
+
+    def concluded(self, attempt: Attempt) -> None:
+        self._write_back()
+        super().concluded(attempt)
 
     def offered(self) -> Sequence[str]:
         # A call that is told which tool to use must keep it.

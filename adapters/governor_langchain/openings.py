@@ -13,6 +13,7 @@ from governor.attribution.origins import as_text
 from governor.engine.core import Engine
 from governor.engine.invocation import Invocation, Opening
 from governor.engine.labels import as_labels
+from governor.engine.scope import SCOPES, Scope
 from governor.errors import ProtocolError
 from governor.telemetry.content import clean, plain
 from governor_langchain.messages import said
@@ -28,7 +29,9 @@ ALONE = "alone"
 
 def opening_for(engine: Engine, config: RunnableConfig, title: tuple[str, str], **known: Any) -> Opening:
     conf = config.get("configurable") or {}
-    labels = as_labels(conf.get("governor_labels"), "governor_labels")
+    labels = dict(SCOPES.get().get(engine, Scope()).labels) | as_labels(
+        conf.get("governor_labels"), "governor_labels"
+    )
     if engine.labels is not None:
         # The application's own function outranks what a client may have put in the config.
         labels |= as_labels(engine.labels(config), "The result of Governor(labels=...)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import deque
 from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
@@ -26,6 +27,8 @@ from governor_langchain.signals import Halt, halt, interrupts_in
 
 _roots: dict[UUID, Root] = {}
 """By the id of each LangChain run that is under way."""
+_paused: deque[UUID] = deque(maxlen=1024)
+"""The latest of them that ended in a pause."""
 
 
 class Root:
@@ -100,6 +103,8 @@ class GovernorRoots(GovernorHandler):
             return
         if (ids := interrupts_in(error)) is not None and "graph:step" in "".join(kwargs.get("tags") or ()):
             root.interrupts = (root.interrupts or {}) | ids
+        if ids is not None:
+            _paused.append(run_id)
         if root.run_id == run_id and root.invocations:
             await root.end(driver, error)
 
@@ -113,5 +118,12 @@ def track() -> None:
 
 
 def find(config: RunnableConfig, parent_run: UUID | None) -> Root | None:
-    parent_run = parent_run or getattr(config.get("callbacks"), "parent_run_id", None)
-    return None if parent_run is None else _roots.get(parent_run)
+    return _roots.get(_parent(config, parent_run))
+
+
+def has_paused(config: RunnableConfig, parent_run: UUID | None) -> bool:
+    return (parent := _parent(config, parent_run)) is not None and parent in _paused
+
+
+def _parent(config: RunnableConfig, given: UUID | None) -> Any:
+    return given or getattr(config.get("callbacks"), "parent_run_id", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import sys
 import types
@@ -243,6 +244,12 @@ def is_configurable_model(thing: Any) -> bool:
 
 def model_params(model: BaseChatModel, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     return model._get_ls_params(**kwargs)
+
+
+@functools.cache
+def takes_keywords(kind: type[BaseChatModel]) -> bool:
+    parameters = inspect.signature(kind._generate).parameters
+    return "max_tokens" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def streams(model: BaseChatModel, kwargs: Mapping[str, Any], *, is_async: bool) -> bool:

@@ -89,10 +89,6 @@ class FrameworkCall(Call):
             attempt.run, self.task, caught=attempt.invocation.opening.tidies_up or bool(attempt.parent)
         )
 
-    @property
-    def can_pause(self) -> bool:
-        return not self.task or bool(self.task.checkpointer)
-
     def pause(self, question_id: str, request: Mapping[str, Any]) -> BaseException:
         return GraphInterrupt((Interrupt(request, question_id),))
 

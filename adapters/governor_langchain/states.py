@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import yaml
@@ -12,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from governor.telemetry.content import Later, Payload, payload
+from governor.telemetry.content import Payload, payload
 from governor.telemetry.digests import Digests, joined
 from governor_langchain.messages import as_data
 
@@ -105,17 +104,18 @@ def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def state_payload(digests: Digests, state: Any, *, written: bool) -> Payload:
-    """What could change in place is read now. Messages are left for later."""
+    """Taken at once and not off the hot path, since later nodes edit messages and values in place."""
     fields = fields_of(state)
     if fields is None:
         return _part(digests, "", state, written)
-    parts = {key: _part(digests, key, value, written) for key, value in fields.items()}
-    return Later(lambda: joined(parts))
+    return joined({key: _part(digests, key, value, written) for key, value in fields.items()})
 
 
 def _part(digests: Digests, key: str, value: Any, written: bool) -> Payload:
     if type(value) is list and value and isinstance(value[-1], BaseMessage):
-        return Later(partial(_history, digests, value.copy()))
+        if len(value) <= SHORT_HISTORY:
+            return payload([as_data(item) for item in value])
+        return digests.histories.follow(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return state_payload(
             digests, value, written=written
@@ -123,9 +123,3 @@ def _part(digests: Digests, key: str, value: Any, written: bool) -> Payload:
     if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
         return payload(as_data(value))
     return digests.value(key, value, written=written)
-
-
-def _history(digests: Digests, messages: list[Any]) -> Payload:
-    if len(messages) <= SHORT_HISTORY:
-        return payload([as_data(item) for item in messages])
-    return digests.histories.follow(messages, as_data)[0].payload

@@ -194,10 +194,15 @@ def _executor(engine: Engine, executor: Any) -> Any:
 
 def _warn_of_unmatched(engine: Engine, graph: Pregel[Any]) -> None:
     parts, protocol = inventory_of(graph), engine.rulebook.protocol
+    awaited = (engine.rulebook.awaited | {rule.after for rule in protocol.rules}) - {
+        *protocol.tools,
+        *protocol.nodes,
+    }
     sections: list[tuple[str, Collection[str], Collection[str]]] = [
         ("tools", protocol.tools, {*parts.tools, *engine.known_tools}),
         ("budget.allocations.tool", protocol.budget.allocations.tool, {*parts.tools, *engine.known_tools}),
         ("nodes", protocol.nodes, parts.nodes),
+        ("after", sorted(awaited), {*parts.tools, *engine.known_tools, *parts.nodes}),
     ]
     for section, entries, names in sections:
         for entry in entries:

@@ -50,6 +50,10 @@ def _change(option: str) -> tuple[str, Any]:
     if text.startswith("@"):
         try:
             text = Path(text[1:]).read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise GovernorError(
+                f"Cannot read {text[1:]}: {error.strerror}. For text that starts with @, put it in double quotes."
+            ) from None
         except UnicodeDecodeError:
             raise GovernorError(f"{text[1:]} is not UTF-8 text. Save it as UTF-8.") from None
     value = parsed(text)

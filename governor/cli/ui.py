@@ -27,7 +27,8 @@ def ui(
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
         raise GovernorError(
-            f"The viewer needs {', '.join(_EXTRA)}. Install them with: pip install 'langgraph-governor[ui]'\n"
+            f"The viewer needs {', '.join(_EXTRA)}. They come with Governor's extra `ui`, or with: "
+            f"pip install {' '.join(_EXTRA)}\n"
             "`governor export RUN -o run.html` works without them."
         ) from None
     with opened(store) as source, listen(port) as listener:

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from governor.engine.run import Run
     from governor.telemetry.content import Payload
 
+NODE_GRACE = 0.25
+"""Seconds past the run's deadline, so that the call inside a node is the one that is cut and named."""
+
 
 class Attempt:
     id: str
@@ -121,6 +124,7 @@ class Attempt:
         if self.rulebook.shadow:
             return None
         own, left = self.policy.entry.constraints.timeout_seconds, self.run.seconds_left()
+        left += NODE_GRACE if self.call.kind == "node" else 0
         # A sync node stays on its caller's thread unless it has a timeout of its own.
         if left == float("inf") or (own is None and self.call.kind == "node" and self.driver is SYNC):
             self._allowed = own

@@ -82,6 +82,11 @@ class RunBlock:
                 self._run.labels = {**labels, **self._run.labels}
             return self._run
 
+    def _begin_if_named(self) -> None:
+        """Whoever has named a run may ask for it before anything has happened in it."""
+        if self._named:
+            self._join(None, {}, self._title)
+
     def _leave(self) -> None:
         assert self._token is not None
         SCOPES.reset(self._token)

@@ -187,10 +187,6 @@ class Call(ABC):
     def halt(self, attempt: Attempt) -> BaseException:
         """The exception that carries a stop out of the framework."""
 
-    @property
-    def can_pause(self) -> bool:
-        return True
-
     @abstractmethod
     def pause(self, question_id: str, request: Mapping[str, Any]) -> BaseException:
         """The exception that pauses the graph for a person."""
@@ -220,6 +216,7 @@ class ModelCall(Call):
     choices = 1
     own_retries = 0
     """The retries that the provider's SDK would have made unseen."""
+    clampable = False
     clamp: int | None = None
     """Set by the step path: the limit on output to send."""
     wants_usage = False

@@ -97,6 +97,8 @@ def _let_be(case: Case) -> Outcome:
         else:
             case.note("continue_with_log" if attempt.error is None else "raise")
         _transit(case)
+        if attempt.run.stop is not None and attempt.run.stop.failure is None:
+            return actions.stopped(attempt)  # The failure led to a final state.
     return Outcome(None if attempt.result is NOTHING else attempt.result, attempt.error)
 
 

@@ -93,6 +93,10 @@ class Invocation:
         else:
             await driver.blocking(self._begin)
 
+    def is_late(self, parent: Attempt | None) -> bool:
+        """Whether a call begins after the pause, outside all that the pause is waiting for."""
+        return self._landed and (parent is None or parent.id not in self.in_flight)
+
     async def land(self, driver: Driver) -> None:
         """Before a pause, wait for the calls that are still in flight, so that their results are kept."""
         if self.interrupts is not None and self.resumable and not self._landed:
@@ -104,6 +108,8 @@ class Invocation:
         await self.sweep(driver, None)
         await self.land(driver)
         paused = self.interrupts is not None
+        if (stop := self.run.stop) is not None:
+            self.run.set_status(stop.status)  # at once, though its block may go on
         if self.rehearsal is None and (self._owns_run or self.resumable or paused):
             await driver.blocking(self._end, error, paused)
 
@@ -177,7 +183,7 @@ class Invocation:
         if self._owns_run:
             self.engine.runs.end(run, error, paused=paused)
             return
-        if paused:
+        if paused and run.stop is None:
             run.set_status("waiting")
         if self.resumable:
             self.engine.runs.put_aside(run)

@@ -45,7 +45,7 @@ def can_help(attempt: Attempt, fault: Fault) -> bool:
 
 def ask(attempt: Attempt, fault: Fault, failure: Failure | None = None) -> Outcome:
     call, run = attempt.call, attempt.run
-    if not (attempt.invocation.resumable and call.can_pause) or attempt.key is None:
+    if not attempt.invocation.resumable or attempt.key is None:
         return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
     why = f"{failure.code}: {failure.message}" if failure else fault.message
     name, args, decisions = call.name, {}, ["approve", "reject"]

@@ -101,7 +101,7 @@ class Policy:
 class Rulebook:
     def __init__(self, protocol: Protocol | None) -> None:
         self.limits = protocol is not None
-        """Without a protocol, Governor only records, and enforces the contracts given in code."""
+        """False with no protocol: then nothing holds but the contracts in decorators."""
         self.hash = None if protocol is None else protocol.hash
         self.protocol = protocol = protocol or Protocol()
         self.task, self.retention = protocol.task, protocol.telemetry.retention

@@ -44,6 +44,10 @@ class Stop:
         """For the tool calls that it leaves unmade."""
         return self.failure.code if self.failure else "TOOL_UNAVAILABLE"
 
+    @property
+    def status(self) -> RunStatus:
+        return "stopped" if self.failure else "completed"
+
     def dump(self) -> list[Any]:
         return [self.reason, self.failure and self.failure.model_dump(), self.finish]
 

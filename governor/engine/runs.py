@@ -135,7 +135,7 @@ class Runs:
 
 def _status(run: Run, error: BaseException | None, paused: bool) -> RunStatus:
     if run.stop is not None:
-        return "stopped" if run.stop.failure else "completed"
+        return run.stop.status
     if paused:
         return "waiting"
     if error is None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
+from governor.forks import after_fork
+
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.engine.block import RunBlock
@@ -21,9 +23,29 @@ class Scope(NamedTuple):
     block: RunBlock | None = None
     invocation: Invocation | None = None
     attempt: Attempt | None = None
+    labels: Mapping[str, str] = MappingProxyType({})
+    """In a forked child: those of the run that its parent was in."""
 
 
 SCOPES: ContextVar[Mapping[Engine, Scope]] = ContextVar("governor_scopes", default=MappingProxyType({}))
+
+
+def _leave_runs(_: object) -> None:
+    """A child cannot share its parent's ledger, so its calls are runs of their own, under the same labels."""
+    SCOPES.set({engine: Scope(labels=_labels_of(scope)) for engine, scope in SCOPES.get().items()})
+
+
+def _labels_of(scope: Scope) -> Mapping[str, str]:
+    return (
+        scope.invocation.run.labels
+        if scope.invocation
+        else scope.block._labels
+        if scope.block
+        else scope.labels
+    )
+
+
+after_fork(Scope, _leave_runs)
 
 
 class Inside:

@@ -28,7 +28,7 @@ def _retries(protocol: Protocol) -> Found:
     for glob, entry in protocol.tools.items():
         retries = is_glob(glob) and any(response.retry_policy for response in entry.on_failure)
         if retries and not any(fnmatchcase(name, glob) or fnmatchcase(glob, name) for name in idempotent):
-            message = "A retry policy under a glob retries only idempotent tools, and none is marked here."
+            message = "A glob's retry policy is for idempotent tools alone, and none is marked here."
             yield ("tools", glob), f"{message} Add `idempotent: true` to those that are safe to repeat."
 
 

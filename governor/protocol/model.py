@@ -271,7 +271,7 @@ class Protocol(Section):
         return self.tools if kind == "tool" else self.nodes
 
     def entry(self, kind: Literal["tool", "node"], name: str) -> Entry:
-        """All that applies to one tool or node. The most specific entry wins, key by key."""
+        """All that applies to one tool or node. For each key, the closest match decides."""
         layers = matching(self.entries(kind), name).values()
         return reduce(lambda below, layer: layer.over(below), layers, Entry.model_construct())
 

@@ -21,7 +21,7 @@ tools:
   #   spec:
   #     output: {type: array, minItems: 1}
   #   constraints:
-  #     max_calls_per_task: 10
+  #     max_calls_per_task: 8
   #     timeout_seconds: 20
   #   on_failure:
   #     - code: NETWORK_ERROR

@@ -9,6 +9,8 @@ _RECENT = 1000
 
 def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     """By its id, the start of its id, `last`, or a span's id. For a step's span, also that step's id."""
+    if not isinstance(name, str):
+        raise GovernorError(f'Give a run\'s id, such as report.id or "last", not a {type(name).__name__}.')
     if name == "last":
         newest = store.summaries(1)
         if not newest:

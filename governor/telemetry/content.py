@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, MappingView, Set
+from collections.abc import Collection, Iterable, Mapping, MappingView, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -39,20 +39,6 @@ class Payload:
     size: int
     data: bytes | None
     opaque: bool  # the hash does not cover all of the value, so equal hashes do not mean equal values
-
-
-class Later(Payload):
-    """A payload that is worked out when it is first read, which is seldom on the hot path."""
-
-    __slots__ = ("_make",)
-
-    def __init__(self, make: Callable[[], Payload]) -> None:
-        self._make = make
-
-    def __getattr__(self, name: str) -> Any:
-        made = self._make()
-        self.hash, self.size, self.data, self.opaque = made.hash, made.size, made.data, made.opaque
-        return getattr(made, name)
 
 
 def encode(value: object) -> bytes | None:

@@ -89,14 +89,21 @@ def _contents(items: list[Any]) -> list[Any]:
 class Digests:
     def __init__(self) -> None:
         self.histories = Chains()
-        self._values: dict[str, tuple[Any, Payload]] = {}
+        self._values: dict[str, tuple[Any, int, Payload]] = {}
 
     def value(self, key: str, value: Any, *, written: bool) -> Payload:
-        """A state value is hashed once, and again whenever a node writes it, as it may have changed in place."""
+        """A large value is hashed again only when a node writes it, or its length has changed in place."""
+        length = len(value) if type(value) in (list, dict) else 0
         known = self._values.get(key)
-        if written or known is None or known[0] is not value:
-            known = self._values[key] = value, payload(value)
-        return known[1]
+        if (
+            written
+            or known is None
+            or known[0] is not value
+            or known[1] != length
+            or known[2].size <= INLINE_BYTES
+        ):
+            known = self._values[key] = value, length, payload(value)
+        return known[2]
 
 
 def joined(parts: Mapping[str, Payload]) -> Payload:

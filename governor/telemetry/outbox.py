@@ -20,7 +20,7 @@ RETRY_INTERVAL = 1.0
 INSIST_SECONDS = 20.0
 """The longest that an insistent flush waits for one batch."""
 IDLE_ROUNDS = 8
-SLOW_ITEM = 0.02
+SLOW_ITEM = 0.01
 """Seconds. A receiver that takes this long for one item is not waited for."""
 
 
@@ -119,7 +119,7 @@ class Outbox(Generic[T]):
                     queue.popleft()
                 self._done += len(batch)
             self._failing, self.dropped = failing, self.dropped + lost
-            self._slow = time.monotonic() - began > max(SLOW_ITEM * len(batch), self._patience / 2)
+            self._slow = time.monotonic() - began > max(SLOW_ITEM * len(batch), self._patience / 5)
             caught_up = not failing and len(queue) <= self.limit // 2
             self._changed.notify_all()
         if caught_up:

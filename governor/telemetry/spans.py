@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
@@ -51,7 +51,8 @@ class StepSpan(trace.Span):
         with self._lock:
             if self._started is None:
                 spans, kind, name, parent, at, context = self._plan
-                parent = parent if isinstance(parent, Span) else parent.started()
+                if isinstance(parent, StepSpan):
+                    parent = _innermost(parent, context.run(trace.get_current_span))
                 self._started = context.run(spans.start_step, kind, name, parent, at)
                 del self._plan
             return self._started
@@ -63,6 +64,14 @@ class StepSpan(trace.Span):
 for _method in (*trace.Span.__abstractmethods__, "add_link"):
     setattr(StepSpan, _method, property(lambda span, name=_method: span.__getattr__(name)))  # type: ignore[misc]
 abc.update_abstractmethods(StepSpan)  # type: ignore[type-abstract]
+
+
+def _innermost(step: StepSpan, current: trace.Span) -> Span:
+    """The span of the step around a call, or one that the application has opened inside that step."""
+    span = step.started()
+    if isinstance(current, StepSpan) or f"{current.get_span_context().trace_id:032x}" != span.trace_id:
+        return span
+    return replace(span, live=span.live and current)
 
 
 class Spans:

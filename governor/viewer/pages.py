@@ -9,8 +9,8 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
+from governor import wording
 from governor.attribution.why import diagnose, find_step
-from governor.cli import wording
 from governor.errors import GovernorError, StoreError
 from governor.health import overview
 from governor.records import RunReport, RunSummary

@@ -114,4 +114,4 @@ def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "governor.viewer.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     result = cli("ui")
-    assert (result.code, "pip install 'langgraph-governor[ui]'" in result.err) == (2, True)
+    assert (result.code, "extra `ui`, or with: pip install" in result.err) == (2, True)

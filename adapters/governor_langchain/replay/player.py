@@ -31,7 +31,7 @@ def replay(
     rehearsal = Rehearsal(store, report, changes, live=live)
     if not isinstance(app := load(), Runnable):
         raise GovernorError(
-            f"The application must be the graph or Runnable that was run, not {type(app).__name__}."
+            f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
         )
     turns = [turn for _, turn in sorted(rehearsal.tape.all("turn"))]
     if kind := next((turn["unwritable"] for turn in turns if "unwritable" in turn), None):

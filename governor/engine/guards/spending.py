@@ -85,7 +85,7 @@ class ModelSpending(_Spending):
         self._price = self._find_price(call.model or pool.model)
         units = self.attempt.policy.caps.units | ({"usd"} if pool.max_per_call is not None else set())
         asked = [
-            limit for limit in (call.max_tokens, None if call.observed else pool.max_output_tokens) if limit
+            limit for limit in (call.max_tokens, pool.max_output_tokens if call.clampable else None) if limit
         ]
         natural = call.max_tokens or call.most_tokens
         most = min(asked) if asked else pool.max_output_tokens or call.most_tokens or UNKNOWN_MOST_TOKENS
@@ -95,16 +95,16 @@ class ModelSpending(_Spending):
             tokens_in = prompt.bound if budget.estimate == "bound" else prompt.typical
             self._input = tokens_in
             self._output = await self._hold(units, tokens_in, most)
-        if rulebook.enforces and not call.observed:
+        if rulebook.enforces and call.clampable:
             call.wants_usage = bool(units)
             if (units or asked) and (natural is None or self._output < natural):
                 call.clamp = self._output
 
     async def _hold(self, units: set[str], tokens_in: int, most: int) -> int:
         call, pool = self.call, self._budget.allocations.llm
-        unbounded = call.observed and call.max_tokens is None
+        unbounded = not call.clampable and call.max_tokens is None
         advice = f". {UNCLAMPED}" if unbounded else ""
-        least = most if call.observed else min(pool.min_output_tokens, most)
+        least = min(pool.min_output_tokens, most) if call.clampable else most
         lines = {"tokens": Line(tokens_in, 1000 * call.choices)}
         if "usd" in units and self._price is None:
             raise Fault("PRICE_UNKNOWN", self._no_price())
@@ -125,7 +125,7 @@ class ModelSpending(_Spending):
         granted = await self.take(lines, most, least, advice)
         if unbounded and self.attempt.rulebook.enforces:
             self.attempt.engine.warn_once(
-                f"{call.name} is called inside your own code with no max_tokens. It is held at {most} output "
+                f"{call.name} has no max_tokens, and cannot be clamped where it is called. It is held at {most} output "
                 f"tokens, and could pass the budget by what it writes beyond that. {UNCLAMPED}."
             )
         return granted
@@ -136,12 +136,7 @@ class ModelSpending(_Spending):
             return
         if self.attempt.rulebook.shadow:
             limited = self._input is not None or self._budget.allocations.llm.max_output_tokens is not None
-            cut = (
-                limited
-                and not call.observed
-                and reply.usage is not None
-                and reply.usage.output > self._output
-            )
+            cut = limited and call.clampable and reply.usage is not None and reply.usage.output > self._output
         else:
             cut = call.clamp is not None and reply.cut_short
         if cut:
@@ -165,6 +160,11 @@ class ModelSpending(_Spending):
         amounts = self._amounts(usage, reply.model if reply else None)
         if estimated:
             amounts |= self.hold.amounts
+            if reply is not None and self._input is not None and attempt.rulebook.enforces:
+                attempt.engine.warn_once(
+                    f"{self.call.name} reported no usage, so it is charged at its hold. "
+                    "If it streams, set stream_usage=True on the model, or use gov.wrap(model)."
+                )
         capped = attempt.policy.caps.units
         attempt.cost = Cost(
             usd=from_units("usd", amounts.get("usd", 0)),

@@ -59,8 +59,10 @@ class Grounded(Guard):
         return bool(policy.entry.constraints.grounded)
 
     async def admit(self) -> None:
-        args, origins = plain(self.call.args), self.attempt.invocation.origins
+        args, origins = plain(self.call.args) or {}, self.attempt.invocation.origins
         for path in self.limits.grounded or ():
+            if path.split(".")[0] not in args:
+                self._warn_if_unknown(path.split(".")[0])
             values = [args]
             for key in path.split("."):
                 items = (item for value in values for item in (value if isinstance(value, list) else [value]))
@@ -70,6 +72,15 @@ class Grounded(Guard):
                     f"The argument {path} of {self.call.name} is not grounded: its value is in no message from "
                     "the user and no earlier result. Look it up or ask for it; do not make it up"
                 )
+
+    def _warn_if_unknown(self, argument: str) -> None:
+        """An optional argument may be left out. A misspelt one would turn the rule off."""
+        known = (self.call.definition() or {}).get("parameters", {}).get("properties")
+        if known is not None and argument not in known:
+            self.attempt.engine.warn_once(
+                f"`grounded` checks nothing for {self.call.name}: it has no argument {argument!r}, "
+                f"only {', '.join(known)}."
+            )
 
 
 class Listening(Guard):

@@ -1,4 +1,4 @@
-"""The names of Redis keys. Those that one script touches share a hash tag, the part in braces."""
+"""The names of Redis keys. A script's keys have the same part in braces, so Cluster keeps them together."""
 
 import os
 from urllib.parse import quote, unquote

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from redis import RedisCluster
+from redis import RedisCluster, exceptions
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 from redis.sentinel import MasterNotFoundError
@@ -104,7 +104,8 @@ class Server:
         reason = str(error).rstrip(".")
         for secret in self._address.secrets:
             reason = reason.replace(secret, "***")
-        return reason
+        unreached = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
+        return f"{reason}. Check that it is running, and that this is its address" if unreached else reason
 
     def _check_format(self, client: Any) -> None:
         found = client.execute_command("GET", keys.FORMAT, keys=[keys.FORMAT], **_RAW)
