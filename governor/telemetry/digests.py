@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -30,28 +31,32 @@ class Chain:
 
     contents: list[Any] | None = None
 
-    def starts(self, items: list[Any]) -> bool:
+    def catch_up(self, items: list[Any]) -> list[Any] | None:
+        """If `items` begin with this chain's, take on the rest and return them."""
         count = len(self.items)
         if not 0 < count <= len(items):
-            return False
-        try:
-            # Lists compare by identity first, so this is quick for the same messages and right for copies.
-            same = items[count - 1 : count] == self.items[-1:] and items[:count] == self.items
-            return same and (self.contents is None or self.contents == _contents(self.items))
-        except Exception:  # A copy's artifact may be an array, which has no plain equality.
-            return False
+            return None
+        fresh = items[count:]
+        with suppress(Exception):  # A copy's artifact may be an array, which has no plain equality.
+            ends_alike = items[count - 1 : count] == self.items[-1:]
+            if ends_alike and (self.contents is None or self.contents == _contents(self.items)):
+                # Whole lists compare by identity first: no copy, quick for the same messages, right for equal ones.
+                self.items += fresh
+                if items == self.items:
+                    return fresh
+        del self.items[count:]
+        return None
 
-    def grown(self, items: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
-        fresh = items[len(self.items) :]
+    def grown(self, fresh: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
         encoded = encode([as_data(item) for item in fresh]) or b"[null]"
-        added = (b"," if self.items else b"") + encoded[1:-1]
+        added = (b"," if self.size > 1 else b"") + encoded[1:-1]
         hasher = self.hasher.copy()
         hasher.update(added)
         whole = hasher.copy()
         whole.update(b"]")
         size = self.size + len(added)
         digest = Payload(f"sha256:{whole.hexdigest()}", size + 1, encoded, False)
-        return Chain(list(items), hasher, size, fresh, digest, dict(self.notes))
+        return Chain(self.items, hasher, size, fresh, digest, dict(self.notes))
 
 
 class Chains:
@@ -65,12 +70,12 @@ class Chains:
         """The chain for `items`, and whether it has just grown."""
         with self._lock:
             for at in range(len(self._recent) - 1, -1, -1):
-                if self._recent[at].starts(items):
+                if (fresh := self._recent[at].catch_up(items)) is not None:
                     start = self._recent.pop(at)
                     break
             else:
-                start = Chain()
-            chain = start if len(start.items) == len(items) else start.grown(items, as_data)
+                start, fresh = Chain(list(items)), list(items)
+            chain = start.grown(fresh, as_data) if fresh else start
             if self._watch_edits and chain is not start:
                 chain.contents = _contents(items)
             self._recent.append(chain)

@@ -38,7 +38,9 @@ def test_the_spans_are_the_stored_graph(drive):
         assert (f"{span.context.trace_id:032x}", hex_id(span.context)) == (report.trace_id, step.span_id)
         assert span.parent.span_id == spans.get(step.parent, root).context.span_id
         assert span.attributes["governor.upstream"] == step.upstream
-        assert {hex_id(link.context): link.attributes.get("governor.edge", "data") for link in span.links} == {
+        assert {
+            hex_id(link.context): link.attributes.get("governor.edge", "data") for link in span.links
+        } == {
             hex_id(spans[each].context): "control" if each in step.control else "data"
             for each in step.upstream
         }
