@@ -8,12 +8,12 @@ from decimal import Decimal
 import genai_prices
 import pytest
 from genai_prices.data import providers
-from governor.protocol.model import Rates
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from governor.budget.prices import Prices, Usage
 from governor.clock import Clock
+from governor.protocol.model import Rates
 
 NOON = datetime.now(UTC).replace(hour=12, minute=0, second=0, microsecond=0)
 TIERS = [None, "default", "flex", "priority", "fast", "batch"]

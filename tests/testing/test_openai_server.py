@@ -6,9 +6,9 @@ from operator import add
 
 import openai
 import pytest
-from governor_langchain.scripted import call
 from langchain_core.runnables import RunnableLambda
 
+from governor_langchain.scripted import call
 from tests.support.openai_server import Reply
 
 

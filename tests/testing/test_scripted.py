@@ -5,13 +5,13 @@ from functools import reduce
 from operator import add
 
 import pytest
-from governor_langchain.scripted import ScriptedModel, call
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, message_chunk_to_message
 from langchain_core.tools import tool
 from pydantic import BaseModel
 
 from governor.errors import GovernorError
+from governor_langchain.scripted import ScriptedModel, call
 
 ASK = {"messages": [HumanMessage("Go.", id="ask")]}
 
