@@ -9,7 +9,6 @@ machine's speed falls on each alike. CPU is counted on all threads, until spans 
 
 import argparse
 import asyncio
-import gc
 import os
 import random
 import statistics
@@ -118,12 +117,13 @@ def contend(set_up: Any, is_async: bool, orders: Connection) -> None:
     runner = asyncio.Runner() if is_async else None
     while (rounds := orders.recv()) is not None:
         script = [*(call("look_up", n=n) for n in range(rounds)), "Done."]
-        advance = rounds_of(build(ScriptedModel(script, model="gpt-4o")), runner)
-        gc.collect()
+        model = ScriptedModel(script, model="gpt-4o")
+        advance = rounds_of(build(model), runner)
         orders.send("ready")
         while orders.recv():
             began, exporter.spans = time.process_time(), 0
             done = advance(TURN)
+            model.requests.clear()  # A real model does not keep every prompt for the collector to walk.
             flush()
             provider.force_flush()
             orders.send((time.process_time() - began, done, exporter.spans))
@@ -149,10 +149,11 @@ def one_run(contenders: dict[str, Connection], rounds: int) -> dict[str, float]:
 
 
 def report(contenders: dict[str, Connection], rounds: int, runs: int) -> None:
+    # The mean, since a median would leave out the rare full garbage collections that a long run cannot.
     samples = [one_run(contenders, rounds) for _ in range(runs)]
-    added = {name: statistics.median(each[name] - each[BARE] for each in samples) for name in contenders}
-    alone = statistics.median(each[BARE] for each in samples)
-    print(f"{rounds} rounds, median of {runs} runs; a bare round takes {alone:.2f} ms")
+    added = {name: statistics.mean(each[name] - each[BARE] for each in samples) for name in contenders}
+    alone = statistics.mean(each[BARE] for each in samples)
+    print(f"{rounds} rounds, mean of {runs} runs; a bare round takes {alone:.2f} ms")
     for name in list(contenders)[1:]:
         print(
             f"  {name:<24} adds {added[name]:5.2f} ms, {added[name] / added[REFERENCE]:.2f} of the reference"

@@ -38,6 +38,7 @@ class ModelUse(FrameworkCall, ModelCall):
 
     _prompt: Prompt | None = None
     _read: list[str] | None = None
+    _input: Any
 
     def __init__(
         self,
@@ -114,6 +115,9 @@ class ModelUse(FrameworkCall, ModelCall):
             writers = (lineage.writer(f"reply {each.id}") for each in recent if isinstance(each, AIMessage))
             self._read = [step for writer in writers if writer for step in (writer, *lineage.answers(writer))]
         return self._read, ()
+
+    def release(self) -> None:
+        self.messages = self._input = []
 
     def concluded(self, attempt: Attempt) -> None:
         if isinstance(message := attempt.result, AIMessage):

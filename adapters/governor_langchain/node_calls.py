@@ -104,6 +104,10 @@ class NodeCall(FrameworkCall):
             node, superstep, task.triggers
         )
 
+    def release(self) -> None:
+        if not self.task.was_sent:  # What was sent is found by its identity.
+            self.args = dict.fromkeys(fields_of(self.args) or ("__root__",))
+
     def recorded(self, attempt: Attempt) -> None:
         if self.has_own_edges and attempt.concluded and attempt.status != "interrupted":
             task = self.task

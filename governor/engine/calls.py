@@ -124,6 +124,9 @@ class Call(ABC):
     def concluded(self, attempt: Attempt) -> None:  # noqa: B027
         """Note what the last attempt gave, for the steps that will read it."""
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of what its record does not need. A waiting conversation would be walked by the collector."""
+
     def recorded(self, attempt: Attempt) -> None:  # noqa: B027
         """Like `concluded`, for what only `sources` needs: both run off the hot path, in the order of ending."""
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from governor.attribution.analyst import Analyst
-from governor.engine.calls import ModelCall
+from governor.engine.calls import NOTHING, ModelCall
 from governor.records import Step
 from governor.stores.base import RunWrite, Store
 from governor.telemetry import logs, spans
@@ -29,7 +29,7 @@ PREVIEW_CHARACTERS = 240
 
 
 def record(attempt: Attempt) -> None:
-    """Only what cannot wait is done here. The rest costs a third as much in a batch."""
+    """Only what cannot wait is done here, since the agent is waiting for it."""
     parent, run = attempt.parent, attempt.run
     if parent is not None:
         parent.children.append(attempt.id)
@@ -38,6 +38,9 @@ def record(attempt: Attempt) -> None:
         run.lineage.last = attempt.id
     attempt.memory_bytes = resident_bytes()
     attempt.guards.clear()  # They point back at the attempt, and a cycle would wait for the collector.
+    if attempt.concluded:
+        attempt.call.release()
+        attempt.result = NOTHING
     run.unrecorded.add(attempt.id)
     attempt.engine.recorder.step_ended(attempt)
 
