@@ -30,11 +30,13 @@ if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
     from langchain_core.tools import BaseTool
     from langgraph.graph.state import CompiledStateGraph
+    from langgraph.store.base import BaseStore
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
     from redis import Redis, RedisCluster
 
     from governor.health.checks import Probes
+    from governor_langchain.plans.planner import Planner
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -183,6 +185,52 @@ class Governor:
         from governor_langchain.tool_checks import check_tools
 
         return await check_tools(self._engine, tools, probes, every, timeout, ASYNC)
+
+    # Planning
+
+    def planner(self, model: str | BaseChatModel, operations: Sequence[Any]) -> Planner:
+        """Has `model` write plans over `operations`, which are `AtomicOperation`s or tools."""
+        from governor_langchain.plans.planner import Planner
+
+        return Planner(self._engine, model, operations)
+
+    def execute(
+        self,
+        dot: str,
+        operations: Sequence[Any],
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        memory: BaseStore | None = None,
+        resume: str | None = None,
+    ) -> dict[str, Any]:
+        """Check a plan and run it, and give its outputs by name. `resume` is the id of a run to go on with."""
+        from governor_langchain.plans.execution import execute
+
+        return execute(self._engine, dot, operations, inputs, memory=memory, resume=resume)
+
+    async def aexecute(
+        self,
+        dot: str,
+        operations: Sequence[Any],
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        memory: BaseStore | None = None,
+        resume: str | None = None,
+    ) -> dict[str, Any]:
+        from governor_langchain.plans.execution import aexecute
+
+        return await aexecute(self._engine, dot, operations, inputs, memory=memory, resume=resume)
+
+    def abandon(self, run_id: str, operations: Sequence[Any]) -> None:
+        """Give up a plan that failed: undo its finished steps, the last one first."""
+        from governor_langchain.plans.execution import abandon
+
+        abandon(self._engine, run_id, operations)
+
+    async def aabandon(self, run_id: str, operations: Sequence[Any]) -> None:
+        from governor_langchain.plans.execution import aabandon
+
+        await aabandon(self._engine, run_id, operations)
 
     # Reading
 

@@ -25,8 +25,12 @@ COMMANDS = {
     "approvals": "Operate",
     "tools": "Operate",
     "stop": "Operate",
+    "suggest": "Tune",
+    "audit": "Tune",
+    "protocol": "Tune",
+    "plan": "Plan",
 }
-"""Each command, and its heading in the help. `name` is the function `name` in `governor/cli/name.py`."""
+"""Each command, and its heading in the help. `name` is the function or Typer `name` in `cli/name.py`."""
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -39,7 +43,11 @@ def main(args: Sequence[str] | None = None) -> None:
     )
     # Only the command that is asked for is imported, so that none waits for another's libraries.
     for name in args[:1] if args and args[0] in COMMANDS else COMMANDS:
-        app.command(rich_help_panel=COMMANDS[name])(getattr(import_module(f"governor.cli.{name}"), name))
+        command = getattr(import_module(f"governor.cli.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=COMMANDS[name])
+        else:
+            app.command(rich_help_panel=COMMANDS[name])(command)
     try:
         app(args, prog_name="governor")
     except (GovernorError, OSError) as error:

@@ -70,9 +70,7 @@ class Attempt:
         self.run = run = invocation.run
         self.engine = invocation.engine
         self.rulebook = run.rulebook
-        self.policy = run.rulebook.policy(
-            call.kind, call.name, bool(call.declared.input or call.declared.output)
-        )
+        self.policy = run.rulebook.policy(call.kind, call.name, call.declared)
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
         self.may_be_retried: bool = self.policy.retries or (parent is not None and parent.may_be_retried)
         """It, or a step around it, has a retry policy."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from governor.failures.classify import code_for
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.engine.drivers import Outcome
     from governor.engine.run import Run
+    from governor.protocol.model import Entry
     from governor.records import Kind, StepStatus
 
 NOTHING: Any = object()
@@ -30,6 +31,11 @@ class Declared:
     input: Contract | None = None
     output: Contract | None = None
     idempotent: bool = False
+    entry: Entry | None = field(default=None, hash=False)
+    """Keys that hold even with no protocol, and that the protocol's own entry overrides."""
+
+
+UNDECLARED = Declared()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +52,7 @@ class Call(ABC):
     name: str
     args: Any
     """What contracts and conditions see: a tool's arguments without the injected ones, or a node's input."""
-    declared = Declared()
+    declared = UNDECLARED
     call_id: str | None = None
     place = ""
     """Where in a graph the call is made, in words that stay the same across a resume."""

@@ -12,6 +12,7 @@ from governor.budget.caps import Caps
 from governor.budget.prices import Prices
 from governor.contracts import Contract
 from governor.contracts.conditions import IN_ACTION, Condition
+from governor.engine.calls import UNDECLARED, Call, Declared
 from governor.engine.guards import GUARDS
 from governor.failures.codes import LEVELS, covered
 from governor.protocol import Protocol
@@ -20,7 +21,6 @@ from governor.protocol.model import Definition, Entry, OnFailure, State
 from governor.telemetry.content import Redactor
 
 if TYPE_CHECKING:
-    from governor.engine.calls import Call
     from governor.failures.fault import Fault
     from governor.records import Kind, Level
 
@@ -41,17 +41,21 @@ class Choice:
 class Policy:
     """All that the protocol says about one node, tool or model."""
 
-    def __init__(self, rulebook: Rulebook, kind: Kind, name: str, declared: bool = False) -> None:
-        """`declared` is for a call that has contracts in code."""
+    def __init__(self, rulebook: Rulebook, kind: Kind, name: str, declared: Declared = UNDECLARED) -> None:
         protocol = rulebook.protocol
-        self.rulebook, self.kind, self.name, self.declared = rulebook, kind, name, declared
+        self.rulebook, self.kind, self.name = rulebook, kind, name
+        self.declared = bool(declared.input or declared.output)
+        """Whether it has contracts in code."""
         self.entry = protocol.entry(kind, name) if kind in ("tool", "node") else Entry()
+        if declared.entry is not None:
+            self.entry = self.entry.over(declared.entry)
         rules = protocol.llm.on_failure if kind == "model" else self.entry.on_failure
         self.on_failure: dict[str, OnFailure] = {
             code: rule for rule in rules[::-1] for code in covered(rule.code)
         }
         self.retries = any(rule.retry_policy for rule in self.on_failure.values())
         own = (protocol.tools if kind == "tool" else protocol.nodes).get(name, Entry()).on_failure
+        own += tuple(rule for rule in (declared.entry or Entry()).on_failure if rule in rules)
         self.own_retries = {code for rule in own if rule.retry_policy for code in covered(rule.code)}
         """The codes whose retries were asked for by this very name, and so need no idempotence."""
         spec = self.entry.spec
