@@ -1,0 +1,116 @@
+"""What `audit` and `suggest` share: the options that choose past runs, and the display of progress."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress as Bar
+
+from governor.cli.common import console, opened
+from governor.errors import GovernorError
+from governor.tuning.recordings import Recording
+from governor.tuning.sources import Progress, Where, from_files, from_store
+
+QUIET_SECONDS = 1.0
+"""Work that is shorter shows no progress."""
+LINE_SECONDS = 5.0
+"""Between two lines of progress, where there is no terminal to draw on."""
+
+FilesArgument = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[FILE]...", help="JSON or JSON Lines of OpenAI or LangChain messages. By default the store."
+    ),
+]
+MessagesKeyOption = Annotated[
+    str,
+    typer.Option("--messages-key", metavar="KEY", help="The field of each record that holds its messages."),
+]
+PerTurnOption = Annotated[
+    bool,
+    typer.Option("--per-turn", help="Take each turn of the user's as a run, not each whole conversation."),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where",
+        metavar="KEY=VALUE",
+        help="Only runs with this label, or records with this field. Also !=, <, <=, >, >=. May be repeated.",
+    ),
+]
+TaskOption = Annotated[str | None, typer.Option("--task", metavar="TASK", help="Whose stored runs to read.")]
+LastOption = Annotated[
+    int | None, typer.Option("--last", metavar="N", min=1, help="Only the newest N stored runs.")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    files: Sequence[Path] | None = None
+    messages_key: str = "messages"
+    per_turn: bool = False
+    where: Sequence[str] | None = None
+    store: str | None = None
+    task: str | None = None
+    last: int | None = None
+
+    @contextmanager
+    def read(self, doing: str = "Reading") -> Iterator[Iterator[Recording]]:
+        """The runs, with progress on standard error. It is an error if there are none."""
+        where = [Where.parse(each) for each in self.where or ()]
+        if self.files and (self.store is not None or self.last is not None):
+            raise GovernorError("--store and --last choose stored runs. Give them, or files, but not both.")
+        if self.per_turn and not self.files:
+            raise GovernorError(
+                "--per-turn splits the conversations in files. Stored runs are read as they ran."
+            )
+        with ExitStack() as stack:
+            progress = stack.enter_context(_shown(doing))
+            if self.files:
+                runs = from_files(
+                    self.files, self.messages_key, per_turn=self.per_turn, where=where, progress=progress
+                )
+                nothing = f"no conversation with a reply in {', '.join(map(str, self.files))}"
+            else:
+                store = stack.enter_context(opened(self.store))
+                runs = from_store(store, self.task, last=self.last, where=where, progress=progress)
+                nothing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
+            yield self._some(runs, nothing)
+
+    def _some(self, runs: Iterator[Recording], nothing: str) -> Iterator[Recording]:
+        if (first := next(runs, None)) is None:
+            if self.where:
+                raise GovernorError(f"There is {nothing} where {' and '.join(self.where)}. Check --where.")
+            mend = "" if self.files else " `governor runs` lists what is there, and --task names a task."
+            raise GovernorError(f"There is {nothing}.{mend}")
+        yield first
+        yield from runs
+
+
+@contextmanager
+def _shown(doing: str) -> Iterator[Progress]:
+    errors = console(stderr=True)
+    bar = Bar(console=errors, transient=True, redirect_stdout=False)
+    line = bar.add_task(doing, total=1)
+    due = time.monotonic() + (QUIET_SECONDS if errors.is_terminal else LINE_SECONDS)
+
+    def progress(done: float) -> None:
+        nonlocal due
+        if (now := time.monotonic()) < due:
+            return
+        if errors.is_terminal:
+            bar.update(line, completed=done)
+            bar.start()
+        else:
+            errors.print(f"{doing}: {done:.0%}")
+            due = now + LINE_SECONDS
+
+    try:
+        yield progress
+    finally:
+        if bar.live.is_started:
+            bar.stop()

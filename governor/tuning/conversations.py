@@ -1,0 +1,134 @@
+"""A conversation as the steps that an agent took: a model call for each reply, a tool call for each request."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from governor.telemetry.content import encode, parsed, payload
+from governor.tuning.messages import BadMessage, Message, Request, message_of
+from governor.tuning.recordings import RecordedStep, Recording
+
+_REFUSALS = ("TOOL_CALL_INVALID", "LOOP_DETECTED", "APPROVAL_DENIED", "TOOL_UNAVAILABLE", "TOOL_DRIFTED")
+
+
+def recordings_of(
+    items: Sequence[Any], name: str, origin: str, labels: Mapping[str, str], *, per_turn: bool
+) -> Iterator[Recording]:
+    """One run, or with `per_turn` one for each turn of the user's, all on one thread."""
+    turns = _turns(_messages(items)) if per_turn else [_messages(items)]
+    prompt = _Prompt()
+    for number, turn in enumerate(turns, 1):
+        if steps := _steps(turn, prompt):
+            run = f"{name}, turn {number}" if per_turn else name
+            yield Recording(run, origin, steps, name if per_turn else None, labels)
+
+
+def _messages(items: Sequence[Any]) -> list[tuple[int, Message]]:
+    """Each with its position."""
+    found: list[tuple[int, Message]] = []
+    for number, item in enumerate(items, 1):
+        try:
+            message = message_of(item)
+        except BadMessage as error:
+            raise BadMessage(f"message {number} {error}") from None
+        if message is not None and message.continues and found and (last := found[-1][1]).role == "ai":
+            last.requests += message.requests
+            last.content = last.content or message.content
+        elif message is not None:
+            found.append((number, message))
+    return found
+
+
+def _turns(messages: list[tuple[int, Message]]) -> list[list[tuple[int, Message]]]:
+    turns: list[list[tuple[int, Message]]] = [[]]
+    replied = False
+    for number, message in messages:
+        if message.role == "human" and replied:
+            turns.append([])
+        replied = message.role == "ai" or (replied and message.role != "human")
+        turns[-1].append((number, message))
+    return turns
+
+
+class _Prompt:
+    """The conversation so far, as the next model call will be given it."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self.fresh: list[dict[str, Any]] = []
+
+    def add(self, data: dict[str, Any]) -> None:
+        self.size += len(encode(data) or b"") + 1
+        self.fresh.append(data)
+
+
+def _steps(messages: list[tuple[int, Message]], prompt: _Prompt) -> list[RecordedStep]:
+    steps: list[RecordedStep] = []
+    made: Counter[str] = Counter()
+    waiting: list[tuple[Request, RecordedStep]] = []
+
+    def add(step: RecordedStep, number: int) -> RecordedStep:
+        made[step.name] += 1
+        step.id, step.place = f"{step.name}#{made[step.name]}", f"message {number}"
+        steps.append(step)
+        return step
+
+    for number, message in messages:
+        data = message.as_data()
+        if message.role == "ai":
+            add(_model_call(message, data, prompt), number)
+            waiting = [(request, add(_tool_call(request), number)) for request in message.requests]
+        elif message.role == "tool" and (step := _answered(waiting, message)) is not None:
+            _conclude(step, message)
+        prompt.add(data)
+    return steps
+
+
+def _model_call(message: Message, data: dict[str, Any], prompt: _Prompt) -> RecordedStep:
+    step = RecordedStep("", "model", message.model or "model", args=prompt.fresh, result=data)
+    step.input_size, step.provider, step.usage = prompt.size, message.provider, message.usage
+    prompt.fresh = []
+    return step
+
+
+def _tool_call(request: Request) -> RecordedStep:
+    if not isinstance(request.args, dict):  # No tool can be called with them.
+        return RecordedStep("", "tool", request.name, "refused", text=request.args)
+    given = payload(request.args)
+    step = RecordedStep("", "tool", request.name, "cancelled", request.args)
+    step.input_hash, step.input_size = None if given.opaque else given.hash, given.size
+    return step
+
+
+def _answered(waiting: list[tuple[Request, RecordedStep]], answer: Message) -> RecordedStep | None:
+    """Ids repeat, so only the last reply's open calls are looked at, and the first that fits is taken."""
+    fitting = next(
+        (at for at, (each, _) in enumerate(waiting) if each.id == answer.answers is not None), None
+    )
+    if fitting is None:
+        fitting = next((at for at, (each, _) in enumerate(waiting) if each.name == answer.name), 0)
+    return waiting.pop(fitting)[1] if waiting else None
+
+
+def _conclude(step: RecordedStep, answer: Message) -> None:
+    if step.status == "refused":
+        return
+    content = answer.content
+    step.text = content if isinstance(content, str) else (encode(content) or b"").decode()
+    code = _governors_code(step.text)
+    if code in _REFUSALS:
+        step.status = "refused"
+    elif code is not None:
+        step.status, step.error = "failed", code
+    else:
+        given = payload(content)
+        step.result, step.output_hash = content, None if given.opaque else given.hash
+        step.status, step.error = ("failed", "EXECUTION_ERROR") if answer.failed else ("ok", None)
+
+
+def _governors_code(text: str) -> str | None:
+    """A governed agent's conversation holds Governor's answers in the place of results."""
+    match parsed(text) if text.startswith('{"status": "error", "code": ') else None:
+        case {"code": str(code), "error_message": str()}:
+            return code
+    return None

@@ -1,0 +1,182 @@
+"""Finds the conversations in a file of JSON or JSON Lines. JSON Lines are read a line at a time."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from governor.errors import GovernorError
+from governor.telemetry.content import clean, parsed
+from governor.tuning.messages import is_message
+
+MAX_BYTES = 1 << 30
+LONGEST_LABEL = 200
+_THREADS = ("conversation_id", "thread_id", "session_id")
+_TEXT = re.compile(r"\S")
+_DECODER = json.JSONDecoder()
+_MEND = "Give JSON or JSON Lines of OpenAI or LangChain messages."
+
+
+@dataclass(slots=True)
+class Conversation:
+    place: str
+    messages: list[Any]
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+def size_of(path: Path) -> int:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    return _within_limit(path, size)
+
+
+def conversations_in(path: Path, key: str, reached: Callable[[int], None]) -> Iterator[Conversation]:
+    """`reached` is told how many bytes have been read."""
+    yield from _Finder(key).among(_documents(path, reached), str(path))
+
+
+def _within_limit(path: Path, size: int) -> int:
+    if size > MAX_BYTES:
+        raise GovernorError(f"{path} is past the limit of 1 GB. Split it between lines, and give the parts.")
+    return size
+
+
+def _documents(path: Path, reached: Callable[[int], None]) -> Iterator[tuple[str, Any]]:
+    """Each JSON value in the file, with its place."""
+    try:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+            read, number, by_line = 0, 0, False
+            while line := file.readline(MAX_BYTES + 1):
+                read, number = _within_limit(path, read + len(line)), number + 1  # A pipe has no size.
+                if not line.strip():
+                    continue
+                try:
+                    documents = list(_decoded(path, line, number))
+                except GovernorError:
+                    if by_line:
+                        raise
+                    line += file.read(MAX_BYTES + 1 - read)  # It is laid out over many lines.
+                    _within_limit(path, len(line))
+                    documents = list(_decoded(path, line, number))
+                by_line = True
+                for at, document in documents:
+                    yield f"{path}, line {at}", document
+                reached(raw.tell() if raw.seekable() else read)
+    except OSError as error:
+        raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise GovernorError(
+            f"{path} is not UTF-8 text: it may be compressed, or in another encoding. Save it as UTF-8."
+        ) from None
+
+
+def _decoded(path: Path, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    line, counted, end = first_line, 0, 0
+    while begun := _TEXT.search(text, end):
+        line, counted = line + text.count("\n", counted, begun.start()), begun.start()
+        try:
+            document, end = _DECODER.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            cut = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
+            at = first_line + min(error.lineno - 1, text.rstrip().count("\n"))
+            mend = "It ends too soon: mend or remove that record." if cut else _MEND
+            words = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise GovernorError(
+                f"{path}, line {at}, column {error.colno}: not JSON ({words}). {mend}"
+            ) from None
+        except (RecursionError, ValueError):
+            raise GovernorError(
+                f"{path}, line {line}: its JSON is nested too deeply, or has too long a number. {_MEND}"
+            ) from None
+        yield line, document
+
+
+class _Finder:
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def among(self, items: Iterator[tuple[str, Any]], whole: str) -> Iterator[Conversation]:
+        """Messages that follow each other are one conversation, until a field says that another begins."""
+        for thread, group in groupby(items, lambda item: self._thread_of(item[1])):
+            if thread is None:
+                for place, item in group:
+                    yield from self._within(item, place)
+            else:
+                place, first = next(group)
+                labels = {name: _label(first[name]) for name in _THREADS if name in first}
+                yield Conversation(place if labels else whole, [first, *(item for _, item in group)], labels)
+
+    def _thread_of(self, item: Any) -> list[Any] | None:
+        """`None` unless it is a message."""
+        if not is_message(item) or self._messages_of(item) is not None:
+            return None
+        return [item.get(name) for name in _THREADS] if isinstance(item, dict) else [None] * len(_THREADS)
+
+    def _within(self, item: Any, place: str) -> Iterator[Conversation]:
+        if isinstance(item, list):
+            if any(self._thread_of(each) is not None for each in item[:2]) and not _has_threads(item):
+                yield Conversation(place, item)
+            elif place.count(", item ") > 3:
+                raise GovernorError(f"{place}: there is no conversation here. {_MEND}")
+            else:
+                yield from self.among(((f"{place}, item {n}", each) for n, each in enumerate(item, 1)), place)
+        elif not isinstance(item, dict):
+            raise GovernorError(f"{place}: {json.dumps(item):.40} is not a conversation. {_MEND}")
+        elif (found := self._messages_of(item)) is not None:
+            if not isinstance(found := parsed(found), list):
+                raise GovernorError(f"{place}: `{self.key}` is not a list of messages. {self._mend(item)}")
+            yield Conversation(place, found, _labels(item))
+        elif len(lists := [each for each in item.values() if self._lists_records(each)]) == 1:
+            yield from self._within(lists[0], place)
+        else:
+            raise GovernorError(f"{place}: the record has no `{self.key}`. {self._mend(item)}")
+
+    def _messages_of(self, record: Any) -> Any:
+        if isinstance(record, dict) and self.key in record:
+            return record[self.key]
+        for part in self.key.split("."):
+            record = record.get(part) if isinstance(record, dict) else None
+        return record
+
+    def _lists_records(self, value: Any) -> bool:
+        return isinstance(value, list) and bool(value) and self._messages_of(value[0]) is not None
+
+    def _mend(self, record: dict[str, Any]) -> str:
+        if (key := next(_keys_of_messages(record, 3), None)) is not None:
+            return f"Its messages seem to be in `{key}`: give --messages-key {key}"
+        return f"Name the field that holds them with --messages-key. It has: {', '.join(record):.200}"
+
+
+def _has_threads(items: list[Any]) -> bool:
+    return isinstance(items[0], dict) and any(name in items[0] for name in _THREADS)
+
+
+def _keys_of_messages(record: dict[str, Any], depth: int) -> Iterator[str]:
+    for key, value in record.items() if depth else ():
+        first = value[0] if isinstance(value := parsed(value), list) and value else None
+        if is_message(first):
+            yield key
+        elif isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _keys_of_messages(value, depth - 1))
+        elif isinstance(first, dict) and depth == 3:
+            yield from _keys_of_messages(first, depth - 1)
+
+
+def _labels(record: dict[str, Any]) -> dict[str, str]:
+    inner = [each for name in ("metadata", "labels") if isinstance(each := record.get(name), dict)]
+    return {
+        clean(key): label
+        for fields in (*inner, record)
+        for key, value in fields.items()
+        if isinstance(value, str | int | float) and len(label := _label(value)) <= LONGEST_LABEL
+    }
+
+
+def _label(value: Any) -> str:
+    return clean(value) if isinstance(value, str) else json.dumps(value)
