@@ -46,9 +46,14 @@ class ToolUse(FrameworkCall):
 
     def meet(self, tool: BaseTool, tool_input: Any, declared: Declared) -> None:
         self.tool, self.name = tool, clean(tool.name)
-        self.served = isinstance(tool.args_schema, dict)
+        own = vars(tool).get("declared")
+        self.served = isinstance(tool.args_schema, dict) and not isinstance(own, Declared)
+        # An operation's contracts are kept by the one step that runs its body.
+        if isinstance(own, Declared) and not (self.observed or hasattr(tool, "__governed__")):
+            contracts = declared.input or own.input, declared.output or own.output
+            declared = Declared(*contracts, declared.idempotent or own.idempotent, own.entry)
         hinted = (tool.metadata or {}).get("idempotentHint") is True
-        self.declared = Declared(declared.input, declared.output, True) if hinted else declared
+        self.declared = replace(declared, idempotent=True) if hinted else declared
         if isinstance(tool_input, dict):
             hidden = seams.injected_keys(tool)
             self.args = {key: value for key, value in tool_input.items() if key not in hidden}
@@ -67,6 +72,8 @@ class ToolUse(FrameworkCall):
 
     def own_violation(self) -> str | None:
         schema = self.tool.args_schema
+        if self.declared.entry is not None:
+            return None  # An operation's schema is its input contract.
         if isinstance(schema, dict):
             contract = foreign_contract(encode(schema))
             return None if contract is None else contract.violation(self.args)

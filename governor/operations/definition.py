@@ -1,0 +1,160 @@
+"""What an operation declares, checked once and put in the step path's terms."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from governor.contracts import Contract
+from governor.contracts.data import Data
+from governor.engine.calls import Declared
+from governor.errors import ProtocolError
+from governor.operations.running import Running
+from governor.protocol import load
+from governor.protocol.model import Entry
+
+if TYPE_CHECKING:
+    from governor.engine.attempt import Attempt
+    from governor.operations.base import AtomicOperation
+
+_PASSING = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")
+_LASTING = ("EXECUTION_ERROR", "TOOL_CALL_INVALID", "OUTPUT_INVALID", "LLM_RESPONSE_MALFORMED")
+
+
+class Definition:
+    """Raises ProtocolError for an operation that is misdeclared."""
+
+    def __init__(self, operation: AtomicOperation) -> None:
+        self.operation = operation
+        self.name = self._name()
+        self.description = self._description()
+        given, result = self._contract("input_schema"), self._contract("output_schema")
+        self.input_schema = self._object_schema(_json_schema(operation.input_schema, "validation"))
+        self.output_schema = _json_schema(operation.output_schema, "serialization")
+        self.declared = Declared(given, result, operation.idempotent, self._entry())
+        typed = not isinstance(operation.input_schema, Mapping)
+        self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
+        self._run, self._arun = self._bodies()
+        self.made: dict[str, Any] = {}
+        """What the adapter has built of it."""
+
+    # One attempt, with no check
+
+    def run(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
+        with Running(attempt):
+            return (self._run or self._run_on_own_loop)(**self.arguments(args))
+
+    async def arun(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
+        if self._arun is None:
+            return await asyncio.to_thread(self.run, args, attempt)
+        with Running(attempt):
+            return await self._arun(**self.arguments(args))
+
+    def arguments(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Under a type, the arguments are its fields: with their defaults, and a date as a date."""
+        if self._adapter is None:
+            return args
+        try:
+            value = self._adapter.validate_python(dict(args))
+        except ValidationError:  # A strict type takes a date as text only from JSON.
+            value = self._adapter.validate_json(json.dumps(Data(args).value, default=float))
+        if hasattr(value, "__dataclass_fields__"):
+            return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        return dict(value)
+
+    def _run_on_own_loop(self, /, **args: Any) -> Any:
+        """In a thread, since the caller's may have a loop running."""
+        assert self._arun is not None
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(contextvars.copy_context().run, asyncio.run, self._arun(**args)).result()
+
+    # Reading the declarations
+
+    def _name(self) -> str:
+        name = getattr(self.operation, "name", None)
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
+            self._refuse(
+                "it needs a `name` of at most 64 letters, digits, _ and -, which models and plans call it by"
+                + ("." if name is None else f", not {name!r}.")
+            )
+        return name
+
+    def _description(self) -> str:
+        kinds = (kind for kind in type(self.operation).__mro__[:-1] if "as_tool" not in vars(kind))
+        text = getattr(self.operation, "description", None) or next(
+            (kind.__doc__ for kind in kinds if kind.__doc__), None
+        )
+        if not isinstance(text, str):
+            self._refuse("it needs a docstring or a `description`, which tells a model what it does.")
+        return inspect.cleandoc(text)
+
+    def _contract(self, attribute: str) -> Contract:
+        if not hasattr(self.operation, attribute):
+            self._refuse(f"it needs an `{attribute}`: a JSON Schema or a type. `{{}}` allows anything.")
+        try:
+            return Contract(getattr(self.operation, attribute))
+        except ProtocolError as error:
+            self._refuse(f"{attribute}: {error}")
+
+    def _object_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
+        if schema.keys() == {"$ref", "$defs"}:  # A type that contains itself.
+            schema = {**schema["$defs"].get(schema["$ref"].rpartition("/")[2], {}), "$defs": schema["$defs"]}
+        if (
+            schema.get("type", "object" if isinstance(self.operation.input_schema, Mapping) else None)
+            != "object"
+        ):
+            self._refuse(
+                "its input_schema must be that of an object, whose keys are the arguments of run: "
+                "a pydantic model, a TypedDict, a dataclass, or a JSON Schema with `type: object`."
+            )
+        return {"type": "object", "properties": {}, **schema}
+
+    def _entry(self) -> Entry:
+        operation = self.operation
+        if type(operation.retries) is not int or operation.retries < 0:
+            self._refuse(f"`retries` is a whole number from 0, not {operation.retries!r}.")
+        if not isinstance(operation.idempotent, bool):
+            self._refuse(f"`idempotent` is True or False, not {operation.idempotent!r}.")
+        policy = {"max_attempts": operation.retries + 1, "backoff_seconds": operation.backoff_seconds}
+        retried = {"retry_policy": policy} if operation.retries else {}
+        limits = {"timeout_seconds": operation.timeout_seconds, "rate_limit": operation.rate_limit}
+        entry = {
+            "constraints": {key: value for key, value in limits.items() if value is not None},
+            # A code that is named is answered with an error, where another would be raised.
+            "on_failure": [{"code": code, **retried} for code in _PASSING] + [{"code": c} for c in _LASTING],
+        }
+        try:
+            return load({"tools": {self.name: entry}}).tools[self.name]
+        except ProtocolError as error:
+            self._refuse(re.sub(r"^.*?(constraints|retry_policy)\.", "", str(error).splitlines()[0]))
+
+    def _bodies(self) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
+        run, arun = (getattr(self.operation, name, None) for name in ("run", "arun"))
+        if run is None and arun is None:
+            self._refuse("it needs `def run(self, ...)`, `async def arun(self, ...)`, or both.")
+        if inspect.iscoroutinefunction(run):
+            self._refuse("its `run` is async. Name it `arun`.")
+        if arun is not None and not inspect.iscoroutinefunction(arun):
+            self._refuse("its `arun` is not async. Write `async def arun`, or name it `run`.")
+        return run, arun
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ProtocolError(f"Cannot make the operation {type(self.operation).__name__}: {reason}") from None
+
+
+def _json_schema(declared: Any, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
+    """Empty for a type that has none."""
+    if isinstance(declared, Mapping):
+        return dict(declared)
+    try:
+        return {} if isinstance(declared, bool) else TypeAdapter(declared).json_schema(mode=mode)
+    except PydanticUserError:
+        return {}
