@@ -34,7 +34,7 @@ FIELDS = {
         "id name kind status number attempt parent upstream control call_id provider model "
         "input_hash output_hash input_size output_size input output started_at ended_at "
         "duration_ms cpu_ms cpu_percent memory_bytes cost failures marks deviations baseline_runs"
-        " origins trace_id span_id"
+        " origins metered trace_id span_id"
     ),
     "Suspect": "step evidence",
     "ToolVerdict": "verdict reasons",

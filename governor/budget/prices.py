@@ -33,7 +33,7 @@ _Listed = Mapping[str, "Decimal | TieredPrices | None"]
 _Listing = Callable[[datetime, str | None], _Listed]
 
 
-@dataclass(slots=True)
+@dataclass
 class Usage:
     """What one call used. The token details are parts of `input` and `output`."""
 

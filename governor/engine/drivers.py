@@ -39,6 +39,9 @@ class Outcome:
 class Driver:
     """Runs the path in the calling thread. Nothing here suspends, so `finish` needs no event loop."""
 
+    def monotonic(self) -> float:
+        return time.monotonic()
+
     async def sleep(self, clock: Clock, seconds: float) -> None:
         clock.sleep(seconds)
 
@@ -142,12 +145,12 @@ class Patience:
 
     def __init__(self, driver: Driver, seconds: float) -> None:
         self._driver = driver
-        self._deadline = time.monotonic() + seconds
+        self._deadline = driver.monotonic() + seconds
         self._pause = 0.002
 
     async def wait(self) -> bool:
         """Pause a little, or return false if the time is up."""
-        left = self._deadline - time.monotonic()
+        left = self._deadline - self._driver.monotonic()
         if left <= 0:
             return False
         await self._driver.sleep(Clock(), min(self._pause, left))

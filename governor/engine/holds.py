@@ -127,7 +127,7 @@ class BudgetHold:
         # A person adds to one run's budget, never to what others share.
         need = max(cap.limit, line.at(min(most, AMPLE_TOKENS)) + balance.spent + balance.held - cap.limit)
         shortfall = (unit, max(need, line.at(least))) if cap.per is None else None
-        return Fault(code, message + advice, resource=call.name, shortfall=shortfall)
+        return Fault(code, message + advice, resource=call.name, shortfall=shortfall, setting=cap.setting)
 
     def _warn_if_low(self) -> None:
         run, share = self._run, self._attempt.rulebook.protocol.budget.warn_at

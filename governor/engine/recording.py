@@ -6,10 +6,11 @@ import functools
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from governor.attribution.analyst import Analyst
 from governor.engine.calls import NOTHING, ModelCall
+from governor.failures.classify import may_be_billed
 from governor.records import Step
 from governor.stores.base import RunWrite, Store
 from governor.telemetry import logs, spans
@@ -80,9 +81,28 @@ def _step_of(attempt: Attempt, span: spans.Span) -> Step:
         cost=attempt.cost,
         failures=tuple(attempt.failures),
         marks=tuple(attempt.marks),
+        metered=_metered(attempt, call) if isinstance(call, ModelCall) else {},
         trace_id=span.trace_id,
         span_id=span.span_id,
     )
+
+
+def _metered(attempt: Attempt, call: ModelCall) -> dict[str, Any]:
+    prompt, reply = call.prompt(attempt.run), attempt.reply
+    found = {
+        "bound": prompt.bound,
+        "typical": prompt.typical,
+        "max_tokens": call.max_tokens,
+        "most_tokens": call.most_tokens,
+        "clampable": call.clampable,
+        "choices": call.choices,
+        "asked_tier": call.tier,
+        "asked_model": call.model,
+        "free": reply and reply.free,
+        "unbilled": attempt.error is not None and not may_be_billed(attempt.error),
+        **(vars(reply.usage) if reply and reply.usage else {}),
+    }
+    return {key: value for key, value in found.items() if value and isinstance(value, int | str)}
 
 
 def _edges(attempt: Attempt) -> tuple[tuple[str, ...], tuple[str, ...]]:

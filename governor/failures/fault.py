@@ -17,6 +17,8 @@ class Fault(Exception):
     """For a spent budget that a person may top up: the unit, and an amount that would let the call run."""
     guard: str = ""
     """The guard that refused the call, which a person's approval waives."""
+    setting: str = ""
+    """The protocol's key that it breaks, where its guard enforces several."""
     transited: bool = False
     """The transitions have fired for it, which they do once."""
     declined: bool = False

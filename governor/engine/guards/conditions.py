@@ -82,14 +82,14 @@ class Consequences(Guard):
         name, tally = self.call.name, self.run.tally
         for number, rule in self.attempt.policy.rules:
             verdict = True if rule.when is None else self.judge(rule.when)
+            setting = f"rules[{number}]"
             if isinstance(verdict, str):
-                raise Fault(
-                    "OUTPUT_INVALID", f"The result of {name} does not fit `when: {rule.when}`", verdict
-                )
+                message = f"The result of {name} does not fit `when: {rule.when}`"
+                raise Fault("OUTPUT_INVALID", message, verdict, setting=setting)
             key = f"rule {number}"
             with self.run.lock:
                 tally[key] = tally[key] + 1 if verdict else 0
                 if tally[key] >= rule.consecutive:
                     times = f" {tally.pop(key)} times in a row".replace(" 1 times in a row", "")
                     found = f"met `{rule.when}`" if rule.when else "was called"
-                    self.attempt.notices.append(Fault(rule.raise_, f"{name} {found}{times}"))
+                    self.attempt.notices.append(Fault(rule.raise_, f"{name} {found}{times}", setting=setting))

@@ -41,13 +41,13 @@ class CallLimit(Guard):
         if self.call.kind == "model":
             protocol, made = self.attempt.rulebook.protocol, self.run.tally["taken model"]
             if (limit := protocol.execution.max_steps) is not None and made >= limit:
-                raise Fault(
-                    "MAX_ITERATIONS_REACHED",
-                    f"The run has made its {limit} model calls (execution.max_steps)",
-                )
+                key = "execution.max_steps"
+                message = f"The run has made its {limit} model calls ({key})"
+                raise Fault("MAX_ITERATIONS_REACHED", message, setting=key)
             if (limit := protocol.budget.allocations.llm.max_calls) is not None and made >= limit:
-                message = f"The run has made its {limit} model calls (budget.allocations.llm.max_calls)"
-                raise Fault("BUDGET_EXCEEDED_LLM", message, resource="model calls")
+                key = "budget.allocations.llm.max_calls"
+                message = f"The run has made its {limit} model calls ({key})"
+                raise Fault("BUDGET_EXCEEDED_LLM", message, resource="model calls", setting=key)
         elif (left := calls_left(self.run, self.attempt.policy)) is not None and left <= 0:
             limit = self.limits.max_calls_per_task
             raise self.invalid(

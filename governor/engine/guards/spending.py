@@ -120,7 +120,10 @@ class ModelSpending(_Spending):
             if most < least:
                 message = f"{call.name} may cost {shown('usd', line.at(least))}, and max_per_call is"
                 raise Fault(
-                    "BUDGET_EXCEEDED_LLM", f"{message} {shown('usd', limit)}{advice}", resource=call.name
+                    "BUDGET_EXCEEDED_LLM",
+                    f"{message} {shown('usd', limit)}{advice}",
+                    resource=call.name,
+                    setting="budget.allocations.llm.max_per_call",
                 )
         granted = await self.take(lines, most, least, advice)
         if unbounded and self.attempt.rulebook.enforces:
