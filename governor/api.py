@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from governor.attribution.why import diagnose
@@ -25,6 +25,7 @@ from governor.stores.lookup import find_run
 from governor.telemetry.content import clean
 
 if TYPE_CHECKING:
+    from governor_langchain.plans.planner import Planner
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.language_models import BaseChatModel
     from langchain_core.runnables import RunnableConfig
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
     from governor.health.checks import Probes
-    from governor_langchain.plans.planner import Planner
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -201,12 +201,32 @@ class Governor:
         inputs: Mapping[str, Any] | None = None,
         *,
         memory: BaseStore | None = None,
+        namespace: tuple[str, ...] = ("memory",),
         resume: str | None = None,
+        answer: Any = None,
+        rerun: Collection[str] = (),
     ) -> dict[str, Any]:
-        """Check a plan and run it, and give its outputs by name. `resume` is the id of a run to go on with."""
+        """Check a plan and run it, and give its outputs by name.
+
+        `{memory.key}` is read from `memory`, under `namespace`. `resume` is the id of a run to go on with,
+        `answer` a person's decision for it, and `rerun` the steps of unknown outcome that may run again.
+        """
         from governor_langchain.plans.execution import execute
 
-        return execute(self._engine, dot, operations, inputs, memory=memory, resume=resume)
+        return finish(
+            execute(
+                self._engine,
+                SYNC,
+                dot,
+                operations,
+                inputs,
+                memory=memory,
+                namespace=namespace,
+                resume=resume,
+                answer=answer,
+                rerun=rerun,
+            )
+        )
 
     async def aexecute(
         self,
@@ -215,22 +235,36 @@ class Governor:
         inputs: Mapping[str, Any] | None = None,
         *,
         memory: BaseStore | None = None,
+        namespace: tuple[str, ...] = ("memory",),
         resume: str | None = None,
+        answer: Any = None,
+        rerun: Collection[str] = (),
     ) -> dict[str, Any]:
-        from governor_langchain.plans.execution import aexecute
+        from governor_langchain.plans.execution import execute
 
-        return await aexecute(self._engine, dot, operations, inputs, memory=memory, resume=resume)
+        return await execute(
+            self._engine,
+            ASYNC,
+            dot,
+            operations,
+            inputs,
+            memory=memory,
+            namespace=namespace,
+            resume=resume,
+            answer=answer,
+            rerun=rerun,
+        )
 
-    def abandon(self, run_id: str, operations: Sequence[Any]) -> None:
-        """Give up a plan that failed: undo its finished steps, the last one first."""
-        from governor_langchain.plans.execution import abandon
+    def abandon(self, run_id: str, operations: Sequence[Any], *, answer: Any = None) -> RunReport:
+        """Give up a plan that did not complete: undo its finished steps, the last one first."""
+        from governor_langchain.plans.undoing import abandon
 
-        abandon(self._engine, run_id, operations)
+        return finish(abandon(self._engine, SYNC, run_id, operations, answer=answer))
 
-    async def aabandon(self, run_id: str, operations: Sequence[Any]) -> None:
-        from governor_langchain.plans.execution import aabandon
+    async def aabandon(self, run_id: str, operations: Sequence[Any], *, answer: Any = None) -> RunReport:
+        from governor_langchain.plans.undoing import abandon
 
-        await aabandon(self._engine, run_id, operations)
+        return await abandon(self._engine, ASYNC, run_id, operations, answer=answer)
 
     # Reading
 

@@ -121,7 +121,8 @@ class Step(Record):
     """For each argument of a tool, where its values were first seen.
 
     That is a step's id, `user`, `input` (the graph's), `prompt` (a system message), `schema` (the tool's own),
-    `earlier` (a result from before this run) or `nowhere`. An argument that could not be traced is left out.
+    `earlier` (a result from before this run), `plan` (written in one), `memory` (a plan's) or `nowhere`.
+    An argument that could not be traced is left out.
     """
     metered: dict[str, int | str] = Field(default_factory=dict)
     """For a model call: what its hold and its charge were worked out from, so that an audit can do the same."""

@@ -36,6 +36,7 @@ class Content:
     opening: bytes | None = None
     """The graph's input, with the first step of an invocation."""
     definition: Callable[[], Mapping[str, Any] | None] | None = None
+    origins: Mapping[str, tuple[str, ...]] | None = None
     cut: bool = False
     """A part was left out."""
 
@@ -82,7 +83,9 @@ class Analysis:
         baseline, profile = self._baselines.of(name), Profile()
         update: dict[str, Any] = {}
         found: list[Deviation] = []
-        if step.kind == "tool" and content.given is not None:
+        if content.origins is not None:
+            update["origins"] = dict(content.origins)
+        elif step.kind == "tool" and content.given is not None:
             update["origins"] = self._trace(step, _loaded(content.given), baseline, profile, found)
         if step.status == "ok" and step.output_hash is not None:
             entry = self._entry(name, now)

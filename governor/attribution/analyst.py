@@ -35,7 +35,8 @@ class Analyst:
 
     def _gather(self, attempt: Attempt) -> Content:
         call, parent = attempt.call, attempt.parent
-        content = Content(parent.call.name if parent else "", bool(attempt.children))
+        inside = call.role or (parent.call.name if parent else "")
+        content = Content(inside, bool(attempt.children), origins=call.origins)
         if attempt.status == "ok":
             content.output = self._take(attempt.output, content)
         if call.kind in ("tool", "model"):

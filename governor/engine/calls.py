@@ -64,6 +64,12 @@ class Call(ABC):
     """False once part of its output has reached the caller."""
     closes_history = False
     """It only answers tool calls, so it runs even after a stop."""
+    journaled = True
+    """False where the adapter itself sees to it that the call is not made twice."""
+    role = ""
+    """Tells apart calls of one name that have different jobs, and so different baselines."""
+    origins: Mapping[str, tuple[str, ...]] | None = None
+    """Where each argument came from, if that is known and need not be traced."""
     stands_for: Attempt | None = None
     missing: Any = None
     """For a call to a tool that does not exist: the framework's own answer."""

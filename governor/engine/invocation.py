@@ -41,7 +41,11 @@ class Opening:
     place: str = ""
     """Empty at the top. Inside an unwrapped graph: that graph's checkpoint, a space, and the task."""
     checkpointed: bool = False
+    durable: bool = False
+    """It keeps checkpoints of its own, as a plan does, so it can be resumed without a thread."""
     resuming: bool = False
+    run_id: str | None = None
+    """The run that it continues, where no thread says so."""
     answers: Callable[[Collection[str]], Mapping[str, Any]] = lambda waiting: {}
     """Given the ids of the questions that wait, a person's answers to them."""
     tools: Callable[[str, Mapping[str, Any]], Call | None] = lambda name, args: None
@@ -68,7 +72,8 @@ class Invocation:
         self.engine, self.opening = engine, opening
         self.block = None if block is None or block._ended else block
         self.rehearsal = REHEARSAL.get()
-        self.resumable = opening.checkpointed and opening.thread is not None and self.rehearsal is None
+        on_a_thread = opening.checkpointed and opening.thread is not None
+        self.resumable = (opening.durable or on_a_thread) and self.rehearsal is None
         self.observed: dict[Any, Handover] = {}
         """Observed calls that have begun and not ended."""
         self.interrupts: Mapping[str, Any] | None = None
@@ -88,7 +93,11 @@ class Invocation:
         if self.rehearsal is not None:
             self.run, self._owns_run, self._flows = self.rehearsal.run_for(self.engine), False, {}
             self.thread, self.origins, self.is_open = self.run.memory, Origins(), True
-        elif self.opening.thread is None and (self.block is None or not self.block._named):
+        elif (
+            self.opening.thread is None
+            and self.opening.run_id is None
+            and (self.block is None or not self.block._named)
+        ):
             self._begin()
         else:
             await driver.blocking(self._begin)
@@ -119,9 +128,9 @@ class Invocation:
                 return
             opening, runs = self.opening, self.engine.runs
             left = {}
-            if opening.thread is not None and self.resumable:
+            if opening.thread is not None and opening.checkpointed:
                 left = runs.left_open(opening.thread, resuming=opening.resuming)
-            resumed = left.get(opening.place) if opening.resuming else None
+            resumed = opening.run_id or (left.get(opening.place) if opening.resuming else None)
             run = self.block._join(resumed, opening.labels, opening.title) if self.block else None
             self._owns_run = run is None or resumed not in (None, run.id)
             if run is None or self._owns_run:
@@ -151,9 +160,11 @@ class Invocation:
         run.set_status("running")
         self._flows = run.lineage.graphs if opening.resuming else {}
         self.thread, self.origins = run.memory, Origins(text for _, text in run.memory.all("said"))
+        if opening.durable:
+            run.memory.store = self.engine.store
         if thread is not None:
             run.thread = run.thread or thread
-            if self.resumable:
+            if opening.checkpointed:
                 self.engine.runs.claim(run, thread, opening.place)
             if run.rulebook.remembers:
                 name = space("thread", run.rulebook.task, thread)
@@ -237,12 +248,12 @@ class Invocation:
             if inside and handover.attempt is not None and self.observed.pop(key, None) is not None:
                 await handover.advance(driver, Outcome(error=asyncio.CancelledError()))
 
-    def key_for(self, call: Call, identity: str) -> str:
+    def key_for(self, place: str, identity: str) -> str:
         """A name for a call that is the same when its node is run again."""
         with self._lock:
-            seen = self._seen.setdefault(call.place, Counter())
+            seen = self._seen.setdefault(place, Counter())
             seen[identity] += 1
-            return space(call.place, identity, str(seen[identity]))
+            return space(place, identity, str(seen[identity]))
 
     def replay_inside(self, attempt: Attempt) -> None:
         """A node is about to be retried: the calls inside it get the names that they had."""

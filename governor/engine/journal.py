@@ -34,8 +34,10 @@ class Journal:
             # Providers reuse call ids, and a model that is asked again in the same node gives a new one.
             checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
             arguments = payload(call.args).hash if call.kind == "tool" else ""
-            self.key = invocation.key_for(call, f"{call.kind} {call.name} {arguments} {checkpointed_id}")
-            self._kept = call.kind == "tool" and not call.observed and call.missing is None
+            self.key = invocation.key_for(
+                call.place, f"{call.kind} {call.name} {arguments} {checkpointed_id}"
+            )
+            self._kept = call.kind == "tool" and call.journaled and not call.observed and call.missing is None
 
     def replay(self) -> Outcome | None:
         """What the call gave when it ran before, if it did."""

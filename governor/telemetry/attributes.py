@@ -72,6 +72,7 @@ def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
         found["governor.cost.credits"] = float(cost.credits) or None
         found["governor.cost.estimated"] = cost.estimated or None
         found["governor.cost.over_hold"] = cost.over_hold or None
+        found["governor.metered"] = to_json(step.metered).decode()
     if content:
         found["governor.input"], found["governor.output"] = step.input, step.output
     return {key: value for key, value in found.items() if value is not None}

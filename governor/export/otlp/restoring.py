@@ -94,6 +94,7 @@ def _step(span: Json, values: Json) -> Step:
             "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
             "deviations": _events(span, "deviation"),
             "origins": json.loads(values.get("governor.origins", "{}")),
+            "metered": json.loads(values.get("governor.metered", "{}")),
             **_named(_STEP_FIELDS, values),
         }
     )
