@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from typing import Any
 
 from langchain_core.tools import BaseTool
 from langgraph.constants import START
 from langgraph.pregel import Pregel
 
+from governor.engine import people
+from governor.engine.core import Engine
 from governor.engine.rulebook import Rulebook
+from governor.errors import ProtocolError
 from governor_langchain.nodes import MARK
 from governor_langchain.seams import functions_of
 
@@ -47,3 +53,37 @@ def inventory_of(graph: Pregel[Any], into: Inventory | None = None) -> Inventory
                 if isinstance(subgraph, Pregel):
                     inventory_of(subgraph, found)
     return found
+
+
+def check_that_nobody_is_asked(engine: Engine, rulebook: Rulebook, graph: Pregel[Any]) -> None:
+    """For a graph that cannot pause. A version that arrives later must not fail every run, so it is only logged."""
+    if rulebook.asks and (name := inventory_of(graph).needs_a_person(rulebook)) is not None:
+        message = people.NO_CHECKPOINTER.format(what=name)
+        if engine.follower is None:
+            raise ProtocolError(message)
+        engine.follower.tell_once(f"{message} Until then, what needs a person is refused.")
+
+
+def unmatched(tools: Collection[str], nodes: Collection[str], rulebook: Rulebook) -> Iterator[str]:
+    """A warning for each name in the protocol that is none of a graph's."""
+    protocol = rulebook.protocol
+    awaited = (rulebook.awaited | {rule.after for rule in protocol.rules}) - {
+        *protocol.tools,
+        *protocol.nodes,
+    }
+    sections: list[tuple[str, Collection[str], Collection[str]]] = [
+        ("tools", protocol.tools, tools),
+        ("budget.allocations.tool", protocol.budget.allocations.tool, tools),
+        ("nodes", protocol.nodes, nodes),
+        ("after", sorted(awaited), {*tools, *nodes}),
+    ]
+    for section, entries, names in sections:
+        for entry in entries:
+            if entry != "*" and not any(name == entry or fnmatchcase(name, entry) for name in names):
+                near = get_close_matches(entry, list(names), 1)
+                mend = (
+                    f"Did you mean {near[0]!r}?"
+                    if near
+                    else "It applies only if your own code calls one so named."
+                )
+                yield f"{section}: {entry!r} matches nothing in this graph. {mend}"

@@ -6,9 +6,6 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Collection
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -38,7 +35,7 @@ from governor.engine.core import Engine
 from governor.errors import ProtocolError
 from governor_langchain import roots, seams
 from governor_langchain.graphs import GovernedGraph
-from governor_langchain.inventory import inventory_of
+from governor_langchain.inventory import inventory_of, unmatched
 from governor_langchain.models import GovernedModel, govern_model
 from governor_langchain.nodes import GovernedNode, decorated_name, govern_function, govern_node, shielded
 from governor_langchain.prebuilt import with_governed_model
@@ -90,7 +87,7 @@ def wrap(engine: Engine, thing: Any) -> Any:
         return thing
     if isinstance(core, Pregel):
         _warn_of_unmatched(engine, core)
-        if engine.rulebook.asks:
+        if engine.rulebook.asks or engine.follower is not None:
             roots.track()  # It may be run inside an unwrapped graph, which is then given the answers.
         return governed_parts(engine, thing)
     roots.track()
@@ -193,24 +190,9 @@ def _executor(engine: Engine, executor: Any) -> Any:
 
 
 def _warn_of_unmatched(engine: Engine, graph: Pregel[Any]) -> None:
-    parts, protocol = inventory_of(graph), engine.rulebook.protocol
-    awaited = (engine.rulebook.awaited | {rule.after for rule in protocol.rules}) - {
-        *protocol.tools,
-        *protocol.nodes,
-    }
-    sections: list[tuple[str, Collection[str], Collection[str]]] = [
-        ("tools", protocol.tools, {*parts.tools, *engine.known_tools}),
-        ("budget.allocations.tool", protocol.budget.allocations.tool, {*parts.tools, *engine.known_tools}),
-        ("nodes", protocol.nodes, parts.nodes),
-        ("after", sorted(awaited), {*parts.tools, *engine.known_tools, *parts.nodes}),
-    ]
-    for section, entries, names in sections:
-        for entry in entries:
-            if entry != "*" and not any(name == entry or fnmatchcase(name, entry) for name in names):
-                near = get_close_matches(entry, list(names), 1)
-                mend = (
-                    f"Did you mean {near[0]!r}?"
-                    if near
-                    else "It applies only if your own code calls one so named."
-                )
-                warnings.warn(f"{section}: {entry!r} matches nothing in this graph. {mend}", stacklevel=4)
+    parts = inventory_of(graph)
+    tools, nodes = frozenset({*parts.tools, *engine.known_tools}), frozenset(parts.nodes)
+    for warning in unmatched(tools, nodes, engine.rulebook):
+        warnings.warn(warning, stacklevel=4)
+    if engine.follower is not None:
+        engine.follower.reviewers[tools, nodes] = functools.partial(unmatched, tools, nodes)

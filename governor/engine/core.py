@@ -12,6 +12,7 @@ from opentelemetry.trace import TracerProvider
 from governor.clock import Clock
 from governor.engine.attempt import Attempt
 from governor.engine.calls import Substitute
+from governor.engine.following import Feed, Follower
 from governor.engine.leases import Leases
 from governor.engine.link import Link
 from governor.engine.recording import Recorder
@@ -26,9 +27,13 @@ from governor.telemetry.spans import Spans
 
 
 class Engine:
+    rulebook: Rulebook
+    """For runs that have yet to begin. It may be replaced at any moment, so inside a run use the run's own."""
+    follower: Follower | None = None
+
     def __init__(
         self,
-        protocol: Protocol | None,
+        protocol: Protocol | Feed | None,
         store: Store,
         *,
         clock: Clock,
@@ -36,7 +41,13 @@ class Engine:
         meter_provider: MeterProvider | None = None,
         labels: Callable[[Any], Mapping[str, Any] | None] | None = None,
     ) -> None:
+        feed = None
+        if isinstance(protocol, Feed):
+            feed, edition = protocol, protocol.first(store)
+            protocol = edition.protocol
         self.rulebook = Rulebook(protocol)
+        self.has_asked = self.rulebook.asks and self.rulebook.enforces
+        """Under some version of the protocol, a thread may have been left waiting for a person."""
         self.store, self.clock, self.labels = store, clock, labels
         self.link = Link(store)
         self.health = Monitor(self.link, self.rulebook, clock)
@@ -53,6 +64,13 @@ class Engine:
         """What the adapter has built for this Governor."""
         self._warned: set[str] = set()
         at_exit(self, Engine.close)
+        if feed is not None:
+            self.follower = Follower(self, feed, edition)
+            self.follower.start()
+
+    def adopt(self, rulebook: Rulebook) -> None:
+        self.health.adopt(rulebook)
+        self.rulebook = rulebook
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -60,6 +78,8 @@ class Engine:
             warnings.warn(message, stacklevel=2)
 
     def close(self) -> None:
+        if self.follower is not None:
+            self.follower.close()
         self.leases.close()
         self.recorder.close()
         self.recorder.metrics.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -25,7 +26,9 @@ from governor.telemetry.spans import context_of
 if TYPE_CHECKING:
     from governor.engine.core import Engine
     from governor.engine.holds import BudgetHold
+    from governor.engine.rulebook import Rulebook
     from governor.replay.rehearsal import Rehearsal
+    from governor.stores.base import Store
     from governor.telemetry.spans import Span
 
 
@@ -61,9 +64,11 @@ class Run:
     span: Span
     labels: dict[str, str]
 
-    def __init__(self, engine: Engine, run_id: str, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self, engine: Engine, run_id: str, labels: Mapping[str, str], rulebook: Rulebook | None = None
+    ) -> None:
         self.engine, self.id = engine, run_id
-        self.rulebook = engine.rulebook
+        self.rulebook = rulebook or engine.rulebook
         self.labels = dict(labels)
         self.rehearsal: Rehearsal | None = None
         """Set in a replay, which leaves no trace."""
@@ -86,6 +91,8 @@ class Run:
         self.steps: dict[str, Step] = {}
         self.unrecorded: set[str] = set()
         """The steps that have ended, and are on their way to `steps`."""
+        self.cannot_pause: set[str] = set()
+        """The steps that run a graph which was compiled to keep no checkpoints."""
         self.span_ids: dict[str, SpanContext] = {}
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None
@@ -123,6 +130,12 @@ class Run:
             self._names[name] += 1
             self._number += 1
             return f"{name}#{self._names[name]}", self._number
+
+    def reserve(self, step_id: str) -> None:
+        """Never give out this id again, though its record may have died with its process."""
+        name, _, count = step_id.rpartition("#")
+        with self.lock:
+            self._names[name] = max(self._names[name], int(count))
 
     def leave(self, step: Step) -> None:
         with self.lock:
@@ -193,9 +206,19 @@ class Run:
                 "states": list(self.states),
                 "seconds": self.seconds,
                 "labels": self.labels,
+                "protocol": self.rulebook.hash,
                 "stop": self.stop and self.stop.dump(),
             }
             self.memory.set("progress", "", progress)
+
+    @staticmethod
+    def began_under(store: Store, run_id: str) -> str | None:
+        """The hash of a stored run's protocol. A process that was killed may not have written its summary."""
+        progress = json.loads(store.get(space("run", run_id), space("progress", "")) or "{}")
+        if found := progress.get("protocol"):
+            return str(found)
+        summary = store.summary(run_id)
+        return None if summary is None else summary.protocol_hash
 
     def restore(self) -> None:
         """Take up from the store where an earlier part left off. Blocks, and raises `StoreError`."""
@@ -205,6 +228,9 @@ class Run:
         if self.tape is not None:
             self.tape.load()
         if (report := store.report(self.id)) is not None:
+            if report.protocol_hash != self.rulebook.hash:
+                message = "The run %s began under the protocol %s, and goes on under %s."
+                logs.log.warning(message, self.id, report.protocol_hash, self.rulebook.hash)
             self.started_at, self.root_ids = report.started_at, (report.trace_id, report.span_id)
             self.labels = {**self.labels, **report.labels}
             self.steps = {step.id: step for step in report.steps}
@@ -213,7 +239,7 @@ class Run:
             for step in report.steps:
                 self.span_ids[step.id] = context_of(step.trace_id, step.span_id, sampled=True)
                 self._number = max(self._number, step.number)
-                self._names[step.name] = max(self._names[step.name], int(step.id.rpartition("#")[2]))
+                self.reserve(step.id)
             self.lineage.restore(self.memory.get("lineage"), report.steps)
         progress: dict[str, Any] | None = self.memory.get("progress")
         if progress is not None:

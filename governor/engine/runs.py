@@ -17,6 +17,7 @@ from governor.telemetry import logs
 
 if TYPE_CHECKING:
     from governor.engine.core import Engine
+    from governor.engine.rulebook import Rulebook
 
 
 T = TypeVar("T")
@@ -37,22 +38,39 @@ class Runs:
     ) -> Run:
         """`restore` takes up a stored run of this id; `sure` says that there is one, with limits to keep."""
         engine = self._engine
-        run = Run(engine, run_id, labels)
+        if engine.follower is not None:
+            engine.follower.start()  # in case it was closed
         if restore:
             engine.recorder.flush()
-            (self._closed if sure else engine.link.may_now)(run.restore)
+            read = self._closed if sure else engine.link.may_now
+            run = Run(engine, run_id, labels, read(self._rulebook_of, run_id) if engine.follower else None)
+            read(run.restore)
+            self._keep_version(run)
+        else:
+            run = Run(engine, run_id, labels)
         run.span = engine.spans.start_run(title, run.root_ids, sampled=run.memory.get("sampled", "", True))
         engine.recorder.changed(run)
         return run
+
+    def _rulebook_of(self, run_id: str) -> Rulebook | None:
+        engine = self._engine
+        began_under = Run.began_under(engine.store, run_id)
+        return engine.follower.rulebook_of(run_id, began_under) if engine.follower and began_under else None
+
+    def _keep_version(self, run: Run) -> None:
+        if (follower := self._engine.follower) is not None:
+            self._engine.link.may_now(follower.keep, run.rulebook)
 
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
         run.set_status(_status(run, error, paused))
         link = self._engine.link
         # A failed or cancelled run on a checkpointed thread can still be resumed.
         resumable = run.status in ("waiting", "failed", "cancelled") and any(run.memory.all("open"))
-        if resumable:
+        # So can a plan that was left unfinished, even if its error was caught.
+        planned = bool(run.memory.all("plan"))
+        if resumable or (planned and run.stop is None):
             self.put_aside(run)
-        elif run.stop is not None and run.memory.all("open"):
+        elif run.stop is not None and (planned or run.memory.all("open")):
             link.may_now(self._keep_stopped, run)
         else:
             link.may_now(self._forget, run)
@@ -77,6 +95,7 @@ class Runs:
         for _, (name, place) in run.memory.all("open"):
             self._engine.store.put(name, {place: run.id.encode()}, run.rulebook.retention)
         people.publish(run)
+        self._keep_version(run)
         if run.tape is not None:
             run.tape.save()
 
@@ -93,6 +112,7 @@ class Runs:
         run.memory.store = store = self._engine.store
         run.memory.set("open", space(thread, place), [name, place])
         self._engine.link.may_now(store.put, name, {place: run.id.encode()}, run.rulebook.retention)
+        self._keep_version(run)
 
     def abandon(self, run_id: str, thread: str, place: str) -> bool:
         """End a run that new input has overtaken, and say whether it was waiting for an answer to Governor."""

@@ -164,7 +164,7 @@ def _verdicts(monitor: Monitor, names: list[str], pinned: set[str]) -> dict[str,
         found = (
             pins[name].verdict if known else ToolVerdict(verdict="new", reasons=("pinned at first sight",))
         )
-        if outage := monitor.outage(name):
+        if outage := monitor.outage(name, monitor.rulebook):
             found = ToolVerdict(verdict="unhealthy", reasons=(outage, *found.reasons))
         verdicts[name] = found
     return verdicts

@@ -28,12 +28,9 @@ MAX_COPIES = 4096
 
 class Monitor:
     def __init__(self, link: Link, rulebook: Rulebook, clock: Clock) -> None:
-        self.link, self.rulebook, self.clock = link, rulebook, clock
-        store, task, ttl = link.store, rulebook.task, rulebook.retention
-        self.pins = pins.pins_of(store, task)
-        self.breakers = outages.breakers_of(store, task, ttl)
-        self.failed_probes = outages.failed_probes_of(store, task, ttl)
-        self.windows = slo.windows_of(store, task, ttl)
+        self.link, self.clock = link, clock
+        self.pins = pins.pins_of(link.store, rulebook.task)
+        self.adopt(rulebook)
         self.listings: dict[str, Listing] = {}
         """By tool, the function that lists it. This and `probes` are what `check_tools` was given."""
         self.probes: dict[str, ToolProbe] = {}
@@ -41,6 +38,14 @@ class Monitor:
         self._breakers: dict[str, Breaker] = {}
         self._failed: dict[str, FailedProbe] = {}
         self._read_at: object = None
+
+    def adopt(self, rulebook: Rulebook) -> None:
+        """The records are the task's, so a new version of its protocol finds them as they were."""
+        self.rulebook = rulebook
+        store, task, ttl = self.link.store, rulebook.task, rulebook.retention
+        self.breakers = outages.breakers_of(store, task, ttl)
+        self.failed_probes = outages.failed_probes_of(store, task, ttl)
+        self.windows = slo.windows_of(store, task, ttl)
 
     # Being down
 
@@ -59,19 +64,20 @@ class Monitor:
     def all_well(self) -> bool:
         return not (self._breakers or self._failed or self.listings or self.probes)
 
-    def outage(self, tool: str) -> str | None:
+    def outage(self, tool: str, rulebook: Rulebook) -> str | None:
         """Why a call to the tool would be refused now, as far as this process knows."""
         breaker = self._breakers.get(tool)
         is_open = breaker is not None and breaker.wait(self.clock.now()) > 0
-        if breaker and is_open and self.rulebook.policy("tool", tool).entry.circuit_breaker:
+        if breaker and is_open and rulebook.policy("tool", tool).entry.circuit_breaker:
             return breaker.reason
         return self.probe_failure(tool)
 
-    def withholds(self, tool: str) -> bool:
+    def withholds(self, tool: str, rulebook: Rulebook | None = None) -> bool:
         """Whether a model should not be offered the tool. One that something else answers for is still of use."""
-        if self.outage(tool) is None:
+        rulebook = rulebook or self.rulebook
+        if self.outage(tool, rulebook) is None:
             return False
-        rule = self.rulebook.policy("tool", tool).on_failure.get("TOOL_UNAVAILABLE")
+        rule = rulebook.policy("tool", tool).on_failure.get("TOOL_UNAVAILABLE")
         return rule is None or rule.fallback_action not in RECOVERING
 
     def probe_failure(self, tool: str) -> str | None:

@@ -1,0 +1,150 @@
+"""Following a protocol that changes. A thread puts each new version in place, so a run only reads an attribute."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from governor.engine.memory import space
+from governor.engine.rulebook import Rulebook
+from governor.errors import GovernorError, ProtocolError
+from governor.forks import after_fork, in_background
+from governor.telemetry.logs import log
+from governor.tuning.editions import LOADING, Edition
+
+if TYPE_CHECKING:
+    from governor.engine.core import Engine
+    from governor.stores.base import Store
+
+LOOK_SECONDS = 0.25
+RENEW_SECONDS = 60.0
+"""How often the stored copy of a version is written again while runs need it."""
+
+
+class Feed(ABC):
+    """Where versions come from."""
+
+    @abstractmethod
+    def first(self, store: Store) -> Edition: ...
+
+    @abstractmethod
+    def news(self, store: Store, held: Edition) -> Edition | None:
+        """The version that should replace `held`, if any. Raises for as long as something is wrong."""
+
+
+@dataclass
+class _Used:
+    edition: Edition
+    stored_at: float = float("-inf")
+
+
+class Follower:
+    def __init__(self, engine: Engine, feed: Feed, edition: Edition) -> None:
+        self._engine, self._feed, self._edition = engine, feed, edition
+        self._used = weakref.WeakKeyDictionary({engine.rulebook: _Used(edition)})
+        self._by_hash = weakref.WeakValueDictionary({engine.rulebook.hash: engine.rulebook})
+        self.reviewers: dict[Hashable, Callable[[Rulebook], Iterable[str]]] = {}
+        """Each gives warnings about a new version, as `wrap` did about the first."""
+        self._trouble: str | None = None
+        self._told: set[str] = set()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        after_fork(self, Follower._restart)
+
+    # The thread
+
+    def start(self) -> None:
+        if self._thread is None:
+            with self._lock:
+                if self._thread is None:
+                    self._closed = threading.Event()
+                    self._thread = in_background("follow", _follow, weakref.ref(self), self._closed)
+
+    def close(self) -> None:
+        with self._lock:
+            thread, self._thread = self._thread, None
+            if thread is not None:
+                self._closed.set()
+        if thread is not None:
+            thread.join(1)  # so that it does not open the store again
+
+    def _restart(self) -> None:
+        """At once, since a forked worker may be idle for long before its first run."""
+        was_following, self._thread, self._lock = self._thread is not None, None, threading.Lock()
+        if was_following:
+            self.start()
+
+    def look(self) -> None:
+        engine = self._engine
+        try:
+            if (edition := self._feed.news(engine.store, self._edition)) is not None:
+                self._adopt(edition)
+        except Exception as error:
+            trouble = str(error) if isinstance(error, GovernorError) else repr(error)
+            # The words of one outage change from try to try.
+            kind = trouble if isinstance(error, ProtocolError) else type(error).__name__
+            if kind != self._trouble:
+                log.error("%s\nNew runs stay under %s.", trouble, self._edition.name)
+            self._trouble = kind
+        else:
+            self._trouble = None
+
+    def _adopt(self, edition: Edition) -> None:
+        rulebook = self._compiled(edition)
+        self._edition, self._told = edition, set()
+        self._engine.adopt(rulebook)
+        log.info("New runs are under %s (%s).", edition.name, rulebook.hash)
+        warnings = (warning for review in list(self.reviewers.values()) for warning in review(rulebook))
+        for warning in dict.fromkeys(warnings):
+            log.warning("%s: %s", edition.name, warning)
+
+    def _compiled(self, edition: Edition) -> Rulebook:
+        with LOADING:
+            rulebook = self._by_hash[edition.protocol.hash] = Rulebook(edition.protocol)
+        self._used[rulebook] = _Used(edition)
+        self._engine.has_asked |= rulebook.asks and rulebook.enforces
+        return rulebook
+
+    def tell_once(self, message: str) -> None:
+        """Log an error, once for each version."""
+        if message not in self._told:
+            self._told.add(message)
+            log.error("%s", message)
+
+    # Resumes. These block on the store.
+
+    def keep(self, rulebook: Rulebook) -> None:
+        """Leave a run's version where the process that resumes it will look."""
+        used, now = self._used.get(rulebook), self._engine.clock.now()
+        if used is not None and not 0 <= now - used.stored_at < RENEW_SECONDS:
+            ttl = 2 * rulebook.retention + RENEW_SECONDS  # Each step puts off the run's own expiry.
+            self._engine.store.put(_kept(rulebook.hash or ""), {"": used.edition.dump()}, ttl)
+            used.stored_at = now
+
+    def rulebook_of(self, run_id: str, began_under: str) -> Rulebook | None:
+        """The version that a run began under, or `None` if nobody kept it."""
+        rulebook = self._by_hash.get(began_under)
+        if rulebook is None and (data := self._engine.store.get(_kept(began_under), "")) is not None:
+            try:
+                rulebook = self._compiled(Edition.load(data, began_under))
+            except ProtocolError as error:
+                raise ProtocolError(
+                    f"The run {run_id} began under a protocol that this process cannot load, so it still waits. "
+                    f"Resume it in a process with a newer Governor.\n{error}"
+                ) from None
+        return rulebook if rulebook is not None and rulebook.task == self._engine.rulebook.task else None
+
+
+def _kept(protocol_hash: str) -> str:
+    return space("protocol used", protocol_hash)
+
+
+def _follow(reference: weakref.ref[Follower], closed: threading.Event) -> None:
+    """It holds its Governor only while it looks, and ends once that is gone."""
+    while not closed.wait(LOOK_SECONDS) and (follower := reference()) is not None:
+        follower.look()
+        del follower

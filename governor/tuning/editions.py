@@ -1,0 +1,77 @@
+"""A protocol with its text, comments and all, in a form that can travel through the store."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from governor.contracts.wording import shorten
+from governor.errors import ProtocolError
+from governor.protocol import Protocol, parse, tree
+from governor.protocol.loader import _read
+from governor.protocol.problems import Problems
+
+FORMAT = 1
+
+LOADING = threading.Lock()
+"""Loading imports libraries, and a child that was forked in mid-import would wait for ever on its lock."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOADING.acquire, after_in_parent=LOADING.release, after_in_child=LOADING.release
+    )
+
+
+@dataclass(frozen=True)
+class Edition:
+    name: str
+    """What messages call it."""
+    text: str
+    files: Mapping[str, str]
+    """The plans that its macros name."""
+    protocol: Protocol
+
+    @classmethod
+    def of(cls, name: str, text: str, files: Mapping[str, str]) -> Edition:
+        with LOADING:
+            return cls(name, text, files, parse(text, name=name))
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> Edition:
+        name = shorten(name, 1000)
+        text = _read(path, name).removeprefix("\ufeff").replace("\r\n", "\n")
+        edition = cls.of(name, text, {})
+        if edition.tree.value is None:
+            raise ProtocolError(
+                f"{name}: The file has no keys, which would lift every limit. If you mean that, write `mode: enforce`."
+            )
+        return edition
+
+    @property
+    def tree(self) -> tree.Node:
+        return tree.from_yaml(self.text, Problems(self.name))
+
+    def dump(self) -> bytes:
+        return json.dumps({"format": FORMAT, "text": self.text, "files": self.files}, sort_keys=True).encode()
+
+    @classmethod
+    def load(cls, data: bytes, name: str) -> Edition:
+        return cls.of(name, *undumped(data, name))
+
+
+def undumped(data: bytes, name: str) -> tuple[str, dict[str, str]]:
+    """The text and files, which can be shown even where they cannot be loaded."""
+    try:
+        match json.loads(data):
+            case {"format": 1, "text": str(text), "files": dict(files)}:
+                return text, files
+    except ValueError:
+        pass
+    raise unreadable(name)
+
+
+def unreadable(name: str) -> ProtocolError:
+    return ProtocolError(f"{name}: It is damaged, or was stored by a newer Governor. Upgrade Governor here.")
