@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from governor.records import Failure, RunReport
@@ -42,3 +42,27 @@ class RunStopped(GovernorError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RunStopped, (self.failure, self.report)
+
+
+class PlanProblem(NamedTuple):
+    """One thing that is wrong with a plan. `step` is the id of its node."""
+
+    message: str
+    step: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = [f"{word} {at}" for word, at in (("line", self.line), ("step", self.step)) if at]
+        return f"{', '.join(place)}: {self.message}" if place else self.message
+
+
+class PlanError(GovernorError):
+    """A plan cannot be read, checked or written. `problems` lists all that is wrong with it."""
+
+    def __init__(self, *problems: PlanProblem | str) -> None:
+        super().__init__(*problems)
+        self.problems = tuple(PlanProblem(each) if isinstance(each, str) else each for each in problems)
+
+    def __str__(self) -> str:
+        shown, rest = self.problems[:100], self.problems[100:]
+        return "\n".join([*map(str, shown), *([f"And {len(rest):,} more."] if rest else [])])

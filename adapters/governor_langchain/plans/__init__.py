@@ -1,0 +1,1 @@
+"""Plans over LangChain tools: writing them with a model, and running them on LangGraph."""

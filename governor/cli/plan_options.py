@@ -1,0 +1,41 @@
+"""What the `governor plan` commands share: how a plan, its operations and its inputs are named."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from governor.cli.loading import imported, named_value
+from governor.planning.model import MAX_BYTES, Plan
+from governor.planning.reader import decoded, read, text_of
+
+PlanArgument = Annotated[str, typer.Argument(metavar="FILE", help="The plan, in DOT. `-` is standard input.")]
+OperationsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--operations", metavar="MODULE:ATTR", help="A list of operations, or a function that gives one."
+    ),
+]
+InputOption = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=VALUE", help="One of the plan's inputs: JSON, text or @FILE."),
+]
+ProtocolOption = Annotated[
+    str | None, typer.Option("--protocol", metavar="FILE", help="The protocol that the plan is held to.")
+]
+
+
+def plan_text(file: str) -> str:
+    return decoded(sys.stdin.buffer.read(MAX_BYTES + 1)) if file == "-" else text_of(file)
+
+
+def read_plan(file: str) -> Plan:
+    return read(plan_text(file))
+
+
+def load_operations(name: str) -> Any:
+    return imported("--operations", name, "my_tools:operations", call=True)
+
+
+def parse_inputs(options: list[str] | None) -> dict[str, Any]:
+    return dict(named_value("--input", each, "user_id=7") for each in options or ())

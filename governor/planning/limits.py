@@ -1,0 +1,50 @@
+"""What the protocol would refuse half way through a plan, as far as that is known before it starts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+from governor.contracts.wording import quoted
+from governor.errors import PlanProblem
+from governor.planning.model import PlanStep
+from governor.protocol import Protocol
+from governor.wording import money
+
+
+def cost_of(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:
+    """One attempt at each step."""
+    calls = Counter(step.operation for step in steps)
+    return sum((protocol.tool_pool(name).cost_per_call * each for name, each in calls.items()), Decimal(0))
+
+
+def breaches(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal) -> Iterator[PlanProblem]:
+    if len(steps) > (most := protocol.planning.max_steps):
+        yield PlanProblem(
+            f"The plan has {len(steps):,} steps, and `planning.max_steps` is {most:,}. Use fewer."
+        )
+    cost, budget = cost_of(steps, protocol), protocol.budget
+    totals = [(budget.total, "budget.total"), *((cap.total, "budget.shared") for cap in budget.shared)]
+    for total, setting in totals:
+        if total is not None and cost and cost > total - spent:
+            room = f"the {money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
+            yield PlanProblem(f"The plan costs {money(cost)}, above {room}. Use fewer or cheaper steps.")
+    by_operation: dict[str, list[PlanStep]] = {}
+    for step in steps:
+        by_operation.setdefault(step.operation, []).append(step)
+    for name, uses in by_operation.items():
+        if name and not allows(protocol, name):
+            yield uses[0].problem(f"The protocol does not list {quoted(name)}, and `unlisted_tools` is deny.")
+        limit = protocol.entry("tool", name).constraints.max_calls_per_task
+        if limit is not None and len(uses) > limit:
+            yield uses[limit].problem(
+                f"The plan has {len(uses):,} calls of {quoted(name)}, and its `max_calls_per_task` is {limit:,}."
+            )
+        pool = protocol.tool_pool(name)
+        if pool.total is not None and (price := pool.cost_per_call * len(uses)) > pool.total:
+            yield uses[int(pool.total / pool.cost_per_call)].problem(
+                f"The calls of {quoted(name)} cost {money(price)}, above its `total` of {money(pool.total)}."
+            )
+
+
+def allows(protocol: Protocol, operation: str) -> bool:
+    return protocol.unlisted_tools == "allow" or protocol.lists("tool", operation)
