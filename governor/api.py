@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from governor.attribution.why import diagnose
 from governor.clock import Clock
@@ -23,6 +23,7 @@ from governor.replay.result import Replay
 from governor.stores import Store, open_store
 from governor.stores.lookup import find_run
 from governor.telemetry.content import clean
+from governor.tuning.feeds import Pushed, WatchedFile
 
 if TYPE_CHECKING:
     from governor_langchain.plans.planner import Planner
@@ -46,6 +47,7 @@ class Governor:
     """Holds agents to a protocol, and records their runs.
 
     `protocol` is a file, its content as a dict, or a `Protocol`. Without it, runs are only recorded.
+    `watch` follows the file: each run is held to what it said when that run began.
     `store` is a URL or a redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`.
     `labels` gives a run's labels from the config that it was invoked with.
     `clock` is for tests: see `governor.testing.FakeClock`.
@@ -55,6 +57,7 @@ class Governor:
         self,
         protocol: str | os.PathLike[str] | Mapping[str, Any] | Protocol | None = None,
         *,
+        watch: bool = False,
         store: str | Redis | RedisCluster | None = None,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
@@ -67,12 +70,34 @@ class Governor:
             )
         clock = clock or Clock()
         self._engine = Engine(
-            None if protocol is None else load(protocol),
+            WatchedFile(protocol) if watch else _fixed_or_pushed(protocol),
             open_store(store, clock=clock),
             clock=clock,
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
             labels=labels,
+        )
+
+    @classmethod
+    def from_store(
+        cls,
+        task: str,
+        *,
+        store: str | Redis | RedisCluster | None = None,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
+        labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
+        clock: Clock | None = None,
+    ) -> Self:
+        """A Governor that follows the versions which `governor protocol push` keeps for `task`."""
+        pushed: Any = Pushed(task)
+        return cls(
+            pushed,
+            store=store,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+            labels=labels,
+            clock=clock,
         )
 
     # Governing
@@ -146,6 +171,12 @@ class Governor:
 
         graph: CompiledStateGraph[Any, Any, Any, Any] = agent(self._engine, model, tools, options)
         return graph
+
+    def amendment_tool(self) -> BaseTool:
+        """A tool with which an agent can ask a person to change a limit. Asking changes nothing."""
+        from governor_langchain.amending import amendment_tool
+
+        return amendment_tool(self._engine)
 
     def run(self, /, *, id: str | None = None, **labels: Any) -> RunBlock:
         """One run around all that happens in a `with` or `async with` block. Keywords are its labels."""
@@ -313,6 +344,10 @@ class Governor:
             scope.block._begin_if_named()
         self._engine.recorder.flush_records(insist=True)
         return self._engine.store
+
+
+def _fixed_or_pushed(protocol: Any) -> Protocol | Pushed | None:
+    return protocol if protocol is None or isinstance(protocol, Pushed) else load(protocol)
 
 
 def _declared(input: Any, output: Any, idempotent: bool) -> Declared:

@@ -51,6 +51,8 @@ async def step(
         # An async ToolNode does not wait for its calls once one has paused. This one will be made on the resume.
         return Outcome(error=GraphInterrupt(()))
     if invocation is not None:
+        if call.name_in_graph is not None:
+            _choose_name(call, invocation)
         if not invocation.stepped:
             first_step(invocation, call.task, is_async=driver is ASYNC)
         return await take_step(call, invocation, scope.attempt, driver)
@@ -59,11 +61,18 @@ async def step(
     invocation.opening.notes.update({GIVEN: call.given, ALONE: call.kind != "node"})
     await invocation.open(driver)
     try:
+        _choose_name(call, invocation)
         first_step(invocation, call.task, is_async=driver is ASYNC)
         outcome = await take_step(call, invocation, None, driver)
     except BaseException as error:
         outcome = Outcome(error=error)
     return await conclude(invocation, outcome, driver)
+
+
+def _choose_name(call: FrameworkCall, invocation: Invocation) -> None:
+    nodes = invocation.run.rulebook.protocol.nodes
+    if call.name_in_graph in nodes and call.name not in nodes:
+        call.name = call.name_in_graph
 
 
 def governed(engine: Engine, call: FrameworkCall, config: RunnableConfig) -> Any:

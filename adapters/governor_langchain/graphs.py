@@ -13,16 +13,15 @@ from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 
-from governor.engine import people
 from governor.engine.drivers import ASYNC, SYNC, Driver, Outcome, finish
 from governor.engine.invocation import Invocation
-from governor.errors import ProtocolError, StepFailed
+from governor.errors import StepFailed
 from governor_langchain import roots, seams
 from governor_langchain.chunks import Chunks
 from governor_langchain.endings import close_history, conclude, settle_up
 from governor_langchain.entry import apulled, pulled
 from governor_langchain.handlers import scope_of, with_handler
-from governor_langchain.inventory import inventory_of
+from governor_langchain.inventory import check_that_nobody_is_asked, inventory_of
 from governor_langchain.messages import OVERTAKEN, closing_messages, history_of
 from governor_langchain.node_calls import HALTED
 from governor_langchain.openings import answers_in, opening_for
@@ -99,11 +98,9 @@ class _Turn:
         self.scope = scope_of(self.engine, self.config)
         self.outer = self.scope.invocation
         if self.outer is not None and graph.checkpointer is False and not self.outer.rehearsal:
-            self._check_that_it_asks_nobody()
-
-    def _check_that_it_asks_nobody(self) -> None:
-        if (name := inventory_of(self.graph).needs_a_person(self.engine.rulebook)) is not None:
-            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
+            check_that_nobody_is_asked(self.engine, self.outer.run.rulebook, graph)
+            if self.scope.attempt is not None:
+                self.outer.run.cannot_pause.add(self.scope.attempt.id)
 
     async def open(self, driver: Driver) -> RunnableConfig | None:
         """Begin the invocation, and return the config to run the graph with."""
@@ -123,7 +120,7 @@ class _Turn:
         opening.notes.update({TOOLS: parts.tools, GIVEN: input})
         self.invocation = invocation = Invocation(engine, self.scope.block, opening)
         if not (invocation.resumable or invocation.rehearsal):
-            self._check_that_it_asks_nobody()
+            check_that_nobody_is_asked(engine, engine.rulebook, graph)
         await invocation.open(driver)
         if invocation.left_unanswered:
             await self._tidy(driver, "APPROVAL_DENIED", OVERTAKEN, finish=False)

@@ -138,7 +138,7 @@ class ChatCall(ModelUse):
             messages = (
                 given if isinstance(given, list) else [given] if isinstance(given, str) else list(given)
             )
-        if engine.rulebook.asks and engine.rulebook.enforces and not _in_a_wrapped_graph(engine):
+        if engine.has_asked and not _in_a_wrapped_graph(engine):
             messages = all_answered(messages)
         super().__init__(messages, kwargs, seams.model_params(model, kwargs), model, config)
         self.engine, self.chat, self.config = engine, model, config

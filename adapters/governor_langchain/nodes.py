@@ -108,9 +108,11 @@ def govern_function(
             return inner(*args, **({**kwargs, key: state} if key in kwargs else kwargs))
 
         state = args[at] if len(args) > at else kwargs.get(key)
-        step_name = name or _name_for(engine, own_name, seams.Task(config))
+        in_graph = None if name else _name_in_graph(engine, seams.Task(config))
+        unnamed = not own_name.isidentifier() or own_name == "partial"
+        step_name = name or (unnamed and in_graph) or own_name
         made = NodeCall(step_name, state, config, body, declared=declared, watch=True)
-        made.hands_out_config = True
+        made.hands_out_config, made.name_in_graph = True, in_graph
         return engine, made, config
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -125,14 +127,11 @@ def govern_function(
     return wrapper
 
 
-def _name_for(engine: Engine, own_name: str, task: seams.Task) -> str:
-    """The function's name, unless it has none or the protocol knows it by its name in the graph."""
-    scope, nodes = SCOPES.get().get(engine), engine.rulebook.protocol.nodes
+def _name_in_graph(engine: Engine, task: seams.Task) -> str | None:
+    """`None` for a function that is not a graph's node itself, but is called inside one."""
+    scope = SCOPES.get().get(engine)
     nested = scope is not None and scope.attempt is not None and scope.attempt.call.place == task.place
-    by_graph = (
-        not own_name.isidentifier() or own_name == "partial" or (task.node in nodes and own_name not in nodes)
-    )
-    return task.node if task and by_graph and not nested else own_name
+    return task.node if task and not nested else None
 
 
 def decorated_name(engine: Engine, node: Runnable[Any, Any]) -> str | None:

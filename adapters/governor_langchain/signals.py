@@ -45,6 +45,8 @@ class FrameworkCall(Call):
     task: Task
     operation = "invoke_workflow"
     """Of the root span, where this call is a run of its own."""
+    name_in_graph: str | None = None
+    """A decorated function's other name, which it goes by if the run's protocol knows only that one."""
     own_run: UUID | None = None
     """LangChain's id for the call, by which the meter tells it from calls made inside it."""
 

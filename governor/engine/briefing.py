@@ -44,7 +44,7 @@ def _budget_left(run: Run) -> list[str]:
 def _usable(run: Run, name: str) -> str | None:
     policy = run.rulebook.policy("tool", name)
     left = calls_left(run, policy)
-    if run.engine.health.withholds(name):
+    if run.engine.health.withholds(name, run.rulebook):
         return None
     if is_unlisted(policy) or not allowed_in_state(run, name) or (left is not None and left <= 0):
         return None

@@ -36,7 +36,9 @@ async def _conclude(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
         halted = attempt.error is None or isinstance(attempt.error, GovernorError)
         return actions.stopped(attempt) if halted and run.stop else Outcome(error=attempt.error)
     if fault.code == people.APPROVAL:
-        return people.ask(attempt, fault)
+        if not people.nobody_to_ask(attempt):
+            return people.ask(attempt, fault)
+        attempt.fault = fault = people.unasked(fault)
     if fault.code == actions.OWED:
         return await actions.settle_debt(attempt, take_step)
     case = Case(attempt, fault, take_step)

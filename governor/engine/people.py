@@ -38,9 +38,22 @@ _BEYOND_A_PERSON = ("RUN_TIMEOUT", "PRICE_UNKNOWN", "LABEL_MISSING", "STORE_UNAV
 
 
 def can_help(attempt: Attempt, fault: Fault) -> bool:
-    if fault.declined or fault.code in _BEYOND_A_PERSON:
+    if fault.declined or fault.code in _BEYOND_A_PERSON or nobody_to_ask(attempt):
         return False
     return fault.shortfall is not None or not fault.code.startswith("BUDGET_EXCEEDED")
+
+
+def nobody_to_ask(attempt: Attempt) -> bool:
+    """Under a fixed protocol that is a mistake, and raises. One that changes live has to make do."""
+    if attempt.engine.follower is None:
+        return False
+    shut_in = any(above.id in attempt.run.cannot_pause for above in attempt.ancestors)
+    return shut_in or not attempt.invocation.resumable
+
+
+def unasked(fault: Fault) -> Fault:
+    message = f"{fault.message} Nobody can be asked, as the graph has no checkpointer or no thread_id, so it did not run"
+    return Fault("APPROVAL_DENIED", message, declined=True)
 
 
 def ask(attempt: Attempt, fault: Fault, failure: Failure | None = None) -> Outcome:

@@ -181,5 +181,7 @@ class Withholding(Guard):
         if isinstance(call, ModelCall) and not PROBING.get():
             await health.look(call.offered, self.attempt.driver)
             call.withheld = (
-                () if health.all_well else [name for name in call.offered() if health.withholds(name)]
+                ()
+                if health.all_well
+                else [name for name in call.offered() if health.withholds(name, self.attempt.rulebook)]
             )
