@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from governor.contracts.wording import shorten
 from governor.errors import ProtocolError
 from governor.protocol import Protocol, parse, tree
-from governor.protocol.loader import _read
+from governor.protocol.loader import read_text
+from governor.protocol.macros import plans_in
 from governor.protocol.problems import Problems
 
 FORMAT = 1
@@ -36,14 +38,25 @@ class Edition:
 
     @classmethod
     def of(cls, name: str, text: str, files: Mapping[str, str]) -> Edition:
-        with LOADING:
-            return cls(name, text, files, parse(text, name=name))
+        def stored(plan: str) -> str:
+            if plan not in files:
+                raise ProtocolError("This plan was not stored with the protocol. Push it again.")
+            return files[plan]
+
+        return cls._parsed(name, text, stored)
 
     @classmethod
-    def read(cls, path: Path, name: str) -> Edition:
+    def _parsed(cls, name: str, text: str, read_plan: Callable[[str], str]) -> Edition:
+        files: dict[str, str] = {}
+        with LOADING:
+            protocol = parse(text, name=name, read_plan=lambda plan: files.setdefault(plan, read_plan(plan)))
+        return cls(name, text, files, protocol)
+
+    @classmethod
+    def read(cls, path: Path, name: str, read_plan: Callable[[str], str] | None = None) -> Edition:
         name = shorten(name, 1000)
-        text = _read(path, name).removeprefix("\ufeff").replace("\r\n", "\n")
-        edition = cls.of(name, text, {})
+        text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
+        edition = cls._parsed(name, text, read_plan or plans_in(path.parent))
         if edition.tree.value is None:
             raise ProtocolError(
                 f"{name}: The file has no keys, which would lift every limit. If you mean that, write `mode: enforce`."

@@ -11,6 +11,7 @@ from governor.contracts.wording import quoted
 from governor.engine.following import Feed
 from governor.errors import ProtocolError
 from governor.protocol import tree
+from governor.protocol.macros import plans_in
 from governor.protocol.problems import KeyPath
 from governor.stores.base import Store
 from governor.tuning.editions import Edition
@@ -29,7 +30,8 @@ class WatchedFile(Feed):
         if not isinstance(path, str | os.PathLike):
             raise ProtocolError("watch=True follows a file, so give the protocol as a path.")
         self._path, self._name = Path(path).absolute(), os.fspath(path)
-        self._seen: list[bytes | None] = []
+        self._seen: dict[Path, bytes | None] = {self._path: None}
+        """The file, and the plans that it names."""
         self._due = 0.0
         self._found: Edition | str | None = None
         """What `_seen` was read as: a version, or what is wrong with it."""
@@ -39,7 +41,7 @@ class WatchedFile(Feed):
 
     def news(self, store: Store, held: Edition) -> Edition | None:
         now = time.monotonic()
-        if (seen := self._contents()) != self._seen:
+        if (seen := {path: _bytes_of(path) for path in self._seen}) != self._seen:
             self._seen, self._found, self._due = seen, None, now + STILL_SECONDS
         if self._found is None and now >= self._due:
             self._found = self._read(held)
@@ -51,8 +53,9 @@ class WatchedFile(Feed):
         return self._found if now >= self._due and self._found is not held else None
 
     def _read(self, held: Edition) -> Edition | str:
+        self._seen = {self._path: self._seen[self._path]}
         try:
-            edition = Edition.read(self._path, self._name)
+            edition = Edition.read(self._path, self._name, self._read_plan)
         except ProtocolError as error:
             return str(error)
         if edition.protocol.task != held.protocol.task:
@@ -62,8 +65,10 @@ class WatchedFile(Feed):
             )
         return held if edition == held else edition
 
-    def _contents(self) -> list[bytes | None]:
-        return [_bytes_of(self._path)]
+    def _read_plan(self, plan: str) -> str:
+        path = self._path.parent / plan
+        self._seen[path] = _bytes_of(path)
+        return plans_in(self._path.parent)(plan)
 
 
 class Pushed(Feed):
@@ -110,7 +115,7 @@ def _bytes_of(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             return file.read(tree.MAX_BYTES + 1)
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 
