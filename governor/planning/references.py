@@ -56,7 +56,7 @@ class Reference:
     def within(self, value: Any) -> Any:
         """The part of `value` that the path leads to. Only data is followed, never other attributes."""
         for depth, part in enumerate(self.path):
-            value = _opened(parsed(value))
+            value = opened(parsed(value))
             index = int(part) if _INDEX.fullmatch(part) else None
             if isinstance(value, Mapping) and (part in value or (index is not None and index in value)):
                 value = value[part if part in value else index]
@@ -137,7 +137,7 @@ def _read_text(text: str) -> str | Reference | Splice:
     return parts[0] if len(parts) == 1 else Splice(tuple(parts))
 
 
-def _opened(value: Any) -> Any:
+def opened(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

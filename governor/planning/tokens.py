@@ -13,10 +13,10 @@ from governor.planning.model import MAX_STEPS, TOO_MANY
 KEYWORDS = ("digraph", "graph", "subgraph", "node", "edge", "strict")
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _LANDMARK = re.compile(
-    rf"""^[ \t]*+(?:(?://|\#)[^\n]*+ | /\*.*?(?:\*/|\Z)) | <think>.*?(?:</think>|\Z)
+    r"""^[ \t]*+(?:(?://|\#)[^\n]*+ | /\*.*?(?:\*/|\Z)) | <think>.*?(?:</think>|\Z)
     | (?P<marker>\[(?:START|END)_GRAPH\])
-    | (?P<header>\b(?:di)?graph\b (?:\s++|//[^\n]{{0,500}}+|/\*.{{0,500}}?\*/){{0,9}}+
-        (?:[\w.-]{{1,200}}+|"[^"]{{0,200}}+")? (?:\s++|//[^\n]{{0,500}}+|/\*.{{0,500}}?\*/){{0,9}}+ \{{)""",
+    | (?P<header>\b(?:di)?graph\b (?:\s++|//[^\n]{0,500}+|/\*.{0,500}?\*/){0,9}+
+        (?:[\w.-]{1,200}+|"[^"]{0,200}+")? (?:\s++|//[^\n]{0,500}+|/\*.{0,500}?\*/){0,9}+ \{)""",
     re.VERBOSE | re.IGNORECASE | re.MULTILINE | re.DOTALL,
 )
 _TOKEN = re.compile(

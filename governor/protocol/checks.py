@@ -1,20 +1,19 @@
 """Mistakes that no single value shows."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from governor.contracts.schemas import schema_fault
 from governor.contracts.wording import quoted, suggest
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import FITS, TAKE_ARGS, TARGETS, arises_on
-from governor.protocol.model import NOT_ENFORCED, Entry, OnFailure, Protocol, Response
+from governor.protocol.model import Entry, OnFailure, Protocol, Response
 from governor.protocol.problems import Found, KeyPath, Problems
 
 _FOR_TOOLS_ALONE = ("circuit_breaker", "slo")
 
 
 def check(protocol: Protocol, problems: Problems) -> None:
-    for find in (_not_enforced, _entries, _codes, _fallbacks, _definitions, _states, _budget):
+    for find in (_entries, _codes, _fallbacks, _definitions, _states, _budget):
         for path, message in find(protocol, problems):
             if problems.full:
                 return
@@ -37,17 +36,6 @@ def on_failure_lists(protocol: Protocol) -> Iterator[tuple[KeyPath, str, tuple[O
 def entered_states(protocol: Protocol) -> set[str]:
     entered = {transition.to for transition in protocol.failure_states.transitions}
     return set(filter(None, {"RUNNING", *entered, *(entry.enters for _, _, entry in entries(protocol))}))
-
-
-def _not_enforced(protocol: Protocol, problems: Problems) -> Found:
-    for key in NOT_ENFORCED:
-        path = tuple(key.split("."))
-        value: Any = protocol
-        for name in path:
-            written = name in value.model_fields_set
-            value = getattr(value, name)
-        if written and getattr(value, "model_fields_set", True):
-            yield path, "This version of Governor does not enforce this key. Remove it."
 
 
 def _entries(protocol: Protocol, problems: Problems) -> Found:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.build import build
 from governor.protocol.checks import check
+from governor.protocol.macros import plans_in, with_plans
 from governor.protocol.model import Protocol
 from governor.protocol.problems import Problems
 
@@ -25,24 +26,28 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Proto
     if not isinstance(source, str | os.PathLike):
         raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
     name = shorten(os.fspath(source), 1000)
-    return parse(_read(Path(source), name), name=name)
+    return parse(read_text(Path(source), name), name=name, read_plan=plans_in(Path(source).parent))
 
 
-def parse(text: str, *, name: str) -> Protocol:
-    """Load YAML text. Errors give `name` as the file."""
+def parse(text: str, *, name: str, read_plan: Callable[[str], str] | None = None) -> Protocol:
+    """Load YAML text. Errors give `name` as the file. `read_plan` gives the text at a macro's `plan` path."""
     if len(text.encode(errors="replace")) > tree.MAX_BYTES:
         raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
     problems = Problems(name)
-    return _checked(build(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems), problems)
+    protocol = build(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems)
+    return _checked(protocol, problems, read_plan)
 
 
-def _checked(protocol: Protocol, problems: Problems) -> Protocol:
+def _checked(
+    protocol: Protocol, problems: Problems, read_plan: Callable[[str], str] | None = None
+) -> Protocol:
     check(protocol, problems)
+    protocol = with_plans(protocol, problems, read_plan or plans_in(Path()))
     problems.raise_any()
     return protocol
 
 
-def _read(path: Path, name: str) -> str:
+def read_text(path: Path, name: str) -> str:
     if "\n" in str(path):
         raise ProtocolError(
             "Expected the path of a protocol, not its text. Save it in a file, or pass a dict."

@@ -11,9 +11,6 @@ from governor.protocol import values as v
 from governor.protocol.section import Layer, Section, key, matching
 from governor.records import Level
 
-NOT_ENFORCED = ("planning",)
-"""Dotted paths of keys that nothing acts on yet. They are refused, so that none is accepted and ignored."""
-
 
 class Execution(Section):
     max_steps: v.PositiveCount | None = key(None, "The most model calls in one run.")
@@ -214,15 +211,16 @@ class FailureStates(Section):
 
 
 class Macro(Section):
-    match: v.Regex = key(..., "A regular expression for the goals that this macro splits.")
-    tasks: v.Names = key((), "The tasks that such a goal is split into.")
-    plan: v.Text | None = key(None, "A DOT file to fall back on.")
+    match: v.Regex = key(..., "A regular expression that is looked for in a request.")
+    tasks: v.Names = key((), "The tasks that such a request is split into.")
+    plan: v.Text | None = key(None, "A plan to fall back on: a DOT file beside the protocol, or its text.")
+    """Loading puts the file's text here, so that the plan is hashed and travels with the protocol."""
 
 
 class Planning(Section):
     max_steps: v.PositiveCount = key(50, "The most steps in a plan.")
     max_repairs: v.Count = key(2, "How often the model may mend a bad plan.")
-    macros: tuple[Macro, ...] = key((), "Goals that are split by rule.")
+    macros: tuple[Macro, ...] = key((), "Requests that are split by rule. The first match applies.")
 
 
 class Telemetry(Section):
@@ -254,7 +252,7 @@ class Protocol(Section):
     nodes: dict[v.Name, Entry] = key(dict, "Rules by node name or glob.")
     rules: tuple[Rule, ...] = key((), "Failures that are raised on what steps return.")
     failure_states: FailureStates = key(FailureStates, "What each failure leads to.")
-    planning: Planning = key(Planning, "Limits on plans. Not enforced yet, and so refused.")
+    planning: Planning = key(Planning, "Limits on plans, and how requests are split into tasks.")
     telemetry: Telemetry = key(Telemetry, "What is recorded, and for how long.")
 
     @cached_property

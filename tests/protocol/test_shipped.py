@@ -81,8 +81,7 @@ def test_every_key_code_and_action_is_described_and_in_the_manual():
     assert [name for name, described in keys if not described.get("description")] == []
 
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", (ROOT / "docs/protocol.md").read_text()))))
-    unenforced = {*schema["$defs"]["Planning"]["properties"], *schema["$defs"]["Macro"]["properties"]}
-    assert {*(name for name, _ in keys), *LEVELS, *FITS} - unenforced - words == set()
+    assert {*(name for name, _ in keys), *LEVELS, *FITS} - words == set()
 
 
 def test_a_protocol_without_conditions_does_not_import_cel():

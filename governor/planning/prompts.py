@@ -1,0 +1,122 @@
+"""What a model is told. What changes least comes first, so that a provider can cache it."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from governor.contracts.wording import shorten
+from governor.errors import PlanError
+from governor.planning.references import opened
+from governor.planning.shapes import Shape, Signature
+
+Message = tuple[str, str]
+
+_SHOWN = 12
+"""The most keys, choices or problems that are listed."""
+_TYPES = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (type(None), "null"))
+_RULES = r"""You write a plan as a Graphviz DOT graph. Each node is one call of one listed operation.
+A label has the operation's name, then `input:`, then `output:` with one new name for the result.
+An input is {name} for a listed input, or the output of an earlier step.
+Inputs go to the parameters of the same name. Otherwise add args: JSON with fixed values, "$name" or "$name.key".
+Use as few steps as will do. Reply with the graph alone.
+If the operations and inputs cannot answer the request, reply [ERROR] insufficient_context and what is missing."""
+_EXAMPLE_OPERATIONS = """Operations:
+find_book(title: string) -> {isbn: string, author: string}: Finds a book.
+copies(isbn: string, branch: string) -> integer: Counts a book's copies.
+opening_hours(branch: string) -> string: When a branch is open.
+notify(reader: string, text: string) -> string: Sends a message."""
+_EXAMPLES = [
+    (
+        f"{_EXAMPLE_OPERATIONS}\n\nInputs: {{title}}: string, {{reader}}: string\n"
+        "Request: Tell the reader how many copies of the book are in Leeds.",
+        r"""digraph G {
+A [label="find_book\ninput: {title}\noutput: book"];
+B [label="copies\ninput: book\noutput: count", args="{\"isbn\": \"$book.isbn\", \"branch\": \"Leeds\"}"];
+C [label="notify\ninput: {reader}, count\noutput: sent", args="{\"reader\": \"$reader\", \"text\": \"Copies: $count\"}"];
+A -> B -> C;
+}""",  # noqa: E501
+    ),
+    (
+        "Inputs: none\nRequest: When is the York branch open?",
+        r"""digraph G {
+A [label="opening_hours\noutput: hours", args="{\"branch\": \"York\"}"];
+}""",
+    ),
+]
+
+
+def question(
+    request: str,
+    signatures: Mapping[str, Signature],
+    inputs: Mapping[str, str],
+    *,
+    notes: Sequence[str] = (),
+) -> list[Message]:
+    """`inputs` has the outline of each by its name in a label. No value is shown to the model."""
+    operations = "\n".join(_operation(name, signature) for name, signature in signatures.items())
+    listed = ", ".join(f"{name}: {kind}" if kind else name for name, kind in inputs.items()) or "none"
+    lines = [f"Operations, in place of those above:\n{operations}\n", f"Inputs: {listed}", *notes]
+    examples = [turn for asked, plan in _EXAMPLES for turn in (("user", asked), ("assistant", plan))]
+    return [("system", _RULES), *examples, ("user", "\n".join([*lines, f"Request: {request}"]))]
+
+
+def repair(reply: str, error: PlanError) -> list[Message]:
+    problems = "\n".join(f"- {problem}" for problem in error.problems[:_SHOWN])
+    ask = f"That plan was rejected:\n{problems}\nWrite the whole plan again, with these mended."
+    return [("assistant", reply.strip() or "(nothing)"), ("user", ask)]
+
+
+def missing_context(reply: str) -> str | None:
+    """What the model says is missing, if it declined. Beside a graph, only a line of its own says so."""
+    answer = reply.rpartition("</think>")[2]
+    start = r"^[ \t/*`>#-]*+(?:\[START_GRAPH\][ \t]*+)?" if "label" in answer else ""
+    found = re.search(rf"(?im){start}\[ERROR\][\s:*`]*+insufficient[_ ]context", answer)
+    if found is None:
+        return None
+    reason = re.sub(r"\[END_GRAPH\]|```", "", answer[found.end() :])
+    return shorten(" ".join(reason.split()).strip(" :-.,*`/"), 300)
+
+
+def outline(value: Any, depth: int = 2) -> str:
+    """A value's type and keys, without its content."""
+    value = opened(value)
+    if isinstance(value, Mapping) and depth:
+        parts = (f"{shorten(str(key), 40)}: {outline(item, depth - 1)}" for key, item in value.items())
+        return f"{{{_some(parts)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{outline(value[0], depth - 1)}]" if value and depth else "array"
+    named = (name for kind, name in (*_TYPES, (Mapping, "object")) if isinstance(value, kind))
+    return next(named, type(value).__name__)
+
+
+def _operation(name: str, signature: Signature) -> str:
+    takes = signature.input
+    parameters = ", ".join(_fields(takes, 2))
+    gives = _described(signature.output, 2)
+    summary = shorten(" ".join(signature.description.strip().split("\n\n")[0].split()), 1000)
+    return f"{name}({parameters}){f' -> {gives}' if gives else ''}{f': {summary}' if summary != name else ''}"
+
+
+def _fields(shape: Shape, depth: int) -> Iterable[str]:
+    for key in shape.keys:
+        part = shape.part(key)
+        kind, about = _described(part, depth), part.says("description")[:1]
+        note = "".join(f" ({shorten(' '.join(str(text).split()), 200)})" for text in about)
+        yield f"{key}{'' if key in shape.required else '?'}{f': {kind}' if kind else ''}{note}"
+
+
+def _described(shape: Shape, depth: int) -> str:
+    if choices := [each for listed in shape.says("enum")[:1] if isinstance(listed, list) for each in listed]:
+        return _some((json.dumps(each, ensure_ascii=False, default=str) for each in choices), " | ")
+    if shape.keys and depth:
+        return f"{{{', '.join(_fields(shape, depth - 1))}}}"
+    if "array" in shape.types and depth and (items := _described(shape.part("0"), depth - 1)):
+        return f"[{items}]"
+    return " | ".join(name for name in shape.types if name != "null")
+
+
+def _some(parts: Iterable[str], between: str = ", ") -> str:
+    shown = list(islice(parts, _SHOWN + 1))
+    return between.join(shown[:_SHOWN] + ["..."] * (len(shown) > _SHOWN))

@@ -1,0 +1,49 @@
+"""The macros' stored plans are read and checked on loading, since they are needed when all else has failed."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from governor.errors import GovernorError
+from governor.protocol.model import Macro, Protocol
+from governor.protocol.problems import KeyPath, Problems
+
+
+def plans_in(folder: Path) -> Callable[[str], str]:
+    def read_plan(path: str) -> str:
+        from governor.planning.reader import text_of
+
+        return text_of(folder / path)
+
+    return read_plan
+
+
+def with_plans(protocol: Protocol, problems: Problems, read_plan: Callable[[str], str]) -> Protocol:
+    """The protocol with each plan's text in place of its path."""
+    if not any(macro.plan for macro in protocol.planning.macros):
+        return protocol
+    macros = tuple(
+        _with_plan(macro, ("planning", "macros", index, "plan"), problems, read_plan)
+        for index, macro in enumerate(protocol.planning.macros)
+    )
+    return protocol.model_copy(update={"planning": protocol.planning.model_copy(update={"macros": macros})})
+
+
+def _with_plan(macro: Macro, path: KeyPath, problems: Problems, read_plan: Callable[[str], str]) -> Macro:
+    from governor.planning.checks import check
+    from governor.planning.reader import read
+
+    if not macro.plan or problems.full:
+        return macro
+    text, name = macro.plan, ""
+    try:
+        if not ("{" in text and re.search(r"(?i)graph\b", text)):
+            text, name = read_plan(text), f"{text}: "
+        plan = read(text)
+        # The operations are not known until it is used, and any `$name` may be one of the caller's inputs.
+        found = (each for step in plan.steps for each in step.references())
+        check(plan, inputs={each.name for each in found if each.source != "output"})
+    except GovernorError as error:
+        for line in str(error).split("\n"):
+            problems.add(path, name + line)
+    return macro.model_copy(update={"plan": re.sub(r"\r\n?", "\n", text).strip()})
