@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,6 +16,7 @@ from governor.tuning.messages import is_message
 
 MAX_BYTES = 1 << 30
 LONGEST_LABEL = 200
+THREADS_WATCHED = 200
 _THREADS = ("conversation_id", "thread_id", "session_id")
 _TEXT = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
@@ -103,6 +105,7 @@ class _Finder:
 
     def among(self, items: Iterator[tuple[str, Any]], whole: str) -> Iterator[Conversation]:
         """Messages that follow each other are one conversation, until a field says that another begins."""
+        lately: deque[list[Any]] = deque(maxlen=THREADS_WATCHED)
         for thread, group in groupby(items, lambda item: self._thread_of(item[1])):
             if thread is None:
                 for place, item in group:
@@ -110,6 +113,11 @@ class _Finder:
             else:
                 place, first = next(group)
                 labels = {name: _label(first[name]) for name in _THREADS if name in first}
+                if labels and thread in lately:
+                    raise GovernorError(
+                        f"{place}: an earlier conversation goes on here. Sort the messages by {next(iter(labels))}."
+                    )
+                lately.append(thread)
                 yield Conversation(place if labels else whole, [first, *(item for _, item in group)], labels)
 
     def _thread_of(self, item: Any) -> list[Any] | None:

@@ -33,6 +33,8 @@ class RecordedStep:
     """A tool's arguments, a node's input, or the messages that are new in a model's prompt."""
     result: Any = UNKNOWN
     """The value that contracts and conditions are given, before JSON text is parsed."""
+    outline: Any = UNKNOWN
+    """For a result that is unknown, what its baseline kept: a stand-in of its type, with its keys."""
     text: str | None = None
     """The result as the model read it, or the words of the error."""
     error: str | None = None

@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from governor.attribution.analyst import FORMAT
+from governor.attribution.baselines import MOST_SHAPES
 from governor.budget.prices import Usage
 from governor.records import RunReport, RunSummary, Step
 from governor.replay.tape import tape_of
@@ -32,6 +34,7 @@ def recording_of(store: Store, report: RunReport) -> Recording:
         for step in steps:
             if step.kind == "tool":
                 _add_text(step, tape.get("call", step.id))
+    _add_outlines(store, report, steps)
     summary = RunSummary.model_construct(**{name: getattr(report, name) for name in RunSummary.model_fields})
     return Recording(report.id, "store", steps, report.thread, report.labels, report.status, summary)
 
@@ -88,3 +91,26 @@ def _add_text(step: RecordedStep, taped: Any) -> None:
         case {"outcome": {"value": {"fields": {"content": str(text), "status": "success"}}}}:
             if step.status == "ok" and step.result is not UNKNOWN and not (step.stored and step.stored.marks):
                 step.text = text
+
+
+def _add_outlines(store: Store, report: RunReport, steps: list[RecordedStep]) -> None:
+    """The baselines know the type and the keys of long results, in each tool's newest runs."""
+    run = hashlib.sha256(report.id.encode()).hexdigest()[:16]
+    names = {step.id: step.name for step in steps}
+    outlines: dict[str, Any] = {}
+    for step in steps:
+        if step.kind == "tool" and step.result is UNKNOWN and step.output_hash is not None:
+            key = f"{names.get(step.parent or '', '')}/{step.name} {run}"
+            if key not in outlines:
+                outlines[key] = _outline(store.get(f"baselines {FORMAT} named {report.task}", key))
+            step.outline = outlines[key]
+
+
+def _outline(entry: bytes | None) -> Any:
+    match json.loads(entry or b"{}").get("shapes"):
+        case {"type ": ["object"], "keys ": list(layouts)} if len(layouts) < MOST_SHAPES:
+            common = set.intersection(*(set(layout.split(",")) for layout in layouts))
+            return dict.fromkeys(sorted(common), UNKNOWN)
+        case {"type ": [kind]}:
+            return {"object": {}, "list": [], "text": "text"}.get(kind, UNKNOWN)
+    return UNKNOWN

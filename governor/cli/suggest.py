@@ -1,0 +1,112 @@
+"""`governor suggest`: a protocol learned from past runs."""
+
+import json as jsonlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from governor.cli.common import JsonOption, StoreOption, print_json
+from governor.cli.sources import (
+    FilesArgument,
+    LastOption,
+    MessagesKeyOption,
+    PerTurnOption,
+    Sources,
+    TaskOption,
+    WhereOption,
+)
+from governor.errors import GovernorError
+from governor.protocol import parse
+from governor.tuning.recordings import Recording
+from governor.tuning.suggesting import draft_of, gathered
+
+MAX_POLICY_BYTES = 2**20
+
+
+def suggest(
+    files: FilesArgument = None,
+    messages_key: MessagesKeyOption = "messages",
+    per_turn: PerTurnOption = False,
+    where: WhereOption = None,
+    task: TaskOption = None,
+    last: LastOption = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="Ask this model, such as openai:gpt-4o, for more rules. "
+            "It is sent the policy, and the names of the tools and their fields.",
+        ),
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option("--policy", metavar="FILE", help="The written policy for --model, as text.")
+    ] = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Print a protocol that fits past runs, with the evidence for each value."""
+    if (model is None) != (policy is None):
+        raise GovernorError("--model proposes rules from the written policy that --policy names. Give both.")
+    written = "" if policy is None else _policy_in(policy)
+    if model is not None and any(path.is_fifo() for path in files or ()):
+        raise GovernorError(
+            "With --model the runs are read twice, which a pipe cannot be. Save them in a file."
+        )
+    sources = Sources(
+        files=files,
+        messages_key=messages_key,
+        per_turn=per_turn,
+        where=where,
+        store=store,
+        task=task,
+        last=last,
+    )
+    tasks = set[str]()
+    with sources.read() as runs:
+        evidence = gathered(_of_one_task(runs, tasks))
+    draft = draft_of(evidence, task or next(iter(tasks), None))
+    if model is not None:
+        from governor.tuning import proposals
+        from governor_langchain.proposer import proposed
+
+        if not evidence.tools:
+            raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
+        answer = proposed(model, proposals.INSTRUCTIONS, proposals.question(written, evidence))
+        with sources.read("Auditing") as runs:
+            proposals.add_proposals(draft, answer, model, evidence, runs)
+    parse(text := draft.text(), name="The suggested protocol")
+    if json:
+        print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})
+    else:
+        typer.echo(text.encode(), nl=False)  # UTF-8 whatever the locale, since it is meant for a file.
+
+
+def _of_one_task(runs: Iterable[Recording], tasks: set[str]) -> Iterator[Recording]:
+    for run in runs:
+        if run.summary is not None:
+            tasks.add(run.summary.task)
+        if len(tasks) > 1:
+            names = " and ".join(map(repr, sorted(tasks)))
+            raise GovernorError(
+                f"The store has runs of several tasks, such as {names}. Choose one with --task."
+            )
+        yield run
+
+
+def _policy_in(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_POLICY_BYTES + 1)
+        if len(data) > MAX_POLICY_BYTES:
+            raise GovernorError(f"{path} is past the limit of 1 MB for a policy. Give the part about tools.")
+        text = data.decode(jsonlib.detect_encoding(data))
+    except OSError as error:
+        raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise GovernorError(f"{path} is not UTF-8 text. Save the policy as plain text or Markdown.") from None
+    if not text.strip():
+        raise GovernorError(f"{path} is empty. Write the policy in it.")
+    return text

@@ -1,0 +1,84 @@
+"""Finds the load above which a tool fails or slows down."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import NamedTuple
+
+CALLS_KEPT = 5000
+FEWEST_CALLS = 10
+"""On each side of a threshold."""
+SURE = 4.0
+"""Standard errors between the two sides. It is high since many thresholds are tried."""
+TIMES_WORSE = 3
+LEAST_SHARE = 0.1
+SLOWER, LEAST_DELAY = 3, 0.05
+"""A slow call takes this many times as long as those under the least load, and this many seconds more."""
+PERIODS = (1, 60)
+
+
+class Timed(NamedTuple):
+    started: float
+    seconds: float
+    failed: bool
+
+
+class Strain(NamedTuple):
+    sureness: float
+    level: int
+    period: int | None
+    """The seconds that `level` calls are spread over, or `None` for calls at once."""
+    symptom: str
+    above: tuple[int, int]
+    """Of the calls above the level, how many had the symptom, and how many there were."""
+    within: tuple[int, int]
+
+
+def strain_in(timed: Sequence[Timed]) -> Strain | None:
+    """The load that best parts the bad calls from the good, if any does."""
+    calls = sorted(timed)
+    found: list[Strain] = []
+    for period in (None, *PERIODS):
+        levels = list(_levels(calls, period))
+        found += _partings(
+            [(level, call.failed) for level, call in zip(levels, calls, strict=True)], period, "failed"
+        )
+        good = [(level, call.seconds) for level, call in zip(levels, calls, strict=True) if not call.failed]
+        if period is None and good:
+            usual = median(
+                seconds for _, seconds in sorted(good, key=lambda each: each[0])[: 2 * FEWEST_CALLS]
+            )
+            slow = max(SLOWER * usual, usual + LEAST_DELAY)
+            found += _partings([(level, seconds > slow) for level, seconds in good], period, "were slow")
+    return max(found, key=lambda each: each.sureness, default=None)
+
+
+def _levels(calls: Sequence[Timed], period: int | None) -> Iterator[int]:
+    """The load that each call met, itself included.
+
+    Calls that failed are no load. Otherwise the retries in an outage would pass for its cause.
+    """
+    ends: list[float] = []
+    for call in calls:
+        while ends and ends[0] <= call.started:
+            heapq.heappop(ends)
+        yield len(ends) + 1
+        if not call.failed:
+            heapq.heappush(ends, call.started + (period or call.seconds))
+
+
+def _partings(calls: list[tuple[int, bool]], period: int | None, symptom: str) -> Iterator[Strain]:
+    made, bad = Counter(level for level, _ in calls), Counter(level for level, is_bad in calls if is_bad)
+    all_bad, low, low_bad = bad.total(), 0, 0
+    for level in sorted(made):
+        low, low_bad = low + made[level], low_bad + bad[level]
+        high, high_bad = len(calls) - low, all_bad - low_bad
+        if min(low, high) < FEWEST_CALLS or high_bad < FEWEST_CALLS / 2:
+            continue
+        above, within, share = high_bad / high, low_bad / low, all_bad / len(calls)
+        if above >= max(LEAST_SHARE, TIMES_WORSE * within):
+            sureness = (above - within) / math.sqrt(share * (1 - share) * (1 / low + 1 / high))
+            if sureness >= SURE:
+                yield Strain(sureness, level, period, symptom, (high_bad, high), (low_bad, low))
