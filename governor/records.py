@@ -125,7 +125,7 @@ class Step(Record):
     An argument that could not be traced is left out.
     """
     metered: dict[str, int | str] = Field(default_factory=dict)
-    """For a model call: what its hold and its charge were worked out from, so that an audit can do the same."""
+    """For an audit: how long it waited for its turn, and what a model call's hold and charge came from."""
     trace_id: str
     span_id: str
 

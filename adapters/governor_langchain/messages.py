@@ -1,5 +1,6 @@
 """Reading LangChain's messages, and writing those that close a conversation."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -25,11 +26,11 @@ def as_message(item: Any) -> BaseMessage | None:
 
 def as_data(item: Any) -> Any:
     """What a model reads of a message. Ids and usage differ from run to run, and are left out."""
-    if (message := as_message(item)) is None:
+    if (message := item if isinstance(item, BaseMessage) else as_message(item)) is None:
         return item
     content = message.content
     data: dict[str, Any] = {
-        "role": message.type.removesuffix("MessageChunk").lower(),
+        "role": _role(message.type),
         "content": content if isinstance(content, str) else [_without_bytes(block) for block in content],
     }
     if message.name:
@@ -42,6 +43,11 @@ def as_data(item: Any) -> Any:
     elif isinstance(message, ToolMessage) and message.status == "error":
         data["status"] = "error"
     return data
+
+
+@functools.lru_cache(maxsize=64)
+def _role(kind: str) -> str:
+    return kind.removesuffix("MessageChunk").lower()
 
 
 def unseen(item: Any) -> tuple[int, int, int]:

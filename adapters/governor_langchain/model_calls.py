@@ -69,7 +69,9 @@ class ModelUse(FrameworkCall, ModelCall):
             messages, note = self.messages, 0
             if messages and getattr(messages[-1], "id", None) == NOTE_ID:
                 messages, note = messages[:-1], payload(as_data(messages[-1])).size
-            extras = {key: _schema(self._sent[key]) for key in _SENT_ALONG if self._sent.get(key)}
+            extras = {
+                key: _schema(value) for key, value in self._sent.items() if key in _SENT_ALONG and value
+            }
             self._prompt = run.prompts.measure(
                 messages,
                 as_data,
@@ -118,6 +120,8 @@ class ModelUse(FrameworkCall, ModelCall):
 
     def release(self) -> None:
         self.messages = self._input = []
+        self.task = seams.NO_TASK
+        del self.params, self._sent
 
     def concluded(self, attempt: Attempt) -> None:
         if isinstance(message := attempt.result, AIMessage):
@@ -174,9 +178,9 @@ class ChatCall(ModelUse):
 
     def prepared(self) -> tuple[BaseChatModel, RunnableConfig, dict[str, Any]]:
         """The model and keywords for one attempt, changed as the step path has asked."""
-        kwargs, update, fields = dict(self.params), dict(self._clients), type(self.chat).model_fields
+        kwargs, update, fields = dict(self.params), dict(self._clients), seams.fields_of(type(self.chat))
         if self.clamp is not None:
-            field = next((name for name in _LIMITS if name in fields), "max_tokens")
+            field = next(filter(fields.__contains__, _LIMITS), "max_tokens")
             if field == "max_tokens":
                 kwargs = {key: value for key, value in kwargs.items() if key not in _LIMITS} | {
                     field: self.clamp
@@ -212,6 +216,10 @@ class ChatCall(ModelUse):
     def concluded(self, attempt: Attempt) -> None:
         self._write_back()
         super().concluded(attempt)
+
+    def release(self) -> None:
+        super().release()
+        del self.config
 
     def offered(self) -> Sequence[str]:
         # A call that is told which tool to use must keep it.

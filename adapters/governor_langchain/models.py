@@ -22,6 +22,8 @@ from governor_langchain.model_calls import ChatCall
 from governor_langchain.recast import bare, binding_of, bound_by, recast
 
 _CONFIG_KEYWORDS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+_WHOLE_CONFIG = {"callbacks", "configurable", "metadata", "recursion_limit", "tags"}
+"""One with these keys has been through `ensure_config`, as that of a bound model has."""
 
 
 class GovernedModel:
@@ -76,10 +78,9 @@ def govern_model(engine: Engine, model: BaseChatModel) -> BaseChatModel:
 def _call(
     model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
 ) -> tuple[Engine, ChatCall, RunnableConfig]:
-    engine, config = (
-        binding_of(model).engine,
-        seams.ambient_config() if config is None else ensure_config(config),
-    )
+    engine = binding_of(model).engine
+    if config is None or not config.keys() >= _WHOLE_CONFIG:
+        config = seams.ambient_config() if config is None else ensure_config(config)
     return engine, ChatCall(engine, bare(model), input, config, kwargs), config
 
 

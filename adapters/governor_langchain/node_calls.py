@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -37,14 +37,13 @@ class NodeCall(FrameworkCall):
         state: Any,
         config: RunnableConfig,
         body: Callable[[Any], Any],
-        abody: Callable[[Any], Awaitable[Any]] | None = None,
         *,
         declared: Declared,
         watch: bool = False,
     ) -> None:
         """`watch` is for a user's function, whose reads are worth telling apart."""
         self.name, self.args, self.declared = clean(name), state, declared
-        self._body, self._abody = body, abody or body
+        self._body = body
         self.task, self._callbacks = seams.Task(config), config.get("callbacks")
         self.place = self.task.place
         self.reads_exactly = watch and type(state) is dict
@@ -56,7 +55,7 @@ class NodeCall(FrameworkCall):
         return _plain(self._body(self._state()))
 
     async def arun(self) -> Any:
-        return _plain(await self._abody(self._state()))
+        return _plain(await self._body(self._state()))
 
     def _state(self) -> Any:
         if self._runs:
@@ -107,6 +106,8 @@ class NodeCall(FrameworkCall):
     def release(self) -> None:
         if not self.task.was_sent:  # What was sent is found by its identity.
             self.args = dict.fromkeys(fields_of(self.args) or ("__root__",))
+        self.task = seams.EndedTask(self.task)
+        del self._body, self._callbacks
 
     def recorded(self, attempt: Attempt) -> None:
         if self.has_own_edges and attempt.concluded and attempt.status != "interrupted":

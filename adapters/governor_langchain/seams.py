@@ -168,6 +168,26 @@ class Task:
             object.__setattr__(pad, "interrupt_counter", LazyAtomicCounter())
 
 
+class EndedTask(Task):
+    """What lineage reads of a task, without the config and all that hangs on it."""
+
+    __slots__ = ("channels", "writes")
+    channels: Mapping[str, Any]
+    writes: Collection[tuple[str, Any]]
+
+    def __init__(self, task: Task) -> None:
+        self.conf, self.metadata, self.is_task, self.place = (
+            NO_TASK.conf,
+            task.metadata,
+            task.is_task,
+            task.place,
+        )
+        self.channels, self.writes = task.channels, task.writes
+
+
+NO_TASK = Task({})
+
+
 # Nodes
 
 
@@ -246,6 +266,11 @@ def model_params(model: BaseChatModel, kwargs: Mapping[str, Any]) -> Mapping[str
     return model._get_ls_params(**kwargs)
 
 
+@functools.lru_cache(maxsize=1024)
+def fields_of(kind: type[BaseChatModel]) -> Collection[str]:
+    return kind.model_fields
+
+
 @functools.cache
 def takes_keywords(kind: type[BaseChatModel]) -> bool:
     parameters = inspect.signature(kind._generate).parameters
@@ -273,7 +298,7 @@ def renamed(model: BaseChatModel, name: str) -> BaseChatModel | None:
 
 def without_sdk_retries(model: BaseChatModel) -> tuple[dict[str, Any], int]:
     """Clients that do not retry, to put in a copy of the model, and the retries that its own would make."""
-    if "max_retries" not in type(model).model_fields:
+    if "max_retries" not in fields_of(type(model)):
         return {}, 0
     clients, retries = {}, 0
     for name in _CLIENTS:

@@ -16,6 +16,7 @@ from governor.telemetry.digests import Digests, joined
 from governor_langchain.messages import as_data
 
 SHORT_HISTORY = 4
+_SEQUENCES = (list, tuple)
 
 
 def _reads_all(name: str) -> Any:
@@ -69,6 +70,8 @@ def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
 def fields_of(state: Any) -> Mapping[str, Any] | None:
     if isinstance(state, dict):
         return state if set(map(type, state)) <= {str} else None
+    if type(state) is list:
+        return None
     if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
         return vars(state)
     if dataclasses.is_dataclass(state) and not isinstance(state, type):
@@ -82,11 +85,12 @@ def update_of(result: Any) -> Any:
         return {}
     if isinstance(result, Command):
         update = result.update
-        return dict(update) if isinstance(update, list | tuple) and _are_pairs(update) else update_of(update)
-    if isinstance(result, list | tuple) and any(isinstance(part, Command) for part in result):
-        return (
-            update_of(result[0]) if len(result) == 1 else dict(_merged([update_of(part) for part in result]))
-        )
+        return dict(update) if isinstance(update, _SEQUENCES) and _are_pairs(update) else update_of(update)
+    if isinstance(result, _SEQUENCES):
+        if len(result) == 1 and isinstance(result[0], Command):
+            return update_of(result[0])
+        if any(isinstance(part, Command) for part in result):
+            return dict(_merged([update_of(part) for part in result]))
     return result
 
 
@@ -114,7 +118,7 @@ def state_payload(digests: Digests, state: Any, *, written: bool) -> Payload:
 def _part(digests: Digests, key: str, value: Any, written: bool) -> Payload:
     if type(value) is list and value and isinstance(value[-1], BaseMessage):
         if len(value) <= SHORT_HISTORY:
-            return payload([as_data(item) for item in value])
+            return payload(list(map(as_data, value)))
         return digests.histories.follow(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return state_payload(

@@ -49,7 +49,7 @@ class ToolUse(FrameworkCall):
         own = vars(tool).get("declared")
         self.served = isinstance(tool.args_schema, dict) and not isinstance(own, Declared)
         # An operation's contracts are kept by the one step that runs its body.
-        if isinstance(own, Declared) and not (self.observed or hasattr(tool, "__governed__")):
+        if isinstance(own, Declared) and not (self.observed or hasattr(type(tool), "__governed__")):
             contracts = declared.input or own.input, declared.output or own.output
             declared = Declared(*contracts, declared.idempotent or own.idempotent, own.entry)
         hinted = (tool.metadata or {}).get("idempotentHint") is True
@@ -152,6 +152,8 @@ class ToolCall(ToolUse):
     def _fresh_input(self) -> Any:
         if not isinstance(self._input, dict):
             return self._input
+        if not self.injected:
+            return dict(self._input)
         runtimes = {key: each for key, each in self.injected.items() if isinstance(each, ToolRuntime)}
         return self._input | {
             key: replace(each, config=metered(each.config)) for key, each in runtimes.items()
@@ -172,10 +174,17 @@ class ToolCall(ToolUse):
             self._returned = result, box[-1][0] if paired else box[-1]
         return result
 
+    def release(self) -> None:
+        self.task = seams.NO_TASK
+        del self.options, self.config, self.injected, self._input
+
     # Reading
 
     def value(self, result: Any) -> Any:
-        return tool_results.data_in(self._returned[1] if result is self._returned[0] else result)
+        if result is not self._returned[0]:
+            return tool_results.data_in(result)
+        # An operation gives data, even where its rows look like blocks of content.
+        return self._returned[1] if self.declared.entry else tool_results.data_in(self._returned[1])
 
     def caller(self, *, wide: bool) -> Any:
         found = {key: _identity(value, wide) for key, value in self.injected.items()}
@@ -298,7 +307,8 @@ def _identity(injected: Any, wide: bool) -> Any:
 def _takes_config(tool: BaseTool) -> bool:
     fields = vars(tool)
     function = fields.get("func") or fields.get("coroutine") or getattr(type(tool), seams.TOOL_BODIES[0])
-    if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
+    function = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
+    if (code := getattr(function, "__code__", None)) is None:
         return True
     if code not in _given_config:
         annotations = " ".join(map(str, inspect.get_annotations(function).values()))

@@ -18,12 +18,10 @@ def message_in(result: Any) -> ToolMessage | None:
     if isinstance(result, Command):
         update = result.update
         parts = (update if isinstance(update, list) else history_of(update)) or []
+    elif isinstance(result, list) and result and isinstance(result[0], Command | ToolMessage):
+        parts = result
     else:
-        parts = (
-            result
-            if isinstance(result, list) and result and isinstance(result[0], Command | ToolMessage)
-            else []
-        )
+        return None
     return next((found for part in reversed(parts) if (found := message_in(part)) is not None), None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def to_units(unit: str, amount: Decimal | int, rounding: str = ROUND_FLOOR) -> i
     return int(Decimal(amount).scaleb(_PLACES[unit]).to_integral_value(rounding))
 
 
+@lru_cache(maxsize=1024)
 def from_units(unit: str, units: int) -> Decimal:
     whole, rest = divmod(units, 10 ** _PLACES[unit])
     return Decimal(f"{whole}.{rest:09}".rstrip("0").rstrip(".")) if rest else Decimal(whole)

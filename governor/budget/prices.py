@@ -72,6 +72,7 @@ class Price:
         self._listing = listing
         self._clock = clock
         self._bands_at = lru_cache(maxsize=32)(self._read)
+        self._dearest_at = lru_cache(maxsize=8)(self._dearest)
 
     def cost(self, usage: Usage) -> int:
         """Nano-dollars, rounded up. A detail counts for no more than its total has left."""
@@ -102,14 +103,10 @@ class Price:
 
         It covers a price that rises within the hour, and a call served at the standard tier instead.
         """
-        tokens, minute = max(input_tokens, 0), self._minute()
-        first = second = 0
-        for served in {tier, None}:
-            for band in self._bands_at(minute, served) + self._bands_at(minute + 60, served):
-                if band.above < tokens:
-                    dearest = max(band.input, band.cache_read, band.cache_write, band.cache_write_1h)
-                    first = max(first, band.request + dearest * tokens)
-                    second = max(second, band.output, band.reasoning)
+        tokens, first, second = max(input_tokens, 0), 0, 0
+        for above, request, token_in, token_out in self._dearest_at(self._minute(), tier):
+            if above < tokens:
+                first, second = max(first, request + token_in * tokens), max(second, token_out)
         return -(-first // _NANO), -(-second // _PICO)
 
     def usual(self, input_tokens: int) -> int:
@@ -119,6 +116,19 @@ class Price:
     def _band(self, tokens: int, tier: str | None) -> _Band:
         bands = self._bands_at(self._minute(), tier)
         return bands[0] if len(bands) == 1 else next(band for band in bands if band.above < tokens)
+
+    def _dearest(self, minute: int, tier: str | None) -> set[tuple[int, int, int, int]]:
+        """Of each band that may apply: its start, its fee, and its highest rates for input and for output."""
+        return {
+            (
+                band.above,
+                band.request,
+                max(band.input, band.cache_read, band.cache_write, band.cache_write_1h),
+                max(band.output, band.reasoning),
+            )
+            for served in (tier, None)
+            for band in self._bands_at(minute, served) + self._bands_at(minute + 60, served)
+        }
 
     def _minute(self) -> int:
         return int(self._clock.now() // 60)

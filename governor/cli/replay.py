@@ -1,17 +1,14 @@
 """`governor replay`"""
 
-import importlib
-import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, print_json, say
-from governor.errors import GovernorError
+from governor.cli.loading import imported, named_value
 from governor.replay.result import Replay
 from governor.stores.lookup import find_run
-from governor.telemetry.content import parsed, plain
+from governor.telemetry.content import plain
 
 _SHOWN = 160
 
@@ -32,51 +29,21 @@ def replay(
     """Run the application again on a run's recorded model and tool results."""
     from governor_langchain.replay.player import replay as play
 
-    values = dict(map(_change, changes or ()))
+    values = dict(named_value("--set", each, "'search#2=[]'") for each in changes or ())
     with opened(store) as source:
-        result = play(source, find_run(source, run)[0], lambda: _application(app), values, live=live)
+        result = play(
+            source,
+            find_run(source, run)[0],
+            lambda: imported("--app", app, "my_agent:graph"),
+            values,
+            live=live,
+        )
     if as_json:
         print_json(result.model_copy(update={"output": plain(result.output)}))
     else:
         _tell(result)
     if result.stopped or (result.changes and not values):
         raise typer.Exit(1)
-
-
-def _change(option: str) -> tuple[str, Any]:
-    step, found, text = option.partition("=")
-    if not found:
-        raise GovernorError(f"--set {option} needs a value, as in --set 'search#2=[]'.")
-    if text.startswith("@"):
-        try:
-            text = Path(text[1:]).read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise GovernorError(
-                f"Cannot read {text[1:]}: {error.strerror}. For text that starts with @, put it in double quotes."
-            ) from None
-        except UnicodeDecodeError:
-            raise GovernorError(f"{text[1:]} is not UTF-8 text. Save it as UTF-8.") from None
-    value = parsed(text)
-    if value is text and text.lstrip().startswith(("{", "[")):
-        raise GovernorError(
-            f"The value for {step} starts like JSON but is not valid JSON. Mend it (JSON takes straight "
-            "double quotes), or put it in double quotes if it is text."
-        )
-    return step.strip(), value
-
-
-def _application(name: str) -> Any:
-    module, found, attribute = name.rpartition(":")
-    if not found:
-        raise GovernorError(f"--app {name} must name a module and what is in it, as in --app my_agent:graph.")
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).absolute().parent, Path(module).stem
-    sys.path.insert(0, str(folder))
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        raise GovernorError(f"Cannot load --app {name}: {type(error).__name__}: {error}") from None
 
 
 def _tell(result: Replay) -> None:

@@ -91,7 +91,7 @@ class Attempt:
         self.failures: list[Failure] = []
         self.marks: list[str] = []
         self.children: list[str] = []
-        self.span = StepSpan(self.engine.spans, call.kind, call.name, (parent or run).span, run.lock)  # type: ignore[abstract]
+        self.span = StepSpan(invocation.starter, call.kind, call.name, (parent or run).span)  # type: ignore[abstract]
         call.begun(self)
         self.started = time.time()
         self._began, self._cpu_began = time.perf_counter(), time.process_time()
@@ -129,6 +129,10 @@ class Attempt:
         else:
             self._allowed = left if own is None else min(own, left)
         return self._allowed
+
+    @property
+    def seconds_admitting(self) -> float:
+        return self._executing - self._began if self.executed else 0.0
 
     @property
     def seconds_executing(self) -> float:

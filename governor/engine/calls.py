@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,7 @@ class Substitute:
     delay: float = 0.0
 
 
-class Call(ABC):
+class Call:  # Not an ABC, whose isinstance is slow.
     kind: Kind
     name: str
     args: Any
@@ -126,20 +126,20 @@ class Call(ABC):
 
     # Lineage
 
-    def begun(self, attempt: Attempt) -> None:  # noqa: B027
+    def begun(self, attempt: Attempt) -> None:
         """An attempt has been given its id."""
 
     def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
         """The steps that fed the call, or its first `reads` reads, and those that only led to it."""
         return (), ()
 
-    def concluded(self, attempt: Attempt) -> None:  # noqa: B027
+    def concluded(self, attempt: Attempt) -> None:
         """Note what the last attempt gave, for the steps that will read it."""
 
-    def release(self) -> None:  # noqa: B027
-        """Let go of what its record does not need. A waiting conversation would be walked by the collector."""
+    def release(self) -> None:
+        """Let go of what its record does not need. Whatever waits for the recorder, the collector walks."""
 
-    def recorded(self, attempt: Attempt) -> None:  # noqa: B027
+    def recorded(self, attempt: Attempt) -> None:
         """Like `concluded`, for what only `sources` needs: both run off the hot path, in the order of ending."""
 
     reads: Collection[str] = ()

@@ -22,6 +22,8 @@ BESIDE_A_RESULT = ("continue_with_log", "stop_and_report", "finish", "call_tool"
 async def follow(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
     for notice in attempt.notices:
         _notice(Case(attempt, notice, take_step))
+    if attempt.status == "ok" and attempt.fault is None and attempt.error is None:
+        return Outcome(people.as_told(attempt))
     outcome = await _conclude(attempt, take_step)
     if isinstance(outcome, Outcome) and attempt.parent is not None and outcome.error is not None:
         attempt.parent.passed_on = outcome.error
@@ -31,8 +33,6 @@ async def follow(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
 async def _conclude(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
     fault, run = attempt.fault, attempt.run
     if fault is None:
-        if attempt.status == "ok" and attempt.error is None:
-            return Outcome(people.as_told(attempt))
         halted = attempt.error is None or isinstance(attempt.error, GovernorError)
         return actions.stopped(attempt) if halted and run.stop else Outcome(error=attempt.error)
     if fault.code == people.APPROVAL:

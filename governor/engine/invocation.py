@@ -72,8 +72,10 @@ class Invocation:
         self.engine, self.opening = engine, opening
         self.block = None if block is None or block._ended else block
         self.rehearsal = REHEARSAL.get()
+        self.starter = engine.spans.starter()
         on_a_thread = opening.checkpointed and opening.thread is not None
         self.resumable = (opening.durable or on_a_thread) and self.rehearsal is None
+        self.keeps_records = self.resumable or opening.thread is not None
         self.observed: dict[Any, Handover] = {}
         """Observed calls that have begun and not ended."""
         self.interrupts: Mapping[str, Any] | None = None
@@ -241,8 +243,6 @@ class Invocation:
 
     async def sweep(self, driver: Driver, parent: Attempt | None) -> None:
         """End the observed calls under `parent`, or all, whose end was never announced."""
-        if not self.observed:
-            return
         for key, handover in list(self.observed.items()):
             inside = parent is None or (handover.attempt is not None and handover.attempt.parent is parent)
             if inside and handover.attempt is not None and self.observed.pop(key, None) is not None:

@@ -27,7 +27,6 @@ class Journal:
 
     def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
         self._call, self._parent, self._memory = call, parent, invocation.run.memory
-        self._above = [parent, *parent.ancestors] if parent else []
         if not invocation.run.rulebook.enforces:
             return
         if invocation.resumable or (parent is not None and parent.may_be_retried):
@@ -68,7 +67,8 @@ class Journal:
         if not (self._kept and self.key):
             return None
         entry: dict[str, Any] | None = self._memory.get("journal", self.key)
-        for node in (above for above in self._above if above.count > 1):
+        around = (self._parent, *self._parent.ancestors) if self._parent else ()
+        for node in (above for above in around if above.count > 1):
             if entry is not None and entry.get("harmless"):
                 return None  # The retry may well be for a better result.
             # Other arguments, such as a new timestamp, do not make it another payment.
@@ -83,7 +83,7 @@ class Journal:
             return
         if self._kept and self.key:
             self._memory.set("journal", self.key, {"step": attempt.id, "ended": False})
-        for above in self._above:
+        for above in attempt.ancestors:
             # A retry finds this entry only if the call is made again in the very same place.
             if not self._kept or above.call.place != attempt.call.place or above.call.kind != "node":
                 above.unrepeatable = True
@@ -111,7 +111,7 @@ class Journal:
             and (raised := self._call.taped(outcome)) is not NOTHING
         ):
             self._memory.set("journal", self.key, {"step": attempt.id, "raised": raised})
-            for above in self._above:
+            for above in attempt.ancestors:
                 above.unrepeatable = True
         elif (fault := attempt.fault) and (attempt.took_effect or self.fault) and attempt.stood_in:
             entry = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}

@@ -35,7 +35,8 @@ async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, 
                 keep_outcome(attempt, outcome)
                 attempt.concluded = True
                 call.concluded(attempt)
-                await invocation.save(attempt.driver)
+                if invocation.keeps_records:
+                    await invocation.save(attempt.driver)
                 return outcome
         finally:
             record(attempt)
@@ -57,11 +58,12 @@ async def _attempt(attempt: Attempt, journal: Journal) -> None:
 
 
 async def _admit(attempt: Attempt) -> bool:
-    await attempt.invocation.heed_operator(attempt)
+    if not attempt.engine.stops.none:
+        await attempt.invocation.heed_operator(attempt)
     if attempt.run.stop is not None and not attempt.call.closes_history:
         attempt.status = "refused"
         return False
-    if people.answer_first(attempt):
+    if attempt.invocation.resumable and people.answer_first(attempt):
         return False
     for kind in attempt.policy.guards:
         if kind.__name__ in attempt.waived:
@@ -79,15 +81,16 @@ async def _admit(attempt: Attempt) -> bool:
 
 
 async def _execute(attempt: Attempt) -> None:
-    call = attempt.call
-    if call.kind != "node":
+    call, invocation = attempt.call, attempt.invocation
+    if invocation.keeps_records and call.kind != "node":
         # The hold is stored first, so that a process that dies in the call still pays for it.
-        await attempt.invocation.save(attempt.driver)
+        await invocation.save(attempt.driver)
     timeout = attempt.begin()
     outcome = await (
         _substituted(attempt, timeout) if attempt.engine.substitutes else _made(attempt, timeout)
     )
-    await attempt.invocation.sweep(attempt.driver, attempt)
+    if invocation.observed:
+        await invocation.sweep(attempt.driver, attempt)
     if outcome is None:
         attempt.breach(attempt.overdue())
     elif (error := outcome.error) is None:

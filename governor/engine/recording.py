@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from governor.engine.run import Run
 
 PREVIEW_CHARACTERS = 240
+LEAST_WAIT_MS = 5
 
 
 def record(attempt: Attempt) -> None:
@@ -81,15 +82,20 @@ def _step_of(attempt: Attempt, span: spans.Span) -> Step:
         cost=attempt.cost,
         failures=tuple(attempt.failures),
         marks=tuple(attempt.marks),
-        metered=_metered(attempt, call) if isinstance(call, ModelCall) else {},
+        metered=_metered(attempt),
         trace_id=span.trace_id,
         span_id=span.span_id,
     )
 
 
-def _metered(attempt: Attempt, call: ModelCall) -> dict[str, Any]:
+def _metered(attempt: Attempt) -> dict[str, Any]:
+    call, waited = attempt.call, round(1000 * attempt.seconds_admitting)
+    wait = {"waited_ms": waited} if waited >= LEAST_WAIT_MS else {}
+    if not isinstance(call, ModelCall):
+        return wait
     prompt, reply = call.prompt(attempt.run), attempt.reply
     found = {
+        **wait,
         "bound": prompt.bound,
         "typical": prompt.typical,
         "max_tokens": call.max_tokens,

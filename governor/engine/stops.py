@@ -48,6 +48,11 @@ class Stops:
     def _reset(self) -> None:
         self._lock = threading.Lock()
 
+    @property
+    def none(self) -> bool:
+        """Whether it is known that there is no order."""
+        return not self._by_run and time.monotonic() - self._read_at < FRESH_SECONDS
+
     async def reason_for(self, run: Run, driver: Driver) -> str | None:
         now = time.monotonic()
         if now - self._read_at >= FRESH_SECONDS:

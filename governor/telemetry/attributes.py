@@ -60,6 +60,7 @@ def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
         "governor.memory.bytes": step.memory_bytes,
         "governor.baseline.runs": step.baseline_runs,
         "governor.origins": to_json(step.origins).decode() if step.origins else None,
+        "governor.metered": to_json(step.metered).decode() if step.metered else None,
     }
     if step.kind != "node":
         found["gen_ai.tool.call.id"] = step.call_id
@@ -72,7 +73,6 @@ def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
         found["governor.cost.credits"] = float(cost.credits) or None
         found["governor.cost.estimated"] = cost.estimated or None
         found["governor.cost.over_hold"] = cost.over_hold or None
-        found["governor.metered"] = to_json(step.metered).decode()
     if content:
         found["governor.input"], found["governor.output"] = step.input, step.output
     return {key: value for key, value in found.items() if value is not None}

@@ -43,18 +43,18 @@ class Payload:
 
 def encode(value: object) -> bytes | None:
     """Canonical JSON of any value, or None if it has a cycle or is too deep."""
-    return _Encoder().encode(value)
+    return _as_it_is(value) or _Encoder().encode(value)
 
 
 def payload(value: object) -> Payload:
     """A value's JSON and hash. One that is too large or cannot be written is known by type and size."""
-    size = _least_size(value)
+    size = len(value) if type(value) in _SIZED else _least_size(value)  # type: ignore[arg-type]
     if size <= MAX_BYTES:
-        encoder = _Encoder()
-        if (data := encoder.encode(value)) is not None:
+        encoder = None
+        if (data := _as_it_is(value) or (encoder := _Encoder()).encode(value)) is not None:
             size = len(data)
             if size <= MAX_BYTES:
-                return Payload(_hash(data), size, data, encoder.opaque)
+                return Payload(_hash(data), size, data, encoder is not None and encoder.opaque)
     return Payload(_hash(f"{_type_name(value)} {size}".encode()), size, None, True)
 
 
@@ -88,6 +88,15 @@ def parsed(value: object) -> Any:
 def clean(text: str) -> str:
     """Valid Unicode: each lone surrogate becomes the replacement character."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _as_it_is(value: object) -> bytes | None:
+    """The JSON of plain data, which most values are."""
+    try:
+        data = orjson.dumps(value, None, _OPTIONS)
+    except orjson.JSONEncodeError:
+        return None
+    return None if b"null" in data else data
 
 
 class _Encoder:

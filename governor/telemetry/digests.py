@@ -3,8 +3,8 @@
 import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ WATCHED = 100
 """The messages at each end of a conversation that are checked for edits in place."""
 INLINE_BYTES = 1024
 """In a state's hash, a longer value stands as its own hash."""
+_CONTENT = attrgetter("content")
 
 
 @dataclass(slots=True)
@@ -37,18 +38,20 @@ class Chain:
         if not 0 < count <= len(items):
             return None
         fresh = items[count:]
-        with suppress(Exception):  # A copy's artifact may be an array, which has no plain equality.
+        try:
             ends_alike = items[count - 1 : count] == self.items[-1:]
             if ends_alike and (self.contents is None or self.contents == _contents(self.items)):
                 # Whole lists compare by identity first: no copy, quick for the same messages, right for equal ones.
                 self.items += fresh
                 if items == self.items:
                     return fresh
+        except Exception:  # A copy's artifact may be an array, which has no plain equality.
+            pass
         del self.items[count:]
         return None
 
     def grown(self, fresh: list[Any], as_data: Callable[[Any], Any]) -> "Chain":
-        encoded = encode([as_data(item) for item in fresh]) or b"[null]"
+        encoded = encode(list(map(as_data, fresh))) or b"[null]"
         added = (b"," if self.size > 1 else b"") + encoded[1:-1]
         hasher = self.hasher.copy()
         hasher.update(added)
@@ -86,7 +89,7 @@ class Chains:
 def _contents(items: list[Any]) -> list[Any]:
     watched = items if len(items) <= 2 * WATCHED else items[:WATCHED] + items[-WATCHED:]
     try:
-        return list(map(attrgetter("content"), watched))
+        return list(map(_CONTENT, watched))
     except AttributeError:
         return [dict(item) if isinstance(item, dict) else getattr(item, "content", item) for item in watched]
 
@@ -113,13 +116,18 @@ class Digests:
 
 def joined(parts: Mapping[str, Payload]) -> Payload:
     """The payload of a mapping, from those of its values."""
-    hashed, shown, size = [], [], 1
+    hashed, shown, size, opaque = [], [], 1, False
     for key in sorted(parts):
-        part, name = parts[key], (encode(key) or b'""') + b":"
-        whole = part.data is not None and len(part.data) == part.size <= INLINE_BYTES
-        hashed.append(name + (part.data if whole and part.data else f'"{part.hash}"'.encode()))
-        shown.append(name + (part.data or b'"[opaque]"'))
-        size += len(name) + part.size + 1
-    digest = hashlib.sha256(b"{" + b",".join(hashed) + b"}").hexdigest()
-    opaque = any(part.opaque for part in parts.values())
-    return Payload(f"sha256:{digest}", max(size, 2), b"{" + b",".join(shown) + b"}", opaque)
+        part, name = parts[key], _as_key(key)
+        data = part.data or b'"[opaque]"'
+        whole = part.data is not None and len(data) == part.size <= INLINE_BYTES
+        hashed.append(name + (data if whole else f'"{part.hash}"'.encode()))
+        shown.append(name + data)
+        size, opaque = size + len(name) + part.size + 1, opaque or part.opaque
+    digest = hashlib.sha256(b"{%b}" % b",".join(hashed)).hexdigest()
+    return Payload(f"sha256:{digest}", max(size, 2), b"{%b}" % b",".join(shown), opaque)
+
+
+@lru_cache(maxsize=1024)
+def _as_key(key: str) -> bytes:
+    return (encode(key) or b'""') + b":"

@@ -35,7 +35,8 @@ class Outbox(Generic[T]):
         after_fork(self, Outbox._reset)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[T] = deque()
         """An item stays here until it is delivered."""
         self._done = self._tries = self._failed_try = 0
@@ -44,7 +45,7 @@ class Outbox(Generic[T]):
 
     def put(self, item: T, *, essential: bool = False) -> None:
         """A tenth more room is kept for `essential` items."""
-        with self._changed:
+        with self._lock:
             if len(self._queue) < self.limit + (self.limit // 10 if essential else 0):
                 self._queue.append(item)
                 if not self._working:
@@ -100,6 +101,7 @@ class Outbox(Generic[T]):
                     return
             if batch:
                 self._send(batch, queue)
+                batch.clear()  # Or it would live through the next wait, and grow old for the collector.
 
     def _send(self, batch: list[T], queue: deque[T]) -> None:
         began, failing, lost = time.monotonic(), False, 0

@@ -9,9 +9,11 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opentelemetry import context as otel_context
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
 
 from governor.telemetry import attributes
@@ -36,24 +38,31 @@ class Span:
         return self.live is None or self.live.get_span_context().trace_flags.sampled
 
 
+class Starter(NamedTuple):
+    """Starts the spans of one invocation's steps."""
+
+    spans: Spans
+    variables: contextvars.Context
+    """The caller's, for span processors that read one. A step's own would keep its whole config alive."""
+    lock: threading.RLock
+
+
 class StepSpan(trace.Span):
     """A step's span, started only when it is first used: by code inside the step, or else off the hot path."""
 
     _started: Span | None = None
 
-    def __init__(
-        self, spans: Spans, kind: Kind, name: str, parent: Span | StepSpan, lock: threading.RLock
-    ) -> None:
-        self._plan = spans, kind, name, parent, time.time_ns(), contextvars.copy_context()
-        self._lock = lock
+    def __init__(self, starter: Starter, kind: Kind, name: str, parent: Span | StepSpan) -> None:
+        self._starter, self._plan = starter, (kind, name, parent, time.time_ns(), otel_context.get_current())
 
     def started(self) -> Span:
-        with self._lock:
+        spans, variables, lock = self._starter
+        with lock:
             if self._started is None:
-                spans, kind, name, parent, at, context = self._plan
+                kind, name, parent, at, context = self._plan
                 if isinstance(parent, StepSpan):
-                    parent = _innermost(parent, context.run(trace.get_current_span))
-                self._started = context.run(spans.start_step, kind, name, parent, at)
+                    parent = _innermost(parent, trace.get_current_span(context))
+                self._started = variables.run(spans.start_step, kind, name, parent, at, context)
                 del self._plan
             return self._started
 
@@ -69,7 +78,7 @@ abc.update_abstractmethods(StepSpan)  # type: ignore[type-abstract]
 def _innermost(step: StepSpan, current: trace.Span) -> Span:
     """The span of the step around a call, or one that the application has opened inside that step."""
     span = step.started()
-    if isinstance(current, StepSpan) or f"{current.get_span_context().trace_id:032x}" != span.trace_id:
+    if type(current) is StepSpan or f"{current.get_span_context().trace_id:032x}" != span.trace_id:
         return span
     return replace(span, live=span.live and current)
 
@@ -92,23 +101,31 @@ class Spans:
             span.live.add_link(before, {"governor.edge": "resume"})
         return span
 
-    def start_step(self, kind: Kind, name: str, parent: Span, at: int) -> Span:
-        span = (
-            None if parent.live is None else self._start(attributes.OPERATIONS[kind], name, parent.live, at)
-        )
+    def starter(self) -> Starter:
+        return Starter(self, contextvars.copy_context(), threading.RLock())
+
+    def start_step(self, kind: Kind, name: str, parent: Span, at: int, context: Context) -> Span:
+        span = parent.live and self._start(attributes.OPERATIONS[kind], name, parent.live, at, context)
         return span or Span(parent.trace_id, _new_id(8))
 
     def close(self) -> None:
         if self._own is not None:
             self._own.force_flush(5000)
 
-    def _start(self, operation: str, name: str, parent: trace.Span, at: int | None = None) -> Span | None:
+    def _start(
+        self,
+        operation: str,
+        name: str,
+        parent: trace.Span,
+        at: int | None = None,
+        around: Context | None = None,
+    ) -> Span | None:
         if self._tracer is None:
             return None
         try:
             live = self._tracer.start_span(
                 f"{operation} {name}",
-                trace.set_span_in_context(parent),
+                trace.set_span_in_context(parent, around),
                 SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
                 attributes.at_start(operation, name),
                 start_time=at,

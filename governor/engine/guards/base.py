@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.engine.rulebook import Policy
     from governor.errors import StoreError
+    from governor.protocol.model import Constraints, Entry
 
 
 class Guard:
@@ -25,8 +26,14 @@ class Guard:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.call, self.run = attempt, attempt.call, attempt.run
-        self.entry = attempt.policy.entry
-        self.limits = self.entry.constraints
+
+    @property
+    def entry(self) -> Entry:
+        return self.attempt.policy.entry
+
+    @property
+    def limits(self) -> Constraints:
+        return self.attempt.policy.entry.constraints
 
     @staticmethod
     def applies(policy: Policy) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from decimal import ROUND_CEILING
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from governor.budget.caps import Line, from_units, shown, to_units
@@ -63,8 +64,13 @@ class ToolSpending(_Spending):
 
     async def settle(self) -> None:
         price = (self.attempt.policy.caps.per_call or 0) if self.attempt.took_effect else 0
-        self.attempt.cost = Cost(usd=from_units("usd", price))
+        self.attempt.cost = _cost_of(price)
         await self.hold.settle({"usd": price} if price else {})
+
+
+@lru_cache(maxsize=256)
+def _cost_of(price: int) -> Cost:
+    return Cost(usd=from_units("usd", price))
 
 
 class ModelSpending(_Spending):
