@@ -76,7 +76,7 @@ def suggest(
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
         answer = proposed(model, proposals.INSTRUCTIONS, proposals.question(written, evidence))
         with sources.read("Auditing") as runs:
-            proposals.add_proposals(draft, answer, model, evidence, runs)
+            proposals.add_proposals(draft, answer, model, evidence, runs, partial=bool(where or last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
         print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})

@@ -9,6 +9,8 @@ FEWEST = 5
 RISK = 0.01
 """The accepted chance that the next good run passes one limit."""
 LEAST_FACTOR = 1.5
+LEAST_SPARE = 2
+"""Calls. A run may need a second try, and then a third."""
 RUNAWAY = 4
 """A value in the top hundredth that is this many times all the others sets no limit."""
 
@@ -66,8 +68,7 @@ class Spread:
 
     @property
     def count_limit(self) -> int:
-        """A count of n says only that the run did not need n + 1."""
-        return math.ceil(round((self.most + 1) * self.factor, 6)) - 1
+        return max(math.ceil(round(self.most * self.factor, 6)), int(self.most) + LEAST_SPARE)
 
     def _from_top(self, rank: int) -> float:
         for value in sorted(self._counts, reverse=True):

@@ -2,18 +2,20 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import reduce
-from itertools import tee
 from typing import Any
 
 from governor.contracts.wording import quoted, shorten
 from governor.errors import GovernorError, ProtocolError
 from governor.protocol import Protocol, load
-from governor.tuning.auditing import audit
+from governor.tuning.auditing import Auditor
 from governor.tuning.drafts import Draft, Value, pattern_for
 from governor.tuning.evidence import Evidence, is_good
+from governor.tuning.findings import RunAudit
 from governor.tuning.recordings import Recording
 from governor.wording import count
 
@@ -22,7 +24,7 @@ MOST_RULES = 50
 INSTRUCTIONS = f"""\
 You turn a written policy for an agent into rules that are checked on its tool calls.
 Answer with one JSON array of at most {MOST_RULES} objects, and nothing else. Each is one rule:
-{{"tool": <a tool's name>, "key": <one of those below>, "value": <its value>, "why": <the policy's rule, in a sentence>}}
+{{"tool": <a tool's name>, "key": <one of those below>, "value": <its value>, "why": <the policy's rule, briefly>}}
 
 requires: a CEL condition that must hold before the call.
 ensures: a CEL condition that must hold after it.
@@ -61,6 +63,19 @@ class Proposal:
     refused: int = 0
     undecided: int = 0
     first: str = ""
+    awaited: Counter[str] = field(default_factory=Counter)
+    """The good runs that call the tool, until their audit comes."""
+
+    def count(self, audits: list[RunAudit]) -> None:
+        for audit in audits:
+            if audit.run in self.awaited:
+                self.awaited -= Counter([audit.run])
+                findings = [each for each in audit.findings if each.name == self.tool]
+                self.runs += 1
+                self.refused += bool(findings)
+                self.undecided += any(self.key in each.rule for each in audit.undecided) and not findings
+                if findings and not self.first:
+                    self.first = f"{findings[0].step} of {audit.run}"
 
 
 def question(policy: str, evidence: Evidence) -> str:
@@ -76,7 +91,7 @@ def question(policy: str, evidence: Evidence) -> str:
 
 
 def add_proposals(
-    draft: Draft, answer: str, model: str, evidence: Evidence, runs: Iterable[Recording]
+    draft: Draft, answer: str, model: str, evidence: Evidence, runs: Iterable[Recording], *, partial: bool
 ) -> None:
     items, proposals = _array_in(answer, model), []
     for item in items[:MOST_RULES]:
@@ -86,7 +101,7 @@ def add_proposals(
             draft.left_out.append(f"A rule of {model}'s, {shorten(json.dumps(item), 300)}: {error}")
     if len(items) > MOST_RULES:
         draft.left_out.append(f"The rules of {model}'s after the first {MOST_RULES}.")
-    _audit(proposals, runs)
+    _audit(proposals, runs, partial)
     draft.heading.append(f"{model} proposed {count(len(items), 'rule')}. Read each against the policy.")
     proposed = [_value(each, model) for each in proposals]
     for path in dict.fromkeys(each.path for each in proposed):
@@ -145,20 +160,20 @@ def _value(proposal: Proposal, model: str) -> Value:
     return Value(path, proposal.value, f"From {model}: {proposal.why} Audit: {verdict}.", live)
 
 
-def _audit(proposals: list[Proposal], runs: Iterable[Recording]) -> None:
-    """All the rules go through the runs side by side, so that the runs are read once."""
-    own, *copies = tee(runs, len(proposals) + 1)
-    audits = [audit(each.protocol, copy) for each, copy in zip(proposals, copies, strict=True)]
-    for run, *verdicts in zip(own, *audits, strict=True):
-        called = {step.name for step in run.steps if step.kind == "tool"} if is_good(run) else ()
-        for proposal, verdict in zip(proposals, verdicts, strict=True):
-            if proposal.tool in called:
-                findings = [each for each in verdict.findings if each.name == proposal.tool]
-                proposal.runs += 1
-                proposal.refused += bool(findings)
-                proposal.undecided += bool(verdict.undecided) and not findings
-                if findings and not proposal.first:
-                    proposal.first = f"{findings[0].step} of {run.id}"
+def _audit(proposals: list[Proposal], runs: Iterable[Recording], partial: bool) -> None:
+    """Each rule is audited alone, so that none hides another, and all side by side, so that runs are read once."""
+    with ExitStack() as stack:
+        auditors = [
+            (each, stack.enter_context(Auditor(each.protocol, partial=partial))) for each in proposals
+        ]
+        for run in runs:
+            called = {step.name for step in run.steps if step.kind == "tool"} if is_good(run) else ()
+            for proposal, auditor in auditors:
+                if proposal.tool in called:
+                    proposal.awaited[run.id] += 1
+                proposal.count(auditor.add(run))
+        for proposal, auditor in auditors:
+            proposal.count(auditor.finish())
 
 
 def _joined(values: list[Value]) -> list[Value]:

@@ -24,6 +24,8 @@ ERROR_FIELD = (
 )
 """A record that tells of some other thing's error has more to it."""
 _ERROR_TEXT = re.compile(r"(?:Error|ERROR|error|Exception|Failed|FAILED|Traceback)\b(?::| \(most recent)?")
+DEBRIS = r'^\s*(<(!DOCTYPE html|!doctype html|html)|[\[{][\s\[{]*"[\s\S]*[^\]}\s]\s*$)'
+"""What a connection leaves in the place of data: a web page, or JSON that breaks off."""
 _TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _FIELD = re.compile(r"[$@]?[^\W\d](?:[^\W\d]|[ .-]){0,40}(?:\d{1,2}[^\W\d]{0,20})?")
 """Any other key, such as an order's number, is data."""
@@ -54,7 +56,8 @@ class Shape:
                 self.fields = {key: Shape() for key in names}
             self.objects += 1
             kept = {key: each for key, each in self.fields.items() if all(key in one for one in objects)}
-            self.varies |= len(kept) < len(self.fields) or any(len(one) > len(kept) for one in objects)
+            others = (key for one in objects for key in one.keys() - kept.keys())
+            self.varies = self.varies or len(kept) < len(self.fields) or any(map(_FIELD.fullmatch, others))
             self.fields = kept
             for key, shape in kept.items():
                 shape.add([one[key] for one in objects], depth + 1)
@@ -104,7 +107,7 @@ class Results:
         """By how their text begins, or as `ERROR_FIELD`."""
         self.shape = Shape()
         self._hashes: set[str | None] = set()
-        self._has_empty = False
+        self.has_debris = self._has_empty = False
         self._last_run = -1
 
     def add(self, step: RecordedStep, run: int) -> None:
@@ -120,6 +123,7 @@ class Results:
         self.outlined += step.result is UNKNOWN
         self.count, self.runs, self._last_run = self.count + 1, self.runs + (run != self._last_run), run
         self._has_empty |= value == ""
+        self.has_debris |= isinstance(value, str) and re.match(DEBRIS, value) is not None
         if (
             step.output_hash not in self._hashes
         ):  # The same result again proves nothing more about its fields.
@@ -136,8 +140,8 @@ class Results:
         """Only the short ones were kept, and those may be the odd ones."""
         return self.unread > 0 and not self.outlined
 
-    def contract(self) -> dict[str, Any] | None:
-        if self.runs < FEWEST_RUNS or self.are_biased:
+    def contract(self, fewest_runs: int = FEWEST_RUNS) -> dict[str, Any] | None:
+        if self.runs < fewest_runs or self.are_biased:
             return None
         if self.are_text:
             # No `type`: what a model reads as text may have been any object.

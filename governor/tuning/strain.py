@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
@@ -13,7 +14,10 @@ FEWEST_CALLS = 10
 SURE = 4.0
 """Standard errors between the two sides. It is high since many thresholds are tried."""
 TIMES_WORSE = 3
-LEAST_SHARE = 0.1
+LEAST_SHARE, LEAST_SHARE_OVER_A_RATE = 0.1, 0.5
+"""Of the calls above a threshold, those that went badly. A service that limits a rate does so strictly."""
+FEWEST_SPELLS = 3
+"""Of trouble. A single one may be an outage that happened to come at a busy time."""
 SLOWER, LEAST_DELAY = 3, 0.05
 """A slow call takes this many times as long as those under the least load, and this many seconds more."""
 PERIODS = (1, 60)
@@ -70,6 +74,9 @@ def _levels(calls: Sequence[Timed], period: int | None) -> Iterator[int]:
 
 
 def _partings(calls: list[tuple[int, bool]], period: int | None, symptom: str) -> Iterator[Strain]:
+    if sum(is_bad for is_bad, _ in groupby(is_bad for _, is_bad in calls)) < FEWEST_SPELLS:
+        return
+    least = LEAST_SHARE if period is None else LEAST_SHARE_OVER_A_RATE
     made, bad = Counter(level for level, _ in calls), Counter(level for level, is_bad in calls if is_bad)
     all_bad, low, low_bad = bad.total(), 0, 0
     for level in sorted(made):
@@ -78,7 +85,7 @@ def _partings(calls: list[tuple[int, bool]], period: int | None, symptom: str) -
         if min(low, high) < FEWEST_CALLS or high_bad < FEWEST_CALLS / 2:
             continue
         above, within, share = high_bad / high, low_bad / low, all_bad / len(calls)
-        if above >= max(LEAST_SHARE, TIMES_WORSE * within):
+        if above >= max(least, TIMES_WORSE * within):
             sureness = (above - within) / math.sqrt(share * (1 - share) * (1 / low + 1 / high))
             if sureness >= SURE:
                 yield Strain(sureness, level, period, symptom, (high_bad, high), (low_bad, low))

@@ -1,6 +1,5 @@
 """From the evidence to a protocol. A false refusal costs more than a missing rule, so what is unsure is left out."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 
@@ -8,8 +7,8 @@ from governor.protocol.values import MAX_AMOUNT
 from governor.tuning.drafts import Draft, Value, pattern_for
 from governor.tuning.evidence import MOST_TOOLS, Evidence, ToolEvidence
 from governor.tuning.headroom import FEWEST, Spread, rounded_up
+from governor.tuning.outputs import Outputs
 from governor.tuning.recordings import Recording
-from governor.tuning.results import ERROR_FIELD, FEWEST_RUNS
 from governor.tuning.strain import strain_in
 from governor.wording import count, duration, money
 
@@ -131,13 +130,15 @@ def _tool_rules(evidence: Evidence) -> Found:
     but = f"Apart from {count(repeating, 'tool')} below, no" if repeating else "No"
     words = f"{but} tool gave the same result for the same arguments twice in {count(busiest.runs, 'run')}."
     yield Value((*common, "max_repeats"), REPEATS, words)
-    errors = sum((tool.results.errors for _, tool in tools), Counter[str]())
-    for name, tool in tools:
-        if tool.calls.runs:
-            entry = ("tools", pattern_for(name))
-            yield from _constraints((*entry, "constraints"), tool, busiest.count_limit)
-            yield from _contract(entry, tool, errors)
-    yield from _gaps([(name, tool) for name, tool in tools if tool.calls.runs])
+    used = {name: tool for name, tool in tools if tool.calls.runs}
+    outputs = Outputs({name: tool.results for name, tool in used.items()})
+    yield from outputs.common()
+    for name, tool in used.items():
+        yield from _constraints(("tools", pattern_for(name), "constraints"), tool, busiest.count_limit)
+        yield from outputs.of(name)
+    if seldom := [name for name, tool in used.items() if not tool.calls.enough]:
+        yield f"Limits of their own for tools that fewer than {FEWEST} runs call: {', '.join(seldom)}."
+    yield from outputs.gaps()
 
 
 def _repeats(tool: ToolEvidence) -> int:
@@ -158,47 +159,6 @@ def _constraints(path: tuple[str, ...], tool: ToolEvidence, most_calls: int) -> 
     if after and tool.calls.enough:
         words = f"This order held in all {count(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
         yield Value((*path, "after"), after, words, live=False)
-
-
-def _contract(entry: tuple[str, ...], tool: ToolEvidence, errors: Counter[str]) -> Found:
-    """`errors` are those of all the tools: one that has not failed yet will likely do so as the others do."""
-    results, contract = tool.results, tool.results.contract()
-    if contract is not None:
-        kept = f" Of {results.outlined:,}, only the outline was kept." if results.outlined else ""
-        words = f"It fits all {count(results.count, 'result')} of {count(results.runs, 'run')}.{kept}"
-        yield Value((*entry, "spec", "output"), contract, words)
-    if contract is not None and not results.are_text:
-        signs = {"Error", *(sign if sign == ERROR_FIELD else sign.split()[0].rstrip(":") for sign in errors)}
-    else:  # Good text may begin with such a word too.
-        signs = {sign for sign in results.errors if not sign.isalpha()}
-    if not results.count:
-        signs.discard(ERROR_FIELD)
-    if signs:
-        own = results.errors.total()
-        words = f"Errors came as results: {own:,} of this tool's {own + results.count + results.unread:,}."
-        if not own:
-            words = "None was seen, but an error that comes as a result must not pass for a broken contract."
-        tests = (
-            f"({sign})" if sign == ERROR_FIELD else f'text.startsWith("{sign}")' for sign in sorted(signs)
-        )
-        yield Value((*entry, "error_when"), " || ".join(tests), words)
-
-
-def _gaps(tools: list[tuple[str, ToolEvidence]]) -> Found:
-    bare = [(name, tool.results) for name, tool in tools if tool.results.contract() is None]
-    thin = [name for name, results in bare if not results.are_biased and results.runs < FEWEST_RUNS]
-    biased = [name for name, results in bare if results.are_biased]
-    gaps = {
-        f"Limits of their own for tools that fewer than {FEWEST} runs call": [
-            name for name, tool in tools if not tool.calls.enough
-        ],
-        f"Contracts for tools with results in fewer than {FEWEST_RUNS} runs": thin,
-        "Contracts for tools whose results were not kept whole (see `telemetry.capture`)": biased,
-        "Contracts for tools whose results are text, or of several types": [
-            name for name, _ in bare if name not in (*thin, *biased)
-        ],
-    }
-    yield from (f"{gap}: {', '.join(names)}." for gap, names in gaps.items() if names)
 
 
 def _pace(name: str, tool: ToolEvidence) -> Iterator[Value]:
