@@ -58,10 +58,9 @@ def inventory_of(graph: Pregel[Any], into: Inventory | None = None) -> Inventory
 def check_that_nobody_is_asked(engine: Engine, rulebook: Rulebook, graph: Pregel[Any]) -> None:
     """For a graph that cannot pause. A version that arrives later must not fail every run, so it is only logged."""
     if rulebook.asks and (name := inventory_of(graph).needs_a_person(rulebook)) is not None:
-        message = people.NO_CHECKPOINTER.format(what=name)
         if engine.follower is None:
-            raise ProtocolError(message)
-        engine.follower.tell_once(f"{message} Until then, what needs a person is refused.")
+            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
+        engine.follower.cannot_ask(name)
 
 
 def unmatched(tools: Collection[str], nodes: Collection[str], rulebook: Rulebook) -> Iterator[str]:

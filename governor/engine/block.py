@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from governor.engine.drivers import ASYNC
 from governor.engine.scope import SCOPES, Scope
-from governor.errors import ProtocolError
+from governor.errors import PlanPaused, ProtocolError
 
 if TYPE_CHECKING:
     from governor.engine.core import Engine
@@ -95,4 +95,6 @@ class RunBlock:
         if not self._ended:
             run = self._join(None, {}, self._title)
             self._ended = True
-            self._engine.runs.end(run, error, paused=run.status == "waiting" and error is None)
+            # A plan says that it waits by raising.
+            paused = run.status == "waiting" and (error is None or isinstance(error, PlanPaused))
+            self._engine.runs.end(run, error, paused=paused)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from governor.engine.memory import space
+from governor.engine.people import NO_CHECKPOINTER
 from governor.engine.rulebook import Rulebook
 from governor.errors import GovernorError, ProtocolError
 from governor.forks import after_fork, in_background
@@ -88,7 +89,13 @@ class Follower:
             # The words of one outage change from try to try.
             kind = trouble if isinstance(error, ProtocolError) else type(error).__name__
             if kind != self._trouble:
-                log.error("%s\nNew runs stay under %s.", trouble, self._edition.name)
+                held = self._edition
+                log.error(
+                    "%s\nNew runs stay under %s as it was last loaded (%s).",
+                    trouble,
+                    held.name,
+                    held.protocol.hash,
+                )
             self._trouble = kind
         else:
             self._trouble = None
@@ -109,11 +116,11 @@ class Follower:
         self._engine.has_asked |= rulebook.asks and rulebook.enforces
         return rulebook
 
-    def tell_once(self, message: str) -> None:
-        """Log an error, once for each version."""
-        if message not in self._told:
-            self._told.add(message)
-            log.error("%s", message)
+    def cannot_ask(self, what: str) -> None:
+        """Log, once for each version, that `what` needs a person in a graph that cannot pause."""
+        if what not in self._told:
+            self._told.add(what)
+            log.error("%s Until then, what needs a person is refused.", NO_CHECKPOINTER.format(what=what))
 
     # Resumes. These block on the store.
 

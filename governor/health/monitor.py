@@ -72,9 +72,8 @@ class Monitor:
             return breaker.reason
         return self.probe_failure(tool)
 
-    def withholds(self, tool: str, rulebook: Rulebook | None = None) -> bool:
+    def withholds(self, tool: str, rulebook: Rulebook) -> bool:
         """Whether a model should not be offered the tool. One that something else answers for is still of use."""
-        rulebook = rulebook or self.rulebook
         if self.outage(tool, rulebook) is None:
             return False
         rule = rulebook.policy("tool", tool).on_failure.get("TOOL_UNAVAILABLE")

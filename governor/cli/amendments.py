@@ -1,0 +1,158 @@
+"""`governor protocol amendments | review | accept | reject`"""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
+from governor.errors import GovernorError
+from governor.records import Record
+from governor.stores import Store
+from governor.telemetry.content import clean
+from governor.tuning import amendments as requests
+from governor.tuning.amendments import Amendment
+from governor.tuning.editing import as_yaml
+from governor.tuning.findings import Finding
+from governor.tuning.reviews import Review
+from governor.wording import ago, count
+
+MAX_NOTE = 1000
+LISTED_RUNS = 10
+
+
+def _note(text: str) -> str:
+    if len(text) > MAX_NOTE:
+        raise GovernorError(f"--note is longer than the limit of {MAX_NOTE} characters. Shorten it.")
+    return clean(text)
+
+
+NoteOption = Annotated[str, typer.Option("--note", metavar="TEXT", callback=_note, help="Why. It is kept.")]
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A request's id, or the start of it.")]
+FileOption = Annotated[
+    Path | None,
+    typer.Option("--file", metavar="FILE", help="The protocol to change, in place of the one in the store."),
+]
+
+
+def fields_of(record: Record) -> dict[str, Any]:
+    """For `--json`: without what only the store needs."""
+    key = {"key": record.key} if isinstance(record, Amendment) else {}
+    return record.model_dump(exclude={"format", "digest", "path"}) | key
+
+
+def amendments(
+    decided: Annotated[bool, typer.Option("--all", help="Those that were decided, too.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the changes that agents have asked for."""
+    with opened(store) as source:
+        found = [each for each in requests.amendments(source) if decided or each.status == "pending"]
+    if as_json:
+        print_json([fields_of(each) for each in found])
+    elif not found:
+        say("No request waits for a decision.")
+    else:
+        for each in found:
+            _print_request(each)
+        say(
+            f"{count(len(found), 'request')}. To see what one would do: governor protocol review {found[0].id}"
+        )
+
+
+def review(
+    id: IdArgument,
+    file: FileOption = None,
+    last: Annotated[int, typer.Option(metavar="N", min=1, help="Audit the newest N runs.")] = 200,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the difference that a request would make, and audit it on the task's runs."""
+    with opened(store) as source:
+        change = Review(source, requests.find(source, id), file)
+        if not as_json:
+            _print_request(change.amendment)
+            _print_change(change)
+        effect = change.audit(last)
+    if as_json:
+        shown = {"diff": _diff(change), "remarks": change.remarks(), "audit": effect}
+        print_json(fields_of(change.amendment) | shown)
+        return
+    say(
+        f"Of {count(effect.runs, 'stored run')}, the protocol refuses something in {effect.with_findings_now:,} "
+        f"now, and would in {effect.with_findings_after:,} with this change."
+    )
+    if rows := [(each.run, _steps(each.lifted), _steps(each.added)) for each in effect.differences]:
+        print_table(("Run", "No longer refused", "Newly refused"), rows[-LISTED_RUNS:])
+    if len(rows) > LISTED_RUNS:
+        say(f"{count(len(rows) - LISTED_RUNS, 'older run')} differ too. --json lists them.")
+    for rule in effect.undecided:
+        say(("undecided: ", "yellow"), rule)
+
+
+def accept(
+    id: IdArgument,
+    file: FileOption = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask again.")] = False,
+    note: NoteOption = "",
+    store: StoreOption = None,
+) -> None:
+    """Make the change that a request asks for, in the current version."""
+    with opened(store) as source:
+        change = Review(source, _pending(source, id), file)
+        _print_change(change)
+        if not (yes or typer.confirm("Accept this change?")):
+            say("Nothing was changed, and the request still waits.")
+            raise typer.Exit(1)
+        version = change.accept(note)
+    if file is not None:
+        say(f"Accepted, and written to {file}.")
+    elif version is None:
+        say("Accepted. The current version says so already.")
+    else:
+        say(f"Accepted, and pushed as {version.name}.")
+        say("Bring your own file up to date, or its next push undoes this: governor protocol show > FILE")
+
+
+def reject(id: IdArgument, note: NoteOption = "", store: StoreOption = None) -> None:
+    """Turn a request down."""
+    with opened(store) as source:
+        requests.reject(source, amendment := _pending(source, id), note)
+    say(f"Rejected the request {amendment.id}.")
+
+
+def _pending(store: Store, id: str) -> Amendment:
+    requests.check_pending(amendment := requests.find(store, id))
+    return amendment
+
+
+def _print_request(amendment: Amendment) -> None:
+    say((amendment.id, "bold"), f" {amendment.key}: {amendment.was} -> {as_yaml(amendment.value)}")
+    facts = {
+        "Agent says": amendment.reason,
+        "Asked": f"{ago(amendment.asked_at)}, under {amendment.base[:19]}",
+        "Run": f"{amendment.run} ({amendment.task})",
+        "Status": f"{amendment.status}: {amendment.note}".removesuffix(": "),
+    }
+    print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items()])
+    say()
+
+
+def _steps(findings: list[Finding]) -> str:
+    more = f" and {len(findings) - 1:,} more" if len(findings) > 1 else ""
+    return f"{findings[0].step} ({findings[0].rule}){more}" if findings else ""
+
+
+def _diff(change: Review) -> list[str]:
+    old, new = (each.text.removesuffix("\n").split("\n") for each in (change.current, change.amended))
+    return list(difflib.unified_diff(old, new, change.current.name, "with this change", lineterm=""))
+
+
+def _print_change(change: Review) -> None:
+    for line in _diff(change):
+        say((line, {"+": "green", "-": "red", "@": "dim"}.get(line[0], "")), wrap=False)
+    for remark in change.remarks():
+        say(("note: ", "yellow"), remark)
+    say()
