@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from pydantic import Field
 
@@ -19,6 +20,7 @@ from governor.operations.base import AtomicOperation
 from governor.operations.definition import Definition
 from governor.records import Failure
 from governor_langchain.messages import error_message
+from governor_langchain.tool_results import as_text
 from governor_langchain.tools import govern_tool
 
 
@@ -44,7 +46,7 @@ class OperationTool(BaseTool):
         if (engine := self._due_to()) is not None:
             return govern_tool(engine, self).run(tool_input, *args, **kwargs)
         try:
-            return super().run(self._named(tool_input), *args, **kwargs)
+            return _in_words(super().run(self._named(tool_input), *args, **kwargs))
         except _Failed as failed:
             return self._answer(failed, kwargs.get("tool_call_id"))
 
@@ -52,7 +54,7 @@ class OperationTool(BaseTool):
         if (engine := self._due_to()) is not None:
             return await govern_tool(engine, self).arun(tool_input, *args, **kwargs)
         try:
-            return await super().arun(self._named(tool_input), *args, **kwargs)
+            return _in_words(await super().arun(self._named(tool_input), *args, **kwargs))
         except _Failed as failed:
             return self._answer(failed, kwargs.get("tool_call_id"))
 
@@ -65,6 +67,11 @@ class OperationTool(BaseTool):
         if (attempt := self._enforced()) is not None:
             return await self.definition.arun(args, attempt)
         return self._data(await step_alone(self.definition, args, ASYNC))
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """A copy is of the same operation, whose connections and validators cannot be copied."""
+        shared = {id(each): each for each in (self.definition, self.declared)}
+        return super().__deepcopy__({**(memo or {}), **shared})
 
     def _attempt(self) -> Attempt | None:
         """The step that this very object is being run for."""
@@ -92,6 +99,13 @@ class OperationTool(BaseTool):
         if call_id is None:
             raise failed
         return error_message(failed.envelope, call_id, self.name)
+
+
+def _in_words(result: Any) -> Any:
+    """LangChain takes no rows, or rows with a `type`, for blocks of content, which a provider would refuse."""
+    if isinstance(result, ToolMessage) and isinstance(result.content, list):
+        result.content = as_text(result.content)
+    return result
 
 
 @dataclass(frozen=True, slots=True)

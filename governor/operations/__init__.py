@@ -1,5 +1,8 @@
 """Atomic operations: steps with a contract on their input, their output and how they are run."""
 
 from governor.operations.base import AtomicOperation
+from governor.operations.files import file_read
+from governor.operations.http import http_get
+from governor.operations.sql import sql_query
 
-__all__ = ["AtomicOperation"]
+__all__ = ["AtomicOperation", "file_read", "http_get", "sql_query"]

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from governor.engine.drivers import ASYNC, SYNC, Driver, finish
+from governor.errors import ProtocolError
 from governor.operations.alone import governing_engine, step_alone
-from governor.operations.definition import Definition
+from governor.operations.definition import PASSING, Definition
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -47,7 +48,15 @@ class AtomicOperation(metaclass=_Checked):
     arun: Callable[..., Any]
     undo: Callable[..., Any]
 
+    _retried: tuple[str, ...] = PASSING
     _definition: Definition
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in AtomicOperation.__annotations__ and "_definition" in vars(self):
+            raise ProtocolError(
+                f"The {name} of {self.name} was read when it was made. To change it, make another."
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         """`{"status": "success", "data": ...}`, or `{"status": "error", "code": ..., "error_message": ...}`."""

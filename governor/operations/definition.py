@@ -9,15 +9,16 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from governor.contracts import Contract
 from governor.contracts.data import Data
 from governor.engine.calls import Declared
 from governor.errors import ProtocolError
-from governor.operations.running import Running
+from governor.operations.running import GRACE, Running, seconds_allowed
 from governor.protocol import load
 from governor.protocol.model import Entry
 
@@ -25,8 +26,11 @@ if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.operations.base import AtomicOperation
 
-_PASSING = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")
+PASSING = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")
 _LASTING = ("EXECUTION_ERROR", "TOOL_CALL_INVALID", "OUTPUT_INVALID", "LLM_RESPONSE_MALFORMED")
+_OF_AN_OBJECT = ("type", "properties", "required", "additionalProperties", "allOf", "anyOf", "oneOf")
+_MISNAMED = {"timeout": "timeout_seconds", "max_retries": "retries", "aundo": "undo"}
+"""Left unread, these would seem to hold."""
 
 
 class Definition:
@@ -54,7 +58,7 @@ class Definition:
 
     async def arun(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
         if self._arun is None:
-            return await asyncio.to_thread(self.run, args, attempt)
+            return await asyncio.to_thread(self._run_for_a_task, args, attempt)
         with Running(attempt):
             return await self._arun(**self.arguments(args))
 
@@ -66,15 +70,26 @@ class Definition:
             value = self._adapter.validate_python(dict(args))
         except ValidationError:  # A strict type takes a date as text only from JSON.
             value = self._adapter.validate_json(json.dumps(Data(args).value, default=float))
-        if hasattr(value, "__dataclass_fields__"):
-            return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        if is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in fields(value)}
         return dict(value)
 
+    def _run_for_a_task(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
+        try:
+            return self.run(args, attempt)
+        except StopIteration as error:  # A future cannot carry it, and would never end.
+            raise RuntimeError("StopIteration") from error
+
     def _run_on_own_loop(self, /, **args: Any) -> Any:
-        """In a thread, since the caller's may have a loop running."""
-        assert self._arun is not None
+        async def timed() -> Any:
+            assert self._arun is not None
+            seconds = seconds_allowed()
+            async with asyncio.timeout(None if seconds is None else seconds + GRACE):
+                return await self._arun(**args)
+
+        # On another thread, since the caller's may have a loop of its own.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, asyncio.run, self._arun(**args)).result()
+            return thread.submit(contextvars.copy_context().run, asyncio.run, timed()).result()
 
     # Reading the declarations
 
@@ -88,7 +103,9 @@ class Definition:
         return name
 
     def _description(self) -> str:
-        kinds = (kind for kind in type(self.operation).__mro__[:-1] if "as_tool" not in vars(kind))
+        from governor.operations.base import AtomicOperation
+
+        kinds = (kind for kind in type(self.operation).__mro__ if AtomicOperation in kind.__mro__[1:])
         text = getattr(self.operation, "description", None) or next(
             (kind.__doc__ for kind in kinds if kind.__doc__), None
         )
@@ -115,10 +132,15 @@ class Definition:
                 "its input_schema must be that of an object, whose keys are the arguments of run: "
                 "a pydantic model, a TypedDict, a dataclass, or a JSON Schema with `type: object`."
             )
+        if schema and not any(key in _OF_AN_OBJECT or key.startswith("$") for key in schema):
+            self._refuse("its input_schema checks nothing. List the arguments under `properties`.")
         return {"type": "object", "properties": {}, **schema}
 
     def _entry(self) -> Entry:
         operation = self.operation
+        for wrong, right in _MISNAMED.items():
+            if hasattr(type(operation), wrong) and not getattr(operation, right, None):
+                self._refuse(f"its `{wrong}` would have no effect. Name it `{right}`.")
         if type(operation.retries) is not int or operation.retries < 0:
             self._refuse(f"`retries` is a whole number from 0, not {operation.retries!r}.")
         if not isinstance(operation.idempotent, bool):
@@ -129,7 +151,10 @@ class Definition:
         entry = {
             "constraints": {key: value for key, value in limits.items() if value is not None},
             # A code that is named is answered with an error, where another would be raised.
-            "on_failure": [{"code": code, **retried} for code in _PASSING] + [{"code": c} for c in _LASTING],
+            "on_failure": [
+                {"code": code, **(retried if code in operation._retried else {})}
+                for code in PASSING + _LASTING
+            ],
         }
         try:
             return load({"tools": {self.name: entry}}).tools[self.name]
@@ -144,10 +169,44 @@ class Definition:
             self._refuse("its `run` is async. Name it `arun`.")
         if arun is not None and not inspect.iscoroutinefunction(arun):
             self._refuse("its `arun` is not async. Write `async def arun`, or name it `run`.")
+        for name in ("run", "arun", "undo"):
+            if (method := getattr(self.operation, name, None)) is not None:
+                self._check_signature(name, method)
         return run, arun
 
+    def _check_signature(self, name: str, method: Callable[..., Any]) -> None:
+        """It must take all that the schema lists, and need no more than every call brings."""
+        if not callable(method):
+            self._refuse(f"its `{name}` must be a method.")
+        declared = self.operation.input_schema
+        if (named := _fields_of(declared)) is not None:
+            listed = sure = named
+        else:
+            sure = self.input_schema.get("required", [])
+            if not (listed := [*self.input_schema["properties"], *sure]):
+                return
+        for names in (listed, sure):
+            try:
+                inspect.signature(method).bind(*[None] * (name == "undo"), **dict.fromkeys(names))
+            except TypeError as error:
+                form = (
+                    f"{name}({', '.join(['self', *['result'] * (name == 'undo'), *dict.fromkeys(listed)])})"
+                )
+                self._refuse(
+                    f"its `{name}` does not fit its input_schema ({error}). "
+                    f"Write {form}, with a default for each argument that is not required."
+                )
+
     def _refuse(self, reason: str) -> NoReturn:
-        raise ProtocolError(f"Cannot make the operation {type(self.operation).__name__}: {reason}") from None
+        known_as = vars(self).get("name", type(self.operation).__name__)
+        raise ProtocolError(f"Cannot make the operation {known_as}: {reason}") from None
+
+
+def _fields_of(declared: Any) -> list[str] | None:
+    """Of a type that has a value for each, given or not."""
+    if isinstance(declared, type) and issubclass(declared, BaseModel):
+        return list(declared.model_fields)
+    return [field.name for field in fields(declared)] if is_dataclass(declared) else None
 
 
 def _json_schema(declared: Any, mode: Literal["validation", "serialization"]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What an operation's body can learn of the attempt that it runs in, and how it refuses a call."""
+"""What an operation's body can learn of the attempt that it runs in."""
 
 from __future__ import annotations
 
@@ -10,13 +10,10 @@ from governor.failures.classify import retry_after
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
 
-_ATTEMPT: ContextVar[Attempt | None] = ContextVar("governor_operation_attempt", default=None)
+GRACE = 0.05
+"""A body gives up this much later than the step path does, so that the path names the failure."""
 
-
-class Refused(Exception):
-    """The call asks for what the operation's settings do not allow."""
-
-    recorded_code = "TOOL_CALL_INVALID"
+_ATTEMPT: ContextVar[Attempt] = ContextVar("governor_operation_attempt")
 
 
 class Running:
@@ -33,7 +30,12 @@ class Running:
             self._attempt.unrepeatable = True
 
 
-def seconds_allowed(default: float | None) -> float | None:
-    """The time that this attempt has left, which a protocol may have changed from `default`."""
-    attempt = _ATTEMPT.get()
-    return default if attempt is None else attempt.seconds_allowed
+def seconds_allowed() -> float | None:
+    """The time that the attempt has left, by the operation's timeout, the protocol's or the run's."""
+    attempt = _ATTEMPT.get(None)
+    return None if attempt is None else attempt.seconds_allowed
+
+
+def protocol_domains() -> tuple[str, ...] | None:
+    attempt = _ATTEMPT.get(None)
+    return None if attempt is None else attempt.policy.entry.constraints.allowed_domains

@@ -15,6 +15,8 @@ _MARK = "[redacted]"
 _EDGE = r"(?:(?<![^\W\d_])|(?![^\W\d_])|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=\\[nrt]))"
 _WORD_BREAK = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
 _REST_OF_KEY = r"""(?:[\w .-]{0,64}+(?P<quote>\\*+["'])\]?|[\w.-]{0,64}+)[ \t]*+[:=]>?\s*+"""
+# A header of any name may be a key. A table's headers are a list, and stay.
+_HEADERS = r"""\bheaders(?=\\*+["']?[ \t]*+[:=]\s*+\{)"""
 _JSON_STRING = re.compile(r'"(?P<body>(?:[^"\\]++|\\[^u]|\\u\w{4})*+)(?P<end>"(?P<key>\s*+:\s*+)?)?')
 _OPENING = re.compile(r"""\w*+(?P<open>\\*+["']|[\[{(])""")
 _QUOTE = re.compile(r"""(?<!\\)(\\*+)(["'])""")
@@ -31,15 +33,15 @@ _CUT_URL_PASSWORD = re.compile(_URL_USER + r'[^\s"]*+\Z')
 
 
 class Redactor:
-    """Hides the value under any key that holds one of `words`, bearer tokens, and passwords in URLs."""
+    """Hides the value under any key that holds one of `words`, request headers, bearer tokens, and passwords in URLs."""
 
     def __init__(self, words: Sequence[str]) -> None:
         names = [parts for word in words if (parts := [p for p in _WORD_BREAK.split(word) if p])]
         either = "|".join(r"[\W_]?".join(map(re.escape, parts)) for parts in names) or "(?!)"
         word = f"(?=(?i:{either})){_EDGE}(?i:{either}){_EDGE}"
         self._is_secret = lru_cache(maxsize=1024)(re.compile(word).search)
-        self._assignment = re.compile(word + _REST_OF_KEY)
-        self._hints = {"bearer", "://", *(max(parts, key=len).lower() for parts in names)}
+        self._assignment = re.compile(f"(?:{word}|{_HEADERS}){_REST_OF_KEY}")
+        self._hints = {"bearer", "headers", "://", *(max(parts, key=len).lower() for parts in names)}
 
     def show(self, data: bytes, limit: int | None) -> str:
         """The JSON without its secrets: whole, or cut to `limit` characters and an ellipsis."""
@@ -79,7 +81,8 @@ class Redactor:
             if not (found["key"] and string.isidentifier()):  # a plain name holds no secret itself
                 kept += [text[copied : found.start("body")], orjson.dumps(self.text(string))[1:-1].decode()]
                 copied = found.end("body")
-            if found["key"] and self._is_secret(string[:256]):
+            are_headers = string == "headers" and text.startswith("{", at)
+            if found["key"] and (are_headers or self._is_secret(string[:256])):
                 kept += [text[copied:at], f'"{_MARK}"']
                 copied = at = _end_of_value(text, at, _JSON_ATOM)
         return "".join(kept) + text[copied:]
