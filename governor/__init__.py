@@ -1,7 +1,16 @@
 """Contracts, hard budgets and explanations for LangChain and LangGraph agents."""
 
 from governor.api import Governor
-from governor.errors import GovernorError, ProtocolError, RunStopped, StepFailed, StoreError
+from governor.errors import (
+    GovernorError,
+    PlanError,
+    PlanFailed,
+    PlanPaused,
+    ProtocolError,
+    RunStopped,
+    StepFailed,
+    StoreError,
+)
 from governor.health import ToolVerdict
 from governor.protocol import Protocol
 from governor.records import Diagnosis, Failure, RunReport, Step, Suspect
@@ -12,6 +21,9 @@ __all__ = [
     "Failure",
     "Governor",
     "GovernorError",
+    "PlanError",
+    "PlanFailed",
+    "PlanPaused",
     "Protocol",
     "ProtocolError",
     "Replay",

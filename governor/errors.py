@@ -66,3 +66,32 @@ class PlanError(GovernorError):
     def __str__(self) -> str:
         shown, rest = self.problems[:100], self.problems[100:]
         return "\n".join([*map(str, shown), *([f"And {len(rest):,} more."] if rest else [])])
+
+
+class PlanFailed(StepFailed):
+    """A plan's step failed. `step` is the id of its node, and `outputs` are those of the steps that finished."""
+
+    def __init__(self, failure: Failure, run_id: str, step: str, outputs: dict[str, Any]) -> None:
+        super().__init__(failure)
+        self.run_id, self.step, self.outputs = run_id, step, outputs
+
+    def __str__(self) -> str:
+        return f"step {self.step}, in the run {self.run_id}: {self.failure}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanFailed, (self.failure, self.run_id, self.step, self.outputs)
+
+
+class PlanPaused(GovernorError):
+    """A plan waits for a person. `questions` are the requests by their ids."""
+
+    def __init__(self, run_id: str, questions: dict[str, Any], outputs: dict[str, Any]) -> None:
+        super().__init__(run_id, questions, outputs)
+        self.run_id, self.questions, self.outputs = run_id, questions, outputs
+
+    def __str__(self) -> str:
+        names = dict.fromkeys(each["action_requests"][0]["name"] for each in self.questions.values())
+        return f"The run {self.run_id} waits for a person to decide on {', '.join(names)}."
+
+    def __repr__(self) -> str:
+        return f"PlanPaused({str(self)!r})"

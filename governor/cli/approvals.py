@@ -9,6 +9,8 @@ from governor.cli.common import JsonOption, StoreOption, opened, print_json, pri
 from governor.engine.people import waiting_questions
 from governor.wording import ago, count
 
+_APPROVAL = "answer = {'decisions': [{'type': 'approve'}]}"
+
 
 def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List what waits for a person, and why."""
@@ -23,8 +25,12 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     else:
         for question in questions:
             _print(question)
-        say(f"{count(len(questions), 'question')} waiting. To answer, resume its thread in your application:")
-        _print_resume(questions[0])
+        # Only a plan can wait without a thread.
+        what, code = ("plan", _for_a_plan) if questions[0]["thread"] is None else ("thread", _for_a_thread)
+        say(f"{count(len(questions), 'question')} waiting. To answer, resume its {what} in your application:")
+        say()
+        for line in code(questions[0]):
+            say((line, "cyan"), indent=2, wrap=False)
 
 
 def _print(question: Mapping[str, Any]) -> None:
@@ -33,22 +39,25 @@ def _print(question: Mapping[str, Any]) -> None:
         "Why": question["description"],
         "Asked": f"{ago(question['since'])}, at {question['step']}",
         "Run": f"{question['run']} ({question['task']})",
-        "Thread": str(question["thread"]),
+        "Thread": question["thread"],
         "Interrupt": question["interrupt"],
         "Decisions": ", ".join(question["decisions"]),
     }
-    print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items()])
+    print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items() if value])
     say()
 
 
-def _print_resume(question: Mapping[str, Any]) -> None:
+def _for_a_thread(question: Mapping[str, Any]) -> list[str]:
     """By the interrupt's id, which also works where a thread has several."""
     config = {"configurable": {"thread_id": question["thread"]}}
-    say()
-    for line in (
+    return [
         "from langgraph.types import Command",
-        "answer = {'decisions': [{'type': 'approve'}]}",
+        _APPROVAL,
         f"resume = Command(resume={{{question['interrupt']!r}: answer}})",
         f"agent.invoke(resume, {config!r})",
-    ):
-        say((line, "cyan"), indent=2, wrap=False)
+    ]
+
+
+def _for_a_plan(question: Mapping[str, Any]) -> list[str]:
+    resume = f"resume={question['run']!r}, answer={{{question['interrupt']!r}: answer}}"
+    return [_APPROVAL, f"gov.execute(dot, operations, inputs, {resume})"]

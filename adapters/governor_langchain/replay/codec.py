@@ -5,9 +5,10 @@ Reading imports nothing and calls no constructor: it only fills in data classes 
 
 import dataclasses
 import sys
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
 
@@ -25,6 +26,10 @@ _TEXTS: dict[str, Any] = {
     "UUID": UUID,
     "date": date.fromisoformat,
     "datetime": datetime.fromisoformat,
+    "time": time.fromisoformat,
+    "timedelta": lambda text: timedelta(microseconds=int(text)),
+    "bytes": lambda text: text.encode("latin-1"),
+    "Path": Path,
 }
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
 
@@ -45,8 +50,14 @@ def write(value: Any) -> Any:
         return {TAG: "dict", "items": [write(list(pair)) for pair in value.items()]}
     if kind in (tuple, set, frozenset):
         return {TAG: kind.__name__, "items": write(list(value))}
-    if kind in (Decimal, UUID, date, datetime):
+    if kind in (Decimal, UUID, date, datetime, time):
         return {TAG: kind.__name__, "text": str(value)}
+    if kind is timedelta:
+        return {TAG: "timedelta", "text": str(value // timedelta(microseconds=1))}
+    if kind is bytes:
+        return {TAG: "bytes", "text": value.decode("latin-1")}  # which leaves ASCII for the redactor to read
+    if isinstance(value, Path):
+        return {TAG: "Path", "text": str(value)}
     if isinstance(value, Send):
         return {TAG: "Send", "items": [value.node, write(value.arg)]}
     if isinstance(value, Enum):
@@ -60,6 +71,8 @@ def write(value: Any) -> Any:
         }
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, float):  # such as NumPy's
+        return float(value)
     raise Unwritable(kind.__name__)
 
 

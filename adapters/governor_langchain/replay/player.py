@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
+from governor.clock import Clock
+from governor.engine.core import Engine
 from governor.errors import GovernorError
 from governor.records import RunReport
 from governor.replay.rehearsal import REHEARSAL, Rehearsal
@@ -25,14 +28,17 @@ from governor_langchain.replay.patches import all_calls_intercepted
 
 
 def replay(
-    store: Store, report: RunReport, load: Callable[[], Any], changes: Mapping[str, Any], *, live: bool
+    store: Store,
+    report: RunReport,
+    load: Callable[[], Any],
+    changes: Mapping[str, Any],
+    *,
+    live: bool,
+    engine: Engine | None = None,
 ) -> Replay:
-    """`load` gives the application, once the recording has been found fit."""
+    """`load` gives the application, once the recording has been found fit. For a plan, that is its operations."""
     rehearsal = Rehearsal(store, report, changes, live=live)
-    if not isinstance(app := load(), Runnable):
-        raise GovernorError(
-            f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
-        )
+    app = load()
     turns = [turn for _, turn in sorted(rehearsal.tape.all("turn"))]
     if kind := next((turn["unwritable"] for turn in turns if "unwritable" in turn), None):
         raise GovernorError(f"The input of run {report.id} held a {kind}, which cannot be recorded.")
@@ -40,12 +46,20 @@ def replay(
     starts = [
         {key: codec.read(value) for key, value in turn.items()} for turn in turns if "resume" not in turn
     ]
+    play_plans = _plan_player(store, app, starts, engine, live=live)
+    if play_plans is None and not isinstance(app, Runnable):
+        raise GovernorError(
+            f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
+        )
     output, error = None, None
     token = REHEARSAL.set(rehearsal)
     try:
         with all_calls_intercepted(rehearsal):
-            for turn in starts:
-                output = _play(app, turn, answers, rehearsal)
+            if play_plans is not None:
+                output = play_plans()
+            else:
+                for turn in starts:
+                    output = _play(app, turn, answers, rehearsal)
     except Exception as raised:
         output, error = None, raised
     finally:
@@ -53,6 +67,24 @@ def replay(
     if not rehearsal.runs and error is None:
         raise GovernorError("Nothing in this application is governed. Give the one that gov.wrap returned.")
     return result_of(rehearsal, output, error)
+
+
+def _plan_player(
+    store: Store, app: Any, turns: list[dict[str, Any]], engine: Engine | None, *, live: bool
+) -> Callable[[], Any] | None:
+    from governor_langchain.plans import replaying
+
+    if not (plans := replaying.plans_in(turns)):
+        return None
+    if not isinstance(app, list | tuple | Mapping):
+        raise GovernorError(
+            f"This run was a plan's, so give its list of operations, not a {type(app).__name__}."
+        )
+    if engine is None and live:
+        raise GovernorError(
+            "A plan's live calls need its protocol. Use gov.replay(run, operations, live=True)."
+        )
+    return functools.partial(replaying.play, engine or Engine(None, store, clock=Clock()), app, plans)
 
 
 def _play(app: Any, turn: dict[str, Any], answers: list[tuple[str, Any]], rehearsal: Rehearsal) -> Any:

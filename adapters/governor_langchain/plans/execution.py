@@ -1,0 +1,286 @@
+"""`gov.execute`: checks a plan, and runs what is left of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+from langgraph.store.base import BaseStore, GetOp
+
+from governor.attribution.origins import as_text
+from governor.contracts.wording import quoted, suggest
+from governor.engine.calls import NOTHING
+from governor.engine.core import Engine
+from governor.engine.drivers import SYNC, Driver
+from governor.errors import PlanError, ProtocolError
+from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left, plans_of
+from governor.planning.checks import CheckedStep, check
+from governor.planning.model import Plan
+from governor.planning.progress import Progress, call_hash, digest
+from governor.planning.reader import read
+from governor.planning.references import Reference, Splice, references_in
+from governor.planning.writing import write
+from governor.telemetry.content import clean, plain
+from governor_langchain import seams
+from governor_langchain.plans.calls import Part
+from governor_langchain.plans.catalog import Catalog, catalog
+from governor_langchain.plans.keeping import thaw
+from governor_langchain.plans.sitting import Sitting, cue
+
+MEMORY = ("memory",)
+TURN = "$plan"
+"""In what an invocation was given: the plan."""
+_COMPLETED = "completed plan"
+"""In a run's working record: the entries of a plan whose node may yet be run again."""
+
+
+async def execute(*args: Any, **options: Any) -> dict[str, Any]:
+    return (await carry_out(*args, **options))[1]
+
+
+async def carry_out(
+    engine: Engine,
+    driver: Driver,
+    dot: str,
+    operations: Any,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    memory: BaseStore | None = None,
+    namespace: tuple[str, ...] = MEMORY,
+    resume: str | None = None,
+    answer: Any = None,
+    rerun: Collection[str] = (),
+) -> tuple[str, dict[str, Any]]:
+    """The run's id, and the outputs."""
+    if not isinstance(inputs, Mapping | None):
+        raise ProtocolError(f"inputs must be a dict of values by name, not a {type(inputs).__name__}.")
+    if resume is None and (answer is not None or rerun):
+        raise ProtocolError("answer and rerun are for a plan that has begun. Name its run with resume.")
+    plan, known = read(dot), catalog(operations)
+    remembered = await _recall(memory, namespace, plan.memory_keys, driver)
+    sitting = Sitting(engine, driver, known.tools)
+    sitting.inputs = dict(inputs or {})
+    execution = _Execution(sitting, plan, known, remembered, [rerun] if isinstance(rerun, str) else rerun)
+    async with sitting.holding():
+        await execution.take_up(resume)
+        await execution.check()
+        outputs = await execution.run(answer, memory)
+    return sitting.run.id, outputs
+
+
+async def _recall(memory: Any, namespace: Any, keys: Collection[str], driver: Driver) -> dict[str, Any]:
+    if not isinstance(memory, BaseStore | None):
+        raise ProtocolError(f"memory must be a LangGraph store, not a {type(memory).__name__}.")
+    if memory is None or not keys:
+        return {}
+    reads = [GetOp((namespace,) if isinstance(namespace, str) else tuple(namespace), key) for key in keys]
+    items: list[Any] = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
+    return {key: item.value for key, item in zip(keys, items, strict=True) if item is not None}
+
+
+class _Execution:
+    checkpoint: Checkpoint
+    progress: Progress
+    steps: dict[str, CheckedStep]
+
+    def __init__(
+        self, sitting: Sitting, plan: Plan, known: Catalog, remembered: dict[str, Any], rerun: Collection[str]
+    ) -> None:
+        self.sitting, self.plan, self.known = sitting, plan, known
+        self.remembered, self.rerun = remembered, set(rerun)
+        self.dot = clean(write(plan))
+        self.earlier: Header | None = None
+        self.resumed: str | None = None
+        self.may_recur = False
+        self._entries: dict[str, Entry] = {}
+
+    # Before anything runs
+
+    async def take_up(self, resume: str | None) -> None:
+        """Find the checkpoint of an earlier go: the one asked for, or that of a node which is run again."""
+        sitting, outer = self.sitting, self.sitting.outer
+        if resume is not None:
+            self.resumed, plans = await sitting.blocking(plans_of, sitting.link.store, resume)
+            name = next((name for name, each in plans.items() if each.dot == self.dot), next(iter(plans)))
+            self.checkpoint = await sitting.hold(self.resumed, name)
+            if self.checkpoint.header is None:
+                raise nothing_left(self.resumed)
+            self._entries = self.checkpoint.entries
+        elif outer is not None and outer.resumable and outer.run.rulebook.enforces:
+            key = outer.key_for(seams.Task(seams.ambient_config()).place, f"plan {digest(self.dot)}")
+            self.checkpoint, self.may_recur = (
+                await sitting.hold(outer.run.id, digest(outer.run.id, key)),
+                True,
+            )
+            completed = map(Entry.model_validate, outer.run.memory.get(_COMPLETED, self.checkpoint.name, ()))
+            # A retry may well be for a better result.
+            retried = sitting.parent and any(
+                each.count > 1 for each in (sitting.parent, *sitting.parent.ancestors)
+            )
+            kept = {each.mark: each for each in completed if not (retried and each.idempotent)}
+            self._entries = kept | self.checkpoint.entries
+        else:
+            return
+        self.earlier = self.checkpoint.header
+        if self.earlier is not None and self.earlier.undone_in is not None:
+            raise given_up(self.checkpoint.run_id)
+
+    async def check(self) -> None:
+        sitting, plan, signatures = self.sitting, self.plan, self.known.signatures
+        self.progress = progress = Progress(self._entries, {step.output for step in plan.steps}, thaw)
+        given: dict[str, Any] = {"inputs": sitting.inputs, "memory": self.remembered}
+        limits: dict[str, Any] = {}
+        # The same plan has passed these, and the step path goes on enforcing them.
+        if sitting.rulebook.enforces and (self.earlier is None or self.earlier.dot != self.dot):
+            limits = {"protocol": sitting.rulebook.protocol, "spent": await self._spent()}
+        first = {} if self._entries else limits  # What has finished costs nothing, and is not known yet.
+        steps = check(plan, signatures, produced=progress.outputs, **given, **first).steps
+        self.steps = {step.id: step for step in steps}
+        progress.follow(steps, sitting.inputs, self.earlier.marks if self.earlier else ())
+        if limits and not first:
+            finished = {self.steps[each].key for each in progress.finished}
+            check(plan, signatures, produced=progress.outputs, finished=finished, **given, **limits)
+        for name in sorted(self.rerun - self.steps.keys()):
+            raise PlanError(f"rerun names {quoted(name)}, which is no step. {suggest(name, self.steps)}")
+        left = {step.operation for step in steps if step.id not in progress.finished}
+        sitting.refuse_what_cannot_work(sitting.tools[name] for name in sorted(left))
+
+    async def _spent(self) -> Decimal:
+        sitting, run = self.sitting, self.sitting.current
+        if self.resumed is None or (run is not None and (sitting.outer or run.id == self.resumed)):
+            return run.ledger.spent().usd if run else Decimal(0)
+        summary = await sitting.blocking(sitting.link.store.summary, self.resumed)
+        return summary.spent.usd if summary else Decimal(0)
+
+    # Running
+
+    async def run(self, answer: Any, memory: BaseStore | None) -> dict[str, Any]:
+        sitting = self.sitting
+        told = {"inputs": sitting.inputs, "memory": self.remembered}
+        turn = {TURN: self.dot, "resumes": self.resumed is not None, "rerun": sorted(self.rerun), **told}
+        await sitting.open(self.resumed, answer, turn)
+        run_id = self.resumed or sitting.run.id
+        if sitting.outer is None and sitting.run.rulebook.grounds:
+            sitting.invocation.hear("user", as_text(plain(told)))
+        try:
+            await self._begin()
+            await self._run_steps(memory)
+            error = await self._end(run_id)
+        except BaseException as caught:
+            error = caught
+        (await sitting.close(error, run_id, self._outputs())).unwrap()
+        return self._outputs()
+
+    async def _begin(self) -> None:
+        sitting, run, earlier = self.sitting, self.sitting.run, self.earlier
+        if self.resumed is None and not self.may_recur:
+            self.checkpoint = await sitting.hold(run.id, os.urandom(8).hex())
+        self._after = sitting.parent.last_child if sitting.parent else run.lineage.last
+        if earlier is not None and earlier.dot == self.dot and self.checkpoint.run_id == run.id:
+            self._after = earlier.after if earlier.after in run.steps else None
+        if self._entries.keys() - self.checkpoint.entries.keys():
+            await sitting.blocking(self.checkpoint.put, self._entries.values())
+        marks, names = tuple(self.progress.marks.values()), tuple(clean(str(each)) for each in sitting.inputs)
+        self._header = Header(dot=self.dot, inputs=names, marks=marks, after=self._after)
+        await sitting.blocking(self.checkpoint.describe, self._header)
+        sitting.join(self.checkpoint)
+
+    async def _run_steps(self, memory: BaseStore | None) -> None:
+        sitting, needs = self.sitting, {step.id: step.needs for step in self.steps.values()}
+        if (rehearsal := sitting.run.rehearsal) is not None:
+            # Which steps had begun when one failed was a matter of timing, so those of the recording go first.
+            made = {(step.call_id or "").rpartition("-")[0] for step in rehearsal.recorded.steps}
+
+            async def as_recorded(id: str) -> bool:
+                return cue(id, self.progress.marks[id]) in made and await self._take(id)
+
+            await sitting.run_steps(needs, as_recorded, memory)
+
+        async def unless_over(id: str) -> bool:
+            return not sitting.is_over and await self._take(id)
+
+        await sitting.run_steps(needs, unless_over, memory)
+
+    async def _take(self, id: str) -> bool:
+        sitting, progress, step = self.sitting, self.progress, self.steps[id]
+        if id in progress.finished:
+            return True
+        part = self._part(step)
+        call = None if part.problem else call_hash(step.operation, part.args)
+        named = {"mark": progress.marks[id], "step": clean(id), "key": step.key, "output": step.output}
+        if (earlier := progress.earlier(step, call)) is not None:
+            value = progress.value_of(step, earlier) if earlier.finished else NOTHING
+            if value is NOTHING and id not in self.rerun:
+                sitting.fail(id, earlier.by, _not_again(id, earlier))
+                return False
+            if earlier.mark != progress.marks[id]:
+                entry = earlier.model_copy(update=named)
+                await sitting.save(entry, self.checkpoint.put, [entry], without=[earlier.mark])
+            if value is not NOTHING:
+                progress.finish(step, self.checkpoint.entries[progress.marks[id]], value)
+                return True
+        entry = Entry(operation=step.operation, call=call, **named)  # type: ignore[arg-type]
+        if taken := await sitting.take(self.checkpoint, entry, sitting.tools[step.operation], part):
+            progress.finish(step, *taken)
+        return taken is not None
+
+    def _part(self, step: CheckedStep) -> Part:
+        sitting, progress = self.sitting, self.progress
+        fed = {name: sitting.id_of(progress.givers[name]) for name in step.reads}
+        led = [each for need in step.needs for each in sitting.id_of(progress.finished[need])]
+        part = Part(data=[each for ids in fed.values() for each in ids], role=progress.role(step))
+        part.control = led if step.needs or self._after is None else [self._after]
+        part.origins = {name: _origins(written, fed) for name, written in step.template.items()}
+        try:
+            part.args = step.arguments(progress.outputs, sitting.inputs, self.remembered)
+        except PlanError as error:
+            part.problem = str(error)
+        return part
+
+    # Afterwards
+
+    async def _end(self, run_id: str) -> BaseException | None:
+        sitting, checkpoint, stop = self.sitting, self.checkpoint, self.sitting.run.stop
+        if len(self.progress.finished) == len(self.steps) and (stop is None or stop.finish):
+            if self.may_recur:
+                entries = [each.model_dump(exclude_defaults=True) for each in checkpoint.entries.values()]
+                sitting.run.memory.set(_COMPLETED, checkpoint.name, entries)
+                await sitting.invocation.save(sitting.driver)
+            await sitting.discard(checkpoint)
+            return None
+        failed, failure, _ = next(iter(sitting.failures), (None, stop and stop.failure, None))
+        header = self._header.model_copy(update={"failed": failed and clean(failed), "failure": failure})
+        await sitting.link.may(sitting.driver, checkpoint.describe, header)
+        return sitting.trouble(run_id, self._outputs())
+
+    def _outputs(self) -> dict[str, Any]:
+        """Those of earlier plans, then this one's in its order, whichever finished first."""
+        outputs = dict(self.progress.outputs)
+        own = {name: outputs.pop(name) for step in self.plan.steps if (name := step.output or "") in outputs}
+        return outputs | own
+
+
+def _origins(written: Any, fed: Mapping[str, list[str]]) -> tuple[str, ...]:
+    found = [
+        source
+        for each in references_in(written)
+        for source in (fed[each.name] or ["earlier"] if each.source == "output" else [str(each.source)])
+    ]
+    return tuple(dict.fromkeys([*found, *(["plan"] if _has_literal(written) else [])]))
+
+
+def _has_literal(written: Any) -> bool:
+    if isinstance(written, dict | list | Splice):
+        parts = written.values() if isinstance(written, dict) else getattr(written, "parts", written)
+        return not parts or any(map(_has_literal, parts))
+    return not isinstance(written, Reference)
+
+
+def _not_again(step: str, earlier: Entry) -> str:
+    fate = "but its result could not be kept or read" if earlier.finished else "and its outcome is unknown"
+    return (
+        f"{earlier.operation} has already run as {earlier.by}, {fate}. It was not run again. "
+        f"If that is safe, resume with rerun=[{step!r}]. If not, resume with a plan that does without it."
+    )

@@ -1,0 +1,294 @@
+"""One go at a plan, or at its undos: the run that it is part of, its checkpoints, and how it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
+from langgraph.store.base import BaseStore
+
+import governor_langchain.meter  # noqa: F401  The calls inside a step are metered.
+from governor.engine import people
+from governor.engine.core import Engine
+from governor.engine.drivers import SYNC, Driver, Outcome
+from governor.engine.invocation import Invocation
+from governor.engine.link import Link
+from governor.engine.rulebook import Rulebook
+from governor.engine.run import Run
+from governor.engine.scope import Inside
+from governor.errors import PlanFailed, PlanPaused, ProtocolError, StepFailed, StoreError
+from governor.planning.checkpoints import Checkpoint, Entry
+from governor.records import Failure
+from governor.replay.rehearsal import REHEARSAL, Rehearsal
+from governor.stores import open_store
+from governor_langchain import roots, seams
+from governor_langchain.endings import conclude
+from governor_langchain.entry import step
+from governor_langchain.handlers import scope_of
+from governor_langchain.openings import ALONE, answers_in, first_step, opening_for
+from governor_langchain.operations import parts_of
+from governor_langchain.plans.calls import Part, PlanCall, Stage, is_async_only
+from governor_langchain.plans.keeping import freeze
+from governor_langchain.plans.lanes import Take, run_in_lanes
+from governor_langchain.replay.turns import GIVEN
+from governor_langchain.signals import Halt, interrupts_in
+from governor_langchain.toolbox import TOOLS
+
+T = TypeVar("T")
+
+_scratch: WeakKeyDictionary[Rehearsal, Link] = WeakKeyDictionary()
+"""A replay leaves no trace, so it has a store of its own for checkpoints."""
+_CANNOT_PAUSE = (
+    "{name} paused inside its own code, which a plan cannot resume. "
+    "To ask a person first, give the tool `constraints: {{approval: true}}` in the protocol."
+)
+
+
+class Sitting:
+    invocation: Invocation
+    run: Run
+
+    def __init__(self, engine: Engine, driver: Driver, tools: Mapping[str, BaseTool]) -> None:
+        self.engine, self.driver, self.tools = engine, driver, tools
+        self._config = config = seams.ambient_config()
+        scope = scope_of(engine, config)
+        self._block, self.outer, self.parent = scope.block, scope.invocation, scope.attempt
+        if self.outer is None and (root := roots.find(config, None)) is not None:
+            self.outer = root.invocation(engine, scope.block, config)
+        self.link = engine.link
+        if (rehearsal := REHEARSAL.get()) is not None:
+            self.link = _scratch.setdefault(rehearsal, Link(open_store("memory://")))
+        self.inputs: Mapping[str, Any] = {}
+        self.failures: list[tuple[str, Failure, BaseException | None]] = []
+        """Each with its step in the plan, and its cause."""
+        self._questions: dict[str, Any] = {}
+        self._held: list[Checkpoint] = []
+
+    # Before
+
+    @contextlib.asynccontextmanager
+    async def holding(self) -> AsyncIterator[None]:
+        """Checkpoints are let go of only once the run has been stored, for whoever takes them up."""
+        try:
+            if self.outer is not None:
+                await self.outer.open(self.driver)
+            yield
+        finally:
+            await self.blocking(lambda: [each.leave() for each in self._held])
+
+    async def hold(self, run_id: str, name: str) -> Checkpoint:
+        self._held.append(checkpoint := Checkpoint(self.link, run_id, name, self.rulebook.retention))
+        await self.blocking(checkpoint.take)
+        return checkpoint
+
+    async def blocking(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return await (self.driver if self.link.store.blocking else SYNC).blocking(work, *args, **kwargs)
+
+    @property
+    def current(self) -> Run | None:
+        """The run that is under way here already, if any."""
+        return self.outer.run if self.outer else self._block._run if self._block else None
+
+    @property
+    def rulebook(self) -> Rulebook:
+        return (self.current or self.engine).rulebook
+
+    def refuse_what_cannot_work(self, tools: Iterable[BaseTool]) -> None:
+        outer = self.outer
+        cannot_pause = outer is not None and not outer.resumable and outer.rehearsal is None
+        for tool in tools:
+            if cannot_pause and self.rulebook.policy("tool", tool.name).may_ask:
+                raise ProtocolError(people.NO_CHECKPOINTER.format(what=f"The plan's {tool.name}"))
+            if self.driver is SYNC and is_async_only(tool) and _loop_is_running():
+                raise ProtocolError(
+                    f"{tool.name} is async, and this call would block its event loop. Await aexecute instead."
+                )
+
+    async def open(
+        self, run_id: str | None, answer: Any, given: Any = None, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Join the invocation around it, or else begin one: in the run `run_id`, or in a new one."""
+        if self.outer is not None:
+            self.invocation, self.run = self.outer, self.outer.run
+            first_step(self.outer, seams.Task(self._config), is_async=self.driver is not SYNC)
+            return
+        title = ("invoke_workflow", "plan")
+        opening = opening_for(self.engine, self._config, title, durable=True, run_id=run_id, tidies_up=True)
+        opening.labels = {**(labels or {}), **opening.labels}
+        opening.answers = answers_in(answer, {})
+        opening.notes.update({TOOLS: self.tools, GIVEN: given, ALONE: True})
+        self.invocation = Invocation(self.engine, self._block, opening)
+        await self.invocation.open(self.driver)
+        self.run = self.invocation.run
+        first_step(self.invocation, seams.Task({}), is_async=self.driver is not SYNC)
+
+    def join(self, checkpoint: Checkpoint) -> None:
+        """The run is kept for a resume for as long as it has this mark."""
+        self.run.memory.set("plan", checkpoint.name, True)
+        if self.outer is not None and self.outer.rehearsal is None:
+            self.run.memory.store = self.engine.store
+        for entry in checkpoint.entries.values():
+            if entry.run == self.run.id:
+                self.run.reserve(entry.by)
+
+    async def discard(self, checkpoint: Checkpoint) -> None:
+        self.run.memory.remove("plan", checkpoint.name)
+        await self.blocking(checkpoint.discard)
+
+    # Steps
+
+    async def run_steps(
+        self, needs: Mapping[str, Collection[str]], take: Take, memory: BaseStore | None = None
+    ) -> None:
+        with Inside(self.invocation, self.parent):
+            await run_in_lanes(needs, take, self.driver, memory)
+
+    def id_of(self, entry: Entry) -> list[str]:
+        """For an edge. A step of another run has none, and nor has one whose record died with its process."""
+        known = entry.by in self.run.unrecorded or entry.by in self.run.steps
+        return [entry.by] if entry.run == self.run.id and known else []
+
+    async def take(
+        self, checkpoint: Checkpoint, entry: Entry, tool: BaseTool, part: Part
+    ) -> tuple[Entry, Any] | None:
+        """Make a step's call and checkpoint it. `None` if it did not finish."""
+        began: list[PlanCall] = []
+
+        def begin(call: PlanCall) -> None:
+            checkpoint.begin(self._entry_for(entry, call))
+            began.append(call)
+
+        place = f"plan:{checkpoint.name}{entry.mark}"
+        call_id = f"{cue(entry.step, entry.mark)}-{checkpoint.name}"
+        stage = Stage(self.engine, self.tools, self.inputs, self._config_at(place), call_id, begin)
+        call = PlanCall(stage, tool, part)
+        outcome = await step(self.engine, call, call.config, self.driver)
+        if outcome.error is None and call.error_in(outcome.value) is None:
+            entry = self._finished(entry, call.giver, outcome.value, checkpoint.next_order())
+            await self.save(entry, checkpoint.put, [entry])
+            return entry, outcome.value
+        self._note(entry.step, call, outcome.error)
+        if began and not call.in_doubt:
+            await self.save(entry, checkpoint.put, without=[entry.mark])
+        if not isinstance(outcome.error, Exception | None):
+            raise outcome.error
+        return None
+
+    async def save(self, entry: Entry, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            await self.blocking(write, *args, **kwargs)
+        except StoreError as error:
+            self.fail(entry.step, entry.by, str(error), "STORE_UNAVAILABLE", error)
+
+    def fail(
+        self,
+        step: str,
+        by: str,
+        message: str,
+        code: str = "EXECUTION_ERROR",
+        cause: BaseException | None = None,
+    ) -> None:
+        failure = Failure(
+            code=code, level=self.run.rulebook.level(code), message=message, step=by, action="raise"
+        )
+        self.failures.append((step, failure, cause))
+
+    def _config_at(self, place: str) -> RunnableConfig:
+        """The lane's, with a place that is the same after a resume, and without the lanes' own settings."""
+        lane = seams.ambient_config()
+        return {
+            **lane,
+            "max_concurrency": self._config.get("max_concurrency"),
+            "configurable": {**lane["configurable"], "checkpoint_ns": place},
+        }
+
+    def _entry_for(self, entry: Entry, call: PlanCall) -> Entry:
+        attempt, parts = call.attempt, parts_of(call.tool)
+        ran = attempt.executed and attempt.fault is None
+        undo = call.name if ran and parts is not None and parts.undo is not None else None
+        known = {"run": self.run.id, "by": attempt.id, "idempotent": attempt.idempotent, "undo": undo}
+        return entry.model_copy(update=known)
+
+    def _finished(self, entry: Entry, call: PlanCall, value: Any, order: int) -> Entry:
+        entry = self._entry_for(entry, call)
+        kept = {
+            "value": freeze(value) if entry.output or entry.undo else None,
+            "args": freeze(call.args) if entry.undo else None,
+        }
+        return entry.model_copy(update={"finished": True, "order": order, **kept})
+
+    def _note(self, step: str, call: PlanCall, error: BaseException | None) -> None:
+        attempt = call.attempt
+        if isinstance(error, Halt) and error.run is self.run:
+            return
+        if isinstance(error, GraphInterrupt):
+            if self._can_be_answered(interrupts_in(error) or {}):
+                self._questions.update({each.id: each for each in error.args[0]})
+            else:
+                self.fail(step, attempt.id, _CANNOT_PAUSE.format(name=call.name))
+        elif isinstance(error, StoreError):
+            self.fail(step, attempt.id, str(error), "STORE_UNAVAILABLE", error)
+        elif isinstance(error, StepFailed):
+            self.failures.append((step, error.failure, error.__cause__))
+        elif attempt.failures:
+            self.failures.append((step, attempt.failures[-1], error))
+        else:
+            detail = self.run.rulebook.recordable(str(error))
+            self.fail(step, attempt.id, f"{call.name} failed: {detail}", cause=error)
+
+    def _can_be_answered(self, ids: Collection[str]) -> bool:
+        """An answer finds its call by its place, and a graph inside a step has a new one each time."""
+        questions = self.run.memory.all("question")
+        places = {each["id"]: json.loads(key)[0] for key, each in questions if "id" in each}
+        return all("|" not in places.get(each, "|") for each in ids)
+
+    # After
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.failures) or self.run.stop is not None
+
+    @property
+    def waits(self) -> bool:
+        return bool(self._questions)
+
+    def trouble(self, run_id: str, outputs: dict[str, Any]) -> BaseException | None:
+        """Why the steps did not all finish."""
+        if self.run.stop is not None:
+            return Halt(self.run)
+        if self.failures:
+            step, failure, cause = self.failures[0]
+            error = PlanFailed(failure, run_id, step, outputs)
+            error.__cause__ = cause
+            return error
+        return GraphInterrupt(tuple(self._questions.values())) if self._questions else None
+
+    async def close(self, error: BaseException | None, run_id: str, outputs: dict[str, Any]) -> Outcome:
+        """End the invocation, if it is its own, and give what the caller is to get."""
+        if self.outer is not None:
+            return Outcome(error=error)
+        if isinstance(error, Halt) and self.run.stop is not None and self.run.stop.finish:
+            error = None
+        outcome = await conclude(self.invocation, Outcome(error=error), self.driver)
+        if (questions := interrupts_in(outcome.error)) is not None:
+            return Outcome(error=PlanPaused(run_id, questions, outputs))
+        return outcome
+
+
+def cue(step: str, mark: str) -> str:
+    """The start of a step's call id, which is the same in any run."""
+    return f"{step}-{mark[:8]}"
+
+
+def _loop_is_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False

@@ -1,0 +1,199 @@
+"""A plan's checkpoint: working records of what has begun and what has finished. All here blocks on the store."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from governor.engine.link import Link
+from governor.engine.memory import space
+from governor.errors import PlanError, StoreError
+from governor.planning import holder
+from governor.records import Failure, Record
+from governor.stores.base import Store
+from governor.stores.common import decoding
+from governor.stores.lookup import find_run
+
+FORMAT = "1"
+
+
+class Entry(Record):
+    """A step that has finished, or that began and may have had its effect."""
+
+    mark: str
+    """Stands for the call and for all that fed it."""
+    step: str
+    operation: str
+    key: str = ""
+    output: str | None = None
+    call: str | None = None
+    """The hash of the operation and its arguments' values, where it covers them."""
+    run: str = ""
+    by: str = ""
+    """The id that the run's record knows it by."""
+    idempotent: bool = False
+    finished: bool = False
+    order: int = 0
+    value: str | None = None
+    """JSON with types; `None` if it could not be kept, or nothing needs it."""
+    undo: str | None = None
+    """The operation that really ran, if it has an undo."""
+    args: str | None = None
+    """For the undo."""
+
+    @property
+    def kept(self) -> bool:
+        return self.value is not None
+
+
+class Header(Record):
+    """The plan that was last tried, and how that ended."""
+
+    dot: str
+    inputs: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()
+    after: str | None = None
+    """The step that came before the plan."""
+    at: float = 0.0
+    failed: str | None = None
+    failure: Failure | None = None
+    undone_in: str | None = None
+    """Once it has been given up: the run that its undos are steps of."""
+
+
+class Checkpoint:
+    def __init__(self, link: Link, run_id: str, name: str, ttl: float) -> None:
+        self.run_id, self.name = run_id, name
+        self.header: Header | None = None
+        self.entries: dict[str, Entry] = {}
+        self._link, self._store, self._ttl = link, link.store, ttl
+        self._space = _entries_space(run_id, name)
+        self._holder = holder.Holder(link, self._space, ttl)
+        self._stored: dict[str, bytes] = {}
+        self._unsaved: dict[str, bytes | None] = {}
+        self._order = 0
+
+    def take(self) -> None:
+        """Become the one caller that may go on with the plan, and read how far it has come."""
+        if not self._holder.take():
+            raise PlanError(f"The plan of the run {self.run_id} is running now. Wait until that has ended.")
+        self.header = self._link.must_now(_headers, self._store, self.run_id).get(self.name)
+        self._stored = self._link.must_now(self._store.get_all, self._space)
+        self.entries = _entries(self._store, self._stored)
+        self._order = max((entry.order for entry in self.entries.values()), default=0)
+
+    def describe(self, header: Header) -> None:
+        self.header = header.model_copy(update={"at": time.time()})
+        values = {self.name: self.header.model_dump_json(exclude_defaults=True).encode()}
+        self._link.must_now(self._store.put, _headers_space(self.run_id), values, self._ttl)
+
+    def begin(self, entry: Entry) -> None:
+        """Before a call that must not be made twice. Whoever takes over later is sure to see this."""
+        old, new = self._stored.get(entry.mark), _encoded(entry)
+        written = self._link.must_now(self._store.swap, self._space, entry.mark, old, new, self._ttl)
+        if not (written and self._holder.holds()):
+            raise StoreError("Another process has taken the plan over, since this one gave no sign of life.")
+        self._stored[entry.mark], self.entries[entry.mark] = new, entry
+
+    def next_order(self) -> int:
+        """By the clock, so that the steps of several plans compare, but never backwards."""
+        self._order = order = max(time.time_ns() // 1000, self._order + 1)
+        return order
+
+    def put(self, entries: Iterable[Entry] = (), *, without: Iterable[str] = ()) -> None:
+        values: dict[str, bytes | None] = dict.fromkeys(without)
+        for mark in values:
+            self.entries.pop(mark, None)
+            self._stored.pop(mark, None)
+        for entry in entries:
+            self.entries[entry.mark] = entry
+            values[entry.mark] = self._stored[entry.mark] = _encoded(entry)
+        try:
+            self._link.must_now(self._store.put, self._space, values, self._ttl)
+        except StoreError:
+            self._unsaved.update(values)
+            raise
+
+    def discard(self) -> None:
+        """The header goes first, since a plan without its entries would be run from the start."""
+        self._unsaved = {}
+        with contextlib.suppress(StoreError):
+            self._link.must_now(self._store.put, _headers_space(self.run_id), {self.name: None}, self._ttl)
+            self._link.must_now(self._store.drop, self._space)
+
+    def leave(self) -> None:
+        with contextlib.suppress(StoreError):
+            try:
+                if self._unsaved:
+                    self._link.must_now(self._store.put, self._space, self._unsaved, self._ttl)
+            finally:
+                self._holder.leave()
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """What planning again starts from."""
+
+    run_id: str
+    dot: str
+    inputs: tuple[str, ...]
+    finished: list[Entry]
+    failed: str | None
+    failure: Failure | None
+
+
+def unfinished(store: Store, run_id: str) -> Unfinished:
+    """The run's plan that was last left unfinished."""
+    run_id, plans = plans_of(store, run_id)
+    name, header = next(iter(plans.items()))
+    if header.undone_in is not None:
+        raise given_up(run_id)
+    entries = _entries(store, store.get_all(_entries_space(run_id, name))).values()
+    finished = [entry for entry in entries if entry.finished]
+    return Unfinished(run_id, header.dot, header.inputs, finished, header.failed, header.failure)
+
+
+def plans_of(store: Store, run: str) -> tuple[str, dict[str, Header]]:
+    """A run's whole id, and its unfinished plans by name, the latest first."""
+    if isinstance(run, str) and (plans := _headers(store, run)):
+        return run, plans
+    report = find_run(store, run)[0]
+    if not (plans := _headers(store, report.id)):
+        raise nothing_left(report.id)
+    return report.id, plans
+
+
+def nothing_left(run_id: str) -> PlanError:
+    return PlanError(f"The run {run_id} has no unfinished plan: it completed, was given up, or had none.")
+
+
+def given_up(run_id: str) -> PlanError:
+    return PlanError(
+        f"The plan of the run {run_id} was given up. Call abandon again for what is left to undo."
+    )
+
+
+def _headers(store: Store, run_id: str) -> dict[str, Header]:
+    stored = store.get_all(_headers_space(run_id))
+    with decoding(store):
+        found = {name: Header.model_validate_json(data) for name, data in stored.items()}
+    return dict(sorted(found.items(), key=lambda item: -item[1].at))
+
+
+def _entries(store: Store, stored: dict[str, bytes]) -> dict[str, Entry]:
+    """In the order in which they finished."""
+    with decoding(store):
+        found = [Entry.model_validate_json(data) for key, data in stored.items() if key != holder.KEY]
+    return {entry.mark: entry for entry in sorted(found, key=lambda entry: entry.order)}
+
+
+def _encoded(entry: Entry) -> bytes:
+    return entry.model_dump_json(exclude_defaults=True).encode()
+
+
+def _headers_space(run_id: str) -> str:
+    return space("plans", FORMAT, run_id)
+
+
+def _entries_space(run_id: str, name: str) -> str:
+    return space("plan", FORMAT, run_id, name)
