@@ -111,6 +111,12 @@ def check(
     )
 
 
+def check_alone(plan: Plan) -> None:
+    """What holds for any operations and any caller, who may give whatever `$name` no step does."""
+    found = (each for step in plan.steps for each in step.references())
+    check(plan, inputs={each.name for each in found if each.source != "output"})
+
+
 class _Checker:
     def __init__(
         self,

@@ -30,7 +30,7 @@ def with_plans(protocol: Protocol, problems: Problems, read_plan: Callable[[str]
 
 
 def _with_plan(macro: Macro, path: KeyPath, problems: Problems, read_plan: Callable[[str], str]) -> Macro:
-    from governor.planning.checks import check
+    from governor.planning.checks import check_alone
     from governor.planning.reader import read
 
     if not macro.plan or problems.full:
@@ -39,10 +39,7 @@ def _with_plan(macro: Macro, path: KeyPath, problems: Problems, read_plan: Calla
     try:
         if not ("{" in text and re.search(r"(?i)graph\b", text)):
             text, name = read_plan(text), f"{text}: "
-        plan = read(text)
-        # The operations are not known until it is used, and any `$name` may be one of the caller's inputs.
-        found = (each for step in plan.steps for each in step.references())
-        check(plan, inputs={each.name for each in found if each.source != "output"})
+        check_alone(read(text))
     except GovernorError as error:
         for line in str(error).split("\n"):
             problems.add(path, name + line)

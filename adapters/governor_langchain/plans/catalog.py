@@ -12,7 +12,7 @@ from typing import Any
 
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as as_tool
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from governor.contracts.data import Fault
@@ -90,8 +90,13 @@ def _input_schema(tool: BaseTool) -> dict[str, Any]:
         return {"type": "object", "properties": tool.args, "required": list(tool.args)}
     if not _is_model(model):
         return dict(definition_of(tool)["parameters"])
-    model = tool.tool_call_schema
-    schema: dict[str, Any] = model.model_json_schema(schema_generator=_AnyType)
+    # LangChain's own `tool_call_schema` drops a field's marks, and whether the model takes other keys.
+    hidden = seams.injected_keys(tool)
+    fields: Any = {
+        name: (each.annotation, each) for name, each in model.model_fields.items() if name not in hidden
+    }
+    shown = create_model("Arguments", __config__=model.model_config, **fields) if hidden else model
+    schema: dict[str, Any] = shown.model_json_schema(schema_generator=_AnyType)
     return schema
 
 
@@ -101,6 +106,9 @@ def _output_schema(tool: BaseTool) -> Any:
     if function is not None and tool.response_format == "content":
         with suppress(Exception):  # An annotation can be any expression.
             returned = typing.get_type_hints(function)["return"]
+            if typing.is_typeddict(returned):  # pydantic takes the standard one only from Python 3.12.
+                fields: Any = {key: (kind, ...) for key, kind in typing.get_type_hints(returned).items()}
+                returned = create_model("Result", **fields)
             return TypeAdapter(returned).json_schema(by_alias=False, schema_generator=_AnyType)
     return True
 

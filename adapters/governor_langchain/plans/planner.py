@@ -10,16 +10,18 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, convert_to_messages
-from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.runnables import Runnable
 from langgraph.store.base import BaseStore
 
 from governor.contracts.wording import shorten
+from governor.engine.calls import UNDECLARED
 from governor.engine.core import Engine
 from governor.engine.drivers import ASYNC, SYNC, Driver, finish
 from governor.engine.run import Run
 from governor.engine.scope import SCOPES
 from governor.errors import PlanError, PlanProblem, ProtocolError
 from governor.planning import prompts
+from governor.planning.checkpoints import unfinished
 from governor.planning.checks import Given, check
 from governor.planning.limits import allows
 from governor.planning.parsing import graphviz
@@ -28,9 +30,12 @@ from governor.planning.writing import write
 from governor.protocol.model import Macro
 from governor.wording import money
 from governor_langchain import seams
-from governor_langchain.model_calls import _LIMITS, ModelUse
+from governor_langchain.entry import step
+from governor_langchain.model_calls import _LIMITS, ChatCall
+from governor_langchain.models import govern_model
+from governor_langchain.node_calls import NodeCall
 from governor_langchain.plans.catalog import catalog
-from governor_langchain.wrapping import wrap
+from governor_langchain.plans.keeping import outputs_of
 
 _MOST_TOKENS = 4096
 _MEMORY_KEYS = 100
@@ -69,7 +74,7 @@ class Planner:
             model = init_chat_model(model)
         if not isinstance(model, BaseChatModel):
             raise ProtocolError(f"A planner needs a chat model or its name, not {type(model).__name__}.")
-        self._model = _bounded(wrap(engine, model))
+        self._model = _bounded(engine, model)
 
     def plan(
         self,
@@ -116,12 +121,14 @@ class Planner:
         if resume is not None:
             await driver.blocking(self._recall, resume, known)
 
-        async def aplanner(request: str) -> str:
-            return await self._write(driver, request, known)
+        def body(request: str) -> Any:
+            writing = self._write(driver, request, known)
+            return finish(writing) if driver is SYNC else writing
 
         # One step around the model calls makes them one run, or a part of the run that they are made in.
-        step = wrap(self._engine, RunnableLambda(lambda text: finish(aplanner(text)), aplanner, "planner"))
-        dot = step.invoke(request) if driver is SYNC else await step.ainvoke(request)
+        config = seams.ambient_config()
+        call = NodeCall("planner", request, config, body, declared=UNDECLARED)
+        dot = (await step(self._engine, call, config, driver)).unwrap()
         if not isinstance(dot, str):
             raise PlanError("The protocol ended the run before there was a plan.")
         return dot
@@ -186,14 +193,11 @@ class Planner:
         return convert_to_messages(prompts.question(request, offered, inputs, notes=[*notes, *known.notes]))
 
     def _recall(self, run_id: str, known: _Known) -> None:
-        from governor.planning.checkpoints import unfinished
-        from governor_langchain.plans.keeping import outputs_of
-
         self._engine.recorder.flush_records(insist=True)
         earlier = unfinished(self._engine.store, run_id)
         known.inputs = known.inputs or earlier.inputs
         known.produced, known.finished = outputs_of(earlier.finished), {each.key for each in earlier.finished}
-        if summary := self._engine.store.summary(run_id):
+        if summary := self._engine.store.summary(earlier.run_id):
             known.spent_before = summary.spent.usd
         known.notes.append(f"This plan was tried:\n{earlier.dot.strip()}")
         for each in earlier.finished:
@@ -205,21 +209,26 @@ class Planner:
         known.notes.append("Plan only what is left. Use the finished steps' outputs by name, as inputs.")
 
 
-def _bounded(model: BaseChatModel) -> Runnable[Any, BaseMessage]:
-    """The model with a limit on its reply, unless it has its own."""
-    if ModelUse([], {}, {}, model, {}).max_tokens:
-        return model
+def _bounded(engine: Engine, model: BaseChatModel) -> Runnable[Any, BaseMessage]:
+    """The model, governed, with a limit on its reply unless it has its own."""
+    call, governed = ChatCall(engine, model, [], {}, {}), govern_model(engine, model)
+    if call.max_tokens:
+        return governed
+    most = min(call.most_tokens or _MOST_TOKENS, _MOST_TOKENS)
     if limit := next((name for name in _LIMITS if name in type(model).model_fields), None):
-        return model.model_copy(update={limit: _MOST_TOKENS})
-    return model.bind(max_tokens=_MOST_TOKENS) if seams.takes_keywords(type(model)) else model
+        return governed.model_copy(update={limit: most})
+    return governed.bind(max_tokens=most) if call.clampable else governed
 
 
 async def _remembered(driver: Driver, store: BaseStore | None, namespace: tuple[str, ...]) -> dict[str, Any]:
     if store is None:
         return {}
+    if not isinstance(store, BaseStore):
+        raise ProtocolError(f"memory must be a LangGraph store, not a {type(store).__name__}.")
+    namespace = (namespace,) if isinstance(namespace, str) else tuple(namespace)
     if driver is SYNC:
         items = store.search(namespace, limit=_MEMORY_KEYS)
     else:
         items = await store.asearch(namespace, limit=_MEMORY_KEYS)
     # A search also finds what is in the namespaces below.
-    return {item.key: item.value for item in items if item.namespace == tuple(namespace)}
+    return {item.key: item.value for item in items if item.namespace == namespace}
