@@ -1,5 +1,7 @@
 """How soon a pushed protocol reaches 4 busy worker processes, on SQLite and Redis, and what following costs a run.
 
+    python -m benchmarks.rollout [--pushes 20] [--runs 100]
+
 A change has reached a worker when the first run under it has ended there. It exits with 1 if one took
 over 2 seconds, or if any run failed.
 """
@@ -11,9 +13,6 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from governor import Governor
 from governor.protocol import parse

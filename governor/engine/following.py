@@ -55,6 +55,8 @@ class Follower:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         after_fork(self, Follower._restart)
+        # Left to the first version with a condition, this import takes seconds beside threads that are busy.
+        import cel  # noqa: F401
 
     # The thread
 

@@ -128,6 +128,7 @@ def shown(protocol: Protocol, key: Key) -> str:
 
 def changed(protocol: Protocol, key: Key, value: Value) -> Protocol:
     """The protocol with this one value changed. Raises if it would not load."""
+    at: Any
     data = at = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
     *above, last = path_of(protocol, key)
     for part in above:

@@ -70,6 +70,8 @@ class _Stored(Record):
 def request(run: Run, tools: Collection[str], key: str, value: Value, reason: str) -> Amendment:
     """Store a request, or find the same one waiting. What it raises is written for the model."""
     rulebook, reason = run.rulebook, clean(reason).strip()
+    if isinstance(value, str | list):
+        value = clean(value) if isinstance(value, str) else [clean(each) for each in value]
     for name, text in (("key", key), ("value", str(value)), ("reason", reason)):
         if len(text) > MAX_CHARACTERS:
             raise ProtocolError(f"The {name} is longer than {MAX_CHARACTERS} characters. Shorten it.")

@@ -49,7 +49,7 @@ class _Places(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if not self.check_event(yaml.AliasEvent):
             return super().compose_node(parent, index)
-        alias = self.get_event()
+        alias = self.get_event()  # type: ignore[no-untyped-call]
         return yaml.ScalarNode("", "*", alias.start_mark, alias.end_mark)
 
 

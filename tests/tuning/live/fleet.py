@@ -14,7 +14,7 @@ MOST_VERSIONS = 1000
 
 
 def version(number):
-    """It allows 1, 2 or 3 payments. From the second on there is a condition, which imports a library."""
+    """It allows 1, 2 or 3 payments. All but the first have a condition to compile."""
     limits = rules(number % 3 + 1, f"requires: args.number < {number + 9}" if number else "")
     return limits + "budget: {shared: [{per: task, max_tokens: 1000000000}]}\n"
 
