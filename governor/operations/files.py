@@ -96,7 +96,7 @@ def _open_under(root: Path, real: Path, flags: int) -> int:
     *folders, name = real.relative_to(root).parts
     with ExitStack() as opened:
         parent = None
-        for folder in (root, *folders):
+        for folder in (str(root), *folders):
             parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             opened.callback(os.close, parent)
         return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)

@@ -33,7 +33,7 @@ _CUT_URL_PASSWORD = re.compile(_URL_USER + r'[^\s"]*+\Z')
 
 
 class Redactor:
-    """Hides the value under any key that holds one of `words`, request headers, bearer tokens, and passwords in URLs."""
+    """Hides values under keys that hold one of `words`, and headers, bearer tokens and passwords in URLs."""
 
     def __init__(self, words: Sequence[str]) -> None:
         names = [parts for word in words if (parts := [p for p in _WORD_BREAK.split(word) if p])]

@@ -284,8 +284,8 @@ def test_no_header_is_in_the_record(serve, governor, drive, capture):
     assert '"headers":"[redacted]"' in next(step.input for step in report.steps if step.kind == "tool")
     assert "hunter2" not in report.model_dump_json()
     stored = b"".join(path.read_bytes() for path in Path().glob("record.db*"))
-    assert b"own-hunter2" not in stored
-    assert capture == "full" or b"hunter2" not in stored  # A replay's tape is whole.
+    assert b"http_get" in stored
+    assert b"hunter2" not in stored
 
 
 def test_previews_hide_request_headers_in_any_text_but_not_a_tables():
