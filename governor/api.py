@@ -26,7 +26,6 @@ from governor.telemetry.content import clean
 from governor.tuning.feeds import Pushed, WatchedFile
 
 if TYPE_CHECKING:
-    from governor_langchain.plans.planner import Planner
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.language_models import BaseChatModel
     from langchain_core.runnables import RunnableConfig
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
     from governor.health.checks import Probes
+    from governor_langchain.plans.planner import Planner
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -328,12 +328,15 @@ class Governor:
     ) -> Replay:
         """Run `app` again on a run's recorded results, with those in `set` changed, by step id.
 
+        For a plan's run, `app` is its operations.
         While it lasts it intercepts every LangChain call in the process, so keep it out of a live server.
         """
         from governor_langchain.replay.player import replay
 
         store = self._flushed()
-        return replay(store, find_run(store, run_id)[0], lambda: app, set or {}, live=live)
+        return replay(
+            store, find_run(store, run_id)[0], lambda: app, set or {}, live=live, engine=self._engine
+        )
 
     def close(self) -> None:
         """Deliver what is still buffered. This also happens when the interpreter exits."""

@@ -3,11 +3,12 @@
 import inspect
 
 import governor
+import governor.operations
 import governor.testing
 from governor.cli import COMMANDS
 
 METHODS = {
-    "__init__": "protocol store tracer_provider meter_provider labels clock",
+    "__init__": "protocol watch store tracer_provider meter_provider labels clock",
     "wrap": "target",
     "node": "function name input output",
     "tool": "function input output idempotent",
@@ -16,6 +17,13 @@ METHODS = {
     "run": "id labels",
     "check_tools": "tools probes every timeout",
     "acheck_tools": "tools probes every timeout",
+    "from_store": "task store tracer_provider meter_provider labels clock",
+    "amendment_tool": "",
+    "planner": "model operations",
+    "execute": "dot operations inputs memory namespace resume answer rerun",
+    "aexecute": "dot operations inputs memory namespace resume answer rerun",
+    "abandon": "run_id operations answer",
+    "aabandon": "run_id operations answer",
     "runs": "limit",
     "report": "run_id",
     "why": "run_id step judge",
@@ -39,18 +47,21 @@ FIELDS = {
     "Suspect": "step evidence",
     "ToolVerdict": "verdict reasons",
 }
-ERRORS = "GovernorError ProtocolError RunStopped StepFailed StoreError"
+ERRORS = "GovernorError PlanError PlanFailed PlanPaused ProtocolError RunStopped StepFailed StoreError"
 
 
 def test_the_exported_names():
     assert set(governor.__all__) == {"Governor", "Protocol", *ERRORS.split(), *FIELDS}
     assert set(governor.testing.__all__) == {"Delay", "FakeClock", "ScriptedModel", "call", "inject"}
+    assert set(governor.operations.__all__) == {"AtomicOperation", "file_read", "http_get", "sql_query"}
     assert all(issubclass(getattr(governor, name), governor.GovernorError) for name in ERRORS.split())
 
 
 def test_the_methods_of_governor():
     public = {
-        name: each for name, each in vars(governor.Governor).items() if name == "__init__" or name[0] != "_"
+        name: getattr(each, "__func__", each)
+        for name, each in vars(governor.Governor).items()
+        if name == "__init__" or name[0] != "_"
     }
     assert {
         name: " ".join(list(inspect.signature(each).parameters)[1:]) for name, each in public.items()
@@ -66,5 +77,5 @@ def test_the_fields_of_records():
 def test_the_commands():
     assert (
         " ".join(sorted(COMMANDS))
-        == "approvals budget check demo export init replay runs show stop tools ui why"
+        == "approvals audit budget check demo export init plan protocol replay runs show stop suggest tools ui why"
     )

@@ -52,8 +52,13 @@ async def close_history(
     node: str,
     closing: Callable[[Sequence[Any]], list[BaseMessage]],
     driver: Driver,
+    *,
+    stopped: bool,
 ) -> tuple[Any, list[BaseMessage]]:
-    """Add the closing messages to the checkpointed thread. Returns its state before them, and them."""
+    """Add the closing messages to the checkpointed thread. Returns its state before them, and them.
+
+    A thread that has only failed, and needs none, is left as it is so that it can be resumed.
+    """
     graph = seams.without_routers(graph, node)
     conf = {key: value for key, value in config["configurable"].items() if key != "checkpoint_id"}
     config = {"configurable": conf}
@@ -61,7 +66,7 @@ async def close_history(
     history = history_of(state.values)
     added = [] if history is None else closing(history)
     updates: list[tuple[Any, str]] = []
-    if any(task.result is not None or task.interrupts for task in state.tasks):
+    if (stopped or added) and any(task.result is not None or task.interrupts for task in state.tasks):
         updates.append((None, END))  # keeps the work of the nodes that finished beside the halted one
     if added:
         updates.append(({"messages": added}, node))

@@ -165,7 +165,9 @@ class _Turn:
 
         state = self.chunks.state
         if invocation.resumable and not self.task:
-            saved, added = await close_history(bare(self.graph), self.config, node, closing, driver)
+            saved, added = await close_history(
+                bare(self.graph), self.config, node, closing, driver, stopped=invocation.run.stop is not None
+            )
             state = (
                 {key: saved.get(key, value) for key, value in state.items()}
                 if isinstance(state, dict)

@@ -67,7 +67,11 @@ def first_step(invocation: Invocation, task: Task, *, is_async: bool) -> None:
         return
     invocation.stepped = True
     keep_turn(invocation, task, is_async=is_async)
+    memory = invocation.run.memory
     if notes.get(CONSUME):
+        memory.set(CONSUME, "", task.superstep)
+    # The checkpoint keeps the answer, and offers it again if this superstep is run again with no input.
+    if notes.get(CONSUME) or (notes.get(GIVEN) is None and memory.get(CONSUME) == task.superstep):
         task.consume_resume()
     if (
         invocation.resumable

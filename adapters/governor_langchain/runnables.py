@@ -29,11 +29,13 @@ class RunnableCall(NodeCall):
             input,
             config,
             lambda given: self._runnable.invoke(given, metered(config), **kwargs),
-            lambda given: self._runnable.ainvoke(given, metered(config), **kwargs),
             declared=binding.declared,
         )
         if is_executor(governed):
             self.operation = "invoke_agent"
+
+    async def arun(self) -> Any:
+        return await self._runnable.ainvoke(self._state(), metered(self._config), **self._kwargs)
 
     def begun(self, attempt: Attempt) -> None:
         super().begun(attempt)

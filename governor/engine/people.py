@@ -48,12 +48,14 @@ def nobody_to_ask(attempt: Attempt) -> bool:
     if attempt.engine.follower is None:
         return False
     shut_in = any(above.id in attempt.run.cannot_pause for above in attempt.ancestors)
-    return shut_in or not attempt.invocation.resumable
+    if nobody := shut_in or not attempt.invocation.resumable:
+        attempt.engine.follower.cannot_ask(attempt.call.name)
+    return nobody
 
 
 def unasked(fault: Fault) -> Fault:
-    message = f"{fault.message} Nobody can be asked, as the graph has no checkpointer or no thread_id, so it did not run"
-    return Fault("APPROVAL_DENIED", message, declined=True)
+    why = "Nobody can be asked, as the graph has no checkpointer or no thread_id, so it did not run"
+    return Fault("APPROVAL_DENIED", f"{fault.message} {why}", declined=True)
 
 
 def ask(attempt: Attempt, fault: Fault, failure: Failure | None = None) -> Outcome:

@@ -9,6 +9,7 @@ from decimal import Decimal
 import pytest
 from langchain.agents import create_agent
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from governor import Governor, RunStopped, StepFailed
@@ -204,3 +205,43 @@ async def test_a_sibling_that_starts_after_the_pause_runs_only_on_the_resume(who
     assert ran == []
     await graph.ainvoke(Command(resume={"decisions": [APPROVE]}), THREAD)
     assert (sorted(ran), len(gov.runs())) == ([("look", "a"), ("pay", 5)], 1)
+
+
+def failing_once(then):
+    """A graph whose node has a payment approved, fails once, and goes on with `then`."""
+    gov = Governor(
+        merged(limits("pay", approval=True), {"nodes": {"node": {"spec": {"output": {"required": ["n"]}}}}}),
+        store="memory://",
+    )
+    paid, turns = [], []
+
+    @gov.tool
+    def pay() -> int:
+        """Pay."""
+        paid.append(1)
+        return 1
+
+    def node(state):
+        pay.invoke({})
+        turns.append(1)
+        return then(len(turns))
+
+    builder = StateGraph(dict).add_node(node).add_edge(START, "node")
+    return gov.wrap(builder.compile(checkpointer=InMemorySaver())), paid
+
+
+def test_an_approval_is_no_answer_to_a_later_question_after_a_failure(drive):
+    graph, paid = failing_once(lambda turn: {"n": 1 // (turn - 1) and interrupt("Fine?")})
+    drive.invoke(graph, {}, THREAD)
+    with pytest.raises(ZeroDivisionError):
+        drive.invoke(graph, Command(resume={"decisions": [APPROVE]}), THREAD)
+    assert [each.value for each in drive.invoke(graph, None, THREAD)["__interrupt__"]] == ["Fine?"]
+    assert paid == [1]
+
+
+def test_a_step_that_fails_after_an_approval_can_be_resumed(drive):
+    graph, paid = failing_once(lambda turn: {"n": turn} if turn > 1 else {})
+    drive.invoke(graph, {}, THREAD)
+    with pytest.raises(StepFailed):
+        drive.invoke(graph, Command(resume={"decisions": [APPROVE]}), THREAD)
+    assert (drive.invoke(graph, None, THREAD), paid) == ({"n": 2}, [1])
