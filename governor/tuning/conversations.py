@@ -113,7 +113,7 @@ def _answered(waiting: list[tuple[Request, RecordedStep]], answer: Message) -> R
 def _conclude(step: RecordedStep, answer: Message) -> None:
     if step.status == "refused":
         return
-    content = answer.content
+    content, step.unmarked = answer.content, answer.unmarked
     step.text = content if isinstance(content, str) else (encode(content) or b"").decode()
     code = _governors_code(step.text)
     if code in _REFUSALS:

@@ -85,18 +85,27 @@ def _decoded(path: Path, text: str, first_line: int) -> Iterator[tuple[int, Any]
         try:
             document, end = _DECODER.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            cut = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
             at = first_line + min(error.lineno - 1, text.rstrip().count("\n"))
-            mend = "It ends too soon: mend or remove that record." if cut else _MEND
             words = error.msg.removesuffix(" at").removesuffix(" starting")
             raise GovernorError(
-                f"{path}, line {at}, column {error.colno}: not JSON ({words}). {mend}"
+                f"{path}, line {at}, column {error.colno}: not JSON ({words}). {_mend_for(error)}"
             ) from None
         except (RecursionError, ValueError):
             raise GovernorError(
                 f"{path}, line {line}: its JSON is nested too deeply, or has too long a number. {_MEND}"
             ) from None
         yield line, document
+
+
+def _mend_for(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not rest or error.msg.startswith("Unterminated"):
+        return "It ends too soon: mend or remove that record."
+    if "trailing comma" in error.msg or (before.endswith(",") and rest[0] in "]}"):
+        return "Remove the comma before the closing bracket."
+    if rest.startswith(("```", "//", "#")):
+        return "Remove the comment or the code fence."
+    return "It looks like Python's repr: write it with json.dumps." if rest[0] == "'" else _MEND
 
 
 class _Finder:
@@ -133,6 +142,7 @@ class _Finder:
             elif place.count(", item ") > 3:
                 raise GovernorError(f"{place}: there is no conversation here. {_MEND}")
             else:
+                place = place.removesuffix(", line 1")  # Most often it is the whole file.
                 yield from self.among(((f"{place}, item {n}", each) for n, each in enumerate(item, 1)), place)
         elif not isinstance(item, dict):
             raise GovernorError(f"{place}: {json.dumps(item):.40} is not a conversation. {_MEND}")

@@ -40,6 +40,7 @@ class Message:
     """The id of the call that a tool's message answers."""
     name: str | None = None
     failed: bool = False
+    unmarked: bool = False
     model: str | None = None
     provider: str | None = None
     usage: Usage | None = None
@@ -83,6 +84,7 @@ def message_of(item: Any) -> Message | None:
     if message.role == "tool":
         message.answers = data.get("tool_call_id", data.get("call_id"))
         message.failed = data.get("status") == "error"
+        message.unmarked = data.get("status") not in ("success", "error")
     elif message.role == "ai":
         metadata = _object(data.get("response_metadata"))
         message.requests = _requests(data)
@@ -146,7 +148,7 @@ def _request(call: Any) -> Request:
 def _usage(counts: Any) -> Usage | None:
     def number(where: Any, *keys: str) -> int:
         found = map(_object(where).get, keys)
-        return next((int(each) for each in found if type(each) in (int, float) and 0 < each < 2**53), 0)
+        return next((int(each) for each in found if isinstance(each, int | float) and 0 < each < 2**53), 0)
 
     tokens = (
         number(counts, "input_tokens", "prompt_tokens"),

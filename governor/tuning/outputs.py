@@ -49,9 +49,7 @@ class Outputs:
                 f"Errors came as results: {own:,} of this tool's {own + results.count + results.unread:,}."
             )
             if not own:
-                words = (
-                    "None was seen, but an error that comes as a result must not pass for a broken contract."
-                )
+                words = "It gave no error yet. With this, one will not be taken for a broken contract."
             yield Value((*entry, "error_when"), condition, words)
 
     def gaps(self) -> Iterator[str]:

@@ -39,6 +39,8 @@ class RecordedStep:
     """The result as the model read it, or the words of the error."""
     error: str | None = None
     """The code of the call's own failure. A result that only broke a rule of the time has none."""
+    unmarked: bool = False
+    """Its message had no `status`, as in OpenAI's form, so the result may be an error that nothing marks."""
     input_hash: str | None = None
     output_hash: str | None = None
     input_size: int | None = None

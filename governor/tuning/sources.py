@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
 }
 _CONDITION = re.compile(rf"\s*([^!<>=]*[^!<>=\s])\s*({'|'.join(_COMPARISONS)})\s*(.*?)\s*", re.DOTALL)
-_NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,9 @@ class Where:
         if (label := labels.get(self.key)) is None:
             return False
         if _NUMBER.fullmatch(label) and _NUMBER.fullmatch(self.value):
-            return _COMPARISONS[self.sign](float(label), float(self.value))
+            return _COMPARISONS[self.sign](Decimal(label), Decimal(self.value))
+        if _NUMBER.fullmatch(self.value):  # Such as `n/a`, which is neither more nor less.
+            return self.sign == "!="
         if {label.lower(), self.value.lower()} <= {"true", "false"}:
             return _COMPARISONS[self.sign](label.lower(), self.value.lower())
         return _COMPARISONS[self.sign](label, self.value)

@@ -66,9 +66,9 @@ def _seen(spread: Spread, what: str, shown: Callable[[float], str] = "{:,.0f}".f
     )
 
 
-def _timeout(spread: Spread, shortest: int) -> Decimal:
+def _timeout(spread: Spread, shortest: int) -> int:
     """Times have a longer tail than counts, so they get the factor twice."""
-    return rounded_up(max(spread.most * spread.factor**2, shortest))
+    return int(rounded_up(max(spread.most * spread.factor**2, shortest)))
 
 
 def _execution(evidence: Evidence, *, paced: bool) -> Found:

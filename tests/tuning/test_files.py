@@ -137,6 +137,7 @@ def test_calls_that_were_garbled_refused_failed_or_never_answered():
     reply["tool_calls"][0]["function"]["arguments"] = '{"id": '
     answers[2]["status"] = "error"
     [run] = read(json.dumps([reply, *answers[:3]]))
+    assert [step.unmarked for step in run.steps[2:4]] == [True, False]
     assert [(step.status, step.error, step.result) for step in run.steps[1:]] == [
         ("refused", None, UNKNOWN),
         ("refused", None, UNKNOWN),
@@ -170,7 +171,7 @@ def test_where_selects_records_by_their_fields(condition, kept):
     fields = [
         {"id": "a", "reward": 1.0, "n": 9},
         {"id": "b", "reward": 0, "n": 10, "ok": True},
-        {"id": "c", "metadata": {"team": "x"}},
+        {"id": "c", "n": "n/a", "metadata": {"team": "x"}},
     ]
     content = lines({**each, "log": {"chat": CHAT}} for each in fields)
     assert (
@@ -186,10 +187,11 @@ GOOD = json.dumps({"messages": CHAT}) + "\n"
     [
         (GOOD + "\n" + GOOD[:50], r"line 3, column \d+: not JSON.*ends too soon"),
         (GOOD[:50] + "\n" + GOOD, r"line 1, column \d+: not JSON"),
-        (GOOD + "{'messages': []}\n", r"line 2, column 2: not JSON"),
-        ('[\n{"messages": []},\n]', r"line [23], column \d+: not JSON"),
+        (GOOD + "{'messages': []}\n", r"line 2, column 2: not JSON.*json.dumps"),
+        ('[\n{"messages": []},\n]', r"line [23], column \d+: not JSON.*Remove the comma"),
+        ("```json\n[]\n```", r"line 1, column 1: not JSON.*code fence"),
         (GOOD + json.dumps({"traj": CHAT}), r"line 2: the record has no `messages`.*--messages-key traj$"),
-        (json.dumps([{"messages": []}, {"a": {"b": CHAT}}]), r"line 1, item 2: .*--messages-key a\.b$"),
+        (json.dumps([{"messages": []}, {"a": {"b": CHAT}}]), r"item 2: .*--messages-key a\.b$"),
         (GOOD + '{"id": 1, "text": "hi"}', r"line 2: .*It has: id, text"),
         (GOOD + '{"messages": "hi"}', r"line 2: `messages` is not a list"),
         (GOOD + "7", r"line 2: 7 is not a conversation"),
@@ -199,10 +201,10 @@ GOOD = json.dumps({"messages": CHAT}) + "\n"
         (json.dumps([{"role": "ai", "tool_calls": 3}]), r"line 1: message 1 .* not a list"),
         (json.dumps([{"role": "user", "content": [{"type": "tool_result"}]}]), r"line 1: .*Anthropic"),
         ("[" * 100_000, r"line 1: .*nested too deeply"),
-        ("[" * 50 + "]" * 50, r"line 1, .*no conversation"),
+        ("[" * 50 + "]" * 50, r"item 1, .*no conversation"),
         (json.dumps(CHAT, ensure_ascii=False).encode("cp1252", "ignore"), r"is not UTF-8"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_record_is_named_by_file_and_position(content, words):
     with pytest.raises(GovernorError, match=rf"^chats\.txt,? {words}"):
