@@ -29,7 +29,7 @@ tools:
     constraints:
       grounded: [reservation_id]
     # `results` has only the last reservation that was read, and an agent often reads several before it acts.
-    # This keeps each one, as it was last seen.
+    # This keeps each one as it was last seen. No trip can be changed until it has been read, or booked here.
     sets: &keep_reservation
       trips: >-
         [result] + (has(vars.trips) ? vars.trips.filter(t, t.reservation_id != result.reservation_id) : [])
@@ -69,10 +69,10 @@ tools:
         properties:
           payment_id: {type: string, pattern: ^(credit_card|gift_card)_}
     constraints:
-      after: [get_reservation_details]
       grounded: [payment_id, flights.flight_number]
       # A basic economy trip can move to another cabin, but only on the flights that it has.
       requires: >-
+        has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id && (t.cabin != "basic_economy"
         || (size(args.flights) == size(t.flights) && t.flights.all(old,
         args.flights.exists(f, f.flight_number == old.flight_number && f.date == old.date)))))
@@ -80,37 +80,38 @@ tools:
 
   update_reservation_baggages:
     constraints:
-      after: [get_reservation_details]
       grounded: [payment_id]
       # Bags are never taken off.
       requires: >-
+        has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id && args.total_baggages >= t.total_baggages)
     sets: *keep_reservation
 
   update_reservation_passengers:
     constraints:
-      after: [get_reservation_details]
       # Who travels can change, but not how many.
       requires: >-
+        has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id && size(args.passengers) == size(t.passengers))
     sets: *keep_reservation
 
   cancel_reservation:
     constraints:
-      after: [get_reservation_details]
       # No leg has been flown, and the trip is under a day old, in business, or insured.
       # A flight that the airline called off is a ground too, but no tool here reports that.
       requires: >-
+        has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id
         && t.flights.all(f, f.date >= "2024-05-15")
         && (t.created_at >= "2024-05-14T15:00:00" || t.cabin == "business" || t.insurance == "yes"))
 
   send_certificate:
     constraints:
-      after: [get_user_details, get_reservation_details]
+      after: [get_user_details]
       grounded: [user_id]
       # $50 a head for a delay and $100 for a cancellation, and only for members, the insured, or business.
       requires: >-
+        has(vars.trips) &&
         vars.trips.exists(t, t.user_id == args.user_id
         && (args.amount == 50 * size(t.passengers) || args.amount == 100 * size(t.passengers))
         && (results.get_user_details.membership != "regular" || t.insurance == "yes" || t.cabin == "business"))

@@ -1,6 +1,7 @@
 """`governor audit`"""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from itertools import islice
 from tempfile import TemporaryFile
 from typing import IO, Annotated
@@ -155,7 +156,10 @@ def _print_finding(finding: Finding, *, whole: bool) -> None:
 
 
 def _saved(saved: Saved) -> str:
-    return ", ".join(_parts_of(saved))
+    unpriced = (
+        f" (cost unknown for {count(saved.unpriced_calls, 'model call')})" if saved.unpriced_calls else ""
+    )
+    return ", ".join(_parts_of(saved)) + unpriced
 
 
 def _parts_of(saved: Saved) -> Iterator[str]:
@@ -168,13 +172,17 @@ def _parts_of(saved: Saved) -> Iterator[str]:
         yield about + count(saved.tokens, "token")
     if saved.usd:
         yield about + money(saved.usd)
-    if saved.unpriced_calls:
-        yield f"and the unknown cost of {count(saved.unpriced_calls, 'call')} with no price"
 
 
 def _print_json(summary: Summary, notes: list[str], runs: IO[bytes]) -> None:
     """One object, written a run at a time."""
-    head = to_json({"summary": summary, "notes": notes}, indent=2, ensure_ascii=True).decode()
+    undecided = [
+        {"rule": rule, "reason": reason, "mend": blind.mend, **asdict(each)}
+        for reason, blind in summary.undecided.items()
+        for rule, each in blind.rules.items()
+    ]
+    data = {"summary": asdict(summary) | {"undecided": undecided}, "notes": notes}
+    head = to_json(data, indent=2, ensure_ascii=True).decode()
     typer.echo(head.removesuffix("\n}") + ',\n  "runs": [', nl=False)
     for number, line in enumerate(runs):
         typer.echo(f"{',' if number else ''}\n    {line.decode().rstrip()}", nl=False)

@@ -13,6 +13,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.core import Engine
 from governor.engine.recording import Recorder
 from governor.protocol import Protocol
+from governor.protocol.section import matching
 from governor.stores import open_store
 from governor.telemetry import logs
 from governor.tuning.auditing.calls import RecordedCall
@@ -65,6 +66,9 @@ class Auditor:
         )
         self._threads: dict[str | None, Thread] = {}
         self._done: list[RunAudit] = []
+        self._unmet = [("tool", each) for each in protocol.tools] + [
+            ("node", each) for each in protocol.nodes
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +79,9 @@ class Auditor:
 
     @property
     def notes(self) -> list[str]:
-        """What Governor would have warned of, such as a rule that finds nothing to check."""
-        return list(self._engine.notes)
+        """What Governor would have warned of, and the entries that were never put to the test."""
+        unmet = ", ".join(f"{kind}s.{pattern}" for kind, pattern in self._unmet)
+        return [*self._engine.notes, *([f"No recorded step matches {unmet}."] if unmet else [])]
 
     def audit(self, recordings: Iterable[Recording]) -> Iterator[RunAudit]:
         for recording in recordings:
@@ -86,6 +91,7 @@ class Auditor:
     def add(self, recording: Recording) -> list[RunAudit]:
         """Gives the runs that have ended by the time this one starts. One without times ends at once."""
         timed = is_timed(recording)
+        self._tick_off(recording)
         thread = self._threads.get(recording.thread) or self._new_thread(recording, timed)
         play = Play(self._engine, self._timed if timed else self._untimed, recording, thread)
         started = _start_of(recording) if timed else self._timeline.now() + _BETWEEN_CONVERSATIONS
@@ -99,6 +105,12 @@ class Auditor:
     def finish(self) -> list[RunAudit]:
         self._timeline.run()
         return self._taken()
+
+    def _tick_off(self, recording: Recording) -> None:
+        for kind, name in {(step.kind, step.name) for step in recording.steps} if self._unmet else ():
+            if kind in ("tool", "node"):
+                met = matching(self._protocol.entries(kind), name)
+                self._unmet = [each for each in self._unmet if each[0] != kind or each[1] not in met]
 
     def _taken(self) -> list[RunAudit]:
         done, self._done = self._done, []

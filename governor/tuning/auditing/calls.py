@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from governor.tuning.auditing.playing import Play
 
 _OWN_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
-_STOOD_IN = {"replaced", "stale", "answered"}
+_STOOD_IN = {"replaced", "stale", "answered", "filtered"}
 """Marks of a step whose stored output is not the call's own."""
 _RECORDED = object()
 """The result that the recording has, which is only looked up when a guard reads it."""
@@ -54,12 +54,12 @@ class RecordedCall(Call):
         self.play, self.step, self.only = play, step, only
         self.kind, self.name = step.kind, step.name
         self.metered: Mapping[str, Any] = step.stored.metered if step.stored else {}
-        self._failures = step.stored.failures if step.stored else ()
+        self._failures = [each for each in step.stored.failures if not each.shadow] if step.stored else []
         self._stood_in = step.stored is not None and not _STOOD_IN.isdisjoint(step.stored.marks)
         self._code = step.error if step.error in _OWN_CODES else None
 
     def begun(self, attempt: Attempt) -> None:
-        self.attempt = attempt
+        self.attempt, self.began_in = attempt, attempt.run.state
         attempt.count = max(attempt.count, self.step.attempt)
         attempt.may_be_retried = False  # Nothing really runs, so nothing needs the journal.
         if self.only is not None:
@@ -200,7 +200,7 @@ class RecordedModelCall(RecordedCall, ModelCall):
         stored, usage = self.step.stored, self.usage
         reply = Reply(usage, stored.model if stored else None, free=self.metered.get("free", False))
         if usage is not None and self.clamp is not None:
-            was_cut = any(each.code == "OUTPUT_CLAMPED" and not each.shadow for each in self._failures)
+            was_cut = any(each.code == "OUTPUT_CLAMPED" for each in self._failures)
             if usage.output + was_cut > self.clamp * self.choices:
                 reply.usage, reply.cut_short = replace(usage, output=self.clamp * self.choices), True
         if self._code == "LLM_RESPONSE_MALFORMED" or self.step.place in self.play.garbled:

@@ -52,6 +52,11 @@ def written_by(policy: Policy) -> list[Fact]:
     ]
 
 
+def may_move(policy: Policy) -> bool:
+    """Whether how a step ends can change its run's state."""
+    return bool(policy.entry.enters or policy.rulebook.protocol.failure_states.transitions)
+
+
 @functools.lru_cache(maxsize=1024)
 def keys_read(source: str, variable: str) -> frozenset[str] | None:
     """The keys that a condition looks up in a variable, or `None` if it may read any."""

@@ -25,6 +25,10 @@ class Gap(Enum):
         "The verdict depends on which of one reply's calls ends first, and a conversation file does not say.",
         _FROM_THE_STORE,
     )
+    UNMARKED = (
+        "OpenAI's messages do not mark a tool's error, so each text was taken as a good result.",
+        "Give the tool an error_when, which may be `false`.",
+    )
     CUT = "The content was not kept whole.", "Record with `telemetry: {capture: full}`."
     REDACTED = "The content had a secret taken out.", _SHADOW
     MESSAGES = "A node's messages are stored in a shorter form than its rules see.", _SHADOW
@@ -41,7 +45,8 @@ class Gap(Enum):
         "Check that someone can answer this often.",
     )
     NO_OUTCOME = (
-        "The call was refused, cut short or left unanswered when it was recorded. This protocol lets it run.",
+        "This protocol lets a call run whose own outcome was not recorded: "
+        "it was refused, cut short, left unanswered or replaced at the time.",
         "Record new runs under this protocol to see what follows.",
     )
     RECOVERY = (

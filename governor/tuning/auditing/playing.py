@@ -12,7 +12,7 @@ from governor.engine.path import take_step
 from governor.engine.run import Run
 from governor.telemetry.spans import Span
 from governor.tuning.auditing.calls import Left, RecordedCall, call_of
-from governor.tuning.auditing.doubts import STATE, Doubts, Thread, written_by
+from governor.tuning.auditing.doubts import STATE, Doubts, Thread, may_move, written_by
 from governor.tuning.auditing.gaps import Gap, Unknown
 from governor.tuning.auditing.rules import LEARNING, entry_of, rule_named
 from governor.tuning.auditing.timeline import Task, Timeline
@@ -114,8 +114,8 @@ class Play:
 
     async def _take(self, step: RecordedStep, parent: Attempt | None) -> None:
         run, call, found = self._invocation.run, call_of(self, step), len(self._findings)
-        if step.status == "interrupted" and step.kind != "node" and step.id not in self._inside:
-            return  # It is made again, as another step.
+        if step.status == "interrupted" and self._made_again(step):
+            return  # It paused, and was made again as another step.
         if run.stop is not None:
             await self._leave_out(step)
             return
@@ -137,6 +137,13 @@ class Play:
         elif not call.has_outcome and step.status != "interrupted" and step.id not in self._inside:
             self.undecided([entry_of(call)], Gap.NO_OUTCOME)
             self.thread.doubt(written_by(attempt.policy), Gap.NO_OUTCOME)
+
+    def _made_again(self, step: RecordedStep) -> bool:
+        """Only a call with nothing inside it can be passed over for its repeat."""
+        if step.kind == "node" or step.id in self._inside:
+            return False
+        same = (each for each in reversed(self.recording.steps) if each.input_hash == step.input_hash)
+        return next(each for each in same if each.name == step.name) is not step
 
     async def _leave_out(self, step: RecordedStep) -> None:
         """A step that would not have been made, with all inside it."""
@@ -186,7 +193,7 @@ class Play:
         doubts = self.thread.doubts | self.doubts
         for other in self.beside(call.step):
             policy = self._rulebook.policy("tool", other.name)
-            facts = [*written_by(policy), ("calls", other.name), *([STATE] if policy.entry.enters else [])]
+            facts = [*written_by(policy), ("calls", other.name), *([STATE] if may_move(policy) else [])]
             doubts = dict.fromkeys(self.thread.unsure(facts), Gap.PARALLEL) | doubts
         return doubts
 

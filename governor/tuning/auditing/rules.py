@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
+from governor.attribution.origins import Origins, as_text, leaves
 from governor.contracts.conditions import IN_ACTION, Condition
 from governor.engine import people
 from governor.engine.attempt import Attempt
@@ -19,8 +20,9 @@ from governor.engine.guards.base import Guard
 from governor.engine.rulebook import Policy, Rulebook
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
+from governor.telemetry.content import parsed
 from governor.tuning.auditing.calls import RecordedCall, RecordedModelCall
-from governor.tuning.auditing.doubts import SAID, SPENT, STATE, Fact, gap_in, keys_read, written_by
+from governor.tuning.auditing.doubts import SAID, SPENT, STATE, Fact, gap_in, keys_read, may_move, written_by
 from governor.tuning.auditing.gaps import Gap, Unknown
 from governor.tuning.recordings import RecordedStep
 
@@ -32,7 +34,7 @@ _KEYS = {
     "Deadline": "execution.timeout_seconds",
     "Refusals": "execution.max_refusals",
     "Listed": "unlisted_tools",
-    "AllowedInState": "failure_states.states.{state}.allow_tools",
+    "AllowedInState": "failure_states.states.*.allow_tools",
     "Reachable": "{entry}.on_failure",
     "CircuitBreaker": "{entry}.circuit_breaker",
     "InputContract": "{entry}.spec.input",
@@ -68,13 +70,15 @@ def rule_named(key: str, call: RecordedCall) -> str:
     """Where the protocol sets the rule of a guard or a code."""
     if key not in _KEYS:
         return f"{entry_of(call)}.{re.sub(r'(?<=[a-z])(?=[A-Z])', '_', key).lower()}"
-    return _KEYS[key].format(entry=entry_of(call), state=call.attempt.run.state)
+    return _KEYS[key].format(entry=entry_of(call))
 
 
 def rule_of(fault: Fault, call: RecordedCall) -> str:
     policy = call.attempt.policy
     if fault.setting:
         return fault.setting
+    if fault.guard == "AllowedInState":
+        return _KEYS[fault.guard].replace("*", call.began_in)
     if fault.code == "OUTPUT_CLAMPED" and isinstance(call, RecordedModelCall):
         longest = policy.rulebook.protocol.budget.allocations.llm.max_output_tokens
         return "budget.allocations.llm.max_output_tokens" if call.clamp == longest else "budget"
@@ -150,6 +154,8 @@ class _Audited(Guard):
         if not self._aside:
             with self._deciding():
                 super().verify()
+            if type(self).__name__ == "ReportedError" and _may_hide_an_error(self.call):
+                self.call.play.undecided([rule_named("ReportedError", self.call)], Gap.UNMARKED)
 
     async def settle(self) -> None:
         if not self._aside:
@@ -198,7 +204,7 @@ class _Audited(Guard):
             play.undecided([rule_named(name, call)], gap)
         if attempt.executed and name != "Remembering":
             call.doubt = gap
-            if policy.entry.enters or policy.rulebook.protocol.failure_states.transitions:
+            if may_move(policy):
                 play.doubts[STATE] = gap
 
 
@@ -224,7 +230,24 @@ def _gap_behind(fault: Fault, guard: str, call: RecordedCall) -> Gap | None:
         return Gap.APPROVAL
     if fault.code == "PRICE_UNKNOWN" and not cast(RecordedModelCall, call).exact:
         return Gap.PRICE
-    return call.play.thread.doubts.get(SAID) if guard == "Grounded" else None
+    if guard != "Grounded":
+        return None
+    beside = Origins(as_text(parsed(each.text)) for each in call.play.beside(call.step))
+    if any(beside.find(value) for value in leaves(call.args)):
+        return Gap.PARALLEL
+    return call.play.thread.doubts.get(SAID)
+
+
+def _may_hide_an_error(call: RecordedCall) -> bool:
+    """Whether a result could be an error that nothing marks, under a protocol to which that would matter."""
+    policy, code = call.attempt.policy, "EXECUTION_ERROR"
+    entry, rulebook = policy.entry, policy.rulebook
+    if not call.step.unmarked or entry.error_when is not None:
+        return False
+    judged = policy.output or entry.constraints.ensures or entry.sets or policy.rules or may_move(policy)
+    awaited = call.name in rulebook.awaited or rulebook.reads_result_of(call.name)
+    handled = code in policy.on_failure or rulebook.names(code, raised=False)
+    return bool(judged or awaited or handled) and isinstance(parsed(call.step.result), str)
 
 
 def _is_twin(call: RecordedCall, other: RecordedStep) -> bool:
