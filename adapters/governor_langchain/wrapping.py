@@ -33,6 +33,7 @@ from langgraph.pregel import Pregel
 from governor.engine.calls import Declared
 from governor.engine.core import Engine
 from governor.errors import ProtocolError
+from governor.operations.base import AtomicOperation
 from governor_langchain import roots, seams
 from governor_langchain.graphs import GovernedGraph
 from governor_langchain.inventory import inventory_of, unmatched
@@ -76,7 +77,8 @@ def wrap(engine: Engine, thing: Any) -> Any:
     if not isinstance(thing, Runnable):
         raise ProtocolError(
             f"Cannot wrap {type(thing).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
-            "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool."
+            "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool. "
+            "For an operation, wrap its .as_tool()."
         )
     core: Any = thing
     while isinstance(core, RunnableBindingBase | DynamicRunnable) and not bound_by(
@@ -118,6 +120,8 @@ def node(engine: Engine, function: Any, name: str | None, declared: Declared) ->
 def tool(engine: Engine, function: Any, declared: Declared | None) -> BaseTool:
     seams.check()
     roots.track()
+    if isinstance(function, AtomicOperation):
+        function = function.as_tool()
     if not isinstance(function, BaseTool):
         if not callable(function):
             raise ProtocolError(f"A tool is a function or a BaseTool, not {type(function).__name__}.")

@@ -44,8 +44,11 @@ def key_for(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
         if (key := spelled.get(written.strip())) is not None:
             return key
     in_force = [text for text, key in whole.items() if _is_set(protocol, key)]
+    # Small models give just the tool, or just the limit.
+    if len(named := [text for text in in_force if f".{written.strip()}." in f".{text}."]) == 1:
+        return whole[named[0]]
     ends = [text for text in in_force if written.strip() in text]
-    meant = ends[0] if len(ends) == 1 else nearest(written, in_force or whole)
+    meant = ends[0] if ends else nearest(written, in_force or whole)
     listed = [
         f"{text} = {shown(protocol, whole[text])}"
         for text in sorted(in_force, key=lambda text: text != meant)

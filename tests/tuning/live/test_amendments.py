@@ -70,11 +70,18 @@ def test_from_the_refusal_to_the_new_version(cli, follow, url, drive):
 
 
 @pytest.mark.parametrize(
-    "key", ["pay.max_calls", "tools.pay.max_calls_per_task", "tools.pay.constraints.max_calls"]
+    "key", ["pay", "pay.max_calls", "tools.pay.max_calls_per_task", "tools.pay.constraints.max_calls"]
 )
 def test_the_words_of_a_refusal_make_a_key(cli, key):
     asked(Governor({"tools": {"*": {"constraints": {"max_calls": 1}}}}), key=key, value="3")
     assert cli("protocol", "amendments", "--json").json[0]["key"] == KEY
+
+
+def test_a_name_that_fits_several_limits_is_not_guessed_at():
+    (answer,) = answers(
+        Governor({"tools": {"pay": {"constraints": {"max_calls": 1, "max_repeats": 2}}}}), asking("pay")
+    )
+    assert f"{KEY} = 1; tools.pay.constraints.max_repeats = 2" in answer.text
 
 
 @pytest.mark.parametrize(
