@@ -39,7 +39,7 @@ class Outputs:
             if results.runs < FEWEST_RUNS:
                 words += f" No tool changed its type, in {self._later:,} later results."
             if results.outlined:
-                words += f" Of {results.outlined:,}, only the outline was kept."
+                words += f" Only the type and keys were kept of {results.outlined:,}."
             yield Value((*entry, "spec", "output"), contract, words)
         elif self._bars_debris and (results.are_text or results.are_biased):
             yield Value((*entry, "spec", "output"), True, "Its results may be any text.")

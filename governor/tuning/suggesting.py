@@ -134,7 +134,7 @@ def _tool_rules(evidence: Evidence) -> Found:
     outputs = Outputs({name: tool.results for name, tool in used.items()})
     yield from outputs.common()
     for name, tool in used.items():
-        yield from _constraints(("tools", pattern_for(name), "constraints"), tool, busiest.count_limit)
+        yield from _constraints(("tools", pattern_for(name), "constraints"), tool)
         yield from outputs.of(name)
     if seldom := [name for name, tool in used.items() if not tool.calls.enough]:
         yield f"Limits of their own for tools that fewer than {FEWEST} runs call: {', '.join(seldom)}."
@@ -147,8 +147,8 @@ def _repeats(tool: ToolEvidence) -> int:
     return max(tool.repeats.count_limit if tool.repeats.enough else int(tool.repeats.most * 4), REPEATS + 1)
 
 
-def _constraints(path: tuple[str, ...], tool: ToolEvidence, most_calls: int) -> Found:
-    if tool.calls.enough and tool.calls.count_limit <= most_calls:
+def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Found:
+    if tool.calls.enough:
         yield Value((*path, "max_calls"), tool.calls.count_limit, _seen(tool.calls, "Calls"))
     if (repeats := _repeats(tool)) > REPEATS:
         yield Value((*path, "max_repeats"), repeats, _seen(tool.repeats, "Equal results for equal arguments"))

@@ -101,7 +101,7 @@ def test_a_protocol_from_the_store_lets_good_runs_through_and_stops_a_runaway(ca
     text, protocol = learned({"telemetry": {"capture": capture}})
     entry = protocol.entry("tool", "get_order")
     assert entry.spec.output["required"] == ["id", "lines", "total"]
-    assert ("only the outline was kept" in prose(text)) == (capture == "preview")
+    assert ("Only the type and keys were kept" in prose(text)) == (capture == "preview")
     assert entry.constraints.timeout_seconds >= 10
     assert protocol.execution.timeout_seconds >= 60
     assert 0 < protocol.budget.total < Decimal("0.2")
