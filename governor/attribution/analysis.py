@@ -67,6 +67,9 @@ class Analysis:
         """The step with its deviations and the origins of its arguments."""
         try:
             return self._judge(step, content, now)
+        except orjson.JSONDecodeError:  # An integer too long for a float: the step goes unjudged.
+            self._heard.missed = True
+            return step
         except Exception:
             self._heard.missed = True
             raise
