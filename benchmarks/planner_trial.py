@@ -14,8 +14,8 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import LLMResult
 from langchain_openai import ChatOpenAI
 
-from governor import Governor
-from governor.errors import PlanError
+from governor import Governor, PlanError
+
 
 CALLS = Counter[str]()
 

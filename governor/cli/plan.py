@@ -18,7 +18,7 @@ from governor.cli.plan_options import (
     plan_text,
     read_plan,
 )
-from governor.cli.plan_run import run
+from governor.cli.plan_run import abandon, run
 from governor.errors import GovernorError, PlanError, PlanProblem
 from governor.export import plans
 from governor.planning import checks
@@ -112,6 +112,7 @@ def draw(
 
 
 plan.command()(run)
+plan.command()(abandon)
 
 
 def _format_of(output: Path | None) -> Format:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from governor.contracts.wording import quoted
@@ -18,6 +19,8 @@ from governor.planning.model import MAX_DEPTH, MAX_STEPS, TOO_MANY
 from governor.planning.tokens import Token
 
 MAX_ARROWS = 250_000
+MAX_SUBGRAPHS = 5_000
+MAX_ATTRIBUTES = 64
 _KEYS = {"label": "label", "args": "args", "input": "input", "output": "output"}
 _KEYS |= {"inputs": "input", "outputs": "output"}
 _KEYS |= dict.fromkeys(("arg", "arguments", "params", "parameters"), "args")
@@ -87,6 +90,7 @@ class _Outline:
         self._given: dict[tuple[str, str], str] = {}
         self._owner: Node | None = None
         words = list(self._words())
+        _count_parts(tokens)
         _count_arrows(tokens, words)
         # Being strict, it keeps one arrow for each pair. Its last node shows that it was read to the end.
         self.text = "strict " + "\n".join(words[:-1]) + f"\n{{{_LAST}}}}}"
@@ -100,11 +104,12 @@ class _Outline:
                     name = self._names.get(("n", tokens[at - 1].text), "")
                     self._owner = self.nodes.get(name) if named else None
                 listing = token.kind == "[" or (listing and token.kind != "]")
-                yield token.kind
+                # Graphviz would copy each attribute of the graph into every subgraph, and a plan needs none.
+                yield "edge" if token.kind == "graph" else token.kind
             elif tokens[at - 1].kind == "=":
-                yield str(at)
+                yield str(at) if listing else f"{at}]"
             elif tokens[at + 1].kind == "=":
-                yield self._key(token, tokens[at + 2]) if listing else "other"
+                yield self._key(token, tokens[at + 2]) if listing else "edge[other"
             elif listing or tokens[at - 1].kind in ("digraph", "subgraph", ":"):
                 yield self._names.setdefault(("s", token.text), f"s{at}")
             else:
@@ -124,6 +129,24 @@ class _Outline:
         return key
 
 
+def _count_parts(tokens: list[Token]) -> None:
+    subgraphs = depth = attributes = 0
+    for before, token in pairwise(tokens):
+        subgraphs += token.kind == "{"
+        depth += (token.kind == "{") - (token.kind == "}")
+        attributes = 0 if token.kind == "[" and before.kind != "]" else attributes + (token.kind == "=")
+        if depth < 0:
+            _refuse("This } closes nothing. Remove it.", token)
+        if depth > MAX_DEPTH:
+            _refuse(f"Subgraphs are nested past the limit of {MAX_DEPTH} levels.", token)
+        if subgraphs > MAX_SUBGRAPHS:
+            _refuse(f"The plan is above the limit of {MAX_SUBGRAPHS:,} subgraphs. Leave some out.", token)
+        if token.kind == "]" and attributes > MAX_ATTRIBUTES:
+            _refuse(
+                f"This statement is above the limit of {MAX_ATTRIBUTES} attributes. Leave some out.", token
+            )
+
+
 def _count_arrows(tokens: list[Token], words: list[str]) -> None:
     """`{A B} -> {C D}` is four arrows, and Graphviz keeps each in every subgraph around it."""
     mentions = arrows = size = 0
@@ -135,8 +158,6 @@ def _count_arrows(tokens: list[Token], words: list[str]) -> None:
         if word == "{":
             opened.append((mentions, tails, words[at - 1] if words[at - 2] == "subgraph" else str(at)))
             tails = None
-            if len(opened) > MAX_DEPTH:
-                _refuse(f"Subgraphs are nested past the limit of {MAX_DEPTH} levels.", tokens[at])
         elif word == "}":
             start, tails, name = opened.pop()
             size = heads = sizes[name] = min(sizes.get(name, 0) + mentions - start, MAX_STEPS)

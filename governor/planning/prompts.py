@@ -16,35 +16,61 @@ Message = tuple[str, str]
 _SHOWN = 12
 """The most keys, choices or problems that are listed."""
 _TYPES = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (type(None), "null"))
-_RULES = r"""You write a plan as a Graphviz DOT graph. Each node is one call of one listed operation.
+_RULES = """You write a plan as a Graphviz DOT graph. Each node is one call of one listed operation.
+Most requests need only a few of the operations. Write the arrows first, then each node once.
+Name a node after its operation, with a number added if that is used again.
 A label has the operation's name, then `input:`, then `output:` with one new name for the result.
-An input is {name} for a listed input, or the output of an earlier step.
-Inputs go to the parameters of the same name. Otherwise add args: JSON with fixed values, "$name" or "$name.key".
-Use as few steps as will do. Reply with the graph alone.
+An input is {name} for a listed input, the output of an earlier step, or a part of that as output.key.
+Inputs go to the parameters of the same name, and a single input to a single parameter.
+Anything else goes in args: JSON in which "$name" or "$name.key" stands for an input or an output.
 If the operations and inputs cannot answer the request, reply [ERROR] insufficient_context and what is missing."""
-_EXAMPLE_OPERATIONS = """Operations:
-find_book(title: string) -> {isbn: string, author: string}: Finds a book.
-copies(isbn: string, branch: string) -> integer: Counts a book's copies.
+_LIBRARY = """Operations:
 opening_hours(branch: string) -> string: When a branch is open.
-notify(reader: string, text: string) -> string: Sends a message."""
+find_book(title: string) -> {isbn: string, author: string}: Finds a book.
+renew(loan: integer) -> string: Renews a loan.
+copies(isbn: string, branch: string) -> integer: Counts a book's copies.
+notify(reader: string, text: string) -> string: Sends a message.
+"""
+_GARAGE = """Operations:
+book_service(plate: string, day: string) -> string: Books a service.
+find_car(plate: string) -> {model: string, owner: string}: Finds a car.
+stock(part: string) -> integer: How many of a part there are.
+recalls(model: string) -> [string]: The recalls of a model.
+order_part(part: string) -> string: Orders a part.
+"""
 _EXAMPLES = [
     (
-        f"{_EXAMPLE_OPERATIONS}\n\nInputs: {{title}}: string, {{reader}}: string\n"
-        "Request: Tell the reader how many copies of the book are in Leeds.",
+        _LIBRARY,
+        "{title}: string, {reader}: string",
+        "Tell the reader how many copies of the book are in Leeds.",
         r"""digraph G {
-A [label="find_book\ninput: {title}\noutput: book"];
-B [label="copies\ninput: book\noutput: count", args="{\"isbn\": \"$book.isbn\", \"branch\": \"Leeds\"}"];
-C [label="notify\ninput: {reader}, count\noutput: sent", args="{\"reader\": \"$reader\", \"text\": \"Copies: $count\"}"];
-A -> B -> C;
-}""",  # noqa: E501
+find_book -> copies -> notify;
+find_book [label="find_book\ninput: {title}\noutput: book"];
+copies [label="copies\ninput: book.isbn\noutput: count", args="{\"branch\": \"Leeds\"}"];
+notify [label="notify\ninput: {reader}, count\noutput: sent", args="{\"text\": \"Copies: $count\"}"];
+}""",
     ),
     (
-        "Inputs: none\nRequest: When is the York branch open?",
+        _LIBRARY,
+        "none",
+        "When is the York branch open?",
         r"""digraph G {
-A [label="opening_hours\noutput: hours", args="{\"branch\": \"York\"}"];
+opening_hours;
+opening_hours [label="opening_hours\noutput: hours", args="{\"branch\": \"York\"}"];
+}""",
+    ),
+    (
+        _GARAGE,
+        "{plate}: string",
+        "Has this car been recalled?",
+        r"""digraph G {
+find_car -> recalls;
+find_car [label="find_car\ninput: {plate}\noutput: car"];
+recalls [label="recalls\ninput: car.model\noutput: found"];
 }""",
     ),
 ]
+"""Each leaves most of its operations unused, or a small model calls all that it is shown."""
 
 
 def question(
@@ -57,9 +83,14 @@ def question(
     """`inputs` has the outline of each by its name in a label. No value is shown to the model."""
     operations = "\n".join(_operation(name, signature) for name, signature in signatures.items())
     listed = ", ".join(f"{name}: {kind}" if kind else name for name, kind in inputs.items()) or "none"
-    lines = [f"Operations, in place of those above:\n{operations}\n", f"Inputs: {listed}", *notes]
-    examples = [turn for asked, plan in _EXAMPLES for turn in (("user", asked), ("assistant", plan))]
-    return [("system", _RULES), *examples, ("user", "\n".join([*lines, f"Request: {request}"]))]
+    messages = [("system", _RULES)]
+    for *asked, plan in _EXAMPLES:
+        messages += [_asking(*asked), ("assistant", plan)]
+    return [*messages, _asking(f"Operations:\n{operations}\n", "\n".join([listed, *notes]), request)]
+
+
+def _asking(operations: str, inputs: str, request: str) -> Message:
+    return "user", f"{operations}\nInputs: {inputs}\nRequest: {request}"
 
 
 def repair(reply: str, error: PlanError) -> list[Message]:

@@ -15,7 +15,6 @@ class Shape:
         """A value that fits any one of `schemas`."""
         self._root = schemas[0] if root is None else root
         self._schemas = schemas
-        self._parts: dict[str, Shape] = {}
 
     @cached_property
     def options(self) -> list[dict[str, Any]]:
@@ -70,10 +69,8 @@ class Shape:
         return any(_may_have(option, key) for option in self.options)
 
     def part(self, key: str) -> Shape:
-        if key not in self._parts:
-            parts = [_part(option, key) for option in self.options if _may_have(option, key)]
-            self._parts[key] = Shape(*parts or [True], root=self._root)
-        return self._parts[key]
+        parts = [_part(option, key) for option in self.options if _may_have(option, key)]
+        return Shape(*parts or [True], root=self._root)
 
     def takes(self, types: Iterable[str]) -> bool:
         """Whether a value of one of these types could fit. A number may turn out to be whole."""

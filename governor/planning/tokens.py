@@ -87,7 +87,7 @@ class _Scanner:
                 yield self.graph(_Graph(marked))
 
     def graph(self, graph: _Graph) -> _Graph:
-        tokens, depth, labels = graph.tokens, 0, 0
+        tokens, depth, declared = graph.tokens, 0, set[str]()
         while True:
             if len(tokens) > 1 and tokens[-1].kind == "=" and tokens[-2].text.lower() == "args":
                 tokens += self.loose_json()
@@ -109,10 +109,10 @@ class _Scanner:
                 depth += (text == "{") - (text == "}")
                 if text == "}" and depth <= 0:
                     return graph
-                # Spares the rest of the work. The exact count is the parser's.
-                labels += text == "[" and tokens[-2].kind == "id" and tokens[-3].kind in ("]", ";", "{")
-                if labels > 10 * MAX_STEPS:
-                    raise PlanError(TOO_MANY)
+                if text == "[" and tokens[-2].kind == "id":
+                    declared.add(tokens[-2].text)
+                    if len(declared) > MAX_STEPS:  # The rest need not be read.
+                        raise PlanError(TOO_MANY)
             elif text == "<":
                 tokens.append(Token("id", self.markup(), line))
             else:

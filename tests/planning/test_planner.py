@@ -56,13 +56,17 @@ def test_the_examples_in_the_prompt_are_valid_plans(plan):
     def copies(isbn: str, branch: str): ...
     def opening_hours(branch: str): ...
     def notify(reader: str, text: str): ...
+    def find_car(plate: str): ...
+    def recalls(model: str): ...
 
     plan(governor(), model := ScriptedModel([CLEAN]))
     examples = [str(each.text) for each in model.requests[0].messages if each.type == "ai"]
     assert examples
     for example in examples:
-        operations = [find_book, copies, opening_hours, notify]
-        assert plan(governor(), ScriptedModel([example]), inputs=["title", "reader"], operations=operations)
+        operations = [find_book, copies, opening_hours, notify, find_car, recalls]
+        assert plan(
+            governor(), ScriptedModel([example]), inputs=["title", "reader", "plate"], operations=operations
+        )
 
 
 def test_a_rejected_plan_goes_back_with_its_problems_within_one_run(plan):
