@@ -83,6 +83,7 @@ class Checkpoint:
         self._order = max((entry.order for entry in self.entries.values()), default=0)
 
     def describe(self, header: Header) -> None:
+        self._must_hold()
         self.header = header.model_copy(update={"at": time.time()})
         values = {self.name: self.header.model_dump_json(exclude_defaults=True).encode()}
         self._link.must_now(self._store.put, _headers_space(self.run_id), values, self._ttl)
@@ -91,8 +92,7 @@ class Checkpoint:
         """Before a call that must not be made twice. Whoever takes over later is sure to see this."""
         old, new = self._stored.get(entry.mark), _encoded(entry)
         written = self._link.must_now(self._store.swap, self._space, entry.mark, old, new, self._ttl)
-        if not (written and self._holder.holds()):
-            raise StoreError("Another process has taken the plan over, since this one gave no sign of life.")
+        self._must_hold(written)
         self._stored[entry.mark], self.entries[entry.mark] = new, entry
 
     def next_order(self) -> int:
@@ -118,6 +118,7 @@ class Checkpoint:
         """The header goes first, since a plan without its entries would be run from the start."""
         self._unsaved = {}
         with contextlib.suppress(StoreError):
+            self._must_hold()
             self._link.must_now(self._store.put, _headers_space(self.run_id), {self.name: None}, self._ttl)
             self._link.must_now(self._store.drop, self._space)
 
@@ -128,6 +129,10 @@ class Checkpoint:
                     self._link.must_now(self._store.put, self._space, self._unsaved, self._ttl)
             finally:
                 self._holder.leave()
+
+    def _must_hold(self, undisturbed: bool = True) -> None:
+        if not (undisturbed and self._holder.holds()):
+            raise StoreError("Another process has taken the plan over, since this one gave no sign of life.")
 
 
 @dataclass(frozen=True, slots=True)

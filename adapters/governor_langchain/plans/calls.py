@@ -200,7 +200,7 @@ def is_async_only(tool: BaseTool) -> bool:
 
 def _is_sync_only(tool: BaseTool) -> bool:
     if isinstance(tool, OperationTool):
-        return tool.definition._arun is None
+        return not tool.definition.is_async
     body = seams.TOOL_BODIES[1]
     return vars(tool).get("coroutine", NOTHING) is None or getattr(type(tool), body) is getattr(
         BaseTool, body

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping
 from decimal import Decimal
@@ -14,7 +15,7 @@ from governor.contracts.wording import quoted, suggest
 from governor.engine.calls import NOTHING
 from governor.engine.core import Engine
 from governor.engine.drivers import SYNC, Driver
-from governor.errors import PlanError, ProtocolError
+from governor.errors import PlanError, ProtocolError, StoreError
 from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left, plans_of
 from governor.planning.checks import CheckedStep, check
 from governor.planning.model import Plan
@@ -27,6 +28,7 @@ from governor_langchain import seams
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import Catalog, catalog
 from governor_langchain.plans.keeping import thaw
+from governor_langchain.plans.lanes import Lanes
 from governor_langchain.plans.sitting import Sitting, cue
 
 MEMORY = ("memory",)
@@ -189,6 +191,9 @@ class _Execution:
 
     async def _run_steps(self, memory: BaseStore | None) -> None:
         sitting, needs = self.sitting, {step.id: step.needs for step in self.steps.values()}
+        used = {step.operation for step in self.steps.values()}
+        by_operation = {name: sitting.gate_for(sitting.tools[name]) for name in used}
+        gates = {id: gate for id, step in self.steps.items() if (gate := by_operation[step.operation])}
         if (rehearsal := sitting.run.rehearsal) is not None:
             # Which steps had begun when one failed was a matter of timing, so those of the recording go first.
             made = {(step.call_id or "").rpartition("-")[0] for step in rehearsal.recorded.steps}
@@ -196,12 +201,12 @@ class _Execution:
             async def as_recorded(id: str) -> bool:
                 return cue(id, self.progress.marks[id]) in made and await self._take(id)
 
-            await sitting.run_steps(needs, as_recorded, memory)
+            await sitting.run_steps(Lanes(needs, gates, as_recorded, sitting.driver), memory)
 
         async def unless_over(id: str) -> bool:
             return not sitting.is_over and await self._take(id)
 
-        await sitting.run_steps(needs, unless_over, memory)
+        await sitting.run_steps(Lanes(needs, gates, unless_over, sitting.driver), memory)
 
     async def _take(self, id: str) -> bool:
         sitting, progress, step = self.sitting, self.progress, self.steps[id]
@@ -252,7 +257,8 @@ class _Execution:
             return None
         failed, failure, _ = next(iter(sitting.failures), (None, stop and stop.failure, None))
         header = self._header.model_copy(update={"failed": failed and clean(failed), "failure": failure})
-        await sitting.link.may(sitting.driver, checkpoint.describe, header)
+        with contextlib.suppress(StoreError):
+            await sitting.blocking(checkpoint.describe, header)
         return sitting.trouble(run_id, self._outputs())
 
     def _outputs(self) -> dict[str, Any]:
@@ -272,9 +278,10 @@ def _origins(written: Any, fed: Mapping[str, list[str]]) -> tuple[str, ...]:
 
 
 def _has_literal(written: Any) -> bool:
-    if isinstance(written, dict | list | Splice):
-        parts = written.values() if isinstance(written, dict) else getattr(written, "parts", written)
-        return not parts or any(map(_has_literal, parts))
+    if isinstance(written, Splice | dict):
+        written = list(written.values() if isinstance(written, dict) else written.parts)
+    if isinstance(written, list) and written:
+        return any(map(_has_literal, written))
     return not isinstance(written, Reference)
 
 

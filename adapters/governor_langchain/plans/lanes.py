@@ -7,7 +7,9 @@ So the graph's tasks are lanes, as many as there is work for at once, and each t
 import asyncio
 import copy
 import queue
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -25,49 +27,72 @@ Take = Callable[[str], Awaitable[bool]]
 """Takes a step, and says whether those that need it may start."""
 
 
-async def run_in_lanes(
-    needs: Mapping[str, Collection[str]], take: Take, driver: Driver, store: BaseStore | None
-) -> None:
-    graph: Any = copy.copy(_graph if driver is SYNC else _agraph)
-    graph.name, graph.store, graph.checkpointer = "plan", store, False
-    lanes = _Lanes(needs, take, driver)
-    config: RunnableConfig = {"configurable": {_KEY: lanes}, "max_concurrency": MOST_LANES + 1}
-    if driver is SYNC:
-        graph.invoke({}, config)
-    else:
-        await graph.ainvoke({}, config)
-    lanes.outcome.unwrap()
+@dataclass(slots=True)
+class Gate:
+    """Lets only so many of its steps be under way at once."""
+
+    room: int
+    waiting: deque[str] = field(default_factory=deque)
+
+    def opened(self) -> Iterator[str]:
+        while self.room and self.waiting:
+            self.room -= 1
+            yield self.waiting.popleft()
 
 
-class _Lanes:
-    def __init__(self, needs: Mapping[str, Collection[str]], take: Take, driver: Driver) -> None:
-        self._order, self._take, self._driver = TopologicalSorter(needs), take, driver
+class Lanes:
+    def __init__(
+        self, needs: Mapping[str, Collection[str]], gates: Mapping[str, Gate], take: Take, driver: Driver
+    ) -> None:
+        """`needs` and `gates` are by step."""
+        self._order, self._gates, self._take, self._driver = TopologicalSorter(needs), gates, take, driver
         kind: Any = queue.SimpleQueue if driver is SYNC else asyncio.Queue
         self._ready, self._ended = kind(), kind()
         self._open = True
-        self.outcome = Outcome()
+        self._outcome = Outcome()
+
+    async def run(self, store: BaseStore | None) -> None:
+        graph: Any = copy.copy(_graph if self._driver is SYNC else _agraph)
+        graph.name, graph.store, graph.checkpointer = "plan", store, False
+        config: RunnableConfig = {"configurable": {_KEY: self}, "max_concurrency": MOST_LANES + 1}
+        if self._driver is SYNC:
+            graph.invoke({}, config)
+        else:
+            await graph.ainvoke({}, config)
+        self._outcome.unwrap()
 
     async def direct(self, new_lane: Callable[[], Any]) -> list[Any]:
         lanes: list[Any] = []
-        busy = 0
+        busy, ended = 0, None
         self._order.prepare()
         try:
             while True:
-                for step in self._order.get_ready():
+                for step in self._startable(ended):
                     self._ready.put_nowait(step)
                     busy += 1
                     if len(lanes) < min(busy, MOST_LANES):
                         lanes.append(new_lane())
                 if not busy:
                     return lanes
-                step, finished = await self._next(self._ended)
+                ended, finished = await self._next(self._ended)
                 busy -= 1
                 if finished:
-                    self._order.done(step)
+                    self._order.done(ended)
         finally:
             self._open = False
             for _ in range(len(lanes) + 1):  # One more, in case an interrupt came as it was being made.
                 self._ready.put_nowait(None)
+
+    def _startable(self, ended: str | None) -> Iterator[str]:
+        if ended is not None and (gate := self._gates.get(ended)) is not None:
+            gate.room += 1
+            yield from gate.opened()
+        for step in self._order.get_ready():
+            if (gate := self._gates.get(step)) is None:
+                yield step
+            else:
+                gate.waiting.append(step)
+                yield from gate.opened()
 
     async def lane(self) -> None:
         while (step := await self._next(self._ready)) is not None:
@@ -75,35 +100,37 @@ class _Lanes:
             try:
                 finished = self._open and await self._take(step)
             except BaseException as error:
-                self._open, self.outcome = False, Outcome(error=error)
+                self._open, self._outcome = False, Outcome(error=error)
             self._ended.put_nowait((step, finished))
 
     async def _next(self, source: Any) -> Any:
         return source.get() if self._driver is SYNC else await source.get()
 
 
-def _current() -> _Lanes:
-    lanes: _Lanes = get_config()["configurable"][_KEY]
+def _current() -> Lanes:
+    lanes: Lanes = get_config()["configurable"][_KEY]
     return lanes
 
 
-@task(name="lane")
 def _lane() -> None:
     finish(_current().lane())
 
 
-@task(name="lane")
 async def _alane() -> None:
     await _current().lane()
 
 
+# Not as decorators: LangGraph builds a task again at each use unless its function is found under its own name.
+_new_lane, _new_alane = task(_lane), task(_alane)
+
+
 @entrypoint()
 def _graph(_: Any) -> None:
-    for lane in finish(_current().direct(_lane)):
+    for lane in finish(_current().direct(_new_lane)):
         lane.result()
 
 
 @entrypoint()
 async def _agraph(_: Any) -> None:
-    for lane in await _current().direct(_alane):
+    for lane in await _current().direct(_new_alane):
         await lane

@@ -14,8 +14,8 @@ from governor.errors import PlanFailed
 from governor_langchain.plans.execution import MEMORY, TURN, execute
 
 
-def plans_in(turns: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    return [turn for turn in turns if isinstance(turn.get("input"), dict) and TURN in turn["input"]]
+def is_plan(turn: Mapping[str, Any]) -> bool:
+    return isinstance(turn.get("input"), dict) and TURN in turn["input"]
 
 
 def play(engine: Engine, operations: Any, turns: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -36,10 +36,11 @@ from governor_langchain.openings import ALONE, answers_in, first_step, opening_f
 from governor_langchain.operations import parts_of
 from governor_langchain.plans.calls import Part, PlanCall, Stage, is_async_only
 from governor_langchain.plans.keeping import freeze
-from governor_langchain.plans.lanes import Take, run_in_lanes
+from governor_langchain.plans.lanes import Gate, Lanes
 from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import Halt, interrupts_in
 from governor_langchain.toolbox import TOOLS
+from governor_langchain.tools import call_to
 
 T = TypeVar("T")
 
@@ -81,11 +82,15 @@ class Sitting:
                 await self.outer.open(self.driver)
             yield
         finally:
-            await self.blocking(lambda: [each.leave() for each in self._held])
+            await self.blocking(self._leave)
+
+    def _leave(self) -> None:
+        for checkpoint in self._held:
+            checkpoint.leave()
 
     async def hold(self, run_id: str, name: str) -> Checkpoint:
         self._held.append(checkpoint := Checkpoint(self.link, run_id, name, self.rulebook.retention))
-        await self.blocking(checkpoint.take)
+        await self.driver.blocking(checkpoint.take)  # It may wait, whatever the store.
         return checkpoint
 
     async def blocking(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -144,11 +149,20 @@ class Sitting:
 
     # Steps
 
-    async def run_steps(
-        self, needs: Mapping[str, Collection[str]], take: Take, memory: BaseStore | None = None
-    ) -> None:
+    async def run_steps(self, lanes: Lanes, memory: BaseStore | None = None) -> None:
         with Inside(self.invocation, self.parent):
-            await run_in_lanes(needs, take, self.driver, memory)
+            await lanes.run(memory)
+
+    def gate_for(self, tool: BaseTool) -> Gate | None:
+        """A plan's steps queue here, and not in the step path, where one that waits too long is refused."""
+        rulebook = self.run.rulebook
+        limits = rulebook.policy(
+            "tool", tool.name, call_to(self.engine, tool, {}, {}).declared
+        ).entry.constraints
+        rate = limits.rate_limit
+        turns = rate and rate.calls * max(1, int(limits.max_wait_seconds // rate.period))
+        room = min(filter(None, (limits.max_concurrent, turns)), default=None)
+        return None if room is None or rulebook.shadow else Gate(room)
 
     def id_of(self, entry: Entry) -> list[str]:
         """For an edge. A step of another run has none, and nor has one whose record died with its process."""
@@ -229,7 +243,7 @@ class Sitting:
         if isinstance(error, Halt) and error.run is self.run:
             return
         if isinstance(error, GraphInterrupt):
-            if self._can_be_answered(interrupts_in(error) or {}):
+            if not attempt.executed or self._can_be_answered(interrupts_in(error) or {}):
                 self._questions.update({each.id: each for each in error.args[0]})
             else:
                 self.fail(step, attempt.id, _CANNOT_PAUSE.format(name=call.name))
@@ -273,6 +287,8 @@ class Sitting:
     async def close(self, error: BaseException | None, run_id: str, outputs: dict[str, Any]) -> Outcome:
         """End the invocation, if it is its own, and give what the caller is to get."""
         if self.outer is not None:
+            if self.parent is not None and isinstance(error, PlanFailed):
+                self.parent.passed_on = error  # Its step has recorded it.
             return Outcome(error=error)
         if isinstance(error, Halt) and self.run.stop is not None and self.run.stop.finish:
             error = None

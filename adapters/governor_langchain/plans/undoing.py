@@ -19,7 +19,10 @@ from governor_langchain.operations import parts_of
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import catalog
 from governor_langchain.plans.keeping import thaw
+from governor_langchain.plans.lanes import Lanes
 from governor_langchain.plans.sitting import Sitting
+
+_BY_HAND = "See for yourself whether its effect stands."
 
 
 async def abandon(
@@ -77,9 +80,8 @@ class _Undoing:
                 checkpoint.describe, header.model_copy(update={"undone_in": sitting.run.id})
             )
             sitting.join(checkpoint)
-        await sitting.run_steps(
-            {str(at): [str(at - 1)] if at else [] for at in range(len(self.owed))}, self._take
-        )
+        in_turn = {str(at): [str(at - 1)] if at else [] for at in range(len(self.owed))}
+        await sitting.run_steps(Lanes(in_turn, {}, self._take, sitting.driver))
         if (error := sitting.trouble(run_id, {})) is None:
             for checkpoint in self.headers:
                 await sitting.discard(checkpoint)
@@ -110,6 +112,3 @@ class _Undoing:
             if taken := await sitting.take(checkpoint, entry, undo, part):
                 self._last = sitting.id_of(taken[0])
         return not sitting.waits and sitting.run.stop is None
-
-
-_BY_HAND = "See for yourself whether its effect stands."

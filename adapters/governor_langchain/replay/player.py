@@ -23,6 +23,7 @@ from governor.replay.result import Replay, result_of
 from governor.stores.base import Store
 from governor.telemetry.content import payload
 from governor_langchain import seams
+from governor_langchain.plans import replaying
 from governor_langchain.replay import codec
 from governor_langchain.replay.patches import all_calls_intercepted
 
@@ -46,8 +47,11 @@ def replay(
     starts = [
         {key: codec.read(value) for key, value in turn.items()} for turn in turns if "resume" not in turn
     ]
-    play_plans = _plan_player(store, app, starts, engine, live=live)
-    if play_plans is None and not isinstance(app, Runnable):
+    plans = [turn for turn in starts if replaying.is_plan(turn)]
+    starts, play_plans = [turn for turn in starts if not replaying.is_plan(turn)], None
+    if plans and not (starts and isinstance(app, Runnable)):
+        play_plans = _plan_player(store, app, plans, engine, live=live)
+    elif not isinstance(app, Runnable):
         raise GovernorError(
             f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
         )
@@ -71,11 +75,7 @@ def replay(
 
 def _plan_player(
     store: Store, app: Any, turns: list[dict[str, Any]], engine: Engine | None, *, live: bool
-) -> Callable[[], Any] | None:
-    from governor_langchain.plans import replaying
-
-    if not (plans := replaying.plans_in(turns)):
-        return None
+) -> Callable[[], Any]:
     if not isinstance(app, list | tuple | Mapping):
         raise GovernorError(
             f"This run was a plan's, so give its list of operations, not a {type(app).__name__}."
@@ -84,7 +84,7 @@ def _plan_player(
         raise GovernorError(
             "A plan's live calls need its protocol. Use gov.replay(run, operations, live=True)."
         )
-    return functools.partial(replaying.play, engine or Engine(None, store, clock=Clock()), app, plans)
+    return functools.partial(replaying.play, engine or Engine(None, store, clock=Clock()), app, turns)
 
 
 def _play(app: Any, turn: dict[str, Any], answers: list[tuple[str, Any]], rehearsal: Rehearsal) -> Any:
