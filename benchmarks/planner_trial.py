@@ -16,7 +16,6 @@ from langchain_openai import ChatOpenAI
 
 from governor import Governor, PlanError
 
-
 CALLS = Counter[str]()
 
 

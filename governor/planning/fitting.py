@@ -5,6 +5,7 @@ from typing import Any
 
 from governor.contracts.data import Fault, Location
 from governor.contracts.wording import quoted, shorten, suggest
+from governor.errors import PlanError
 from governor.planning.references import Reference, Splice, filled, references_in
 from governor.planning.shapes import Shape, Signature
 
@@ -73,8 +74,9 @@ class Fitting:
             self._found.append(
                 Fault(place, "a value is never spliced into SQL. Pass it as a bound parameter")
             )
-        if isinstance(part, dict | list) and place and not wanted.takes(_types(part)):
-            part = part if not any(references_in(part)) else self._unfit(_types(part), "it", wanted, place)
+        if isinstance(part, dict | list) and not wanted.takes(_types(part)) and any(references_in(part)):
+            self._unfit(_types(part), "it", wanted, place)
+            return None
         if isinstance(part, dict):
             return {key: self._known(item, wanted.part(key), (*place, key)) for key, item in part.items()}
         if isinstance(part, list):
@@ -83,6 +85,9 @@ class Fitting:
             return filled(part, self.value_of)
         except Unknown:
             self._open.add(place)
+        except PlanError as error:
+            self._open.add(place)
+            self._found.append(Fault(place, str(error)))
         types = self.shape_of(part).types if isinstance(part, Reference) else _types(part)
         # Text may still be read as a number or a flag, as pydantic does.
         readable = "string" in types and wanted.takes(("number", "boolean"))

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 
 from governor.contracts.wording import quoted
 from governor.errors import GovernorError, PlanError, PlanProblem
-from governor.planning.model import MAX_DEPTH, MAX_STEPS, TOO_MANY
-from governor.planning.tokens import Token
+from governor.planning.model import MAX_DEPTH, MAX_STEPS
+from governor.planning.tokens import NAMING, Token
 
 MAX_ARROWS = 250_000
 MAX_SUBGRAPHS = 5_000
@@ -48,7 +48,12 @@ def graphviz() -> Iterator[tuple[Any, list[bytes]]]:
     except ImportError:
         raise GovernorError("Plans need Graphviz. Run: pip install 'langgraph-governor[plans]'") from None
     said: list[bytes] = []
-    listener = _Listener(lambda text: said.append(text) or 0)
+
+    @_Listener
+    def listener(text: bytes) -> int:
+        said.append(text)
+        return 0
+
     with _LOCK:
         listen = None
         with suppress(AttributeError, OSError):  # Windows does not export it from here.
@@ -92,8 +97,11 @@ class _Outline:
         words = list(self._words())
         _count_parts(tokens)
         _count_arrows(tokens, words)
+        # Once anything has been drawn in this process, every graph has a default label.
+        defaults = " ".join(f'{key}=""' for key in self.keys)
+        body = "\n".join(words[:-1]).replace("{", f"{{ node [{defaults}];", 1)
         # Being strict, it keeps one arrow for each pair. Its last node shows that it was read to the end.
-        self.text = "strict " + "\n".join(words[:-1]) + f"\n{{{_LAST}}}}}"
+        self.text = f"strict {body}\n{{{_LAST}}} }}"
 
     def _words(self) -> Iterator[str]:
         tokens, listing = self.tokens, False
@@ -110,14 +118,12 @@ class _Outline:
                 yield str(at) if listing else f"{at}]"
             elif tokens[at + 1].kind == "=":
                 yield self._key(token, tokens[at + 2]) if listing else "edge[other"
-            elif listing or tokens[at - 1].kind in ("digraph", "subgraph", ":"):
+            elif listing or tokens[at - 1].kind in NAMING:
                 yield self._names.setdefault(("s", token.text), f"s{at}")
             else:
                 name = self._names.setdefault(("n", token.text), f"n{at}")
                 if name not in self.nodes:
                     self.nodes[name] = Node(token.text, token.line)
-                    if len(self.nodes) > MAX_STEPS:
-                        raise PlanError(TOO_MANY)
                 yield name
 
     def _key(self, name: Token, value: Token) -> str:

@@ -81,6 +81,8 @@ class Splice:
             piece = part if isinstance(part, str) else _as_text(value_of(part))
             # A value at the very start is the base of the URL. Any other must not change its shape.
             escaped = self.url and position and isinstance(part, Reference)
+            if escaped and piece in (".", ".."):
+                raise PlanError(f"{quoted(part)} is {quoted(piece)}, which would change the URL's path.")
             pieces.append(quote(clean(piece), safe="") if escaped else piece)
         return "".join(pieces)
 

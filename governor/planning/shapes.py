@@ -19,7 +19,8 @@ class Shape:
     @cached_property
     def options(self) -> list[dict[str, Any]]:
         """Each alternative, with references followed."""
-        pending, seen, options = list(self._schemas)[::-1], set(), []
+        pending, seen = list(self._schemas)[::-1], set()
+        options: list[dict[str, Any]] = []
         while pending:
             schema = pending.pop()
             if not isinstance(schema, dict):

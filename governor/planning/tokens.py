@@ -11,6 +11,8 @@ from governor.errors import PlanError, PlanProblem
 from governor.planning.model import MAX_STEPS, TOO_MANY
 
 KEYWORDS = ("digraph", "graph", "subgraph", "node", "edge", "strict")
+NAMING = ("digraph", "subgraph", ":", "=")
+"""What follows one of these is not a node."""
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _LANDMARK = re.compile(
     r"""^[ \t]*+(?:(?://|\#)[^\n]*+ | /\*.*?(?:\*/|\Z)) | <think>.*?(?:</think>|\Z)
@@ -87,7 +89,7 @@ class _Scanner:
                 yield self.graph(_Graph(marked))
 
     def graph(self, graph: _Graph) -> _Graph:
-        tokens, depth, declared = graph.tokens, 0, set[str]()
+        tokens, depth, listing, nodes = graph.tokens, 0, False, set[str]()
         while True:
             if len(tokens) > 1 and tokens[-1].kind == "=" and tokens[-2].text.lower() == "args":
                 tokens += self.loose_json()
@@ -100,6 +102,16 @@ class _Scanner:
                 self.at = found.start(group)
                 return graph
             self.at = found.end()
+            if (
+                depth
+                and not listing
+                and text != "="
+                and tokens[-1].kind == "id"
+                and tokens[-2].kind not in NAMING
+            ):
+                nodes.add(tokens[-1].text)
+                if len(nodes) > MAX_STEPS:  # Counted here, so that the rest need not be read.
+                    raise PlanError(TOO_MANY)
             if group == "string":
                 tokens.append(Token("id", "".join(map(_unquoted, re.findall(_STRING, text, re.S))), line))
             elif group == "word":
@@ -109,10 +121,7 @@ class _Scanner:
                 depth += (text == "{") - (text == "}")
                 if text == "}" and depth <= 0:
                     return graph
-                if text == "[" and tokens[-2].kind == "id":
-                    declared.add(tokens[-2].text)
-                    if len(declared) > MAX_STEPS:  # The rest need not be read.
-                        raise PlanError(TOO_MANY)
+                listing = text == "[" or (listing and text != "]")
             elif text == "<":
                 tokens.append(Token("id", self.markup(), line))
             else:

@@ -144,6 +144,8 @@ def test_a_value_keeps_the_shape_of_a_url_and_never_enters_sql():
     assert found == {"url": "http://a.example/v1/users/..%2Fx%3Fy%3D1%20%23"}
     (refused,) = problems(graph(step("A", "fetch", args='{"query": "SELECT $id"}')), [fetch], inputs=inputs)
     assert "bound parameter" in refused.message
+    climbing = graph(step("A", "fetch", args='{"url": "http://a.example/users/$id"}'))
+    assert "change the URL's path" in problems(climbing, [fetch], inputs={"id": ".."})[0].message
 
 
 # Schemas

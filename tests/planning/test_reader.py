@@ -157,6 +157,7 @@ BAD = [
     (graph(" -> ".join(["{" + " ".join(f"s{n}" for n in range(1000)) + "}"] * 2)), 2, "250,000 arrows"),
     (graph(" -> ".join([", ".join(f"s{n}" for n in range(1000))] * 2)), 2, "250,000 arrows"),
     (graph(*(step(f"s{n}", "echo") for n in range(2001))), None, "limit of 2,000 steps"),
+    (graph(*(f"s{n}" for n in range(2001))), None, "limit of 2,000 steps"),
     (CLEAN + "é" * 600_000, None, "limit of 1 MB"),
     (graph(f'node [label="{"x" * 600_000}"] A B'), None, "limit of 1 MB"),
     (CLEAN.encode(), None, "not bytes"),
@@ -168,6 +169,11 @@ def test_bad_input_names_its_line_and_cause(text, line, words, capfd):
     assert [each.line for each in problems(text, None) if words in str(each)] == [line]
     assert capfd.readouterr().err == ""
     assert read(CLEAN).steps[2].after == ("A", "B")
+
+
+def test_a_drawing_leaves_no_default_label_behind():
+    pygraphviz.AGraph(string="digraph { A }").draw(format="svg", prog="dot")
+    assert "no label" in problems(graph("A [label=echo]; A -> B"))[0].message
 
 
 def test_threads_each_get_their_own_answer():

@@ -28,6 +28,7 @@ from governor.planning.parsing import graphviz
 from governor.planning.reader import read
 from governor.planning.writing import write
 from governor.protocol.model import Macro
+from governor.telemetry import logs
 from governor.wording import money
 from governor_langchain import seams
 from governor_langchain.entry import step
@@ -139,11 +140,10 @@ class Planner:
         run = invocation.run
         planning = run.rulebook.protocol.planning
         macro = next((each for each in planning.macros if re.search(each.match, request)), None)
-        model = self._model
         question, again = self._question(run, request, macro, known), list[BaseMessage]()
         for _ in range(planning.max_repairs + 1):
             messages = [*question, *again]
-            reply = model.invoke(messages) if driver is SYNC else await model.ainvoke(messages)
+            reply = self._model.invoke(messages) if driver is SYNC else await self._model.ainvoke(messages)
             text = str(reply.text)
             if (missing := prompts.missing_context(text)) is not None:
                 said = f": {missing}." if missing else "."
@@ -153,6 +153,9 @@ class Planner:
             except PlanError as error:
                 problems, again = error.problems, convert_to_messages(prompts.repair(text, error))
         if macro and macro.plan:
+            logs.log.warning(
+                "run %s: the model's plan was rejected, so the macro's stored plan is tried", run.id
+            )
             try:
                 return await driver.blocking(self._checked, run, macro.plan, known)
             except PlanError as error:
@@ -201,8 +204,12 @@ class Planner:
             known.spent_before = summary.spent.usd
         known.notes.append(f"This plan was tried:\n{earlier.dot.strip()}")
         for each in earlier.finished:
-            kept = each.output in known.produced
-            gave = f", and gave {each.output}: {prompts.outline(known.produced[each.output])}" if kept else ""
+            name = each.output or ""
+            gave = (
+                f", and gave {name}: {prompts.outline(known.produced[name])}"
+                if name in known.produced
+                else ""
+            )
             known.notes.append(f"Step {each.step} ({each.operation}) finished{gave}.")
         if earlier.failure:
             known.notes.append(f"Step {earlier.failed} failed: {shorten(earlier.failure.message, 500)}")
