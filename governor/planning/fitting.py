@@ -1,5 +1,6 @@
 """Which parameter each input goes to, and whether a step's arguments can fit its operation."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ def bind(
     bound, problems = dict(args), []
     used = {(each.source, each.name) for each in references_in(bound)}
     loose = [each for each in inputs if (each.source, each.name) not in used]
-    takes = signature.input if signature else Shape(True)
+    takes, spelt = signature.input if signature else Shape(True), set(_names_in(bound))
     for each in loose:
         name = each.parameter
         if name not in takes.keys and len(loose) == 1:
@@ -29,6 +30,11 @@ def bind(
             name = only[0] if len(only) == 1 else name
         if name not in bound and (name in takes.keys or (takes.has(name) and not args)):
             bound[name] = each
+        elif each.dotted in spelt:
+            problems.append(
+                f"`args` names the input {quoted(each)} as plain text. "
+                f"Write {quoted('$' + each.dotted)}, or take it out of `input:`."
+            )
         elif not args:  # Beside `args`, an input that has no place only orders the steps.
             cause = "is the second for its parameter" if name in bound else "has no parameter of its name"
             places = f"Its parameters are: {shorten(', '.join(takes.keys), 300)}." if takes.keys else ""
@@ -38,6 +44,15 @@ def bind(
         if isinstance(value, Splice) and any(kind in _URLS for kind in takes.part(name).says("format")):
             bound[name] = Splice(value.parts, url=True)
     return bound, problems
+
+
+def _names_in(part: Any) -> Iterator[str]:
+    """What was perhaps meant as a reference: `sales`, or `{sales}` anywhere in a text."""
+    if isinstance(part, str):
+        yield from (part, *re.findall(r"\{([\w.]++)\}", part))
+    elif isinstance(part, dict | list | Splice):
+        for item in part.values() if isinstance(part, dict) else getattr(part, "parts", part):
+            yield from _names_in(item)
 
 
 class Unknown(Exception):

@@ -5,6 +5,7 @@ So it reads the grammar with a number in place of each name and text, and sizes 
 """
 
 import ctypes
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ _KEYS |= {"inputs": "input", "outputs": "output"}
 _KEYS |= dict.fromkeys(("arg", "arguments", "params", "parameters"), "args")
 """The attributes that mean something to a plan, by each spelling. Graphviz sees no other."""
 _LAST = "last"
-_LOCK = threading.Lock()
+_LOCKS: dict[int, threading.Lock] = {}
+"""By process, since a fork can copy a lock as held."""
 _Listener = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 
 
@@ -54,7 +56,7 @@ def graphviz() -> Iterator[tuple[Any, list[bytes]]]:
         said.append(text)
         return 0
 
-    with _LOCK:
+    with _LOCKS.setdefault(os.getpid(), threading.Lock()):
         listen = None
         with suppress(AttributeError, OSError):  # Windows does not export it from here.
             listen = ctypes.CDLL(pygraphviz._graphviz.__file__).agseterrf

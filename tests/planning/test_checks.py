@@ -111,6 +111,12 @@ def test_an_input_with_no_place_is_not_guessed_at():
     ]
 
 
+@pytest.mark.parametrize("text", ["{who}", "Dear {who},", "who"])
+def test_an_input_that_args_names_without_a_dollar_is_not_passed_as_text(text):
+    (found,) = problems(graph(step("A", "echo", "{who}", args=f'{{"value": "{text}"}}')))
+    assert "Write `$who`" in found.message
+
+
 def test_the_label_says_whether_a_name_is_an_input_or_an_output():
     known = {"outputs": {"x": "output"}, "inputs": {"x": "input"}}
     for inputs, meant in [("{x}", "input"), ("x", "output"), ("", "output")]:
