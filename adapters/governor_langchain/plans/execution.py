@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Mapping
-from decimal import Decimal
 from typing import Any
 
 from langgraph.store.base import BaseStore, GetOp
@@ -29,7 +28,8 @@ from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import Catalog, catalog
 from governor_langchain.plans.keeping import thaw
 from governor_langchain.plans.lanes import Lanes
-from governor_langchain.plans.sitting import Sitting, cue
+from governor_langchain.plans.sitting import Sitting
+from governor_langchain.plans.steps import cue, take
 
 MEMORY = ("memory",)
 TURN = "$plan"
@@ -64,7 +64,9 @@ async def carry_out(
     remembered = await _recall(memory, namespace, plan.memory_keys, driver)
     sitting = Sitting(engine, driver, known.tools)
     sitting.inputs = dict(inputs or {})
-    execution = _Execution(sitting, plan, known, remembered, [rerun] if isinstance(rerun, str) else rerun)
+    execution = _Execution(
+        sitting, plan, known, remembered, [rerun] if isinstance(rerun, str) else rerun or ()
+    )
     async with sitting.holding():
         await execution.take_up(resume)
         await execution.check()
@@ -133,10 +135,8 @@ class _Execution:
         sitting, plan, signatures = self.sitting, self.plan, self.known.signatures
         self.progress = progress = Progress(self._entries, {step.output for step in plan.steps}, thaw)
         given: dict[str, Any] = {"inputs": sitting.inputs, "memory": self.remembered}
-        limits: dict[str, Any] = {}
-        # The same plan has passed these, and the step path goes on enforcing them.
-        if sitting.rulebook.enforces and (self.earlier is None or self.earlier.dot != self.dot):
-            limits = {"protocol": sitting.rulebook.protocol, "spent": await self._spent()}
+        # The same plan has passed the protocol's limits, and the step path goes on enforcing them.
+        limits = {} if self.earlier and self.earlier.dot == self.dot else await sitting.limits(self.resumed)
         first = {} if self._entries else limits  # What has finished costs nothing, and is not known yet.
         steps = check(plan, signatures, produced=progress.outputs, **given, **first).steps
         self.steps = {step.id: step for step in steps}
@@ -148,13 +148,6 @@ class _Execution:
             raise PlanError(f"rerun names {quoted(name)}, which is no step. {suggest(name, self.steps)}")
         left = {step.operation for step in steps if step.id not in progress.finished}
         sitting.refuse_what_cannot_work(sitting.tools[name] for name in sorted(left))
-
-    async def _spent(self) -> Decimal:
-        sitting, run = self.sitting, self.sitting.current
-        if self.resumed is None or (run is not None and (sitting.outer or run.id == self.resumed)):
-            return run.ledger.spent().usd if run else Decimal(0)
-        summary = await sitting.blocking(sitting.link.store.summary, self.resumed)
-        return summary.spent.usd if summary else Decimal(0)
 
     # Running
 
@@ -227,7 +220,7 @@ class _Execution:
                 progress.finish(step, self.checkpoint.entries[progress.marks[id]], value)
                 return True
         entry = Entry(operation=step.operation, call=call, **named)  # type: ignore[arg-type]
-        if taken := await sitting.take(self.checkpoint, entry, sitting.tools[step.operation], part):
+        if taken := await take(sitting, self.checkpoint, entry, sitting.tools[step.operation], part):
             progress.finish(step, *taken)
         return taken is not None
 

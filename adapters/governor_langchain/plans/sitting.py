@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 from langgraph.store.base import BaseStore
@@ -23,19 +21,16 @@ from governor.engine.link import Link
 from governor.engine.rulebook import Rulebook
 from governor.engine.run import Run
 from governor.engine.scope import Inside
-from governor.errors import PlanFailed, PlanPaused, ProtocolError, StepFailed, StoreError
+from governor.errors import PlanFailed, PlanPaused, ProtocolError, StoreError
 from governor.planning.checkpoints import Checkpoint, Entry
-from governor.records import Failure
+from governor.records import Failure, Spent
 from governor.replay.rehearsal import REHEARSAL, Rehearsal
 from governor.stores import open_store
 from governor_langchain import roots, seams
 from governor_langchain.endings import conclude
-from governor_langchain.entry import step
 from governor_langchain.handlers import scope_of
 from governor_langchain.openings import ALONE, answers_in, first_step, opening_for
-from governor_langchain.operations import parts_of
-from governor_langchain.plans.calls import Part, PlanCall, Stage, is_async_only
-from governor_langchain.plans.keeping import freeze
+from governor_langchain.plans.calls import is_async_only
 from governor_langchain.plans.lanes import Gate, Lanes
 from governor_langchain.replay.turns import GIVEN
 from governor_langchain.signals import Halt, interrupts_in
@@ -46,10 +41,6 @@ T = TypeVar("T")
 
 _scratch: WeakKeyDictionary[Rehearsal, Link] = WeakKeyDictionary()
 """A replay leaves no trace, so it has a store of its own for checkpoints."""
-_CANNOT_PAUSE = (
-    "{name} paused inside its own code, which a plan cannot resume. "
-    "To ask a person first, give the tool `constraints: {{approval: true}}` in the protocol."
-)
 
 
 class Sitting:
@@ -58,7 +49,7 @@ class Sitting:
 
     def __init__(self, engine: Engine, driver: Driver, tools: Mapping[str, BaseTool]) -> None:
         self.engine, self.driver, self.tools = engine, driver, tools
-        self._config = config = seams.ambient_config()
+        self.config = config = seams.ambient_config()
         scope = scope_of(engine, config)
         self._block, self.outer, self.parent = scope.block, scope.invocation, scope.attempt
         if self.outer is None and (root := roots.find(config, None)) is not None:
@@ -69,7 +60,7 @@ class Sitting:
         self.inputs: Mapping[str, Any] = {}
         self.failures: list[tuple[str, Failure, BaseException | None]] = []
         """Each with its step in the plan, and its cause."""
-        self._questions: dict[str, Any] = {}
+        self.questions: dict[str, Any] = {}
         self._held: list[Checkpoint] = []
 
     # Before
@@ -105,9 +96,23 @@ class Sitting:
     def rulebook(self) -> Rulebook:
         return (self.current or self.engine).rulebook
 
+    async def limits(self, resumed: str | None) -> dict[str, Any]:
+        """What a plan is checked against: the protocol and the spending of the run that it will be part of."""
+        run, rulebook, follower = self.current, self.rulebook, self.engine.follower
+        spent = run.ledger.spent() if run else Spent()
+        if resumed is not None and self.outer is None and (run is None or run.id != resumed):
+            summary = await self.blocking(self.link.store.summary, resumed)
+            spent = summary.spent if summary else Spent()
+            if follower is not None and summary is not None and summary.protocol_hash is not None:
+                rulebook = (
+                    await self.blocking(follower.rulebook_of, resumed, summary.protocol_hash) or rulebook
+                )
+        return {"protocol": rulebook.protocol, "spent": spent.usd} if rulebook.enforces else {}
+
     def refuse_what_cannot_work(self, tools: Iterable[BaseTool]) -> None:
         outer = self.outer
-        cannot_pause = outer is not None and not outer.resumable and outer.rehearsal is None
+        # Under a protocol that may change at any moment, only the call itself is refused.
+        cannot_pause = outer and not (outer.resumable or outer.rehearsal or self.engine.follower)
         for tool in tools:
             if cannot_pause and self.rulebook.policy("tool", tool.name).may_ask:
                 raise ProtocolError(people.NO_CHECKPOINTER.format(what=f"The plan's {tool.name}"))
@@ -122,10 +127,10 @@ class Sitting:
         """Join the invocation around it, or else begin one: in the run `run_id`, or in a new one."""
         if self.outer is not None:
             self.invocation, self.run = self.outer, self.outer.run
-            first_step(self.outer, seams.Task(self._config), is_async=self.driver is not SYNC)
+            first_step(self.outer, seams.Task(self.config), is_async=self.driver is not SYNC)
             return
         title = ("invoke_workflow", "plan")
-        opening = opening_for(self.engine, self._config, title, durable=True, run_id=run_id, tidies_up=True)
+        opening = opening_for(self.engine, self.config, title, durable=True, run_id=run_id, tidies_up=True)
         opening.labels = {**(labels or {}), **opening.labels}
         opening.answers = answers_in(answer, {})
         opening.notes.update({TOOLS: self.tools, GIVEN: given, ALONE: True})
@@ -169,32 +174,6 @@ class Sitting:
         known = entry.by in self.run.unrecorded or entry.by in self.run.steps
         return [entry.by] if entry.run == self.run.id and known else []
 
-    async def take(
-        self, checkpoint: Checkpoint, entry: Entry, tool: BaseTool, part: Part
-    ) -> tuple[Entry, Any] | None:
-        """Make a step's call and checkpoint it. `None` if it did not finish."""
-        began: list[PlanCall] = []
-
-        def begin(call: PlanCall) -> None:
-            checkpoint.begin(self._entry_for(entry, call))
-            began.append(call)
-
-        place = f"plan:{checkpoint.name}{entry.mark}"
-        call_id = f"{cue(entry.step, entry.mark)}-{checkpoint.name}"
-        stage = Stage(self.engine, self.tools, self.inputs, self._config_at(place), call_id, begin)
-        call = PlanCall(stage, tool, part)
-        outcome = await step(self.engine, call, call.config, self.driver)
-        if outcome.error is None and call.error_in(outcome.value) is None:
-            entry = self._finished(entry, call.giver, outcome.value, checkpoint.next_order())
-            await self.save(entry, checkpoint.put, [entry])
-            return entry, outcome.value
-        self._note(entry.step, call, outcome.error)
-        if began and not call.in_doubt:
-            await self.save(entry, checkpoint.put, without=[entry.mark])
-        if not isinstance(outcome.error, Exception | None):
-            raise outcome.error
-        return None
-
     async def save(self, entry: Entry, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
             await self.blocking(write, *args, **kwargs)
@@ -214,64 +193,11 @@ class Sitting:
         )
         self.failures.append((step, failure, cause))
 
-    def _config_at(self, place: str) -> RunnableConfig:
-        """The lane's, with a place that is the same after a resume, and without the lanes' own settings."""
-        lane = seams.ambient_config()
-        return {
-            **lane,
-            "max_concurrency": self._config.get("max_concurrency"),
-            "configurable": {**lane["configurable"], "checkpoint_ns": place},
-        }
-
-    def _entry_for(self, entry: Entry, call: PlanCall) -> Entry:
-        attempt, parts = call.attempt, parts_of(call.tool)
-        ran = attempt.executed and attempt.fault is None
-        undo = call.name if ran and parts is not None and parts.undo is not None else None
-        known = {"run": self.run.id, "by": attempt.id, "idempotent": attempt.idempotent, "undo": undo}
-        return entry.model_copy(update=known)
-
-    def _finished(self, entry: Entry, call: PlanCall, value: Any, order: int) -> Entry:
-        entry = self._entry_for(entry, call)
-        kept = {
-            "value": freeze(value) if entry.output or entry.undo else None,
-            "args": freeze(call.args) if entry.undo else None,
-        }
-        return entry.model_copy(update={"finished": True, "order": order, **kept})
-
-    def _note(self, step: str, call: PlanCall, error: BaseException | None) -> None:
-        attempt = call.attempt
-        if isinstance(error, Halt) and error.run is self.run:
-            return
-        if isinstance(error, GraphInterrupt):
-            if not attempt.executed or self._can_be_answered(interrupts_in(error) or {}):
-                self._questions.update({each.id: each for each in error.args[0]})
-            else:
-                self.fail(step, attempt.id, _CANNOT_PAUSE.format(name=call.name))
-        elif isinstance(error, StoreError):
-            self.fail(step, attempt.id, str(error), "STORE_UNAVAILABLE", error)
-        elif isinstance(error, StepFailed):
-            self.failures.append((step, error.failure, error.__cause__))
-        elif attempt.failures:
-            self.failures.append((step, attempt.failures[-1], error))
-        else:
-            detail = self.run.rulebook.recordable(str(error))
-            self.fail(step, attempt.id, f"{call.name} failed: {detail}", cause=error)
-
-    def _can_be_answered(self, ids: Collection[str]) -> bool:
-        """An answer finds its call by its place, and a graph inside a step has a new one each time."""
-        questions = self.run.memory.all("question")
-        places = {each["id"]: json.loads(key)[0] for key, each in questions if "id" in each}
-        return all("|" not in places.get(each, "|") for each in ids)
-
     # After
 
     @property
     def is_over(self) -> bool:
         return bool(self.failures) or self.run.stop is not None
-
-    @property
-    def waits(self) -> bool:
-        return bool(self._questions)
 
     def trouble(self, run_id: str, outputs: dict[str, Any]) -> BaseException | None:
         """Why the steps did not all finish."""
@@ -282,7 +208,7 @@ class Sitting:
             error = PlanFailed(failure, run_id, step, outputs)
             error.__cause__ = cause
             return error
-        return GraphInterrupt(tuple(self._questions.values())) if self._questions else None
+        return GraphInterrupt(tuple(self.questions.values())) if self.questions else None
 
     async def close(self, error: BaseException | None, run_id: str, outputs: dict[str, Any]) -> Outcome:
         """End the invocation, if it is its own, and give what the caller is to get."""
@@ -296,11 +222,6 @@ class Sitting:
         if (questions := interrupts_in(outcome.error)) is not None:
             return Outcome(error=PlanPaused(run_id, questions, outputs))
         return outcome
-
-
-def cue(step: str, mark: str) -> str:
-    """The start of a step's call id, which is the same in any run."""
-    return f"{step}-{mark[:8]}"
 
 
 def _loop_is_running() -> bool:

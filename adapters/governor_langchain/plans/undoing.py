@@ -21,6 +21,7 @@ from governor_langchain.plans.catalog import catalog
 from governor_langchain.plans.keeping import thaw
 from governor_langchain.plans.lanes import Lanes
 from governor_langchain.plans.sitting import Sitting
+from governor_langchain.plans.steps import take
 
 _BY_HAND = "See for yourself whether its effect stands."
 
@@ -109,6 +110,6 @@ class _Undoing:
                 args, data=fed, control=self._last, origins=dict.fromkeys(args, (*fed,) or ("earlier",))
             )
             entry = Entry(mark=mark, step=done.step, operation=undo.name)
-            if taken := await sitting.take(checkpoint, entry, undo, part):
+            if taken := await take(sitting, checkpoint, entry, undo, part):
                 self._last = sitting.id_of(taken[0])
-        return not sitting.waits and sitting.run.stop is None
+        return not sitting.questions and sitting.run.stop is None

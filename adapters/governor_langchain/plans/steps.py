@@ -1,0 +1,112 @@
+"""One step of a plan, or one undo: its call, and what the checkpoint and the sitting learn from it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
+
+from governor.engine.run import Run
+from governor.errors import StepFailed, StoreError
+from governor.planning.checkpoints import Checkpoint, Entry
+from governor_langchain import seams
+from governor_langchain.entry import step
+from governor_langchain.operations import parts_of
+from governor_langchain.plans.calls import Part, PlanCall, Stage
+from governor_langchain.plans.keeping import freeze
+from governor_langchain.plans.sitting import Sitting
+from governor_langchain.signals import Halt, interrupts_in
+
+_CANNOT_PAUSE = (
+    "{name} paused inside its own code, which a plan cannot resume. "
+    "To ask a person first, give the tool `constraints: {{approval: true}}` in the protocol."
+)
+
+
+async def take(
+    sitting: Sitting, checkpoint: Checkpoint, entry: Entry, tool: BaseTool, part: Part
+) -> tuple[Entry, Any] | None:
+    """The entry as it was stored and the step's value, or `None` if it did not finish."""
+    began = False
+
+    def begin(call: PlanCall) -> None:
+        nonlocal began
+        checkpoint.begin(_made_by(call, entry))
+        began = True
+
+    config = _config_at(f"plan:{checkpoint.name}{entry.mark}", sitting.config)
+    call_id = f"{cue(entry.step, entry.mark)}-{checkpoint.name}"
+    call = PlanCall(Stage(sitting.engine, sitting.tools, sitting.inputs, config, call_id, begin), tool, part)
+    outcome = await step(sitting.engine, call, config, sitting.driver)
+    if outcome.error is None and call.error_in(outcome.value) is None:
+        entry = _finished(call.giver, entry, outcome.value, checkpoint.next_order())
+        await sitting.save(entry, checkpoint.put, [entry])
+        return entry, outcome.value
+    _note(sitting, entry.step, call, outcome.error)
+    if began and not call.in_doubt:
+        await sitting.save(entry, checkpoint.put, without=[entry.mark])
+    if not isinstance(outcome.error, Exception | None):
+        raise outcome.error
+    return None
+
+
+def cue(step: str, mark: str) -> str:
+    """The start of a step's call id, which is the same in any run."""
+    return f"{step}-{mark[:8]}"
+
+
+def _config_at(place: str, around: RunnableConfig) -> RunnableConfig:
+    """The lane's, with a place that is the same after a resume."""
+    lane = seams.ambient_config()
+    return {
+        **lane,
+        "max_concurrency": around.get("max_concurrency"),
+        "configurable": {**lane["configurable"], "checkpoint_ns": place},
+    }
+
+
+def _made_by(call: PlanCall, entry: Entry) -> Entry:
+    attempt, parts = call.attempt, parts_of(call.tool)
+    ran = attempt.executed and attempt.fault is None
+    undo = call.name if ran and parts is not None and parts.undo is not None else None
+    known = {"run": attempt.run.id, "by": attempt.id, "idempotent": attempt.idempotent, "undo": undo}
+    return entry.model_copy(update=known)
+
+
+def _finished(call: PlanCall, entry: Entry, value: Any, order: int) -> Entry:
+    entry = _made_by(call, entry)
+    kept = {
+        "value": freeze(value) if entry.output or entry.undo else None,
+        "args": freeze(call.args) if entry.undo else None,
+    }
+    return entry.model_copy(update={"finished": True, "order": order, **kept})
+
+
+def _note(sitting: Sitting, step: str, call: PlanCall, error: BaseException | None) -> None:
+    attempt, run = call.attempt, sitting.run
+    if isinstance(error, Halt) and error.run is run:
+        return
+    if isinstance(error, GraphInterrupt):
+        if not attempt.executed or _can_be_answered(run, interrupts_in(error) or {}):
+            sitting.questions.update({each.id: each for each in error.args[0]})
+        else:
+            sitting.fail(step, attempt.id, _CANNOT_PAUSE.format(name=call.name))
+    elif isinstance(error, StoreError):
+        sitting.fail(step, attempt.id, str(error), "STORE_UNAVAILABLE", error)
+    elif isinstance(error, StepFailed):
+        sitting.failures.append((step, error.failure, error.__cause__))
+    elif attempt.failures:
+        sitting.failures.append((step, attempt.failures[-1], error))
+    else:
+        detail = run.rulebook.recordable(str(error))
+        sitting.fail(step, attempt.id, f"{call.name} failed: {detail}", cause=error)
+
+
+def _can_be_answered(run: Run, ids: Collection[str]) -> bool:
+    """An answer finds its call by its place, and a graph inside a step has a new one each time."""
+    places = {each["id"]: json.loads(key)[0] for key, each in run.memory.all("question") if "id" in each}
+    return all(each in places and "|" not in places[each] for each in ids)
