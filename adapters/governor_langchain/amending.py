@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import BaseModel, Field
 
 from governor.engine.core import Engine
 from governor.engine.guards.permissions import is_unlisted
-from governor.engine.rulebook import Rulebook
 from governor.engine.scope import SCOPES
 from governor.errors import ProtocolError, StoreError
 from governor.tuning.amendable import Value
@@ -49,16 +47,12 @@ def amendment_tool(engine: Engine) -> BaseTool:
             "finish as well as you can within the limit, and say what is left undone."
         )
 
-    for warning in _denied(engine.rulebook):
-        warnings.warn(warning, stacklevel=3)
-    if engine.follower is not None:
-        engine.follower.reviewers[TOOL] = _denied
+    if is_unlisted(engine.rulebook.policy("tool", TOOL)):
+        warnings.warn(
+            f"unlisted_tools: deny refuses {TOOL}, so the agent cannot ask for changes. Add it under tools.",
+            stacklevel=3,
+        )
     bare = StructuredTool.from_function(
         ask, name=TOOL, description=_DESCRIPTION, args_schema=Request, handle_tool_error=True
     )
     return tool(engine, bare, None)
-
-
-def _denied(rulebook: Rulebook) -> Iterator[str]:
-    if is_unlisted(rulebook.policy("tool", TOOL)):
-        yield f"unlisted_tools: deny refuses {TOOL}, so the agent cannot ask for changes. Add it under tools."

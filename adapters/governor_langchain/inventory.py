@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
 from langchain_core.tools import BaseTool
@@ -61,28 +58,3 @@ def check_that_nobody_is_asked(engine: Engine, rulebook: Rulebook, graph: Pregel
         if engine.follower is None:
             raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
         engine.follower.cannot_ask(name)
-
-
-def unmatched(tools: Collection[str], nodes: Collection[str], rulebook: Rulebook) -> Iterator[str]:
-    """A warning for each name in the protocol that is none of a graph's."""
-    protocol = rulebook.protocol
-    awaited = (rulebook.awaited | {rule.after for rule in protocol.rules}) - {
-        *protocol.tools,
-        *protocol.nodes,
-    }
-    sections: list[tuple[str, Collection[str], Collection[str]]] = [
-        ("tools", protocol.tools, tools),
-        ("budget.allocations.tool", protocol.budget.allocations.tool, tools),
-        ("nodes", protocol.nodes, nodes),
-        ("after", sorted(awaited), {*tools, *nodes}),
-    ]
-    for section, entries, names in sections:
-        for entry in entries:
-            if entry != "*" and not any(name == entry or fnmatchcase(name, entry) for name in names):
-                near = get_close_matches(entry, list(names), 1)
-                mend = (
-                    f"Did you mean {near[0]!r}?"
-                    if near
-                    else "It applies only if your own code calls one so named."
-                )
-                yield f"{section}: {entry!r} matches nothing in this graph. {mend}"

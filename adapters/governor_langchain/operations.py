@@ -14,7 +14,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.core import Engine
 from governor.engine.drivers import ASYNC, SYNC, Driver, finish
 from governor.engine.scope import SCOPES
-from governor.errors import StepFailed
+from governor.errors import ProtocolError, StepFailed
 from governor.operations.alone import governing_engine, step_alone
 from governor.operations.base import AtomicOperation
 from governor.operations.definition import Definition
@@ -121,11 +121,16 @@ class Parts:
     """Takes `{"result": what the call gave, "args": its arguments}`."""
 
 
+def tool_if_operation(thing: Any) -> Any:
+    """For wherever a tool is taken."""
+    if isinstance(thing, type) and issubclass(thing, AtomicOperation):
+        raise ProtocolError(f"{thing.__name__} is a class. Pass an instance of it: {thing.__name__}(...).")
+    return thing.as_tool() if isinstance(thing, AtomicOperation) else thing
+
+
 def parts_of(thing: Any) -> Parts | None:
     """Of an operation or its tool, wrapped or not. `None` for anything else."""
-    if isinstance(thing, AtomicOperation):
-        thing = thing.as_tool()
-    if not isinstance(thing, OperationTool):
+    if not isinstance(thing := tool_if_operation(thing), OperationTool):
         return None
     definition: Definition = thing.definition
     if "undo" not in definition.made:

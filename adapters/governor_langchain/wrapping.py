@@ -32,13 +32,14 @@ from langgraph.pregel import Pregel
 
 from governor.engine.calls import Declared
 from governor.engine.core import Engine
+from governor.engine.unmatched import unmatched
 from governor.errors import ProtocolError
-from governor.operations.base import AtomicOperation
 from governor_langchain import roots, seams
 from governor_langchain.graphs import GovernedGraph
-from governor_langchain.inventory import inventory_of, unmatched
+from governor_langchain.inventory import inventory_of
 from governor_langchain.models import GovernedModel, govern_model
 from governor_langchain.nodes import GovernedNode, decorated_name, govern_function, govern_node, shielded
+from governor_langchain.operations import tool_if_operation
 from governor_langchain.prebuilt import with_governed_model
 from governor_langchain.recast import bare, binding_of, bound_by, recast
 from governor_langchain.runnables import GovernedRunnable, is_executor
@@ -120,8 +121,7 @@ def node(engine: Engine, function: Any, name: str | None, declared: Declared) ->
 def tool(engine: Engine, function: Any, declared: Declared | None) -> BaseTool:
     seams.check()
     roots.track()
-    if isinstance(function, AtomicOperation):
-        function = function.as_tool()
+    function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
         if not callable(function):
             raise ProtocolError(f"A tool is a function or a BaseTool, not {type(function).__name__}.")
@@ -195,8 +195,9 @@ def _executor(engine: Engine, executor: Any) -> Any:
 
 def _warn_of_unmatched(engine: Engine, graph: Pregel[Any]) -> None:
     parts = inventory_of(graph)
-    tools, nodes = frozenset({*parts.tools, *engine.known_tools}), frozenset(parts.nodes)
-    for warning in unmatched(tools, nodes, engine.rulebook):
+    tools = {*parts.tools, *engine.known_tools}
+    for warning in unmatched(tools, parts.nodes, engine.rulebook, "this graph"):
         warnings.warn(warning, stacklevel=4)
     if engine.follower is not None:
-        engine.follower.reviewers[tools, nodes] = functools.partial(unmatched, tools, nodes)
+        engine.follower.tools.update(tools)
+        engine.follower.nodes.update(parts.nodes)

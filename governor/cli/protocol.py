@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -43,7 +43,7 @@ def push(
         if str(target) == "memory://":
             raise GovernorError("No other process can read memory://. Push to SQLite or Redis.")
         versions = Versions(target, edition.protocol.task)
-        _report(versions, versions.push(edition, note), as_json)
+        _report(target, versions, versions.push(edition, note), as_json)
 
 
 @protocol.command()
@@ -90,7 +90,7 @@ def rollback(
     """Push an earlier version again."""
     with opened(store) as source:
         versions = _versions(source, task)
-        _report(versions, versions.roll_back(to, note), as_json)
+        _report(source, versions, versions.roll_back(to, note), as_json)
 
 
 for command in (amendments.amendments, amendments.review, amendments.accept, amendments.reject):
@@ -114,13 +114,13 @@ def _remark(version: Version) -> str:
     return f"{restored} {version.note}".strip()
 
 
-def _report(versions: Versions, pushed: Version | None, as_json: bool) -> None:
+def _report(store: Store, versions: Versions, pushed: Version | None, as_json: bool) -> None:
+    """It names the store, since a push to one that no worker reads succeeds too."""
     version = pushed or versions.numbered(None)
     if as_json:
-        data: dict[str, Any] = fields_of(version) | {"changed": pushed is not None}
-        print_json(data)
+        print_json(fields_of(version) | {"changed": pushed is not None})
     elif pushed is None:
-        say(f"That is {version.name} already. Nothing was changed.")
+        say(f"That is {version.name} in {store} already. Nothing was changed.")
     else:
         same = "" if version.restores is None else f", the same as version {version.restores}"
-        say(f"Pushed {version.name}{same}. Runs under it record {version.hash[:19]}.")
+        say(f"Pushed {version.name} to {store}{same}. Runs under it record {version.hash[:19]}.")

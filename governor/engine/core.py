@@ -46,8 +46,8 @@ class Engine:
             feed, edition = protocol, protocol.first(store)
             protocol = edition.protocol
         self.rulebook = Rulebook(protocol)
-        self.has_asked = self.rulebook.asks and self.rulebook.enforces
-        """Under some version of the protocol, a thread may have been left waiting for a person."""
+        self.has_asked = feed is not None or (self.rulebook.asks and self.rulebook.enforces)
+        """A thread may have been left waiting for a person, even under a version that this process never knew."""
         self.store, self.clock, self.labels = store, clock, labels
         self.link = Link(store)
         self.health = Monitor(self.link, self.rulebook, clock)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from governor.engine.memory import space
 from governor.engine.people import NO_CHECKPOINTER
 from governor.engine.rulebook import Rulebook
+from governor.engine.unmatched import unmatched
 from governor.errors import GovernorError, ProtocolError
 from governor.forks import after_fork, in_background
 from governor.telemetry.logs import log
@@ -48,8 +48,9 @@ class Follower:
         self._engine, self._feed, self._edition = engine, feed, edition
         self._used = weakref.WeakKeyDictionary({engine.rulebook: _Used(edition)})
         self._by_hash = weakref.WeakValueDictionary({engine.rulebook.hash: engine.rulebook})
-        self.reviewers: dict[Hashable, Callable[[Rulebook], Iterable[str]]] = {}
-        """Each gives warnings about a new version, as `wrap` did about the first."""
+        self.tools: set[str] = set()
+        self.nodes: set[str] = set()
+        """The names in all the graphs that were wrapped, which each new version is compared with."""
         self._trouble: str | None = None
         self._told: set[str] = set()
         self._thread: threading.Thread | None = None
@@ -60,12 +61,12 @@ class Follower:
 
     # The thread
 
-    def start(self) -> None:
+    def start(self, *, at_once: bool = False) -> None:
         if self._thread is None:
             with self._lock:
                 if self._thread is None:
                     self._closed = threading.Event()
-                    self._thread = in_background("follow", _follow, weakref.ref(self), self._closed)
+                    self._thread = in_background("follow", _follow, weakref.ref(self), self._closed, at_once)
 
     def close(self) -> None:
         with self._lock:
@@ -107,15 +108,15 @@ class Follower:
         self._edition, self._told = edition, set()
         self._engine.adopt(rulebook)
         log.info("New runs are under %s (%s).", edition.name, rulebook.hash)
-        warnings = (warning for review in list(self.reviewers.values()) for warning in review(rulebook))
-        for warning in dict.fromkeys(warnings):
-            log.warning("%s: %s", edition.name, warning)
+        if self.nodes:
+            tools = {*self.tools, *self._engine.known_tools}
+            for warning in unmatched(tools, set(self.nodes), rulebook, "any wrapped graph"):
+                log.warning("%s: %s", edition.name, warning)
 
     def _compiled(self, edition: Edition) -> Rulebook:
         with LOADING:
             rulebook = self._by_hash[edition.protocol.hash] = Rulebook(edition.protocol)
         self._used[rulebook] = _Used(edition)
-        self._engine.has_asked |= rulebook.asks and rulebook.enforces
         return rulebook
 
     def cannot_ask(self, what: str) -> None:
@@ -152,8 +153,9 @@ def _kept(protocol_hash: str) -> str:
     return space("protocol used", protocol_hash)
 
 
-def _follow(reference: weakref.ref[Follower], closed: threading.Event) -> None:
+def _follow(reference: weakref.ref[Follower], closed: threading.Event, at_once: bool) -> None:
     """It holds its Governor only while it looks, and ends once that is gone."""
-    while not closed.wait(LOOK_SECONDS) and (follower := reference()) is not None:
+    while (at_once or not closed.wait(LOOK_SECONDS)) and (follower := reference()) is not None:
         follower.look()
+        at_once = False
         del follower

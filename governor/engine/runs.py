@@ -39,7 +39,7 @@ class Runs:
         """`restore` takes up a stored run of this id; `sure` says that there is one, with limits to keep."""
         engine = self._engine
         if engine.follower is not None:
-            engine.follower.start()  # in case it was closed
+            engine.follower.start(at_once=True)  # It may be closed after each run, however short.
         if restore:
             engine.recorder.flush()
             read = self._closed if sure else engine.link.may_now

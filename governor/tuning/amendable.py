@@ -44,8 +44,8 @@ def key_for(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
         if (key := spelled.get(written.strip())) is not None:
             return key
     in_force = [text for text, key in whole.items() if _is_set(protocol, key)]
-    # Small models give just the tool, or just the limit.
-    if len(named := [text for text in in_force if f".{written.strip()}." in f".{text}."]) == 1:
+    # Small models give just the tool.
+    if len(named := [text for text in in_force if whole[text][1:3] == (written.strip(), "constraints")]) == 1:
         return whole[named[0]]
     ends = [text for text in in_force if written.strip() in text]
     meant = ends[0] if ends else nearest(written, in_force or whole)

@@ -84,6 +84,13 @@ def test_a_name_that_fits_several_limits_is_not_guessed_at():
     assert f"{KEY} = 1; tools.pay.constraints.max_repeats = 2" in answer.text
 
 
+def test_a_tools_limit_is_not_taken_for_the_models():
+    limits = {"budget": {"allocations": {"llm": {"max_calls": 9}}}}
+    gov = Governor(limits | {"tools": {"pay": {"constraints": {"max_calls": 1}}}})
+    (answer,) = answers(gov, asking("max_calls"))
+    assert (answer.status, f"{KEY} = 1" in answer.text) == ("error", True)
+
+
 @pytest.mark.parametrize(
     ("request_", "told"),
     [

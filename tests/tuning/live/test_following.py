@@ -143,11 +143,14 @@ def test_pins_carry_over(follow):
 
 def test_a_name_that_matches_nothing_is_logged(follow, caplog):
     push(rules(1))
-    payer(follow())
-    push(rules(1).replace("pay", "pya"))
-    wait_until(lambda: logged(caplog), "the warning", 30)
+    gov = follow()
+    with pytest.warns(UserWarning, match="'pay' matches nothing in this graph"):
+        gov.agent(ScriptedModel([]))
+    payer(gov)
+    push(rules(2) + "  pya: {idempotent: true}\n", None, gov)
+    looked(gov)
     assert logged(caplog) == [
-        "version 2 of shop: tools: 'pya' matches nothing in this graph. Did you mean 'pay'?"
+        "version 2 of shop: tools: 'pya' matches nothing in any wrapped graph. Did you mean 'pay'?"
     ]
 
 
@@ -171,6 +174,19 @@ def test_it_can_ask_from_inside_a_graph_that_is_not_wrapped(follow, drive):
     push(rules(9, "approval: true"), None, gov)
     assert drive.invoke(outer, HELLO, given("1"))["__interrupt__"]
     assert paid(drive.invoke(outer, APPROVE, given("1"))) == 1
+
+
+def test_a_worker_that_never_knew_the_version_that_asked_keeps_the_history_valid(follow, drive):
+    saver, prompts = InMemorySaver(), []
+
+    def turn(text, model):
+        push(text)
+        agent = create_agent(model, parts()[1], middleware=[follow().middleware()], checkpointer=saver)
+        drive.invoke(agent, HELLO, given("1"))
+
+    turn(rules(9, "approval: true"), parts()[0])
+    turn(rules(9), ScriptedModel(lambda messages: prompts.append(messages) or "done"))
+    assert [message.type for message in prompts[0]] == ["human", "ai", "tool", "human"]
 
 
 @pytest.mark.filterwarnings("ignore:.*matches nothing")
@@ -262,7 +278,9 @@ def test_no_run_asks_the_store_for_the_version(follow, drive, monkeypatch):
     assert askers == {"governor-follow"}
 
 
-def test_close_ends_the_thread_and_a_later_run_starts_it_again(follow):
+def test_close_ends_the_thread_and_a_later_run_looks_at_once(follow, monkeypatch):
+    """Else a worker that closes after each short job would never see a change."""
+    monkeypatch.setattr("governor.engine.following.LOOK_SECONDS", 3600)
     push(rules(1))
     agent = payer(gov := follow())
     gov.close()

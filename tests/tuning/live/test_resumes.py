@@ -10,11 +10,11 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from governor import Governor, ProtocolError
+from governor import Governor, PlanPaused, ProtocolError
 from governor.engine.memory import space
 from governor.testing import FakeClock
 from tests.fleet.support import APPROVE, HELLO, given, logged, workers
-from tests.tuning.live.parts import hash_of, paid, payer, payments, push, rules
+from tests.tuning.live.parts import hash_of, paid, parts, payer, payments, push, rules
 
 FIRST, SECOND = rules(2, "approval: args.number == 0"), rules(3)
 FILE = Path("protocol.yaml")
@@ -65,6 +65,15 @@ def test_a_run_whose_process_died_in_a_call(deploy):
     answers = [each.text for each in agent.invoke(None, given("1"))["messages"] if each.type == "tool"]
     assert "max_calls_per_task of 2" in answers[-1]
     assert gov.report("last").protocol_hash == hash_of(rules(2))
+
+
+def test_a_plan_that_waited(deploy):
+    plan, tools = 'digraph { A [label=pay, args="{\\"number\\": 0}"] }', parts()[1]
+    with pytest.raises(PlanPaused):
+        (gov := deploy(FIRST)).execute(plan, tools)
+    run_id, gov = gov.report("last").id, deploy(rules(0))
+    gov.execute(plan, tools, resume=run_id, answer=APPROVE.resume)
+    assert (gov.report(run_id).status, gov.report(run_id).protocol_hash) == ("completed", hash_of(FIRST))
 
 
 def test_a_named_run(deploy):

@@ -24,7 +24,8 @@ def pushed(cli):
 
 def test_a_version_keeps_its_text_and_note(cli, pushed, url):
     text = "# Zo\u00eb's limits\n" + rules(1)
-    assert "Pushed version 1 of shop" in pushed(text, "--note", "first \x1b[2J", "--store", url).out
+    said = pushed(text, "--note", "first \x1b[2J", "--store", url).out
+    assert said.startswith(f"Pushed version 1 of shop to {url}")
     pushed(rules(2), "--store", url)
     assert cli("protocol", "show", "--store", url).out == rules(2)
     assert cli("protocol", "show", "shop", "--version", 1, "--store", url).out == text
