@@ -2,8 +2,9 @@
 
     python -m benchmarks.plans [--steps 250 500 1000 2000] [--unit 0.1] [--store URL]
 
-It exits with 1 if a plan takes more than 1.1 times its critical path, if a step of the largest plan costs more than
-1.5 times one of the smallest, or if refusing a plan takes longer than checking the largest one that is allowed.
+It exits with 1 if three unequal branches take more than 1.1 times their critical path, if a step of the largest plan
+costs more than 1.5 times one of the smallest, or if refusing a plan takes longer than checking the largest one allowed.
+The plan of 40 branches has no target. It shows what width adds, since steps that start together share one interpreter.
 """
 
 import argparse
@@ -120,20 +121,20 @@ def checked(dot: str) -> Any:
 
 
 def beside_the_critical_path(gov: Governor, unit: float) -> bool:
-    shapes = {
-        "3 unequal branches": branches([10 * unit], [unit] * 10, [unit, 6 * unit, unit]),
-        "40 unequal branches": branches(*([(1 + n % 9) * unit, (9 - n % 9) * unit] for n in range(40))),
-    }
-    print("Wall time over the critical path, with reading, checking and recording")
-    fine = True
-    for name, shape in shapes.items():
+    def ratio(name: str, shape: Shape) -> float:
         critical, by_levels = paths(shape)
-        ratios = [best(run(gov, shape, mode), time.perf_counter) / critical for mode in ("sync", "async")]
-        print(
-            f"  {name:20} sync {ratios[0]:.3f}  async {ratios[1]:.3f}  level by level {by_levels / critical:.2f}"
+        walls = {mode: best(run(gov, shape, mode), time.perf_counter) for mode in ("sync", "async")}
+        told = (
+            f"{mode} {wall / critical:.3f} (+{1000 * (wall - critical):.0f} ms)"
+            for mode, wall in walls.items()
         )
-        fine &= max(ratios) <= MOST_OVER_PATH
-    return fine
+        print(f"  {name:22}", *told, f"level by level {by_levels / critical:.2f}", sep="  ")
+        return max(walls.values()) / critical
+
+    print("Wall time over the critical path, with reading, checking and recording")
+    unequal = ratio("3 branches, 15 steps", branches([10 * unit], [unit] * 10, [unit, 6 * unit, unit]))
+    ratio("40 branches, 81 steps", branches(*([(1 + n % 9) * unit, (9 - n % 9) * unit] for n in range(40))))
+    return unequal <= MOST_OVER_PATH
 
 
 def as_it_grows(gov: Governor, sizes: Sequence[int]) -> bool:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+from langchain_core.tools import InjectedToolCallId
 from pydantic import BaseModel
 
 from governor import Governor, GovernorError, PlanError, PlanPaused, ProtocolError, StoreError
@@ -98,6 +100,18 @@ def test_the_planner_goes_on_from_the_checkpoint(drive):
     plan = planner.plan("Send a pen.", PEN, resume=run_id)
     assert runner.execute(plan, shop.operations, PEN, resume=run_id) == DONE | {"parcel": "posted for 3"}
     assert shop.calls == ["post"]
+
+
+def test_a_calls_id_is_the_same_at_a_resume_and_new_in_another_run(drive):
+    runner, ids = Runner(drive), []
+
+    def send(id: Annotated[str, InjectedToolCallId]):
+        ids.append(id)
+        return 1 / (len(ids) - 1)
+
+    runner.execute(dot("A: send"), [send], resume=runner.fails(dot("A: send"), [send]).run_id)
+    runner.execute(dot("A: send"), [send])
+    assert ids[0] == ids[1] != ids[2]
 
 
 # What is kept

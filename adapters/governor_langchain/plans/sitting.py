@@ -104,9 +104,8 @@ class Sitting:
             summary = await self.blocking(self.link.store.summary, resumed)
             spent = summary.spent if summary else Spent()
             if follower is not None and summary is not None and summary.protocol_hash is not None:
-                rulebook = (
-                    await self.blocking(follower.rulebook_of, resumed, summary.protocol_hash) or rulebook
-                )
+                own = await self.blocking(follower.rulebook_of, resumed, summary.protocol_hash)
+                rulebook = own or rulebook
         return {"protocol": rulebook.protocol, "spent": spent.usd} if rulebook.enforces else {}
 
     def refuse_what_cannot_work(self, tools: Iterable[BaseTool]) -> None:
@@ -165,7 +164,7 @@ class Sitting:
             "tool", tool.name, call_to(self.engine, tool, {}, {}).declared
         ).entry.constraints
         rate = limits.rate_limit
-        turns = rate and rate.calls * max(1, int(limits.max_wait_seconds // rate.period))
+        turns = rate.calls * max(1, int(limits.max_wait_seconds // rate.period)) if rate else None
         room = min(filter(None, (limits.max_concurrent, turns)), default=None)
         return None if room is None or rulebook.shadow else Gate(room)
 
