@@ -6,6 +6,9 @@ from governor.contracts.wording import suggest
 from governor.errors import ProtocolError
 from governor.operations.base import AtomicOperation
 
+_MOST = 10**9
+"""A read sets aside the bytes that it may need, and drivers count rows in 32 bits."""
+
 
 class Settings(TypedDict, total=False):
     """The attributes of `AtomicOperation` that each takes as keywords."""
@@ -42,8 +45,8 @@ class Builtin(AtomicOperation):
         vars(self).update(settings)
 
     def _limit(self, key: str, value: object) -> int:
-        if type(value) is not int or value < 1:
-            raise self._misuse(f"`{key}` is a whole number from 1, not {value!r}.")
+        if type(value) is not int or not 1 <= value <= _MOST:
+            raise self._misuse(f"`{key}` is a whole number from 1 to {_MOST:,}, not {value!r}.")
         return value
 
     def _misuse(self, reason: str) -> ProtocolError:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -18,7 +19,7 @@ from governor.contracts import Contract
 from governor.contracts.data import Data
 from governor.engine.calls import Declared
 from governor.errors import ProtocolError
-from governor.operations.running import GRACE, Running, seconds_allowed
+from governor.operations.running import GRACE, Running, on_own_thread, seconds_allowed
 from governor.protocol import load
 from governor.protocol.model import Entry
 
@@ -40,10 +41,10 @@ class Definition:
         self.operation = operation
         self.name = self._name()
         self.description = self._description()
-        given, result = self._contract("input_schema"), self._contract("output_schema")
+        given, self._output = self._contract("input_schema"), self._contract("output_schema")
         self.input_schema = self._object_schema(_json_schema(operation.input_schema, "validation"))
         self.output_schema = _json_schema(operation.output_schema, "serialization")
-        self.declared = Declared(given, result, operation.idempotent, self._entry())
+        self.declared = Declared(given, self._output, operation.idempotent, self._entry())
         typed = not isinstance(operation.input_schema, Mapping)
         self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
         self._run, self._arun = self._bodies()
@@ -55,13 +56,13 @@ class Definition:
 
     def run(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
         with Running(attempt):
-            return (self._run or self._run_on_own_loop)(**self.arguments(args))
+            return self._data((self._run or self._run_on_own_loop)(**self.arguments(args)))
 
     async def arun(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
         if self._arun is None:
-            return await asyncio.to_thread(self._run_for_a_task, args, attempt)
+            return await on_own_thread(lambda: self._run_for_a_task(args, attempt))
         with Running(attempt):
-            return await self._arun(**self.arguments(args))
+            return self._data(await self._arun(**self.arguments(args)))
 
     def arguments(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
         """Under a type, the arguments are its fields: with their defaults, and a date as a date."""
@@ -74,6 +75,13 @@ class Definition:
         if is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in fields(value)}
         return dict(value)
+
+    def _data(self, result: Any) -> Any:
+        """A contract reads JSON text as what it stands for, so that is what the caller must get."""
+        if isinstance(result, str) and self._output.violation(result) is not None:
+            with suppress(ValueError, RecursionError):
+                return json.loads(result)
+        return result
 
     def _run_for_a_task(self, args: Mapping[str, Any], attempt: Attempt) -> Any:
         try:

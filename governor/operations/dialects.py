@@ -12,17 +12,7 @@ from sqlalchemy import Connection
 from governor.operations.builtin import Refused
 from governor.operations.cutoff import Cutoff
 
-_READING_PRAGMAS = {
-    *(
-        "table_info",
-        "table_xinfo",
-        "table_list",
-        "index_list",
-        "index_info",
-        "index_xinfo",
-        "foreign_key_list",
-    )
-}
+_READING_PRAGMAS = re.compile(r"(table|index)_(x?info|list)|foreign_key_list")
 _ASKED_BY_EXTENSIONS = {"data_version", "page_size"}
 """Full-text search reads these itself."""
 _BEYOND_QUERY_ONLY = {
@@ -57,13 +47,14 @@ def _authorize(action: int, first: str | None, second: str | None, *_: object) -
     """Denies what could switch `query_only` off, or reach another file."""
     if action == sqlite3.SQLITE_PRAGMA:
         pragma = (first or "").lower()
-        denied = not (pragma in _READING_PRAGMAS or (pragma in _ASKED_BY_EXTENSIONS and second is None))
-    else:
-        denied = action in _BEYOND_QUERY_ONLY or (action, second) == (
-            sqlite3.SQLITE_FUNCTION,
-            "load_extension",
+        allowed = bool(_READING_PRAGMAS.fullmatch(pragma)) or (
+            pragma in _ASKED_BY_EXTENSIONS and second is None
         )
-    return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
+    elif action == sqlite3.SQLITE_FUNCTION:
+        allowed = second != "load_extension"
+    else:
+        allowed = action not in _BEYOND_QUERY_ONLY
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
 @contextmanager

@@ -9,28 +9,17 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from governor.contracts.wording import quoted
-from governor.operations.base import AtomicOperation
 from governor.operations.builtin import Builtin, Refused, Settings, Unusable
 
 
-def file_read(
-    root: str | os.PathLike[str],
-    *,
-    max_bytes: int = 1_000_000,
-    encoding: str | None = None,
-    **settings: Unpack[Settings],
-) -> AtomicOperation:
+class file_read(Builtin):
     """An operation that takes a `path` under `root`, and gives the file's text.
 
     Without `encoding`, a file is UTF-8, UTF-16 or UTF-32. A link that leads out of `root` is refused.
     """
-    return _FileRead(root, max_bytes, encoding, settings)
-
-
-class _FileRead(Builtin):
-    """Read a text file."""
 
     name = "file_read"
+    description = "Read a text file."
     input_schema: Any = {  # noqa: RUF012
         "type": "object",
         "properties": {"path": {"type": "string", "description": "A relative path, such as notes/plan.txt"}},
@@ -40,7 +29,12 @@ class _FileRead(Builtin):
     output_schema: Any = str
 
     def __init__(
-        self, root: str | os.PathLike[str], max_bytes: int, encoding: str | None, settings: Settings
+        self,
+        root: str | os.PathLike[str],
+        *,
+        max_bytes: int = 1_000_000,
+        encoding: str | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
         super().__init__(settings)
         # An empty setting would mean the working folder, by accident.

@@ -18,9 +18,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from governor.contracts import domains
 from governor.contracts.wording import quoted
 from governor.operations import addresses, responses
-from governor.operations.base import AtomicOperation
 from governor.operations.builtin import Builtin, Refused, Settings, Unusable
-from governor.operations.running import GRACE, protocol_domains
+from governor.operations.running import GRACE, on_own_thread, protocol_domains
 
 LONGEST_SECONDS = 30
 MOST_REDIRECTS = 10
@@ -32,23 +31,6 @@ _NOT_TO_SET = ("host", "accept-encoding", "connection", "content-length", "trans
 _Scalar = str | int | float | bool
 
 
-def http_get(
-    *,
-    allowed_domains: Iterable[str] | None = None,
-    allow_private: bool | Iterable[str] = False,
-    headers: Mapping[str, str] | None = None,
-    max_bytes: int = 1_000_000,
-    proxy: str | None = None,
-    **settings: Unpack[Settings],
-) -> AtomicOperation:
-    """An operation that takes a `url`, `params` and `headers`, and gives the body: JSON as data, else text.
-
-    `allow_private` is True for this machine and private networks, or networks such as `["10.1.0.0/16"]`.
-    `headers` go with every request, and no model sees them. Proxies in the environment are not used.
-    """
-    return _HttpGet(allowed_domains, allow_private, headers or {}, max_bytes, proxy, settings)
-
-
 class _Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", title="http_get", defer_build=True)
 
@@ -57,10 +39,15 @@ class _Arguments(BaseModel):
     headers: dict[str, str] | None = None
 
 
-class _HttpGet(Builtin):
-    """Fetch a URL. Gives the body: JSON as data, anything else as text."""
+class http_get(Builtin):
+    """An operation that takes a `url`, `params` and `headers`, and gives the body: JSON as data, else text.
+
+    `allow_private` is True for this machine and private networks, or networks such as `["10.1.0.0/16"]`.
+    `headers` go with every request, and no model sees them. Proxies in the environment are not used.
+    """
 
     name = "http_get"
+    description = "Fetch a URL. Gives the body: JSON as data, anything else as text."
     input_schema = _Arguments
     output_schema = Any
     timeout_seconds = LONGEST_SECONDS
@@ -69,12 +56,13 @@ class _HttpGet(Builtin):
 
     def __init__(
         self,
-        allowed_domains: Iterable[str] | None,
-        allow_private: bool | Iterable[str],
-        headers: Mapping[str, str],
-        max_bytes: int,
-        proxy: str | None,
-        settings: Settings,
+        *,
+        allowed_domains: Iterable[str] | None = None,
+        allow_private: bool | Iterable[str] = False,
+        headers: Mapping[str, str] | None = None,
+        max_bytes: int = 1_000_000,
+        proxy: str | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
         super().__init__(settings)
         if not isinstance(self.timeout_seconds, int | float) or self.timeout_seconds > LONGEST_SECONDS:
@@ -86,7 +74,7 @@ class _HttpGet(Builtin):
             )
         self._max_bytes = self._limit("max_bytes", max_bytes)
         try:
-            self._headers = _checked(headers)
+            self._headers = _checked(headers or {})
             self._domains = None if allowed_domains is None else _each(domains.pattern, allowed_domains)
         except (Refused, TypeError, ValueError) as error:
             raise self._misuse(str(error)) from None
@@ -167,7 +155,7 @@ def keeps_headers(old: httpx.URL, new: httpx.URL) -> bool:
 async def _look_up(host: bytes) -> list[str]:
     """The resolver also reads numbers such as 0x7f.1, so no spelling of an address goes unchecked."""
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        found = await on_own_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
     except socket.gaierror as error:
         raise ConnectionError(f"Cannot find the host {host.decode()}: {error.strerror}") from None
     return list(dict.fromkeys(str(address[0]) for *_, address in found))

@@ -1,14 +1,19 @@
-"""What an operation's body can learn of the attempt that it runs in."""
+"""Where an operation's body runs, and what it can learn of its attempt."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, TypeVar
 
 from governor.failures.classify import retry_after
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
+
+T = TypeVar("T")
 
 GRACE = 0.05
 """A body gives up this much later than the step path does, so that the path names the failure."""
@@ -28,6 +33,15 @@ class Running:
         # Told to come back in an hour, a caller would rather hear so now.
         if error is not None and (retry_after(error) or 0) > self._attempt.max_wait:
             self._attempt.unrepeatable = True
+
+
+async def on_own_thread(work: Callable[[], T]) -> T:
+    """The loop's own pool has a few threads, and a call's timeout would run out while it waited for one."""
+    thread = ThreadPoolExecutor(1, "governor-operation")
+    try:
+        return await asyncio.wrap_future(thread.submit(copy_context().run, work))
+    finally:
+        thread.shutdown(wait=False)
 
 
 def seconds_allowed() -> float | None:

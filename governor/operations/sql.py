@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Unpack
 
-from governor.operations.base import AtomicOperation
 from governor.operations.builtin import Builtin, Settings
 from governor.operations.cutoff import Cutoff
-from governor.operations.running import seconds_allowed
+from governor.operations.running import on_own_thread, seconds_allowed
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -19,27 +17,23 @@ if TYPE_CHECKING:
 _SCALAR = ["string", "number", "boolean", "null"]
 
 
-def sql_query(
-    databases: Mapping[str, str | URL | Engine],
-    *,
-    read_only: bool = True,
-    max_rows: int = 1000,
-    **settings: Unpack[Settings],
-) -> AtomicOperation:
+class sql_query(Builtin):
     """An operation that takes a `query`, its `params` and a `database`, and gives a list of rows as dicts.
 
     `databases` has a SQLAlchemy URL or Engine for each name. More than `max_rows` rows is a failure.
     """
-    return _SqlQuery(databases, read_only, max_rows, settings)
 
-
-class _SqlQuery(Builtin):
     name = "sql_query"
     output_schema: Any = {"type": "array", "items": {"type": "object"}}  # noqa: RUF012
     timeout_seconds = 30
 
     def __init__(
-        self, databases: Mapping[str, Any], read_only: bool, max_rows: int, settings: Settings
+        self,
+        databases: Mapping[str, str | URL | Engine],
+        *,
+        read_only: bool = True,
+        max_rows: int = 1000,
+        **settings: Unpack[Settings],
     ) -> None:
         super().__init__(settings)
         if find_spec("sqlalchemy") is None:
@@ -86,7 +80,7 @@ class _SqlQuery(Builtin):
     async def arun(self, **args: Any) -> list[dict[str, Any]]:
         cutoff = Cutoff(seconds_allowed())
         try:
-            return await asyncio.to_thread(self._query, cutoff, **args)
+            return await on_own_thread(lambda: self._query(cutoff, **args))
         finally:
             cutoff.now()  # If the task was cancelled, so is the statement.
 

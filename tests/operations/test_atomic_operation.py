@@ -22,7 +22,7 @@ from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
 from governor import Governor, ProtocolError, RunStopped, StepFailed, testing
-from governor.operations import AtomicOperation
+from governor.operations import AtomicOperation, http_get
 from governor_langchain.operations import parts_of
 
 
@@ -245,6 +245,25 @@ def test_a_tool_with_plain_arguments_gives_the_data_or_raises(governor, drive):
         assert caught.value.failure.code == "TOOL_CALL_INVALID"
 
 
+def test_an_operation_is_taken_where_a_tool_is_but_its_class_is_not(governor):
+    gov = governor()
+    for govern in (gov.tool, gov.tool(input=Order), lambda given: gov.wrap([given])[0]):
+        assert govern(Reserve(ConnectionError(), retries=1)).invoke({"sku": "a"}) == [1]
+        for kind in (Reserve, http_get):
+            with pytest.raises(ProtocolError, match=f"Pass an instance of it: {kind.__name__}"):
+                govern(kind)
+
+
+@pytest.mark.parametrize(
+    ("schema", "data"), [(list[int], [1]), ({"type": "array"}, [1]), (str | list[int], "[1]"), ({}, "[1]")]
+)
+def test_json_text_is_given_as_what_the_contract_took_it_for(call, governor, schema, data):
+    operation = made(output_schema=schema, run=lambda self: "[1]")
+    with governor({}).run():
+        assert call(operation)["data"] == data
+    assert call(operation)["data"] == data
+
+
 def test_a_model_is_shown_the_schema():
     shown = convert_to_openai_tool(Reserve().as_tool())["function"]
     assert (shown["name"], shown["description"]) == ("reserve", "Reserve stock.")
@@ -273,10 +292,11 @@ async def test_an_async_body_serves_sync_callers_and_is_cancelled_at_its_timeout
     assert cancelled.wait(10)
 
 
-async def test_a_sync_body_does_not_block_the_loop():
-    both = threading.Barrier(2, timeout=10)
-    operation = made(run=lambda self: both.wait())
-    assert {each["data"] for each in await asyncio.gather(operation.acall(), operation.acall())} == {0, 1}
+async def test_a_sync_body_waits_for_neither_the_loop_nor_its_pool():
+    together = threading.Barrier(40, timeout=10)
+    operation = made(run=lambda self: together.wait())
+    answers = await asyncio.gather(*(operation.acall() for _ in range(40)))
+    assert {each["data"] for each in answers} == set(range(40))
 
 
 def test_a_sync_body_that_raises_stopiteration_is_answered(failure):

@@ -391,6 +391,7 @@ def test_a_passing_fault_is_retried_twice(serve, failure):
         ({"timeout_seconds": None}, "at most 30"),
         ({"timeout": 5}, "Did you mean `timeout_seconds`"),
         ({"max_bytes": 0}, "whole number"),
+        ({"max_bytes": 10**12}, "from 1 to 1,000,000,000"),
         ({"allowed_domains": ["https://example.org/"]}, "Write `example.org`"),
         ({"allow_private": ["intranet"]}, "allow_private"),
         ({"allow_private": None}, "allow_private"),

@@ -309,6 +309,15 @@ def test_postgres_stops_working_though_the_query_lifts_its_timeout(pg, governor)
     wait_until(lambda: not pg.do(busy), "the server to stop", 10)
 
 
+async def test_async_queries_do_not_wait_for_each_other():
+    engine, together = create_engine("sqlite:///shop.db", pool_size=40), threading.Barrier(40, timeout=10)
+    event.listen(engine, "connect", lambda raw, _: raw.create_function("meet", 0, together.wait))
+    query = sql_query({"shop": engine})
+    answers = await asyncio.gather(*(query.acall(query="SELECT meet() AS n") for _ in range(40)))
+    engine.dispose()
+    assert {each["data"][0]["n"] for each in answers} == set(range(40))
+
+
 async def test_cancelling_the_task_ends_the_statement(shop):
     task = asyncio.create_task(shop.query(timeout_seconds=None).acall(query=ENDLESS))
     await asyncio.to_thread(wait_until, lambda: not idle(), "the statement to begin")
