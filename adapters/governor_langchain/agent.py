@@ -13,8 +13,8 @@ from langchain_core.tools import BaseTool
 from governor.engine.briefing import briefing
 from governor.engine.core import Engine
 from governor.engine.scope import SCOPES
-from governor.operations.base import AtomicOperation
 from governor_langchain.model_calls import NOTE_ID
+from governor_langchain.operations import tool_if_operation
 from governor_langchain.wrapping import wrap
 
 
@@ -44,6 +44,6 @@ class Briefing(AgentMiddleware[Any, Any]):
 
 
 def agent(engine: Engine, model: Any, tools: Any, options: dict[str, Any]) -> Any:
-    tools = [each.as_tool() if isinstance(each, AtomicOperation) else each for each in tools]
+    tools = [tool_if_operation(each) for each in tools]
     middleware = [*options.pop("middleware", ()), Briefing(engine)]
     return wrap(engine, create_agent(model, tools, middleware=middleware, **options))
