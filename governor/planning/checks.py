@@ -194,7 +194,7 @@ class _Checker:
         name, source = reference.name, reference.source
         self.used[source][name] = None
         if name not in self.given[source] and not (source == "output" and name in self.givers):
-            mend = self.mend(reference) if self.hinting else ""
+            mend = self.mend(step, reference) if self.hinting else ""
             self.refuse(step, f"Nothing gives {quoted(replace(reference, path=()))}. {mend}")
             return
         try:
@@ -213,7 +213,7 @@ class _Checker:
                     break
                 shape = shape.part(part)
 
-    def mend(self, reference: Reference) -> str:
+    def mend(self, step: PlanStep, reference: Reference) -> str:
         name = reference.name
         names = [
             *(str(Reference(each, (), "input")) for each in self.given["input"]),
@@ -227,7 +227,8 @@ class _Checker:
         if reference.source == "memory":
             return "The store that was given, if any, has no such key."
         known = f"There are: {shorten(', '.join(names), 300)}. " if names else ""
-        return f"{known}A fixed value goes in `args`, with `$$` for a dollar sign."
+        labelled = any(each.name == name for each in step.inputs)
+        return known + ("A fixed value goes in `args`." if labelled else "A plain dollar sign is `$$`.")
 
     def whole(self, reference: Reference) -> Any:
         given = self.given[reference.source]

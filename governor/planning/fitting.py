@@ -30,9 +30,9 @@ def bind(
             name = only[0] if len(only) == 1 else name
         if name not in bound and (name in takes.keys or (takes.has(name) and not args)):
             bound[name] = each
-        elif each.dotted in spelt:
+        elif each.dotted in spelt or (name in args and not any(references_in(args[name]))):
             problems.append(
-                f"`args` names the input {quoted(each)} as plain text. "
+                f"`args` has a fixed value in place of the input {quoted(each)}. "
                 f"Write {quoted('$' + each.dotted)}, or take it out of `input:`."
             )
         elif not args:  # Beside `args`, an input that has no place only orders the steps.

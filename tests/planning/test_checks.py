@@ -117,6 +117,11 @@ def test_an_input_that_args_names_without_a_dollar_is_not_passed_as_text(text):
     assert "Write `$who`" in found.message
 
 
+def test_a_fixed_value_does_not_replace_an_input_in_silence():
+    (found,) = problems(graph(step("A", "fetch_sales", "{user_id}", args='{"user_id": 123}')))
+    assert "fixed value in place of the input `{user_id}`" in found.message
+
+
 def test_the_label_says_whether_a_name_is_an_input_or_an_output():
     known = {"outputs": {"x": "output"}, "inputs": {"x": "input"}}
     for inputs, meant in [("{x}", "input"), ("x", "output"), ("", "output")]:
