@@ -37,7 +37,7 @@ class sql_query(Builtin):
     ) -> None:
         super().__init__(settings)
         if find_spec("sqlalchemy") is None:
-            raise self._misuse('it needs SQLAlchemy. Run: pip install "langgraph-governor[sql]"')
+            raise self._misuse("it needs the extra `sql`. Run: pip install sqlalchemy")
         from governor.operations.databases import Database
 
         if not (isinstance(databases, Mapping) and databases and all(isinstance(n, str) for n in databases)):

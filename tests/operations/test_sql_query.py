@@ -369,7 +369,7 @@ def test_a_database_that_cannot_be_used_is_refused_at_once(databases, words):
 
 def test_without_sqlalchemy_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "sqlalchemy", None)
-    with pytest.raises(ProtocolError, match=r"pip install .langgraph-governor\[sql\]"):
+    with pytest.raises(ProtocolError, match="pip install sqlalchemy"):
         sql_query({"shop": "sqlite:///shop.db"})
 
 
