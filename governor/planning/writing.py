@@ -1,4 +1,4 @@
-"""A plan as clean DOT, which reads back as the same plan here and in any other Graphviz."""
+"""A plan as clean DOT, which reads back as the same plan."""
 
 import json
 import re

@@ -27,7 +27,7 @@ def as_an_editor_reads(text):
     return yaml.safe_load(re.sub(r"\bon:", '"on":', text))
 
 
-@pytest.mark.parametrize("name", ["starter", "research_assistant", "support_ticket"])
+@pytest.mark.parametrize("name", ["starter", "research_assistant", "support_ticket", "airline"])
 def test_a_shipped_protocol_loads_without_warning_and_fits_the_schema(schema, name):
     path = SHIPPED / f"{name}.yaml"
     assert warnings_for(load(path)) == []
