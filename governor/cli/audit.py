@@ -56,7 +56,7 @@ def audit(
         last=last,
     )
     # The runs wait on disk: there may be millions, and a bad record must not leave half a report.
-    with TemporaryFile() as kept, Auditor(protocol, partial=bool(last or where)) as auditor:
+    with TemporaryFile() as kept, Auditor(protocol, partial=bool(last)) as auditor:
         with sources.read("Auditing") as recordings:
             for run in auditor.audit(recordings):
                 summary.add(run)
@@ -152,7 +152,8 @@ def _print_finding(finding: Finding, *, whole: bool) -> None:
         indent=2,
     )
     if finding.first or whole:
-        say(finding.message if whole else shorten(finding.message, MESSAGE_SHOWN), indent=4)
+        words = " ".join(finding.message.split())
+        say(words if whole else shorten(words, MESSAGE_SHOWN), indent=4)
 
 
 def _saved(saved: Saved) -> str:

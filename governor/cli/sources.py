@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,8 @@ from rich.progress import Progress as Bar
 from governor.cli.common import console, opened
 from governor.errors import GovernorError
 from governor.tuning.recordings import Recording
-from governor.tuning.sources import Progress, Where, from_files, from_store
+from governor.tuning.sources import Where, from_files, from_store
+from governor.wording import count
 
 QUIET_SECONDS = 1.0
 """Work that is shorter shows no progress."""
@@ -69,7 +70,7 @@ class Sources:
                 "--per-turn splits the conversations in files. Stored runs are read as they ran."
             )
         with ExitStack() as stack:
-            progress = stack.enter_context(_shown(doing))
+            progress = stack.enter_context(closing(_Progress(doing)))
             if self.files:
                 runs = from_files(
                     self.files, self.messages_key, per_turn=self.per_turn, where=where, progress=progress
@@ -79,7 +80,7 @@ class Sources:
                 store = stack.enter_context(opened(self.store))
                 runs = from_store(store, self.task, last=self.last, where=where, progress=progress)
                 nothing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
-            yield self._some(runs, nothing)
+            yield progress.counted(self._some(runs, nothing))
 
     def _some(self, runs: Iterator[Recording], nothing: str) -> Iterator[Recording]:
         if (first := next(runs, None)) is None:
@@ -91,26 +92,29 @@ class Sources:
         yield from runs
 
 
-@contextmanager
-def _shown(doing: str) -> Iterator[Progress]:
-    errors = console(stderr=True)
-    bar = Bar(console=errors, transient=True, redirect_stdout=False)
-    line = bar.add_task(doing, total=1)
-    due = time.monotonic() + (QUIET_SECONDS if errors.is_terminal else LINE_SECONDS)
+class _Progress:
+    def __init__(self, doing: str) -> None:
+        self._doing, self._runs, self._errors = doing, 0, console(stderr=True)
+        self._bar = Bar(console=self._errors, transient=True, redirect_stdout=False)
+        self._line = self._bar.add_task(doing, total=None)
+        self._due = time.monotonic() + (QUIET_SECONDS if self._errors.is_terminal else LINE_SECONDS)
 
-    def progress(done: float) -> None:
-        nonlocal due
-        if (now := time.monotonic()) < due:
+    def counted(self, runs: Iterator[Recording]) -> Iterator[Recording]:
+        for run in runs:
+            self._runs += 1
+            yield run
+
+    def __call__(self, done: float) -> None:
+        if (now := time.monotonic()) < self._due:
             return
-        if errors.is_terminal:
-            bar.update(line, completed=done)
-            bar.start()
+        words = f"{self._doing}: {count(self._runs, 'run')}"
+        if self._errors.is_terminal:
+            self._bar.update(self._line, description=words, completed=done, total=1 if done else None)
+            self._bar.start()
         else:
-            errors.print(f"{doing}: {done:.0%}")
-            due = now + LINE_SECONDS
+            self._errors.print(f"{words}, {done:.0%}" if done else words)
+            self._due = now + LINE_SECONDS
 
-    try:
-        yield progress
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

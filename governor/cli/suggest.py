@@ -1,6 +1,5 @@
 """`governor suggest`: a protocol learned from past runs."""
 
-import json as jsonlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -76,7 +75,7 @@ def suggest(
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
         answer = proposed(model, proposals.INSTRUCTIONS, proposals.question(written, evidence))
         with sources.read("Auditing") as runs:
-            proposals.add_proposals(draft, answer, model, evidence, runs, partial=bool(where or last))
+            proposals.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
         print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})
@@ -102,11 +101,11 @@ def _policy_in(path: Path) -> str:
             data = file.read(MAX_POLICY_BYTES + 1)
         if len(data) > MAX_POLICY_BYTES:
             raise GovernorError(f"{path} is past the limit of 1 MB for a policy. Give the part about tools.")
-        text = data.decode(jsonlib.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except UnicodeError:
-        raise GovernorError(f"{path} is not UTF-8 text. Save the policy as plain text or Markdown.") from None
+        raise GovernorError(f"{path} is not UTF-8 text. Save the policy as plain text, in UTF-8.") from None
     if not text.strip():
         raise GovernorError(f"{path} is empty. Write the policy in it.")
     return text

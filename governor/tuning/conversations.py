@@ -36,7 +36,22 @@ def _messages(items: Sequence[Any]) -> list[tuple[int, Message]]:
             last.content = last.content or message.content
         elif message is not None:
             found.append((number, message))
+    _check_answers(found)
     return found
+
+
+def _check_answers(messages: list[tuple[int, Message]]) -> None:
+    """Calls that are saved in a form that is not read must not pass for a conversation without calls."""
+    asked, before = True, ""  # A trimmed history may begin with the answers to calls that it has lost.
+    for number, message in messages:
+        if message.role == "ai":
+            asked = bool(message.requests) or (asked and before == "ai")
+        elif message.role == "human" and before in ("", "system"):
+            asked = False
+        # OpenAI's older `function` message, which has a name and no id, needs no call.
+        elif message.role == "tool" and not asked and (message.answers or not message.name):
+            raise BadMessage(f"message {number} is a tool's answer, but no reply before it has `tool_calls`")
+        before = message.role
 
 
 def _turns(messages: list[tuple[int, Message]]) -> list[list[tuple[int, Message]]]:
@@ -76,8 +91,10 @@ def _steps(messages: list[tuple[int, Message]], prompt: _Prompt) -> list[Recorde
     for number, message in messages:
         data = message.as_data()
         if message.role == "ai":
+            if prompt.fresh and prompt.fresh[-1]["role"] != "ai":  # Replies in a row are answered together.
+                waiting.clear()
             add(_model_call(message, data, prompt), number)
-            waiting = [(request, add(_tool_call(request), number)) for request in message.requests]
+            waiting += [(request, add(_tool_call(request), number)) for request in message.requests]
         elif message.role == "tool" and (step := _answered(waiting, message)) is not None:
             _conclude(step, message)
         prompt.add(data)
@@ -101,7 +118,7 @@ def _tool_call(request: Request) -> RecordedStep:
 
 
 def _answered(waiting: list[tuple[Request, RecordedStep]], answer: Message) -> RecordedStep | None:
-    """Ids repeat, so only the last reply's open calls are looked at, and the first that fits is taken."""
+    """Ids repeat, so only the latest open calls are looked at, and the first that fits is taken."""
     fitting = next(
         (at for at, (each, _) in enumerate(waiting) if each.id == answer.answers is not None), None
     )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from governor.budget.estimates import TEMPLATE
-from governor.budget.prices import Prices
+from governor.budget.prices import Prices, Usage
 from governor.tuning.headroom import Spread
 from governor.tuning.recordings import RecordedStep, Recording
 from governor.tuning.results import Results, Shape, error_in
-from governor.tuning.strain import CALLS_KEPT, Timed
+from governor.tuning.strain import CALLS_KEPT, Timed, loads
 
 MOST_TOOLS = 200
 MOST_NAMES = 40
@@ -41,6 +41,8 @@ class Evidence:
         self.has_more_tools = False
         self.model_calls, self.busiest, self.seconds = Spread(), Spread(), Spread()
         self.tokens, self.usd, self.longest_reply = Spread(), Spread(), Spread()
+        self.holds = Spread()
+        """The model calls that a run pays for at their holds: those in flight, and those without usage."""
         self.largest_prompt = 0
         """In tokens, as it would be held."""
         self.largest_asked = 0
@@ -84,7 +86,8 @@ class Evidence:
             tool = self.tools[name]
             tool.calls.add(len(steps))
             tool.repeats.add(_most_repeats(steps))
-            if times := [step.seconds for step in steps if step.seconds is not None and step.status == "ok"]:
+            ended = (step for step in steps if step.status != "cancelled" and step.error != "TIMEOUT")
+            if times := [step.seconds for step in ended if step.seconds is not None]:
                 tool.slowest.add(max(times))
             for step in steps:
                 tool.results.add(step, self.runs)
@@ -114,27 +117,31 @@ class Evidence:
 
     def _add_models(self, replies: Sequence[RecordedStep]) -> None:
         self.model_calls.add(len(replies))
-        answered = [step for step in replies if step.error is None]
-        usages = [(step, step.usage) for step in answered if step.usage is not None]
-        if not usages or len(usages) < len(answered):
-            return
-        self.tokens.add(sum(usage.input + usage.output for _, usage in usages))
-        self.longest_reply.add(max(usage.output for _, usage in usages))
-        for step, usage in usages:
-            metered = step.stored.metered if step.stored else {}
-            bound = metered.get("bound") or TEMPLATE + max(DENSEST * usage.input, step.input_size or 0)
-            self.largest_prompt = max(self.largest_prompt, int(bound))
+        usages: list[Usage] = []
+        usd, unmetered = 0.0, 0
+        for step in replies:
+            metered, usage = step.stored.metered if step.stored else {}, step.usage
+            size = max(DENSEST * usage.input if usage else 0, step.input_size or 0)
+            self.largest_prompt = max(self.largest_prompt, int(metered.get("bound") or TEMPLATE + size))
             if not metered.get("clampable"):
                 self.largest_asked = max(self.largest_asked, int(metered.get("max_tokens", 0)))
-        usd = 0.0
-        for step, usage in usages:
             if (price := self.prices.find(step.provider, step.name)) is None:
                 self.unpriced = step.name
-                return
-            usd += max(price.cost(usage) / 1e9, float(step.usd or 0))
-            if len(self.models) < MOST_NAMES:
+            elif len(self.models) < MOST_NAMES:
                 self.models.add((step.provider, step.name))
-        self.usd.add(usd)
+            if usage is None:
+                unmetered += not (metered.get("unbilled") or metered.get("free"))
+            else:
+                usages.append(usage)
+                usd += max(price.cost(usage) / 1e9 if price else 0, float(step.usd or 0))
+        timed = [
+            Timed(step.started, step.seconds or 0, False) for step in replies if step.started is not None
+        ]
+        self.holds.add(max(loads(sorted(timed)), default=1) + unmetered)
+        if usages:
+            self.tokens.add(sum(usage.input + usage.output for usage in usages))
+            self.longest_reply.add(max(usage.output for usage in usages))
+            self.usd.add(usd)
 
 
 def is_good(run: Recording) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from governor.errors import GovernorError
 from governor.telemetry.content import clean, parsed
@@ -30,7 +30,21 @@ class Conversation:
     labels: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class _Reach:
+    """Tells how many bytes have been dealt with, also within one JSON value, which may be the whole file."""
+
+    tell: Callable[[float], None]
+    begins: float = 0
+    ends: float = 0
+
+    def part(self, share: float) -> None:
+        self.tell(self.begins + share * (self.ends - self.begins))
+
+
 def size_of(path: Path) -> int:
+    if path.is_dir():
+        raise GovernorError(f"{path} is a folder. Name the files in it, as in {path / '*.jsonl'}")
     try:
         size = path.stat().st_size
     except OSError as error:
@@ -38,9 +52,10 @@ def size_of(path: Path) -> int:
     return _within_limit(path, size)
 
 
-def conversations_in(path: Path, key: str, reached: Callable[[int], None]) -> Iterator[Conversation]:
-    """`reached` is told how many bytes have been read."""
-    yield from _Finder(key).among(_documents(path, reached), str(path))
+def conversations_in(path: Path, key: str, reached: Callable[[float], None]) -> Iterator[Conversation]:
+    """`reached` is told how many bytes have been dealt with."""
+    reach = _Reach(reached)
+    yield from _Finder(key, reach).among(_documents(path, reach), str(path))
 
 
 def _within_limit(path: Path, size: int) -> int:
@@ -49,32 +64,38 @@ def _within_limit(path: Path, size: int) -> int:
     return size
 
 
-def _documents(path: Path, reached: Callable[[int], None]) -> Iterator[tuple[str, Any]]:
+def _documents(path: Path, reach: _Reach) -> Iterator[tuple[str, Any]]:
     """Each JSON value in the file, with its place."""
     try:
         with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
-            read, number, by_line = 0, 0, False
-            while line := file.readline(MAX_BYTES + 1):
-                read, number = _within_limit(path, read + len(line)), number + 1  # A pipe has no size.
-                if not line.strip():
-                    continue
+            lines, by_line = _lines(path, file), False
+            for number, text in lines:
                 try:
-                    documents = list(_decoded(path, line, number))
+                    documents = list(_decoded(path, text, number))
                 except GovernorError:
                     if by_line:
                         raise
-                    line += file.read(MAX_BYTES + 1 - read)  # It is laid out over many lines.
-                    _within_limit(path, len(line))
-                    documents = list(_decoded(path, line, number))
-                by_line = True
+                    rest = (line for _, line in lines)  # It is laid out over many lines.
+                    documents = list(_decoded(path, "".join((text, *rest)), number))
+                size = raw.tell() - reach.ends if raw.seekable() else 0
                 for at, document in documents:
+                    by_line, reach.begins, reach.ends = True, reach.ends, reach.ends + size / len(documents)
                     yield f"{path}, line {at}", document
-                reached(raw.tell() if raw.seekable() else read)
+                    reach.part(1)
     except OSError as error:
         raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    except UnicodeError:
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
+    read = number = 0
+    try:
+        while line := file.readline(MAX_BYTES + 1):
+            read, number = _within_limit(path, read + len(line)), number + 1  # A pipe has no size.
+            yield number, line
+    except UnicodeDecodeError as error:
+        number += 1 + error.object.count(b"\n", 0, error.start)
         raise GovernorError(
-            f"{path} is not UTF-8 text: it may be compressed, or in another encoding. Save it as UTF-8."
+            f"{path}, line {number}: not UTF-8 text. It may be compressed, or in another encoding. Save it as UTF-8."
         ) from None
 
 
@@ -109,8 +130,8 @@ def _mend_for(error: json.JSONDecodeError) -> str:
 
 
 class _Finder:
-    def __init__(self, key: str) -> None:
-        self.key = key
+    def __init__(self, key: str, reach: _Reach) -> None:
+        self.key, self.reach = key, reach
 
     def among(self, items: Iterator[tuple[str, Any]], whole: str) -> Iterator[Conversation]:
         """Messages that follow each other are one conversation, until a field says that another begins."""
@@ -143,7 +164,7 @@ class _Finder:
                 raise GovernorError(f"{place}: there is no conversation here. {_MEND}")
             else:
                 place = place.removesuffix(", line 1")  # Most often it is the whole file.
-                yield from self.among(((f"{place}, item {n}", each) for n, each in enumerate(item, 1)), place)
+                yield from self.among(self._items(item, place), place)
         elif not isinstance(item, dict):
             raise GovernorError(f"{place}: {json.dumps(item):.40} is not a conversation. {_MEND}")
         elif (found := self._messages_of(item)) is not None:
@@ -154,6 +175,11 @@ class _Finder:
             yield from self._within(lists[0], place)
         else:
             raise GovernorError(f"{place}: the record has no `{self.key}`. {self._mend(item)}")
+
+    def _items(self, items: list[Any], place: str) -> Iterator[tuple[str, Any]]:
+        for number, item in enumerate(items, 1):
+            yield f"{place}, item {number}", item
+            self.reach.part(number / len(items))
 
     def _messages_of(self, record: Any) -> Any:
         if isinstance(record, dict) and self.key in record:

@@ -64,14 +64,20 @@ def is_message(item: Any) -> bool:
         return len(item) == 2 and isinstance(item[0], str) and item[0] in _ROLES
     if not isinstance(item, dict):
         return False
-    kind = _unwrapped(item)[0]
-    return "role" in item or kind in _ROLES or kind in _SILENT or kind.endswith(("_call", "_call_output"))
+    kind, data = _unwrapped(item)
+    if (
+        kind in _ROLES and "role" not in item
+    ):  # A tool's definition has such a `type` too, and so may a log's entry.
+        return not data.keys().isdisjoint(("content", "output", "tool_calls"))
+    return "role" in item or kind in _SILENT or kind.endswith(("_call", "_call_output"))
 
 
 def message_of(item: Any) -> Message | None:
     """`None` for an item that says nothing."""
     if not is_message(item):
-        raise BadMessage("is not a message: it has no `role`, nor the `type` of a LangChain message")
+        raise BadMessage(
+            "is not a message: it has no `role`, nor the `type` and `content` of a LangChain message"
+        )
     kind, data = (item[0], {"content": item[1]}) if isinstance(item, list) else _unwrapped(item)
     if kind in _CALLS:
         return Message("ai", requests=[_request(data)], continues=True)

@@ -13,6 +13,7 @@ from governor.contracts.wording import quoted, shorten
 from governor.errors import GovernorError, ProtocolError
 from governor.protocol import Protocol, load
 from governor.tuning.auditing import Auditor
+from governor.tuning.auditing.gaps import Gap
 from governor.tuning.drafts import Draft, Value, pattern_for
 from governor.tuning.evidence import Evidence, is_good
 from governor.tuning.findings import RunAudit
@@ -58,7 +59,7 @@ class Proposal:
     value: Any
     why: str
     protocol: Protocol
-    """This rule alone."""
+    """This rule alone, with what the suggestion takes for errors."""
     runs: int = 0
     refused: int = 0
     undecided: int = 0
@@ -70,12 +71,15 @@ class Proposal:
         for audit in audits:
             if audit.run in self.awaited:
                 self.awaited -= Counter([audit.run])
-                findings = [each for each in audit.findings if each.name == self.tool]
+                rule = f"tools.{self.tool}.constraints.{self.key}"
+                places = [f"{each.step} of " for each in audit.findings if each.rule.startswith(rule)]
+                reasons = {each.reason for each in audit.undecided if each.rule.startswith(rule)}
+                places += [""] * (Gap.APPROVAL.reason in reasons)
                 self.runs += 1
-                self.refused += bool(findings)
-                self.undecided += any(self.key in each.rule for each in audit.undecided) and not findings
-                if findings and not self.first:
-                    self.first = f"{findings[0].step} of {audit.run}"
+                self.refused += bool(places)
+                self.undecided += bool(reasons) and not places
+                if places and not self.first:
+                    self.first = places[0] + audit.run
 
 
 def question(policy: str, evidence: Evidence) -> str:
@@ -94,9 +98,12 @@ def add_proposals(
     draft: Draft, answer: str, model: str, evidence: Evidence, runs: Iterable[Recording], *, partial: bool
 ) -> None:
     items, proposals = _array_in(answer, model), []
+    errors = {
+        each.path[1]: {"error_when": each.value} for each in draft.values if each.path[-1] == "error_when"
+    }
     for item in items[:MOST_RULES]:
         try:
-            proposals.append(_proposal(item, evidence))
+            proposals.append(_proposal(item, evidence, errors))
         except ProtocolError as error:
             draft.left_out.append(f"A rule of {model}'s, {shorten(json.dumps(item), 300)}: {error}")
     if len(items) > MOST_RULES:
@@ -127,7 +134,7 @@ def _array_in(answer: str, model: str) -> list[Any]:
     )
 
 
-def _proposal(item: Any, evidence: Evidence) -> Proposal:
+def _proposal(item: Any, evidence: Evidence, errors: dict[str, Any]) -> Proposal:
     match item:
         case {"tool": str(tool), "key": str(key), "value": value} if value not in (None, "", [], {}):
             pass
@@ -135,7 +142,7 @@ def _proposal(item: Any, evidence: Evidence) -> Proposal:
             raise ProtocolError("It needs a `tool`, a `key` and a `value`.")
     if key not in _JOINS:
         raise ProtocolError(f"Its key is not one of {', '.join(_JOINS)}.")
-    protocol = _alone(pattern_for(tool), key, value)
+    protocol = _alone(pattern_for(tool), key, value, errors)
     limits = protocol.entry("tool", tool).constraints
     if unknown := [name for name in (tool, *limits.after) if name not in evidence.tools]:
         raise ProtocolError(f"No run calls {unknown[0]}, so it cannot be audited.")
@@ -146,8 +153,8 @@ def _proposal(item: Any, evidence: Evidence) -> Proposal:
     return Proposal(tool, key, list(value) if isinstance(value, tuple) else value, why, protocol)
 
 
-def _alone(pattern: str, key: str, value: Any) -> Protocol:
-    return load({"tools": {pattern: {"constraints": {key: value}}}})
+def _alone(pattern: str, key: str, value: Any, errors: dict[str, Any]) -> Protocol:
+    return load({"tools": errors | {pattern: errors.get(pattern, {}) | {"constraints": {key: value}}}})
 
 
 def _value(proposal: Proposal, model: str) -> Value:
@@ -183,7 +190,7 @@ def _joined(values: list[Value]) -> list[Value]:
     for live in (True, False):
         if own := [each for each in values if each.live == live]:
             value = reduce(_JOINS[path[-1]], (each.value for each in (*lines, *own)))
-            _alone(path[1], path[-1], value)
+            _alone(path[1], path[-1], value, {})
             words = [each.evidence for each in own] + ["It would replace the line above."] * len(lines)
             if not lines or lines[0].value != value:
                 lines.append(Value(path, value, " ".join(words), live))

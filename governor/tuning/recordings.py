@@ -34,7 +34,7 @@ class RecordedStep:
     result: Any = UNKNOWN
     """The value that contracts and conditions are given, before JSON text is parsed."""
     outline: Any = UNKNOWN
-    """For a result that is unknown, what its baseline kept: a stand-in of its type, with its keys."""
+    """For a result that is unknown, a stand-in: the start of a text, an empty list, or an object with its keys."""
     text: str | None = None
     """The result as the model read it, or the words of the error."""
     error: str | None = None
@@ -88,6 +88,8 @@ class Recording:
     """A stored run's labels, or the short fields beside a record's messages."""
     status: RunStatus | None = None
     summary: RunSummary | None = None
+    after_a_gap: bool = False
+    """The run before it on its thread was not selected."""
 
 
 def words_of(content: Any) -> str:

@@ -29,7 +29,8 @@ DEBRIS = r'^\s*(<(!DOCTYPE html|!doctype html|html)|[\[{][\s\[{]*"[\s\S]*[^\]}\s
 _TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _FIELD = re.compile(r"[$@]?[^\W\d](?:[^\W\d]|[ .-]){0,40}(?:\d{1,2}[^\W\d]{0,20})?")
 """Any other key, such as an order's number, is data."""
-_NUMERAL = re.compile(r"-?\d+\.\d+")
+_NUMERAL = re.compile(r"-?\d+(\.\d+)?(E[-+]\d+)?")
+"""A Decimal is stored as such a text, and checked as a number."""
 
 
 class Shape:
@@ -68,9 +69,8 @@ class Shape:
     def kinds(self) -> list[str]:
         """The one type beside null, or none if there are several."""
         types = self.types - {"null"}
-        if types == {"numeral"}:
-            return ["string", "number"]  # A Decimal is stored as text, and checked as a number.
-        types = {"string" if each == "numeral" else each for each in types}
+        if types - {"string"} == {"numeral"}:
+            return ["string", "number"]
         return list(types) if len(types) == 1 else []
 
     def outline(self) -> Any:
@@ -114,7 +114,9 @@ class Results:
         if (error := error_in(step)) is not None:
             self.errors[error] += 1
             return
-        if step.error is not None or step.status != "ok":
+        # It may have failed only by an `error_when` of the time, which the suggestion will not have.
+        disputed = step.stored is not None and step.error == "EXECUTION_ERROR" and step.output_hash
+        if step.status != "ok" and not disputed:
             return
         value = step.outline if step.result is UNKNOWN else parsed(step.result)
         if value is UNKNOWN:
@@ -124,9 +126,7 @@ class Results:
         self.count, self.runs, self._last_run = self.count + 1, self.runs + (run != self._last_run), run
         self._has_empty |= value == ""
         self.has_debris |= isinstance(value, str) and re.match(DEBRIS, value) is not None
-        if (
-            step.output_hash not in self._hashes
-        ):  # The same result again proves nothing more about its fields.
+        if step.output_hash not in self._hashes:  # The same again proves no more about its fields.
             self.shape.add([value])
         if len(self._hashes) < HASHES_KEPT and step.output_hash is not None:
             self._hashes.add(step.output_hash)
@@ -151,7 +151,8 @@ class Results:
 
 def error_in(step: RecordedStep) -> str | None:
     """How a result that the tool did not mark as an error reads as one."""
-    if isinstance(step.result, str) and (found := _ERROR_TEXT.match(step.result)):
+    text = step.outline if step.result is UNKNOWN else step.result
+    if isinstance(text, str) and (found := _ERROR_TEXT.match(text)):
         return found[0]
     if isinstance(step.result, str) and '"error"' not in step.result:
         return None

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from governor.tuning.messages import BadMessage
 from governor.tuning.recordings import Recording
 
 Progress = Callable[[float], None]
-"""Told the share of the work that is done, from 0 to 1."""
+"""Told the share of the work that is done, from 0 to 1. For a pipe, which has no size, it stays at 0."""
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "!=": operator.ne,
@@ -70,10 +70,14 @@ def from_store(
 ) -> Iterator[Recording]:
     """The runs of a task, or of all, oldest first. `last` keeps to so many of the newest."""
     ids = stored.run_ids(store, task, last)
+    gaps: set[str | None] = set()
     for number, run_id in enumerate(ids, 1):
         report = store.report(run_id)  # It may have expired since.
         if report is not None and all(condition.holds(report.labels) for condition in where):
-            yield stored.recording_of(store, report)
+            yield replace(stored.recording_of(store, report), after_a_gap=report.thread in gaps)
+            gaps.discard(report.thread)
+        elif report is not None and report.thread is not None:
+            gaps.add(report.thread)
         progress(number / len(ids))
 
 
@@ -89,7 +93,7 @@ def from_files(
     sizes = [files.size_of(path) for path in paths]
     total, before = max(sum(sizes), 1), 0
 
-    def reached(read: int) -> None:
+    def reached(read: float) -> None:
         progress(min((before + read) / total, 1.0))
 
     for path, size in zip(paths, sizes, strict=True):

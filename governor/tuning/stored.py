@@ -1,5 +1,6 @@
 """Stored runs as recordings. Content is used only where it was kept whole, with nothing redacted."""
 
+import functools
 import hashlib
 import json
 from typing import Any
@@ -94,23 +95,28 @@ def _add_text(step: RecordedStep, taped: Any) -> None:
 
 
 def _add_outlines(store: Store, report: RunReport, steps: list[RecordedStep]) -> None:
-    """The baselines know the type and the keys of long results, in each tool's newest runs."""
     run = hashlib.sha256(report.id.encode()).hexdigest()[:16]
     names = {step.id: step.name for step in steps}
-    outlines: dict[str, Any] = {}
-    for step in steps:
-        if step.kind == "tool" and step.result is UNKNOWN and step.output_hash is not None:
-            key = f"{names.get(step.parent or '', '')}/{step.name} {run}"
-            if key not in outlines:
-                outlines[key] = _outline(store.get(f"baselines {FORMAT} named {report.task}", key))
-            step.outline = outlines[key]
+
+    @functools.cache
+    def shapes(name: str) -> Any:
+        entry = store.get(f"baselines {FORMAT} named {report.task}", f"{name} {run}")
+        return json.loads(entry or b"{}").get("shapes", {})
+
+    for step, stored in zip(steps, report.steps, strict=True):
+        if step.kind == "tool" and step.result is UNKNOWN and step.output_hash and stored.output:
+            step.outline = _outline(stored, shapes(f"{names.get(step.parent or '', '')}/{step.name}"))
 
 
-def _outline(entry: bytes | None) -> Any:
-    match json.loads(entry or b"{}").get("shapes"):
-        case {"type ": ["object"], "keys ": list(layouts)} if len(layouts) < MOST_SHAPES:
-            common = set.intersection(*(set(layout.split(",")) for layout in layouts))
-            return dict.fromkeys(sorted(common), UNKNOWN)
-        case {"type ": [kind]}:
-            return {"object": {}, "list": [], "text": "text"}.get(kind, UNKNOWN)
-    return UNKNOWN
+def _outline(stored: Step, shapes: dict[str, list[str]]) -> Any:
+    """A preview has the start of a long result. The baselines have its type and keys, in the newest runs."""
+    start, types = (stored.output or "").removeprefix('"'), shapes.get("type ", [])
+    if start != stored.output and ("text" in types or not start.startswith(("{", "["))):
+        return start
+    if any(each.kind == "error" for each in stored.deviations):
+        return {}  # The baselines pass over it, so it may lack any of the usual keys.
+    if start.startswith("{") and "object" in types:
+        layouts = [set(layout.split(",")) for layout in shapes.get("keys ", ())]
+        common = set.intersection(*layouts) if 0 < len(layouts) < MOST_SHAPES else ()
+        return dict.fromkeys(sorted(common), UNKNOWN)
+    return [] if start.startswith("[") and "list" in types else UNKNOWN

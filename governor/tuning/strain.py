@@ -45,7 +45,7 @@ def strain_in(timed: Sequence[Timed]) -> Strain | None:
     calls = sorted(timed)
     found: list[Strain] = []
     for period in (None, *PERIODS):
-        levels = list(_levels(calls, period))
+        levels = list(loads(calls, period))
         found += _partings(
             [(level, call.failed) for level, call in zip(levels, calls, strict=True)], period, "failed"
         )
@@ -59,7 +59,7 @@ def strain_in(timed: Sequence[Timed]) -> Strain | None:
     return max(found, key=lambda each: each.sureness, default=None)
 
 
-def _levels(calls: Sequence[Timed], period: int | None) -> Iterator[int]:
+def loads(calls: Sequence[Timed], period: int | None = None) -> Iterator[int]:
     """The load that each call met, itself included.
 
     Calls that failed are no load. Otherwise the retries in an outage would pass for its cause.

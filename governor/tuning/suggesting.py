@@ -94,18 +94,19 @@ def _budget(evidence: Evidence) -> Found:
         return
     longest = max(int(rounded_up(replies.most * replies.factor**2)), SHORTEST_REPLY)
     prompt, reply = evidence.largest_prompt, max(longest, evidence.largest_asked)
-    room = "It includes {} to hold the largest call."
-    if evidence.unpriced is not None or not usd.enough:
+    holds = evidence.holds.count_limit
+    room = f"It includes {{}} to hold the largest call {holds:,} times."
+    if evidence.unpriced is not None:
         yield f"budget.total: no price is known for {evidence.unpriced}. Add one under budget.prices."
     else:
         prices = filter(None, (evidence.prices.find(*model) for model in evidence.models))
-        hold = max(fixed / 1e9 + each * reply / 1e12 for fixed, each in (p.worst(prompt) for p in prices))
+        worst = (price.worst(prompt) for price in prices)
+        hold = holds * max(fixed / 1e9 + each * reply / 1e12 for fixed, each in worst)
         total = min(rounded_up(max(usd.most * usd.factor**2 + hold, 0.01)), Decimal(MAX_AMOUNT))
         yield Value(("budget", "total"), total, f"{_seen(usd, 'Cost', _money)} {room.format(_money(hold))}")
-    most = int(rounded_up(min(tokens.most * tokens.factor**2 + prompt + reply, 1e14)))
-    yield Value(
-        ("budget", "max_tokens"), most, f"{_seen(tokens, 'Tokens')} {room.format(f'{prompt + reply:,}')}"
-    )
+    held = holds * (prompt + reply)
+    most = int(rounded_up(min(tokens.most * tokens.factor**2 + held, 1e14)))
+    yield Value(("budget", "max_tokens"), most, f"{_seen(tokens, 'Tokens')} {room.format(f'{held:,}')}")
     yield Value(
         ("budget", "allocations", "llm", "max_output_tokens"),
         min(longest, most),
@@ -164,11 +165,8 @@ def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Found:
 def _pace(name: str, tool: ToolEvidence) -> Iterator[Value]:
     if (strain := strain_in(tool.timed)) is None:
         return
-    path, (bad, above), (few, within) = (
-        ("tools", pattern_for(name), "constraints"),
-        strain.above,
-        strain.within,
-    )
+    path = ("tools", pattern_for(name), "constraints")
+    (bad, above), (few, within) = strain.above, strain.within
     unit = {None: None, 1: "second", 60: "minute"}[strain.period]
     words = (
         f"Above {count(strain.level, 'call')} {f'a {unit}' if unit else 'at once'}, "

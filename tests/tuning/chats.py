@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 from governor.protocol import parse
+from governor.tuning.auditing import audit
 from governor.tuning.conversations import recordings_of
+from governor.tuning.findings import Summary
 from governor.tuning.suggesting import suggest
 
 
@@ -42,6 +44,13 @@ def suggested(chats):
     """The suggestion's text, and the protocol that it loads as."""
     text = suggest(runs_of(chats)).text()
     return text, parse(text, name="suggested")
+
+
+def summarise(protocol, recordings):
+    summary = Summary()
+    for run in audit(protocol, recordings):
+        summary.add(run)
+    return summary
 
 
 def saved(records, name="chats.jsonl"):

@@ -11,9 +11,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from governor import Governor
 from governor.protocol import load, warnings_for
 from governor.testing import ScriptedModel, call
-from governor.tuning.auditing import audit, summarise
+from governor.tuning.auditing import audit
 from governor.tuning.sources import Where, from_files
-from tests.tuning.chats import chat, runs_of
+from tests.tuning.chats import chat, runs_of, summarise
 
 AIRLINE = load(Path(__file__).parents[2] / "protocols/airline.yaml")
 PERSON = {"first_name": "A", "last_name": "B", "dob": "1990-01-01"}

@@ -131,6 +131,17 @@ def test_answers_are_paired_by_id_within_a_reply_and_else_by_position():
     assert [step.id for step in calls] == [f"get_order#{number}" for number in (1, 2, 3, 4)]
 
 
+def test_calls_that_are_saved_as_replies_in_a_row_get_their_own_answers():
+    reply, *answers = exchange(order(1), refund(1))
+    replies = [{**reply, "tool_calls": [call]} for call in reply["tool_calls"]]
+    [run] = read(json.dumps([*replies, {"role": "assistant", "content": "One moment."}, *answers]))
+    assert [step for step in told(run) if step[0] != "model"] == EXPECTED[1::2]
+
+
+def test_a_trimmed_history_may_begin_with_an_answer():
+    assert told(read(json.dumps([CHAT[0], *CHAT[3:]]))[0]) == EXPECTED[2:]
+
+
 def test_calls_that_were_garbled_refused_failed_or_never_answered():
     refusal = {"status": "error", "code": "LOOP_DETECTED", "error_message": "Stop."}
     reply, *answers = exchange(order(1), ("a", {}, refusal), ("b", {}, "No such id"), order(2))
@@ -202,9 +213,17 @@ GOOD = json.dumps({"messages": CHAT}) + "\n"
         (json.dumps([{"role": "user", "content": [{"type": "tool_result"}]}]), r"line 1: .*Anthropic"),
         ("[" * 100_000, r"line 1: .*nested too deeply"),
         ("[" * 50 + "]" * 50, r"item 1, .*no conversation"),
-        (json.dumps(CHAT, ensure_ascii=False).encode("cp1252", "ignore"), r"is not UTF-8"),
+        ((GOOD * 40 + lines([CHAT])).encode("cp1252", "ignore"), r"line 41: not UTF-8"),
+        (b"[\n" + b"{},\n" * 5000 + b'"\xe9"]', r"line 5002: not UTF-8"),
+        (json.dumps([{"type": "function", "function": {"name": "a"}}]), r"item 1: .*It has: type, function"),
+        (GOOD + json.dumps({"type": "assistant", "message": CHAT[2]}), r"line 2: .*It has: type, message"),
+        (
+            json.dumps([{"role": "assistant", "toolCalls": [{}]}, CHAT[3]]),
+            r"line 1: message 2 is a tool's answer",
+        ),
+        (json.dumps([*CHAT[:2], CHAT[3]]), r"line 1: message 3 is a tool's answer"),
     ],
-    ids=range(18),
+    ids=range(23),
 )
 def test_a_bad_record_is_named_by_file_and_position(content, words):
     with pytest.raises(GovernorError, match=rf"^chats\.txt,? {words}"):
@@ -238,7 +257,7 @@ def test_json_lines_are_read_as_they_come():
     ("args", "words"),
     [
         (["missing.json"], "missing.json cannot be read"),
-        (["."], "Is a directory"),
+        (["."], "is a folder. Name the files"),
         (["empty.json"], "no conversation with a reply in empty.json"),
         (["chats.jsonl", "--where", "rewrd=1"], "where rewrd=1. Check --where"),
         (["chats.jsonl", "--where", "reward"], "Write it like reward=1"),
@@ -253,9 +272,18 @@ def test_bad_use_exits_with_2(cli, args, words):  # noqa: F811
     assert (code, out, words in err) == (2, "", True), err
 
 
-def test_long_work_shows_progress_apart_from_the_output(cli, monkeypatch):  # noqa: F811
-    path = saved([CHAT] * 6)
-    quiet = cli("suggest", path)
+@pytest.mark.parametrize("layout", ["a list of records", "records under a key", "indented records in a row"])
+def test_progress_moves_within_json_that_is_read_whole(cli, monkeypatch, layout):  # noqa: F811
+    Path("chats.json").write_text(LAYOUTS[layout][0](CHAT))
+    quiet = cli("suggest", "chats.json")
     monkeypatch.setattr(shared, "LINE_SECONDS", 0)
-    slow = cli("suggest", path)
-    assert (quiet.err, slow.out, slow.err.splitlines()[-1]) == ("", quiet.out, "Reading: 100%")
+    slow = cli("suggest", "chats.json")
+    assert (quiet.err, slow.out) == ("", quiet.out)
+    assert slow.err.splitlines()[:2] == ["Reading: 1 run, 50%", "Reading: 2 runs, 100%"]
+
+
+def test_progress_on_a_pipe_has_no_share(cli, monkeypatch):  # noqa: F811
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=(GOOD * 2,), daemon=True).start()
+    monkeypatch.setattr(shared, "LINE_SECONDS", 0)
+    assert cli("suggest", "pipe").err.splitlines() == ["Reading: 1 run", "Reading: 2 runs"]

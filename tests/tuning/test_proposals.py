@@ -16,12 +16,12 @@ WITHIN_TOTAL = "args.amount <= results.get_order.total"
 
 @pytest.fixture
 def propose(cli, openai_server, monkeypatch):  # noqa: F811
-    def run(answer, *, encoding="utf-8"):
+    def run(answer, *more):
         run.server = openai_server([answer])
         monkeypatch.setenv("OPENAI_API_BASE", run.server.url)
         monkeypatch.setenv("OPENAI_API_KEY", "none")
-        Path("policy.md").write_text(POLICY, encoding=encoding)
-        path = saved([chat(order(n), refund(n, amount=n)) for n in range(10)])
+        Path("policy.md").write_text(POLICY, encoding="utf-8-sig")
+        path = saved([*(chat(order(n), refund(n, amount=n)) for n in range(10)), *more])
         return cli("suggest", path, "--model", "openai:gpt-4o", "--policy", "policy.md")
 
     return run
@@ -37,9 +37,8 @@ def limits(out):
     return parse(out, name="suggested").entry("tool", "refund").constraints
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_rule_that_passes_its_audit_is_on(propose, encoding):
-    code, out, _ = propose(f"Here [1]:\n```json\n{rules(('requires', WITHIN_TOTAL))}\n```", encoding=encoding)
+def test_a_rule_that_passes_its_audit_is_on(propose):
+    code, out, _ = propose(f"Here [1]:\n```json\n{rules(('requires', WITHIN_TOTAL))}\n```")
     assert (code, limits(out).requires) == (0, WITHIN_TOTAL)
     assert "Policy. Audit: it would refuse 0 of the 10 runs that call the tool." in prose(out)
     sent = propose.server.requests[0]["messages"][1]["content"]
@@ -56,7 +55,13 @@ def test_a_rule_that_refuses_good_runs_is_off(propose):
     assert "refuse 3 of the 10 runs that call the tool, first at refund#1 of chats.jsonl, line 8" in prose(
         out
     )
+    assert "ask a person in 1 of the 10 runs that call the tool, first at chats.jsonl, line 10." in prose(out)
     assert limits(out.replace("# requires:", "requires:")).requires == "args.amount < 7"
+
+
+def test_a_rule_is_audited_with_the_errors_that_the_suggestion_knows(propose):
+    _, out, _ = propose(rules(("after", "get_order")), chat(("get_order", {}, "Error: no"), refund(1)))
+    assert (limits(out).after, "refuse 1 of the 11 runs" in prose(out)) == ((), True)
 
 
 def test_a_rule_that_cannot_be_decided_is_off(propose):

@@ -1,16 +1,19 @@
 """Stored runs as recordings, and what `suggest` learns from them."""
 
-import random
+import json
 import threading
 from decimal import Decimal
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 
 from governor import RunStopped
 from governor.protocol import parse
 from governor.testing import ScriptedModel, call
 from governor.tuning import stored
+from governor.tuning.auditing import audit
 from governor.tuning.recordings import UNKNOWN, RecordedStep, Recording
 from governor.tuning.sources import Where, from_store
 from governor.tuning.suggesting import suggest
@@ -115,6 +118,113 @@ def test_a_protocol_from_the_store_lets_good_runs_through_and_stops_a_runaway(ca
         drive.invoke(shop(gov, 50), {"messages": [("user", "word " * 50_000)]})
 
 
+def enforced(act, recording=None):
+    """What is suggested from ten runs of `act`, and the failures' codes when they are made again under it."""
+    recorder = govern(recording, clock=None)
+    for number in range(10):
+        act(recorder, number)
+    protocol = parse(suggest(recorded(recorder)).text(), name="suggested")
+    assert [run.findings for run in audit(protocol, recorded(recorder))] == [()] * 10
+    gov = govern(protocol, clock=None)
+    for number in range(10):
+        act(gov, number)
+    return protocol, {failure.code for run in gov.runs() for failure in gov.report(run.id).failures}
+
+
+def looking(odd):
+    """Every third run's second result is `odd`."""
+
+    def act(gov, number):
+        usual = LONG | {"total": number}
+        agent(gov, [call("look")] * 2, [Body(usual, usual if number % 3 else odd).tool("look")]).invoke(HELLO)
+
+    return act
+
+
+@pytest.mark.parametrize(
+    ("odd", "contract"),
+    [
+        ("Error: " + "x" * 300, {"type": "object", "required": ["lines", "total"]}),
+        ({"error": "x" * 300}, {"type": "object"}),
+        (json.dumps({"error": "x" * 300}), {"type": "object"}),
+        ("Nothing was found for " + "x" * 300, None),
+        (["x" * 300], None),
+    ],
+    ids=range(5),
+)
+def test_a_long_result_of_another_kind_is_not_taken_for_a_usual_one(odd, contract):
+    protocol, codes = enforced(looking(odd))
+    assert (protocol.entry("tool", "look").spec.output, codes - {"EXECUTION_ERROR"}) == (contract, set())
+
+
+def test_long_web_pages_are_not_said_to_be_absent():
+    def act(gov, number):
+        tools = [Body(each).tool(name) for name, each in {"a": LONG, "b": LONG, "c": "<html>" * 50}.items()]
+        agent(gov, [[call(name) for name in "abc"]] * 2, tools).invoke(HELLO)
+
+    assert enforced(act)[0].entry("tool", "unseen").spec.output is None
+
+
+@pytest.mark.parametrize("amounts", [[Decimal(5)], [Decimal(5), Decimal("1.5")], [Decimal("1E+3"), "n/a"]])
+def test_decimals_are_stored_as_text_and_checked_as_numbers(amounts):
+    def act(gov, number):
+        result = {"id": number, "total": amounts[number % len(amounts)]}
+        agent(gov, [call("look")], [Body(result).tool("look")]).invoke(HELLO)
+
+    protocol, codes = enforced(act)
+    assert ("total" in protocol.entry("tool", "look").spec.output["properties"], codes) == (True, set())
+
+
+def test_what_only_an_earlier_error_when_took_for_an_error_breaks_no_contract():
+    earlier = {"tools": {"look": {"error_when": "has(result.missing)"}}}
+    assert enforced(looking({"missing": True}), earlier)[1] == set()
+
+
+def test_a_budget_allows_for_a_model_that_has_neither_usage_nor_a_price():
+    def act(gov, number):
+        model = ScriptedModel(["a"], model="gpt-4o", repeat=True)
+        with gov.run():
+            for _ in range(6):
+                (model if number % 4 else FakeListChatModel(responses=["b"])).invoke("Hello")
+
+    with pytest.warns(UserWarning):
+        protocol, codes = enforced(act)
+    assert (protocol.budget.total, protocol.budget.max_tokens > 0, codes) == (None, True, set())
+
+
+def test_a_budget_holds_all_the_calls_that_were_in_flight_together():
+    def act(gov, number):
+        together = threading.Barrier(8)
+        model = gov.wrap(ScriptedModel(lambda _: str(together.wait(5)), model="gpt-4o"))
+        with gov.run():
+            model.batch(["Hello"] * 8, {"max_concurrency": 8})
+
+    protocol, codes = enforced(act)
+    assert (protocol.budget.total > 0, codes) == (True, set())
+
+
+def test_a_timeout_allows_for_a_slow_failure_but_not_for_one_that_timed_out():
+    def timeout(error):
+        steps = [RecordedStep("api#1", "tool", "api", started=0, seconds=1)]
+        steps.append(RecordedStep("api#2", "tool", "api", "failed", error=error, started=1, seconds=40))
+        text = suggest(Recording(str(number), "store", steps) for number in range(25)).text()
+        return parse(text, name="suggested").entry("tool", "api").constraints.timeout_seconds
+
+    assert (timeout("EXECUTION_ERROR"), timeout("TIMEOUT")) == (90, 10)
+
+
+def test_a_run_that_was_not_selected_leaves_its_threads_order_undecided():
+    gov, saver = govern(clock=None), InMemorySaver()
+    tools = [Body("ok").tool(name) for name in ("look", "pay")]
+    for kept, calls in (("yes", []), ("no", [call("look")]), ("yes", [call("pay")])):
+        with gov.run(kept=kept):
+            agent(gov, calls, tools, checkpointer=saver).invoke(HELLO, {"configurable": {"thread_id": "t"}})
+    protocol = parse("tools: {pay: {constraints: {after: look}}}", name="order")
+    _, last = audit(protocol, recorded(gov, where=[Where.parse("kept=yes")]))
+    assert last.findings == ()
+    assert "tools.pay.constraints.after" in [each.rule for each in last.undecided]
+
+
 def test_results_that_were_not_kept_give_no_contract():
     text, protocol = learned({"telemetry": {"capture": "none"}})
     assert protocol.entry("tool", "get_order").spec.output is None
@@ -170,40 +280,3 @@ def test_a_real_tool_that_fails_when_crowded_gets_its_concurrency():
     text = suggest(recorded(gov)).text()
     assert parse(text, name="suggested").entry("tool", "fetch").constraints.max_concurrent == 2
     assert "Above 2 calls at once, 30 of 30 failed. Up to that, 0 of 20." in text
-
-
-def under_load(server, seed, *, gap, calls=600):
-    """The limits for calls that arrive at random. `server` gives each one's seconds, or `None` if it fails."""
-    rng, now, served, runs = random.Random(seed), 0.0, [], []
-    for number in range(calls):
-        now += rng.expovariate(1 / gap)
-        seconds = server(rng, now, served)
-        step = RecordedStep("api#1", "tool", "api", started=now, seconds=seconds or 0.01)
-        if seconds is None:
-            step.status, step.error = "failed", "NETWORK_ERROR"
-        else:
-            served.append((now, now + seconds))
-        runs.append(Recording(str(number), "store", [step], status="completed" if seconds else "failed"))
-    limits = parse(suggest(runs).text(), name="suggested").entry("tool", "api").constraints
-    return limits.max_concurrent, limits.rate_limit and (limits.rate_limit.calls, limits.rate_limit.period)
-
-
-def in_flight(now, served):
-    return sum(end > now for _, end in served)
-
-
-SERVERS = {
-    "four at once": (lambda rng, now, s: rng.uniform(0.2, 2) if in_flight(now, s) < 4 else None, 0.3, (4, None)),
-    "slow past three": (lambda rng, now, s: rng.uniform(1, 2) / (10 if in_flight(now, s) < 3 else 2), 0.2, (3, None)),
-    "5 a second": (lambda _, now, s: 0.05 if sum(at > now - 1 for at, _ in s) < 5 else None, 0.2, (None, (5, 1))),
-    "20 a minute": (lambda _, now, s: 0.5 if sum(at > now - 60 for at, _ in s) < 20 else None, 3, (None, (20, 60))),
-    "fails at random": (lambda rng, *_: rng.lognormvariate(0, 1) if rng.random() < 0.8 else None, 0.3, (None, None)),
-    "an outage": (lambda rng, now, _: None if 60 < now < 100 else rng.uniform(0.5, 1), 0.3, (None, None)),
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", SERVERS)
-def test_pace_is_limited_only_where_load_does_the_harm(name, seed):
-    server, gap, expected = SERVERS[name]
-    assert under_load(server, seed, gap=gap) == expected

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from benchmarks.suggest_held_out import held_out, successful
 from governor.contracts import Contract
 from governor.protocol import parse
-from governor.tuning.auditing import audit, summarise
+from governor.tuning.auditing import audit
 from governor.tuning.headroom import RISK, Spread, factor
 from governor.tuning.suggesting import suggest
 from tests.cli.conftest import cli  # noqa: F401
-from tests.tuning.chats import chat, exchange, order, prose, refund, runs_of, saved, suggested
+from tests.tuning.chats import chat, exchange, order, prose, refund, runs_of, saved, suggested, summarise
 
 SHOP = [chat(*(order(10 * n + each) for each in range(1 + n % 3)), refund(10 * n)) for n in range(10)]
 

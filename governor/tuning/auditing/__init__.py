@@ -22,7 +22,7 @@ from governor.tuning.auditing.gaps import Gap
 from governor.tuning.auditing.playing import Play, is_timed
 from governor.tuning.auditing.rules import AuditedRulebook
 from governor.tuning.auditing.timeline import Task, Timeline
-from governor.tuning.findings import RunAudit, Summary
+from governor.tuning.findings import RunAudit
 from governor.tuning.recordings import UNKNOWN, Recording
 
 _AUDITING = ContextVar("governor_auditing", default=False)
@@ -42,18 +42,11 @@ def audit(
         yield from auditor.audit(recordings)
 
 
-def summarise(protocol: Protocol, recordings: Iterable[Recording], *, partial: bool = False) -> Summary:
-    summary = Summary()
-    for run in audit(protocol, recordings, partial=partial):
-        summary.add(run)
-    return summary
-
-
 class Auditor:
     """Keeps only the runs that are in flight, and what stored threads have learned."""
 
     def __init__(self, protocol: Protocol, *, partial: bool = False) -> None:
-        """`partial` says that some stored runs were left out, so that a thread may have an unseen past."""
+        """`partial` says that the oldest stored runs were left out, so that a thread may have an unseen past."""
         telemetry = protocol.telemetry.model_copy(update={"capture": "preview"})
         self._protocol = protocol.model_copy(update={"mode": "enforce", "telemetry": telemetry})
         self._partial = partial
@@ -119,6 +112,8 @@ class Auditor:
     async def _play(self, play: Play, earlier: Task | None, started: float) -> None:
         if earlier is not None:
             await earlier
+        if play.recording.after_a_gap:
+            play.thread.doubt(self._timed.thread_facts(), Gap.EARLIER)
         audited = await play.play(started)
         self._done.append(audited)
 

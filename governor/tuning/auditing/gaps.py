@@ -33,7 +33,7 @@ class Gap(Enum):
     REDACTED = "The content had a secret taken out.", _SHADOW
     MESSAGES = "A node's messages are stored in a shorter form than its rules see.", _SHADOW
     EARLIER = (
-        "The run's thread may have begun before the first run that was read.",
+        "The run's thread may have earlier runs that were not read.",
         "Audit all of the thread's runs, and keep them longer with telemetry.retention.",
     )
     SCHEMA = (
