@@ -2,9 +2,8 @@
 
     python -m benchmarks.plans [--steps 250 500 1000 2000] [--unit 0.1] [--store URL]
 
-It exits with 1 if three unequal branches take more than 1.1 times their critical path, if a step of the largest plan
+It exits with 1 if a plan of branches takes more than 1.1 times its critical path, if a step of the largest plan
 costs more than 1.5 times one of the smallest, or if refusing a plan takes longer than checking the largest one allowed.
-The plan of 40 branches has no target. It shows what width adds, since steps that start together share one interpreter.
 """
 
 import argparse
@@ -121,20 +120,22 @@ def checked(dot: str) -> Any:
 
 
 def beside_the_critical_path(gov: Governor, unit: float) -> bool:
-    def ratio(name: str, shape: Shape) -> float:
+    def meets(name: str, shape: Shape) -> bool:
         critical, by_levels = paths(shape)
         walls = {mode: best(run(gov, shape, mode), time.perf_counter) for mode in ("sync", "async")}
         told = (
             f"{mode} {wall / critical:.3f} (+{1000 * (wall - critical):.0f} ms)"
             for mode, wall in walls.items()
         )
-        print(f"  {name:22}", *told, f"level by level {by_levels / critical:.2f}", sep="  ")
-        return max(walls.values()) / critical
+        met = max(walls.values()) / critical <= MOST_OVER_PATH
+        verdict = f"{'meets' if met else 'MISSES'} {MOST_OVER_PATH}"
+        print(f"  {name:22}", *told, f"level by level {by_levels / critical:.2f}", verdict, sep="  ")
+        return met
 
     print("Wall time over the critical path, with reading, checking and recording")
-    unequal = ratio("3 branches, 15 steps", branches([10 * unit], [unit] * 10, [unit, 6 * unit, unit]))
-    ratio("40 branches, 81 steps", branches(*([(1 + n % 9) * unit, (9 - n % 9) * unit] for n in range(40))))
-    return unequal <= MOST_OVER_PATH
+    narrow = branches([10 * unit], [unit] * 10, [unit, 6 * unit, unit])
+    wide = branches(*([(1 + n % 9) * unit, (9 - n % 9) * unit] for n in range(40)))
+    return meets("3 branches, 15 steps", narrow) & meets("40 branches, 81 steps", wide)
 
 
 def as_it_grows(gov: Governor, sizes: Sequence[int]) -> bool:

@@ -66,7 +66,9 @@ def run(
         except (PlanFailed, PlanPaused, RunStopped) as error:
             _tell_unfinished(gov, error, as_json, resuming=True)
         else:
-            _tell(gov.report(run_id), outputs, None, as_json)
+            _tell(report := gov.report(run_id), outputs, None, as_json)
+            if report.status != "completed":  # The action `finish` ended it early.
+                raise typer.Exit(1)
 
 
 def abandon(
@@ -130,7 +132,8 @@ def _tell_unfinished(gov: Governor, error: _Unfinished, as_json: bool, *, resumi
     elif resuming and not as_json:
         say(f"To see why: governor why {report.id}")
         if isinstance(error, PlanFailed):
-            say(f"To go on, run {again}. To undo what has finished: governor plan abandon {report.id}")
+            say(f"To go on, run {again}.")
+            say(f"To undo what has finished: governor plan abandon {report.id}, with the same --operations.")
     raise typer.Exit(1)
 
 

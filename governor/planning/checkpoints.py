@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from governor.engine.link import Link
@@ -15,6 +15,8 @@ from governor.stores.common import decoding
 from governor.stores.lookup import find_run
 
 FORMAT = "1"
+_HEADER = "header"
+"""It shares a space with the entries, since a plan that outlived them would be run from the start."""
 
 
 class Entry(Record):
@@ -27,7 +29,7 @@ class Entry(Record):
     key: str = ""
     output: str | None = None
     call: str | None = None
-    """The hash of the operation and its arguments' values, where it covers them."""
+    """Stands for the operation and its arguments' values, under whatever name."""
     run: str = ""
     by: str = ""
     """The id that the run's record knows it by."""
@@ -41,17 +43,16 @@ class Entry(Record):
     args: str | None = None
     """For the undo."""
 
-    @property
-    def kept(self) -> bool:
-        return self.value is not None
-
 
 class Header(Record):
     """The plan that was last tried, and how that ended."""
 
     dot: str
-    inputs: tuple[str, ...] = ()
-    marks: tuple[str, ...] = ()
+    inputs: dict[str, str]
+    """Their hashes, by name."""
+    namespace: tuple[str, ...]
+    versions: tuple[tuple[str, ...], ...]
+    """The marks of each version of the plan that has been tried."""
     after: str | None = None
     """The step that came before the plan."""
     at: float = 0.0
@@ -77,22 +78,25 @@ class Checkpoint:
         """Become the one caller that may go on with the plan, and read how far it has come."""
         if not self._holder.take():
             raise PlanError(f"The plan of the run {self.run_id} is running now. Wait until that has ended.")
-        self.header = self._link.must_now(_headers, self._store, self.run_id).get(self.name)
         self._stored = self._link.must_now(self._store.get_all, self._space)
+        self.header = _header(self._store, self._stored.get(_HEADER))
         self.entries = _entries(self._store, self._stored)
         self._order = max((entry.order for entry in self.entries.values()), default=0)
 
     def describe(self, header: Header) -> None:
         self._must_hold()
         self.header = header.model_copy(update={"at": time.time()})
-        values = {self.name: self.header.model_dump_json(exclude_defaults=True).encode()}
-        self._link.must_now(self._store.put, _headers_space(self.run_id), values, self._ttl)
+        self._put(_names_space(self.run_id), {self.name: b""})
+        self._put(self._space, {_HEADER: _encoded(self.header)})
 
     def begin(self, entry: Entry) -> None:
         """Before a call that must not be made twice. Whoever takes over later is sure to see this."""
         old, new = self._stored.get(entry.mark), _encoded(entry)
-        written = self._link.must_now(self._store.swap, self._space, entry.mark, old, new, self._ttl)
-        self._must_hold(written)
+        if not self._link.must_now(self._store.swap, self._space, entry.mark, old, new, self._ttl):
+            raise _taken_over()
+        if not self._holder.holds():
+            self._link.must_now(self._store.swap, self._space, entry.mark, new, old, self._ttl)
+            raise _taken_over()
         self._stored[entry.mark], self.entries[entry.mark] = new, entry
 
     def next_order(self) -> int:
@@ -100,7 +104,7 @@ class Checkpoint:
         self._order = order = max(time.time_ns() // 1000, self._order + 1)
         return order
 
-    def put(self, entries: Iterable[Entry] = (), *, without: Iterable[str] = ()) -> None:
+    def put(self, entries: Collection[Entry] = (), *, without: Collection[str] = ()) -> None:
         values: dict[str, bytes | None] = dict.fromkeys(without)
         for mark in values:
             self.entries.pop(mark, None)
@@ -109,30 +113,35 @@ class Checkpoint:
             self.entries[entry.mark] = entry
             values[entry.mark] = self._stored[entry.mark] = _encoded(entry)
         try:
-            self._link.must_now(self._store.put, self._space, values, self._ttl)
+            # That a step has finished is true whoever says it, but a removal could hide another's call.
+            if without:
+                self._must_hold()
+            self._put(self._space, values)
         except StoreError:
             self._unsaved.update(values)
             raise
 
     def discard(self) -> None:
-        """The header goes first, since a plan without its entries would be run from the start."""
         self._unsaved = {}
         with contextlib.suppress(StoreError):
             self._must_hold()
-            self._link.must_now(self._store.put, _headers_space(self.run_id), {self.name: None}, self._ttl)
             self._link.must_now(self._store.drop, self._space)
+            self._put(_names_space(self.run_id), {self.name: None})
 
     def leave(self) -> None:
         with contextlib.suppress(StoreError):
             try:
-                if self._unsaved:
-                    self._link.must_now(self._store.put, self._space, self._unsaved, self._ttl)
+                if self._unsaved and self._holder.holds():
+                    self._put(self._space, self._unsaved)
             finally:
                 self._holder.leave()
 
-    def _must_hold(self, undisturbed: bool = True) -> None:
-        if not (undisturbed and self._holder.holds()):
-            raise StoreError("Another process has taken the plan over, since this one gave no sign of life.")
+    def _put(self, name: str, values: Mapping[str, bytes | None]) -> None:
+        self._link.must_now(self._store.put, name, values, self._ttl)
+
+    def _must_hold(self) -> None:
+        if not self._holder.holds():
+            raise _taken_over()
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +164,7 @@ def unfinished(store: Store, run_id: str) -> Unfinished:
         raise given_up(run_id)
     entries = _entries(store, store.get_all(_entries_space(run_id, name))).values()
     finished = [entry for entry in entries if entry.finished]
-    return Unfinished(run_id, header.dot, header.inputs, finished, header.failed, header.failure)
+    return Unfinished(run_id, header.dot, tuple(header.inputs), finished, header.failed, header.failure)
 
 
 def plans_of(store: Store, run: str) -> tuple[str, dict[str, Header]]:
@@ -178,25 +187,36 @@ def given_up(run_id: str) -> PlanError:
     )
 
 
+def _taken_over() -> StoreError:
+    return StoreError("Another process has taken the plan over, since this one gave no sign of life.")
+
+
 def _headers(store: Store, run_id: str) -> dict[str, Header]:
-    stored = store.get_all(_headers_space(run_id))
-    with decoding(store):
-        found = {name: Header.model_validate_json(data) for name, data in stored.items()}
+    found = {
+        name: header
+        for name in store.get_all(_names_space(run_id))
+        if (header := _header(store, store.get(_entries_space(run_id, name), _HEADER)))
+    }
     return dict(sorted(found.items(), key=lambda item: -item[1].at))
+
+
+def _header(store: Store, data: bytes | None) -> Header | None:
+    with decoding(store):
+        return None if data is None else Header.model_validate_json(data)
 
 
 def _entries(store: Store, stored: dict[str, bytes]) -> dict[str, Entry]:
     """In the order in which they finished."""
     with decoding(store):
-        found = [Entry.model_validate_json(data) for key, data in stored.items() if key != holder.KEY]
+        found = [Entry.model_validate_json(stored[key]) for key in stored if key not in (holder.KEY, _HEADER)]
     return {entry.mark: entry for entry in sorted(found, key=lambda entry: entry.order)}
 
 
-def _encoded(entry: Entry) -> bytes:
-    return entry.model_dump_json(exclude_defaults=True).encode()
+def _encoded(record: Entry | Header) -> bytes:
+    return record.model_dump_json(exclude_defaults=True).encode()
 
 
-def _headers_space(run_id: str) -> str:
+def _names_space(run_id: str) -> str:
     return space("plans", FORMAT, run_id)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from governor.engine.calls import NOTHING
@@ -17,11 +17,6 @@ Thaw = Callable[[str | None], Any]
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
-
-
-def call_hash(operation: str, args: Mapping[str, Any]) -> str | None:
-    content = payload(args)
-    return None if content.opaque else digest(operation, content.hash)
 
 
 class Progress:
@@ -39,23 +34,25 @@ class Progress:
         self.finished: dict[str, Entry] = {}
         """By step."""
         self.marks: dict[str, str] = {}
-        self._spare: dict[str | None, list[Entry]] = defaultdict(list)
+        self._written: dict[str, str] = {}
+        self._spare: dict[str | None, dict[str, Entry]] = defaultdict(dict)
+        """By call and mark, the calls with an effect that no step of this plan is known to be."""
         latest = {entry.output: entry for entry in entries.values() if entry.finished}
         for name, entry in latest.items():
             if name is not None and name not in own and (value := thaw(entry.value)) is not NOTHING:
                 self.outputs[name], self.givers[name] = value, entry
 
     def follow(
-        self, steps: Sequence[CheckedStep], inputs: Mapping[str, Any], before: Collection[str]
+        self, steps: Sequence[CheckedStep], inputs: Mapping[str, str], versions: Iterable[Iterable[str]]
     ) -> None:
-        """`steps` are in dependency order. `before` are the marks of the plan that was last tried."""
-        self._before, self._uses = set(before), Counter(step.operation for step in steps)
+        """`steps` are in dependency order, `inputs` are hashes, and `versions` the marks of earlier plans."""
+        self._versions, self._uses = list(map(set, versions)), Counter(step.operation for step in steps)
         self._mark(steps, inputs)
         read = {name for step in steps for name in step.reads}
         claimed = {*self.marks.values(), *(self.givers[name].mark for name in read & self.givers.keys())}
         for entry in self._entries.values():
-            if entry.call is not None and not entry.idempotent and entry.mark not in claimed:
-                self._spare[entry.call].append(entry)
+            if entry.call is not None and (entry.undo or not entry.idempotent) and entry.mark not in claimed:
+                self._spare[entry.call][entry.mark] = entry
         wanted: set[str] = set()
         for step in reversed(steps):
             found = self._entries.get(self.marks[step.id])
@@ -67,32 +64,37 @@ class Progress:
                     continue
             wanted.update(step.reads)
 
-    def _mark(self, steps: Sequence[CheckedStep], inputs: Mapping[str, Any]) -> None:
+    def _mark(self, steps: Sequence[CheckedStep], inputs: Mapping[str, str]) -> None:
         by_output = {name: entry.mark for name, entry in self.givers.items()}
-        hashes: dict[str, str] = {}
         for step in steps:
             used = sorted({each.name for each in references_in(step.template) if each.source == "input"})
-            hashes |= {name: payload(inputs[name]).hash for name in used if name not in hashes}
-            fed = [hashes[name] for name in used], sorted(by_output[name] for name in step.reads)
+            fed = [inputs[name] for name in used], sorted(by_output[name] for name in step.reads)
+            written = self._written[step.id] = digest(step.operation, sorted(step.template.items()), fed)
             # Of two equal calls with no output, only the ids say which one has been made.
-            mark = self.marks[step.id] = digest(step.key.partition(".")[0], step.output or step.id, fed)
+            mark = self.marks[step.id] = digest(written, step.output or (step.id,))
             if step.output is not None:
                 by_output[step.output] = mark
 
     def value_of(self, step: CheckedStep, entry: Entry) -> Any:
         return None if step.output is None else self._thaw(entry.value)
 
+    def call(self, step: CheckedStep, args: Mapping[str, Any]) -> str:
+        """By the arguments' values or, where no hash covers those, by where they come from."""
+        content = payload(args)
+        return self._written[step.id] if content.opaque else digest(step.operation, content.hash)
+
     def earlier(self, step: CheckedStep, call: str | None) -> Entry | None:
         """The entry that says that this very call has been made, whatever name it had, if that matters."""
         mark = self.marks[step.id]
-        if (entry := self._entries.get(mark)) is not None:
-            return None if entry.idempotent else entry
-        if mark in self._before:  # It was a step of its own beside the others.
-            return None
-        try:
-            return self._spare[call].pop(0)
-        except IndexError:
-            return None
+        if mark in self._entries:
+            return self._entries[mark]
+        spare = self._spare.get(call, {})
+        for other in list(spare):
+            # Two steps that have stood in one plan are two calls, however equal.
+            beside = any(mark in each and other in each for each in self._versions)
+            if not beside and (entry := spare.pop(other, None)):
+                return entry
+        return None
 
     def finish(self, step: CheckedStep, entry: Entry, value: Any) -> None:
         if step.output is not None and value is not NOTHING:

@@ -128,6 +128,16 @@ def test_steps_queue_for_an_operations_limits_however_long_the_queue(drive, limi
     assert (len(outputs), runner.report.failures) == (12, ())
 
 
+def test_a_turn_that_is_further_off_than_the_longest_wait_fails_its_step(drive):
+    runner = Runner(drive, {"tools": {"echo": {"constraints": {"rate_limit": "2/hour"}}}})
+    failed = runner.fails(dot(*(f"S{n}: echo -> v{n}" for n in range(5))), [echo], match="RATE_LIMITED")
+    assert len(failed.outputs) == 2
+
+
+def test_a_stop_iteration_fails_its_step_like_any_error(drive):
+    Runner(drive).fails(dot("A: first"), {"first": lambda: next(iter([]))}, match="StopIteration")
+
+
 def test_after_a_failure_no_step_starts_and_those_in_flight_are_kept(drive):
     runner, began, later = Runner(drive), threading.Event(), []
 
@@ -260,7 +270,10 @@ def test_memory_and_injected_arguments(drive):
     [
         ({"inputs": ["pen"]}, "inputs must be a dict"),
         ({"inputs": PEN, "memory": {}}, "LangGraph store"),
+        ({"inputs": {1: "pen"}}, "each name must be text"),
+        ({"inputs": PEN, "namespace": None}, "namespace must be a tuple"),
         ({"inputs": PEN, "rerun": ["A"]}, "Name its run"),
+        ({"inputs": PEN, "resume": "last", "rerun": True}, "rerun must be a list"),
     ],
 )
 def test_misuse_is_named(drive, options, message):

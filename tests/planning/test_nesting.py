@@ -55,15 +55,17 @@ def test_two_plans_in_one_run_both_run_and_share_its_budget(drive):
 
 def test_each_of_a_runs_failed_plans_can_be_resumed(drive):
     runner, shop = Runner(drive), Shop("ship", "post")
-    plans = dot(*ORDER), dot(*ORDER[:2], "C: post(receipt) -> parcel")
+    posted = dot(*ORDER[:2], "C: post(receipt) -> parcel")
+    plans = (dot(*ORDER), PEN), (dot(*ORDER), {"item": "paper"}), (posted, PEN)
     with runner.gov.run() as run:
-        for plan in plans:
-            runner.fails(plan, shop.operations, PEN)
+        for plan, inputs in plans:
+            runner.fails(plan, shop.operations, inputs)
         shop.broken.clear()
         shop.calls.clear()
-        for plan in plans:
-            runner.execute(plan, shop.operations, PEN, resume=run.id)
-    assert (shop.calls, runner.report.status, runner.checkpoints) == (["ship", "post"], "completed", [])
+        for plan, inputs in plans:
+            runner.execute(plan, shop.operations, inputs, resume=run.id)
+    assert shop.calls == ["ship", "ship", "post"]
+    assert (runner.report.status, runner.checkpoints) == ("completed", [])
 
 
 @pytest.mark.parametrize("checkpointer", [None, InMemorySaver])

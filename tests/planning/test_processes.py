@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from governor import Governor, PlanFailed
+from governor import Governor, PlanFailed, StoreError
+from governor.engine.link import Link
 from governor.planning import holder
+from governor.planning.checkpoints import Checkpoint, Entry
+from governor.stores import open_store
 from tests.planning.running import ORDER, PEN, Shop, dot, wait_for
 from tests.planning.worker import PLAN, PROTOCOL, Mortal
 
@@ -90,3 +93,20 @@ def test_a_process_that_was_taken_for_dead_begins_no_further_step(url, monkeypat
     assert "taken the plan over" in ended[0]
     assert shop.calls == ["price pen", "pay 3", "ship"]
     assert Governor(store=url)._engine.store.spaces('["plans"') == []
+
+
+def test_a_process_that_was_taken_for_dead_changes_nothing_that_the_next_relies_on(url, monkeypatch):
+    monkeypatch.setattr(holder.Holder, "_beat", lambda self: None)
+    frozen, next_one, last = (Checkpoint(Link(open_store(url)), "run", "plan", 60) for _ in range(3))
+    pay, ship = (Entry(mark=name, step=name, operation=name) for name in ("pay", "ship"))
+    frozen.take()
+    frozen.begin(pay)
+    next_one.take()
+    next_one.put([paid := pay.model_copy(update={"finished": True})])
+    with pytest.raises(StoreError, match="taken the plan over"):
+        frozen.put(without=["pay"])
+    with pytest.raises(StoreError, match="taken the plan over"):
+        frozen.begin(ship)
+    frozen.leave()
+    last.take()
+    assert last.entries == {"pay": paid}

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import signal
 import threading
 import time
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import pytest
 from langchain_core.tools import InjectedToolCallId
 from pydantic import BaseModel
 
-from governor import Governor, GovernorError, PlanError, PlanPaused, ProtocolError, StoreError
+from governor import Governor, GovernorError, PlanError, PlanFailed, PlanPaused, ProtocolError, StoreError
 from governor.engine.people import waiting_questions
+from governor.planning.checkpoints import plans_of
 from governor.testing import FakeClock, ScriptedModel
 from tests.planning.running import ORDER, PEN, Runner, Shop, dot, wait_for
 
@@ -80,8 +82,25 @@ def test_the_second_of_two_equal_calls_is_not_taken_for_the_first(drive):
     runner, shop = Runner(drive), Shop("price pen")
     first, second = ("A: pay", {"amount": 1}), ("C: pay", {"amount": 1})
     failed = runner.fails(dot(first, "B: price", second, arrows="A -> B -> C"), shop.operations)
+    runner.fails(dot("B: price", second, arrows="B -> C"), shop.operations, resume=failed.run_id)
     runner.execute(dot(second), shop.operations, resume=failed.run_id)
-    assert shop.calls == ["pay 1", "price pen", "pay 1"]
+    assert shop.calls == ["pay 1", "price pen", "price pen", "pay 1"]
+
+
+def test_a_finished_call_is_still_known_when_the_new_plan_has_failed_before_reaching_it(drive):
+    runner, ink = Runner(drive), {"item": "ink"}
+    shop, run_id = broken_at_shipping(runner)
+    runner.fails(dot(*ORDER), Shop("price ink").operations, ink, resume=run_id)
+    runner.execute(dot(*ORDER), shop.operations, ink, resume=run_id)
+    assert shop.calls == ["price ink", "ship"]
+
+
+def test_a_call_with_an_argument_that_has_no_hash_is_known_under_another_id(drive):
+    runner, shop, inputs = Runner(drive), Shop("price pen"), {"client": threading.Lock()}
+    operations = {"send": lambda client: shop.note("send"), "price": shop.operations[0]}
+    failed = runner.fails(dot("A: send({client})", "B: price", arrows="A -> B"), operations, inputs)
+    runner.execute(dot("X: send({client})"), operations, inputs, resume=failed.run_id)
+    assert shop.calls == ["send", "price pen"]
 
 
 def test_a_new_plan_is_held_to_what_is_left_of_the_budget(drive):
@@ -206,6 +225,39 @@ def test_a_call_that_failed_and_may_have_had_its_effect_is_not_made_again_unaske
     assert runner.execute(dot("Z: pay -> renamed"), [pay], resume=run_id, rerun=["Z"]) == {"renamed": []}
 
 
+def test_an_unknown_outcome_is_not_forgotten_when_a_later_try_fails_outright(drive):
+    retry = {"code": "TIMEOUT", "retry_policy": {"max_attempts": 2, "backoff_seconds": 0}}
+    runner, tries = Runner(drive, {"tools": {"pay": {"on_failure": [retry]}}}), []
+
+    def pay():
+        tries.append(1)
+        raise TimeoutError if len(tries) == 1 else ValueError
+
+    plan = dot("A: pay")
+    run_id = runner.fails(plan, [pay], match="ValueError").run_id
+    runner.fails(plan, [pay], resume=run_id, match="outcome is unknown")
+    runner.fails(plan, [pay], resume=run_id, rerun=["A"], match="ValueError")
+    runner.fails(plan, [pay], resume=run_id, match="outcome is unknown")
+    assert len(tries) == 3
+
+
+def test_after_ctrl_c_no_step_starts_and_the_one_in_flight_is_kept(request):
+    gov, shop = Governor(store="memory://"), Shop()
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
+    def price(item):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+        return 3
+
+    with pytest.raises(KeyboardInterrupt):
+        gov.execute(dot(*ORDER), [price, *shop.operations[1:]], PEN)
+    assert (shop.calls, gov.report("last").status) == ([], "cancelled")
+    assert gov.execute(dot(*ORDER), shop.operations, PEN, resume="last") == DONE
+    assert shop.calls == ["pay 3", "ship"]
+
+
 def test_a_cancelled_plan_can_be_resumed():
     gov, shop = Governor(store="memory://"), Shop()
 
@@ -271,6 +323,17 @@ def test_a_checkpoint_expires_with_retention():
     assert gov._engine.store.spaces('["plan')
     clock.sleep(3601)
     assert gov._engine.store.spaces('["plan') == []
+
+
+def test_a_plan_does_not_outlive_what_it_knew_of_its_finished_steps():
+    clock, shop = FakeClock(), Shop("ship", "post")
+    gov = Governor({"telemetry": {"retention": "1 hour"}}, store="memory://", clock=clock)
+    old, new = dot(*ORDER), dot(("A: post", {"receipt": {"paid": 1}}))
+    for plan in (old, new):
+        with pytest.raises(PlanFailed), gov.run(id="order"):
+            gov.execute(plan, shop.operations, PEN)
+        clock.sleep(2000)
+    assert [each.dot.count("label") for each in plans_of(gov._engine.store, "order")[1].values()] == [1]
 
 
 # People

@@ -70,8 +70,20 @@ def test_an_approval(governor, shop):
     assert waiting.code == 1
     assert re.search(rf"gov.execute\(.*answer=.*{id}", governor("approvals").out)
     assert "No question `0` waits" in governor(*run, "--resume", "last", "--approve", "0").err
+    for forgetful in ((*RUN, "--resume", "last", "--reject", id), ("plan", "abandon", "last", *RUN[3:5])):
+        assert "Give the protocol again" in governor(*forgetful).err
+    assert shop.calls == ["book van", "price pen"]
     assert governor(*run, "--resume", "last", "--approve", id).code == 0
     assert shop.calls[-2:] == ["pay 3", "ship"]
+
+
+def test_a_plan_that_the_protocol_ends_early_is_a_finding(governor, shop):
+    Path("protocol.yaml").write_text(
+        "failure_states: {definitions: [{code: EXECUTION_ERROR, action: finish}]}"
+    )
+    shop.broken.add("ship")
+    ended = governor(*RUN, "--protocol", "protocol.yaml", "--json")
+    assert (ended.code, ended.json["status"]) == (1, "stopped")
 
 
 def test_a_bad_plan_runs_nothing(governor, shop):

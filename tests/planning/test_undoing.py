@@ -50,8 +50,9 @@ def test_an_undo_that_fails_keeps_no_other_from_running_and_alone_is_tried_again
     assert shop.calls == [*CANCELLED, "cancel room-1"]
 
 
-def test_what_every_version_of_the_plan_did_is_undone_once(drive):
-    runner = Runner(drive)
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_what_every_version_of_the_plan_did_is_undone_once(drive, idempotent):
+    runner = Runner(drive, {"tools": {"book": {"idempotent": idempotent}}})
     shop, run_id = booked(runner)
     renamed, changed = ("X: book -> seat", {"what": "flight"}), ("B: book -> room", {"what": "tent"})
     runner.fails(dot(renamed, changed, TRIP[3], arrows="X -> B -> P"), shop.operations, resume=run_id)
@@ -65,6 +66,23 @@ def test_a_step_whose_value_a_fallback_gave_is_not_undone(drive):
     shop, run_id = booked(runner, "book room")
     runner.abandon(run_id, shop.operations)
     assert shop.calls == ["cancel car-1", "cancel flight-1"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {},
+        {"idempotent": True},
+        {"on_failure": [{"code": "OUTPUT_INVALID", "fallback_action": "use_value", "target": []}]},
+    ],
+)
+def test_a_step_that_may_have_had_its_effect_is_named(drive, rule):
+    runner = Runner(drive, {"tools": {"book": {"spec": {"output": {"type": "array"}}, **rule}}})
+    shop = Shop("pay 9")
+    failed = runner.fails(dot(TRIP[1], TRIP[3], arrows="A -> P"), shop.operations)
+    with pytest.raises(PlanFailed, match=r"step A.*outcome of book#1 is unknown"):
+        runner.abandon(failed.run_id, shop.operations)
+    assert "cancel flight-1" not in shop.calls
 
 
 def test_nothing_is_undone_without_the_operations(drive):

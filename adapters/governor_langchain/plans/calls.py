@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,12 +17,13 @@ from governor.contracts import Contract
 from governor.engine.attempt import Attempt
 from governor.engine.calls import NOTHING, Call
 from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC
+from governor.engine.drivers import ASYNC, _caught
 from governor.errors import PlanError, StoreError
+from governor.operations.running import on_own_thread
 from governor.records import StepStatus
 from governor.telemetry.content import parsed
 from governor_langchain import seams, tool_results
-from governor_langchain.operations import OperationTool
+from governor_langchain.operations import OperationTool, parts_of
 from governor_langchain.recast import bare, binding_of
 from governor_langchain.tool_calls import ToolCall
 from governor_langchain.toolbox import find_tool
@@ -54,7 +53,7 @@ class Stage:
     config: RunnableConfig
     call_id: str
     begin: Callable[[PlanCall], None]
-    """Blocks until the store knows that a call which is not idempotent has begun."""
+    """Blocks until the store knows that a call with an effect has begun."""
 
 
 class PlanCall(ToolCall):
@@ -65,6 +64,8 @@ class PlanCall(ToolCall):
     other: PlanCall | None = None
     """Its latest stand-in."""
     unsaved: StoreError | None = None
+    _doubted = False
+    """An earlier attempt may have had its effect."""
 
     def __init__(self, stage: Stage, tool: BaseTool, part: Part) -> None:
         governed, config = govern_tool(stage.engine, tool), stage.config
@@ -78,6 +79,7 @@ class PlanCall(ToolCall):
             self._problem = f"it takes an injected argument that neither inputs nor memory gives: {error}"
         super().__init__(bare(governed), given, options, binding_of(governed).declared, inline=False)
         self.stage, self._part, self.origins, self.role = stage, part, part.origins, part.role
+        self.undoable = (parts := parts_of(tool)) is not None and parts.undo is not None
         if self._problem is not None:
             self.declared = replace(self.declared, input=_Unfilled(self._problem))
 
@@ -88,13 +90,20 @@ class PlanCall(ToolCall):
         return other if other and other.attempt.output and other.attempt.status == "ok" else self
 
     @property
+    def has_effect(self) -> bool:
+        return self.undoable or not self.attempt.idempotent
+
+    @property
+    def succeeded(self) -> bool:
+        return self.attempt.executed and self.attempt.fault is None
+
+    @property
     def in_doubt(self) -> bool:
-        """It gave the plan no result, and yet may have had its effect."""
+        """It may have had its effect, even if the plan got no result from it."""
         attempt, code = self.attempt, self.attempt.fault and self.attempt.fault.code
         rejected = attempt.output is not None and code != "EXECUTION_ERROR"
         unknown = attempt.status == "cancelled" or code in ("TIMEOUT", "RUN_TIMEOUT") or rejected
-        own = attempt.executed and not attempt.idempotent and unknown
-        return own or (self.other is not None and self.other.in_doubt)
+        return self._doubted or (attempt.executed and unknown)
 
     # Executing
 
@@ -104,13 +113,9 @@ class PlanCall(ToolCall):
 
     async def arun(self) -> Any:
         if _is_sync_only(self.tool):
-            # The loop's own pool has a few threads, for which a wide plan would queue.
-            thread, context = ThreadPoolExecutor(1, "governor-step"), contextvars.copy_context()
-            try:
-                return await asyncio.get_running_loop().run_in_executor(thread, context.run, self.run)
-            finally:
-                thread.shutdown(wait=False)
-        if self._problem is not None or not self.attempt.idempotent:
+            # An error comes back as data: a future that is given a `StopIteration` never ends.
+            return (await on_own_thread(lambda: _caught(self.run))).unwrap()
+        if self._problem is not None or self.has_effect:
             await ASYNC.blocking(self._begin)
         return await super().arun()
 
@@ -118,7 +123,7 @@ class PlanCall(ToolCall):
         if self._problem is not None:
             raise PlanError(self._problem)  # In shadow mode nothing has refused it.
         try:
-            if not self.attempt.idempotent:
+            if self.has_effect:
                 self.stage.begin(self)
         except StoreError as error:
             self.unsaved = error
@@ -143,6 +148,7 @@ class PlanCall(ToolCall):
     # Lineage
 
     def begun(self, attempt: Attempt) -> None:
+        self._doubted = hasattr(self, "attempt") and self.in_doubt
         self.attempt = attempt
 
     def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:

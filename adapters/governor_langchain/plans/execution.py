@@ -15,18 +15,18 @@ from governor.engine.calls import NOTHING
 from governor.engine.core import Engine
 from governor.engine.drivers import SYNC, Driver
 from governor.errors import PlanError, ProtocolError, StoreError
-from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left, plans_of
+from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left
 from governor.planning.checks import CheckedStep, check
 from governor.planning.model import Plan
-from governor.planning.progress import Progress, call_hash, digest
+from governor.planning.progress import Progress, digest
 from governor.planning.reader import read
 from governor.planning.references import Reference, Splice, references_in
 from governor.planning.writing import write
-from governor.telemetry.content import clean, plain
+from governor.telemetry.content import clean, payload, plain
 from governor_langchain import seams
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import Catalog, catalog
-from governor_langchain.plans.keeping import thaw
+from governor_langchain.plans.keeping import names_in, namespace_in, thaw
 from governor_langchain.plans.lanes import Lanes
 from governor_langchain.plans.sitting import Sitting
 from governor_langchain.plans.steps import cue, take
@@ -58,15 +58,16 @@ async def carry_out(
     """The run's id, and the outputs."""
     if not isinstance(inputs, Mapping | None):
         raise ProtocolError(f"inputs must be a dict of values by name, not a {type(inputs).__name__}.")
+    names_in(inputs or (), "inputs must be a dict of values by name, and each name must be text.")
+    rerun = names_in(rerun or (), 'rerun must be a list of the ids of steps, such as ["B"].')
+    namespace = namespace_in(memory, namespace)
     if resume is None and (answer is not None or rerun):
         raise ProtocolError("answer and rerun are for a plan that has begun. Name its run with resume.")
     plan, known = read(dot), catalog(operations)
     remembered = await _recall(memory, namespace, plan.memory_keys, driver)
     sitting = Sitting(engine, driver, known.tools)
     sitting.inputs = dict(inputs or {})
-    execution = _Execution(
-        sitting, plan, known, remembered, [rerun] if isinstance(rerun, str) else rerun or ()
-    )
+    execution = _Execution(sitting, plan, known, namespace, remembered, rerun)
     async with sitting.holding():
         await execution.take_up(resume)
         await execution.check()
@@ -74,12 +75,12 @@ async def carry_out(
     return sitting.run.id, outputs
 
 
-async def _recall(memory: Any, namespace: Any, keys: Collection[str], driver: Driver) -> dict[str, Any]:
-    if not isinstance(memory, BaseStore | None):
-        raise ProtocolError(f"memory must be a LangGraph store, not a {type(memory).__name__}.")
+async def _recall(
+    memory: BaseStore | None, namespace: tuple[str, ...], keys: Collection[str], driver: Driver
+) -> dict[str, Any]:
     if memory is None or not keys:
         return {}
-    reads = [GetOp((namespace,) if isinstance(namespace, str) else tuple(namespace), key) for key in keys]
+    reads = [GetOp(namespace, key) for key in keys]
     items: list[Any] = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
     return {key: item.value for key, item in zip(keys, items, strict=True) if item is not None}
 
@@ -90,11 +91,18 @@ class _Execution:
     steps: dict[str, CheckedStep]
 
     def __init__(
-        self, sitting: Sitting, plan: Plan, known: Catalog, remembered: dict[str, Any], rerun: Collection[str]
+        self,
+        sitting: Sitting,
+        plan: Plan,
+        known: Catalog,
+        namespace: tuple[str, ...],
+        remembered: dict[str, Any],
+        rerun: Collection[str],
     ) -> None:
         self.sitting, self.plan, self.known = sitting, plan, known
         self.remembered, self.rerun = remembered, set(rerun)
-        self.dot = clean(write(plan))
+        self.dot, self.namespace = clean(write(plan)), tuple(map(clean, namespace))
+        self.hashes = {clean(name): payload(value).hash for name, value in sitting.inputs.items()}
         self.earlier: Header | None = None
         self.resumed: str | None = None
         self.may_recur = False
@@ -106,8 +114,8 @@ class _Execution:
         """Find the checkpoint of an earlier go: the one asked for, or that of a node which is run again."""
         sitting, outer = self.sitting, self.sitting.outer
         if resume is not None:
-            self.resumed, plans = await sitting.blocking(plans_of, sitting.link.store, resume)
-            name = next((name for name, each in plans.items() if each.dot == self.dot), next(iter(plans)))
+            self.resumed, plans = await sitting.plans_of(resume)
+            name = max(plans, key=lambda name: self._likeness(plans[name]))
             self.checkpoint = await sitting.hold(self.resumed, name)
             if self.checkpoint.header is None:
                 raise nothing_left(self.resumed)
@@ -131,6 +139,10 @@ class _Execution:
         if self.earlier is not None and self.earlier.undone_in is not None:
             raise given_up(self.checkpoint.run_id)
 
+    def _likeness(self, other: Header) -> tuple[bool, bool]:
+        """A run may have left one plan unfinished for each of several customers."""
+        return (other.inputs, other.namespace) == (self.hashes, self.namespace), other.dot == self.dot
+
     async def check(self) -> None:
         sitting, plan, signatures = self.sitting, self.plan, self.known.signatures
         self.progress = progress = Progress(self._entries, {step.output for step in plan.steps}, thaw)
@@ -140,7 +152,7 @@ class _Execution:
         first = {} if self._entries else limits  # What has finished costs nothing, and is not known yet.
         steps = check(plan, signatures, produced=progress.outputs, **given, **first).steps
         self.steps = {step.id: step for step in steps}
-        progress.follow(steps, sitting.inputs, self.earlier.marks if self.earlier else ())
+        progress.follow(steps, self.hashes, self.earlier.versions if self.earlier else ())
         if limits and not first:
             finished = {self.steps[each].key for each in progress.finished}
             check(plan, signatures, produced=progress.outputs, finished=finished, **given, **limits)
@@ -177,8 +189,14 @@ class _Execution:
             self._after = earlier.after if earlier.after in run.steps else None
         if self._entries.keys() - self.checkpoint.entries.keys():
             await sitting.blocking(self.checkpoint.put, self._entries.values())
-        marks, names = tuple(self.progress.marks.values()), tuple(clean(str(each)) for each in sitting.inputs)
-        self._header = Header(dot=self.dot, inputs=names, marks=marks, after=self._after)
+        versions = {*(earlier.versions if earlier else ()), tuple(self.progress.marks.values())}
+        self._header = Header(
+            dot=self.dot,
+            inputs=self.hashes,
+            namespace=self.namespace,
+            versions=tuple(versions),
+            after=self._after,
+        )
         await sitting.blocking(self.checkpoint.describe, self._header)
         sitting.join(self.checkpoint)
 
@@ -206,11 +224,11 @@ class _Execution:
         if id in progress.finished:
             return True
         part = self._part(step)
-        call = None if part.problem else call_hash(step.operation, part.args)
+        call = None if part.problem else progress.call(step, part.args)
         named = {"mark": progress.marks[id], "step": clean(id), "key": step.key, "output": step.output}
         if (earlier := progress.earlier(step, call)) is not None:
             value = progress.value_of(step, earlier) if earlier.finished else NOTHING
-            if value is NOTHING and id not in self.rerun:
+            if value is NOTHING and not (earlier.idempotent or id in self.rerun):
                 sitting.fail(id, earlier.by, _not_again(id, earlier))
                 return False
             if earlier.mark != progress.marks[id]:

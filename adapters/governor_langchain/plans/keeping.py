@@ -1,11 +1,13 @@
-"""Values as text for a checkpoint, with their types."""
+"""Where a plan's values are kept: as text with their types in a checkpoint, or in the caller's store."""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
+from langgraph.store.base import BaseStore
+
 from governor.engine.calls import NOTHING
-from governor.errors import GovernorError
+from governor.errors import GovernorError, ProtocolError
 from governor.planning.checkpoints import Entry
 from governor.telemetry.content import MAX_BYTES
 from governor_langchain.replay import codec
@@ -30,3 +32,17 @@ def thaw(text: str | None) -> Any:
 def outputs_of(finished: Iterable[Entry]) -> dict[str, Any]:
     values = {entry.output: thaw(entry.value) for entry in finished if entry.output}
     return {name: value for name, value in values.items() if value is not NOTHING}
+
+
+def namespace_in(memory: Any, namespace: Any) -> tuple[str, ...]:
+    if not isinstance(memory, BaseStore | None):
+        raise ProtocolError(f"memory must be a LangGraph store, not a {type(memory).__name__}.")
+    return names_in(namespace, 'namespace must be a tuple of names, such as ("users", "ann").')
+
+
+def names_in(given: Any, refusal: str) -> tuple[str, ...]:
+    """One name stands for a tuple of it."""
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise ProtocolError(refusal)
+    return names

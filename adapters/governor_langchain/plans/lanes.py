@@ -54,6 +54,7 @@ class Lanes:
     async def run(self, store: BaseStore | None) -> None:
         graph: Any = copy.copy(_graph if self._driver is SYNC else _agraph)
         graph.name, graph.store, graph.checkpointer = "plan", store, False
+        graph.stream_eager = False  # Else `direct` runs on another thread, where Ctrl-C does not reach it.
         config: RunnableConfig = {"configurable": {_KEY: self}, "max_concurrency": MOST_LANES + 1}
         if self._driver is SYNC:
             graph.invoke({}, config)

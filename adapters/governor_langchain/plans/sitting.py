@@ -22,7 +22,7 @@ from governor.engine.rulebook import Rulebook
 from governor.engine.run import Run
 from governor.engine.scope import Inside
 from governor.errors import PlanFailed, PlanPaused, ProtocolError, StoreError
-from governor.planning.checkpoints import Checkpoint, Entry
+from governor.planning.checkpoints import Checkpoint, Entry, Header, plans_of
 from governor.records import Failure, Spent
 from governor.replay.rehearsal import REHEARSAL, Rehearsal
 from governor.stores import open_store
@@ -78,6 +78,15 @@ class Sitting:
     def _leave(self) -> None:
         for checkpoint in self._held:
             checkpoint.leave()
+
+    async def plans_of(self, run: str) -> tuple[str, dict[str, Header]]:
+        run_id, plans = await self.blocking(plans_of, self.link.store, run)
+        if not self.rulebook.limits and await self.blocking(Run.began_under, self.link.store, run_id):
+            raise ProtocolError(
+                f"The run {run_id} began under a protocol, whose limits and approvals would be skipped. "
+                "Give the protocol again, to Governor or with --protocol."
+            )
+        return run_id, plans
 
     async def hold(self, run_id: str, name: str) -> Checkpoint:
         self._held.append(checkpoint := Checkpoint(self.link, run_id, name, self.rulebook.retention))

@@ -15,7 +15,6 @@ from governor.errors import StepFailed, StoreError
 from governor.planning.checkpoints import Checkpoint, Entry
 from governor_langchain import seams
 from governor_langchain.entry import step
-from governor_langchain.operations import parts_of
 from governor_langchain.plans.calls import Part, PlanCall, Stage
 from governor_langchain.plans.keeping import freeze
 from governor_langchain.plans.sitting import Sitting
@@ -31,24 +30,32 @@ async def take(
     sitting: Sitting, checkpoint: Checkpoint, entry: Entry, tool: BaseTool, part: Part
 ) -> tuple[Entry, Any] | None:
     """The entry as it was stored and the step's value, or `None` if it did not finish."""
-    began = False
+    earlier = checkpoint.entries.get(entry.mark)
+    begun: dict[PlanCall, Entry] = {}
 
     def begin(call: PlanCall) -> None:
-        nonlocal began
-        checkpoint.begin(_made_by(call, entry))
-        began = True
+        checkpoint.begin(noted := _made_by(call, entry, ran=True))
+        begun[call] = noted
 
     config = _config_at(f"plan:{checkpoint.name}{entry.mark}", sitting.config)
     call_id = f"{cue(entry.step, entry.mark)}-{checkpoint.name}"
     call = PlanCall(Stage(sitting.engine, sitting.tools, sitting.inputs, config, call_id, begin), tool, part)
     outcome = await step(sitting.engine, call, config, sitting.driver)
+    doubts = {each: noted for each, noted in begun.copy().items() if each.in_doubt}
     if outcome.error is None and call.error_in(outcome.value) is None:
-        entry = _finished(call.giver, entry, outcome.value, checkpoint.next_order())
-        await sitting.save(entry, checkpoint.put, [entry])
-        return entry, outcome.value
+        done = _finished(call.giver, entry, outcome.value, checkpoint.next_order())
+        # A fallback has taken their place, but whoever gives the plan up must hear of them.
+        apart = [
+            noted.model_copy(update={"mark": noted.by, "call": None})
+            for each, noted in doubts.items()
+            if each.undoable and not each.succeeded
+        ]
+        await sitting.save(done, checkpoint.put, [done, *apart])
+        return done, outcome.value
     _note(sitting, entry.step, call, outcome.error)
-    if began and not call.in_doubt:
-        await sitting.save(entry, checkpoint.put, without=[entry.mark])
+    if begun:
+        kept = next(iter(doubts.values()), earlier)
+        await sitting.save(entry, checkpoint.put, [kept] if kept else [], without=[entry.mark])
     if not isinstance(outcome.error, Exception | None):
         raise outcome.error
     return None
@@ -69,16 +76,14 @@ def _config_at(place: str, around: RunnableConfig) -> RunnableConfig:
     }
 
 
-def _made_by(call: PlanCall, entry: Entry) -> Entry:
-    attempt, parts = call.attempt, parts_of(call.tool)
-    ran = attempt.executed and attempt.fault is None
-    undo = call.name if ran and parts is not None and parts.undo is not None else None
+def _made_by(call: PlanCall, entry: Entry, *, ran: bool) -> Entry:
+    attempt, undo = call.attempt, call.name if ran and call.undoable else None
     known = {"run": attempt.run.id, "by": attempt.id, "idempotent": attempt.idempotent, "undo": undo}
     return entry.model_copy(update=known)
 
 
 def _finished(call: PlanCall, entry: Entry, value: Any, order: int) -> Entry:
-    entry = _made_by(call, entry)
+    entry = _made_by(call, entry, ran=call.succeeded)
     kept = {
         "value": freeze(value) if entry.output or entry.undo else None,
         "args": freeze(call.args) if entry.undo else None,

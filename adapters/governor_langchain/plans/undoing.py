@@ -12,7 +12,7 @@ from governor.engine.calls import NOTHING
 from governor.engine.core import Engine
 from governor.engine.drivers import Driver
 from governor.errors import PlanError
-from governor.planning.checkpoints import Checkpoint, Entry, Header, nothing_left, plans_of
+from governor.planning.checkpoints import Checkpoint, Entry, Header, nothing_left
 from governor.planning.progress import digest
 from governor.records import RunReport
 from governor_langchain.operations import parts_of
@@ -31,7 +31,7 @@ async def abandon(
 ) -> RunReport:
     sitting = Sitting(engine, driver, catalog(operations).tools)
     async with sitting.holding():
-        run_id, plans = await sitting.blocking(plans_of, sitting.link.store, run_id)
+        run_id, plans = await sitting.plans_of(run_id)
         held = [await sitting.hold(run_id, name) for name in plans]
         if not (headers := {each: each.header for each in held if each.header is not None}):
             raise nothing_left(run_id)
