@@ -1,8 +1,9 @@
 """`governor plan run` and `governor plan abandon`"""
 
 import json
+import sys
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -60,7 +61,8 @@ def run(
     with closing(Governor(protocol, store=store)) as gov:
         options: Any = {"resume": resume, "rerun": rerun or (), "answer": _answer(gov, approve, reject)}
         try:
-            run_id, outputs = finish(carry_out(gov._engine, SYNC, text, known, values, **options))
+            with _aside(as_json):
+                run_id, outputs = finish(carry_out(gov._engine, SYNC, text, known, values, **options))
         except PlanError as error:
             _refuse(file, error, as_json)
         except (PlanFailed, PlanPaused, RunStopped) as error:
@@ -84,7 +86,8 @@ def abandon(
     known = _operations(operations)
     with closing(Governor(protocol, store=store)) as gov:
         try:
-            report = gov.abandon(run, known, answer=_answer(gov, approve, reject))
+            with _aside(as_json):
+                report = gov.abandon(run, known, answer=_answer(gov, approve, reject))
         except (PlanFailed, PlanPaused, RunStopped) as error:
             _tell_unfinished(gov, error, as_json, resuming=False)
         else:
@@ -100,6 +103,11 @@ def _operations(name: str | None) -> Any:
     if name is None:
         raise GovernorError("Name the plan's operations, as in --operations my_tools:operations.")
     return load_operations(name)
+
+
+def _aside(as_json: bool) -> AbstractContextManager[Any]:
+    """What a tool prints must not get into the JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def _answer(gov: Governor, approve: list[str] | None, reject: list[str] | None) -> dict[str, Any] | None:
@@ -133,7 +141,9 @@ def _tell_unfinished(gov: Governor, error: _Unfinished, as_json: bool, *, resumi
         say(f"To see why: governor why {report.id}")
         if isinstance(error, PlanFailed):
             say(f"To go on, run {again}.")
-            say(f"To undo what has finished: governor plan abandon {report.id}, with the same --operations.")
+            say(
+                f"To undo what has finished: governor plan abandon {report.id}, with the same operations and protocol."
+            )
     raise typer.Exit(1)
 
 

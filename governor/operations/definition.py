@@ -48,7 +48,6 @@ class Definition:
         typed = not isinstance(operation.input_schema, Mapping)
         self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
         self._run, self._arun = self._bodies()
-        self.is_async = self._arun is not None
         self.made: dict[str, Any] = {}
         """What the adapter has built of it."""
 

@@ -50,8 +50,10 @@ def _names_in(part: Any) -> Iterator[str]:
     """What was perhaps meant as a reference: `sales`, or `{sales}` anywhere in a text."""
     if isinstance(part, str):
         yield from (part, *re.findall(r"\{([\w.]++)\}", part))
-    elif isinstance(part, dict | list | Splice):
-        for item in part.values() if isinstance(part, dict) else getattr(part, "parts", part):
+    elif isinstance(part, Splice):
+        yield from _names_in(list(part.parts))
+    elif isinstance(part, dict | list):
+        for item in part.values() if isinstance(part, dict) else part:
             yield from _names_in(item)
 
 

@@ -48,13 +48,14 @@ def graphviz() -> Iterator[tuple[Any, list[bytes]]]:
     try:
         import pygraphviz  # type: ignore[import-untyped]
     except ImportError:
-        raise GovernorError("Plans need Graphviz. Run: pip install 'langgraph-governor[plans]'") from None
+        raise GovernorError('Plans need the extra `plans`. Run: pip install "pygraphviz>=2"') from None
     said: list[bytes] = []
 
-    @_Listener
-    def listener(text: bytes) -> int:
+    def hear(text: bytes) -> int:
         said.append(text)
         return 0
+
+    listener = _Listener(hear)
 
     with _LOCKS.setdefault(os.getpid(), threading.Lock()):
         listen = None

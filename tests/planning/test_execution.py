@@ -93,9 +93,11 @@ def test_a_step_does_not_wait_for_steps_that_it_does_not_need(drive):
 
 def test_a_wide_plan_is_not_starved_of_threads(drive):
     together = threading.Barrier(100, timeout=10)
-    plan = dot(*(f"S{n}: meet -> v{n}" for n in range(100)))
-    outputs = Runner(drive).execute(plan, {"meet": lambda: together.wait()})
-    assert sorted(outputs.values()) == list(range(100))
+    shop = Shop()
+    shop.note = lambda *args: {"place": together.wait()}
+    plan = dot(*((f"S{n}: {'book' if n % 2 else 'meet'} -> v{n}", {"what": n}) for n in range(100)))
+    outputs = Runner(drive).execute(plan, {"meet": lambda what: shop.note(), "book": shop.operations[-1]})
+    assert sorted(each["place"] for each in outputs.values()) == list(range(100))
 
 
 def test_the_steps_in_flight_are_bounded(drive, monkeypatch):
@@ -135,7 +137,10 @@ def test_a_turn_that_is_further_off_than_the_longest_wait_fails_its_step(drive):
 
 
 def test_a_stop_iteration_fails_its_step_like_any_error(drive):
-    Runner(drive).fails(dot("A: first"), {"first": lambda: next(iter([]))}, match="StopIteration")
+    runner, shop = Runner(drive), Shop()
+    shop.note = lambda *args: next(iter([]))
+    for step in ("A: price", ("A: book", {"what": "van"})):
+        runner.fails(dot(step), shop.operations, match="StopIteration")
 
 
 def test_after_a_failure_no_step_starts_and_those_in_flight_are_kept(drive):

@@ -188,5 +188,5 @@ def test_threads_each_get_their_own_answer():
 
 def test_without_graphviz_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    with pytest.raises(GovernorError, match=r"pip install 'langgraph-governor\[plans\]'"):
+    with pytest.raises(GovernorError, match='pip install "pygraphviz'):
         read(CLEAN)

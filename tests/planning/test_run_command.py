@@ -86,6 +86,12 @@ def test_a_plan_that_the_protocol_ends_early_is_a_finding(governor, shop):
     assert (ended.code, ended.json["status"]) == (1, "stopped")
 
 
+def test_what_a_tool_prints_stays_out_of_the_json(governor, shop):
+    shop.note = lambda call, result: print(call) or result
+    done = governor(*RUN, "--json")
+    assert (done.json["status"], "pay 3" in done.err) == ("completed", True)
+
+
 def test_a_bad_plan_runs_nothing(governor, shop):
     refused = governor(*RUN[:-2], "--json")
     assert (refused.code, refused.json["problems"][0]["step"], shop.calls) == (1, "A", [])

@@ -23,7 +23,7 @@ from governor.operations.running import on_own_thread
 from governor.records import StepStatus
 from governor.telemetry.content import parsed
 from governor_langchain import seams, tool_results
-from governor_langchain.operations import OperationTool, parts_of
+from governor_langchain.operations import parts_of
 from governor_langchain.recast import bare, binding_of
 from governor_langchain.tool_calls import ToolCall
 from governor_langchain.toolbox import find_tool
@@ -205,8 +205,6 @@ def is_async_only(tool: BaseTool) -> bool:
 
 
 def _is_sync_only(tool: BaseTool) -> bool:
-    if isinstance(tool, OperationTool):
-        return not tool.definition.is_async
     body = seams.TOOL_BODIES[1]
     return vars(tool).get("coroutine", NOTHING) is None or getattr(type(tool), body) is getattr(
         BaseTool, body

@@ -7,13 +7,13 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from langgraph.store.base import BaseStore, GetOp
+from langgraph.store.base import BaseStore
 
 from governor.attribution.origins import as_text
 from governor.contracts.wording import quoted, suggest
 from governor.engine.calls import NOTHING
 from governor.engine.core import Engine
-from governor.engine.drivers import SYNC, Driver
+from governor.engine.drivers import Driver
 from governor.errors import PlanError, ProtocolError, StoreError
 from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left
 from governor.planning.checks import CheckedStep, check
@@ -26,7 +26,7 @@ from governor.telemetry.content import clean, payload, plain
 from governor_langchain import seams
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import Catalog, catalog
-from governor_langchain.plans.keeping import names_in, namespace_in, thaw
+from governor_langchain.plans.keeping import names_in, namespace_in, recall, thaw
 from governor_langchain.plans.lanes import Lanes
 from governor_langchain.plans.sitting import Sitting
 from governor_langchain.plans.steps import cue, take
@@ -64,7 +64,7 @@ async def carry_out(
     if resume is None and (answer is not None or rerun):
         raise ProtocolError("answer and rerun are for a plan that has begun. Name its run with resume.")
     plan, known = read(dot), catalog(operations)
-    remembered = await _recall(memory, namespace, plan.memory_keys, driver)
+    remembered = await recall(memory, namespace, plan.memory_keys, driver)
     sitting = Sitting(engine, driver, known.tools)
     sitting.inputs = dict(inputs or {})
     execution = _Execution(sitting, plan, known, namespace, remembered, rerun)
@@ -73,16 +73,6 @@ async def carry_out(
         await execution.check()
         outputs = await execution.run(answer, memory)
     return sitting.run.id, outputs
-
-
-async def _recall(
-    memory: BaseStore | None, namespace: tuple[str, ...], keys: Collection[str], driver: Driver
-) -> dict[str, Any]:
-    if memory is None or not keys:
-        return {}
-    reads = [GetOp(namespace, key) for key in keys]
-    items: list[Any] = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
-    return {key: item.value for key, item in zip(keys, items, strict=True) if item is not None}
 
 
 class _Execution:
@@ -232,8 +222,7 @@ class _Execution:
                 sitting.fail(id, earlier.by, _not_again(id, earlier))
                 return False
             if earlier.mark != progress.marks[id]:
-                entry = earlier.model_copy(update=named)
-                await sitting.save(entry, self.checkpoint.put, [entry], without=[earlier.mark])
+                await sitting.save(self.checkpoint, earlier.model_copy(update=named), without=earlier)
             if value is not NOTHING:
                 progress.finish(step, self.checkpoint.entries[progress.marks[id]], value)
                 return True

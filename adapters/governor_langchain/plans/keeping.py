@@ -1,12 +1,13 @@
 """Where a plan's values are kept: as text with their types in a checkpoint, or in the caller's store."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from langgraph.store.base import BaseStore
+from langgraph.store.base import BaseStore, GetOp
 
 from governor.engine.calls import NOTHING
+from governor.engine.drivers import SYNC, Driver
 from governor.errors import GovernorError, ProtocolError
 from governor.planning.checkpoints import Entry
 from governor.telemetry.content import MAX_BYTES
@@ -34,10 +35,20 @@ def outputs_of(finished: Iterable[Entry]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not NOTHING}
 
 
+async def recall(
+    memory: BaseStore | None, namespace: tuple[str, ...], keys: Collection[str], driver: Driver
+) -> dict[str, Any]:
+    if memory is None or not keys:
+        return {}
+    reads = [GetOp(namespace, key) for key in keys]
+    items: list[Any] = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
+    return {key: item.value for key, item in zip(keys, items, strict=True) if item is not None}
+
+
 def namespace_in(memory: Any, namespace: Any) -> tuple[str, ...]:
     if not isinstance(memory, BaseStore | None):
         raise ProtocolError(f"memory must be a LangGraph store, not a {type(memory).__name__}.")
-    return names_in(namespace, 'namespace must be a tuple of names, such as ("users", "ann").')
+    return names_in(namespace, 'namespace must be a tuple of names, such as ("users", "42").')
 
 
 def names_in(given: Any, refusal: str) -> tuple[str, ...]:

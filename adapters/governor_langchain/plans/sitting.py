@@ -81,7 +81,8 @@ class Sitting:
 
     async def plans_of(self, run: str) -> tuple[str, dict[str, Header]]:
         run_id, plans = await self.blocking(plans_of, self.link.store, run)
-        if not self.rulebook.limits and await self.blocking(Run.began_under, self.link.store, run_id):
+        began_under = await self.blocking(Run.began_under, self.link.store, run_id)
+        if began_under is not None and not self.rulebook.limits:
             raise ProtocolError(
                 f"The run {run_id} began under a protocol, whose limits and approvals would be skipped. "
                 "Give the protocol again, to Governor or with --protocol."
@@ -182,10 +183,12 @@ class Sitting:
         known = entry.by in self.run.unrecorded or entry.by in self.run.steps
         return [entry.by] if entry.run == self.run.id and known else []
 
-    async def save(self, entry: Entry, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    async def save(self, checkpoint: Checkpoint, *entries: Entry, without: Entry | None = None) -> None:
+        """If the store cannot take it, the step fails."""
         try:
-            await self.blocking(write, *args, **kwargs)
+            await self.blocking(checkpoint.put, entries, without=[without.mark] if without else ())
         except StoreError as error:
+            entry = without or entries[0]
             self.fail(entry.step, entry.by, str(error), "STORE_UNAVAILABLE", error)
 
     def fail(

@@ -50,12 +50,12 @@ async def take(
             for each, noted in doubts.items()
             if each.undoable and not each.succeeded
         ]
-        await sitting.save(done, checkpoint.put, [done, *apart])
+        await sitting.save(checkpoint, done, *apart)
         return done, outcome.value
     _note(sitting, entry.step, call, outcome.error)
     if begun:
         kept = next(iter(doubts.values()), earlier)
-        await sitting.save(entry, checkpoint.put, [kept] if kept else [], without=[entry.mark])
+        await sitting.save(checkpoint, *([kept] if kept else []), without=begun.popitem()[1])
     if not isinstance(outcome.error, Exception | None):
         raise outcome.error
     return None
