@@ -59,6 +59,13 @@ def test_a_step_that_its_process_died_in_is_charged_and_not_run_again_unasked(ur
     assert all(source in steps for step in report.steps for source in step.upstream)
 
 
+def test_a_plan_whose_process_died_at_once_can_be_found(url):
+    killed(url, "pay 9", "unnamed")
+    gov = Governor(PROTOCOL, store=url)
+    assert gov.abandon("last", Mortal().operations).status == "cancelled"
+    assert effects()[-3:] == ["cancel car-1", "cancel room-1", "cancel flight-1"]
+
+
 def test_no_undo_runs_twice_when_the_process_dies_among_them(url):
     gov = Governor(PROTOCOL, store=url)
     with pytest.raises(PlanFailed), gov.run(id="trip"):

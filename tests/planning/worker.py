@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from governor import Governor
+from governor.telemetry import outbox
 from tests.planning.running import Shop, dot
 
 PROTOCOL = {"budget": {"total": 9, "allocations": {"tool": {"pay": {"cost_per_call": 1}}}}}
@@ -31,9 +32,12 @@ class Mortal(Shop):
 
 
 if __name__ == "__main__":
-    store, fatal, *given_up = sys.argv[1:]
+    store, fatal, *how = sys.argv[1:]
     gov, operations = Governor(PROTOCOL, store=store), Mortal(fatal).operations
-    if given_up:
+    if "abandon" in how:
         gov.abandon("trip", operations)
+    if "unnamed" in how:
+        outbox.INTERVAL = 60  # It dies before the first batch of records is due.
+        gov.execute(PLAN, operations)
     with gov.run(id="trip"):
         gov.execute(PLAN, operations)

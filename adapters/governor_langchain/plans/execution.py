@@ -189,6 +189,9 @@ class _Execution:
         )
         await sitting.blocking(self.checkpoint.describe, self._header)
         sitting.join(self.checkpoint)
+        if earlier is None and sitting.link.store.blocking:
+            # If the process dies in its first steps, `governor runs` must still have the id to resume by.
+            await sitting.blocking(sitting.engine.recorder.records.flush)
 
     async def _run_steps(self, memory: BaseStore | None) -> None:
         sitting, needs = self.sitting, {step.id: step.needs for step in self.steps.values()}
@@ -289,5 +292,6 @@ def _not_again(step: str, earlier: Entry) -> str:
     fate = "but its result could not be kept or read" if earlier.finished else "and its outcome is unknown"
     return (
         f"{earlier.operation} has already run as {earlier.by}, {fate}. It was not run again. "
-        f"If that is safe, resume with rerun=[{step!r}]. If not, resume with a plan that does without it."
+        f"If that is safe, resume with rerun=[{step!r}] or --rerun {step}. "
+        "If not, resume with a plan that does without it."
     )
