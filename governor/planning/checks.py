@@ -226,7 +226,9 @@ class _Checker:
             return f"Did you mean {quoted(meant)}?"
         if reference.source == "memory":
             return "The store that was given, if any, has no such key."
-        known = f"There are: {shorten(', '.join(names), 300)}. " if names else ""
+        others = [each for each in names if each != step.output]
+        known = "It is not among the caller's inputs. " if reference.source == "input" else ""
+        known += f"There are: {shorten(', '.join(others), 300)}. " if others else ""
         labelled = any(each.name == name for each in step.inputs)
         return known + ("A fixed value goes in `args`." if labelled else "A plain dollar sign is `$$`.")
 

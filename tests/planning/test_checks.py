@@ -49,6 +49,11 @@ def test_an_unknown_reference_beside_a_known_one_rejects_the_plan(value):
     assert found == ("Nothing gives `rats`. Did you mean `rates`?", "C", 4)
 
 
+def test_an_input_that_was_left_out_is_named_as_one():
+    (found,) = problems(graph(step("A", "echo", "{sku}", "item")), inputs={})
+    assert found.message.startswith("Nothing gives `{sku}`. It is not among the caller's inputs. A fixed")
+
+
 def test_every_problem_is_listed_by_step():
     found = problems(
         graph(
@@ -269,6 +274,7 @@ def test_tools_of_each_kind_give_signatures():
     ("operations", "words"),
     [
         (echo, "as a list"),
+        (Declared, "not as a class"),
         ([Declared], "Pass an instance"),
         ([3], "not int"),
         ([lambda: 1], "no name"),

@@ -35,7 +35,8 @@ class Catalog:
 def catalog(operations: Any) -> Catalog:
     """`operations` is a list, or a dict by the names that plans use."""
     if isinstance(operations, str | BaseTool) or not isinstance(operations, Iterable):
-        raise ProtocolError(f"Operations come as a list, not as a {type(operations).__name__}.")
+        kind = "class" if isinstance(operations, type) else type(operations).__name__
+        raise ProtocolError(f"Operations come as a list, not as a {kind}.")
     found = Catalog()
     named = operations.items() if isinstance(operations, Mapping) else ((None, each) for each in operations)
     for name, given in named:
