@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from governor.api import Governor
-from governor.cli.common import JsonOption, RunArgument, StoreOption, print_json, print_table, say
+from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, print_json, print_table, say
 from governor.cli.plan_options import (
     InputOption,
     OperationsOption,
@@ -58,6 +58,8 @@ def run(
             "--approve, --reject and --rerun are for a plan that has begun. Add --resume RUN."
         )
     text, values, known = plan_text(file), parse_inputs(inputs), _operations(operations)
+    if resume is not None:
+        _check_exists(store)
     with closing(Governor(protocol, store=store)) as gov:
         options: Any = {"resume": resume, "rerun": rerun or (), "answer": _answer(gov, approve, reject)}
         try:
@@ -84,6 +86,7 @@ def abandon(
 ) -> None:
     """Give up a plan that did not complete, and undo its finished steps."""
     known = _operations(operations)
+    _check_exists(store)
     with closing(Governor(protocol, store=store)) as gov:
         try:
             with _aside(as_json):
@@ -103,6 +106,12 @@ def _operations(name: str | None) -> Any:
     if name is None:
         raise GovernorError("Name the plan's operations, as in --operations my_tools:operations.")
     return load_operations(name)
+
+
+def _check_exists(store: str | None) -> None:
+    """A Governor would create it."""
+    with opened(store) as source:
+        source.summaries(1)
 
 
 def _aside(as_json: bool) -> AbstractContextManager[Any]:
@@ -141,9 +150,9 @@ def _tell_unfinished(gov: Governor, error: _Unfinished, as_json: bool, *, resumi
         say(f"To see why: governor why {report.id}")
         if isinstance(error, PlanFailed):
             say(f"To go on, run {again}.")
-            say(
-                f"To undo what has finished: governor plan abandon {report.id}, with the same operations and protocol."
-            )
+        say(
+            f"To undo what has finished: governor plan abandon {report.id}, with the same operations and protocol."
+        )
     raise typer.Exit(1)
 
 

@@ -48,6 +48,7 @@ def test_a_failure_is_a_finding_and_says_how_to_go_on(governor, shop):
     run_id = re.search(r"--resume (\w+)", failed.out)[1]
     again = governor(*RUN, "--resume", "last", "--json").json
     assert (again["run"], again["status"], again["step"]) == (run_id, "failed", "C")
+    assert "no run" in governor(*RUN, "--resume", "nothing").err
     shop.broken.clear()
     done = governor(*RUN, "--resume", run_id[:6], "--json")
     assert (done.code, done.json["run"], done.json["outputs"]["parcel"]) == (0, run_id, "shipped for 3")
@@ -86,6 +87,15 @@ def test_a_plan_that_the_protocol_ends_early_is_a_finding(governor, shop):
     assert (ended.code, ended.json["status"]) == (1, "stopped")
 
 
+def test_a_stopped_plan_says_how_to_undo_it(governor, shop):
+    Path("protocol.yaml").write_text(
+        "failure_states: {definitions: [{code: EXECUTION_ERROR, action: stop_and_report}]}"
+    )
+    shop.broken.add("ship")
+    told = governor(*RUN, "--protocol", "protocol.yaml").out
+    assert ("governor plan abandon" in told, "--resume" in told) == (True, False)
+
+
 def test_what_a_tool_prints_stays_out_of_the_json(governor, shop):
     shop.note = lambda call, result: print(call) or result
     done = governor(*RUN, "--json")
@@ -103,7 +113,8 @@ def test_a_bad_plan_runs_nothing(governor, shop):
     [
         (RUN[:3], "--operations"),
         ((*RUN, "--rerun", "A"), "--resume"),
-        ((*RUN, "--resume", "nothing"), "no run"),
+        ((*RUN, "--resume", "last", "--store", "sqlite:///other.db"), "no store"),
+        (("plan", "abandon", "last", *RUN[3:5], "--store", "sqlite:///other.db"), "no store"),
         (("plan", "run", "missing.dot", *RUN[3:]), "missing.dot"),
     ],
 )
