@@ -82,6 +82,12 @@ def test_a_misspelt_name_in_a_rule_draws_a_warning(drive):
         drive.invoke(agent, ASK)
 
 
+def test_grounding_a_tool_without_arguments_draws_a_warning(drive):
+    agent = governor(tools={"work": {"constraints": {"grounded": "id"}}}).wrap(agent_with(lambda: "ok"))
+    with pytest.warns(UserWarning, match="no argument 'id', nor any other"):
+        drive.invoke(agent, ASK)
+
+
 def test_a_report_is_asked_for_by_id():
     with pytest.raises(GovernorError, match=r"report\.id"):
         governor().report(None)

@@ -77,9 +77,9 @@ class Grounded(Guard):
         """An optional argument may be left out. A misspelt one would turn the rule off."""
         known = (self.call.definition() or {}).get("parameters", {}).get("properties")
         if known is not None and argument not in known:
+            others = f"only {', '.join(known)}" if known else "nor any other"
             self.attempt.engine.warn_once(
-                f"`grounded` checks nothing for {self.call.name}: it has no argument {argument!r}, "
-                f"only {', '.join(known)}."
+                f"`grounded` checks nothing for {self.call.name}: it has no argument {argument!r}, {others}."
             )
 
 
