@@ -1,4 +1,5 @@
 import threading
+from contextlib import closing
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -56,8 +57,9 @@ def test_a_bug_in_the_analysis_loses_no_step(monkeypatch, caplog):
 
 def test_with_the_store_down_spans_go_out_and_baselines_grow_in_memory():
     shop, exporter = traced(store=f"redis://127.0.0.1:{free_port()}/0")
-    assert step_of(shop.warm(10).run(sales(3)), "query#1").deviations[0].kind == "rows"
-    wait_until(lambda: len(exporter.get_finished_spans()) == 44, "the spans")
+    with closing(shop.gov):  # Or it would go on trying the port during later tests.
+        assert step_of(shop.warm(10).run(sales(3)), "query#1").deviations[0].kind == "rows"
+        wait_until(lambda: len(exporter.get_finished_spans()) == 44, "the spans")
 
 
 def test_an_exporter_that_hangs_does_not_hold_up_the_store():
