@@ -81,8 +81,10 @@ class Sitting:
 
     async def plans_of(self, run: str) -> tuple[str, dict[str, Header]]:
         run_id, plans = await self.blocking(plans_of, self.link.store, run)
+        if self.rulebook.limits:
+            return run_id, plans
         began_under = await self.blocking(Run.began_under, self.link.store, run_id)
-        if began_under is not None and not self.rulebook.limits:
+        if began_under is not None:
             raise ProtocolError(
                 f"The run {run_id} began under a protocol, whose limits and approvals would be skipped. "
                 "Give the protocol again, to Governor or with --protocol."
