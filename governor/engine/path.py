@@ -66,14 +66,14 @@ async def _admit(attempt: Attempt) -> bool:
     if attempt.invocation.resumable and people.answer_first(attempt):
         return False
     for kind in attempt.policy.guards:
-        if kind.__name__ in attempt.waived:
+        if kind.id in attempt.waived:
             continue
         attempt.guards.append(guard := kind(attempt))
         try:
             if kind.admits:
                 await guard.admit()
         except Fault as fault:
-            fault.guard = kind.__name__
+            fault.guard = kind.id
             if attempt.breach(fault):
                 attempt.status = "refused"
                 return False

@@ -225,6 +225,7 @@ def test_which_of_two_parallel_results_stays_is_undecided():
 
 def test_a_guard_that_is_added_later_is_audited(monkeypatch):
     class RoundSums(Guard):
+        id = "RoundSums"
         applies = staticmethod(lambda policy: policy.name == "refund")
 
         async def admit(self):

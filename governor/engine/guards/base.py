@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Guard:
+    id: str
+    """Stored with pending approvals, so it never changes once released."""
     admits = verifies = settles = False
     """The parts that it has, so that a step does not pay for the others."""
 

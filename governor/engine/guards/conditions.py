@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Requires(Guard):
+    id = "Requires"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.requires is not None
@@ -27,6 +29,8 @@ class Requires(Guard):
 
 
 class Ensures(Guard):
+    id = "Ensures"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.ensures is not None
@@ -40,6 +44,8 @@ class Ensures(Guard):
 
 
 class Approval(Guard):
+    id = "Approval"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.approval not in (None, "false")
@@ -56,6 +62,8 @@ class Approval(Guard):
 
 class Consequences(Guard):
     """What a good result leads to: `sets`, `rules` and `enters`."""
+
+    id = "Consequences"
 
     @staticmethod
     def applies(policy: Policy) -> bool:

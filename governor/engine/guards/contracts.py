@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class InputContract(Guard):
+    id = "InputContract"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.kind == "tool" or policy.declared or policy.input is not None
@@ -33,6 +35,8 @@ class InputContract(Guard):
 
 
 class OutputContract(Guard):
+    id = "OutputContract"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.declared or policy.output is not None
@@ -46,6 +50,8 @@ class OutputContract(Guard):
 
 class ReportedError(Guard):
     """A result that is really an error: marked so by the tool or by `error_when`, or a reply that is garbled."""
+
+    id = "ReportedError"
 
     @staticmethod
     def applies(policy: Policy) -> bool:

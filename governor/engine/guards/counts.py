@@ -20,6 +20,8 @@ def calls_left(run: Run, policy: Policy) -> int | None:
 class CallLimit(Guard):
     """A call takes its place when admitted, so that parallel ones cannot all pass, and gives it back if unused."""
 
+    id = "CallLimit"
+
     _taken: str | None = None
 
     @staticmethod
@@ -66,6 +68,8 @@ class CallLimit(Guard):
 class CallsLeft(Guard):
     """Nobody is asked to approve a call that its limit would then refuse."""
 
+    id = "CallsLeft"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         limits = policy.entry.constraints
@@ -74,11 +78,13 @@ class CallsLeft(Guard):
         )
 
     async def admit(self) -> None:
-        if CallLimit.__name__ not in self.attempt.waived:
+        if CallLimit.id not in self.attempt.waived:
             CallLimit(self.attempt).check()
 
 
 class Repeats(Guard):
+    id = "Repeats"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.max_repeats is not None

@@ -49,6 +49,8 @@ def unavailable(tool: str, reason: str, retry_after: float | None = None) -> Fau
 
 
 class Probed(Guard):
+    id = "Probed"
+
     applies = staticmethod(is_governed_tool)
 
     async def admit(self) -> None:
@@ -66,6 +68,8 @@ class Probed(Guard):
 
 
 class Pinned(Guard):
+    id = "Pinned"
+
     applies = staticmethod(is_governed_tool)
 
     async def admit(self) -> None:
@@ -83,6 +87,8 @@ class Pinned(Guard):
 
 class CircuitBreaker(Guard):
     """The trial call takes a slot, which is freed when the call ends or its process dies."""
+
+    id = "CircuitBreaker"
 
     _slot: SharedHold | None = None
     _trial = False
@@ -141,6 +147,8 @@ class CircuitBreaker(Guard):
 class ServiceLevel(Guard):
     """It comes after the guards that wait, so that it times the tool alone."""
 
+    id = "ServiceLevel"
+
     _ended: float | None = None
 
     @staticmethod
@@ -171,6 +179,8 @@ class ServiceLevel(Guard):
 
 class Withholding(Guard):
     """Leaves the tools that are down out of a model's request."""
+
+    id = "Withholding"
 
     @staticmethod
     def applies(policy: Policy) -> bool:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Concurrency(Guard):
+    id = "Concurrency"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.max_concurrent is not None
@@ -45,6 +47,8 @@ class Concurrency(Guard):
 
 
 class RateLimit(Guard):
+    id = "RateLimit"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.entry.constraints.rate_limit is not None
@@ -78,6 +82,8 @@ class RateLimit(Guard):
 
 class ShadowTimeout(Guard):
     """In shadow mode no call is cut short, so an overrun is found afterwards."""
+
+    id = "ShadowTimeout"
 
     @staticmethod
     def applies(policy: Policy) -> bool:

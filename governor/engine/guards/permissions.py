@@ -32,6 +32,8 @@ def allowed_in_state(run: Run, name: str) -> bool:
 
 
 class Listed(Guard):
+    id = "Listed"
+
     applies = staticmethod(is_unlisted)
 
     async def admit(self) -> None:
@@ -42,6 +44,8 @@ class Listed(Guard):
 
 class OutOfReach(Guard):
     """Says so, once, where a tool is called in a way that some of its rules cannot reach."""
+
+    id = "OutOfReach"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
@@ -64,6 +68,8 @@ def _needs_wrapping(policy: Policy) -> list[str]:
 
 
 class AllowedInState(Guard):
+    id = "AllowedInState"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         states = policy.rulebook.protocol.failure_states.states.values()
@@ -79,6 +85,8 @@ class AllowedInState(Guard):
 
 
 class Reachable(Guard):
+    id = "Reachable"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.kind == "tool" and policy.falls_back_on("mark_unreachable_and_continue")
@@ -93,6 +101,8 @@ class Reachable(Guard):
 
 class Domains(Guard):
     """Checks the URLs in the arguments or, where there are none, filters the result's records."""
+
+    id = "Domains"
 
     _searching = False
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Deadline(Guard):
+    id = "Deadline"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.rulebook.protocol.execution.timeout_seconds is not None
@@ -25,6 +27,8 @@ class Deadline(Guard):
 class OwedCall(Guard):
     """After `call_tool`, the model is not asked what to do next."""
 
+    id = "OwedCall"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.kind == "model" and policy.rulebook.uses("call_tool")
@@ -36,6 +40,8 @@ class OwedCall(Guard):
 
 class OwedQuestion(Guard):
     """A failure that left its result standing, and asked for a person, pauses the next call."""
+
+    id = "OwedQuestion"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
@@ -51,6 +57,8 @@ class OwedQuestion(Guard):
 
 class Refusals(Guard):
     """Tool calls note how they fared, and each model call judges the turn before it."""
+
+    id = "Refusals"
 
     @staticmethod
     def applies(policy: Policy) -> bool:

@@ -30,6 +30,8 @@ UNCLAMPED = "Set max_tokens on the model, or use gov.wrap(model), so that its ou
 class Labelled(Guard):
     """A run that lacks the label of a shared cap is refused at its first step."""
 
+    id = "Labelled"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return bool(policy.rulebook.protocol.budget.shared)
@@ -54,6 +56,8 @@ class _Spending(Guard):
 
 
 class ToolSpending(_Spending):
+    id = "ToolSpending"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.caps.per_call is not None
@@ -74,6 +78,8 @@ def _cost_of(price: int) -> Cost:
 
 
 class ModelSpending(_Spending):
+    id = "ModelSpending"
+
     call: ModelCall
     _input: int | None = None
     """The tokens that were held for, with `_output`. `None` without a budget."""

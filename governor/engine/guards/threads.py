@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class ThreadKnown(Guard):
     """A rule must not be judged on a past that could not be read."""
 
+    id = "ThreadKnown"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         limits, condition = policy.entry.constraints, policy.rulebook.condition
@@ -40,6 +42,8 @@ class ThreadKnown(Guard):
 
 
 class After(Guard):
+    id = "After"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return bool(policy.entry.constraints.after)
@@ -54,6 +58,8 @@ class After(Guard):
 
 
 class Grounded(Guard):
+    id = "Grounded"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return bool(policy.entry.constraints.grounded)
@@ -86,6 +92,8 @@ class Grounded(Guard):
 class Listening(Guard):
     """Learns what the user has said from the prompts that go to the model."""
 
+    id = "Listening"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.kind == "model" and policy.rulebook.grounds
@@ -99,6 +107,8 @@ class Listening(Guard):
 
 
 class Remembering(Guard):
+    id = "Remembering"
+
     @staticmethod
     def applies(policy: Policy) -> bool:
         return policy.kind != "model" and policy.rulebook.remembers

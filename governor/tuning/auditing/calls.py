@@ -63,7 +63,7 @@ class RecordedCall(Call):
         attempt.count = max(attempt.count, self.step.attempt)
         attempt.may_be_retried = False  # Nothing really runs, so nothing needs the journal.
         if self.only is not None:
-            names = (guard.__name__ for guard in attempt.policy.guards)
+            names = (guard.id for guard in attempt.policy.guards)
             attempt.waived = tuple(name for name in names if name not in self.only)
 
     # How it came out

@@ -119,7 +119,6 @@ class _AuditedCondition(Condition):
 
 
 def _audited(guard: type[Guard]) -> type[Guard]:
-    """A subclass of the same name, since that is what a guard is known by."""
     return type(guard.__name__, (_Audited, guard), {})
 
 
@@ -135,7 +134,7 @@ class _Audited(Guard):
         )
 
     async def admit(self) -> None:
-        name, call = type(self).__name__, self.call
+        name, call = self.id, self.call
         with self._deciding():
             if gap := _gap_before(name, call):
                 raise Unknown(gap)
@@ -154,13 +153,13 @@ class _Audited(Guard):
         if not self._aside:
             with self._deciding():
                 super().verify()
-            if type(self).__name__ == "ReportedError" and _may_hide_an_error(self.call):
+            if self.id == "ReportedError" and _may_hide_an_error(self.call):
                 self.call.play.undecided([rule_named("ReportedError", self.call)], Gap.UNMARKED)
 
     async def settle(self) -> None:
         if not self._aside:
             with self._deciding():
-                if type(self).__name__ == "Remembering":
+                if self.id == "Remembering":
                     self._learn()
                 await super().settle()
 
@@ -181,13 +180,13 @@ class _Audited(Guard):
         try:
             yield
         except Fault as fault:
-            fault.guard = type(self).__name__
+            fault.guard = self.id
             raise
         except Unknown as unknown:
             self._stand_aside(unknown.gap)
 
     def _stand_aside(self, gap: Gap) -> None:
-        name, call, attempt = type(self).__name__, self.call, self.attempt
+        name, call, attempt = self.id, self.call, self.attempt
         play, policy = call.play, attempt.policy
         self._aside = not attempt.executed
         if name in ("Listening", "Remembering"):  # These decide nothing themselves.
