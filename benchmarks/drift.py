@@ -11,11 +11,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from governor.health.definitions import Definition, compare
+from governor.health.definitions import ToolDefinition, compare
 
 
-def definition(tool: dict[str, Any]) -> Definition:
-    return Definition(description=tool.get("description", ""), parameters=tool["inputSchema"])
+def definition(tool: dict[str, Any]) -> ToolDefinition:
+    return ToolDefinition(description=tool.get("description", ""), parameters=tool["inputSchema"])
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from governor import PlanError
-from governor.planning.checks import check
-from governor.planning.reader import read
+from governor.plan_format.reader import read_plan
+from governor.planning.validation import check
 from governor.protocol import load
 from governor_langchain.plans.catalog import catalog
 
@@ -43,7 +43,7 @@ def main() -> None:
     def milliseconds(text: str) -> float:
         began = time.process_time()
         with suppress(PlanError):
-            check(read(text), signatures, inputs={}, protocol=protocol)
+            check(read_plan(text), signatures, inputs={}, protocol=protocol)
         return 1000 * (time.process_time() - began)
 
     def best(text: str) -> float:

@@ -21,9 +21,9 @@ from typing import Any
 from langchain_core.tools import StructuredTool
 
 from governor import Governor, PlanError
-from governor.planning.checks import check
-from governor.planning.model import MAX_BYTES, MAX_STEPS
-from governor.planning.reader import read
+from governor.plan_format.model import MAX_BYTES, MAX_STEPS
+from governor.plan_format.reader import read_plan
+from governor.planning.validation import check
 from governor_langchain.plans.catalog import catalog
 
 Shape = list[tuple[float, Sequence[int]]]
@@ -116,7 +116,7 @@ def run(gov: Governor, shape: Shape, mode: str) -> Callable[[], None]:
 
 
 def checked(dot: str) -> Any:
-    return check(read(dot), catalog(OPERATIONS).signatures)
+    return check(read_plan(dot), catalog(OPERATIONS).signatures)
 
 
 def beside_the_critical_path(gov: Governor, unit: float) -> bool:

@@ -16,9 +16,9 @@ from contextlib import ExitStack, closing
 
 from governor import Governor
 from governor.protocol import parse
+from tests.core.registry.fleet import WORKERS, Fleet, version
+from tests.core.registry.parts import payer, payments, push
 from tests.support.redis import RedisServer
-from tests.tuning.live.fleet import WORKERS, Fleet, version
-from tests.tuning.live.parts import payer, payments, push
 
 MOST_SECONDS = 2.0
 

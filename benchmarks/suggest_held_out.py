@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from governor.protocol import parse
-from governor.tuning.auditing import audit
-from governor.tuning.conversations import recordings_of
-from governor.tuning.suggesting import suggest
+from governor.tuning.audit.auditor import audit
+from governor.tuning.history.conversations import recordings_of
+from governor.tuning.suggest.suggester import suggest
 
 
 def exchange(*calls):

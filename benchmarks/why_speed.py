@@ -17,7 +17,7 @@ from langchain.agents import create_agent
 from langchain_core.tools import tool
 
 from governor import Governor
-from governor.attribution.why import diagnose
+from governor.attribution.diagnosis import diagnose
 from governor.records import Deviation, RunReport, Step
 from governor.stores import open_store
 from governor.stores.base import RunWrite

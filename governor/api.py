@@ -6,24 +6,24 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
-from governor.attribution.why import diagnose
+from governor.adapter.calls import Declared
+from governor.attribution.diagnosis import diagnose
 from governor.clock import Clock
 from governor.contracts import Contract
-from governor.engine.block import RunBlock
-from governor.engine.calls import Declared
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, SYNC, finish
+from governor.engine.engine import Engine
 from governor.engine.labels import as_labels
+from governor.engine.run_block import RunBlock
 from governor.engine.scope import SCOPES
 from governor.errors import ProtocolError
 from governor.health import ToolVerdict
 from governor.protocol import Protocol, load
 from governor.records import Diagnosis, RunReport
+from governor.registry.sources import PushedVersions, WatchedFile
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
 from governor.stores.lookup import find_run
-from governor.telemetry.content import clean
-from governor.tuning.feeds import Pushed, WatchedFile
+from governor.util.drivers import ASYNC, SYNC, run_sync
+from governor.util.serialization import fix_surrogates
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
     from redis import Redis, RedisCluster
 
-    from governor.health.checks import Probes
+    from governor.health.check_tools import Probes
     from governor_langchain.plans.planner import Planner
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class Governor:
         clock: Clock | None = None,
     ) -> Self:
         """A Governor that follows the versions which `governor protocol push` keeps for `task`."""
-        pushed: Any = Pushed(task)
+        pushed: Any = PushedVersions(task)
         return cls(
             pushed,
             store=store,
@@ -104,7 +104,7 @@ class Governor:
 
     def wrap(self, target: T, /) -> T:
         """A governed graph, AgentExecutor, Runnable, chat model, tool or list of tools. The original is untouched."""
-        from governor_langchain.wrapping import wrap
+        from governor_langchain.wrap.dispatch import wrap
 
         governed: T = wrap(self._engine, target)
         return governed
@@ -121,7 +121,7 @@ class Governor:
         self, function: Any = None, /, *, name: str | None = None, input: Any = None, output: Any = None
     ) -> Any:
         """Govern one node. `input` and `output` are contracts on its state and on the update that it returns."""
-        from governor_langchain.wrapping import node
+        from governor_langchain.wrap.dispatch import node
 
         declared = _declared(input, output, False)
 
@@ -148,7 +148,7 @@ class Governor:
         self, function: Any = None, /, *, input: Any = None, output: Any = None, idempotent: bool = False
     ) -> Any:
         """Make a governed tool of a function or a tool. Only an `idempotent` one is retried under a glob."""
-        from governor_langchain.wrapping import tool
+        from governor_langchain.wrap.dispatch import tool
 
         declared = _declared(input, output, idempotent)
 
@@ -174,15 +174,15 @@ class Governor:
 
     def amendment_tool(self) -> BaseTool:
         """A tool with which an agent can ask a person to change a limit. Asking changes nothing."""
-        from governor_langchain.amending import amendment_tool
+        from governor_langchain.amendment_tool import amendment_tool
 
         return amendment_tool(self._engine)
 
     def run(self, /, *, id: str | None = None, **labels: Any) -> RunBlock:
         """One run around all that happens in a `with` or `async with` block. Keywords are its labels."""
-        import governor_langchain.meter  # noqa: F401  Calls made straight from the block are metered too.
+        import governor_langchain.callbacks.observer  # noqa: F401  Calls made straight from the block are metered too.
 
-        run_id = None if id is None else clean(str(id))
+        run_id = None if id is None else fix_surrogates(str(id))
         if run_id is not None and run_id.strip() in ("", "last"):
             raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")
         return RunBlock(self._engine, run_id, as_labels(labels, "gov.run"))
@@ -202,7 +202,7 @@ class Governor:
         """
         from governor_langchain.tool_checks import check_tools
 
-        return finish(check_tools(self._engine, tools, probes, every, timeout, SYNC))
+        return run_sync(check_tools(self._engine, tools, probes, every, timeout, SYNC))
 
     async def acheck_tools(
         self,
@@ -244,7 +244,7 @@ class Governor:
         """
         from governor_langchain.plans.execution import execute
 
-        return finish(
+        return run_sync(
             execute(
                 self._engine,
                 SYNC,
@@ -290,7 +290,7 @@ class Governor:
         """Give up a plan that did not complete: undo its finished steps, the last one first."""
         from governor_langchain.plans.undoing import abandon
 
-        return finish(abandon(self._engine, SYNC, run_id, operations, answer=answer))
+        return run_sync(abandon(self._engine, SYNC, run_id, operations, answer=answer))
 
     async def aabandon(self, run_id: str, operations: Sequence[Any], *, answer: Any = None) -> RunReport:
         from governor_langchain.plans.undoing import abandon
@@ -319,7 +319,7 @@ class Governor:
         diagnosis = diagnose(report, step or span_step)
         if judge is None:
             return diagnosis
-        from governor_langchain.judge import judged
+        from governor_langchain.llm import judged
 
         return judged(diagnosis, report, step or span_step, judge)
 
@@ -349,8 +349,8 @@ class Governor:
         return self._engine.store
 
 
-def _fixed_or_pushed(protocol: Any) -> Protocol | Pushed | None:
-    return protocol if protocol is None or isinstance(protocol, Pushed) else load(protocol)
+def _fixed_or_pushed(protocol: Any) -> Protocol | PushedVersions | None:
+    return protocol if protocol is None or isinstance(protocol, PushedVersions) else load(protocol)
 
 
 def _declared(input: Any, output: Any, idempotent: bool) -> Declared:

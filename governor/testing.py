@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from governor.adapter.calls import Substitute
 from governor.api import Governor
 from governor.clock import Clock
 from governor.engine.attempt import Attempt
-from governor.engine.calls import Substitute
 from governor.errors import ProtocolError
-from governor_langchain.scripted import ScriptedModel, call
+from governor_langchain.testing import ScriptedModel, call
 
 __all__ = ["Delay", "FakeClock", "ScriptedModel", "call", "inject"]
 

@@ -10,12 +10,12 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import BaseTool
 
-from governor.engine.briefing import briefing
-from governor.engine.core import Engine
+from governor.engine.budget_notice import briefing
+from governor.engine.engine import Engine
 from governor.engine.scope import SCOPES
-from governor_langchain.model_calls import NOTE_ID
 from governor_langchain.operations import tool_if_operation
-from governor_langchain.wrapping import wrap
+from governor_langchain.wrap.dispatch import wrap
+from governor_langchain.wrap.model_call import NOTE_ID
 
 
 class Briefing(AgentMiddleware[Any, Any]):

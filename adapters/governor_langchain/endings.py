@@ -10,13 +10,13 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import END
 from langgraph.pregel import Pregel
 
-from governor.engine.actions import pay_debt
-from governor.engine.drivers import SYNC, Driver, Outcome
 from governor.engine.invocation import Invocation
-from governor.engine.path import take_step
-from governor_langchain import seams
+from governor.engine.pipeline import take_step
+from governor.engine.recovery.actions import pay_debt
+from governor.util.drivers import SYNC, Driver, Outcome
+from governor_langchain.compat import private_api
+from governor_langchain.control_flow import Halt, interrupts_in
 from governor_langchain.messages import history_of
-from governor_langchain.signals import Halt, interrupts_in
 
 
 async def conclude(invocation: Invocation, outcome: Outcome, driver: Driver) -> Outcome:
@@ -59,7 +59,7 @@ async def close_history(
 
     A thread that has only failed, and needs none, is left as it is so that it can be resumed.
     """
-    graph = seams.without_routers(graph, node)
+    graph = private_api.without_routers(graph, node)
     conf = {key: value for key, value in config["configurable"].items() if key != "checkpoint_id"}
     config = {"configurable": conf}
     state = graph.get_state(config) if driver is SYNC else await graph.aget_state(config)

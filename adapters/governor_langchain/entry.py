@@ -13,17 +13,17 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphInterrupt
 
 from governor.engine.attempt import Attempt
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, SYNC, Driver, Handover, Outcome, finish
+from governor.engine.engine import Engine
 from governor.engine.invocation import Invocation
-from governor.engine.path import take_step
+from governor.engine.pipeline import take_step
 from governor.engine.scope import Inside
-from governor_langchain import roots
+from governor.util.drivers import ASYNC, SYNC, Driver, Handover, Outcome, run_sync
+from governor_langchain.callbacks import root_tracker
+from governor_langchain.callbacks.base import scope_of
+from governor_langchain.config import ALONE, first_step, opening_for
+from governor_langchain.control_flow import FrameworkCall
 from governor_langchain.endings import conclude
-from governor_langchain.handlers import scope_of
-from governor_langchain.openings import ALONE, first_step, opening_for
 from governor_langchain.replay.turns import GIVEN
-from governor_langchain.signals import FrameworkCall
 
 _END: Any = object()
 
@@ -44,10 +44,10 @@ async def step(
 ) -> Outcome:
     scope = scope_of(engine, config)
     invocation = scope.invocation
-    if invocation is None and (root := roots.find(config, parent_run)) is not None:
+    if invocation is None and (root := root_tracker.find(config, parent_run)) is not None:
         invocation = root.invocation(engine, scope.block, config)
         await invocation.open(driver)
-    if invocation.is_late(scope.attempt) if invocation else roots.has_paused(config, parent_run):
+    if invocation.is_late(scope.attempt) if invocation else root_tracker.has_paused(config, parent_run):
         # An async ToolNode does not wait for its calls once one has paused. This one will be made on the resume.
         return Outcome(error=GraphInterrupt(()))
     if invocation is not None:
@@ -76,7 +76,7 @@ def _choose_name(call: FrameworkCall, invocation: Invocation) -> None:
 
 
 def governed(engine: Engine, call: FrameworkCall, config: RunnableConfig) -> Any:
-    return finish(step(engine, call, config, SYNC)).unwrap()
+    return run_sync(step(engine, call, config, SYNC)).unwrap()
 
 
 async def agoverned(engine: Engine, call: FrameworkCall, config: RunnableConfig) -> Any:
@@ -116,7 +116,7 @@ def streamed(engine: Engine, call: Any, config: RunnableConfig) -> Iterator[Any]
     """It stays on its caller's thread, so its deadline is only seen between chunks."""
     call.handed_over = True
     path, executed = Handover(step(engine, call, config, SYNC)), None
-    while (attempt := finish(path.advance(SYNC, executed))) is not None:
+    while (attempt := run_sync(path.advance(SYNC, executed))) is not None:
         seen, executed = [], None
         try:
             with Inside(attempt.invocation, attempt):

@@ -9,12 +9,12 @@ from langchain_core.tools import BaseTool
 from langgraph.constants import START
 from langgraph.pregel import Pregel
 
-from governor.engine import people
-from governor.engine.core import Engine
-from governor.engine.rulebook import Rulebook
+from governor.engine import approvals
+from governor.engine.engine import Engine
+from governor.engine.policy import CompiledProtocol
 from governor.errors import ProtocolError
-from governor_langchain.nodes import MARK
-from governor_langchain.seams import functions_of
+from governor_langchain.compat.private_api import functions_of
+from governor_langchain.wrap.node import MARK
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Inventory:
     nodes: set[str] = field(default_factory=set)
     tools: dict[str, BaseTool] = field(default_factory=dict)
 
-    def needs_a_person(self, rulebook: Rulebook) -> str | None:
+    def needs_a_person(self, rulebook: CompiledProtocol) -> str | None:
         """The name of a part that may have to ask one."""
         if not rulebook.asks:
             return None
@@ -52,9 +52,9 @@ def inventory_of(graph: Pregel[Any], into: Inventory | None = None) -> Inventory
     return found
 
 
-def check_that_nobody_is_asked(engine: Engine, rulebook: Rulebook, graph: Pregel[Any]) -> None:
+def check_that_nobody_is_asked(engine: Engine, rulebook: CompiledProtocol, graph: Pregel[Any]) -> None:
     """For a graph that cannot pause. A version that arrives later must not fail every run, so it is only logged."""
     if rulebook.asks and (name := inventory_of(graph).needs_a_person(rulebook)) is not None:
         if engine.follower is None:
-            raise ProtocolError(people.NO_CHECKPOINTER.format(what=name))
+            raise ProtocolError(approvals.NO_CHECKPOINTER.format(what=name))
         engine.follower.cannot_ask(name)

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 
 from governor.engine.run import Run
-from governor.telemetry.content import payload
+from governor.util.serialization import to_payload
 
 OVERTAKEN = "New input came while this turn was waiting for a person, so check what has been done."
 _IMAGES = ("image", "image_url", "input_image")
@@ -63,7 +63,7 @@ def unseen(item: Any) -> tuple[int, int, int]:
 
 def _without_bytes(block: Any) -> Any:
     if isinstance(block, dict) and block.get("type") in (*_IMAGES, *_FILES):
-        return {"type": block["type"], "hash": payload(block).hash}
+        return {"type": block["type"], "hash": to_payload(block).hash}
     return block
 
 

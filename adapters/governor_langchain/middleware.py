@@ -9,18 +9,19 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from governor.engine.core import Engine
-from governor_langchain import roots, seams
-from governor_langchain.tools import aserve, serve
-from governor_langchain.wrapping import governed_parts
+from governor.engine.engine import Engine
+from governor_langchain.callbacks import root_tracker
+from governor_langchain.compat import private_api
+from governor_langchain.wrap.dispatch import governed_parts
+from governor_langchain.wrap.tool import aserve, serve
 
 
 class GovernorMiddleware(AgentMiddleware[Any, Any]):
     """Swaps in a governed model and tool, so it also sees the retries of middleware that comes after it."""
 
     def __init__(self, engine: Engine) -> None:
-        seams.check()
-        roots.track()
+        private_api.check()
+        root_tracker.track()
         self._engine = engine
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:

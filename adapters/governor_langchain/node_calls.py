@@ -9,17 +9,17 @@ from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Send
 
-from governor.attribution.flow import SENT
+from governor.adapter.calls import NOTHING, Declared
 from governor.engine.attempt import Attempt
-from governor.engine.calls import NOTHING, Declared
 from governor.engine.run import Run
 from governor.records import Kind
-from governor.telemetry.content import Payload, clean, exact, plain
-from governor_langchain import seams
-from governor_langchain.handlers import meter_here
+from governor.util.serialization import Payload, fix_surrogates, is_json, to_jsonable
+from governor_langchain.callbacks.base import meter_here
+from governor_langchain.channel_log import SENT
+from governor_langchain.compat import private_api
+from governor_langchain.control_flow import FrameworkCall
 from governor_langchain.messages import closing_messages, history_of
-from governor_langchain.signals import FrameworkCall
-from governor_langchain.states import WatchedState, fields_of, state_payload, update_of, watched
+from governor_langchain.state import WatchedState, fields_of, state_payload, update_of, watched
 
 HALTED = "halted"
 """In an invocation's notes: the task of the top-level node that was last begun or refused."""
@@ -42,9 +42,9 @@ class NodeCall(FrameworkCall):
         watch: bool = False,
     ) -> None:
         """`watch` is for a user's function, whose reads are worth telling apart."""
-        self.name, self.args, self.declared = clean(name), state, declared
+        self.name, self.args, self.declared = fix_surrogates(name), state, declared
         self._body = body
-        self.task, self._callbacks = seams.Task(config), config.get("callbacks")
+        self.task, self._callbacks = private_api.Task(config), config.get("callbacks")
         self.place = self.task.place
         self.reads_exactly = watch and type(state) is dict
         self.reads: dict[str, None] = {}
@@ -106,7 +106,7 @@ class NodeCall(FrameworkCall):
     def release(self) -> None:
         if not self.task.was_sent:  # What was sent is found by its identity.
             self.args = dict.fromkeys(fields_of(self.args) or ("__root__",))
-        self.task = seams.EndedTask(self.task)
+        self.task = private_api.EndedTask(self.task)
         del self._body, self._callbacks
 
     def recorded(self, attempt: Attempt) -> None:
@@ -119,16 +119,16 @@ class NodeCall(FrameworkCall):
     # Giving something else in a result's place
 
     def result_of(self, value: Any) -> Any:
-        return plain(value)
+        return to_jsonable(value)
 
     def skipped(self) -> Any:
         return None
 
     def freeze(self, result: Any) -> Any:
-        return {"value": plain(result)} if exact(result) else NOTHING
+        return {"value": to_jsonable(result)} if is_json(result) else NOTHING
 
     def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
-        return plain(data["value"])
+        return to_jsonable(data["value"])
 
     def closing(self, attempt: Attempt, reason: str, *, finish: bool) -> Any:
         """In an unwrapped graph, the first node that meets a stop closes the conversation."""

@@ -11,17 +11,17 @@ from langchain_core.tools import BaseTool
 from pydantic import Field
 
 from governor.engine.attempt import Attempt
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, SYNC, Driver, finish
+from governor.engine.engine import Engine
 from governor.engine.scope import SCOPES
 from governor.errors import ProtocolError, StepFailed
-from governor.operations.alone import governing_engine, step_alone
 from governor.operations.base import AtomicOperation
-from governor.operations.definition import Definition
+from governor.operations.definition import OperationSpec
+from governor.operations.standalone import governing_engine, step_alone
 from governor.records import Failure
+from governor.util.drivers import ASYNC, SYNC, Driver, run_sync
 from governor_langchain.messages import error_message
 from governor_langchain.tool_results import as_text
-from governor_langchain.tools import govern_tool
+from governor_langchain.wrap.tool import govern_tool
 
 
 class _Failed(StepFailed):
@@ -61,7 +61,7 @@ class OperationTool(BaseTool):
     def _run(self, /, **args: Any) -> Any:
         if (attempt := self._enforced()) is not None:
             return self.definition.run(args, attempt)
-        return self._data(finish(step_alone(self.definition, args, SYNC)))
+        return self._data(run_sync(step_alone(self.definition, args, SYNC)))
 
     async def _arun(self, /, **args: Any) -> Any:
         if (attempt := self._enforced()) is not None:
@@ -132,7 +132,7 @@ def parts_of(thing: Any) -> Parts | None:
     """Of an operation or its tool, wrapped or not. `None` for anything else."""
     if not isinstance(thing := tool_if_operation(thing), OperationTool):
         return None
-    definition: Definition = thing.definition
+    definition: OperationSpec = thing.definition
     if "undo" not in definition.made:
         undoable = getattr(definition.operation, "undo", None) is not None
         definition.made["undo"] = _Undo(definition).as_tool() if undoable else None
@@ -140,7 +140,7 @@ def parts_of(thing: Any) -> Parts | None:
     return Parts(thing.name, thing.description, *schemas, thing, definition.made["undo"])
 
 
-def tool_of(definition: Definition) -> BaseTool:
+def tool_of(definition: OperationSpec) -> BaseTool:
     return OperationTool(
         name=definition.name,
         description=definition.description,
@@ -151,7 +151,7 @@ def tool_of(definition: Definition) -> BaseTool:
 
 
 async def step_in(
-    engine: Engine, definition: Definition, args: dict[str, Any], driver: Driver
+    engine: Engine, definition: OperationSpec, args: dict[str, Any], driver: Driver
 ) -> dict[str, Any]:
     """A direct call, as a step of the run that it is made in."""
     tool = govern_tool(engine, tool_of(definition))
@@ -167,7 +167,7 @@ async def step_in(
 class _Undo(AtomicOperation):
     """Takes back a finished call."""
 
-    def __init__(self, done: Definition) -> None:
+    def __init__(self, done: OperationSpec) -> None:
         undo = done.operation.undo
 
         def run(result: Any, args: dict[str, Any]) -> Any:

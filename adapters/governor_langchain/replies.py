@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from governor.adapter.calls import Reply
 from governor.budget.prices import Usage
-from governor.engine.calls import Reply
-from governor.telemetry.content import clean, encode
-from governor_langchain.tool_calls import foreign_contract
+from governor.util.serialization import canonical_json, fix_surrogates
+from governor_langchain.wrap.tool_call import foreign_contract
 
 _CUT_SHORT = ("length", "max_tokens", "max_output_tokens")
 
@@ -20,7 +20,7 @@ def read(message: Any, response_format: Any) -> Reply:
     model = metadata.get("model_name") or metadata.get("model")
     return Reply(
         usage=_usage(counts, metadata),
-        model=clean(model) if isinstance(model, str) else None,
+        model=fix_surrogates(model) if isinstance(model, str) else None,
         cut_short=str(reason).lower() in _CUT_SHORT,
         free=counts.get("total_cost") == 0,
         malformed=_malformed(message, response_format),
@@ -32,7 +32,7 @@ def _malformed(message: Any, response_format: Any) -> str | None:
         return f"the arguments of its call to {broken[0]['name']} are not valid JSON"
     match response_format:
         case {"json_schema": {"schema": dict(schema)}} if not getattr(message, "tool_calls", None):
-            contract = foreign_contract(encode(schema))
+            contract = foreign_contract(canonical_json(schema))
             return None if contract is None else contract.result_violation(str(message.text))
     return None
 

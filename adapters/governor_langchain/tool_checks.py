@@ -10,18 +10,18 @@ from typing import Any
 from langchain_core.messages import ToolCall as Request
 from langchain_core.tools import BaseTool, ToolException
 
-from governor.engine.calls import Declared
-from governor.engine.core import Engine
-from governor.engine.drivers import Driver
+from governor.adapter.calls import Declared
+from governor.engine.engine import Engine
 from governor.errors import ProtocolError
 from governor.health import ToolVerdict
-from governor.health.checks import Described, Probes, check
-from governor.health.definitions import Definition
+from governor.health.check_tools import Described, Probes, check
+from governor.health.definitions import ToolDefinition
 from governor.health.probes import Pace
+from governor.util.drivers import Driver
 from governor_langchain import tool_results
-from governor_langchain.recast import bare, binding_of
-from governor_langchain.tool_calls import ToolCall, definition_of
-from governor_langchain.wrapping import tool as governed_tool
+from governor_langchain.wrap.dispatch import tool as governed_tool
+from governor_langchain.wrap.proxy import bare, binding_of
+from governor_langchain.wrap.tool_call import ToolCall, definition_of
 
 
 async def check_tools(
@@ -47,7 +47,7 @@ def _describe(engine: Engine, tools: Any) -> dict[str, Described]:
         while hasattr(tool, "__governed__"):
             tool, declared = bare(tool), binding_of(tool).declared
         call = ToolCall(tool, {}, {}, declared, inline=False)
-        definition = Definition.of(definition_of(tool))
+        definition = ToolDefinition.of(definition_of(tool))
         if call.name in found and found[call.name].definition.digest != definition.digest:
             raise ProtocolError(
                 f"Two of these tools are named {call.name}, and a pin goes by name. Rename one."

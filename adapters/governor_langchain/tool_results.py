@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
 from langgraph.types import Command
 
-from governor.engine.calls import NOTHING
-from governor.telemetry.content import exact, parsed, plain
+from governor.adapter.calls import NOTHING
+from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
 from governor_langchain.messages import history_of, text_of
 
 
@@ -32,16 +32,16 @@ def data_in(result: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(to_jsonable(value), ensure_ascii=False)
 
 
 def freeze(result: Any) -> Any:
     if isinstance(result, ToolMessage):
-        artifact = plain(result.artifact) if exact(result.artifact) else None
-        return {"content": plain(result.content), "status": result.status, "artifact": artifact}
+        artifact = to_jsonable(result.artifact) if is_json(result.artifact) else None
+        return {"content": to_jsonable(result.content), "status": result.status, "artifact": artifact}
     if isinstance(result, Command):
         return _frozen_command(result)
-    return {"value": plain(result)} if exact(result) else NOTHING
+    return {"value": to_jsonable(result)} if is_json(result) else NOTHING
 
 
 def thaw(data: dict[str, Any], call_id: str | None, name: str) -> Any:
@@ -54,7 +54,7 @@ def thaw(data: dict[str, Any], call_id: str | None, name: str) -> Any:
             **{**fields, "update": {**fields["update"], **({"messages": messages} if messages else {})}}
         )
     if call_id is None:
-        return plain(data["value"]) if "value" in data else parsed(text_of(data["content"]))
+        return to_jsonable(data["value"]) if "value" in data else maybe_parse_json(text_of(data["content"]))
     fields = {"content": as_text(data["value"])} if "value" in data else data
     return ToolMessage(**fields, tool_call_id=call_id, name=name)
 
@@ -67,12 +67,12 @@ def _frozen_command(command: Command[Any]) -> Any:
     goto = list(command.goto) if isinstance(command.goto, tuple) else command.goto
     fields = {"update": update, "goto": goto, "graph": command.graph}
     if not (
-        exact(fields) and isinstance(messages, list) and all(isinstance(m, BaseMessage) for m in messages)
+        is_json(fields) and isinstance(messages, list) and all(isinstance(m, BaseMessage) for m in messages)
     ):
         return NOTHING
     answer = message_in(command)
-    kept = plain([message_to_dict(message) for message in messages])
-    return {"command": plain(fields), "messages": kept, "call_id": answer and answer.tool_call_id}
+    kept = to_jsonable([message_to_dict(message) for message in messages])
+    return {"command": to_jsonable(fields), "messages": kept, "call_id": answer and answer.tool_call_id}
 
 
 def _answering(message: BaseMessage, old_id: str | None, new_id: str | None) -> BaseMessage:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.tools import BaseTool
 
-from governor.engine.calls import Call
-from governor.engine.core import Engine
+from governor.adapter.calls import Call
+from governor.engine.engine import Engine
 
 if TYPE_CHECKING:
     from langgraph.prebuilt import ToolRuntime
@@ -31,7 +31,7 @@ def find_tool(engine: Engine, notes: Mapping[str, Any], name: str) -> BaseTool |
 
 
 def direct_call(engine: Engine, notes: Mapping[str, Any], name: str, args: Mapping[str, Any]) -> Call | None:
-    from governor_langchain.tools import call_to
+    from governor_langchain.wrap.tool import call_to
 
     tool = find_tool(engine, notes, name)
     return None if tool is None else call_to(engine, tool, dict(args), {})

@@ -11,7 +11,7 @@ from benchmarks.attribution.shapes import MODEL, SHAPES, Shape
 from benchmarks.attribution.world import IN_RESULTS, INVENTED, MIXED_UP, SUBTLE, Fault, World
 from governor import Governor
 from governor.records import Diagnosis, RunReport, Step
-from governor.telemetry.content import payload
+from governor.util.serialization import to_payload
 
 WARM_UP = 20
 FAULTY = 0.3
@@ -73,7 +73,7 @@ def _culprit(report: RunReport, fault: Fault) -> Step:
         return steps[fault.args - 1]
     if fault.args is None:
         return steps[-1]
-    return [step for step in steps if step.input_hash == payload(fault.args).hash][-1]
+    return [step for step in steps if step.input_hash == to_payload(fault.args).hash][-1]
 
 
 def _is_right(method: str, blamed: Step | None, culprit: Step) -> bool:

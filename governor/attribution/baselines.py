@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from governor.attribution.profiles import Profile
-from governor.engine.link import Link
-from governor.telemetry.outbox import Outbox
+from governor.stores.client import StoreClient
+from governor.telemetry.batch_queue import BatchQueue
 
 WINDOW = 100
 """The runs that are kept for each step."""
@@ -145,7 +145,7 @@ class Baselines:
     Each entry is a record of its own, so processes add to a baseline without a lock and lose nothing.
     """
 
-    def __init__(self, link: Link, space: str, retention: float) -> None:
+    def __init__(self, link: StoreClient, space: str, retention: float) -> None:
         self._retention = retention
         self._entries: dict[str, dict[str, Entry]] = {}
         """By step, and then by key in the store; oldest first."""
@@ -154,7 +154,7 @@ class Baselines:
         self._fetched: list[dict[str, bytes]] = []
         self.loaded = False
         exchange = functools.partial(_exchange, link, space, retention, self._fetched)
-        self.outbox: Outbox[dict[str, bytes | None] | None] = Outbox(
+        self.outbox: BatchQueue[dict[str, bytes | None] | None] = BatchQueue(
             "baselines", exchange, FIRST_READ_SECONDS
         )
         self.outbox.limit = 1_000
@@ -215,7 +215,7 @@ class Baselines:
 
 
 def _exchange(
-    link: Link,
+    link: StoreClient,
     space: str,
     retention: float,
     fetched: list[dict[str, bytes]],
@@ -223,9 +223,9 @@ def _exchange(
 ) -> None:
     """`None` in the batch asks for all the entries."""
     if changes := {key: value for each in batch if each for key, value in each.items()}:
-        link.must_now(link.store.put, space, changes, retention)
+        link.call(link.store.put, space, changes, retention)
     if None in batch:
-        fetched[:] = [link.must_now(link.store.get_all, space)]
+        fetched[:] = [link.call(link.store.get_all, space)]
 
 
 @functools.cache

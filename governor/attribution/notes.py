@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
 from governor.attribution.baselines import ENOUGH, FEWEST
-from governor.attribution.recovery import Recovery, failures_of
-from governor.attribution.walk import Walk
+from governor.attribution.graph import Walk
+from governor.attribution.recovered import Recovery, failures_of
 from governor.records import Failure, RunReport
 
 NAMED = 3

@@ -27,7 +27,7 @@ def from_units(unit: str, units: int) -> Decimal:
     return Decimal(f"{whole}.{rest:09}".rstrip("0").rstrip(".")) if rest else Decimal(whole)
 
 
-def shown(unit: str, units: int) -> str:
+def format_units(unit: str, units: int) -> str:
     amount = f"{from_units(unit, max(units, 0)):,f}"
     return f"${amount}" if unit == "usd" else f"{amount} {unit}"
 

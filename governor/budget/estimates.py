@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from governor.telemetry.content import Payload, payload
-from governor.telemetry.digests import Chain, Chains
+from governor.util.hashing import HashChain, HashChains
+from governor.util.serialization import Payload, to_payload
 
 BYTES_A_TOKEN = 4
 """Typical of English. The bound is one token a byte, which no byte-level tokenizer passes."""
@@ -28,7 +28,7 @@ class Prompt:
     """The messages that were not in the last prompt of this conversation."""
     bound: int
     typical: int
-    _chain: Chain
+    _chain: HashChain
     _setting: tuple[object, ...]
     _held: tuple[int, int, int]
 
@@ -39,7 +39,7 @@ class Prompt:
 
 class Prompts:
     def __init__(self) -> None:
-        self._chains = Chains(watch_edits=True)
+        self._chains = HashChains(watch_edits=True)
 
     def measure(
         self,
@@ -62,7 +62,7 @@ class Prompts:
             totals = tuple(map(operator.add, totals, unseen(message)))
         chain.notes["unseen"] = totals
         images, files, size = held = totals[0], totals[1], totals[2] + chain.size
-        sent = payload(extras)
+        sent = to_payload(extras)
         setting = (provider, model, sent.hash)
         counted = chain.notes.get("counted")
         if counted is not None and counted[0] == setting:

@@ -9,14 +9,14 @@ import typer
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
 from governor.errors import GovernorError
 from governor.records import Record
+from governor.registry.amendments import requests as requests
+from governor.registry.amendments.requests import Amendment
+from governor.registry.amendments.review import Review
+from governor.registry.amendments.yaml_edit import as_yaml
 from governor.stores import Store
-from governor.telemetry.content import clean
-from governor.tuning import amendments as requests
-from governor.tuning.amendments import Amendment
-from governor.tuning.editing import as_yaml
-from governor.tuning.findings import Finding
-from governor.tuning.reviews import Review
-from governor.wording import ago, count
+from governor.tuning.audit.report import Finding
+from governor.util.formatting import ago, count
+from governor.util.serialization import fix_surrogates
 
 MAX_NOTE = 1000
 LISTED_RUNS = 10
@@ -25,7 +25,7 @@ LISTED_RUNS = 10
 def _note(text: str) -> str:
     if len(text) > MAX_NOTE:
         raise GovernorError(f"--note is longer than the limit of {MAX_NOTE} characters. Shorten it.")
-    return clean(text)
+    return fix_surrogates(text)
 
 
 NoteOption = Annotated[str, typer.Option("--note", metavar="TEXT", callback=_note, help="Why. It is kept.")]

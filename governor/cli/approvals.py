@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
-from governor.engine.people import waiting_questions
-from governor.wording import ago, count
+from governor.engine.approvals import pending_approvals
+from governor.util.formatting import ago, count
 
 _APPROVAL = "answer = {'decisions': [{'type': 'approve'}]}"
 
@@ -16,7 +16,7 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List what waits for a person, and why."""
     with opened(store) as source:
         questions = [
-            each | {"since": datetime.fromtimestamp(each["since"], UTC)} for each in waiting_questions(source)
+            each | {"since": datetime.fromtimestamp(each["since"], UTC)} for each in pending_approvals(source)
         ]
     if as_json:
         print_json(questions)

@@ -20,11 +20,11 @@ from governor.cli.sources import (
     TaskOption,
     WhereOption,
 )
-from governor.contracts.wording import shorten
 from governor.protocol import load
-from governor.tuning.auditing import Auditor
-from governor.tuning.findings import Finding, RunAudit, Saved, Summary
-from governor.wording import count, duration, money
+from governor.tuning.audit.auditor import Auditor
+from governor.tuning.audit.report import Finding, RunAudit, Saved, Summary
+from governor.util.formatting import count, duration, money
+from governor.util.messages import shorten
 
 RUNS_SHOWN = 10
 LATER_SHOWN = 2

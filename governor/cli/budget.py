@@ -11,7 +11,7 @@ import typer
 from governor.budget.caps import from_units
 from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
 from governor.stores.base import Balance
-from governor.wording import money, until
+from governor.util.formatting import money, until
 
 
 @dataclass

@@ -11,7 +11,7 @@ from governor.cli.common import JsonOption, print_json, safe, say
 from governor.cli.init import DEFAULT_FILE
 from governor.errors import ProtocolError
 from governor.protocol import load, warnings_for
-from governor.wording import count
+from governor.util.formatting import count
 
 
 @dataclass

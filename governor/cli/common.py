@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from governor.stores import Store, open_store
-from governor.telemetry.content import clean
+from governor.util.serialization import fix_surrogates
 
 StoreOption = Annotated[
     str | None,
@@ -29,7 +29,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[
     str,
     typer.Argument(
-        metavar="RUN", callback=clean, help="A run's id or the start of it, a span's id, or `last`."
+        metavar="RUN", callback=fix_surrogates, help="A run's id or the start of it, a span's id, or `last`."
     ),
 ]
 

@@ -8,7 +8,7 @@ import typer
 from governor.cli.common import StoreOption, print_table, say
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
-from governor.wording import count, money, status
+from governor.util.formatting import count, money, status
 
 _WHAT_FOLLOWED = {
     "retry": "Governor tried again.",

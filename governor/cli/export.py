@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from governor.attribution.why import diagnose, find_step
+from governor.attribution.diagnosis import diagnose, find_step
 from governor.cli.common import RunArgument, StoreOption, opened, say
 from governor.errors import GovernorError
-from governor.export import SIGNATURE, drawings, otlp, page, without_content
+from governor.export import SIGNATURE, graph, html, otlp, without_content
 from governor.records import RunReport, Step
 from governor.stores.lookup import find_run
 
@@ -100,8 +100,8 @@ def _check_replaceable(output: Path) -> None:
 
 def _written(form: Format, report: RunReport, step: Step | None) -> bytes:
     if form is Format.html:
-        return page.write(report, step).encode()
+        return html.write(report, step).encode()
     if form is Format.otlp:
         return otlp.write(report).encode()
-    draw = drawings.dot if form is Format.dot else drawings.mermaid
+    draw = graph.dot if form is Format.dot else graph.mermaid
     return draw(report, diagnose(report, step.id if step else None)).encode()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from governor.errors import GovernorError
-from governor.telemetry.content import parsed
+from governor.util.serialization import maybe_parse_json
 
 
 def imported(flag: str, name: str, example: str, *, call: bool = False) -> Any:
@@ -40,7 +40,7 @@ def named_value(flag: str, option: str, example: str) -> tuple[str, Any]:
             ) from None
         except UnicodeDecodeError:
             raise GovernorError(f"{text[1:]} is not UTF-8 text. Save it as UTF-8.") from None
-    value = parsed(text)
+    value = maybe_parse_json(text)
     if value is text and text.lstrip().startswith(("{", "[")):
         raise GovernorError(
             f"The value for {name} starts like JSON but is not valid JSON. Mend it (JSON takes straight "

@@ -14,17 +14,17 @@ from governor.cli.plan_options import (
     PlanArgument,
     ProtocolOption,
     load_operations,
+    load_plan,
     parse_inputs,
     plan_text,
-    read_plan,
 )
 from governor.cli.plan_run import abandon, run
 from governor.errors import GovernorError, PlanError, PlanProblem
-from governor.export import plans
-from governor.planning import checks
-from governor.planning.reader import read
+from governor.export import plan_graph
+from governor.plan_format.reader import read_plan
+from governor.planning import validation
 from governor.protocol import load
-from governor.wording import count, money
+from governor.util.formatting import count, money
 
 plan = typer.Typer(help="Check, draw and run plans.", no_args_is_help=True)
 
@@ -52,7 +52,7 @@ def check(
     values, rules = parse_inputs(inputs) or None, None if protocol is None else load(protocol)
     checked, problems = None, tuple[PlanProblem, ...]()
     try:
-        checked = checks.check(read(text), signatures, inputs=values, protocol=rules)
+        checked = validation.check(read_plan(text), signatures, inputs=values, protocol=rules)
     except PlanError as error:
         problems = error.problems
     given = {"operations": signatures, "inputs": values, "protocol": rules}
@@ -90,13 +90,17 @@ def draw(
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is not a drawing.")] = False,
 ) -> None:
     """Draw a plan as SVG, PNG or DOT, with its faulty steps in red."""
-    found, problems = read_plan(file), tuple[PlanProblem, ...]()
+    found, problems = load_plan(file), tuple[PlanProblem, ...]()
     try:
-        checks.check_alone(found)
+        validation.check_alone(found)
     except PlanError as error:
         problems = error.problems
     form = form or _format_of(output)
-    data = plans.dot(found, problems).encode() if form is Format.dot else plans.picture(found, problems, form)
+    data = (
+        plan_graph.dot(found, problems).encode()
+        if form is Format.dot
+        else plan_graph.picture(found, problems, form)
+    )
     if output is None and form is not Format.dot:
         output = Path(f"{'plan' if file == '-' else Path(file).stem}.{form}")
     if output is None or str(output) == "-":
@@ -126,7 +130,7 @@ def _format_of(output: Path | None) -> Format:
         ) from None
 
 
-def _facts(checked: checks.Checked | None) -> dict[str, object]:
+def _facts(checked: validation.Checked | None) -> dict[str, object]:
     if checked is None:
         return {"steps": [], "inputs": [], "memory": [], "usd": None}
     fields = ("id", "operation", "output", "needs")
@@ -134,7 +138,7 @@ def _facts(checked: checks.Checked | None) -> dict[str, object]:
     return {"steps": steps, "inputs": checked.inputs, "memory": checked.memory, "usd": checked.cost}
 
 
-def _tell(file: str, checked: checks.Checked, unchecked: list[str]) -> None:
+def _tell(file: str, checked: validation.Checked, unchecked: list[str]) -> None:
     rows = ([step.id, step.operation, ", ".join(step.needs), step.output or ""] for step in checked.steps)
     print_table(["step", "operation", "after", "output"], rows)
     if needed := [*checked.inputs, *(f"memory.{key}" for key in checked.memory)]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from governor.cli.loading import imported, named_value
-from governor.planning.model import MAX_BYTES, Plan
-from governor.planning.reader import decoded, read, text_of
+from governor.plan_format.model import MAX_BYTES, Plan
+from governor.plan_format.reader import decoded, read_plan, read_plan_file
 
 PlanArgument = Annotated[str, typer.Argument(metavar="FILE", help="The plan, in DOT. `-` is standard input.")]
 OperationsOption = Annotated[
@@ -26,11 +26,11 @@ ProtocolOption = Annotated[
 
 
 def plan_text(file: str) -> str:
-    return decoded(sys.stdin.buffer.read(MAX_BYTES + 1)) if file == "-" else text_of(file)
+    return decoded(sys.stdin.buffer.read(MAX_BYTES + 1)) if file == "-" else read_plan_file(file)
 
 
-def read_plan(file: str) -> Plan:
-    return read(plan_text(file))
+def load_plan(file: str) -> Plan:
+    return read_plan(plan_text(file))
 
 
 def load_operations(name: str) -> Any:

@@ -19,13 +19,13 @@ from governor.cli.plan_options import (
     parse_inputs,
     plan_text,
 )
-from governor.contracts.wording import quoted, shorten
-from governor.engine.drivers import SYNC, finish
-from governor.engine.people import waiting_questions
+from governor.engine.approvals import pending_approvals
 from governor.errors import GovernorError, PlanError, PlanFailed, PlanPaused, RunStopped
 from governor.records import RunReport
-from governor.telemetry.content import plain
-from governor.wording import amounts, count, status
+from governor.util.drivers import SYNC, run_sync
+from governor.util.formatting import amounts, count, status
+from governor.util.messages import quoted, shorten
+from governor.util.serialization import to_jsonable
 
 ApproveOption = Annotated[list[str] | None, typer.Option(metavar="ID", help="Approve this waiting question.")]
 RejectOption = Annotated[list[str] | None, typer.Option(metavar="ID", help="Reject this waiting question.")]
@@ -64,7 +64,7 @@ def run(
         options: Any = {"resume": resume, "rerun": rerun or (), "answer": _answer(gov, approve, reject)}
         try:
             with _aside(as_json):
-                run_id, outputs = finish(carry_out(gov._engine, SYNC, text, known, values, **options))
+                run_id, outputs = run_sync(carry_out(gov._engine, SYNC, text, known, values, **options))
         except PlanError as error:
             _refuse(file, error, as_json)
         except (PlanFailed, PlanPaused, RunStopped) as error:
@@ -123,7 +123,7 @@ def _answer(gov: Governor, approve: list[str] | None, reject: list[str] | None) 
     decided = dict.fromkeys(approve or (), "approve") | dict.fromkeys(reject or (), "reject")
     if not decided:
         return None
-    for id in sorted(decided.keys() - {each["interrupt"] for each in waiting_questions(gov._engine.store)}):
+    for id in sorted(decided.keys() - {each["interrupt"] for each in pending_approvals(gov._engine.store)}):
         raise GovernorError(f"No question {quoted(id)} waits. `governor approvals` lists those that do.")
     return {id: {"decisions": [{"type": word}]} for id, word in decided.items()}
 
@@ -157,7 +157,7 @@ def _tell_unfinished(gov: Governor, error: _Unfinished, as_json: bool, *, resumi
 
 
 def _tell(report: RunReport, outputs: Mapping[str, Any], error: _Unfinished | None, as_json: bool) -> None:
-    data = {name: plain(value) for name, value in outputs.items()}
+    data = {name: to_jsonable(value) for name, value in outputs.items()}
     failure, step = getattr(error, "failure", report.stopped_by), getattr(error, "step", None)
     questions = getattr(error, "questions", {})
     if as_json:

@@ -13,11 +13,11 @@ from governor.cli.common import JsonOption, StoreOption, opened, print_json, pri
 from governor.cli.init import DEFAULT_FILE
 from governor.errors import GovernorError
 from governor.protocol import warnings_for
+from governor.registry.document import ProtocolDocument
+from governor.registry.versions import Version, Versions, pushed_tasks
 from governor.stores import Store, open_store
-from governor.telemetry.content import clean
-from governor.tuning.editions import Edition
-from governor.tuning.versions import Version, Versions, pushed_tasks
-from governor.wording import local_time
+from governor.util.formatting import local_time
+from governor.util.serialization import fix_surrogates
 
 protocol = typer.Typer(
     help="Push and roll back versions of a protocol, and decide on agents' requests.", no_args_is_help=True
@@ -36,7 +36,7 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Make a file the current version of its task, for every Governor.from_store."""
-    edition = Edition.read(Path(file), file)
+    edition = ProtocolDocument.read(Path(file), file)
     for warning in () if as_json else warnings_for(edition.protocol):
         say(("warning: ", "yellow"), f"{file}: {warning}")
     with closing(open_store(store)) as target:
@@ -99,7 +99,7 @@ for command in (amendments.amendments, amendments.review, amendments.accept, ame
 
 def _versions(store: Store, task: str | None) -> Versions:
     if task is not None:
-        return Versions(store, clean(task))
+        return Versions(store, fix_surrogates(task))
     match pushed_tasks(store):
         case []:
             raise GovernorError(f"No protocol has been pushed to {store}. Run `governor protocol push FILE`.")

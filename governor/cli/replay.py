@@ -8,7 +8,7 @@ from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, pr
 from governor.cli.loading import imported, named_value
 from governor.replay.result import Replay
 from governor.stores.lookup import find_run
-from governor.telemetry.content import plain
+from governor.util.serialization import to_jsonable
 
 _SHOWN = 160
 
@@ -39,7 +39,7 @@ def replay(
             live=live,
         )
     if as_json:
-        print_json(result.model_copy(update={"output": plain(result.output)}))
+        print_json(result.model_copy(update={"output": to_jsonable(result.output)}))
     else:
         _tell(result)
     if result.stopped or (result.changes and not values):

@@ -6,7 +6,7 @@ import typer
 
 from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
 from governor.records import RunSummary
-from governor.wording import ago, amounts, status
+from governor.util.formatting import ago, amounts, status
 
 
 def runs(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.cells import cell_len
 
-from governor.attribution.why import find_step
+from governor.attribution.diagnosis import find_step
 from governor.cli.common import (
     JsonOption,
     Part,
@@ -21,7 +21,7 @@ from governor.cli.common import (
 )
 from governor.records import Failure, RunReport, Step
 from governor.stores.lookup import find_run
-from governor.wording import ago, amounts, count, duration, local_time, status
+from governor.util.formatting import ago, amounts, count, duration, local_time, status
 
 _EDGES_SHOWN = 2
 _WIDEST_NAME = 32

@@ -12,9 +12,9 @@ from rich.progress import Progress as Bar
 
 from governor.cli.common import console, opened
 from governor.errors import GovernorError
-from governor.tuning.recordings import Recording
-from governor.tuning.sources import Where, from_files, from_store
-from governor.wording import count
+from governor.tuning.history.model import PastRun
+from governor.tuning.history.sources import Where, from_files, from_store
+from governor.util.formatting import count
 
 QUIET_SECONDS = 1.0
 """Work that is shorter shows no progress."""
@@ -60,7 +60,7 @@ class Sources:
     last: int | None = None
 
     @contextmanager
-    def read(self, doing: str = "Reading") -> Iterator[Iterator[Recording]]:
+    def read(self, doing: str = "Reading") -> Iterator[Iterator[PastRun]]:
         """The runs, with progress on standard error. It is an error if there are none."""
         where = [Where.parse(each) for each in self.where or ()]
         if self.files and (self.store is not None or self.last is not None):
@@ -82,7 +82,7 @@ class Sources:
                 nothing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
             yield progress.counted(self._some(runs, nothing))
 
-    def _some(self, runs: Iterator[Recording], nothing: str) -> Iterator[Recording]:
+    def _some(self, runs: Iterator[PastRun], nothing: str) -> Iterator[PastRun]:
         if (first := next(runs, None)) is None:
             if self.where:
                 raise GovernorError(f"There is {nothing} where {' and '.join(self.where)}. Check --where.")
@@ -99,7 +99,7 @@ class _Progress:
         self._line = self._bar.add_task(doing, total=None)
         self._due = time.monotonic() + (QUIET_SECONDS if self._errors.is_terminal else LINE_SECONDS)
 
-    def counted(self, runs: Iterator[Recording]) -> Iterator[Recording]:
+    def counted(self, runs: Iterator[PastRun]) -> Iterator[PastRun]:
         for run in runs:
             self._runs += 1
             yield run

@@ -9,13 +9,13 @@ import typer
 
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
 from governor.cli.runs import print_runs
-from governor.engine.stops import order_stop
+from governor.engine.stop_requests import request_stop
 from governor.errors import GovernorError
 from governor.records import RunSummary
 from governor.stores import Store
 from governor.stores.lookup import find_run
-from governor.telemetry.content import clean
-from governor.wording import count
+from governor.util.formatting import count
+from governor.util.serialization import fix_surrogates
 
 _OPEN = ("running", "waiting")
 _PAGE = 1000
@@ -39,18 +39,20 @@ def stop(
             "Name one run, or give labels: governor stop RUN, or governor stop --label NAME=VALUE"
         )
     labels = _labels(label or [])
-    message = clean(f"An operator stopped the run: {reason}" if reason else "An operator stopped the run.")
+    message = fix_surrogates(
+        f"An operator stopped the run: {reason}" if reason else "An operator stopped the run."
+    )
     with opened(store) as source:
         if run is None:
             ordered_at = datetime.now(UTC)
-            order_stop(source, run_id=None, labels=labels, reason=message)
+            request_stop(source, run_id=None, labels=labels, reason=message)
             reached = list(_open_runs(source, labels, ordered_at))
             otherwise = f"No running or waiting run is recorded with {' and '.join(label or [])}."
         else:
-            report = find_run(source, clean(run))[0]
+            report = find_run(source, fix_surrogates(run))[0]
             reached = [RunSummary(**dict(report))] if report.status in _OPEN else []
             if reached:
-                order_stop(source, run_id=report.id, labels={}, reason=message)
+                request_stop(source, run_id=report.id, labels={}, reason=message)
             otherwise = (
                 f"The run {report.id} has already ended, as {report.status}. There is nothing to stop."
             )
@@ -66,7 +68,7 @@ def stop(
 def _labels(pairs: list[str]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for pair in pairs:
-        name, equals, value = clean(pair).partition("=")
+        name, equals, value = fix_surrogates(pair).partition("=")
         if not (name and equals):
             raise GovernorError(f"Write a label as NAME=VALUE, such as tenant=acme, not {pair!r}.")
         if labels.setdefault(name, value) != value:

@@ -18,8 +18,8 @@ from governor.cli.sources import (
 )
 from governor.errors import GovernorError
 from governor.protocol import parse
-from governor.tuning.recordings import Recording
-from governor.tuning.suggesting import draft_of, gathered
+from governor.tuning.history.model import PastRun
+from governor.tuning.suggest.suggester import draft_of, gathered
 
 MAX_POLICY_BYTES = 2**20
 
@@ -68,14 +68,14 @@ def suggest(
         evidence = gathered(_of_one_task(runs, tasks))
     draft = draft_of(evidence, task or next(iter(tasks), None))
     if model is not None:
-        from governor.tuning import proposals
+        from governor.tuning.suggest import from_policy
         from governor_langchain.proposer import proposed
 
         if not evidence.tools:
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
-        answer = proposed(model, proposals.INSTRUCTIONS, proposals.question(written, evidence))
+        answer = proposed(model, from_policy.INSTRUCTIONS, from_policy.question(written, evidence))
         with sources.read("Auditing") as runs:
-            proposals.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
+            from_policy.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
         print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})
@@ -83,7 +83,7 @@ def suggest(
         typer.echo(text.encode(), nl=False)  # UTF-8 whatever the locale, since it is meant for a file.
 
 
-def _of_one_task(runs: Iterable[Recording], tasks: set[str]) -> Iterator[Recording]:
+def _of_one_task(runs: Iterable[PastRun], tasks: set[str]) -> Iterator[PastRun]:
     for run in runs:
         if run.summary is not None:
             tasks.add(run.summary.task)

@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
-from governor.contracts.wording import suggest
 from governor.errors import GovernorError
 from governor.health import ToolHealth, overview
-from governor.health.outages import breakers_of, failed_probes_of
+from governor.health.circuit_breaker import breakers_of, failed_probes_of
 from governor.health.pins import accept_command, pins_of
-from governor.health.shelves import tasks_in
+from governor.health.repository import tasks_in
 from governor.health.slo import windows_of
 from governor.stores import Store
+from governor.util.messages import did_you_mean
 
 _STYLES = {"degraded": "yellow", "compatible": "yellow", "down": "red", "breaking": "red"}
 _SHELVES = (pins_of, breakers_of, failed_probes_of, windows_of)
@@ -82,7 +82,7 @@ def _task_of(store: Store, tool: str, task: str | None) -> str:
         raise GovernorError(f"Several tasks have a tool {tool!r}: {', '.join(tasks)}. Name one with --task.")
     if not tasks:
         known = sorted(set().union(*names.values()))
-        mend = suggest(tool, known) if known else "`governor tools` lists the tasks and their tools."
+        mend = did_you_mean(tool, known) if known else "`governor tools` lists the tasks and their tools."
         raise GovernorError(f"There is no pin or finding for a tool {tool!r}. {mend}")
     return tasks[0]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from governor.attribution.why import diagnose
+from governor.attribution.diagnosis import diagnose
 from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
 from governor.errors import GovernorError
 from governor.records import Diagnosis, RunReport, Step
@@ -45,7 +45,7 @@ def why(
     report, span_step = _find(run, pick, store)
     diagnosis = diagnose(report, step or span_step)
     if judge is not None:
-        from governor_langchain.judge import judged
+        from governor_langchain.llm import judged
 
         diagnosis = judged(diagnosis, report, step or span_step, judge)
     if json:

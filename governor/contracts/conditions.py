@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from governor.contracts.wording import (
+from governor.errors import GovernorError, ProtocolError
+from governor.util.messages import (
     DECIMAL_COMMA,
     STRAIGHTEN,
+    did_you_mean,
     has_typographic_quotes,
     quoted,
     shorten,
-    suggest,
 )
-from governor.errors import GovernorError, ProtocolError
 
 BEFORE = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
 AFTER = BEFORE | {"result", "text"}
@@ -68,7 +68,7 @@ class Condition:
         """The variables that it reads."""
         faults = [_unknown_variable(name, known) for name in sorted(self.names - known)]
         faults += [
-            f"CEL has no function {quoted(name)}. {suggest(name, sorted(FUNCTIONS))}"
+            f"CEL has no function {quoted(name)}. {did_you_mean(name, sorted(FUNCTIONS))}"
             for name in self._program.functions()
             if name.isidentifier() and name not in FUNCTIONS
         ]
@@ -109,7 +109,7 @@ def _unknown_variable(name: str, known: frozenset[str]) -> str:
         return "`failure` exists only in an action's `args`."
     if name in AFTER - BEFORE:
         return f"`{name}` exists only after the call. Use `ensures`, or `results.<tool>` for an earlier one."
-    mend = suggest(name, [*sorted(known), "true", "false", "null"])
+    mend = did_you_mean(name, [*sorted(known), "true", "false", "null"])
     return f"Unknown variable {quoted(name)}. {mend} Text needs quotes of its own, as in `\"'text'\"`."
 
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from governor.contracts.annotations import TypeCheck
-from governor.contracts.data import Fault
-from governor.contracts.schemas import SchemaCheck, asks_for_string
-from governor.contracts.wording import shorten
+from governor.contracts.data import Violation
+from governor.contracts.json_schema import SchemaCheck, asks_for_string
+from governor.contracts.python_types import TypeCheck
+from governor.util.messages import shorten
 
 _SHOWN = 5
 
@@ -47,7 +47,7 @@ class Contract:
         return asks_for_string(self._check.schema)
 
 
-def _worded(fault: Fault) -> str:
+def _worded(fault: Violation) -> str:
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in fault.location)
     message = shorten(fault.message, 260)
     return f"{shorten(path.removeprefix('.'), 100)}: {message}" if path else message

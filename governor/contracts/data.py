@@ -21,12 +21,12 @@ _MAX_DEPTH = 128
 _WRITTEN_AS_TEXT = (date, time, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
 
 
-class Fault(NamedTuple):
+class Violation(NamedTuple):
     location: Location
     message: str
 
 
-class Data:
+class JsonView:
     """A value converted to JSON data. The original is not changed, and no iterator in it is consumed."""
 
     def __init__(self, value: object) -> None:

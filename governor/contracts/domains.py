@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import idna
 
-from governor.contracts.data import Data
-from governor.contracts.wording import quoted
+from governor.contracts.data import JsonView
+from governor.util.messages import quoted
 
 _RECORD_KEYS = ("url", "link", "href")
 _URL_KEY = re.compile(r"(?:(?:^|[\W_])(?i:url|uri|link|href)|[a-z](?:Url|URL|Uri|URI|Link|Href))[sS]?$")
@@ -47,7 +47,7 @@ def allows(patterns: Iterable[str], url: str) -> bool:
 
 def urls_in(args: object) -> list[str]:
     """Every URL in `args`, once each, in order."""
-    return list(dict.fromkeys(_urls(Data(args).value, under_url_key=False)))
+    return list(dict.fromkeys(_urls(JsonView(args).value, under_url_key=False)))
 
 
 def filter_records(patterns: Iterable[str], result: Any) -> tuple[Any, int]:

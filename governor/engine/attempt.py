@@ -6,19 +6,19 @@ import copy
 import time
 from typing import TYPE_CHECKING, Any
 
-from governor.engine.calls import NOTHING, ModelCall, Reply
-from governor.engine.drivers import SYNC
+from governor.adapter.calls import NOTHING, ModelCall, Reply
 from governor.failures.fault import Fault
 from governor.records import Cost, Failure, StepStatus
 from governor.telemetry.spans import StepSpan
+from governor.util.drivers import SYNC
 
 if TYPE_CHECKING:
-    from governor.engine.calls import Call
-    from governor.engine.drivers import Driver
+    from governor.adapter.calls import Call
     from governor.engine.guards.base import Guard
     from governor.engine.invocation import Invocation
     from governor.engine.run import Run
-    from governor.telemetry.content import Payload
+    from governor.util.drivers import Driver
+    from governor.util.serialization import Payload
 
 NODE_GRACE = 0.25
 """Seconds past the run's deadline, so that the call inside a node is the one that is cut and named."""

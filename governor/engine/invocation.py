@@ -9,23 +9,24 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from governor.attribution.flow import Flow
-from governor.attribution.origins import Origins
-from governor.engine import people
-from governor.engine.calls import Call
-from governor.engine.drivers import Driver, Handover, Outcome, Patience
+from governor.adapter.calls import Call
+from governor.engine import approvals
 from governor.engine.journal import forget_errors
-from governor.engine.memory import Memory, space
 from governor.engine.run import Run, Stop
+from governor.engine.state import Memory
 from governor.errors import ProtocolError
 from governor.records import Failure
-from governor.replay.rehearsal import REHEARSAL
-from governor.telemetry.content import payload
+from governor.replay.replayer import REHEARSAL
+from governor.stores.keys import make_key
+from governor.util.drivers import Driver, Handover, Outcome, Poller
+from governor.util.serialization import to_payload
+from governor.util.text_index import TextIndex
+from governor_langchain.channel_log import Flow
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
-    from governor.engine.block import RunBlock
-    from governor.engine.core import Engine
+    from governor.engine.engine import Engine
+    from governor.engine.run_block import RunBlock
 
 SIBLING_WAIT_SECONDS = 30.0
 
@@ -94,7 +95,7 @@ class Invocation:
             return
         if self.rehearsal is not None:
             self.run, self._owns_run, self._flows = self.rehearsal.run_for(self.engine), False, {}
-            self.thread, self.origins, self.is_open = self.run.memory, Origins(), True
+            self.thread, self.origins, self.is_open = self.run.memory, TextIndex(), True
         elif (
             self.opening.thread is None
             and self.opening.run_id is None
@@ -111,7 +112,7 @@ class Invocation:
     async def land(self, driver: Driver) -> None:
         """Before a pause, wait for the calls that are still in flight, so that their results are kept."""
         if self.interrupts is not None and self.resumable and not self._landed:
-            self._landed, patience = True, Patience(driver, SIBLING_WAIT_SECONDS)
+            self._landed, patience = True, Poller(driver, SIBLING_WAIT_SECONDS)
             while self.in_flight and await patience.wait():
                 pass
 
@@ -143,7 +144,7 @@ class Invocation:
             self.run = run
             for place, run_id in left.items():
                 if not opening.resuming and run_id != run.id and opening.overtakes(place):
-                    asked = self.engine.link.may_now(runs.abandon, run_id, opening.thread, place)
+                    asked = self.engine.link.try_call(runs.abandon, run_id, opening.thread, place)
                     self.left_unanswered |= bool(asked)
             self._take_up(run)
             self.is_open = True
@@ -152,7 +153,7 @@ class Invocation:
         opening, thread = self.opening, self.opening.thread
         self._questions = run.memory.all("question")
         try:
-            people.take_answers(run, opening.answers)
+            approvals.take_answers(run, opening.answers)
         except ProtocolError:
             if self._owns_run:
                 self.engine.runs.end(run, None, paused=True)
@@ -161,7 +162,7 @@ class Invocation:
             raise
         run.set_status("running")
         self._flows = run.lineage.graphs if opening.resuming else {}
-        self.thread, self.origins = run.memory, Origins(text for _, text in run.memory.all("said"))
+        self.thread, self.origins = run.memory, TextIndex(text for _, text in run.memory.all("said"))
         if opening.durable:
             run.memory.store = self.engine.store
         if thread is not None:
@@ -169,13 +170,13 @@ class Invocation:
             if opening.checkpointed:
                 self.engine.runs.claim(run, thread, opening.place)
             if run.rulebook.remembers:
-                name = space("thread", run.rulebook.task, thread)
+                name = make_key("thread", run.rulebook.task, thread)
                 self.thread = Memory(self.engine.store, name, run.rulebook.retention)
-                self.engine.link.may_now(self.recall_thread)
+                self.engine.link.try_call(self.recall_thread)
 
     def recall_thread(self) -> None:
         self.thread.load()
-        self.origins = Origins(text for _, text in self.thread.all("said"))
+        self.origins = TextIndex(text for _, text in self.thread.all("said"))
 
     def _end(self, error: BaseException | None, paused: bool) -> None:
         run = self.run
@@ -186,12 +187,12 @@ class Invocation:
             for key, question in self._questions:
                 run.memory.set("question", key, question)
         else:
-            people.keep_shown(run, self.interrupts or ())
+            approvals.keep_shown(run, self.interrupts or ())
         if error is not None:
             forget_errors(run.memory)
         if run.tape is not None:
             run.tape.set(
-                "asked", "", {key: payload(value).hash for key, value in (self.interrupts or {}).items()}
+                "asked", "", {key: to_payload(value).hash for key, value in (self.interrupts or {}).items()}
             )
         if self._owns_run:
             self.engine.runs.end(run, error, paused=paused)
@@ -207,7 +208,7 @@ class Invocation:
         """The checkpointer has no past for this thread, so what is stored is another thread's of that name."""
         if self.thread is not self.run.memory:
             self.thread.clear()
-            self.origins = Origins(())
+            self.origins = TextIndex(())
 
     # During steps
 
@@ -216,7 +217,7 @@ class Invocation:
 
     def hear(self, source: str, text: str) -> None:
         """Take a user's message or a result as ground for later arguments."""
-        key = payload(text).hash
+        key = to_payload(text).hash
         if self.thread.get("said", key) is None:
             self.thread.set("said", key, text)
             self.origins.add(source, text)
@@ -226,9 +227,9 @@ class Invocation:
         run, link = self.run, self.engine.link
         if self.resumable and run.rulebook.limits:
             run.note_progress()
-            await link.may(driver, run.memory.save)
+            await link.atry_call(driver, run.memory.save)
         if self.thread.unsaved and self.thread is not run.memory:
-            await link.may(driver, self.thread.save)
+            await link.atry_call(driver, self.thread.save)
 
     async def heed_operator(self, attempt: Attempt) -> None:
         if self.rehearsal is not None:
@@ -253,7 +254,7 @@ class Invocation:
         with self._lock:
             seen = self._seen.setdefault(place, Counter())
             seen[identity] += 1
-            return space(place, identity, str(seen[identity]))
+            return make_key(place, identity, str(seen[identity]))
 
     def replay_inside(self, attempt: Attempt) -> None:
         """A node is about to be retried: the calls inside it get the names that they had."""

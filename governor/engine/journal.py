@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from governor.engine.calls import NOTHING, Call
-from governor.engine.drivers import Outcome
+from governor.adapter.calls import NOTHING, Call
 from governor.errors import StepFailed
 from governor.failures.fault import Fault
 from governor.records import Failure
-from governor.telemetry.content import payload
+from governor.util.drivers import Outcome
+from governor.util.serialization import to_payload
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
     from governor.engine.invocation import Invocation
-    from governor.engine.memory import Memory
+    from governor.engine.state import Memory
 
 
 class Journal:
@@ -32,7 +32,7 @@ class Journal:
         if invocation.resumable or (parent is not None and parent.may_be_retried):
             # Providers reuse call ids, and a model that is asked again in the same node gives a new one.
             checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
-            arguments = payload(call.args).hash if call.kind == "tool" else ""
+            arguments = to_payload(call.args).hash if call.kind == "tool" else ""
             self.key = invocation.key_for(
                 call.place, f"{call.kind} {call.name} {arguments} {checkpointed_id}"
             )

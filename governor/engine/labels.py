@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from governor.errors import ProtocolError
-from governor.telemetry.content import clean
+from governor.util.serialization import fix_surrogates
 
 
 def as_labels(given: object, origin: str) -> dict[str, str]:
@@ -14,4 +14,8 @@ def as_labels(given: object, origin: str) -> dict[str, str]:
         raise ProtocolError(
             f'{origin} must be a mapping such as {{"tenant": "acme"}}, not {type(given).__name__}.'
         )
-    return {clean(str(name)): clean(str(value)) for name, value in given.items() if value is not None}
+    return {
+        fix_surrogates(str(name)): fix_surrogates(str(value))
+        for name, value in given.items()
+        if value is not None
+    }

@@ -12,22 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import SpanContext
 
-from governor.attribution.lineage import Lineage
 from governor.budget.estimates import Prompts
 from governor.budget.ledger import Ledger
-from governor.engine.memory import Memory, space
+from governor.engine.lineage import Lineage
+from governor.engine.state import Memory
 from governor.failures.fault import Fault
 from governor.records import Failure, RunReport, RunStatus, RunSummary, Step
-from governor.replay.tape import tape_of
+from governor.replay.recording import tape_of
+from governor.stores.keys import make_key
 from governor.telemetry import logs
-from governor.telemetry.digests import Digests
 from governor.telemetry.spans import context_of
+from governor.util.hashing import StateHasher
 
 if TYPE_CHECKING:
-    from governor.engine.core import Engine
-    from governor.engine.holds import BudgetHold
-    from governor.engine.rulebook import Rulebook
-    from governor.replay.rehearsal import Rehearsal
+    from governor.budget.holds import BudgetHold
+    from governor.engine.engine import Engine
+    from governor.engine.policy import CompiledProtocol
+    from governor.replay.replayer import Rehearsal
     from governor.stores.base import Store
     from governor.telemetry.spans import Span
 
@@ -65,7 +66,7 @@ class Run:
     labels: dict[str, str]
 
     def __init__(
-        self, engine: Engine, run_id: str, labels: Mapping[str, str], rulebook: Rulebook | None = None
+        self, engine: Engine, run_id: str, labels: Mapping[str, str], rulebook: CompiledProtocol | None = None
     ) -> None:
         self.engine, self.id = engine, run_id
         self.rulebook = rulebook or engine.rulebook
@@ -84,9 +85,9 @@ class Run:
         """Those of tools, which will be spent in full, so that waiting for them is no use."""
         self.tally: Counter[str] = Counter()
         """The guards' counters."""
-        self.memory = Memory(None, space("run", run_id), self.rulebook.retention)
+        self.memory = Memory(None, make_key("run", run_id), self.rulebook.retention)
         self.lineage = Lineage()
-        self.digests = Digests()
+        self.digests = StateHasher()
         self.prompts = Prompts()
         self.steps: dict[str, Step] = {}
         self.unrecorded: set[str] = set()
@@ -214,7 +215,7 @@ class Run:
     @staticmethod
     def began_under(store: Store, run_id: str) -> str | None:
         """The hash of a stored run's protocol. A process that was killed may not have written its summary."""
-        progress = json.loads(store.get(space("run", run_id), space("progress", "")) or "{}")
+        progress = json.loads(store.get(make_key("run", run_id), make_key("progress", "")) or "{}")
         if found := progress.get("protocol"):
             return str(found)
         summary = store.summary(run_id)

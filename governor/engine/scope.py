@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
-from governor.forks import after_fork
+from governor.util.threads import after_fork
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
-    from governor.engine.block import RunBlock
-    from governor.engine.core import Engine
+    from governor.engine.engine import Engine
     from governor.engine.invocation import Invocation
+    from governor.engine.run_block import RunBlock
 
 
 class Scope(NamedTuple):

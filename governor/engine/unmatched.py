@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from governor.engine.rulebook import Rulebook
+from governor.engine.policy import CompiledProtocol
 
 
 def unmatched(
-    tools: Collection[str], nodes: Collection[str], rulebook: Rulebook, where: str
+    tools: Collection[str], nodes: Collection[str], rulebook: CompiledProtocol, where: str
 ) -> Iterator[str]:
     protocol = rulebook.protocol
     awaited = (rulebook.awaited | {rule.after for rule in protocol.rules}) - {

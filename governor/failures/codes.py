@@ -36,6 +36,6 @@ SPELLINGS = {f"TOOL_CALL_{code}": code for code in ("NETWORK_ERROR", "TIMEOUT", 
 """Other names for a code. The loader replaces them, so nothing else meets them."""
 
 
-def covered(code: str) -> tuple[str, ...]:
+def expand_code(code: str) -> tuple[str, ...]:
     """The codes that a protocol means when it names `code`."""
     return GROUPS.get(code, (code,))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
-from governor.health.narrowing import DEFAULT, LOST, REQUIRED, Narrowing, narrowings
-from governor.health.shapes import TooComplex
+from governor.contracts.compatibility import DEFAULT, LOST, REQUIRED, Narrowing, narrowings
+from governor.contracts.schema_model import TooComplex
 from governor.records import Record
-from governor.telemetry.content import clean, payload, plain
+from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
 
 _EASED = {LOST: "is a new optional parameter", REQUIRED: "is no longer required"}
 """What a narrowing from the new definition back to the old one means, read forwards."""
@@ -29,25 +29,25 @@ class ToolVerdict(Record):
     reasons: tuple[str, ...] = ()
 
 
-class Definition(Record):
+class ToolDefinition(Record):
     description: str = ""
     parameters: Any = None
 
     @classmethod
-    def of(cls, shown: Mapping[str, Any]) -> Definition:
-        return cls.model_validate(plain(shown) or {})
+    def of(cls, shown: Mapping[str, Any]) -> ToolDefinition:
+        return cls.model_validate(to_jsonable(shown) or {})
 
     @cached_property
     def digest(self) -> str:
-        return payload({"description": self.description, "parameters": self.parameters}).hash
+        return to_payload({"description": self.description, "parameters": self.parameters}).hash
 
 
-def compare(old: Definition, new: Definition) -> ToolVerdict:
+def compare(old: ToolDefinition, new: ToolDefinition) -> ToolVerdict:
     """Whether the calls that fitted `old` still fit `new`, and mean the same."""
     if old.digest == new.digest:
         return ToolVerdict(verdict="ok")
     reasons = [] if old.description == new.description else ["the description is reworded"]
-    if payload(old.parameters).hash != payload(new.parameters).hash:
+    if to_payload(old.parameters).hash != to_payload(new.parameters).hash:
         try:
             if broken := narrowings(old.parameters, new.parameters):
                 return ToolVerdict(verdict="breaking", reasons=tuple(map(_said, broken)))
@@ -62,4 +62,4 @@ def compare(old: Definition, new: Definition) -> ToolVerdict:
 
 def _said(change: Narrowing) -> str:
     subject = f"`{change.path.removeprefix('.')}`" if change.path else "the tool"
-    return clean(f"{subject} {change.what}")
+    return fix_surrogates(f"{subject} {change.what}")

@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from governor.clock import Clock
-from governor.engine.drivers import Driver
-from governor.engine.escalation import RECOVERING
-from governor.engine.link import Link
-from governor.health import outages, pins, slo
-from governor.health.definitions import Definition
-from governor.health.outages import Breaker, FailedProbe
+from governor.engine.recovery.dispatch import RECOVERING
+from governor.health import circuit_breaker, pins, slo
+from governor.health.circuit_breaker import Breaker, FailedProbe
+from governor.health.definitions import ToolDefinition
 from governor.health.pins import Drift, Pin
 from governor.health.probes import refresh
-from governor.health.shelves import tick
-from governor.telemetry.content import payload
+from governor.health.repository import tick
+from governor.stores.client import StoreClient
+from governor.util.drivers import Driver
+from governor.util.serialization import to_payload
 
 if TYPE_CHECKING:
-    from governor.engine.rulebook import Rulebook
-    from governor.health.checks import Listing, ToolProbe
+    from governor.engine.policy import CompiledProtocol
+    from governor.health.check_tools import Listing, ToolProbe
 
 TRUSTED_SECONDS = 30.0
 """The least time for which other processes go by a failed probe."""
@@ -27,7 +27,7 @@ MAX_COPIES = 4096
 
 
 class Monitor:
-    def __init__(self, link: Link, rulebook: Rulebook, clock: Clock) -> None:
+    def __init__(self, link: StoreClient, rulebook: CompiledProtocol, clock: Clock) -> None:
         self.link, self.clock = link, clock
         self.pins = pins.pins_of(link.store, rulebook.task)
         self.adopt(rulebook)
@@ -39,12 +39,12 @@ class Monitor:
         self._failed: dict[str, FailedProbe] = {}
         self._read_at: object = None
 
-    def adopt(self, rulebook: Rulebook) -> None:
+    def adopt(self, rulebook: CompiledProtocol) -> None:
         """The records are the task's, so a new version of its protocol finds them as they were."""
         self.rulebook = rulebook
         store, task, ttl = self.link.store, rulebook.task, rulebook.retention
-        self.breakers = outages.breakers_of(store, task, ttl)
-        self.failed_probes = outages.failed_probes_of(store, task, ttl)
+        self.breakers = circuit_breaker.breakers_of(store, task, ttl)
+        self.failed_probes = circuit_breaker.failed_probes_of(store, task, ttl)
         self.windows = slo.windows_of(store, task, ttl)
 
     # Being down
@@ -54,7 +54,7 @@ class Monitor:
         if self.listings or self.probes:
             await refresh({probe for tool in tools() for probe in self._own(tool)}, driver)
         if (now := tick(self.clock)) != self._read_at:
-            await self.link.may(driver, self.read)
+            await self.link.atry_call(driver, self.read)
             self._read_at = now
 
     def read(self) -> None:
@@ -64,7 +64,7 @@ class Monitor:
     def all_well(self) -> bool:
         return not (self._breakers or self._failed or self.listings or self.probes)
 
-    def outage(self, tool: str, rulebook: Rulebook) -> str | None:
+    def outage(self, tool: str, rulebook: CompiledProtocol) -> str | None:
         """Why a call to the tool would be refused now, as far as this process knows."""
         breaker = self._breakers.get(tool)
         is_open = breaker is not None and breaker.wait(self.clock.now()) > 0
@@ -72,7 +72,7 @@ class Monitor:
             return breaker.reason
         return self.probe_failure(tool)
 
-    def withholds(self, tool: str, rulebook: Rulebook) -> bool:
+    def withholds(self, tool: str, rulebook: CompiledProtocol) -> bool:
         """Whether a model should not be offered the tool. One that something else answers for is still of use."""
         if self.outage(tool, rulebook) is None:
             return False
@@ -107,7 +107,7 @@ class Monitor:
             for probe in self._own(tool):
                 probe.due_at = 0.0
         elif self._failed.pop(tool, None):
-            await self.link.may(driver, self.failed_probes.put, tool, None)
+            await self.link.atry_call(driver, self.failed_probes.put, tool, None)
 
     def _own(self, tool: str) -> list[Listing | ToolProbe]:
         return [probe for probe in (self.listings.get(tool), self.probes.get(tool)) if probe]
@@ -120,23 +120,23 @@ class Monitor:
         """While the store is down, the last copy of the pin is used."""
         copy, now = self._pins.get(tool), tick(self.clock)
         if copy is None or copy.read_at != now:
-            await self.link.may(driver, self._read_pin, tool)
+            await self.link.atry_call(driver, self._read_pin, tool)
             copy = self._pins.get(tool) or self._keep(tool, None)
             copy.read_at = now
         if not (served or (copy.pin and copy.pin.checked)) or (definition := shown()) is None:
             return None
-        key = payload(definition).hash, served
+        key = to_payload(definition).hash, served
         if key in copy.drifts:
             return copy.drifts[key]
-        held = Definition.of(definition)
+        held = ToolDefinition.of(definition)
         if not copy.knows(held):
-            copy = await self.link.may(driver, self.sight, tool, held, checked=False) or copy
+            copy = await self.link.atry_call(driver, self.sight, tool, held, checked=False) or copy
         drift = copy.pin.drift(held, served=served) if copy.pin else None
         if copy.knows(held):
             copy.drifts[key] = drift
         return drift
 
-    def sight(self, tool: str, seen: Definition, *, checked: bool) -> _Copy:
+    def sight(self, tool: str, seen: ToolDefinition, *, checked: bool) -> _Copy:
         return self._keep(tool, pins.sight(self.pins, tool, seen, checked=checked))
 
     def _read_pin(self, tool: str) -> None:
@@ -158,5 +158,5 @@ class _Copy:
         self.pin, self.read_at = pin, read_at
         self.drifts: dict[tuple[str, bool], Drift | None] = {}
 
-    def knows(self, definition: Definition) -> bool:
+    def knows(self, definition: ToolDefinition) -> bool:
         return self.pin is not None and self.pin.knows(definition.digest)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from typing import NamedTuple
 
-from governor.health.definitions import Definition, ToolVerdict, compare
-from governor.health.shelves import Shelf
+from governor.health.definitions import ToolDefinition, ToolVerdict, compare
+from governor.health.repository import Repository
 from governor.records import Record
 from governor.stores.base import Store
 
@@ -26,8 +26,8 @@ class Drift(NamedTuple):
 
 
 class Pin(Record):
-    pinned: Definition
-    latest: Definition | None = None
+    pinned: ToolDefinition
+    latest: ToolDefinition | None = None
     """The newest definition, where that is not the pinned one."""
     checked: bool = False
     """`check_tools` has seen the tool, so a tool defined in code is held to the pin too."""
@@ -43,7 +43,7 @@ class Pin(Record):
     def knows(self, digest: str) -> bool:
         return digest == self.pinned.digest or digest in self.since or digest in self.former
 
-    def seeing(self, seen: Definition, *, checked: bool) -> Pin:
+    def seeing(self, seen: ToolDefinition, *, checked: bool) -> Pin:
         """A check says what the tool is now. A call may be made with an old object, so only a new one is news."""
         if not checked and self.knows(seen.digest):
             return self
@@ -57,7 +57,7 @@ class Pin(Record):
         former = _last(*self.former, *self.since, self.pinned.digest)
         return Pin(pinned=self.latest, checked=self.checked, former=former)
 
-    def drift(self, held: Definition, *, served: bool) -> Drift | None:
+    def drift(self, held: ToolDefinition, *, served: bool) -> Drift | None:
         """Why a tool object with the definition `held` must not be called."""
         allowed = held.digest in self.former and held.digest not in self.since
         if not allowed and (reasons := _breaks(self.pinned, held)):
@@ -74,11 +74,11 @@ class Pin(Record):
         return None
 
 
-def pins_of(store: Store, task: str) -> Shelf[Pin]:
-    return Shelf(store, task, Pin, "pins")
+def pins_of(store: Store, task: str) -> Repository[Pin]:
+    return Repository(store, task, Pin, "pins")
 
 
-def sight(pins: Shelf[Pin], tool: str, seen: Definition, *, checked: bool) -> Pin:
+def sight(pins: Repository[Pin], tool: str, seen: ToolDefinition, *, checked: bool) -> Pin:
     """Note a definition. The first is pinned."""
 
     def seeing(pin: Pin | None) -> Pin:
@@ -91,7 +91,7 @@ def accept_command(task: str, tool: str) -> str:
     return shlex.join(["governor", "tools", "--task", task, "--accept", tool])
 
 
-def _breaks(old: Definition, new: Definition) -> tuple[str, ...]:
+def _breaks(old: ToolDefinition, new: ToolDefinition) -> tuple[str, ...]:
     found = compare(old, new)
     return found.reasons if found.verdict == "breaking" else ()
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from governor.clock import Clock
-from governor.engine.drivers import SYNC, Driver, Outcome, Patience
-from governor.forks import after_fork, in_background
+from governor.util.drivers import SYNC, Driver, Outcome, Poller
+from governor.util.threads import after_fork, start_daemon
 
 PROBING = contextvars.ContextVar("governor_probing", default=False)
 """A probe may call the governed tool that it is about, and must reach it while it is down."""
@@ -89,10 +89,10 @@ class Probe:
 async def refresh(probes: Collection[Probe], driver: Driver) -> None:
     """Run those that are due, side by side, and wait for them."""
     flights = [flight for probe in probes if (flight := probe.start_if_due(driver))]
-    patience = Patience(driver, math.inf)
+    patience = Poller(driver, math.inf)
     while any(flight.is_alive() for flight in flights):
         await patience.wait()
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
-    return in_background("tool-probe", contextvars.Context().run, work)
+    return start_daemon("tool-probe", contextvars.Context().run, work)

@@ -6,7 +6,7 @@ import math
 
 from pydantic import Field
 
-from governor.health.shelves import Shelf
+from governor.health.repository import Repository
 from governor.protocol.model import Slo
 from governor.records import Record
 from governor.stores.base import Store
@@ -18,7 +18,7 @@ REMIND_SECONDS = 300.0
 SLOW_SHARE = 0.05
 
 
-class Window(Record):
+class SloWindow(Record):
     slow: str = ""
     """A 1 for each call that took longer than `p95_ms`, else a 0; the newest last."""
     failed: str = ""
@@ -27,7 +27,7 @@ class Window(Record):
     """By the key that is breached, in words."""
     told_at: float | None = None
 
-    def after(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> Window:
+    def after(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> SloWindow:
         p95 = None if slo.p95_ms is None else float(slo.p95_ms)
         slow = p95 is not None and milliseconds > p95
         slows, failures = _with(self.slow if p95 == self.p95_ms else "", slow), _with(self.failed, failed)
@@ -41,7 +41,7 @@ class Window(Record):
         told_at = self.told_at if breaches else None
         if at_fault and (told_at is None or now - told_at >= REMIND_SECONDS):
             told_at = now
-        return Window(slow=slows, failed=failures, p95_ms=p95, breaches=breaches, told_at=told_at)
+        return SloWindow(slow=slows, failed=failures, p95_ms=p95, breaches=breaches, told_at=told_at)
 
     def _breached(self, key: str, calls: str, allowed: float) -> bool:
         """A breach begins when chance no longer explains the bad calls, and ends when they are few enough."""
@@ -54,8 +54,8 @@ class Window(Record):
         return key in self.breaches or sum(odds) < CHANCE
 
 
-def windows_of(store: Store, task: str, ttl: float | None = None) -> Shelf[Window]:
-    return Shelf(store, task, Window, "slo", ttl)
+def windows_of(store: Store, task: str, ttl: float | None = None) -> Repository[SloWindow]:
+    return Repository(store, task, SloWindow, "slo", ttl)
 
 
 def _with(calls: str, bad: bool) -> str:

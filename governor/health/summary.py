@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from typing import Literal
 
-from governor.health.outages import breakers_of, failed_probes_of
+from governor.health.circuit_breaker import breakers_of, failed_probes_of
 from governor.health.pins import pins_of
-from governor.health.shelves import tasks_in
+from governor.health.repository import tasks_in
 from governor.health.slo import windows_of
 from governor.records import Record, Step
 from governor.stores.base import Store

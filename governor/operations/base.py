@@ -6,10 +6,10 @@ from abc import ABCMeta
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from governor.engine.drivers import ASYNC, SYNC, Driver, finish
 from governor.errors import ProtocolError
-from governor.operations.alone import governing_engine, step_alone
-from governor.operations.definition import PASSING, Definition
+from governor.operations.definition import PASSING, OperationSpec
+from governor.operations.standalone import governing_engine, step_alone
+from governor.util.drivers import ASYNC, SYNC, Driver, run_sync
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -19,7 +19,7 @@ class _Checked(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         """The declarations are read after `__init__`, which may set them too."""
         operation = super().__call__(*args, **kwargs)
-        vars(operation)["_definition"] = Definition(operation)
+        vars(operation)["_definition"] = OperationSpec(operation)
         return operation
 
 
@@ -49,7 +49,7 @@ class AtomicOperation(metaclass=_Checked):
     undo: Callable[..., Any]
 
     _retried: tuple[str, ...] = PASSING
-    _definition: Definition
+    _definition: OperationSpec
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in AtomicOperation.__annotations__ and "_definition" in vars(self):
@@ -60,7 +60,7 @@ class AtomicOperation(metaclass=_Checked):
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         """`{"status": "success", "data": ...}`, or `{"status": "error", "code": ..., "error_message": ...}`."""
-        return finish(self._step(args, SYNC))
+        return run_sync(self._step(args, SYNC))
 
     async def acall(self, /, **args: Any) -> dict[str, Any]:
         """The same call, for async code."""

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
+from governor.adapter.calls import Declared
 from governor.contracts import Contract
-from governor.contracts.data import Data
-from governor.engine.calls import Declared
+from governor.contracts.data import JsonView
 from governor.errors import ProtocolError
-from governor.operations.running import GRACE, Running, on_own_thread, seconds_allowed
+from governor.operations.execution import GRACE, Running, on_own_thread, seconds_allowed
 from governor.protocol import load
-from governor.protocol.model import Entry
+from governor.protocol.model import StepConfig
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
@@ -34,7 +34,7 @@ _MISNAMED = {"timeout": "timeout_seconds", "max_retries": "retries", "aundo": "u
 """Left unread, these would seem to hold."""
 
 
-class Definition:
+class OperationSpec:
     """Raises ProtocolError for an operation that is misdeclared."""
 
     def __init__(self, operation: AtomicOperation) -> None:
@@ -70,7 +70,7 @@ class Definition:
         try:
             value = self._adapter.validate_python(dict(args))
         except ValidationError:  # A strict type takes a date as text only from JSON.
-            value = self._adapter.validate_json(json.dumps(Data(args).value, default=float))
+            value = self._adapter.validate_json(json.dumps(JsonView(args).value, default=float))
         if is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in fields(value)}
         return dict(value)
@@ -144,7 +144,7 @@ class Definition:
             self._refuse("its input_schema checks nothing. List the arguments under `properties`.")
         return {"type": "object", "properties": {}, **schema}
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> StepConfig:
         operation = self.operation
         for wrong, right in _MISNAMED.items():
             if hasattr(type(operation), wrong) and not getattr(operation, right, None):

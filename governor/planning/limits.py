@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from governor.contracts.wording import quoted
 from governor.errors import PlanProblem
-from governor.planning.model import PlanStep
+from governor.plan_format.model import PlanStep
 from governor.protocol import Protocol
-from governor.wording import money
+from governor.util.formatting import money
+from governor.util.messages import quoted
 
 
 def cost_of(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:

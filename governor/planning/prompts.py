@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from governor.contracts.wording import shorten
 from governor.errors import PlanError
-from governor.planning.references import opened
+from governor.plan_format.references import opened
 from governor.planning.shapes import Shape, Signature
+from governor.util.messages import shorten
 
 Message = tuple[str, str]
 

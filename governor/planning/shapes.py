@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from governor.contracts.data import Fault
+from governor.contracts.data import Violation
 
 
 class Shape:
@@ -86,7 +86,7 @@ class Signature:
     description: str
     input: Shape
     output: Shape
-    faults: Callable[[Mapping[str, Any]], Iterable[Fault]]
+    faults: Callable[[Mapping[str, Any]], Iterable[Violation]]
     """What the operation itself would find wrong with these arguments."""
 
 

@@ -1,6 +1,6 @@
 """The protocol file: its model, and loading it with errors that give the line and the mend."""
 
-from governor.protocol.advice import warnings_for
+from governor.protocol.lint import warnings_for
 from governor.protocol.loader import load, parse
 from governor.protocol.model import Protocol
 from governor.protocol.schema import json_schema

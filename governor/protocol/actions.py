@@ -1,10 +1,10 @@
 """The actions, and the kinds of step that each one fits."""
 
-from governor.failures.codes import covered
+from governor.failures.codes import expand_code
 
 KINDS = ("tool", "node", "model")
 
-FITS: dict[str, tuple[str, ...]] = {
+ACTION_KINDS: dict[str, tuple[str, ...]] = {
     "retry_or_degrade": KINDS,
     "continue_with_log": KINDS,
     "stop_and_report": KINDS,
@@ -29,10 +29,10 @@ TARGETS = {
 
 TAKE_ARGS = ("use_tool", "call_tool")
 
-ENDING = ("stop_and_report", "finish", "call_tool")
+ENDING_ACTIONS = ("stop_and_report", "finish", "call_tool")
 """The actions that can follow MAX_ITERATIONS_REACHED, which always ends the run."""
 
-POLICIES = tuple(action for action, kinds in FITS.items() if kinds == KINDS and action not in TARGETS)
+POLICIES = tuple(action for action, kinds in ACTION_KINDS.items() if kinds == KINDS and action not in TARGETS)
 """What the escalation policy can choose: it applies to any step, and has no place for a target."""
 
 # A code that is not listed can arise on any kind of step.
@@ -56,4 +56,6 @@ _ARISES_ON = {
 
 def arises_on(code: str) -> tuple[str, ...]:
     """The kinds of step that can fail with `code`."""
-    return tuple(kind for kind in KINDS if any(kind in _ARISES_ON.get(one, KINDS) for one in covered(code)))
+    return tuple(
+        kind for kind in KINDS if any(kind in _ARISES_ON.get(one, KINDS) for one in expand_code(code))
+    )

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from governor.contracts.wording import shorten
 from governor.errors import ProtocolError
 from governor.protocol import tree
-from governor.protocol.build import build
-from governor.protocol.checks import check
+from governor.protocol.builder import build
+from governor.protocol.diagnostics import Problems
 from governor.protocol.macros import plans_in, with_plans
 from governor.protocol.model import Protocol
-from governor.protocol.problems import Problems
+from governor.protocol.validation import check
+from governor.util.messages import shorten
 
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Protocol:

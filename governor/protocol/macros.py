@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from governor.errors import GovernorError
+from governor.protocol.diagnostics import KeyPath, Problems
 from governor.protocol.model import Macro, Protocol
-from governor.protocol.problems import KeyPath, Problems
 
 
 def plans_in(folder: Path) -> Callable[[str], str]:
     def read_plan(path: str) -> str:
-        from governor.planning.reader import text_of
+        from governor.plan_format.reader import read_plan_file
 
-        return text_of(folder / path)
+        return read_plan_file(folder / path)
 
     return read_plan
 
@@ -30,8 +30,8 @@ def with_plans(protocol: Protocol, problems: Problems, read_plan: Callable[[str]
 
 
 def _with_plan(macro: Macro, path: KeyPath, problems: Problems, read_plan: Callable[[str], str]) -> Macro:
-    from governor.planning.checks import check_alone
-    from governor.planning.reader import read
+    from governor.plan_format.reader import read_plan as parse_plan
+    from governor.planning.validation import check_alone
 
     if not macro.plan or problems.full:
         return macro
@@ -39,7 +39,7 @@ def _with_plan(macro: Macro, path: KeyPath, problems: Problems, read_plan: Calla
     try:
         if not ("{" in text and re.search(r"(?i)graph\b", text)):
             text, name = read_plan(text), f"{text}: "
-        check_alone(read(text))
+        check_alone(parse_plan(text))
     except GovernorError as error:
         for line in str(error).split("\n"):
             problems.add(path, name + line)

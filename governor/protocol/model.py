@@ -7,8 +7,8 @@ from decimal import Decimal
 from functools import cached_property, reduce
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from governor.protocol import values as v
-from governor.protocol.section import Layer, Section, key, matching
+from governor.protocol import scalars as v
+from governor.protocol.base import Layer, Section, key, matching
 from governor.records import Level
 
 
@@ -153,7 +153,7 @@ class Slo(Layer):
     max_failure_rate: v.Fraction | None = key(None, "The share of failed calls to stay under.")
 
 
-class Entry(Layer):
+class StepConfig(Layer):
     description: v.Text | None = key(None, "A note for whoever reads the protocol. No model sees it.")
     idempotent: v.Flag = key(False, "Running it twice does no harm, so a glob's retry policy applies.")
     spec: Spec = key(Spec, "Contracts for what goes in and what comes out.")
@@ -180,7 +180,7 @@ class Rule(Section):
     raise_: v.Code = key(..., "The failure code to raise.", alias="raise")
 
 
-class Definition(Response):
+class FailureDefinition(Response):
     level: Annotated[Level, v.one_of("WARNING", "ERROR", "FATAL")] | None = key(None, "How grave it is.")
     message: v.Message | None = key(None, "Its text, which can use {resource}, {step}, {code} and {message}.")
     action: v.Action | None = key(None, "What follows, in place of the policy for its level.")
@@ -204,7 +204,7 @@ class State(Section):
 
 
 class FailureStates(Section):
-    definitions: tuple[Definition, ...] = key((), "New codes, and changes to built-in ones.")
+    definitions: tuple[FailureDefinition, ...] = key((), "New codes, and changes to built-in ones.")
     escalation_policy: EscalationPolicy = key(EscalationPolicy, "The action for each level.")
     transitions: tuple[Transition, ...] = key((), "How failures move a run on from RUNNING.")
     states: dict[v.StateName, State] = key(dict, "What holds in each state.")
@@ -248,8 +248,8 @@ class Protocol(Section):
     unlisted_tools: Annotated[Literal["allow", "deny"], v.one_of("allow", "deny")] = key(
         "allow", "Whether a tool that only `*` matches, or nothing, may be called."
     )
-    tools: dict[v.Name, Entry] = key(dict, "Rules by tool name or glob.")
-    nodes: dict[v.Name, Entry] = key(dict, "Rules by node name or glob.")
+    tools: dict[v.Name, StepConfig] = key(dict, "Rules by tool name or glob.")
+    nodes: dict[v.Name, StepConfig] = key(dict, "Rules by node name or glob.")
     rules: tuple[Rule, ...] = key((), "Failures that are raised on what steps return.")
     failure_states: FailureStates = key(FailureStates, "What each failure leads to.")
     planning: Planning = key(Planning, "Limits on plans, and how requests are split into tasks.")
@@ -265,13 +265,13 @@ class Protocol(Section):
         vars(copy).pop("hash", None)  # The cached hash is the original's.
         return copy
 
-    def entries(self, kind: Literal["tool", "node"]) -> dict[str, Entry]:
+    def entries(self, kind: Literal["tool", "node"]) -> dict[str, StepConfig]:
         return self.tools if kind == "tool" else self.nodes
 
-    def entry(self, kind: Literal["tool", "node"], name: str) -> Entry:
+    def entry(self, kind: Literal["tool", "node"], name: str) -> StepConfig:
         """All that applies to one tool or node. For each key, the closest match decides."""
         layers = matching(self.entries(kind), name).values()
-        return reduce(lambda below, layer: layer.over(below), layers, Entry.model_construct())
+        return reduce(lambda below, layer: layer.over(below), layers, StepConfig.model_construct())
 
     def lists(self, kind: Literal["tool", "node"], name: str) -> bool:
         """Whether an entry other than `*` matches."""

@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 
 import yaml
 
-from governor.contracts.wording import (
+from governor.protocol.base import Section
+from governor.protocol.diagnostics import KeyPath, Problems
+from governor.util.messages import (
     DECIMAL_COMMA,
     STRAIGHTEN,
     TYPOGRAPHIC_QUOTES,
     has_typographic_quotes,
     quoted,
 )
-from governor.protocol.problems import KeyPath, Problems
-from governor.protocol.section import Section
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from governor.records import Record, Step
-from governor.replay.rehearsal import Rehearsal
+from governor.replay.replayer import Rehearsal
 
 
 class Change(Record):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from governor.clock import Clock
 from governor.errors import ProtocolError
 from governor.stores.base import Store
-from governor.stores.sqlite.database import Database, DatabaseFile
+from governor.stores.sqlite.connection import Database, DatabaseFile
 from governor.stores.sqlite.store import SqliteStore
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ def _open(store: object, clock: Clock, create: bool) -> Store:
         return SqliteStore(DatabaseFile(_sqlite_path(rest), create=create), clock)
     if scheme in _REDIS_SCHEMES or not isinstance(store, str):
         # Only here, since redis-py is slow to import.
-        from governor.stores.redis.address import of_client, of_url
-        from governor.stores.redis.server import Server
+        from governor.stores.redis.connection import Server
         from governor.stores.redis.store import RedisStore
+        from governor.stores.redis.url import of_client, of_url
 
         if address := of_url(scheme, rest) if scheme else of_client(store):
             return RedisStore(Server(address, create=create))

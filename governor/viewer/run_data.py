@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from governor.records import Amounts, Diagnosis, Failure, RunReport, Step
-from governor.wording import amounts, count, duration, local_time
+from governor.util.formatting import amounts, count, duration, local_time
 
 Json = dict[str, Any]
 

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from governor.errors import GovernorError
 from governor.stores.base import Store
 from governor.viewer import STATIC
-from governor.viewer.pages import Pages
+from governor.viewer.routes import Pages
 
 HOST = "127.0.0.1"
 _HEADERS = {

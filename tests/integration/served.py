@@ -6,7 +6,7 @@ from langchain_core.tools import tool
 from langgraph.types import interrupt
 
 from governor import Governor
-from governor_langchain.scripted import ScriptedModel, call
+from governor_langchain.testing import ScriptedModel, call
 
 
 @tool

@@ -5,8 +5,8 @@ from langchain.agents import create_agent
 from langgraph.checkpoint.memory import InMemorySaver
 
 from governor import RunStopped
-from governor_langchain.scripted import call
-from tests.adapters.parts import (
+from governor_langchain.testing import call
+from tests.adapters.langchain.parts import (
     GENEROUS,
     THREAD,
     add,

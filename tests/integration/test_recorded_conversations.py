@@ -8,7 +8,7 @@ from langchain.agents import create_agent
 from langchain_core.tools import StructuredTool
 
 from governor import Governor
-from tests.adapters.parts import comparable, steps
+from tests.adapters.langchain.parts import comparable, steps
 from tests.support.openai_server import Reply
 
 PROTOCOL = {"task": "airline", "budget": {"total": 100}, "execution": {"max_steps": 200}}

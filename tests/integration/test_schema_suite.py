@@ -7,8 +7,8 @@ import pytest
 from langchain_core.tools import StructuredTool
 
 from governor import ProtocolError
-from governor_langchain.scripted import call
-from tests.adapters.parts import governor
+from governor_langchain.testing import call
+from tests.adapters.langchain.parts import governor
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from langchain_core.messages import convert_to_messages
 from langgraph_sdk import get_sync_client
 
 from governor import Governor
-from tests.adapters.parts import assert_valid, comparable
+from tests.adapters.langchain.parts import assert_valid, comparable
 from tests.integration.needs import need
 
 OFFLINE = {

@@ -14,7 +14,7 @@ from langchain_core.tools import BaseTool, tool
 from governor import Governor, RunReport, RunStopped
 from governor.budget.caps import from_units
 from governor.budget.prices import Prices, Usage
-from governor_langchain.scripted import ScriptedModel, call
+from governor_langchain.testing import ScriptedModel, call
 
 CITIES = ("Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Perth")
 QUESTION = f"Get the 14-day forecast for {', '.join(CITIES)}, one city at a time. Which is warmest?"

@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 
 from governor import Diagnosis, Governor, RunReport
-from governor_langchain.scripted import ScriptedModel, call
+from governor_langchain.testing import ScriptedModel, call
 
 DAYS = 25
 

@@ -13,21 +13,22 @@ from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
+from governor.adapter.calls import NOTHING, Call
 from governor.contracts import Contract
 from governor.engine.attempt import Attempt
-from governor.engine.calls import NOTHING, Call
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, _caught
+from governor.engine.engine import Engine
 from governor.errors import PlanError, StoreError
-from governor.operations.running import on_own_thread
+from governor.operations.execution import on_own_thread
 from governor.records import StepStatus
-from governor.telemetry.content import parsed
-from governor_langchain import seams, tool_results
+from governor.util.drivers import ASYNC, _caught
+from governor.util.serialization import maybe_parse_json
+from governor_langchain import tool_results
+from governor_langchain.compat import private_api
 from governor_langchain.operations import parts_of
-from governor_langchain.recast import bare, binding_of
-from governor_langchain.tool_calls import ToolCall
 from governor_langchain.toolbox import find_tool
-from governor_langchain.tools import govern_tool
+from governor_langchain.wrap.proxy import bare, binding_of
+from governor_langchain.wrap.tool import govern_tool
+from governor_langchain.wrap.tool_call import ToolCall
 
 
 @dataclass(slots=True)
@@ -135,11 +136,13 @@ class PlanCall(ToolCall):
     def _noted(self, result: Any, box: list[Any]) -> Any:
         if self.error_in(result) is not None:
             return result
-        returned = content = box[-1] if box else parsed(tool_results.data_in(result))
+        returned = content = box[-1] if box else maybe_parse_json(tool_results.data_in(result))
         if box and self.tool.response_format == "content_and_artifact":
             content, artifact = returned
             if self.served and (artifact is None or _structured(artifact) is not None):
-                returned = _served_value(parsed(tool_results.data_in(content)), _structured(artifact))
+                returned = _served_value(
+                    maybe_parse_json(tool_results.data_in(content)), _structured(artifact)
+                )
         elif isinstance(returned, Command) or tool_results.message_in(returned) is not None:
             returned = content = tool_results.data_in(returned)
         self._returned = returned, content
@@ -205,20 +208,20 @@ def is_async_only(tool: BaseTool) -> bool:
 
 
 def _is_sync_only(tool: BaseTool) -> bool:
-    body = seams.TOOL_BODIES[1]
+    body = private_api.TOOL_BODIES[1]
     return vars(tool).get("coroutine", NOTHING) is None or getattr(type(tool), body) is getattr(
         BaseTool, body
     )
 
 
 def _injected(tool: BaseTool, args: dict[str, Any], stage: Stage) -> dict[str, Any]:
-    if not seams.injected_keys(tool):
+    if not private_api.injected_keys(tool):
         return args
     around = get_runtime()
     runtime: ToolRuntime[Any, Any] = ToolRuntime(
         dict(stage.inputs), around.context, stage.config, around.stream_writer, stage.call_id, around.store
     )
-    return seams.inject(tool, args, runtime)
+    return private_api.inject(tool, args, runtime)
 
 
 def _structured(artifact: Any) -> Any:

@@ -15,14 +15,14 @@ from langchain_core.tools import tool as as_tool
 from pydantic import BaseModel, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from governor.contracts.data import Fault
-from governor.contracts.schemas import SchemaCheck
-from governor.contracts.wording import quoted
+from governor.contracts.data import Violation
+from governor.contracts.json_schema import SchemaCheck
 from governor.errors import ProtocolError
 from governor.planning.shapes import Shape, Signature
-from governor_langchain import seams
+from governor.util.messages import quoted
+from governor_langchain.compat import private_api
 from governor_langchain.operations import parts_of
-from governor_langchain.tool_calls import definition_of
+from governor_langchain.wrap.tool_call import definition_of
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _input_schema(tool: BaseTool) -> dict[str, Any]:
     if not _is_model(model):
         return dict(definition_of(tool)["parameters"])
     # LangChain's own `tool_call_schema` drops a field's marks, and whether the model takes other keys.
-    hidden = seams.injected_keys(tool)
+    hidden = private_api.injected_keys(tool)
     fields: Any = {
         name: (each.annotation, each) for name, each in model.model_fields.items() if name not in hidden
     }
@@ -124,18 +124,18 @@ def _judge(tool: BaseTool, schema: dict[str, Any]) -> Any:
         return lambda args: ()
 
 
-def _model_faults(tool: Any, args: Mapping[str, Any]) -> Iterator[Fault]:
+def _model_faults(tool: Any, args: Mapping[str, Any]) -> Iterator[Violation]:
     try:
         tool.args_schema.model_validate(dict(args))
     except ValidationError as error:
-        hidden = seams.injected_keys(tool)
+        hidden = private_api.injected_keys(tool)
         for each in error.errors(include_url=False):
             if hidden.isdisjoint(each["loc"][:1]):
                 missing = each["type"] == "missing"
                 message = "is required, but missing" if missing else each["msg"].removeprefix("Input ")
                 place = _place(args, each["loc"][:-1] if missing else each["loc"])
                 whole = missing and len(place) == len(each["loc"]) - 1
-                yield Fault(each["loc"] if whole else place, message)
+                yield Violation(each["loc"] if whole else place, message)
     except Exception:
         return  # A validator that needs a value which is not there yet.
 

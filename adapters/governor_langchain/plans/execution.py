@@ -9,21 +9,27 @@ from typing import Any
 
 from langgraph.store.base import BaseStore
 
-from governor.attribution.origins import as_text
-from governor.contracts.wording import quoted, suggest
-from governor.engine.calls import NOTHING
-from governor.engine.core import Engine
-from governor.engine.drivers import Driver
+from governor.adapter.calls import NOTHING
+from governor.engine.engine import Engine
 from governor.errors import PlanError, ProtocolError, StoreError
-from governor.planning.checkpoints import Checkpoint, Entry, Header, given_up, nothing_left
-from governor.planning.checks import CheckedStep, check
-from governor.planning.model import Plan
-from governor.planning.progress import Progress, digest
-from governor.planning.reader import read
-from governor.planning.references import Reference, Splice, references_in
-from governor.planning.writing import write
-from governor.telemetry.content import clean, payload, plain
-from governor_langchain import seams
+from governor.plan_format.model import Plan
+from governor.plan_format.reader import read_plan
+from governor.plan_format.references import Reference, Splice, references_in
+from governor.plan_format.writer import write_plan
+from governor.planning.execution.checkpoint import (
+    Checkpoint,
+    CheckpointEntry,
+    CheckpointHeader,
+    given_up,
+    nothing_left,
+)
+from governor.planning.execution.progress import Progress, digest
+from governor.planning.validation import CheckedStep, check
+from governor.util.drivers import Driver
+from governor.util.messages import did_you_mean, quoted
+from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
+from governor.util.text_index import flatten_text
+from governor_langchain.compat import private_api
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import Catalog, catalog
 from governor_langchain.plans.keeping import names_in, namespace_in, recall, thaw
@@ -63,7 +69,7 @@ async def carry_out(
     namespace = namespace_in(memory, namespace)
     if resume is None and (answer is not None or rerun):
         raise ProtocolError("answer and rerun are for a plan that has begun. Name its run with resume.")
-    plan, known = read(dot), catalog(operations)
+    plan, known = read_plan(dot), catalog(operations)
     remembered = await recall(memory, namespace, plan.memory_keys, driver)
     sitting = Sitting(engine, driver, known.tools)
     sitting.inputs = dict(inputs or {})
@@ -91,12 +97,12 @@ class _Execution:
     ) -> None:
         self.sitting, self.plan, self.known = sitting, plan, known
         self.remembered, self.rerun = remembered, set(rerun)
-        self.dot, self.namespace = clean(write(plan)), tuple(map(clean, namespace))
-        self.hashes = {clean(name): payload(value).hash for name, value in sitting.inputs.items()}
-        self.earlier: Header | None = None
+        self.dot, self.namespace = fix_surrogates(write_plan(plan)), tuple(map(fix_surrogates, namespace))
+        self.hashes = {fix_surrogates(name): to_payload(value).hash for name, value in sitting.inputs.items()}
+        self.earlier: CheckpointHeader | None = None
         self.resumed: str | None = None
         self.may_recur = False
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, CheckpointEntry] = {}
 
     # Before anything runs
 
@@ -111,12 +117,16 @@ class _Execution:
                 raise nothing_left(self.resumed)
             self._entries = self.checkpoint.entries
         elif outer is not None and outer.resumable and outer.run.rulebook.enforces:
-            key = outer.key_for(seams.Task(seams.ambient_config()).place, f"plan {digest(self.dot)}")
+            key = outer.key_for(
+                private_api.Task(private_api.ambient_config()).place, f"plan {digest(self.dot)}"
+            )
             self.checkpoint, self.may_recur = (
                 await sitting.hold(outer.run.id, digest(outer.run.id, key)),
                 True,
             )
-            completed = map(Entry.model_validate, outer.run.memory.get(_COMPLETED, self.checkpoint.name, ()))
+            completed = map(
+                CheckpointEntry.model_validate, outer.run.memory.get(_COMPLETED, self.checkpoint.name, ())
+            )
             # A retry may well be for a better result.
             retried = sitting.parent and any(
                 each.count > 1 for each in (sitting.parent, *sitting.parent.ancestors)
@@ -129,7 +139,7 @@ class _Execution:
         if self.earlier is not None and self.earlier.undone_in is not None:
             raise given_up(self.checkpoint.run_id)
 
-    def _likeness(self, other: Header) -> tuple[bool, bool]:
+    def _likeness(self, other: CheckpointHeader) -> tuple[bool, bool]:
         """A run may have left one plan unfinished for each of several customers."""
         return (other.inputs, other.namespace) == (self.hashes, self.namespace), other.dot == self.dot
 
@@ -147,7 +157,7 @@ class _Execution:
             finished = {self.steps[each].key for each in progress.finished}
             check(plan, signatures, produced=progress.outputs, finished=finished, **given, **limits)
         for name in sorted(self.rerun - self.steps.keys()):
-            raise PlanError(f"rerun names {quoted(name)}, which is no step. {suggest(name, self.steps)}")
+            raise PlanError(f"rerun names {quoted(name)}, which is no step. {did_you_mean(name, self.steps)}")
         left = {step.operation for step in steps if step.id not in progress.finished}
         sitting.refuse_what_cannot_work(sitting.tools[name] for name in sorted(left))
 
@@ -160,7 +170,7 @@ class _Execution:
         await sitting.open(self.resumed, answer, turn)
         run_id = self.resumed or sitting.run.id
         if sitting.outer is None and sitting.run.rulebook.grounds:
-            sitting.invocation.hear("user", as_text(plain(told)))
+            sitting.invocation.hear("user", flatten_text(to_jsonable(told)))
         try:
             await self._begin()
             await self._run_steps(memory)
@@ -180,7 +190,7 @@ class _Execution:
         if self._entries.keys() - self.checkpoint.entries.keys():
             await sitting.blocking(self.checkpoint.put, self._entries.values())
         versions = {*(earlier.versions if earlier else ()), tuple(self.progress.marks.values())}
-        self._header = Header(
+        self._header = CheckpointHeader(
             dot=self.dot,
             inputs=self.hashes,
             namespace=self.namespace,
@@ -218,7 +228,12 @@ class _Execution:
             return True
         part = self._part(step)
         call = None if part.problem else progress.call(step, part.args)
-        named = {"mark": progress.marks[id], "step": clean(id), "key": step.key, "output": step.output}
+        named = {
+            "mark": progress.marks[id],
+            "step": fix_surrogates(id),
+            "key": step.key,
+            "output": step.output,
+        }
         if (earlier := progress.earlier(step, call)) is not None:
             value = progress.value_of(step, earlier) if earlier.finished else NOTHING
             if value is NOTHING and not (earlier.idempotent or id in self.rerun):
@@ -229,7 +244,7 @@ class _Execution:
             if value is not NOTHING:
                 progress.finish(step, self.checkpoint.entries[progress.marks[id]], value)
                 return True
-        entry = Entry(operation=step.operation, call=call, **named)  # type: ignore[arg-type]
+        entry = CheckpointEntry(operation=step.operation, call=call, **named)  # type: ignore[arg-type]
         if taken := await take(sitting, self.checkpoint, entry, sitting.tools[step.operation], part):
             progress.finish(step, *taken)
         return taken is not None
@@ -259,7 +274,9 @@ class _Execution:
             await sitting.discard(checkpoint)
             return None
         failed, failure, _ = next(iter(sitting.failures), (None, stop and stop.failure, None))
-        header = self._header.model_copy(update={"failed": failed and clean(failed), "failure": failure})
+        header = self._header.model_copy(
+            update={"failed": failed and fix_surrogates(failed), "failure": failure}
+        )
         with contextlib.suppress(StoreError):
             await sitting.blocking(checkpoint.describe, header)
         return sitting.trouble(run_id, self._outputs())
@@ -288,7 +305,7 @@ def _has_literal(written: Any) -> bool:
     return not isinstance(written, Reference)
 
 
-def _not_again(step: str, earlier: Entry) -> str:
+def _not_again(step: str, earlier: CheckpointEntry) -> str:
     fate = "but its result could not be kept or read" if earlier.finished else "and its outcome is unknown"
     return (
         f"{earlier.operation} has already run as {earlier.by}, {fate}. It was not run again. "

@@ -6,18 +6,18 @@ from typing import Any
 
 from langgraph.store.base import BaseStore, GetOp
 
-from governor.engine.calls import NOTHING
-from governor.engine.drivers import SYNC, Driver
+from governor.adapter.calls import NOTHING
 from governor.errors import GovernorError, ProtocolError
-from governor.planning.checkpoints import Entry
-from governor.telemetry.content import MAX_BYTES
-from governor_langchain.replay import codec
+from governor.planning.execution.checkpoint import CheckpointEntry
+from governor.util import typed_json
+from governor.util.drivers import SYNC, Driver
+from governor.util.serialization import MAX_BYTES
 
 
 def freeze(value: Any) -> str | None:
     try:
-        text = json.dumps(codec.write(value), separators=(",", ":"))
-    except (codec.Unwritable, RecursionError, ValueError):
+        text = json.dumps(typed_json.write(value), separators=(",", ":"))
+    except (typed_json.Unwritable, RecursionError, ValueError):
         return None
     return text if len(text) <= MAX_BYTES else None
 
@@ -25,12 +25,12 @@ def freeze(value: Any) -> str | None:
 def thaw(text: str | None) -> Any:
     """`NOTHING` if it was not kept, or this process does not have its class."""
     try:
-        return NOTHING if text is None else codec.read(json.loads(text))
+        return NOTHING if text is None else typed_json.read(json.loads(text))
     except (GovernorError, KeyError):
         return NOTHING
 
 
-def outputs_of(finished: Iterable[Entry]) -> dict[str, Any]:
+def outputs_of(finished: Iterable[CheckpointEntry]) -> dict[str, Any]:
     values = {entry.output: thaw(entry.value) for entry in finished if entry.output}
     return {name: value for name, value in values.items() if value is not NOTHING}
 

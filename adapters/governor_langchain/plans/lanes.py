@@ -18,7 +18,7 @@ from langgraph.config import get_config
 from langgraph.func import entrypoint, task
 from langgraph.store.base import BaseStore
 
-from governor.engine.drivers import SYNC, Driver, Outcome, finish
+from governor.util.drivers import SYNC, Driver, Outcome, run_sync
 
 MOST_LANES = 256
 _KEY = "__governor_lanes"
@@ -114,7 +114,7 @@ def _current() -> Lanes:
 
 
 def _lane() -> None:
-    finish(_current().lane())
+    run_sync(_current().lane())
 
 
 async def _alane() -> None:
@@ -127,7 +127,7 @@ _new_lane, _new_alane = task(_lane), task(_alane)
 
 @entrypoint()
 def _graph(_: Any) -> None:
-    for lane in finish(_current().direct(_new_lane)):
+    for lane in run_sync(_current().direct(_new_lane)):
         lane.result()
 
 

@@ -13,30 +13,30 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable
 from langgraph.store.base import BaseStore
 
-from governor.contracts.wording import shorten
-from governor.engine.calls import UNDECLARED
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, SYNC, Driver, finish
+from governor.adapter.calls import UNDECLARED
+from governor.engine.engine import Engine
 from governor.engine.run import Run
 from governor.engine.scope import SCOPES
 from governor.errors import PlanError, PlanProblem, ProtocolError
+from governor.plan_format.parser import graphviz
+from governor.plan_format.reader import read_plan
+from governor.plan_format.writer import write_plan
 from governor.planning import prompts
-from governor.planning.checkpoints import unfinished
-from governor.planning.checks import Given, check
+from governor.planning.execution.checkpoint import unfinished
 from governor.planning.limits import allows
-from governor.planning.parsing import graphviz
-from governor.planning.reader import read
-from governor.planning.writing import write
+from governor.planning.validation import Given, check
 from governor.protocol.model import Macro
 from governor.telemetry import logs
-from governor.wording import money
-from governor_langchain import seams
+from governor.util.drivers import ASYNC, SYNC, Driver, run_sync
+from governor.util.formatting import money
+from governor.util.messages import shorten
+from governor_langchain.compat import private_api
 from governor_langchain.entry import step
-from governor_langchain.model_calls import _LIMITS, ChatCall
-from governor_langchain.models import govern_model
 from governor_langchain.node_calls import NodeCall
 from governor_langchain.plans.catalog import catalog
 from governor_langchain.plans.keeping import outputs_of
+from governor_langchain.wrap.model import govern_model
+from governor_langchain.wrap.model_call import _LIMITS, ChatCall
 
 _MOST_TOKENS = 4096
 _MEMORY_KEYS = 100
@@ -91,7 +91,7 @@ class Planner:
         `inputs`, `memory` and `namespace` are what `execute` will get. The model sees names and types, never
         values. `resume` is the id of a run whose plan failed: the new plan goes on from what has finished.
         """
-        return finish(self._plan(SYNC, request, inputs, memory, namespace, resume))
+        return run_sync(self._plan(SYNC, request, inputs, memory, namespace, resume))
 
     async def aplan(
         self,
@@ -124,10 +124,10 @@ class Planner:
 
         def body(request: str) -> Any:
             writing = self._write(driver, request, known)
-            return finish(writing) if driver is SYNC else writing
+            return run_sync(writing) if driver is SYNC else writing
 
         # One step around the model calls makes them one run, or a part of the run that they are made in.
-        config = seams.ambient_config()
+        config = private_api.ambient_config()
         call = NodeCall("planner", request, config, body, declared=UNDECLARED)
         dot = (await step(self._engine, call, config, driver)).unwrap()
         if not isinstance(dot, str):
@@ -163,7 +163,7 @@ class Planner:
         raise PlanError(*problems)
 
     def _checked(self, run: Run, text: str, known: _Known) -> str:
-        plan = read(text)
+        plan = read_plan(text)
         check(
             plan,
             self._signatures,
@@ -174,7 +174,7 @@ class Planner:
             protocol=run.rulebook.protocol if run.rulebook.enforces else None,
             spent=known.spent(run),
         )
-        return write(plan)
+        return write_plan(plan)
 
     def _question(self, run: Run, request: str, macro: Macro | None, known: _Known) -> list[BaseMessage]:
         protocol, enforces = run.rulebook.protocol, run.rulebook.enforces

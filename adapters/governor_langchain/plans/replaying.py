@@ -8,9 +8,9 @@ from typing import Any
 
 from langgraph.store.memory import InMemoryStore
 
-from governor.engine.core import Engine
-from governor.engine.drivers import ASYNC, SYNC, finish
+from governor.engine.engine import Engine
 from governor.errors import PlanFailed
+from governor.util.drivers import ASYNC, SYNC, run_sync
 from governor_langchain.plans.execution import MEMORY, TURN, execute
 
 
@@ -34,7 +34,7 @@ def play(engine: Engine, operations: Any, turns: Sequence[Mapping[str, Any]]) ->
         options: Any = {"memory": memory, "resume": resume, "rerun": given["rerun"] if resume else ()}
         going = execute(engine, driver, given[TURN], operations, given["inputs"], **options)
         try:
-            outputs, failed = asyncio.run(going) if driver is ASYNC else finish(going), None
+            outputs, failed = asyncio.run(going) if driver is ASYNC else run_sync(going), None
         except PlanFailed as error:
             failed = error
     if failed is not None:

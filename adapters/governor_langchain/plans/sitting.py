@@ -12,34 +12,35 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 from langgraph.store.base import BaseStore
 
-import governor_langchain.meter  # noqa: F401  The calls inside a step are metered.
-from governor.engine import people
-from governor.engine.core import Engine
-from governor.engine.drivers import SYNC, Driver, Outcome
+import governor_langchain.callbacks.observer  # noqa: F401  The calls inside a step are metered.
+from governor.engine import approvals
+from governor.engine.engine import Engine
 from governor.engine.invocation import Invocation
-from governor.engine.link import Link
-from governor.engine.rulebook import Rulebook
+from governor.engine.policy import CompiledProtocol
 from governor.engine.run import Run
 from governor.engine.scope import Inside
 from governor.errors import PlanFailed, PlanPaused, ProtocolError, StoreError
-from governor.planning.checkpoints import Checkpoint, Entry, Header, plans_of
+from governor.planning.execution.checkpoint import Checkpoint, CheckpointEntry, CheckpointHeader, plans_of
 from governor.records import Failure, Spent
-from governor.replay.rehearsal import REHEARSAL, Rehearsal
+from governor.replay.replayer import REHEARSAL, Rehearsal
 from governor.stores import open_store
-from governor_langchain import roots, seams
+from governor.stores.client import StoreClient
+from governor.util.drivers import SYNC, Driver, Outcome
+from governor_langchain.callbacks import root_tracker
+from governor_langchain.callbacks.base import scope_of
+from governor_langchain.compat import private_api
+from governor_langchain.config import ALONE, answers_in, first_step, opening_for
+from governor_langchain.control_flow import Halt, interrupts_in
 from governor_langchain.endings import conclude
-from governor_langchain.handlers import scope_of
-from governor_langchain.openings import ALONE, answers_in, first_step, opening_for
 from governor_langchain.plans.calls import is_async_only
 from governor_langchain.plans.lanes import Gate, Lanes
 from governor_langchain.replay.turns import GIVEN
-from governor_langchain.signals import Halt, interrupts_in
 from governor_langchain.toolbox import TOOLS
-from governor_langchain.tools import call_to
+from governor_langchain.wrap.tool import call_to
 
 T = TypeVar("T")
 
-_scratch: WeakKeyDictionary[Rehearsal, Link] = WeakKeyDictionary()
+_scratch: WeakKeyDictionary[Rehearsal, StoreClient] = WeakKeyDictionary()
 """A replay leaves no trace, so it has a store of its own for checkpoints."""
 
 
@@ -49,14 +50,14 @@ class Sitting:
 
     def __init__(self, engine: Engine, driver: Driver, tools: Mapping[str, BaseTool]) -> None:
         self.engine, self.driver, self.tools = engine, driver, tools
-        self.config = config = seams.ambient_config()
+        self.config = config = private_api.ambient_config()
         scope = scope_of(engine, config)
         self._block, self.outer, self.parent = scope.block, scope.invocation, scope.attempt
-        if self.outer is None and (root := roots.find(config, None)) is not None:
+        if self.outer is None and (root := root_tracker.find(config, None)) is not None:
             self.outer = root.invocation(engine, scope.block, config)
         self.link = engine.link
         if (rehearsal := REHEARSAL.get()) is not None:
-            self.link = _scratch.setdefault(rehearsal, Link(open_store("memory://")))
+            self.link = _scratch.setdefault(rehearsal, StoreClient(open_store("memory://")))
         self.inputs: Mapping[str, Any] = {}
         self.failures: list[tuple[str, Failure, BaseException | None]] = []
         """Each with its step in the plan, and its cause."""
@@ -79,7 +80,7 @@ class Sitting:
         for checkpoint in self._held:
             checkpoint.leave()
 
-    async def plans_of(self, run: str) -> tuple[str, dict[str, Header]]:
+    async def plans_of(self, run: str) -> tuple[str, dict[str, CheckpointHeader]]:
         run_id, plans = await self.blocking(plans_of, self.link.store, run)
         if self.rulebook.limits:
             return run_id, plans
@@ -105,7 +106,7 @@ class Sitting:
         return self.outer.run if self.outer else self._block._run if self._block else None
 
     @property
-    def rulebook(self) -> Rulebook:
+    def rulebook(self) -> CompiledProtocol:
         return (self.current or self.engine).rulebook
 
     async def limits(self, resumed: str | None) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class Sitting:
         cannot_pause = outer and not (outer.resumable or outer.rehearsal or self.engine.follower)
         for tool in tools:
             if cannot_pause and self.rulebook.policy("tool", tool.name).may_ask:
-                raise ProtocolError(people.NO_CHECKPOINTER.format(what=f"The plan's {tool.name}"))
+                raise ProtocolError(approvals.NO_CHECKPOINTER.format(what=f"The plan's {tool.name}"))
             if self.driver is SYNC and is_async_only(tool) and _loop_is_running():
                 raise ProtocolError(
                     f"{tool.name} is async, and this call would block its event loop. Await aexecute instead."
@@ -138,7 +139,7 @@ class Sitting:
         """Join the invocation around it, or else begin one: in the run `run_id`, or in a new one."""
         if self.outer is not None:
             self.invocation, self.run = self.outer, self.outer.run
-            first_step(self.outer, seams.Task(self.config), is_async=self.driver is not SYNC)
+            first_step(self.outer, private_api.Task(self.config), is_async=self.driver is not SYNC)
             return
         title = ("invoke_workflow", "plan")
         opening = opening_for(self.engine, self.config, title, durable=True, run_id=run_id, tidies_up=True)
@@ -148,7 +149,7 @@ class Sitting:
         self.invocation = Invocation(self.engine, self._block, opening)
         await self.invocation.open(self.driver)
         self.run = self.invocation.run
-        first_step(self.invocation, seams.Task({}), is_async=self.driver is not SYNC)
+        first_step(self.invocation, private_api.Task({}), is_async=self.driver is not SYNC)
 
     def join(self, checkpoint: Checkpoint) -> None:
         """The run is kept for a resume for as long as it has this mark."""
@@ -180,12 +181,14 @@ class Sitting:
         room = min(filter(None, (limits.max_concurrent, turns)), default=None)
         return None if room is None or rulebook.shadow else Gate(room)
 
-    def id_of(self, entry: Entry) -> list[str]:
+    def id_of(self, entry: CheckpointEntry) -> list[str]:
         """For an edge. A step of another run has none, and nor has one whose record died with its process."""
         known = entry.by in self.run.unrecorded or entry.by in self.run.steps
         return [entry.by] if entry.run == self.run.id and known else []
 
-    async def save(self, checkpoint: Checkpoint, *entries: Entry, without: Entry | None = None) -> None:
+    async def save(
+        self, checkpoint: Checkpoint, *entries: CheckpointEntry, without: CheckpointEntry | None = None
+    ) -> None:
         """If the store cannot take it, the step fails."""
         try:
             await self.blocking(checkpoint.put, entries, without=[without.mark] if without else ())

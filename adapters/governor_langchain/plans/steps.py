@@ -12,13 +12,13 @@ from langgraph.errors import GraphInterrupt
 
 from governor.engine.run import Run
 from governor.errors import StepFailed, StoreError
-from governor.planning.checkpoints import Checkpoint, Entry
-from governor_langchain import seams
+from governor.planning.execution.checkpoint import Checkpoint, CheckpointEntry
+from governor_langchain.compat import private_api
+from governor_langchain.control_flow import Halt, interrupts_in
 from governor_langchain.entry import step
 from governor_langchain.plans.calls import Part, PlanCall, Stage
 from governor_langchain.plans.keeping import freeze
 from governor_langchain.plans.sitting import Sitting
-from governor_langchain.signals import Halt, interrupts_in
 
 _CANNOT_PAUSE = (
     "{name} paused inside its own code, which a plan cannot resume. "
@@ -27,11 +27,11 @@ _CANNOT_PAUSE = (
 
 
 async def take(
-    sitting: Sitting, checkpoint: Checkpoint, entry: Entry, tool: BaseTool, part: Part
-) -> tuple[Entry, Any] | None:
+    sitting: Sitting, checkpoint: Checkpoint, entry: CheckpointEntry, tool: BaseTool, part: Part
+) -> tuple[CheckpointEntry, Any] | None:
     """The entry as it was stored and the step's value, or `None` if it did not finish."""
     earlier = checkpoint.entries.get(entry.mark)
-    begun: dict[PlanCall, Entry] = {}
+    begun: dict[PlanCall, CheckpointEntry] = {}
 
     def begin(call: PlanCall) -> None:
         checkpoint.begin(noted := _made_by(call, entry, ran=True))
@@ -68,7 +68,7 @@ def cue(step: str, mark: str) -> str:
 
 def _config_at(place: str, around: RunnableConfig) -> RunnableConfig:
     """The lane's, with a place that is the same after a resume."""
-    lane = seams.ambient_config()
+    lane = private_api.ambient_config()
     return {
         **lane,
         "max_concurrency": around.get("max_concurrency"),
@@ -76,13 +76,13 @@ def _config_at(place: str, around: RunnableConfig) -> RunnableConfig:
     }
 
 
-def _made_by(call: PlanCall, entry: Entry, *, ran: bool) -> Entry:
+def _made_by(call: PlanCall, entry: CheckpointEntry, *, ran: bool) -> CheckpointEntry:
     attempt, undo = call.attempt, call.name if ran and call.undoable else None
     known = {"run": attempt.run.id, "by": attempt.id, "idempotent": attempt.idempotent, "undo": undo}
     return entry.model_copy(update=known)
 
 
-def _finished(call: PlanCall, entry: Entry, value: Any, order: int) -> Entry:
+def _finished(call: PlanCall, entry: CheckpointEntry, value: Any, order: int) -> CheckpointEntry:
     entry = _made_by(call, entry, ran=call.succeeded)
     kept = {
         "value": freeze(value) if entry.output or entry.undo else None,

@@ -7,14 +7,14 @@ from typing import Any
 
 from langchain_core.tools import BaseTool
 
-from governor.contracts.wording import quoted
-from governor.engine.calls import NOTHING
-from governor.engine.core import Engine
-from governor.engine.drivers import Driver
+from governor.adapter.calls import NOTHING
+from governor.engine.engine import Engine
 from governor.errors import PlanError
-from governor.planning.checkpoints import Checkpoint, Entry, Header, nothing_left
-from governor.planning.progress import digest
+from governor.planning.execution.checkpoint import Checkpoint, CheckpointEntry, CheckpointHeader, nothing_left
+from governor.planning.execution.progress import digest
 from governor.records import RunReport
+from governor.util.drivers import Driver
+from governor.util.messages import quoted
 from governor_langchain.operations import parts_of
 from governor_langchain.plans.calls import Part
 from governor_langchain.plans.catalog import catalog
@@ -50,7 +50,7 @@ async def abandon(
 
 
 class _Undoing:
-    def __init__(self, sitting: Sitting, headers: dict[Checkpoint, Header]) -> None:
+    def __init__(self, sitting: Sitting, headers: dict[Checkpoint, CheckpointHeader]) -> None:
         self.sitting, self.headers = sitting, headers
         owed = [(each, entry) for each in headers for entry in each.entries.values() if entry.undo]
         self.owed = sorted(owed, key=lambda pair: -pair[1].order)
@@ -58,7 +58,7 @@ class _Undoing:
         sitting.refuse_what_cannot_work(self.undos.values())
         self._last: list[str] = []
 
-    def _undo_of(self, entry: Entry) -> BaseTool:
+    def _undo_of(self, entry: CheckpointEntry) -> BaseTool:
         parts = (parts_of(tool) for tool in self.sitting.tools.values() if tool.name == entry.undo)
         if (undo := next((each.undo for each in parts if each is not None), None)) is None:
             raise PlanError(f"Nothing was undone. Give the operation {quoted(entry.undo)}, with its undo.")
@@ -109,7 +109,7 @@ class _Undoing:
             part = Part(
                 args, data=fed, control=self._last, origins=dict.fromkeys(args, (*fed,) or ("earlier",))
             )
-            entry = Entry(mark=mark, step=done.step, operation=undo.name)
+            entry = CheckpointEntry(mark=mark, step=done.step, operation=undo.name)
             if taken := await take(sitting, checkpoint, entry, undo, part):
                 self._last = sitting.id_of(taken[0])
         return not sitting.questions and sitting.run.stop is None

@@ -15,17 +15,17 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from governor.clock import Clock
-from governor.engine.core import Engine
+from governor.engine.engine import Engine
 from governor.errors import GovernorError
 from governor.records import RunReport
-from governor.replay.rehearsal import REHEARSAL, Rehearsal
+from governor.replay.replayer import REHEARSAL, Rehearsal
 from governor.replay.result import Replay, result_of
 from governor.stores.base import Store
-from governor.telemetry.content import payload
-from governor_langchain import seams
+from governor.util import typed_json
+from governor.util.serialization import to_payload
+from governor_langchain.compat import private_api
+from governor_langchain.compat.replay_patches import all_calls_intercepted
 from governor_langchain.plans import replaying
-from governor_langchain.replay import codec
-from governor_langchain.replay.patches import all_calls_intercepted
 
 
 def replay(
@@ -45,7 +45,7 @@ def replay(
         raise GovernorError(f"The input of run {report.id} held a {kind}, which cannot be recorded.")
     answers = [pair for turn in turns if "resume" in turn for pair in _answers(turn)]
     starts = [
-        {key: codec.read(value) for key, value in turn.items()} for turn in turns if "resume" not in turn
+        {key: typed_json.read(value) for key, value in turn.items()} for turn in turns if "resume" not in turn
     ]
     plans = [turn for turn in starts if replaying.is_plan(turn)]
     starts, play_plans = [turn for turn in starts if not replaying.is_plan(turn)], None
@@ -103,7 +103,7 @@ def _play(app: Any, turn: dict[str, Any], answers: list[tuple[str, Any]], rehear
     config["configurable"]["thread_id"] = rehearsal.recorded.thread
     if "state" in turn:
         node = next(name for name in app.nodes if name != START)
-        seams.without_routers(app, node).update_state(config, turn["state"], node)
+        private_api.without_routers(app, node).update_state(config, turn["state"], node)
     output = invoke(turn.get("input", {}), context=turn["context"])
     while app.checkpointer is not None and answers and (state := app.get_state(config)).next:
         resume = {each.id: _answer_to(each.value, answers) for each in state.interrupts}
@@ -117,7 +117,7 @@ def _play(app: Any, turn: dict[str, Any], answers: list[tuple[str, Any]], rehear
 
 def _answers(turn: dict[str, Any]) -> list[tuple[str, Any]]:
     """Each answer with the hash of the interrupt that it was given to. A breakpoint has none."""
-    resume, asked = codec.read(turn["resume"]), turn["asked"]
+    resume, asked = typed_json.read(turn["resume"]), turn["asked"]
     if resume is None:
         return [("", True)]
     if isinstance(resume, dict) and resume and resume.keys() <= asked.keys():
@@ -126,6 +126,6 @@ def _answers(turn: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _answer_to(question: Any, answers: list[tuple[str, Any]], *, breakpoint: bool = False) -> Any:
-    wanted = "" if breakpoint else payload(question).hash
+    wanted = "" if breakpoint else to_payload(question).hash
     at = next((at for at, (asked, _) in enumerate(answers) if asked == wanted), None)
     return None if at is None else answers.pop(at)[1]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from governor.contracts.conditions import ConditionError
-from governor.engine.facts import Facts
+from governor.engine.condition_context import Facts
 from governor.failures.fault import Fault
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
-    from governor.engine.rulebook import Policy
+    from governor.engine.policy import Policy
     from governor.errors import StoreError
-    from governor.protocol.model import Constraints, Entry
+    from governor.protocol.model import Constraints, StepConfig
 
 
 class Guard:
@@ -30,7 +30,7 @@ class Guard:
         self.attempt, self.call, self.run = attempt, attempt.call, attempt.run
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> StepConfig:
         return self.attempt.policy.entry
 
     @property

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from governor.contracts.conditions import ConditionError
-from governor.engine import people
-from governor.engine.facts import Facts
+from governor.engine import approvals
+from governor.engine.condition_context import Facts
 from governor.engine.guards.base import Guard
 from governor.failures.fault import Fault
 
 if TYPE_CHECKING:
-    from governor.engine.rulebook import Policy
+    from governor.engine.policy import Policy
 
 
 class Requires(Guard):
@@ -55,7 +55,7 @@ class Approval(Guard):
         verdict = self.judge(source)
         if verdict is True:
             because = "" if source == "true" else f", because {source}"
-            raise Fault(people.APPROVAL, f"{self.call.name} needs a person's approval{because}.")
+            raise Fault(approvals.APPROVAL, f"{self.call.name} needs a person's approval{because}.")
         if verdict is not False:
             raise self.invalid(f"{self.call.name} is checked with `approval: {source}`", verdict)
 

@@ -8,7 +8,7 @@ from governor.engine.guards.base import Guard
 from governor.failures.fault import Fault
 
 if TYPE_CHECKING:
-    from governor.engine.rulebook import Policy
+    from governor.engine.policy import Policy
 
 
 class InputContract(Guard):

@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from governor.engine.calls import ModelCall
+from governor.adapter.calls import ModelCall
+from governor.budget.leases import SharedHold
 from governor.engine.guards.base import Guard
-from governor.engine.leases import SharedHold
-from governor.engine.memory import space
 from governor.errors import StoreError
 from governor.failures.classify import blames_caller
 from governor.failures.fault import Fault
-from governor.health.outages import Breaker
+from governor.health.circuit_breaker import Breaker
 from governor.health.probes import PROBING
-from governor.health.slo import Window
+from governor.health.slo import SloWindow
 from governor.stores.base import Claim
+from governor.stores.keys import make_key
 
 if TYPE_CHECKING:
     from governor.engine.attempt import Attempt
-    from governor.engine.rulebook import Policy
+    from governor.engine.policy import Policy
 
 OWN_FAILURES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "OUTPUT_INVALID")
 MAX_REASONS = 5
@@ -103,7 +103,7 @@ class CircuitBreaker(Guard):
             if PROBING.get() or (breaker := await self._awaiting_trial()) is None:
                 return
             self._slot = SharedHold(attempt.engine.leases, attempt.rulebook.task)
-            claim = Claim(space("trial", name), 1, 1, spends=False)
+            claim = Claim(make_key("trial", name), 1, 1, spends=False)
             if await self._slot.take(attempt.driver, [claim], insist=attempt.rulebook.fails_closed):
                 raise unavailable(name, f"{breaker.reason}, and another call is trying it")
             # Another trial may have ended between the two requests.
@@ -116,7 +116,7 @@ class CircuitBreaker(Guard):
         attempt, engine, name = self.attempt, self.attempt.engine, self.call.name
         if engine.link.down and not attempt.rulebook.fails_closed:
             raise StoreError(f"The store {engine.store} is down.")
-        breaker = await engine.link.must(attempt.driver, engine.health.breakers.get, name)
+        breaker = await engine.link.acall(attempt.driver, engine.health.breakers.get, name)
         engine.health.note_breaker(name, breaker)
         if breaker is None or breaker.open_until is None:
             return None
@@ -127,7 +127,7 @@ class CircuitBreaker(Guard):
     async def settle(self) -> None:
         try:
             if (failed := tool_failed(self.attempt)) is not None and not PROBING.get():
-                await self.attempt.engine.link.may(self.attempt.driver, self._count, failed)
+                await self.attempt.engine.link.atry_call(self.attempt.driver, self._count, failed)
         finally:
             if self._slot is not None:
                 await self._slot.end(self.attempt.driver, {})
@@ -167,11 +167,13 @@ class ServiceLevel(Guard):
             return
         now = self._ended or engine.clock.now()
 
-        def counting(was: Window | None) -> Window:
-            return (was or Window()).after(slo, now, milliseconds=(now - self._began) * 1000, failed=failed)
+        def counting(was: SloWindow | None) -> SloWindow:
+            return (was or SloWindow()).after(
+                slo, now, milliseconds=(now - self._began) * 1000, failed=failed
+            )
 
         change = functools.partial(engine.health.windows.change, self.call.name, counting)
-        was, window = await engine.link.may(attempt.driver, change) or (None, None)
+        was, window = await engine.link.atry_call(attempt.driver, change) or (None, None)
         if was and window and window.told_at not in (None, was.told_at):
             message = f"{self.call.name} is outside its slo: {'; '.join(window.breaches.values())}"
             attempt.notices.append(Fault("SLO_BREACHED", message))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from governor.adapter.calls import NOTHING
 from governor.contracts import domains
-from governor.engine.calls import NOTHING
-from governor.engine.facts import result_data
+from governor.engine.condition_context import result_data
 from governor.engine.guards.base import Guard
 from governor.failures.fault import Fault
-from governor.telemetry.content import plain
+from governor.util.serialization import to_jsonable
 
 if TYPE_CHECKING:
-    from governor.engine.rulebook import Policy
+    from governor.engine.policy import Policy
     from governor.engine.run import Run
 
 
@@ -112,7 +112,7 @@ class Domains(Guard):
 
     async def admit(self) -> None:
         allowed = self.limits.allowed_domains or ()
-        urls = domains.urls_in(plain(self.call.args))
+        urls = domains.urls_in(to_jsonable(self.call.args))
         self._searching = not urls
         for url in urls:
             if not domains.allows(allowed, url):

@@ -12,7 +12,7 @@ from governor.records import RunReport, RunSummary
 from governor.stores.base import Balance, Claim, RunWrite, Store
 from governor.stores.common import FORMAT, REPEAT_SECONDS, check_format, decoding, reset_time
 from governor.stores.redis import keys, run_hash
-from governor.stores.redis.server import Command, Server, Word
+from governor.stores.redis.connection import Command, Server, Word
 
 _STEPS_AT_ONCE = 250
 _RECEIPT_SECONDS = 120

@@ -9,7 +9,7 @@ from governor.records import RunReport, RunSummary, Step
 from governor.stores.base import Balance, Claim, RunWrite, Store
 from governor.stores.common import decoding
 from governor.stores.sqlite import ledger
-from governor.stores.sqlite.database import Database, DatabaseFile
+from governor.stores.sqlite.connection import Database, DatabaseFile
 
 _SWEEP_SECONDS = 60
 _SWEEP_ROWS = 1000

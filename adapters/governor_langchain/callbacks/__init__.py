@@ -1,0 +1,1 @@
+"""Callback handlers, for what wrapping cannot reach."""

@@ -1,0 +1,58 @@
+"""Reaches the model of a prebuilt agent, which sits in the closure of its node's functions."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.runnables import Runnable
+
+from governor.engine.engine import Engine
+from governor_langchain.compat import private_api
+
+_CALLERS = ("model_node", "amodel_node", "call_model", "acall_model")
+
+
+def with_governed_model(
+    engine: Engine, node: Runnable[Any, Any], govern: Callable[[Any], Any]
+) -> Runnable[Any, Any]:
+    def on_request(execute: Any) -> Any:
+        # This is inside all middleware, so it also meets the models that middleware swaps in.
+        def governed(request: Any) -> Any:
+            model = govern(request.model)
+            return execute(request if model is request.model else request.override(model=model))
+
+        return governed
+
+    def on_resolved(resolve: Any) -> Any:
+        return lambda *args: govern(resolve(*args))
+
+    def on_awaited(resolve: Any) -> Any:
+        async def resolved(*args: Any) -> Any:
+            return govern(await resolve(*args))
+
+        return resolved
+
+    changes = {
+        "_execute_model_sync": on_request,
+        "_execute_model_async": on_request,
+        "model": govern,
+        "static_model": govern,
+        "_resolve_model": on_resolved,
+        "_aresolve_model": on_awaited,
+    }
+    for attribute, function in private_api.functions_of(node).items():
+        if getattr(function, "__module__", None) not in private_api.PREBUILT_MODULES or not hasattr(
+            function, "__code__"
+        ):
+            continue
+        if (rebuilt := private_api.with_cells(function, changes)) is not None:
+            node = copy.copy(node)
+            setattr(node, attribute, rebuilt)
+        elif function.__name__ in _CALLERS:
+            engine.warn_once(
+                "Governor cannot reach this agent's model in this version of LangChain. Its calls are metered "
+                "and can be refused, but are not clamped or retried. Build the agent with gov.wrap(model)."
+            )
+    return node

@@ -1,0 +1,129 @@
+"""Reading graph state: which keys a node reads, what it writes, and their hashes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+from langchain_core.messages import BaseMessage
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from governor.util.hashing import StateHasher, join_payloads
+from governor.util.serialization import Payload, to_payload
+from governor_langchain.messages import as_data
+
+SHORT_HISTORY = 4
+_SEQUENCES = (list, tuple)
+
+
+def _reads_all(name: str) -> Any:
+    def method(self: WatchedState, *args: Any) -> Any:
+        self.reads.update(dict.fromkeys(dict.keys(self)))
+        return getattr(dict, name)(self, *args)
+
+    return method
+
+
+def _reads_one(name: str) -> Any:
+    def method(self: WatchedState, key: Any, *args: Any) -> Any:
+        self.reads[key] = None
+        return getattr(dict, name)(self, key, *args)
+
+    return method
+
+
+class WatchedState(dict[str, Any]):
+    """A node's input that notes the keys read. Whatever takes it whole has read them all."""
+
+    __slots__ = ("reads",)
+    reads: dict[str, None]
+
+    __getitem__, get, __contains__, pop, setdefault = map(
+        _reads_one, ("__getitem__", "get", "__contains__", "pop", "setdefault")
+    )
+    __iter__, items, values, copy, __or__, __ror__, __repr__ = map(
+        _reads_all, ("__iter__", "items", "values", "copy", "__or__", "__ror__", "__repr__")
+    )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code that makes another of its type, as `dataclasses.asdict` does, gets a plain dict."""
+        return dict(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+for _writer in (yaml.SafeDumper, yaml.Dumper):  # PyYAML goes by exact type
+    _writer.add_representer(WatchedState, _writer.represent_dict)
+
+
+def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
+    made = dict.__new__(WatchedState)
+    dict.update(made, state)
+    made.reads = reads
+    return made
+
+
+def fields_of(state: Any) -> Mapping[str, Any] | None:
+    if isinstance(state, dict):
+        return state if set(map(type, state)) <= {str} else None
+    if type(state) is list:
+        return None
+    if isinstance(state, BaseModel) and not isinstance(state, BaseMessage):
+        return vars(state)
+    if dataclasses.is_dataclass(state) and not isinstance(state, type):
+        return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return None
+
+
+def update_of(result: Any) -> Any:
+    """The update in whatever a node returned."""
+    if result is None:
+        return {}
+    if isinstance(result, Command):
+        update = result.update
+        return dict(update) if isinstance(update, _SEQUENCES) and _are_pairs(update) else update_of(update)
+    if isinstance(result, _SEQUENCES):
+        if len(result) == 1 and isinstance(result[0], Command):
+            return update_of(result[0])
+        if any(isinstance(part, Command) for part in result):
+            return dict(_merged([update_of(part) for part in result]))
+    return result
+
+
+def _are_pairs(items: Any) -> bool:
+    return all(isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in items)
+
+
+def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
+    seen: dict[str, Any] = {}
+    for update in updates:
+        for key, value in (fields_of(update) or {}).items():
+            both_lists = isinstance(value, list) and isinstance(seen.get(key), list)
+            seen[key] = seen[key] + value if both_lists else value
+    return iter(seen.items())
+
+
+def state_payload(digests: StateHasher, state: Any, *, written: bool) -> Payload:
+    """Taken at once and not off the hot path, since later nodes edit messages and values in place."""
+    fields = fields_of(state)
+    if fields is None:
+        return _part(digests, "", state, written)
+    return join_payloads({key: _part(digests, key, value, written) for key, value in fields.items()})
+
+
+def _part(digests: StateHasher, key: str, value: Any, written: bool) -> Payload:
+    if type(value) is list and value and isinstance(value[-1], BaseMessage):
+        if len(value) <= SHORT_HISTORY:
+            return to_payload(list(map(as_data, value)))
+        return digests.histories.follow(value, as_data)[0].payload
+    if key == "state" and isinstance(value, dict) and "messages" in value:
+        return state_payload(
+            digests, value, written=written
+        )  # as a prebuilt agent sends it to each tool call
+    if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
+        return to_payload(as_data(value))
+    return digests.value(key, value, written=written)

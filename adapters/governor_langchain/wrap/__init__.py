@@ -1,0 +1,1 @@
+"""Governed proxies of graphs, nodes, models, tools and Runnables."""

@@ -1,0 +1,96 @@
+"""Gives an object governed methods while it stays what it was: the same class name, fields and state."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from governor.adapter.calls import Declared
+from governor.engine.engine import Engine
+
+T = TypeVar("T")
+
+_PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """What a governed class knows. It is on the class, so that every kind of copy stays governed."""
+
+    engine: Engine
+    methods: type
+    base: type
+    name: str | None = None
+    declared: Declared = field(default_factory=Declared)
+    watch: bool = False
+    """For a node: it is a user's function, whose reads of the state are worth telling apart."""
+    takes_config: bool = False
+    inline: bool = False
+    """For a tool: its result goes to the model as it is, with no tool message around it."""
+
+
+def recast(original: T, methods: type, engine: Engine, base: type | None = None, **options: Any) -> T:
+    """A view of `original` that also has the functions of `methods`."""
+    binding = Binding(engine, methods, base or type(original), **options)
+    if (kind := engine.made.get(binding)) is None:
+        functions = {name: value for name, value in vars(methods).items() if callable(value)}
+        functions |= {"__governed__": binding, "__setattr__": _copy_on_write(binding.base)}
+        kind = engine.made[binding] = subclass(binding.base, functions)
+    return view(original, kind)
+
+
+def binding_of(governed: Any) -> Binding:
+    binding: Binding = type(governed).__governed__
+    return binding
+
+
+def bound_by(thing: Any, engine: Engine, methods: type) -> Binding | None:
+    """The binding by which `engine` already governs `thing`."""
+    kind: Any = type(thing)
+    while (binding := getattr(kind, "__governed__", None)) is not None:
+        if binding.engine is engine and binding.methods is methods:
+            found: Binding = binding
+            return found
+        kind = binding.base
+    return None
+
+
+def bare(governed: T) -> T:
+    """The object as it was before its last recasting."""
+    return view(governed, binding_of(governed).base)
+
+
+def subclass(base: type, functions: dict[str, Any]) -> type:
+    """A subclass that passes for `base` in traces, drawings and cache keys."""
+    namespace = {**functions, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    namespace["__doc__"] = base.__doc__
+    if issubclass(base, BaseModel):
+        namespace["model_config"] = {"defer_build": True}
+    made: type = type(base)(base.__name__, (base,), namespace)
+    return made
+
+
+def view(original: T, kind: type) -> T:
+    """An instance of `kind` that shares the state of `original`, so a model or tool that keeps count still does."""
+    made: T = object.__new__(kind)
+    object.__setattr__(made, "__dict__", original.__dict__)
+    if isinstance(original, BaseModel):
+        for slot in _PYDANTIC_STATE:
+            object.__setattr__(made, slot, getattr(original, slot))
+    return made
+
+
+def _copy_on_write(base: Any) -> Any:
+    @functools.wraps(base.__setattr__)
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        """Setting a field of the wrapped object must leave the original untouched."""
+        if not name.startswith("_"):
+            object.__setattr__(self, "__dict__", dict(self.__dict__))
+            if isinstance(self, BaseModel):
+                object.__setattr__(self, "__pydantic_fields_set__", set(self.model_fields_set))
+        base.__setattr__(self, name, value)
+
+    return set_attribute

@@ -1,0 +1,188 @@
+"""Contracts that are JSON Schemas."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from operator import getitem
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+from governor.contracts.data import JsonView, Location, Violation
+from governor.errors import ProtocolError
+from governor.util.messages import DECIMAL_COMMA, did_you_mean, quoted, shorten
+
+# The library works out every error before it yields one, so a value larger than this gets only its first.
+_LARGE = 10_000
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_EXPECTED = {
+    "const": "exactly {}",
+    "enum": "one of {}",
+    "format": "a string in the format {}",
+    "pattern": "a string that matches {}",
+    "minimum": "at least {}",
+    "maximum": "at most {}",
+    "exclusiveMinimum": "more than {}",
+    "exclusiveMaximum": "less than {}",
+    "multipleOf": "a multiple of {}",
+    "minLength": "a length of at least {}",
+    "maxLength": "a length of at most {}",
+    "minItems": "a length of at least {}",
+    "maxItems": "a length of at most {}",
+    "minProperties": "a size of at least {}",
+    "maxProperties": "a size of at most {}",
+    "uniqueItems": "no repeated items",
+    "falseSchema": "nothing here",
+}
+
+
+class SchemaCheck:
+    def __init__(self, schema: dict[str, Any] | bool) -> None:
+        try:
+            self._validator = _compile(schema)
+        except ValueError as error:
+            location, message = _explain(error)
+            raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
+        self.schema = schema
+        # Only a reference lets the validator follow a value to any depth, which would overflow its stack.
+        self._bounded = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
+
+    def faults(self, value: object) -> Iterable[Violation]:
+        try:
+            if self._bounded and self._validator.is_valid(value):
+                return []
+        except ValueError:  # It holds something that is not JSON data as it stands.
+            pass
+        data = JsonView(value)
+        try:
+            self._validator.validate(data.value)
+        except jsonschema_rs.ValidationError as first:
+            errors = [first] if data.size > _LARGE else self._validator.iter_errors(data.value)
+            return (fault for error in errors for fault in _faults(error, data))
+        return []
+
+
+def schema_fault(schema: object) -> Violation | None:
+    """What is wrong with a JSON Schema itself, and where in it."""
+    if not isinstance(schema, dict | bool):
+        return Violation((), "Expected a JSON Schema. Write a mapping, such as `{type: object}`.")
+    try:
+        _compile(schema)
+    except ValueError as error:
+        return _explain(error)
+    return None
+
+
+def asks_for_string(schema: Any) -> bool:
+    """Whether the schema names strings among what it wants at its top level."""
+    pending, seen = [schema], set()
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if "type" in part:
+            if "string" in part["type"]:
+                return True
+            continue
+        if not part.keys().isdisjoint(("pattern", "minLength", "maxLength", "format")):
+            return True
+        if any(isinstance(option, str) for option in (part.get("const"), *part.get("enum", ()))):
+            return True
+        pending += [option for keyword in ("anyOf", "oneOf", "allOf") for option in part.get(keyword, ())]
+        if part.get("$ref", "").startswith("#/"):
+            pending.append(_pointed_at(schema, part["$ref"]))
+    return False
+
+
+def _pointed_at(schema: Any, reference: str) -> Any:
+    for name in reference.split("/")[1:]:
+        schema = schema.get(name) if isinstance(schema, dict) else None
+    return schema
+
+
+def _compile(schema: Any) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(schema, retriever=_never, validate_formats=True)
+
+
+def _never(uri: str) -> NoReturn:
+    """Not `offline=True`, which the version that the LangGraph server needs does not have."""
+    raise ValueError("Retrieval is disabled")
+
+
+def _explain(error: ValueError) -> Violation:
+    if not isinstance(error, jsonschema_rs.ValidationError):
+        return Violation((), f"This is not a valid JSON Schema: {shorten(str(error), 200)}.")
+    location = tuple(error.instance_path)
+    message = f"{shorten(error.message, 200)}."
+    if "Retrieval is disabled" in error.message:
+        message = f"a remote `$ref` is never fetched. Copy what it names into `$defs`. {message}"
+    elif isinstance(error.instance, str) and re.fullmatch(r"-?[\d.]+,[\d,.]+", error.instance):
+        message = f"{message} {DECIMAL_COMMA}"
+    elif location[-1:] == ("type",) and error.instance is None:
+        message = 'a type is text. Write "null" in quotes.'
+    elif location[-1:] == ("type",) and isinstance(error.instance, str):
+        message = f"{quoted(error.instance)} is not a type. {did_you_mean(error.instance, _TYPES)}"
+    return Violation(location, f"This is not a valid JSON Schema: {message}")
+
+
+def _faults(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterator[Violation]:
+    location: Location = tuple(error.instance_path)
+    keyword, detail = error.kind.name, error.kind.value
+    if keyword == "required":
+        yield Violation((*location, detail), "is required, but missing")
+    elif keyword in ("additionalProperties", "unevaluatedProperties"):
+        yield from (Violation((*location, name), "is not allowed; leave it out") for name in detail)
+    elif keyword == "falseSchema" and error.schema_path[-1:] == ["additionalProperties"]:
+        holder = reduce(getitem, location, data.value)  # how older versions report it
+        yield from (Violation((*location, name), "is not allowed; leave it out") for name in holder)
+    elif len(near := _near_options(error)) == 1:
+        yield from (fault for inner in near[0] for fault in _faults(inner, data))
+    elif keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"):
+        yield Violation(location, f"expected {_expected(error)}")
+    else:
+        came = data.describe(location, _instance(error, data))
+        yield Violation(location, f"expected {_expected(error)}, got {came}")
+
+
+def _options(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
+    """The errors under each option of an anyOf or oneOf, if it was one of those and no option fits."""
+    kinds = jsonschema_rs.ValidationErrorKind
+    return error.kind.context if isinstance(error.kind, kinds.AnyOf | kinds.OneOfNotValid) else []
+
+
+def _near_options(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
+    """The options that at least have the right type."""
+    return [
+        option
+        for option in _options(error)
+        if not any(each.kind.name == "type" and each.instance_path == error.instance_path for each in option)
+    ]
+
+
+def _expected(error: jsonschema_rs.ValidationError) -> str:
+    keyword = error.kind.name
+    if keyword == "type":
+        return " or ".join(error.kind.value)
+    if keyword in _EXPECTED:
+        return _EXPECTED[keyword].format(shorten(json.dumps(error.kind.value, default=str), 200))
+    firsts = [option[0] for option in _options(error) if option]
+    if firsts and all(first.instance_path == error.instance_path for first in firsts):
+        return " or ".join(dict.fromkeys(map(_expected, firsts)))
+    if keyword == "required":
+        return f"the key {quoted(error.kind.value)}"
+    return f"a value that passes the schema's `{keyword}`"
+
+
+def _instance(error: jsonschema_rs.ValidationError, data: JsonView) -> Any:
+    """The value at fault. The error's own copy will do unless it is null, which NaN becomes too."""
+    if error.instance is not None:
+        return error.instance
+    value = data.value
+    for part in error.instance_path:
+        if isinstance(value, dict):
+            value = value.get(str(part))
+        elif isinstance(value, list):
+            value = value[int(part)]
+    return value if isinstance(value, float) else None

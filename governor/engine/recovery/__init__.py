@@ -1,0 +1,1 @@
+"""What follows a failed attempt: retries, fallbacks and actions."""

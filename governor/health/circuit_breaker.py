@@ -1,0 +1,44 @@
+"""Why a tool is down, as all the processes of a task see it. A healthy tool has no record."""
+
+from __future__ import annotations
+
+from governor.health.repository import Repository
+from governor.protocol.model import CircuitBreaker
+from governor.records import Record
+from governor.stores.base import Store
+
+
+class Breaker(Record):
+    failures: int = 0
+    """In a row."""
+    open_until: float | None = None
+    """When a trial call may be made. The breaker stays open until one succeeds."""
+
+    @property
+    def reason(self) -> str:
+        return f"its circuit breaker is open after {self.failures} failures in a row"
+
+    def wait(self, now: float) -> float:
+        return 0.0 if self.open_until is None else max(self.open_until - now, 0.0)
+
+    def after(self, settings: CircuitBreaker, now: float, *, failed: bool, trial: bool) -> Breaker | None:
+        if self.open_until is not None and not trial:
+            return self  # The call began before the breaker opened.
+        if not failed:
+            return None
+        opens = trial or self.failures + 1 >= settings.failures
+        return Breaker(failures=self.failures + 1, open_until=now + settings.reset_seconds if opens else None)
+
+
+class FailedProbe(Record):
+    reason: str
+    until: float
+    """For how long a process that has no probe of its own takes its word."""
+
+
+def breakers_of(store: Store, task: str, ttl: float | None = None) -> Repository[Breaker]:
+    return Repository(store, task, Breaker, "breakers", ttl)
+
+
+def failed_probes_of(store: Store, task: str, ttl: float | None = None) -> Repository[FailedProbe]:
+    return Repository(store, task, FailedProbe, "probes", ttl)

@@ -1,0 +1,83 @@
+"""Where a task's records about its tools are kept. Every method waits for the store."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pydantic import ValidationError
+
+from governor.clock import Clock
+from governor.errors import StoreError
+from governor.records import Record
+from governor.stores.base import Store
+from governor.stores.keys import make_key
+
+R = TypeVar("R", bound=Record)
+
+_TASKS = "tool tasks"
+
+
+def tasks_in(store: Store) -> list[str]:
+    """The tasks that have ever had such a record."""
+    return list(store.get_all(_TASKS))
+
+
+def tick(clock: Clock) -> tuple[int, int]:
+    """Changes each second, real or by the clock. A copy of a record is used for as long as it stays the same."""
+    return int(time.monotonic()), int(clock.now())
+
+
+class Repository(Generic[R]):
+    """One kind of record, by the name of its tool."""
+
+    def __init__(self, store: Store, task: str, kind: type[R], name: str, ttl: float | None = None) -> None:
+        self._store, self._task, self._kind, self._ttl = store, task, kind, ttl
+        self._space = make_key(name, task)
+        self._listed = False
+
+    def get(self, tool: str) -> R | None:
+        return self._read(self._store.get(self._space, tool))
+
+    def names(self) -> list[str]:
+        return list(self._store.get_all(self._space))
+
+    def all(self) -> dict[str, R]:
+        stored = self._store.get_all(self._space)
+        return {tool: record for tool, data in stored.items() if (record := self._read(data)) is not None}
+
+    def change(self, tool: str, change: Callable[[R | None], R | None]) -> tuple[R | None, R | None]:
+        """Change a record atomically, and return it as it was and as it is. Only a difference is written."""
+        was = now = None
+
+        def changed(data: bytes | None) -> bytes | None:
+            nonlocal was, now
+            now = change(was := self._read(data))
+            return data if now == was else _written(now)
+
+        self._store.update(self._space, tool, changed, self._ttl)
+        if now != was:
+            self._list_task()
+        return was, now
+
+    def put(self, tool: str, record: R | None) -> None:
+        self._store.put(self._space, {tool: _written(record)}, self._ttl)
+        self._list_task()
+
+    def _list_task(self) -> None:
+        if not self._listed:
+            self._store.put(_TASKS, {self._task: b"1"})
+            self._listed = True
+
+    def _read(self, data: bytes | None) -> R | None:
+        try:
+            return None if data is None else self._kind.model_validate_json(data)
+        except ValidationError as error:
+            raise StoreError(
+                f"A tool's record in {self._space} is damaged. Remove it with `governor tools --forget NAME`."
+            ) from error
+
+
+def _written(record: Record | None) -> bytes | None:
+    return None if record is None else record.model_dump_json(exclude_defaults=True).encode()

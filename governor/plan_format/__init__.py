@@ -1,0 +1,1 @@
+"""The DOT format of plans: reading and writing it."""

@@ -1,0 +1,1 @@
+"""Executing, resuming and rolling back a plan."""

@@ -1,0 +1,1 @@
+"""An agent's requests to change a limit, and their review."""

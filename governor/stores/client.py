@@ -1,0 +1,120 @@
+"""The way to the store: off the event loop, and failing open or closed as the caller needs."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from governor.errors import StoreError
+from governor.stores.base import Store
+from governor.telemetry.logs import log
+from governor.util.drivers import SYNC, Driver, run_sync
+from governor.util.threads import after_fork, start_daemon
+
+T = TypeVar("T")
+
+SILENT_SECONDS = 0.5
+"""A store that took longer than this to fail is not asked by callers, who wait this long for it to be back."""
+PROBE_SECONDS = 0.2
+FORGET_SECONDS = 30.0
+"""A store that nobody has needed for this long is probed no more."""
+APART_SECONDS = 60.0
+"""Failures that are closer than this are reported as one."""
+
+
+@dataclass
+class _Outage:
+    reason: str = ""
+    silent: bool = False
+    needed_at: float = field(default_factory=time.monotonic)
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+class StoreClient:
+    """Once the store has failed, a thread probes it, so that no step has to wait to learn that it still does."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._failed_at = float("-inf")
+        self._reset()
+        after_fork(self, StoreClient._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._outage: _Outage | None = None
+
+    @property
+    def down(self) -> bool:
+        if (outage := self._outage) is not None:
+            outage.needed_at = time.monotonic()
+        return outage is not None
+
+    async def acall(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Work that a limit depends on. Raises `StoreError`."""
+        job = functools.partial(work, *args, **kwargs)
+        return await (driver if self.store.blocking else SYNC).blocking(self._ask, job, time.monotonic())
+
+    async def atry_call(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
+        """Work that a run can do without. Gives `None` while the store is down."""
+        if self.down:
+            return None
+        try:
+            return await self.acall(driver, work, *args, **kwargs)
+        except StoreError:
+            return None
+
+    def call(self, work: Callable[..., T], *args: Any) -> T:
+        return run_sync(self.acall(SYNC, work, *args))
+
+    def try_call(self, work: Callable[..., T], *args: Any) -> T | None:
+        return run_sync(self.atry_call(SYNC, work, *args))
+
+    def _ask(self, job: Callable[[], T], asked_at: float) -> T:
+        if (outage := self._outage) is not None:
+            outage.needed_at = now = time.monotonic()
+            if outage.silent and not outage.over.wait(asked_at + SILENT_SECONDS - now):
+                raise StoreError(outage.reason)
+        return self._try(job)
+
+    def _try(self, job: Callable[[], T]) -> T:
+        outage, began = self._outage, time.monotonic()
+        try:
+            result = job()
+        except StoreError as error:
+            self._failed(str(error), began)
+            raise
+        if outage is not None:
+            self._end(outage)
+        return result
+
+    def _failed(self, reason: str, began: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            news, self._failed_at = began - self._failed_at > APART_SECONDS, now
+            if self._outage is None:
+                self._outage = _Outage()
+                start_daemon("probe", self._probe, self._outage)
+            self._outage.reason, self._outage.silent = reason, now - began > SILENT_SECONDS
+        if news:
+            log.warning(
+                "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
+                reason,
+            )
+
+    def _end(self, outage: _Outage) -> None:
+        with self._lock:
+            if self._outage is outage:
+                self._outage = None
+        outage.over.set()
+
+    def _probe(self, outage: _Outage) -> None:
+        # A write, since a store that is full or read-only still answers reads.
+        write = functools.partial(self.store.put, "probe", {"": b""}, 1)
+        while not outage.over.is_set() and time.monotonic() - outage.needed_at < FORGET_SECONDS:
+            try:
+                self._try(write)
+            except StoreError:
+                outage.over.wait(0 if outage.silent else PROBE_SECONDS)
+        self._end(outage)

@@ -1,0 +1,1 @@
+"""Past runs, read from a store or from conversation files."""

@@ -1,0 +1,1 @@
+"""A protocol inferred from past runs."""

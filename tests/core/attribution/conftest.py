@@ -1,0 +1,1 @@
+from tests.core.cli.conftest import cli  # noqa: F401

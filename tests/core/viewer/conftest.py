@@ -1,0 +1,65 @@
+"""A real Chromium. Playwright's async API, since its sync one would leave a loop running under later tests."""
+
+import shutil
+import threading
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import async_playwright, expect
+
+from governor.stores import open_store
+from governor.viewer.server import HOST, listen, server
+from tests.core.cli.conftest import cli  # noqa: F401
+from tests.support.store_fixtures import require
+
+
+@pytest.fixture
+def store(tmp_path):
+    return f"sqlite:///{tmp_path}/runs.db"
+
+
+@contextmanager
+def _serving(url):
+    with closing(open_store(url, create=False)) as store, listen(0) as listener:
+        running = server(store)
+        origin = f"http://{HOST}:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=running.run, args=([listener],))
+        thread.start()
+        try:
+            yield origin
+        finally:
+            running.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def serve():
+    """`serve(url)` gives the address of a viewer of that store."""
+    with ExitStack() as servers:
+        yield lambda url: servers.enter_context(_serving(url))
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def browser():
+    require("chromium")
+    expect.set_options(timeout=15_000)
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(browser):
+    """Fails its test on a script's error, a breach of the security policy, or a request to another origin."""
+    page = await browser.new_page(viewport={"width": 1280, "height": 600})
+    errors, requested = [], []
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
+    page.on("request", lambda request: requested.append(request.url))
+    yield page
+    await page.close()
+    assert not errors
+    if requested[0].startswith("file:"):
+        assert {url.partition("#")[0] for url in requested} == {requested[0].partition("#")[0]}
+    else:
+        assert len({url.split("/")[2] for url in requested}) == 1
