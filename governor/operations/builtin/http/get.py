@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from governor.contracts import domains
 from governor.operations.builtin.common import Builtin, Refused, Settings, Unusable
 from governor.operations.builtin.http import ssrf
+from governor.operations.builtin.http.response import data_of
 from governor.operations.execution import GRACE, on_own_thread, protocol_domains
 from governor.util.messages import quoted
 
