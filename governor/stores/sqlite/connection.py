@@ -77,7 +77,7 @@ class DatabaseFile(Database):
             raise StoreError(f"The store {self} is a folder. Name a file in it, such as governor.db.")
         if not self._path.exists():
             self._make_folder()
-        db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             self._prepare(db)
         except BaseException:
