@@ -1,14 +1,14 @@
-"""The `governor` command."""
+"""The `governor` command. A subcommand raises `GovernorError` for bad input, and `typer.Exit(1)` for a finding."""
 
 import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from governor.cli.common import complain, say
+from governor.cli.output import print_error, say
 from governor.errors import GovernorError
 
 COMMANDS = {
@@ -30,33 +30,42 @@ COMMANDS = {
     "protocol": "Tune",
     "plan": "Plan",
 }
-"""Each command, and its heading in the help. `name` is the function or Typer `name` in `cli/name.py`."""
+"""Each command and its heading in the help. A command is the function or Typer app `name` in `cli/name.py`."""
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Exits with 0 if all is fine, 1 for a finding, and 2 for bad use or bad input."""
+    """Run a command. Exits with 0 on success, 1 for a finding, and 2 for wrong usage or bad input."""
     args = sys.argv[1:] if args is None else args
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app = typer.Typer(
-        callback=_governor, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
-    )
-    # Only the command that is asked for is imported, so that none waits for another's libraries.
+    app = typer.Typer(callback=_governor, add_completion=False, no_args_is_help=True)
+    # Import only the requested command, so that startup does not pay for the libraries of the others.
     for name in args[:1] if args and args[0] in COMMANDS else COMMANDS:
         command = getattr(import_module(f"governor.cli.{name}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=COMMANDS[name])
         else:
             app.command(rich_help_panel=COMMANDS[name])(command)
+    root = typer.main.get_command(app)
+    _hide_flag_types(root)
     try:
-        app(args, prog_name="governor")
+        root(args, prog_name="governor")
     except (GovernorError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(2)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _hide_flag_types(command: Any) -> None:
+    """Typer's Rich help prints the type of every option that has no metavar, so a flag would show `<bool>`."""
+    for parameter in command.get_params(typer.Context(command)):  # Unlike `params`, this includes --help.
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_flag_types(subcommand)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
         say(f"governor {metadata.version('langgraph-governor')}")
         raise typer.Exit
 

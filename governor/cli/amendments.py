@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, opened
+from governor.cli.output import print_json, print_table, say
 from governor.errors import GovernorError
 from governor.records import Record
 from governor.registry.amendments import requests as requests

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, opened
+from governor.cli.output import print_fields, print_json, say
 from governor.engine.approvals import pending_approvals
 from governor.util.formatting import ago, count
 
-_APPROVAL = "answer = {'decisions': [{'type': 'approve'}]}"
+_ANSWER_CODE = "answer = {'decisions': [{'type': 'approve'}]}"
 
 
 def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
-    """List what waits for a person, and why."""
+    """List pending approvals, and why each is needed."""
     with opened(store) as source:
         questions = [
             each | {"since": datetime.fromtimestamp(each["since"], UTC)} for each in pending_approvals(source)
@@ -21,21 +22,25 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(questions)
     elif not questions:
-        say("Nothing waits for a person.")
+        say("There are no pending approvals.")
     else:
         for question in questions:
-            _print(question)
+            _print_question(question)
         # Only a plan can wait without a thread.
-        what, code = ("plan", _for_a_plan) if questions[0]["thread"] is None else ("thread", _for_a_thread)
-        say(f"{count(len(questions), 'question')} waiting. To answer, resume its {what} in your application:")
+        owner, code = (
+            ("plan", _plan_resume_code) if questions[0]["thread"] is None else ("thread", _thread_resume_code)
+        )
+        say(
+            f"{count(len(questions), 'question')} waiting. To answer, resume its {owner} in your application:"
+        )
         say()
         for line in code(questions[0]):
             say((line, "cyan"), indent=2, wrap=False)
 
 
-def _print(question: Mapping[str, Any]) -> None:
+def _print_question(question: Mapping[str, Any]) -> None:
     say((question["name"], "bold"), " ", json.dumps(question["args"], ensure_ascii=False))
-    facts = {
+    fields = {
         "Why": question["description"],
         "Asked": f"{ago(question['since'])}, at {question['step']}",
         "Run": f"{question['run']} ({question['task']})",
@@ -43,21 +48,21 @@ def _print(question: Mapping[str, Any]) -> None:
         "Interrupt": question["interrupt"],
         "Decisions": ", ".join(question["decisions"]),
     }
-    print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items() if value])
+    print_fields(*((f"  {name}", value) for name, value in fields.items()))
     say()
 
 
-def _for_a_thread(question: Mapping[str, Any]) -> list[str]:
-    """By the interrupt's id, which also works where a thread has several."""
+def _thread_resume_code(question: Mapping[str, Any]) -> list[str]:
+    """Resumes by interrupt id, which also works when a thread has several interrupts."""
     config = {"configurable": {"thread_id": question["thread"]}}
     return [
         "from langgraph.types import Command",
-        _APPROVAL,
+        _ANSWER_CODE,
         f"resume = Command(resume={{{question['interrupt']!r}: answer}})",
         f"agent.invoke(resume, {config!r})",
     ]
 
 
-def _for_a_plan(question: Mapping[str, Any]) -> list[str]:
+def _plan_resume_code(question: Mapping[str, Any]) -> list[str]:
     resume = f"resume={question['run']!r}, answer={{{question['interrupt']!r}: answer}}"
-    return [_APPROVAL, f"gov.execute(dot, operations, inputs, {resume})"]
+    return [_ANSWER_CODE, f"gov.execute(dot, operations, inputs, {resume})"]

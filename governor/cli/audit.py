@@ -10,7 +10,8 @@ import typer
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from governor.cli.common import JsonOption, StoreOption, print_table, say
+from governor.cli.options import JsonOption, StoreOption
+from governor.cli.output import print_table, say
 from governor.cli.sources import (
     FilesArgument,
     LastOption,

@@ -4,18 +4,18 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated
-
-import typer
 
 from governor.budget.caps import from_units
-from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
+from governor.cli.output import Part, print_json, print_table, say
 from governor.stores.base import Balance
 from governor.util.formatting import money, until
 
 
 @dataclass
-class SharedCap:
+class CapStatus:
+    """One shared cap in its current window. The fields are the keys of `--json`."""
+
     task: str
     per: str
     owner: str
@@ -28,16 +28,12 @@ class SharedCap:
     resets_at: datetime | None
 
 
-def budget(
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="Only the caps of this task.")] = None,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Show what is spent and held of each shared cap."""
+def budget(task: TaskFilter = None, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Show how much of each shared cap is spent and held."""
     with opened(store) as source:
         balances = source.balances()
     by_task = {
-        name: sorted((_cap(name, balance) for balance in balances[name]), key=_fullest_first)
+        name: sorted((_cap_status(name, balance) for balance in balances[name]), key=_fullest_first)
         for name in sorted(balances)
         if task in (None, name) and balances[name]
     }
@@ -45,42 +41,41 @@ def budget(
         print_json([cap for caps in by_task.values() for cap in caps])
         return
     if not by_task:
-        whose = "" if task is None else f" of the task {task!r}"
-        say(f"No shared cap{whose} has been used in its current window.")
+        of_task = "" if task is None else f" of the task {task!r}"
+        say(f"No shared cap{of_task} has been used in its current window.")
         say(
             "Caps across runs go under budget.shared in the protocol. `governor runs` shows what each run spent."
         )
     headers = ("CAP", "WINDOW", "LIMIT", "SPENT", "HELD", "LEFT", "RESETS")
-    for place, (name, caps) in enumerate(by_task.items()):
-        if place:
+    for index, (name, caps) in enumerate(by_task.items()):
+        if index:
             say()
         say("Task ", (name, "bold"))
         print_table(headers, map(_row, caps), right=headers[2:6])
 
 
-def _cap(task: str, balance: Balance) -> SharedCap:
+def _cap_status(task: str, balance: Balance) -> CapStatus:
     per, owner, window, unit = json.loads(balance.key)
     left = max(balance.limit - balance.spent - balance.held, 0)
-    limit, spent, held, free = (
-        from_units(unit, each) for each in (balance.limit, balance.spent, balance.held, left)
-    )
-    return SharedCap(task, per, owner, window, unit, limit, spent, held, free, balance.resets_at)
+    amounts = [from_units(unit, each) for each in (balance.limit, balance.spent, balance.held, left)]
+    limit, spent, held, remaining = amounts
+    return CapStatus(task, per, owner, window, unit, limit, spent, held, remaining, balance.resets_at)
 
 
-def _fullest_first(cap: SharedCap) -> tuple[Decimal, str, str]:
+def _fullest_first(cap: CapStatus) -> tuple[Decimal, str, str]:
     return cap.left / (cap.limit or 1), cap.per, cap.owner
 
 
-def _row(cap: SharedCap) -> list[Part]:
-    def figure(amount: Decimal) -> str:
+def _row(cap: CapStatus) -> list[Part]:
+    def format_amount(amount: Decimal) -> str:
         return money(amount) if cap.unit == "usd" else f"{amount:,f}"
 
     return [
         "whole task" if cap.per == "task" else f"{cap.per}={cap.owner}",
         cap.window or "-",
-        figure(cap.limit) + ("" if cap.unit == "usd" else f" {cap.unit}"),
-        figure(cap.spent),
-        figure(cap.held),
-        (figure(cap.left), "" if cap.left else "red"),
+        format_amount(cap.limit) + ("" if cap.unit == "usd" else f" {cap.unit}"),
+        format_amount(cap.spent),
+        format_amount(cap.held),
+        (format_amount(cap.left), "" if cap.left else "red"),
         "never" if cap.resets_at is None else until(cap.resets_at),
     ]

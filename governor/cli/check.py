@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, print_json, safe, say
 from governor.cli.init import DEFAULT_FILE
+from governor.cli.options import JsonOption
+from governor.cli.output import print_json, safe, say
 from governor.errors import ProtocolError
 from governor.protocol import load, warnings_for
 from governor.util.formatting import count

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import StoreOption, print_table, say
+from governor.cli.options import StoreOption
+from governor.cli.output import print_table, say
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
 from governor.util.formatting import count, money, status

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import say
+from governor.cli.output import say
 from governor.errors import GovernorError
 
 DEFAULT_FILE = Path("protocol.yaml")

@@ -1,4 +1,4 @@
-"""Options that name the user's code or give it values."""
+"""Parses options that import the user's code or pass values to it."""
 
 import importlib
 import inspect
@@ -11,25 +11,25 @@ from governor.util.serialization import maybe_parse_json
 
 
 def imported(flag: str, name: str, example: str, *, call: bool = False) -> Any:
-    """What `module:attribute` or `file.py:attribute` names. With `call`, a function stands for its result."""
-    module, found, attribute = name.rpartition(":")
-    if not found:
-        raise GovernorError(f"{flag} {name} must name a module and what is in it, as in {flag} {example}.")
+    """Import `module:attribute` or `file.py:attribute`. With `call`, a function is called for its result."""
+    module, colon, attribute = name.rpartition(":")
+    if not colon:
+        raise GovernorError(f"{flag} {name} must name a module and an attribute, as in {flag} {example}.")
     folder = Path.cwd()
     if module.endswith(".py"):
         folder, module = Path(module).absolute().parent, Path(module).stem
     sys.path.insert(0, str(folder))
     try:
-        thing = getattr(importlib.import_module(module), attribute)
-        return thing() if call and inspect.isfunction(thing) else thing
+        target = getattr(importlib.import_module(module), attribute)
+        return target() if call and inspect.isfunction(target) else target
     except Exception as error:
         raise GovernorError(f"Cannot load {flag} {name}: {type(error).__name__}: {error}") from None
 
 
 def named_value(flag: str, option: str, example: str) -> tuple[str, Any]:
-    """`name=value`, where the value is JSON, text or @FILE."""
-    name, found, text = option.partition("=")
-    if not found:
+    """Parse `name=value`, where the value is JSON, text or @FILE."""
+    name, equals, text = option.partition("=")
+    if not equals:
         raise GovernorError(f"{flag} {option} needs a value, as in {flag} {example}.")
     if text.startswith("@"):
         try:
@@ -43,7 +43,7 @@ def named_value(flag: str, option: str, example: str) -> tuple[str, Any]:
     value = maybe_parse_json(text)
     if value is text and text.lstrip().startswith(("{", "[")):
         raise GovernorError(
-            f"The value for {name} starts like JSON but is not valid JSON. Mend it (JSON takes straight "
+            f"The value for {name} starts like JSON but is not valid JSON. Fix it (JSON needs straight "
             "double quotes), or put it in double quotes if it is text."
         )
     return name.strip(), value

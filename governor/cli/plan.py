@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, print_json, print_table, say
 from governor.cli.export import _check_replaceable
+from governor.cli.options import JsonOption
+from governor.cli.output import print_json, print_table, say
 from governor.cli.plan_options import (
     InputOption,
     OperationsOption,

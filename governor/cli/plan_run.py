@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from governor.api import Governor
-from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, print_json, print_table, say
+from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
+from governor.cli.output import print_json, print_table, say
 from governor.cli.plan_options import (
     InputOption,
     OperationsOption,

@@ -9,8 +9,9 @@ import typer
 
 from governor.cli import amendments
 from governor.cli.amendments import NoteOption, fields_of
-from governor.cli.common import JsonOption, StoreOption, opened, print_json, print_table, safe, say
 from governor.cli.init import DEFAULT_FILE
+from governor.cli.options import JsonOption, StoreOption, opened
+from governor.cli.output import print_json, print_table, safe, say
 from governor.errors import GovernorError
 from governor.protocol import warnings_for
 from governor.registry.document import ProtocolDocument

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, RunArgument, StoreOption, opened, print_json, say
 from governor.cli.loading import imported, named_value
+from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
+from governor.cli.output import print_json, say
 from governor.replay.result import Replay
 from governor.stores.lookup import find_run
 from governor.util.serialization import to_jsonable

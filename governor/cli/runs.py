@@ -4,27 +4,28 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, Part, StoreOption, opened, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
+from governor.cli.output import Part, print_json, print_table, say
 from governor.records import RunSummary
 from governor.util.formatting import ago, amounts, status
 
 
 def runs(
     limit: Annotated[
-        int, typer.Option("--limit", "-n", min=1, max=1_000_000, metavar="N", help="How many to list.")
+        int, typer.Option("--limit", "-n", min=1, max=1_000_000, metavar="N", help="How many runs to list.")
     ] = 20,
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="Only the runs of this task.")] = None,
+    task: TaskFilter = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the newest runs."""
     with opened(store) as source:
-        found = source.summaries(limit + 1, task=task)
+        summaries = source.summaries(limit + 1, task=task)
     if as_json:
-        print_json(found[:limit])
-    elif found:
-        print_runs(found[:limit])
-        if len(found) > limit:
+        print_json(summaries[:limit])
+    elif summaries:
+        print_runs(summaries[:limit])
+        if len(summaries) > limit:
             say((f"There are older runs: --limit {limit * 5} lists more.", "dim"))
     elif task is not None:
         say(f"There are no runs of the task {task!r} in {source}.")
@@ -32,19 +33,13 @@ def runs(
         say(f"There are no runs in {source} yet. Run a governed agent, or `governor demo`.")
 
 
-def print_runs(found: list[RunSummary]) -> None:
+def print_runs(summaries: list[RunSummary]) -> None:
     headers = ("RUN", "TASK", "STATUS", "STARTED", "SPENT", "FAILURES")
-    print_table(headers, map(_row, found), right=headers[3:])
+    print_table(headers, map(_row, summaries), right=headers[3:])
 
 
 def _row(run: RunSummary) -> list[Part]:
     spent = next(iter(amounts(run.spent)), "-")
     failures = sum(run.failure_counts.values())
-    return [
-        run.id,
-        run.task,
-        status(run.status),
-        ago(run.started_at),
-        spent,
-        f"{failures:,}" if failures else "-",
-    ]
+    failure_count = f"{failures:,}" if failures else "-"
+    return [run.id, run.task, status(run.status), ago(run.started_at), spent, failure_count]

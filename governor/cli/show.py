@@ -8,37 +8,30 @@ import typer
 from rich.cells import cell_len
 
 from governor.attribution.diagnosis import find_step
-from governor.cli.common import (
-    JsonOption,
-    Part,
-    RunArgument,
-    StoreOption,
-    opened,
-    print_json,
-    print_table,
-    safe,
-    say,
-)
+from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
+from governor.cli.output import print_fields, print_json, safe, say
 from governor.records import Failure, RunReport, Step
 from governor.stores.lookup import find_run
 from governor.util.formatting import ago, amounts, count, duration, local_time, status
 
-_EDGES_SHOWN = 2
-_WIDEST_NAME = 32
+_MAX_EDGES_SHOWN = 2
+_MAX_NAME_WIDTH = 32
 
-Branch = tuple[str, Step]
-"""A step, after the lines that tie it to its parent."""
+TreeRow = tuple[str, Step]
+"""The tree-drawing prefix of a step's line, and the step."""
 
 
 def show(
     run: RunArgument = "last",
     step: Annotated[
-        str | None, typer.Option("--step", metavar="STEP", help="One step in full, such as search#2.")
+        str | None, typer.Option("--step", metavar="STEP", help="Show one step in full, such as search#2.")
     ] = None,
     failures: Annotated[bool, typer.Option("--failures", help="Only the steps with a failure.")] = False,
     limit: Annotated[
         int,
-        typer.Option("--limit", "-n", min=0, metavar="N", help="Steps to list, from both ends; 0 for all."),
+        typer.Option(
+            "--limit", "-n", min=0, metavar="N", help="Steps to list, half from each end; 0 for all."
+        ),
     ] = 200,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -46,101 +39,101 @@ def show(
     """Show a run's steps, or one step in full."""
     with opened(store) as source:
         report, span_step = find_run(source, run)
-    wanted = span_step if step is None else step
-    chosen = None if wanted is None else find_step(report, wanted)
+    step_name = span_step if step is None else step
+    selected = None if step_name is None else find_step(report, step_name)
     if as_json:
-        print_json(chosen or report)
-    elif chosen:
-        _print_step(report, chosen)
+        print_json(selected or report)
+    elif selected:
+        _print_step(report, selected)
     else:
         _print_summary(report)
         say()
-        branches = (
-            [("", each) for each in report.steps if each.failures] if failures else list(_tree(report.steps))
+        rows = (
+            [("", each) for each in report.steps if each.failures]
+            if failures
+            else list(_tree_rows(report.steps))
         )
-        if branches:
-            _print_tree(branches, limit or len(branches), {each.id: each.parent for each in report.steps})
+        if rows:
+            _print_tree(rows, limit or len(rows), {each.id: each.parent for each in report.steps})
         else:
             say("No step had a failure." if failures else "No step has been recorded.")
 
 
 def _print_summary(report: RunReport) -> None:
-    took = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
+    elapsed = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
     pools = report.spent.pools if len(report.spent.pools) > 1 else {}
-    _print_facts(
+    print_fields(
         ("Run", (report.id, "bold")),
         ("Task", report.task),
         ("Status", status(report.status)),
         ("Stopped by", str(report.stopped_by or "")),
-        ("States", " > ".join(("RUNNING", *report.states)) if report.states else ""),
+        ("States", " > ".join(("RUNNING", *report.states)) if report.states else None),
         ("Labels", ", ".join(f"{name}={value}" for name, value in report.labels.items())),
-        ("Thread", report.thread or ""),
+        ("Thread", report.thread),
         ("Started", f"{local_time(report.started_at)} ({ago(report.started_at)})"),
-        ("Steps", f"{len(report.steps):,} in {took}" if took else f"{len(report.steps):,} so far"),
+        ("Steps", f"{len(report.steps):,} in {elapsed}" if elapsed else f"{len(report.steps):,} so far"),
         ("Spent", ", ".join(amounts(report.spent)) or "nothing"),
         *(("", f"{name}: {', '.join(amounts(pool))}") for name, pool in pools.items() if amounts(pool)),
         ("Failures", ", ".join(f"{number:,} {code}" for code, number in report.failure_counts.items())),
     )
 
 
-def _tree(steps: Sequence[Step]) -> Iterator[Branch]:
-    """Each step under the one that it ran inside. A step that is still running is not in the store yet."""
+def _tree_rows(steps: Sequence[Step]) -> Iterator[TreeRow]:
+    """The steps in depth-first order. A parent that is still running is not stored yet, so its children are roots."""
     ids = {step.id for step in steps}
-    inside = defaultdict(list)
+    children = defaultdict(list)
     for step in steps:
-        inside[step.parent if step.parent in ids else None].append(step)
-    stack = [("", "", step) for step in reversed(inside[None])]
+        children[step.parent if step.parent in ids else None].append(step)
+    stack = [("", "", step) for step in reversed(children[None])]
     while stack:
-        lines, below, step = stack.pop()
-        yield lines, step
-        for place, child in enumerate(reversed(inside.get(step.id, ()))):
-            stack.append((below + ("├ " if place else "└ "), below + ("│ " if place else "  "), child))
+        prefix, child_prefix, step = stack.pop()
+        yield prefix, step
+        for index, child in enumerate(reversed(children.get(step.id, ()))):
+            stack.append(
+                (child_prefix + ("├ " if index else "└ "), child_prefix + ("│ " if index else "  "), child)
+            )
 
 
-def _print_tree(branches: list[Branch], limit: int, parents: dict[str, str | None]) -> None:
-    left_out = branches[limit // 2 : limit // 2 + max(len(branches) - limit, 0)]
-    first, last = branches[: limit // 2], branches[limit // 2 + len(left_out) :]
-    width = min(max(cell_len(lines + safe(step.id)) for lines, step in first + last), _WIDEST_NAME)
+def _print_tree(rows: list[TreeRow], limit: int, parents: dict[str, str | None]) -> None:
+    omitted = rows[limit // 2 : limit // 2 + max(len(rows) - limit, 0)]
+    first, last = rows[: limit // 2], rows[limit // 2 + len(omitted) :]
+    width = min(max(cell_len(prefix + safe(step.id)) for prefix, step in first + last), _MAX_NAME_WIDTH)
     width = max(width, len("STEP"))
     say((f"{'STEP':{width}}  {'STATUS':11} {'TIME':>7} {'COST':>12}  FED BY", "dim"))
-    for lines, step in first:
-        _print_branch(lines, step, width, parents)
-    if left_out:
-        failed = sum(bool(step.failures) for _, step in left_out)
-        say(
-            (
-                f"... {count(len(left_out), 'more step')}, {failed:,} with a failure. See --limit 0 and --failures.",
-                "dim",
-            )
-        )
-    for lines, step in last:
-        _print_branch(lines, step, width, parents)
+    for prefix, step in first:
+        _print_row(prefix, step, width, parents)
+    if omitted:
+        failed = sum(bool(step.failures) for _, step in omitted)
+        summary = f"{count(len(omitted), 'more step')}, {failed:,} with a failure"
+        say((f"... {summary}. See --limit 0 and --failures.", "dim"))
+    for prefix, step in last:
+        _print_row(prefix, step, width, parents)
 
 
-def _print_branch(lines: str, step: Step, width: int, parents: dict[str, str | None]) -> None:
-    word, style = status(step.status)
+def _print_row(prefix: str, step: Step, width: int, parents: dict[str, str | None]) -> None:
+    status_text, style = status(step.status)
     cost = "~" * step.cost.estimated + next(iter(amounts(step.cost)), "")
     # The tree already shows that a node is fed by the steps inside it.
     edges = [source for source in step.upstream if parents.get(source) != step.id]
-    names = [f"({source})" if source in step.control else source for source in edges[-_EDGES_SHOWN:]]
+    names = [f"({source})" if source in step.control else source for source in edges[-_MAX_EDGES_SHOWN:]]
     more = f" +{len(edges) - len(names):,}" if len(edges) > len(names) else ""
     say(
-        (lines, "dim"),
+        (prefix, "dim"),
         (step.id, "" if step.kind == "node" else "bold"),
-        " " * (width - cell_len(lines + safe(step.id))),
-        (f"  {word:11}", style),
+        " " * (width - cell_len(prefix + safe(step.id))),
+        (f"  {status_text:11}", style),
         f" {duration(step.duration_ms / 1000):>7} {cost:>12}  ",
         (" ".join(names) + more, "dim"),
         wrap=False,
     )
     for failure in step.failures:
-        say((failure.code, "red"), f": {_told(failure)}", indent=len(lines) + 2)
+        say((failure.code, "red"), f": {_describe_failure(failure)}", indent=len(prefix) + 2)
     # A cost in tokens already says that the model has no price.
     if marks := [mark for mark in step.marks if mark != "unpriced"]:
-        say((f"Marked {', '.join(marks)}.", "dim"), indent=len(lines) + 2)
+        say((f"Marked {', '.join(marks)}.", "dim"), indent=len(prefix) + 2)
 
 
-def _told(failure: Failure) -> str:
+def _describe_failure(failure: Failure) -> str:
     action = "In shadow mode, not taken" if failure.shadow else "Action"
     return f"{' '.join(failure.message.split())} {action}: {failure.action}."
 
@@ -150,24 +143,22 @@ def _print_step(report: RunReport, step: Step) -> None:
     notes = [f"{cost.input_tokens:,} in, {cost.output_tokens:,} out"] if cost.tokens else []
     notes += ["an estimate"] * cost.estimated + ["above its hold"] * cost.over_hold
     control = set(step.control)
-    _print_facts(
+    downstream = [
+        each.id for each in report.steps if step.id in each.upstream and step.id not in each.control
+    ]
+    print_fields(
         ("Step", (step.id, "bold")),
         ("Run", report.id),
         ("Kind", step.kind),
         ("Status", status(step.status)),
         ("Attempt", str(step.attempt) if step.attempt > 1 else ""),
-        *(("Failure", f"{failure.code}: {_told(failure)}") for failure in step.failures),
+        *(("Failure", f"{failure.code}: {_describe_failure(failure)}") for failure in step.failures),
         ("Marks", ", ".join(step.marks)),
-        ("Model", step.model or ""),
-        ("Inside", step.parent or ""),
-        ("Fed by", _listed([source for source in step.upstream if source not in control])),
-        ("Led to by", _listed(step.control)),
-        (
-            "Feeds",
-            _listed(
-                [each.id for each in report.steps if step.id in each.upstream and step.id not in each.control]
-            ),
-        ),
+        ("Model", step.model),
+        ("Inside", step.parent),
+        ("Fed by", _join_ids([source for source in step.upstream if source not in control])),
+        ("Triggered by", _join_ids(step.control)),
+        ("Feeds", _join_ids(downstream)),
         ("Started", local_time(step.started_at)),
         ("Took", f"{duration(step.duration_ms / 1000)}, with {duration(step.cpu_ms / 1000)} of CPU"),
         ("Memory", f"{step.memory_bytes / 1e6:,.0f} MB"),
@@ -180,16 +171,12 @@ def _print_step(report: RunReport, step: Step) -> None:
         _print_content("Output", step.output_hash, step.output_size, step.output)
 
 
-def _print_content(side: str, digest: str, size: int, preview: str | None) -> None:
+def _print_content(title: str, digest: str, size: int, preview: str | None) -> None:
     say()
-    say((side, "bold"), f", {count(size, 'byte')}")
+    say((title, "bold"), f", {count(size, 'byte')}")
     say((digest, "dim"), indent=2)
     say(("Its content was not captured.", "dim") if preview is None else preview, indent=2)
 
 
-def _listed(ids: Sequence[str], most: int = 20) -> str:
-    return ", ".join(ids[:most]) + (f" and {len(ids) - most:,} more" if len(ids) > most else "")
-
-
-def _print_facts(*facts: tuple[str, Part]) -> None:
-    print_table(("", ""), [((name, "dim"), value) for name, value in facts if value])
+def _join_ids(ids: Sequence[str], limit: int = 20) -> str:
+    return ", ".join(ids[:limit]) + (f" and {len(ids) - limit:,} more" if len(ids) > limit else "")

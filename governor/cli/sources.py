@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 from rich.progress import Progress as Bar
 
-from governor.cli.common import console, opened
+from governor.cli.options import opened
+from governor.cli.output import console
 from governor.errors import GovernorError
 from governor.tuning.history.model import PastRun
 from governor.tuning.history.sources import Where, from_files, from_store

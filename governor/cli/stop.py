@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
+from governor.cli.options import JsonOption, StoreOption, opened
+from governor.cli.output import print_json, say
 from governor.cli.runs import print_runs
 from governor.engine.stop_requests import request_stop
 from governor.errors import GovernorError
@@ -17,55 +18,57 @@ from governor.stores.lookup import find_run
 from governor.util.formatting import count
 from governor.util.serialization import fix_surrogates
 
-_OPEN = ("running", "waiting")
-_PAGE = 1000
+_OPEN_STATUSES = ("running", "waiting")
+_PAGE_SIZE = 1000
 
 
 def stop(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run's id or the start of it, or `last`.")
+        str | None, typer.Argument(metavar="[RUN]", help="A run id, a prefix of one, or `last`.")
     ] = None,
     label: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="All runs that have this label. Repeat it to need several."),
+        typer.Option(metavar="NAME=VALUE", help="Stop all runs with this label. Repeat to require several."),
     ] = None,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Goes into the run's failure.")] = "",
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Recorded in the run's failure message.")] = "",
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """End one run, or all with a label, at their next step."""
+    """Stop one run, or all runs with a label, at their next step."""
     if (run is None) == (not label):
         raise GovernorError(
             "Name one run, or give labels: governor stop RUN, or governor stop --label NAME=VALUE"
         )
-    labels = _labels(label or [])
+    labels = _parse_labels(label or [])
     message = fix_surrogates(
         f"An operator stopped the run: {reason}" if reason else "An operator stopped the run."
     )
     with opened(store) as source:
         if run is None:
-            ordered_at = datetime.now(UTC)
+            requested_at = datetime.now(UTC)
             request_stop(source, run_id=None, labels=labels, reason=message)
-            reached = list(_open_runs(source, labels, ordered_at))
-            otherwise = f"No running or waiting run is recorded with {' and '.join(label or [])}."
+            affected = list(_open_runs(source, labels, requested_at))
+            no_match_message = f"No running or waiting run is recorded with {' and '.join(label or [])}."
         else:
             report = find_run(source, fix_surrogates(run))[0]
-            reached = [RunSummary(**dict(report))] if report.status in _OPEN else []
-            if reached:
+            affected = [RunSummary(**dict(report))] if report.status in _OPEN_STATUSES else []
+            if affected:
                 request_stop(source, run_id=report.id, labels={}, reason=message)
-            otherwise = (
+            no_match_message = (
                 f"The run {report.id} has already ended, as {report.status}. There is nothing to stop."
             )
     if as_json:
-        print_json(reached)
-    elif reached:
-        say(f"Told {count(len(reached), 'run')} to stop. A run ends at its next step, or when it is resumed.")
-        print_runs(reached)
+        print_json(affected)
+    elif affected:
+        say(
+            f"Asked {count(len(affected), 'run')} to stop. A run ends at its next step, or when it is resumed."
+        )
+        print_runs(affected)
     else:
-        say(otherwise)
+        say(no_match_message)
 
 
-def _labels(pairs: list[str]) -> dict[str, str]:
+def _parse_labels(pairs: list[str]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for pair in pairs:
         name, equals, value = fix_surrogates(pair).partition("=")
@@ -77,19 +80,15 @@ def _labels(pairs: list[str]) -> dict[str, str]:
 
 
 def _open_runs(store: Store, labels: Mapping[str, str], at: datetime) -> Iterator[RunSummary]:
-    """Those with the labels that were open at that moment. Some may have heeded the order since."""
+    """The runs with these labels that were open at the time `at`. Some may have stopped since."""
     seen = set()  # New runs push old ones onto the next page.
-    for offset in itertools.count(0, _PAGE):
-        page = store.summaries(_PAGE, offset=offset)
+    for offset in itertools.count(0, _PAGE_SIZE):
+        page = store.summaries(_PAGE_SIZE, offset=offset)
         for run in page:
-            was_open = run.status in _OPEN or (run.ended_at is not None and run.ended_at >= at)
-            if (
-                was_open
-                and run.started_at <= at
-                and labels.items() <= run.labels.items()
-                and run.id not in seen
-            ):
+            was_open = run.status in _OPEN_STATUSES or (run.ended_at is not None and run.ended_at >= at)
+            matches = run.started_at <= at and labels.items() <= run.labels.items()
+            if was_open and matches and run.id not in seen:
                 seen.add(run.id)
                 yield run
-        if len(page) < _PAGE:
+        if len(page) < _PAGE_SIZE:
             return

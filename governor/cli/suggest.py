@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import JsonOption, StoreOption, print_json
+from governor.cli.options import JsonOption, StoreOption
+from governor.cli.output import print_json
 from governor.cli.sources import (
     FilesArgument,
     LastOption,

@@ -7,41 +7,42 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.common import StoreOption, opened, say
+from governor.cli.options import StoreOption, opened
+from governor.cli.output import say
 from governor.errors import GovernorError, StoreError
 
-_EXTRA = ("jinja2", "starlette", "uvicorn")
+_UI_PACKAGES = ("jinja2", "starlette", "uvicorn")
 
 
 def ui(
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="The port on 127.0.0.1; 0 for any free one.")
     ] = 7411,
-    browse: Annotated[bool, typer.Option("--open", help="Open it in your browser.")] = False,
+    open_browser: Annotated[bool, typer.Option("--open", help="Open it in your browser.")] = False,
     store: StoreOption = None,
 ) -> None:
     """Serve a read-only viewer of runs, on this machine only."""
     try:
-        from governor.viewer.server import HOST, listen, server
+        from governor.viewer.server import HOST, create_server, listen
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _EXTRA:
+        if (error.name or "").partition(".")[0] not in _UI_PACKAGES:
             raise
         raise GovernorError(
-            f"The viewer needs {', '.join(_EXTRA)}. They come with Governor's extra `ui`, or with: "
-            f"pip install {' '.join(_EXTRA)}\n"
+            f"The viewer needs {', '.join(_UI_PACKAGES)}. They come with Governor's extra `ui`, or with: "
+            f"pip install {' '.join(_UI_PACKAGES)}\n"
             "`governor export RUN -o run.html` works without them."
         ) from None
     with opened(store) as source, listen(port) as listener:
         try:
             source.summaries(1)
         except StoreError as error:
-            # The default store appears with the first run, so it is waited for. A named one may be misspelt.
+            # The first run creates the default store, so wait for it. An explicit URL may be a typo.
             if store is not None or os.environ.get("GOVERNOR_STORE"):
                 raise
             say((str(error), "yellow"))
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
         say("The viewer is at ", (url, "bold"), f" and shows {source}. Ctrl+C stops it.")
-        if browse:
+        if open_browser:
             webbrowser.open(url)
         with contextlib.suppress(KeyboardInterrupt):
-            server(source).run([listener])
+            create_server(source).run([listener])

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from governor.attribution.diagnosis import diagnose
-from governor.cli.common import JsonOption, StoreOption, opened, print_json, say
+from governor.cli.options import JsonOption, StoreOption, opened
+from governor.cli.output import print_json, say
 from governor.errors import GovernorError
 from governor.records import Diagnosis, RunReport, Step
 from governor.stores.lookup import find_run

@@ -25,7 +25,7 @@ _MERMAID_SHAPES = {"node": ("[", "]"), "tool": ("{{", "}}"), "model": ("([", "])
 _MERMAID_SPECIAL = re.compile(r"[^\w ,.]|(?<![^\W_])_|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) |^ ")
 
 
-def dot(report: RunReport, diagnosis: Diagnosis) -> str:
+def to_dot(report: RunReport, diagnosis: Diagnosis) -> str:
     drawing = _Drawing(report, diagnosis)
 
     def box(step: Step) -> str:
@@ -47,7 +47,7 @@ def dot(report: RunReport, diagnosis: Diagnosis) -> str:
     return "digraph run {\n" + _indented(lines) + "}\n"
 
 
-def mermaid(report: RunReport, diagnosis: Diagnosis) -> str:
+def to_mermaid(report: RunReport, diagnosis: Diagnosis) -> str:
     drawing = _Drawing(report, diagnosis)
 
     def box(step: Step) -> str:

@@ -35,7 +35,7 @@ _PAGE = """<!doctype html>
 """
 
 
-def write(report: RunReport, selected: Step | None) -> str:
+def render(report: RunReport, selected: Step | None) -> str:
     """The page opens with `selected` lit."""
     lists = _Lists()
     details = {step.id: run_data.detail(step) for step in report.steps}

@@ -37,7 +37,7 @@ def listen(port: int) -> socket.socket:
         ) from None
 
 
-def server(store: Store) -> uvicorn.Server:
+def create_server(store: Store) -> uvicorn.Server:
     pages = Pages(store)
     app = Starlette(
         routes=[

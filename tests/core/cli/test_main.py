@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -8,6 +9,7 @@ import pytest
 
 from governor import Governor
 from governor.cli import COMMANDS
+from tests.compat.surface import describe_commands
 from tests.core.cli.agents import ask
 from tests.support.paths import ROOT
 
@@ -30,6 +32,14 @@ def test_help_and_the_manual_list_every_command(cli):
     for name in COMMANDS:
         assert f" {name} " in out
         assert f"`governor {name}" in manual
+
+
+@pytest.mark.parametrize("path", describe_commands())
+def test_help_shows_no_type_for_a_flag(cli, path):
+    code, out, _ = cli(*path.split()[1:], "--help")
+    assert code == 0
+    assert re.search(r"--help +Show this", out)
+    assert "<bool>" not in out and "BOOL" not in out
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_the_code_that_approvals_prints_resumes_the_run(cli, gov, thread):
     code = cli("approvals").out.rpartition("application:")[2]
     exec("\n".join(map(str.strip, code.splitlines())), {"agent": agent})
     assert gov.report(run).status == "completed"
-    assert cli("approvals") == (0, "Nothing waits for a person.\n", "")
+    assert cli("approvals") == (0, "There are no pending approvals.\n", "")
 
 
 def test_budget_shows_each_owners_cap(cli):
@@ -89,7 +89,7 @@ def test_stop_ends_a_run_at_its_next_step(cli):
     def work() -> str:
         """Work."""
         assert gov.report("job").status == "running"
-        assert "Told 1 run to stop" in cli("stop", "job", "--reason", "wrong input").out
+        assert "Asked 1 run to stop" in cli("stop", "job", "--reason", "wrong input").out
         return "done"
 
     gov = Governor({})

@@ -33,7 +33,7 @@ def test_html_goes_to_a_file_in_this_folder_whatever_the_id(cli, store, tmp_path
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["-o", "run.png"], "does not tell the format"),
+        (["-o", "run.png"], "Cannot infer the format"),
         (["-o", "nowhere/run.dot"], "Cannot write nowhere/run.dot: No such file or directory"),
         (["-o", ".", "-f", "dot"], "Cannot write .: Is a directory"),
         (["gone"], "There is no run or span 'gone'"),

@@ -9,7 +9,7 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from governor.stores import open_store
-from governor.viewer.server import HOST, listen, server
+from governor.viewer.server import HOST, create_server, listen
 from tests.core.cli.conftest import cli  # noqa: F401
 from tests.support.store_fixtures import require
 
@@ -22,7 +22,7 @@ def store(tmp_path):
 @contextmanager
 def _serving(url):
     with closing(open_store(url, create=False)) as store, listen(0) as listener:
-        running = server(store)
+        running = create_server(store)
         origin = f"http://{HOST}:{listener.getsockname()[1]}"
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
