@@ -15,7 +15,6 @@ from governor.cli.plan_options import (
     PlanArgument,
     ProtocolOption,
     load_operations,
-    load_plan,
     parse_inputs,
     plan_text,
 )
@@ -23,6 +22,7 @@ from governor.cli.plan_run import abandon, run
 from governor.errors import GovernorError, PlanError, PlanProblem
 from governor.export import plan_graph
 from governor.plan_format.reader import read_plan
+from governor.plan_format.structure import check_structure
 from governor.planning import validation
 from governor.protocol import load
 from governor.util.formatting import count, money
@@ -30,7 +30,7 @@ from governor.util.formatting import count, money
 plan = typer.Typer(help="Check, draw and run plans.", no_args_is_help=True)
 
 
-class Format(StrEnum):
+class DrawingFormat(StrEnum):
     svg = "svg"
     png = "png"
     dot = "dot"
@@ -44,7 +44,7 @@ def check(
     protocol: ProtocolOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List all that is wrong with a plan, without running any of it."""
+    """List every problem in a plan, without running it."""
     text, signatures = plan_text(file), None
     if operations is not None:
         from governor_langchain.plans.catalog import catalog
@@ -61,10 +61,11 @@ def check(
     if as_json:
         listed = [problem._asdict() for problem in problems]
         print_json(
-            {"file": file, "ok": not problems, "problems": listed, "unchecked": unchecked} | _facts(checked)
+            {"file": file, "ok": not problems, "problems": listed, "unchecked": unchecked}
+            | _summary_json(checked)
         )
     elif checked is not None:
-        _tell(file, checked, unchecked)
+        _print_summary(file, checked, unchecked)
     else:
         for problem in problems:
             say(("error: ", "red"), f"{file}: {problem}")
@@ -82,28 +83,28 @@ def draw(
             "--output", "-o", metavar="FILE", help="Where to write, or - to print. By default, NAME.svg."
         ),
     ] = None,
-    form: Annotated[
-        Format | None,
+    file_format: Annotated[
+        DrawingFormat | None,
         typer.Option(
-            "--format", "-f", case_sensitive=False, help="By default, by the file's ending, else svg."
+            "--format", "-f", case_sensitive=False, help="By default, by the file's extension, else svg."
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is not a drawing.")] = False,
 ) -> None:
-    """Draw a plan as SVG, PNG or DOT, with its faulty steps in red."""
-    found, problems = load_plan(file), tuple[PlanProblem, ...]()
+    """Draw a plan as SVG, PNG or DOT, with its invalid steps in red."""
+    parsed, problems = read_plan(plan_text(file)), tuple[PlanProblem, ...]()
     try:
-        validation.check_alone(found)
+        check_structure(parsed)
     except PlanError as error:
         problems = error.problems
-    form = form or _format_of(output)
+    file_format = file_format or _format_from_suffix(output)
     data = (
-        plan_graph.dot(found, problems).encode()
-        if form is Format.dot
-        else plan_graph.picture(found, problems, form)
+        plan_graph.to_dot(parsed, problems).encode()
+        if file_format is DrawingFormat.dot
+        else plan_graph.to_image(parsed, problems, file_format)
     )
-    if output is None and form is not Format.dot:
-        output = Path(f"{'plan' if file == '-' else Path(file).stem}.{form}")
+    if output is None and file_format is not DrawingFormat.dot:
+        output = Path(f"{'plan' if file == '-' else Path(file).stem}.{file_format}")
     if output is None or str(output) == "-":
         typer.echo(data, nl=False)
         return
@@ -113,25 +114,25 @@ def draw(
         output.write_bytes(data)
     except OSError as error:
         raise GovernorError(f"Cannot write {output}: {error.strerror}. Name another file with -o.") from None
-    say(f"Drew {count(len(found.steps), 'step')} in ", (str(output), "bold"))
+    say(f"Drew {count(len(parsed.steps), 'step')} in ", (str(output), "bold"))
 
 
 plan.command()(run)
 plan.command()(abandon)
 
 
-def _format_of(output: Path | None) -> Format:
+def _format_from_suffix(output: Path | None) -> DrawingFormat:
     if output is None or str(output) == "-":
-        return Format.svg
+        return DrawingFormat.svg
     try:
-        return Format(output.suffix.lower().replace(".gv", ".dot")[1:])
+        return DrawingFormat(output.suffix.lower().replace(".gv", ".dot")[1:])
     except ValueError:
         raise GovernorError(
-            f"The name {output} does not tell the format. End it in .svg, .png or .dot, or give --format."
+            f"The name {output} does not indicate a format. End it in .svg, .png or .dot, or give --format."
         ) from None
 
 
-def _facts(checked: validation.Checked | None) -> dict[str, object]:
+def _summary_json(checked: validation.CheckedPlan | None) -> dict[str, object]:
     if checked is None:
         return {"steps": [], "inputs": [], "memory": [], "usd": None}
     fields = ("id", "operation", "output", "needs")
@@ -139,7 +140,7 @@ def _facts(checked: validation.Checked | None) -> dict[str, object]:
     return {"steps": steps, "inputs": checked.inputs, "memory": checked.memory, "usd": checked.cost}
 
 
-def _tell(file: str, checked: validation.Checked, unchecked: list[str]) -> None:
+def _print_summary(file: str, checked: validation.CheckedPlan, unchecked: list[str]) -> None:
     rows = ([step.id, step.operation, ", ".join(step.needs), step.output or ""] for step in checked.steps)
     print_table(["step", "operation", "after", "output"], rows)
     if needed := [*checked.inputs, *(f"memory.{key}" for key in checked.memory)]:

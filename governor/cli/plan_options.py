@@ -1,4 +1,4 @@
-"""What the `governor plan` commands share: how a plan, its operations and its inputs are named."""
+"""Arguments and options that the `governor plan` commands share."""
 
 import sys
 from typing import Annotated, Any
@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from governor.cli.loading import imported, named_value
-from governor.plan_format.model import MAX_BYTES, Plan
-from governor.plan_format.reader import decoded, read_plan, read_plan_file
+from governor.plan_format.model import MAX_BYTES
+from governor.plan_format.reader import decode_plan, read_plan_file
 
 PlanArgument = Annotated[str, typer.Argument(metavar="FILE", help="The plan, in DOT. `-` is standard input.")]
 OperationsOption = Annotated[
     str | None,
     typer.Option(
-        "--operations", metavar="MODULE:ATTR", help="A list of operations, or a function that gives one."
+        "--operations", metavar="MODULE:ATTR", help="A list of operations, or a function that returns one."
     ),
 ]
 InputOption = Annotated[
@@ -21,16 +21,12 @@ InputOption = Annotated[
     typer.Option("--input", metavar="NAME=VALUE", help="One of the plan's inputs: JSON, text or @FILE."),
 ]
 ProtocolOption = Annotated[
-    str | None, typer.Option("--protocol", metavar="FILE", help="The protocol that the plan is held to.")
+    str | None, typer.Option("--protocol", metavar="FILE", help="The protocol that the plan must follow.")
 ]
 
 
 def plan_text(file: str) -> str:
-    return decoded(sys.stdin.buffer.read(MAX_BYTES + 1)) if file == "-" else read_plan_file(file)
-
-
-def load_plan(file: str) -> Plan:
-    return read_plan(plan_text(file))
+    return decode_plan(sys.stdin.buffer.read(MAX_BYTES + 1)) if file == "-" else read_plan_file(file)
 
 
 def load_operations(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 
 from governor.contracts.data import JsonView, Location, Violation
+from governor.contracts.schema_view import follow_ref
 from governor.errors import ProtocolError
 from governor.util.messages import DECIMAL_COMMA, did_you_mean, quoted, shorten
 
@@ -92,14 +93,8 @@ def asks_for_string(schema: Any) -> bool:
             return True
         pending += [option for keyword in ("anyOf", "oneOf", "allOf") for option in part.get(keyword, ())]
         if part.get("$ref", "").startswith("#/"):
-            pending.append(_pointed_at(schema, part["$ref"]))
+            pending.append(follow_ref(schema, part["$ref"]))
     return False
-
-
-def _pointed_at(schema: Any, reference: str) -> Any:
-    for name in reference.split("/")[1:]:
-        schema = schema.get(name) if isinstance(schema, dict) else None
-    return schema
 
 
 def _compile(schema: Any) -> jsonschema_rs.Validator:

@@ -1,1 +1,1 @@
-"""The DOT format of plans: reading and writing it."""
+"""The DOT format of plans: reading, writing and structural checks."""

@@ -1,4 +1,4 @@
-"""Finds the graph in a file or a model's reply, as tokens. The usual slips in quoting are mended here."""
+"""Finds the DOT graph in a file or a model's reply and tokenizes it, repairing common quoting mistakes."""
 
 import html
 import re
@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from governor.errors import PlanError, PlanProblem
-from governor.plan_format.model import MAX_STEPS, TOO_MANY
+from governor.plan_format.model import MAX_STEPS, TOO_MANY_STEPS
 from governor.util.messages import STRAIGHTEN, has_typographic_quotes, quoted
 
 KEYWORDS = ("digraph", "graph", "subgraph", "node", "edge", "strict")
-NAMING = ("digraph", "subgraph", ":", "=")
-"""What follows one of these is not a node."""
+_PRECEDES_NON_NODE = ("digraph", "subgraph", ":", "=")
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_LANDMARK = re.compile(
+_MARKER_OR_HEADER = re.compile(
     r"""^[ \t]*+(?:(?://|\#)[^\n]*+ | /\*.*?(?:\*/|\Z)) | <think>.*?(?:</think>|\Z)
     | (?P<marker>\[(?:START|END)_GRAPH\])
     | (?P<header>\b(?:di)?graph\b (?:\s++|//[^\n]{0,500}+|/\*.{0,500}?\*/){0,9}+
@@ -29,91 +28,87 @@ _TOKEN = re.compile(
 )
 # JSON that is not in a well-formed DOT string: bare, in single quotes, or with its quotes not escaped once.
 _LOOSE_JSON = re.compile(r"""\s*+(?:'\s*+(?=\{)|(?=\{)|"\s*+(?=\{\s*+(?:\\\\++)?"))""")
-_CUT_SHORT = (
+_UNCLOSED_GRAPH = (
     "The graph is not closed, as if it was cut short. Close each quote and bracket, and end it with }."
 )
 
 
 class Token(NamedTuple):
     kind: str
-    """`id`, or the keyword or mark itself."""
+    """`id`, or the keyword or punctuation itself."""
     text: str
     line: int
 
 
 @dataclass
-class _Graph:
+class _CandidateGraph:
     marked: bool
+    """Whether it follows a [START_GRAPH] marker."""
     tokens: list[Token] = field(default_factory=list)
     problem: PlanProblem | None = None
 
     def rank(self) -> tuple[bool, bool, bool]:
-        """Prose can look like the start of a graph, and a reply can quote one beside its answer."""
+        """Higher is more likely the plan: prose can resemble a graph, and a reply can quote a draft."""
         labelled = any(token.text.lower() == "label" for token in self.tokens)
         return labelled, self.marked, self.tokens[0].kind == "digraph"
 
 
-def graph_in(text: str) -> list[Token]:
+def tokenize_graph(text: str) -> list[Token]:
     text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
-    if '"' not in text:  # An editor has curled every one of them.
+    if '"' not in text:  # An editor may have replaced them all with typographic quotes.
         text = re.sub("[\u201c\u201d\u201e]", '"', text)
-    graphs = list(_Scanner(text).graphs())
-    if not any(graph.rank()[0] for graph in graphs):
-        graphs += _Scanner(re.sub(r"(?m)^[ \t]*+//+ ?", "", text)).graphs()
-    if not graphs:
+    candidates = list(_DotScanner(text).candidates())
+    if not any(graph.rank()[0] for graph in candidates):
+        candidates += _DotScanner(re.sub(r"(?m)^[ \t]*+//+ ?", "", text)).candidates()
+    if not candidates:
         raise PlanError('There is no graph here. Write one as digraph G { A [label="operation"]; }')
-    best = max(graph.rank() for graph in graphs)
-    first, *others = (graph for graph in graphs if graph.rank() == best)
+    best = max(graph.rank() for graph in candidates)
+    first, *others = (graph for graph in candidates if graph.rank() == best)
     if first.problem:
         raise PlanError(first.problem)
-    wording = [token[:2] for token in first.tokens]
+    first_tokens = [token[:2] for token in first.tokens]
     for other in others:
-        if [token[:2] for token in other.tokens] != wording:
+        if [token[:2] for token in other.tokens] != first_tokens:
             message = "This is a second graph, and a plan is one. Join them, or remove one."
             raise PlanError(PlanProblem(message, line=other.tokens[0].line))
     return first.tokens
 
 
-class _Scanner:
+class _DotScanner:
     def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-        self._counted, self._line = 0, 1
+        self.text, self.position = text, 0
+        self._counted_to, self._line = 0, 1
 
-    def graphs(self) -> Iterator[_Graph]:
+    def candidates(self) -> Iterator[_CandidateGraph]:
         marked = False
-        while found := _LANDMARK.search(self.text, self.at):
-            self.at = found.start() if found["header"] else found.end()
+        while found := _MARKER_OR_HEADER.search(self.text, self.position):
+            self.position = found.start() if found["header"] else found.end()
             if found["marker"]:
                 marked = "START" in found[0].upper()
             elif found["header"]:
-                yield self.graph(_Graph(marked))
+                yield self.scan_graph(_CandidateGraph(marked))
 
-    def graph(self, graph: _Graph) -> _Graph:
-        tokens, depth, listing, nodes = graph.tokens, 0, False, set[str]()
+    def scan_graph(self, graph: _CandidateGraph) -> _CandidateGraph:
+        tokens, depth, in_attributes, nodes = graph.tokens, 0, False, set[str]()
         while True:
             if len(tokens) > 1 and tokens[-1].kind == "=" and tokens[-2].text.lower() == "args":
-                tokens += self.loose_json()
-            found = _TOKEN.match(self.text, self.at)
+                tokens += self.scan_unquoted_json()
+            found = _TOKEN.match(self.text, self.position)
             assert found and found.lastgroup
             group, text = found.lastgroup, found[found.lastgroup]
             line, word = self.line(found.start(group)), text.lower()
             if group == "end" or text == '"' or (word == "digraph" and depth):
-                graph.problem = graph.problem or PlanProblem(_CUT_SHORT, line=line)
-                self.at = found.start(group)
+                graph.problem = graph.problem or PlanProblem(_UNCLOSED_GRAPH, line=line)
+                self.position = found.start(group)
                 return graph
-            self.at = found.end()
-            if (
-                depth
-                and not listing
-                and text != "="
-                and tokens[-1].kind == "id"
-                and tokens[-2].kind not in NAMING
-            ):
+            self.position = found.end()
+            in_statement = depth and not in_attributes and text != "="
+            if in_statement and tokens[-1].kind == "id" and tokens[-2].kind not in _PRECEDES_NON_NODE:
                 nodes.add(tokens[-1].text)
                 if len(nodes) > MAX_STEPS:  # Counted here, so that the rest need not be read.
-                    raise PlanError(TOO_MANY)
+                    raise PlanError(TOO_MANY_STEPS)
             if group == "string":
-                tokens.append(Token("id", "".join(map(_unquoted, re.findall(_STRING, text, re.S))), line))
+                tokens.append(Token("id", "".join(map(_unescape, re.findall(_STRING, text, re.S))), line))
             elif group == "word":
                 tokens.append(Token(word if word in KEYWORDS else "id", text, line))
             elif group == "mark" or text == "\u2192":
@@ -121,52 +116,52 @@ class _Scanner:
                 depth += (text == "{") - (text == "}")
                 if text == "}" and depth <= 0:
                     return graph
-                listing = text == "[" or (listing and text != "]")
+                in_attributes = text == "[" or (in_attributes and text != "]")
             elif text == "<":
-                tokens.append(Token("id", self.markup(), line))
+                tokens.append(Token("id", self.scan_html_label(), line))
             else:
-                graph.problem = graph.problem or PlanProblem(_stray(text), line=line)
+                graph.problem = graph.problem or PlanProblem(_stray_character_message(text), line=line)
 
     def line(self, position: int) -> int:
-        self._line += self.text.count("\n", self._counted, position)
-        self._counted = position
+        self._line += self.text.count("\n", self._counted_to, position)
+        self._counted_to = position
         return self._line
 
-    def markup(self) -> str:
-        """The text of an HTML label."""
-        start, depth = self.at, 1
+    def scan_html_label(self) -> str:
+        """Return the text of an HTML label, without its tags."""
+        start, depth = self.position, 1
         for found in re.compile(r"[<>]|\Z").finditer(self.text, start):
             depth += 1 if found[0] == "<" else -1
-            self.at = found.end()
+            self.position = found.end()
             if not depth:
                 break
-        lines = re.sub(r"(?i)<(?:br\b[^<>]*+|/tr)>", "\n", self.text[start : self.at - 1])
+        lines = re.sub(r"(?i)<(?:br\b[^<>]*+|/tr)>", "\n", self.text[start : self.position - 1])
         return html.unescape(re.sub(r"<[^<>]*+>|&#\d{9,}+", "", lines))
 
-    def loose_json(self) -> list[Token]:
-        if not (opening := _LOOSE_JSON.match(self.text, self.at)):
+    def scan_unquoted_json(self) -> list[Token]:
+        if not (opening := _LOOSE_JSON.match(self.text, self.position)):
             return []
         start, depth = opening.end(), 0
-        twice = re.compile(r'\{\s*+(\\++")').match(self.text, start)
-        quote = re.escape(twice[1] if twice else '"')
-        string = rf"{quote}.*?(?:(?<!\\){quote}|\Z)" if twice else r'"(?:[^"\\]++|\\.)*+"?'
+        double_escaped = re.compile(r'\{\s*+(\\++")').match(self.text, start)
+        quote = re.escape(double_escaped[1] if double_escaped else '"')
+        string = rf"{quote}.*?(?:(?<!\\){quote}|\Z)" if double_escaped else r'"(?:[^"\\]++|\\.)*+"?'
         for found in re.compile(rf"{string}|[{{}}]|\Z", re.DOTALL).finditer(self.text, start):
             depth += (found[0] == "{") - (found[0] == "}")
-            self.at = found.end()
+            self.position = found.end()
             if not depth:
                 break
-        text = self.text[start : self.at]
-        if closing := re.compile(rf"\s*+{opening[0].strip()}").match(self.text, self.at):
-            self.at = closing.end()
+        text = self.text[start : self.position]
+        if closing := re.compile(rf"\s*+{opening[0].strip()}").match(self.text, self.position):
+            self.position = closing.end()
         return [Token("id", re.sub(rf"(?<!\\){quote}", '"', text), self.line(start))]
 
 
-def _unquoted(string: str) -> str:
-    """As Graphviz has it: only a quote and a line break can be escaped."""
-    return re.sub(r"\\(.)", lambda at: {'"': '"', "\n": ""}.get(at[1], at[0]), string[1:-1], flags=re.DOTALL)
+def _unescape(string: str) -> str:
+    """As in Graphviz, only a quote and a line break can be escaped."""
+    return re.sub(r"\\(.)", lambda m: {'"': '"', "\n": ""}.get(m[1], m[0]), string[1:-1], flags=re.DOTALL)
 
 
-def _stray(character: str) -> str:
+def _stray_character_message(character: str) -> str:
     if has_typographic_quotes(character):
         return STRAIGHTEN
     return f"{quoted(character)} is outside quotes. Put a label, or a name that is not one word, in double quotes."

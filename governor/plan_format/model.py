@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from governor.errors import PlanProblem
-from governor.plan_format.references import Reference, references_in, template
+from governor.plan_format.references import Reference, parse_template, references_in
 
 MAX_BYTES = 1 << 20
 MAX_STEPS = 2_000
 MAX_DEPTH = 64
 TOO_LARGE = "The plan is above the limit of 1 MB. Pass large values as inputs, or split the plan."
-TOO_MANY = f"The plan is above the limit of {MAX_STEPS:,} steps. Split it into several."
+TOO_MANY_STEPS = f"The plan is above the limit of {MAX_STEPS:,} steps. Split it into several."
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class PlanStep:
     line: int | None = field(default=None, compare=False)
 
     def references(self) -> list[Reference]:
-        return [*self.inputs, *references_in(template(self.args))]
+        return [*self.inputs, *references_in(parse_template(self.args))]
 
     def problem(self, message: str) -> PlanProblem:
         return PlanProblem(message, self.id, self.line)
@@ -35,9 +35,9 @@ class PlanStep:
 class Plan:
     steps: tuple[PlanStep, ...]
     problems: tuple[PlanProblem, ...] = ()
-    """What is wrong with the steps that could not be read in full."""
+    """Errors in the steps that could only be read in part."""
 
     @property
     def memory_keys(self) -> tuple[str, ...]:
-        found = (each for step in self.steps for each in step.references())
-        return tuple(dict.fromkeys(each.name for each in found if each.source == "memory"))
+        found = (reference for step in self.steps for reference in step.references())
+        return tuple(dict.fromkeys(reference.name for reference in found if reference.source == "memory"))

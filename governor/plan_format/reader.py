@@ -1,4 +1,4 @@
-"""From text to a plan: what each node's label and `args` say."""
+"""Reads a plan from text: turns each DOT node's label and `args` into a step."""
 
 import json
 import re
@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from governor.errors import PlanError, PlanProblem
-from governor.plan_format.lexer import graph_in
+from governor.plan_format.lexer import tokenize_graph
 from governor.plan_format.model import MAX_BYTES, MAX_DEPTH, TOO_LARGE, Plan, PlanStep
-from governor.plan_format.parser import Node, nodes_of
+from governor.plan_format.parser import DotNode, parse_nodes
 from governor.plan_format.references import NAME, Reference, Source
 from governor.util.messages import STRAIGHTEN, has_typographic_quotes, quoted, shorten
 from governor.util.serialization import fix_surrogates
 
-_BREAK = re.compile(r"\n|(?<!\\)\\++[nlr]")
+_LINE_BREAK = re.compile(r"\n|(?<!\\)\\++[nlr]")
 _FIELD = re.compile(r"(?i)(input|output|arg)s?\s*+[:=](.*)")
-_NOTHING = ("", "-", "none", "None", "null", "{}", "[]", "()")
-_JSON_PART = re.compile(
+_EMPTY_VALUES = ("", "-", "none", "None", "null", "{}", "[]", "()")
+_JSON_TOKEN = re.compile(
     r"""(?P<string>"(?:[^"\\]++|\\.)*+"?) | '(?P<single>(?:[^'\\]++|\\.)*+)'?
     | (?P<reference>\$\{[\w.-]++\}|\$\w++(?:\.\w++|\[\d++\])*+) | (?P<space>\s++|\\++[nlrt]?)
     | (?P<constant>True|False|None) | ,(?=\s*+[]}])""",
@@ -25,9 +25,9 @@ _JSON_PART = re.compile(
 
 
 def read_plan(text: str) -> Plan:
-    """The plan in a file's text or a model's reply.
+    """Read the plan in a file's text or a model's reply. Raises PlanError if there is no valid graph.
 
-    A step that cannot be read is among the plan's `problems`, so that `check` lists it with all the others.
+    Errors within a step go into the plan's `problems`, so that validation reports them with all the others.
     """
     if not isinstance(text, str):
         raise PlanError(f"A plan is DOT text, not {type(text).__name__}. For a file, pass its read_text().")
@@ -38,31 +38,27 @@ def read_plan(text: str) -> Plan:
         raise PlanError(
             PlanProblem("There is a NUL character, as in UTF-16 read as UTF-8. Save it as UTF-8.", line=line)
         )
-    nodes = nodes_of(graph_in(fix_surrogates(text)))
+    nodes = parse_nodes(tokenize_graph(fix_surrogates(text)))
     if not nodes:
         raise PlanError('The graph has no steps. Write each as A [label="operation"];')
-    # `node [args=...]` gives one text to every step.
+    # `node [args=...]` copies one text to every step.
     if sum(len(value.text) for node in nodes for value in node.attributes.values()) > MAX_BYTES:
         raise PlanError(TOO_LARGE)
     steps = [_StepReader(node) for node in nodes]
     return Plan(tuple(each.step for each in steps), tuple(found for each in steps for found in each.problems))
 
 
-def read_file(path: str | Path) -> Plan:
-    return read_plan(read_plan_file(path))
-
-
 def read_plan_file(path: str | Path) -> str:
     try:
         with Path(path).open("rb") as file:
-            return decoded(file.read(MAX_BYTES + 1))
+            return decode_plan(file.read(MAX_BYTES + 1))
     except (OSError, ValueError) as error:
         raise PlanError(
             f"Cannot read {shorten(str(path), 1000)}: {getattr(error, 'strerror', error)}."
         ) from None
 
 
-def decoded(data: bytes) -> str:
+def decode_plan(data: bytes) -> str:
     if len(data) > MAX_BYTES:
         raise PlanError(TOO_LARGE)
     try:
@@ -75,32 +71,33 @@ def decoded(data: bytes) -> str:
 
 
 class _StepReader:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: DotNode) -> None:
         label = node.attributes.get("label")
         self.id, self.line = node.id, label.line if label else node.line
         self.problems: list[PlanProblem] = []
         self.fields: dict[str, list[str]] = {"input": [], "output": [], "arg": []}
         for key, value in node.attributes.items():
-            if key != "label" and value.text.strip() not in _NOTHING:
+            if key != "label" and value.text.strip() not in _EMPTY_VALUES:
                 self.fields[key.removesuffix("s")].append(value.text)
         if not node.id or not node.id.isprintable() or len(node.id) > 200 or "\\" in node.id:
             self.id = shorten(node.id) or '""'
-            self.refuse("This cannot be a step's id. Use a short name, such as A.")
-        if node.repeated:
-            self.line = node.repeated.line
-            self.refuse(f"Its {quoted(node.repeated.text)} is given twice. Give each step an id of its own.")
-        operation = self.label(label.text.replace("\\N", self.id) if label else "")
-        self.step = PlanStep(
-            self.id, operation, self.inputs(), self.output(), self.args(), node.after, self.line
-        )
+            self.report("This cannot be a step's id. Use a short name, such as A.")
+        if node.conflict:
+            self.line = node.conflict.line
+            self.report(f"Its {quoted(node.conflict.text)} is given twice. Give each step an id of its own.")
+        operation = self.parse_label(label.text.replace("\\N", self.id) if label else "")
+        after = tuple(sorted(node.predecessors))
+        inputs, output, args = self.parse_inputs(), self.parse_output(), self.parse_args()
+        self.step = PlanStep(self.id, operation, inputs, output, args, after, self.line)
 
-    def refuse(self, message: str) -> None:
+    def report(self, message: str) -> None:
         self.problems.append(PlanProblem(message, self.id, self.line))
 
-    def label(self, text: str) -> str:
-        lines = [line for part in _BREAK.split(text) if (line := part.strip())]
+    def parse_label(self, text: str) -> str:
+        """Return the operation's name, and add the label's other lines to `fields`."""
+        lines = [line for part in _LINE_BREAK.split(text) if (line := part.strip())]
         if not lines:
-            self.refuse(
+            self.report(
                 f'It has no label. Declare it as {shorten(self.id)} [label="operation"], or remove its arrows.'
             )
             return ""
@@ -108,56 +105,58 @@ class _StepReader:
         for line in lines[1:]:
             if found := _FIELD.fullmatch(line):
                 last = self.fields[found[1].lower()]
-                last += [] if found[2].strip() in _NOTHING else [found[2].strip()]
+                last += [] if found[2].strip() in _EMPTY_VALUES else [found[2].strip()]
             elif last and last[-1].endswith(","):
                 last.append(line)
             else:
-                self.refuse(f"{quoted(line)} is neither `input:` nor `output:`. Put values in `args`.")
+                self.report(f"{quoted(line)} is neither `input:` nor `output:`. Put values in `args`.")
         return lines[0]
 
-    def inputs(self) -> tuple[Reference, ...]:
+    def parse_inputs(self) -> tuple[Reference, ...]:
         text = ",".join(self.fields["input"])
         found: list[Reference] = []
         for braced, bare in re.findall(r"\$?\{+([^{}]*+)\}*+|([^,{]++)", text):
             for name in filter(None, map(str.strip, (braced or bare).split(","))):
                 source: Source | None = "input" if braced else None if name.startswith("$") else "output"
-                if reference := Reference.read(name.removeprefix("$"), source):
+                if reference := Reference.parse(name.removeprefix("$"), source):
                     found.append(reference)
                 else:
-                    mend = "Write {name} for an input, or the name of an output. Put values in `args`."
-                    self.refuse(f"The input {quoted(name)} is not a name. {mend}")
+                    hint = "Write {name} for an input, or the name of an output. Put values in `args`."
+                    self.report(f"The input {quoted(name)} is not a name. {hint}")
         return tuple(dict.fromkeys(found))
 
-    def output(self) -> str | None:
+    def parse_output(self) -> str | None:
         if not (text := ", ".join(self.fields["output"])):
             return None
         if found := re.fullmatch(rf"\$?({NAME})|\{{({NAME})\}}", text.strip().rstrip(",;")):
             return found[1] or found[2]
         several = "A step has one output, whose parts are read as `$name.part`."
-        mend = several if "," in text else "Use letters, digits and underscores."
-        self.refuse(f"The output {quoted(text)} is not a name. {mend}")
+        hint = several if "," in text else "Use letters, digits and underscores."
+        self.report(f"The output {quoted(text)} is not a name. {hint}")
         return None
 
-    def args(self) -> dict[str, Any] | None:
+    def parse_args(self) -> dict[str, Any] | None:
         if not (text := " ".join(self.fields["arg"])):
             return None
         errors = []
-        # DOT leaves `\\` as it is, but who escapes the text as a JSON string means one backslash by it.
-        for reading in dict.fromkeys((text, text.replace("\\\\", "\\"))):
+        # DOT leaves `\\` as it is, but in text that was escaped as a JSON string it means one backslash.
+        for candidate in dict.fromkeys((text, text.replace("\\\\", "\\"))):
             try:
-                return _json_object(reading)
+                return _parse_args(candidate)
             except ValueError as error:
                 errors.append(getattr(error, "msg", str(error)))
         example = r'Write it like args="{\"rows\": \"$sales\", \"limit\": 5}".'
-        mend = STRAIGHTEN if has_typographic_quotes(text) else example
-        self.refuse(f"`args` is not a JSON object: {shorten(errors[0], 200)}. {mend}")
+        hint = STRAIGHTEN if has_typographic_quotes(text) else example
+        self.report(f"`args` is not a JSON object: {shorten(errors[0], 200)}. {hint}")
         return None
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
+def _parse_args(text: str) -> dict[str, Any] | None:
     too_deep = f"it is nested past the limit of {MAX_DEPTH} levels"
     try:
-        data = json.loads(_JSON_PART.sub(_as_json, text), strict=False, object_pairs_hook=_unique)
+        data = json.loads(
+            _JSON_TOKEN.sub(_repair_json_token, text), strict=False, object_pairs_hook=_reject_duplicate_keys
+        )
         json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError(too_deep) from None
@@ -171,12 +170,12 @@ def _json_object(text: str) -> dict[str, Any] | None:
     raise ValueError(too_deep)
 
 
-def _as_json(found: re.Match[str]) -> str:
+def _repair_json_token(found: re.Match[str]) -> str:
     match found.lastgroup:
         case "string":
             return found[0]
         case "single":
-            text = re.sub(r'\\.|"', lambda at: {"\\'": "'", '"': '\\"'}.get(at[0], at[0]), found["single"])
+            text = re.sub(r'\\.|"', lambda m: {"\\'": "'", '"': '\\"'}.get(m[0], m[0]), found["single"])
             return f'"{text}"'
         case "reference":
             return f'"{found[0]}"'
@@ -185,7 +184,7 @@ def _as_json(found: re.Match[str]) -> str:
     return " "
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for key, value in pairs:
         if key in data:

@@ -1,4 +1,7 @@
-"""`$name.path` in a step's arguments: finding each one, and putting its value in."""
+"""References such as `$name.path` in a step's arguments: parsing them and substituting their values.
+
+The reprs of `Reference` and `Splice` are hashed into stored step keys, so their names and fields are fixed.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from pydantic import BaseModel
 
 from governor.errors import PlanError
 from governor.util.messages import did_you_mean, quoted
-from governor.util.serialization import canonical_json, fix_surrogates, maybe_parse_json
+from governor.util.serialization import canonical_json, dataclass_fields, fix_surrogates, maybe_parse_json
 
 Source = Literal["input", "memory", "output"]
 
@@ -29,10 +32,10 @@ class Reference:
     name: str
     path: tuple[str, ...] = ()
     source: Source | None = None
-    """None for a `$name` until the check has found what gives it."""
+    """None for a `$name` until validation has resolved it."""
 
     @classmethod
-    def read(cls, text: str, source: Source | None = None) -> Reference | None:
+    def parse(cls, text: str, source: Source | None = None) -> Reference | None:
         if not re.fullmatch(_BRACED, text):
             return None
         name, *path = re.findall(r"[\w-]+", text)
@@ -42,7 +45,7 @@ class Reference:
 
     @property
     def parameter(self) -> str:
-        """The parameter that it goes to when `args` does not say."""
+        """The parameter that it binds to by default."""
         return self.path[-1] if self.path else self.name
 
     @property
@@ -50,36 +53,36 @@ class Reference:
         return ".".join((*(["memory"] if self.source == "memory" else []), self.name, *self.path))
 
     def __str__(self) -> str:
-        """As a label has it."""
+        """The reference as written in a label."""
         return f"{{{self.dotted}}}" if self.source in ("input", "memory") else self.dotted
 
-    def within(self, value: Any) -> Any:
-        """The part of `value` that the path leads to. Only data is followed, never other attributes."""
+    def follow_path(self, value: Any) -> Any:
+        """Return the part of `value` at the path. Only keys, indexes and fields are followed."""
         for depth, part in enumerate(self.path):
-            value = opened(maybe_parse_json(value))
+            value = fields_as_dict(maybe_parse_json(value))
             index = int(part) if _INDEX.fullmatch(part) else None
             if isinstance(value, Mapping) and (part in value or (index is not None and index in value)):
                 value = value[part if part in value else index]
             elif isinstance(value, list | tuple) and index is not None and index < len(value):
                 value = value[index]
             else:
-                holder = dataclasses.replace(self, path=self.path[:depth])
-                raise PlanError(f"{quoted(holder)} has no {quoted(part)}. {_contents(value, part)}")
+                parent = dataclasses.replace(self, path=self.path[:depth])
+                raise PlanError(f"{quoted(parent)} has no {quoted(part)}. {_missing_key_hint(value, part)}")
         return value
 
 
 @dataclass(frozen=True, slots=True)
 class Splice:
-    """Text with references in it."""
+    """A string with references to interpolate."""
 
     parts: tuple[str | Reference, ...]
     url: bool = False
 
-    def text(self, value_of: Callable[[Reference], Any]) -> str:
+    def render(self, value_of: Callable[[Reference], Any]) -> str:
         pieces = []
         for position, part in enumerate(self.parts):
             piece = part if isinstance(part, str) else _as_text(value_of(part))
-            # A value at the very start is the base of the URL. Any other must not change its shape.
+            # A value at the very start is the base of the URL. Any other must not change its structure.
             escaped = self.url and position and isinstance(part, Reference)
             if escaped and piece in (".", ".."):
                 raise PlanError(f"{quoted(part)} is {quoted(piece)}, which would change the URL's path.")
@@ -87,51 +90,56 @@ class Splice:
         return "".join(pieces)
 
 
-def template(data: Any) -> Any:
-    """JSON data with a `Reference` or a `Splice` for each string that refers to something."""
-    return _mapped(data, lambda leaf: _read_text(leaf) if isinstance(leaf, str) else leaf)
+def parse_template(data: Any) -> Any:
+    """Replace each string in JSON data that contains references with a `Reference` or a `Splice`."""
+    return _map_leaves(data, lambda leaf: _parse_string(leaf) if isinstance(leaf, str) else leaf)
+
+
+def template_leaves(part: Any) -> Iterator[Any]:
+    """Yield the literals and references in a template."""
+    if isinstance(part, dict | list | Splice):
+        items = part.parts if isinstance(part, Splice) else part.values() if isinstance(part, dict) else part
+        for item in items:
+            yield from template_leaves(item)
+    else:
+        yield part
 
 
 def references_in(part: Any) -> Iterator[Reference]:
-    if isinstance(part, Reference):
-        yield part
-    elif isinstance(part, dict | list | Splice):
-        items = part.parts if isinstance(part, Splice) else part.values() if isinstance(part, dict) else part
-        for item in items:
-            yield from references_in(item)
+    return (leaf for leaf in template_leaves(part) if isinstance(leaf, Reference))
 
 
-def replaced(part: Any, change: Callable[[Reference], Reference]) -> Any:
+def map_references(part: Any, transform: Callable[[Reference], Reference]) -> Any:
     def replace(leaf: Any) -> Any:
         if isinstance(leaf, Splice):
             return Splice(tuple(map(replace, leaf.parts)), leaf.url)
-        return change(leaf) if isinstance(leaf, Reference) else leaf
+        return transform(leaf) if isinstance(leaf, Reference) else leaf
 
-    return _mapped(part, replace)
+    return _map_leaves(part, replace)
 
 
-def filled(part: Any, value_of: Callable[[Reference], Any]) -> Any:
+def fill_template(part: Any, value_of: Callable[[Reference], Any]) -> Any:
     def fill(leaf: Any) -> Any:
         if isinstance(leaf, Splice):
-            return leaf.text(value_of)
+            return leaf.render(value_of)
         return value_of(leaf) if isinstance(leaf, Reference) else leaf
 
-    return _mapped(part, fill)
+    return _map_leaves(part, fill)
 
 
-def _mapped(part: Any, change: Callable[[Any], Any]) -> Any:
+def _map_leaves(part: Any, transform: Callable[[Any], Any]) -> Any:
     if isinstance(part, dict):
-        return {key: _mapped(item, change) for key, item in part.items()}
+        return {key: _map_leaves(item, transform) for key, item in part.items()}
     if isinstance(part, list):
-        return [_mapped(item, change) for item in part]
-    return change(part)
+        return [_map_leaves(item, transform) for item in part]
+    return transform(part)
 
 
-def _read_text(text: str) -> str | Reference | Splice:
+def _parse_string(text: str) -> str | Reference | Splice:
     parts: list[str | Reference] = []
     end = 0
     for found in _IN_TEXT.finditer(text):
-        parts += [text[end : found.start()], Reference.read(found[1] or found[2] or "") or "$"]
+        parts += [text[end : found.start()], Reference.parse(found[1] or found[2] or "") or "$"]
         end = found.end()
     parts = [part for part in (*parts, text[end:]) if part]
     if all(isinstance(part, str) for part in parts):
@@ -139,15 +147,14 @@ def _read_text(text: str) -> str | Reference | Splice:
     return parts[0] if len(parts) == 1 else Splice(tuple(parts))
 
 
-def opened(value: Any) -> Any:
+def fields_as_dict(value: Any) -> Any:
+    """Return the fields of a model or dataclass, and any other value unchanged."""
     if isinstance(value, BaseModel):
         return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value
+    return dataclass_fields(value) if dataclasses.is_dataclass(type(value)) else value
 
 
-def _contents(value: Any, part: str) -> str:
+def _missing_key_hint(value: Any, part: str) -> str:
     if isinstance(value, Mapping) and value:
         return did_you_mean(part, map(str, value))
     if isinstance(value, Mapping | list | tuple):
@@ -159,6 +166,5 @@ def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     text = (canonical_json(value) or b"null").decode()
-    return (
-        str(maybe_parse_json(text)) if text.startswith('"') else text
-    )  # A date, say, goes in without quotes.
+    # A value that JSON writes as a string, such as a date, is inserted without its quotes.
+    return str(maybe_parse_json(text)) if text.startswith('"') else text

@@ -1,4 +1,4 @@
-"""A plan as clean DOT, which reads back as the same plan."""
+"""Writes a plan as standard DOT that reads back as the same plan."""
 
 import json
 import re
@@ -8,18 +8,18 @@ from governor.plan_format.model import Plan, PlanStep
 
 
 def write_plan(plan: Plan) -> str:
-    arrows = [f"{_id(tail)} -> {_id(step.id)};" for step in plan.steps for tail in step.after]
-    return "\n  ".join(["digraph G {", *map(statement, plan.steps), *arrows]) + "\n}\n"
+    arrows = [f"{_format_id(tail)} -> {_format_id(step.id)};" for step in plan.steps for tail in step.after]
+    return "\n  ".join(["digraph G {", *map(_node_statement, plan.steps), *arrows]) + "\n}\n"
 
 
-def statement(step: PlanStep) -> str:
-    attributes = ["label=" + _quoted("\\n".join(label_lines(step)))]
+def _node_statement(step: PlanStep) -> str:
+    attributes = ["label=" + _dot_string("\\n".join(label_lines(step)))]
     if step.args:
         text = json.dumps(step.args, ensure_ascii=False)
         # DOT has no way to write a backslash before a quote.
         text = re.sub(r"\\.", lambda found: "\\u0022" if found[0] == '\\"' else found[0], text)
-        attributes.append("args=" + _quoted(text.replace("\ufeff", "\\ufeff")))
-    return f"{_id(step.id)} [{', '.join(attributes)}];"
+        attributes.append("args=" + _dot_string(text.replace("\ufeff", "\\ufeff")))
+    return f"{_format_id(step.id)} [{', '.join(attributes)}];"
 
 
 def label_lines(step: PlanStep) -> list[str]:
@@ -28,10 +28,10 @@ def label_lines(step: PlanStep) -> list[str]:
     return [step.operation, *(f"{name}: {text}" for name, text in fields.items() if text)]
 
 
-def _id(name: str) -> str:
+def _format_id(name: str) -> str:
     plain = name.isascii() and name.isidentifier() and name.lower() not in KEYWORDS
-    return name if plain else _quoted(name)
+    return name if plain else _dot_string(name)
 
 
-def _quoted(text: str) -> str:
+def _dot_string(text: str) -> str:
     return '"' + text.replace('"', '\\"') + '"'

@@ -1,4 +1,4 @@
-"""What the protocol would refuse half way through a plan, as far as that is known before it starts."""
+"""Finds, before a plan starts, the protocol limits that it would exceed while running."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,23 +11,25 @@ from governor.util.formatting import money
 from governor.util.messages import quoted
 
 
-def cost_of(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:
-    """One attempt at each step."""
+def plan_cost(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:
+    """Return the cost of one attempt at each step."""
     calls = Counter(step.operation for step in steps)
-    return sum((protocol.tool_pool(name).cost_per_call * each for name, each in calls.items()), Decimal(0))
+    return sum((protocol.tool_pool(name).cost_per_call * count for name, count in calls.items()), Decimal(0))
 
 
-def breaches(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal) -> Iterator[PlanProblem]:
-    if len(steps) > (most := protocol.planning.max_steps):
+def limit_problems(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal) -> Iterator[PlanProblem]:
+    if len(steps) > (max_steps := protocol.planning.max_steps):
         yield PlanProblem(
-            f"The plan has {len(steps):,} steps, and `planning.max_steps` is {most:,}. Use fewer."
+            f"The plan has {len(steps):,} steps, and `planning.max_steps` is {max_steps:,}. Use fewer."
         )
-    cost, budget = cost_of(steps, protocol), protocol.budget
+    cost, budget = plan_cost(steps, protocol), protocol.budget
     totals = [(budget.total, "budget.total"), *((cap.total, "budget.shared") for cap in budget.shared)]
     for total, setting in totals:
         if total is not None and cost and cost > total - spent:
-            room = f"the {money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
-            yield PlanProblem(f"The plan costs {money(cost)}, above {room}. Use fewer or cheaper steps.")
+            available = (
+                f"the {money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
+            )
+            yield PlanProblem(f"The plan costs {money(cost)}, above {available}. Use fewer or cheaper steps.")
     by_operation: dict[str, list[PlanStep]] = {}
     for step in steps:
         by_operation.setdefault(step.operation, []).append(step)

@@ -1,4 +1,7 @@
-"""What a model is told. What changes least comes first, so that a provider can cache it."""
+"""The planner's prompts. The parts that change least come first, so that a provider can cache them.
+
+A replay finds a recorded model call by the hash of its prompt, so rewording a prompt invalidates recordings.
+"""
 
 import json
 import re
@@ -6,17 +9,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
-from governor.plan_format.references import opened
-from governor.planning.shapes import Shape, Signature
+from governor.plan_format.references import fields_as_dict
+from governor.planning.shapes import Signature
 from governor.util.messages import shorten
 
 Message = tuple[str, str]
 
-_SHOWN = 12
-"""The most keys, choices or problems that are listed."""
+_MAX_LISTED = 12
+"""The limit on keys, choices or problems in one list."""
 _TYPES = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (type(None), "null"))
-_RULES = """You write a plan as a Graphviz DOT graph. Each node is one call of one listed operation.
+_SYSTEM_PROMPT = """You write a plan as a Graphviz DOT graph. Each node is one call of one listed operation.
 Most requests need only a few of the operations. Write the arrows first, then each node once.
 Name a node after its operation, with a number added if that is used again.
 A label has the operation's name, then `input:`, then `output:` with one new name for the result.
@@ -24,14 +28,14 @@ An input is {name} for a listed input, the output of an earlier step, or a part 
 Inputs go to the parameters of the same name, and a single input to a single parameter.
 Anything else goes in args: JSON in which "$name" or "$name.key" stands for an input or an output.
 If the operations and inputs cannot answer the request, reply [ERROR] insufficient_context and what is missing."""
-_LIBRARY = """Operations:
+_LIBRARY_OPERATIONS = """Operations:
 opening_hours(branch: string) -> string: When a branch is open.
 find_book(title: string) -> {isbn: string, author: string}: Finds a book.
 renew(loan: integer) -> string: Renews a loan.
 copies(isbn: string, branch: string) -> integer: Counts a book's copies.
 notify(reader: string, text: string) -> string: Sends a message.
 """
-_GARAGE = """Operations:
+_GARAGE_OPERATIONS = """Operations:
 book_service(plate: string, day: string) -> string: Books a service.
 find_car(plate: string) -> {model: string, owner: string}: Finds a car.
 stock(part: string) -> integer: How many of a part there are.
@@ -40,7 +44,7 @@ order_part(part: string) -> string: Orders a part.
 """
 _EXAMPLES = [
     (
-        _LIBRARY,
+        _LIBRARY_OPERATIONS,
         "{title}: string, {reader}: string",
         "Tell the reader how many copies of the book are in Leeds.",
         r"""digraph G {
@@ -51,7 +55,7 @@ notify [label="notify\ninput: {reader}, count\noutput: sent", args="{\"text\": \
 }""",
     ),
     (
-        _LIBRARY,
+        _LIBRARY_OPERATIONS,
         "none",
         "When is the York branch open?",
         r"""digraph G {
@@ -60,7 +64,7 @@ opening_hours [label="opening_hours\noutput: hours", args="{\"branch\": \"York\"
 }""",
     ),
     (
-        _GARAGE,
+        _GARAGE_OPERATIONS,
         "{plate}: string",
         "Has this car been recalled?",
         r"""digraph G {
@@ -70,7 +74,7 @@ recalls [label="recalls\ninput: car.model\noutput: found"];
 }""",
     ),
 ]
-"""Each leaves most of its operations unused, or a small model calls all that it is shown."""
+"""Each leaves most of its operations unused. Otherwise a small model calls every operation that it sees."""
 
 
 def question(
@@ -80,27 +84,27 @@ def question(
     *,
     notes: Sequence[str] = (),
 ) -> list[Message]:
-    """`inputs` has the outline of each by its name in a label. No value is shown to the model."""
-    operations = "\n".join(_operation(name, signature) for name, signature in signatures.items())
+    """Build the planning prompt. `inputs` maps label names to outlines: the model sees no values."""
+    operations = "\n".join(_format_operation(name, signature) for name, signature in signatures.items())
     listed = ", ".join(f"{name}: {kind}" if kind else name for name, kind in inputs.items()) or "none"
-    messages = [("system", _RULES)]
-    for *asked, plan in _EXAMPLES:
-        messages += [_asking(*asked), ("assistant", plan)]
-    return [*messages, _asking(f"Operations:\n{operations}\n", "\n".join([listed, *notes]), request)]
+    messages = [("system", _SYSTEM_PROMPT)]
+    for *example, plan in _EXAMPLES:
+        messages += [_user_message(*example), ("assistant", plan)]
+    return [*messages, _user_message(f"Operations:\n{operations}\n", "\n".join([listed, *notes]), request)]
 
 
-def _asking(operations: str, inputs: str, request: str) -> Message:
+def _user_message(operations: str, inputs: str, request: str) -> Message:
     return "user", f"{operations}\nInputs: {inputs}\nRequest: {request}"
 
 
 def repair(reply: str, error: PlanError) -> list[Message]:
-    problems = "\n".join(f"- {problem}" for problem in error.problems[:_SHOWN])
-    ask = f"That plan was rejected:\n{problems}\nWrite the whole plan again, with these mended."
-    return [("assistant", reply.strip() or "(nothing)"), ("user", ask)]
+    problems = "\n".join(f"- {problem}" for problem in error.problems[:_MAX_LISTED])
+    request = f"That plan was rejected:\n{problems}\nWrite the whole plan again, with these mended."
+    return [("assistant", reply.strip() or "(nothing)"), ("user", request)]
 
 
 def missing_context(reply: str) -> str | None:
-    """What the model says is missing, if it declined. Beside a graph, only a line of its own says so."""
+    """Return the model's reason if it declined. In a reply with a graph, the marker must start a line."""
     answer = reply.rpartition("</think>")[2]
     start = r"^[ \t/*`>#-]*+(?:\[START_GRAPH\][ \t]*+)?" if "label" in answer else ""
     found = re.search(rf"(?im){start}\[ERROR\][\s:*`]*+insufficient[_ ]context", answer)
@@ -111,43 +115,44 @@ def missing_context(reply: str) -> str | None:
 
 
 def outline(value: Any, depth: int = 2) -> str:
-    """A value's type and keys, without its content."""
-    value = opened(value)
+    """Describe a value's type and keys, without its content."""
+    value = fields_as_dict(value)
     if isinstance(value, Mapping) and depth:
         parts = (f"{shorten(str(key), 40)}: {outline(item, depth - 1)}" for key, item in value.items())
-        return f"{{{_some(parts)}}}"
+        return f"{{{_join_truncated(parts)}}}"
     if isinstance(value, list | tuple):
         return f"[{outline(value[0], depth - 1)}]" if value and depth else "array"
     named = (name for kind, name in (*_TYPES, (Mapping, "object")) if isinstance(value, kind))
     return next(named, type(value).__name__)
 
 
-def _operation(name: str, signature: Signature) -> str:
-    takes = signature.input
-    parameters = ", ".join(_fields(takes, 2))
-    gives = _described(signature.output, 2)
+def _format_operation(name: str, signature: Signature) -> str:
+    parameters = ", ".join(_format_fields(signature.input, 2))
+    returns = _format_type(signature.output, 2)
     summary = shorten(" ".join(signature.description.strip().split("\n\n")[0].split()), 1000)
-    return f"{name}({parameters}){f' -> {gives}' if gives else ''}{f': {summary}' if summary != name else ''}"
+    return f"{name}({parameters}){f' -> {returns}' if returns else ''}{f': {summary}' if summary != name else ''}"
 
 
-def _fields(shape: Shape, depth: int) -> Iterable[str]:
-    for key in shape.keys:
-        part = shape.part(key)
-        kind, about = _described(part, depth), part.says("description")[:1]
-        note = "".join(f" ({shorten(' '.join(str(text).split()), 200)})" for text in about)
-        yield f"{key}{'' if key in shape.required else '?'}{f': {kind}' if kind else ''}{note}"
+def _format_fields(schema: SchemaView, depth: int) -> Iterable[str]:
+    for key in schema.keys:
+        part = schema.child(key)
+        kind, descriptions = _format_type(part, depth), part.values_of("description")[:1]
+        note = "".join(f" ({shorten(' '.join(str(text).split()), 200)})" for text in descriptions)
+        yield f"{key}{'' if key in schema.required else '?'}{f': {kind}' if kind else ''}{note}"
 
 
-def _described(shape: Shape, depth: int) -> str:
-    if choices := [each for listed in shape.says("enum")[:1] if isinstance(listed, list) for each in listed]:
-        return _some((json.dumps(each, ensure_ascii=False, default=str) for each in choices), " | ")
-    if shape.keys and depth:
-        return f"{{{', '.join(_fields(shape, depth - 1))}}}"
-    if "array" in shape.types and depth and (items := _described(shape.part("0"), depth - 1)):
+def _format_type(schema: SchemaView, depth: int) -> str:
+    if choices := [
+        each for listed in schema.values_of("enum")[:1] if isinstance(listed, list) for each in listed
+    ]:
+        return _join_truncated((json.dumps(each, ensure_ascii=False, default=str) for each in choices), " | ")
+    if schema.keys and depth:
+        return f"{{{', '.join(_format_fields(schema, depth - 1))}}}"
+    if "array" in schema.types and depth and (items := _format_type(schema.child("0"), depth - 1)):
         return f"[{items}]"
-    return " | ".join(name for name in shape.types if name != "null")
+    return " | ".join(name for name in schema.types if name != "null")
 
 
-def _some(parts: Iterable[str], between: str = ", ") -> str:
-    shown = list(islice(parts, _SHOWN + 1))
-    return between.join(shown[:_SHOWN] + ["..."] * (len(shown) > _SHOWN))
+def _join_truncated(parts: Iterable[str], separator: str = ", ") -> str:
+    first = list(islice(parts, _MAX_LISTED + 1))
+    return separator.join(first[:_MAX_LISTED] + ["..."] * (len(first) > _MAX_LISTED))

@@ -1,28 +1,26 @@
-"""All that can be known to be wrong with a plan before it runs. What passes comes out in dependency order."""
+"""Validates a plan against its operations, inputs and protocol, and sorts its steps by dependency."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
 from governor.contracts.json_schema import SchemaCheck
+from governor.contracts.schema_view import ANY_VALUE, SchemaView
 from governor.errors import PlanError
 from governor.plan_format.model import Plan, PlanStep
-from governor.plan_format.references import Reference, filled, references_in, replaced, template
-from governor.planning.binding import Fitting, Unknown, bind
-from governor.planning.limits import breaches, cost_of
-from governor.planning.shapes import Shape, Signature
+from governor.plan_format.references import Reference, fill_template, references_in
+from governor.plan_format.structure import StructureChecker
+from governor.planning.binding import ArgumentChecker, ValueNotAvailable
+from governor.planning.limits import limit_problems, plan_cost
+from governor.planning.shapes import Signature
 from governor.protocol import Protocol
-from governor.util.messages import did_you_mean, nearest, quoted, shorten
+from governor.util.messages import did_you_mean, quoted
 
 Given = Mapping[str, Any] | Collection[str]
 """Values by name, or only their names."""
-
-_ANY = Shape(True)
-_HINTED = 20
-"""Only so many problems get a suggestion, since each compares a name with all the others."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +33,12 @@ class CheckedStep:
     reads: tuple[str, ...]
     """The outputs that it reads."""
     key: str
-    """The same for the same call with the same output, in any plan."""
+    """Identifies the call and its output name across plans. It is stored in checkpoints."""
     template: dict[str, Any]
 
     @property
     def sources(self) -> dict[str, tuple[Reference, ...]]:
-        """What each argument is made of. A literal is made of nothing."""
+        """The references in each argument. A literal has none."""
         return {name: tuple(references_in(value)) for name, value in self.template.items()}
 
     def arguments(
@@ -51,14 +49,14 @@ class CheckedStep:
         def value_of(reference: Reference) -> Any:
             if reference.name not in sources[reference.source]:
                 raise PlanError(f"Nothing gives {quoted(reference)}.")
-            return reference.within(sources[reference.source][reference.name])
+            return reference.follow_path(sources[reference.source][reference.name])
 
-        arguments: dict[str, Any] = filled(self.template, value_of)
+        arguments: dict[str, Any] = fill_template(self.template, value_of)
         return arguments
 
 
 @dataclass(frozen=True, slots=True)
-class Checked:
+class CheckedPlan:
     steps: tuple[CheckedStep, ...]
     inputs: tuple[str, ...]
     memory: tuple[str, ...]
@@ -75,209 +73,128 @@ def check(
     finished: Collection[str] = (),
     protocol: Protocol | None = None,
     spent: Decimal = Decimal(0),
-) -> Checked:
-    """Raises a PlanError that lists every problem. What is None is not known, and so not checked.
+) -> CheckedPlan:
+    """Return the validated plan, or raise a PlanError with every problem. An argument that is None is not checked.
 
     `produced` and `finished` are the outputs and the step keys of an earlier plan. Those steps are left out.
     """
-    checker = _Checker(plan, signatures, inputs, memory, produced, protocol)
-    steps = {step.id: checker.step(step) for step in plan.steps}
-    order = checker.order(steps)
+    if inputs is None:
+        inputs = [each.name for step in plan.steps for each in step.inputs if each.source == "input"]
+    memory = plan.memory_keys if memory is None else memory
+    checker = _PlanChecker(plan, signatures, inputs, memory, produced, protocol)
+    steps = {step.id: checker.check_step(step) for step in plan.steps}
+    order = checker.sort_steps()
     seen = Counter[str]()
-    for id in order:  # Two steps that make the same call are two steps.
+    for id in order:  # Two steps that make the same call get different keys.
         seen[key := steps[id].key] += 1
         steps[id] = replace(steps[id], key=f"{key}.{seen[key]}")
     finished = set(finished)
-    left = {step.id: step for step in plan.steps if steps[step.id].key not in finished}
-    for step in left.values():
-        if step.output in checker.given["output"]:
-            checker.refuse(
+    remaining = {step.id: step for step in plan.steps if steps[step.id].key not in finished}
+    for step in remaining.values():
+        if step.output in checker.available["output"]:
+            checker.report(
                 step, f"A finished step already gave {quoted(step.output)}. Use that, or another name."
             )
-    problems = checker.problems
     if protocol is not None:
-        problems += breaches(list(left.values()), protocol, spent)
-    if problems:
-        raise PlanError(*sorted(dict.fromkeys(problems), key=lambda problem: problem.line or 0))
-    return Checked(
+        checker.problems += limit_problems(list(remaining.values()), protocol, spent)
+    checker.raise_problems()
+    return CheckedPlan(
         tuple(
-            replace(steps[id], needs=tuple(need for need in steps[id].needs if need in left))
+            replace(steps[id], needs=tuple(need for need in steps[id].needs if need in remaining))
             for id in order
-            if id in left
+            if id in remaining
         ),
         tuple(checker.used["input"]),
         tuple(checker.used["memory"]),
-        cost_of(list(left.values()), protocol) if protocol else Decimal(0),
+        plan_cost(list(remaining.values()), protocol) if protocol else Decimal(0),
     )
 
 
-def check_alone(plan: Plan) -> None:
-    """What holds for any operations and any caller, who may give whatever `$name` no step does."""
-    found = (each for step in plan.steps for each in step.references())
-    check(plan, inputs={each.name for each in found if each.source != "output"})
+class _PlanChecker(StructureChecker):
+    """Adds the checks that need signatures, values or the protocol."""
 
-
-class _Checker:
     def __init__(
         self,
         plan: Plan,
         signatures: Mapping[str, Signature] | None,
-        inputs: Given | None,
-        memory: Given | None,
+        inputs: Given,
+        memory: Given,
         produced: Given,
         protocol: Protocol | None,
     ) -> None:
-        self.steps = {step.id: step for step in plan.steps}
+        super().__init__(plan, inputs, memory, produced)
         self.signatures, self.protocol = signatures, protocol
-        self.problems = list(plan.problems)
-        self.unread = {problem.step for problem in plan.problems}
-        labelled = [each for step in plan.steps for each in step.inputs if each.source == "input"]
-        self.given: dict[str | None, Given] = {
-            "input": _indexed([each.name for each in labelled] if inputs is None else inputs),
-            "memory": _indexed(plan.memory_keys if memory is None else memory),
-            "output": _indexed(produced),
-        }
-        self.used: dict[str | None, dict[str, None]] = {source: {} for source in self.given}
+        self.values: dict[str | None, Given] = {"input": inputs, "memory": memory, "output": produced}
         self.contracts: dict[str, Signature | None] = {}
-        self.givers: dict[str, PlanStep] = {}
-        for step in plan.steps:
-            if step.output and (first := self.givers.setdefault(step.output, step)) is not step:
-                self.refuse(step, f"Step {first.id} also has the output {quoted(step.output)}. Rename one.")
 
-    def refuse(self, step: PlanStep, message: str) -> None:
-        self.problems.append(step.problem(message.strip()))
+    def signature_of(self, step: PlanStep) -> Signature | None:
+        return (self.signatures or {}).get(step.operation)
 
-    @property
-    def hinting(self) -> bool:
-        return len(self.problems) < _HINTED
-
-    def step(self, step: PlanStep) -> CheckedStep:
-        signature = (self.signatures or {}).get(step.operation)
+    def check_step(self, step: PlanStep) -> CheckedStep:
+        signature = self.signature_of(step)
         if self.signatures is not None and signature is None and step.operation:
-            mend = did_you_mean(step.operation, self.signatures) if self.hinting and self.signatures else ""
-            self.refuse(step, f"There is no operation {quoted(step.operation)}. {mend}")
-        declared = {each.name: each.source for each in step.inputs if each.source in ("input", "output")}
-
-        def traced(reference: Reference) -> Reference:
-            name, source = reference.name, reference.source or declared.get(reference.name)
-            is_output = name in self.given["output"] or self.givers.get(name, step) is not step
-            source = source or ("input" if name in self.given["input"] and not is_output else "output")
-            self.follow(step, reference := Reference(name, reference.path, source))
-            return reference
-
-        inputs = list(map(traced, step.inputs))
-        args, unplaced = bind(inputs, replaced(template(step.args or {}), traced), signature)
-        if step.id not in self.unread:
-            for message in unplaced or self.misfits(step, args, signature):
-                self.refuse(step, message)
-        reads = dict.fromkeys(
-            each.name for each in (*inputs, *references_in(args)) if each.source == "output"
-        )
-        needs = dict.fromkeys([*step.after, *(self.givers[name].id for name in reads if name in self.givers)])
+            hint = (
+                did_you_mean(step.operation, self.signatures) if self.wants_hints and self.signatures else ""
+            )
+            self.report(step, f"There is no operation {quoted(step.operation)}. {hint}")
+        args, reads = self.resolve_step(step, signature.input if signature else None)
         key = hashlib.sha256(ascii((step.operation, sorted(args.items()), step.output)).encode()).hexdigest()
-        return CheckedStep(step.id, step.operation, step.output, tuple(needs), tuple(reads), key[:24], args)
+        return CheckedStep(
+            step.id, step.operation, step.output, self.dependencies[step.id], reads, key[:24], args
+        )
 
-    def misfits(self, step: PlanStep, args: dict[str, Any], signature: Signature | None) -> list[str]:
-        fitting, name = Fitting(self.value_of, self.shape_of), step.operation
-        if signature and (found := list(fitting.problems(args, signature, quoted(name)))):
-            return found
+    def argument_errors(self, step: PlanStep, args: Mapping[str, Any]) -> list[str]:
+        if (signature := self.signature_of(step)) is None:
+            return []
+        checker, name = ArgumentChecker(self.value_of, self.schema_of), step.operation
+        if errors := list(checker.errors(args, signature, quoted(name))):
+            return errors
         if name not in self.contracts:
-            schema = self.protocol.entry("tool", name).spec.input if self.protocol else None
-            self.contracts[name] = Signature("", _ANY, _ANY, SchemaCheck(schema).faults) if schema else None
-        if signature and (contract := self.contracts[name]):
-            return list(fitting.problems(args, contract, f"the protocol's `spec.input` of {quoted(name)}"))
+            spec = self.protocol.entry("tool", name).spec.input if self.protocol else None
+            self.contracts[name] = (
+                Signature("", ANY_VALUE, ANY_VALUE, SchemaCheck(spec).faults) if spec else None
+            )
+        if contract := self.contracts[name]:
+            return list(checker.errors(args, contract, f"the protocol's `spec.input` of {quoted(name)}"))
         return []
 
-    # References
-
-    def follow(self, step: PlanStep, reference: Reference) -> None:
-        name, source = reference.name, reference.source
-        self.used[source][name] = None
-        if name not in self.given[source] and not (source == "output" and name in self.givers):
-            mend = self.mend(step, reference) if self.hinting else ""
-            self.refuse(step, f"Nothing gives {quoted(replace(reference, path=()))}. {mend}")
-            return
+    def check_path(self, step: PlanStep, reference: Reference) -> None:
         try:
-            reference.within(self.whole(reference))
+            self.look_up(reference)
         except PlanError as error:
-            self.refuse(step, str(error))
-        except Unknown:
-            shape = self.shape_of(replace(reference, path=()))
-            for depth, part in enumerate(reference.path):
-                if "string" in shape.types:  # It may be JSON text.
+            self.report(step, str(error))
+        except ValueNotAvailable:
+            schema = self.schema_of(replace(reference, path=()))
+            for depth, key in enumerate(reference.path):
+                if "string" in schema.types:  # It may be JSON text.
                     break
-                if not shape.has(part):
-                    mend = (
-                        did_you_mean(part, shape.keys) if shape.keys else f"It is {' or '.join(shape.types)}."
+                if not schema.allows_key(key):
+                    hint = (
+                        did_you_mean(key, schema.keys)
+                        if schema.keys
+                        else f"It is {' or '.join(schema.types)}."
                     )
-                    holder = replace(reference, path=reference.path[:depth])
-                    self.refuse(step, f"{quoted(holder)} has no {quoted(part)}. {mend}")
+                    parent = replace(reference, path=reference.path[:depth])
+                    self.report(step, f"{quoted(parent)} has no {quoted(key)}. {hint}")
                     break
-                shape = shape.part(part)
+                schema = schema.child(key)
 
-    def mend(self, step: PlanStep, reference: Reference) -> str:
-        name = reference.name
-        names = [
-            *(str(Reference(each, (), "input")) for each in self.given["input"]),
-            *(str(Reference(each, (), "memory")) for each in self.given["memory"]),
-            *self.givers,
-            *self.given["output"],
-        ]
-        same = [each for each in (name, f"{{{name}}}", f"{{memory.{name}}}") if each in names]
-        if meant := same[0] if same else nearest(str(replace(reference, path=())), names):
-            return f"Did you mean {quoted(meant)}?"
-        if reference.source == "memory":
-            return "The store that was given, if any, has no such key."
-        others = [each for each in names if each != step.output]
-        known = "It is not among the caller's inputs. " if reference.source == "input" else ""
-        known += f"There are: {shorten(', '.join(others), 300)}. " if others else ""
-        labelled = any(each.name == name for each in step.inputs)
-        return known + ("A fixed value goes in `args`." if labelled else "A plain dollar sign is `$$`.")
-
-    def whole(self, reference: Reference) -> Any:
-        given = self.given[reference.source]
-        if not isinstance(given, Mapping) or reference.name not in given:
-            raise Unknown
-        return given[reference.name]
+    def look_up(self, reference: Reference) -> Any:
+        values = self.values[reference.source]
+        if not isinstance(values, Mapping) or reference.name not in values:
+            raise ValueNotAvailable
+        return reference.follow_path(values[reference.name])
 
     def value_of(self, reference: Reference) -> Any:
         try:
-            return reference.within(self.whole(reference))
-        except PlanError:  # `follow` has said so.
-            raise Unknown from None
+            return self.look_up(reference)
+        except PlanError:  # `check_path` has reported it.
+            raise ValueNotAvailable from None
 
-    def shape_of(self, reference: Reference) -> Shape:
-        giver = self.givers.get(reference.name) if reference.source == "output" else None
-        signature = (self.signatures or {}).get(giver.operation) if giver else None
-        shape = signature.output if signature else _ANY
-        for part in reference.path:
-            shape = shape.part(part)
-        return shape
-
-    # Order
-
-    def order(self, steps: Mapping[str, CheckedStep]) -> list[str]:
-        """Depth first and without recursion, refusing each cycle that shares no step with an earlier one."""
-        done: dict[str, None] = {}
-        circling: set[str] = set()
-        for start in steps:
-            trail = {} if start in done else {start: iter(steps[start].needs)}
-            while trail:
-                id = next(reversed(trail))
-                need = next(trail[id], None)
-                if need is None:
-                    done[trail.popitem()[0]] = None
-                elif need not in trail and need not in done:
-                    trail[need] = iter(steps[need].needs)
-                elif need in trail and circling.isdisjoint((id, need)):
-                    ids = list(trail)
-                    circling.update(cycle := ids[ids.index(need) :])
-                    drawn = shorten(" -> ".join([need, *reversed(cycle)]), 300)
-                    self.refuse(
-                        self.steps[need], f"It waits for itself, in the cycle {drawn}. Break the cycle."
-                    )
-        return list(done)
-
-
-def _indexed(given: Mapping[str, Any] | Iterable[str]) -> Given:
-    return given if isinstance(given, Mapping) else dict.fromkeys(given).keys()
+    def schema_of(self, reference: Reference) -> SchemaView:
+        producer = self.producers.get(reference.name) if reference.source == "output" else None
+        signature = self.signature_of(producer) if producer else None
+        schema = signature.output if signature else ANY_VALUE
+        for key in reference.path:
+            schema = schema.child(key)
+        return schema

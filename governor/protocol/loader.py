@@ -10,7 +10,7 @@ from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.builder import build
 from governor.protocol.diagnostics import Problems
-from governor.protocol.macros import plans_in, with_plans
+from governor.protocol.macros import inline_plans, plans_in
 from governor.protocol.model import Protocol
 from governor.protocol.validation import check
 from governor.util.messages import shorten
@@ -42,7 +42,7 @@ def _checked(
     protocol: Protocol, problems: Problems, read_plan: Callable[[str], str] | None = None
 ) -> Protocol:
     check(protocol, problems)
-    protocol = with_plans(protocol, problems, read_plan or plans_in(Path()))
+    protocol = inline_plans(protocol, problems, read_plan or plans_in(Path()))
     problems.raise_any()
     return protocol
 

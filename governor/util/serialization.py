@@ -88,6 +88,11 @@ def fix_surrogates(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
+def dataclass_fields(value: Any) -> dict[str, Any]:
+    """Return a dataclass instance's fields by name, without copying their values."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
 def _as_it_is(value: object) -> bytes | None:
     """The JSON of plain data, which most values are."""
     try:

@@ -18,7 +18,6 @@ from governor.engine.engine import Engine
 from governor.engine.run import Run
 from governor.engine.scope import SCOPES
 from governor.errors import PlanError, PlanProblem, ProtocolError
-from governor.plan_format.parser import graphviz
 from governor.plan_format.reader import read_plan
 from governor.plan_format.writer import write_plan
 from governor.planning import prompts
@@ -64,8 +63,6 @@ class Planner:
     """Writes plans for `gov.execute`. Made by `gov.planner`."""
 
     def __init__(self, engine: Engine, model: str | BaseChatModel, operations: Any) -> None:
-        with graphviz():  # Missing, it is better found before a model is paid.
-            pass
         self._engine, self._signatures = engine, catalog(operations).signatures
         if not self._signatures:
             raise ProtocolError("A planner needs at least one operation.")

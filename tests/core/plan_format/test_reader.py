@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pygraphviz
 import pytest
 
-from governor import GovernorError, PlanError
-from governor.plan_format.reader import read_file, read_plan
+from governor import PlanError
+from governor.plan_format.reader import read_plan, read_plan_file
 from governor.plan_format.writer import write_plan
 from tests.core.planning.samples import CLEAN, graph, problems, step
 
@@ -20,7 +20,7 @@ def commented(text):
     return "".join(f"// {line}\n" for line in text.splitlines())
 
 
-SAME = {
+EQUIVALENT_PLANS = {
     "markers": MARKED,
     "markers on one line": " ".join(MARKED.split("\n")),
     "fence": f"```dot\n{CLEAN}```",
@@ -51,6 +51,7 @@ SAME = {
     "labelled and repeated arrows": CLEAN.replace("A -> C;", 'A:s -> C:n [label="sales"]; A -> C;'),
     "grouped arrows": CLEAN.replace("A -> C; B -> C;", "{A B} -> C"),
     "subgraphs": CLEAN.replace("  A [", 'subgraph cluster_a { label="get"; A [').replace("  C [", "} C ["),
+    "a dangling arrow at the end": CLEAN.replace("B -> C;", "B -> C ->"),
     "quoted ids": CLEAN.replace("A -> C", '"A" -> "C"'),
     "an arrow character": CLEAN.replace("->", "\u2192"),
     "styled again": CLEAN.replace("A -> C;", "A [color=red]; A -> C;"),
@@ -63,7 +64,7 @@ SAME = {
     "bare args": CLEAN.replace(ARGS, JSON),
     "args in single quotes": CLEAN.replace(ARGS, f"'{JSON}'"),
     "args not escaped": CLEAN.replace(ARGS, f'"{JSON}"'),
-    "args as Python has them": CLEAN.replace(ARGS, "\"{'rows': '$sales', 'rate': '$rates.usd',}\""),
+    "args as a Python dict": CLEAN.replace(ARGS, "\"{'rows': '$sales', 'rate': '$rates.usd',}\""),
     "bare references": CLEAN.replace(ARGS, r'"{\"rows\": $sales,\n \"rate\": $rates.usd}"'),
     "args in the label": CLEAN.replace('", args="', r"\nargs: "),
 }
@@ -81,8 +82,8 @@ def test_the_clean_plan():
     assert (c.args, c.after) == (json.loads(JSON), ("A", "B"))
 
 
-@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
-def test_a_plan_as_it_is_really_written_reads_as_the_clean_one(text):
+@pytest.mark.parametrize("text", EQUIVALENT_PLANS.values(), ids=EQUIVALENT_PLANS)
+def test_common_variants_read_as_the_clean_plan(text):
     assert text != CLEAN
     assert read_plan(text) == read_plan(CLEAN)
 
@@ -100,7 +101,7 @@ def test_defaults_and_the_node_name_work_as_in_graphviz():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files(tmp_path, encoding):
     (file := tmp_path / "plan.dot").write_text(CLEAN, encoding=encoding)
-    assert read_file(file) == read_plan(CLEAN)
+    assert read_plan(read_plan_file(file)) == read_plan(CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -121,11 +122,11 @@ def test_args_that_are_escaped_as_a_json_string():
 
 
 def test_what_is_written_is_plain_dot():
-    drawn = pygraphviz.AGraph(string=write_plan(read_plan(SAME["bare args"])))
+    drawn = pygraphviz.AGraph(string=write_plan(read_plan(EQUIVALENT_PLANS["bare args"])))
     assert (drawn.edges(), drawn.get_node("C").attr["args"]) == ([("A", "C"), ("B", "C")], JSON)
 
 
-BAD = [
+INVALID_PLANS = [
     ("", None, "no graph"),
     ("digraph G {}", None, "no steps"),
     (CLEAN.replace("B -> C", "B -> ;"), 5, "not valid DOT, near `;`"),
@@ -164,7 +165,7 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("text", "line", "words"), BAD, ids=[words for *_, words in BAD])
+@pytest.mark.parametrize(("text", "line", "words"), INVALID_PLANS, ids=[words for *_, words in INVALID_PLANS])
 def test_bad_input_names_its_line_and_cause(text, line, words, capfd):
     assert [each.line for each in problems(text, None) if words in str(each)] == [line]
     assert capfd.readouterr().err == ""
@@ -177,16 +178,20 @@ def test_a_drawing_leaves_no_default_label_behind():
 
 
 def test_threads_each_get_their_own_answer():
-    def line_of_the_fault(blank_lines):
+    def error_line(blank_lines):
         with pytest.raises(PlanError) as raised:
             read_plan(graph("\n" * blank_lines + "A -> ;"))
         return raised.value.problems[0].line
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(line_of_the_fault, range(200))) == list(range(2, 202))
+        assert list(pool.map(error_line, range(200))) == list(range(2, 202))
 
 
-def test_without_graphviz_the_error_says_what_to_install(monkeypatch):
+def test_reading_needs_no_graphviz(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    with pytest.raises(GovernorError, match='pip install "pygraphviz'):
-        read_plan(CLEAN)
+    assert read_plan(CLEAN).steps[2].after == ("A", "B")
+
+
+def test_node_defaults_apply_to_later_nodes_in_their_own_subgraph():
+    text = graph("A; subgraph s { node [label=x]; A; B } C; node [label=y]; subgraph s { D } E")
+    assert [each.operation for each in read_plan(text).steps] == ["", "x", "", "x", "y"]

@@ -26,7 +26,7 @@ def texts(file):
     return [each.text for each in ElementTree.parse(file).iter("{http://www.w3.org/2000/svg}text")]
 
 
-def test_check_without_operations_says_what_it_left_out(command):
+def test_check_without_operations_reports_what_it_skipped(command):
     result = command("check", CLEAN)
     assert result.code == 0
     assert "Only its syntax and structure" in result.out and "It needs: user_id" in result.out
@@ -65,13 +65,13 @@ def test_check_reads_standard_input(cli, monkeypatch):  # noqa: F811
         (["sales.dot", "--input", "user_id"], "needs a value"),
     ],
 )
-def test_bad_use(command, cli, args, words):  # noqa: F811
+def test_usage_errors(command, cli, args, words):  # noqa: F811
     command("check", CLEAN)
     result = cli("plan", "check", *args)
     assert result.code == 2 and words in result.err
 
 
-def test_draw_shows_steps_missing_arrows_and_faults(command):
+def test_draw_shows_steps_missing_arrows_and_errors(command):
     assert command("draw", CLEAN).code == 0
     assert {"A: fetch_sales", "input: {user_id}", 'rate = "$rates.usd"'} <= set(texts("sales.svg"))
     drawn = command("draw", CLEAN.replace("A -> C", "C -> A"), "-f", "dot").out
@@ -93,6 +93,12 @@ def test_a_drawing_replaces_only_a_drawing(command, name, start):
     assert [command("draw", CLEAN, "-o", name).code for _ in range(2)] == [0, 0]
     assert Path(name).read_bytes().startswith(start)
     assert command("draw", CLEAN, "-o", "sales.dot").code == 2 and Path("sales.dot").read_text() == CLEAN
+
+
+def test_without_graphviz_only_a_picture_fails_and_says_what_to_install(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    assert 'pip install "pygraphviz' in command("draw", CLEAN).err
+    assert "s1 -> s3" in command("draw", CLEAN, "--format", "dot").out
 
 
 def test_a_plan_too_large_for_a_picture(command):
