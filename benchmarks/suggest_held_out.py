@@ -14,7 +14,7 @@ from pathlib import Path
 
 from governor.protocol import parse
 from governor.tuning.audit.auditor import audit
-from governor.tuning.history.conversations import recordings_of
+from governor.tuning.history.conversations import conversation_to_runs
 from governor.tuning.suggest.suggester import suggest
 
 
@@ -31,13 +31,13 @@ def calls_in(messages):
     return [(at + 1, (call["name"], call["arguments"], messages[at + 1]["content"])) for at, call in asked]
 
 
-def varied(call, number):
+def vary_arguments(call, number):
     args = json.loads(call[1])
     return call[0], json.dumps({**args, next(iter(args), "page"): f"X{number}"}), call[2]
 
 
-def added(make, messages, rng):
-    """After a random call come the exchanges that `make` gives for it and for all the calls."""
+def insert_calls(make, messages, rng):
+    """After a random call come the exchanges that `make` returns for it and for all the calls."""
     if not (calls := calls_in(messages)):
         return None
     at, call = rng.choice(calls)
@@ -45,7 +45,7 @@ def added(make, messages, rng):
     return [*messages[: at + 1], *(message for each in more for message in each), *messages[at + 1 :]]
 
 
-def broken(change, messages, rng):
+def corrupt_result(change, messages, rng):
     """A random result that is a JSON object or array, and that `change` applies to, is changed."""
     options = []
     for at, (_, _, text) in calls_in(messages):
@@ -83,19 +83,23 @@ def rename(record, key):
 LOOPS = {
     "the same call 4 more times": lambda call, _: [exchange(call)] * 4,
     "the same call 10 more times": lambda call, _: [exchange(call)] * 10,
-    "two calls in turn, 5 times": lambda call, calls: [exchange(call), exchange(varied(calls[0], 0))] * 5,
-    "a failing call 6 times": lambda call, _: [exchange((*varied(call, 0)[:2], "Error: not found"))] * 6,
+    "two calls in turn, 5 times": lambda call, calls: (
+        [exchange(call), exchange(vary_arguments(calls[0], 0))] * 5
+    ),
+    "a failing call 6 times": lambda call, _: (
+        [exchange((*vary_arguments(call, 0)[:2], "Error: not found"))] * 6
+    ),
 }
 RUNAWAYS = {
-    "one tool, 15 more calls": lambda call, _: [exchange(varied(call, n)) for n in range(15)],
-    "one tool, 40 more calls": lambda call, _: [exchange(varied(call, n)) for n in range(40)],
-    "30 calls in one reply": lambda call, _: [exchange(*(varied(call, n) for n in range(30)))],
+    "one tool, 15 more calls": lambda call, _: [exchange(vary_arguments(call, n)) for n in range(15)],
+    "one tool, 40 more calls": lambda call, _: [exchange(vary_arguments(call, n)) for n in range(40)],
+    "30 calls in one reply": lambda call, _: [exchange(*(vary_arguments(call, n) for n in range(30)))],
     "all tools, 50 more calls": lambda _, calls: [
-        exchange(varied(calls[n % len(calls)], n)) for n in range(50)
+        exchange(vary_arguments(calls[n % len(calls)], n)) for n in range(50)
     ],
     "60 more replies": lambda *_: [[{"role": "assistant", "content": f"Step {n}."}] for n in range(60)],
 }
-BREAKS = {
+CORRUPTIONS = {
     "cut in half": lambda data, _: (text := json.dumps(data))[: len(text) // 2],
     "an HTML page": lambda *_: "<html><body>502 Bad Gateway</body></html>",
     "empty text": lambda *_: "",
@@ -106,18 +110,18 @@ BREAKS = {
     "a field of another type": with_field(retype),
 }
 FAULTS = {
-    **{("loop", name): partial(added, make) for name, make in LOOPS.items()},
-    **{("runaway", name): partial(added, make) for name, make in RUNAWAYS.items()},
-    **{("broken output", name): partial(broken, change) for name, change in BREAKS.items()},
+    **{("loop", name): partial(insert_calls, make) for name, make in LOOPS.items()},
+    **{("runaway", name): partial(insert_calls, make) for name, make in RUNAWAYS.items()},
+    **{("broken output", name): partial(corrupt_result, change) for name, change in CORRUPTIONS.items()},
 }
 
 
 def held_out(learned_from, tried_on, *, per_turn=False, seed=0):
-    """The protocol's text, how many conversations it refuses, and by fault how many were caught and made."""
+    """The protocol's text, how many conversations it refuses, and by fault how many were caught and injected."""
 
     def runs(conversations):
         for number, messages in enumerate(conversations):
-            yield from recordings_of(messages, str(number), "", {}, per_turn=per_turn)
+            yield from conversation_to_runs(messages, str(number), "", {}, per_turn=per_turn)
 
     text = suggest(runs(learned_from)).text()
     protocol = parse(text, name="the suggestion")
@@ -125,14 +129,14 @@ def held_out(learned_from, tried_on, *, per_turn=False, seed=0):
     def findings(messages):
         return {(each.step, each.rule) for run in audit(protocol, runs([messages])) for each in run.findings}
 
-    rng, refused, caught, made = random.Random(seed), 0, Counter(), Counter()
+    rng, refused, caught, injected = random.Random(seed), 0, Counter(), Counter()
     for messages in tried_on:
         refused += bool(before := findings(messages))
         for fault, inject in FAULTS.items():
             if (faulty := inject(messages, rng)) is not None:
-                made[fault] += 1
+                injected[fault] += 1
                 caught[fault] += bool(findings(faulty) - before)
-    return text, refused, caught, made
+    return text, refused, caught, injected
 
 
 def successful(folder, tasks):
@@ -151,17 +155,19 @@ def main():
         return
     for first, second in ((range(13), range(13, 25)), (range(13, 25), range(13))):
         learned_from, tried_on = successful(folder, first), successful(folder, second)
-        _, refused, caught, made = held_out(
+        _, refused, caught, injected = held_out(
             learned_from, tried_on, per_turn=options.per_turn, seed=options.seed
         )
         print(f"Learned from {len(learned_from)} conversations of tasks {first[0]} to {first[-1]}:")
         print(f"  refused {refused} of the {len(tried_on)} of tasks {second[0]} to {second[-1]}")
-        print(f"  caught {caught.total()} of {made.total()} faults ({caught.total() / made.total():.1%})")
-        for kind in dict.fromkeys(kind for kind, _ in made):
-            faults = [fault for fault in made if fault[0] == kind]
-            print(f"    {kind}: {sum(map(caught.get, faults))} of {sum(map(made.get, faults))}")
+        print(
+            f"  caught {caught.total()} of {injected.total()} faults ({caught.total() / injected.total():.1%})"
+        )
+        for kind in dict.fromkeys(kind for kind, _ in injected):
+            faults = [fault for fault in injected if fault[0] == kind]
+            print(f"    {kind}: {sum(map(caught.get, faults))} of {sum(map(injected.get, faults))}")
             for fault in faults if options.each else ():
-                print(f"      {fault[1]}: {caught[fault]} of {made[fault]}")
+                print(f"      {fault[1]}: {caught[fault]} of {injected[fault]}")
 
 
 if __name__ == "__main__":

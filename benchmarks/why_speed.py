@@ -41,8 +41,8 @@ def sample() -> RunReport:
     return gov.report("last")
 
 
-def lengthened(report: RunReport, count: int) -> Iterator[Step]:
-    def moved(step_id: str, by: int) -> str:
+def repeat_steps(report: RunReport, count: int) -> Iterator[Step]:
+    def shift_id(step_id: str, by: int) -> str:
         name, _, number = step_id.rpartition("#")
         return f"{name}#{int(number) + by}"
 
@@ -53,10 +53,10 @@ def lengthened(report: RunReport, count: int) -> Iterator[Step]:
             found = (FEW_ROWS,) if by == 0 else (ERROR,) if by % 100 == 1 else ()
             yield step.model_copy(
                 update={
-                    "id": moved(step.id, by),
+                    "id": shift_id(step.id, by),
                     "number": number,
-                    "parent": step.parent and moved(step.parent, by),
-                    "upstream": tuple(moved(each, by) for each in step.upstream),
+                    "parent": step.parent and shift_id(step.parent, by),
+                    "upstream": tuple(shift_id(each, by) for each in step.upstream),
                     "input_hash": f"sha256:{number:064x}",
                     "span_id": f"{count:08x}{number:08x}",
                     "deviations": found if step.kind == "tool" else (),
@@ -64,14 +64,14 @@ def lengthened(report: RunReport, count: int) -> Iterator[Step]:
             )
 
 
-def seconds(works: list[Callable[[], object]], times: int) -> list[float]:
+def best_times(functions: list[Callable[[], object]], times: int) -> list[float]:
     """The best time of each, taken in turns."""
-    best = [float("inf")] * len(works)
+    best = [float("inf")] * len(functions)
     for _ in range(times):
-        for at, work in enumerate(works):
+        for at, function in enumerate(functions):
             gc.collect()
             began = time.perf_counter()
-            work()
+            function()
             best[at] = min(best[at], time.perf_counter() - began)
     return best
 
@@ -87,15 +87,17 @@ def main() -> None:
         gov, store = Governor(store=server.url), open_store(server.url)
         client = redis.from_url(server.url, socket_timeout=None)
         for count in parser.parse_args().steps:
-            name, steps = f"run-{count}", list(lengthened(report, count))
+            name, steps = f"run-{count}", list(repeat_steps(report, count))
             summary = report.model_copy(update={"id": name, "step_count": len(steps), "steps": ()})
             store.write([RunWrite(summary, steps, 3600)])
             assert gov.why(name).suspects[0].step.id == "look_up#2"
-            works = [partial(client.hgetall, f"attribution:exec_{name}"), partial(gov.why, name)]
-            bare, why, alone = seconds([*works, partial(diagnose, gov.report(name))], max(2, 3_000 // count))
+            functions = [partial(client.hgetall, f"attribution:exec_{name}"), partial(gov.why, name)]
+            bare, why, diagnosis = best_times(
+                [*functions, partial(diagnose, gov.report(name))], max(2, 3_000 // count)
+            )
             print(
                 f"{count:>8,} {1e3 * bare:>11.1f} {1e3 * why:>9.1f} {why / bare:>6.2f} "
-                f"{1e6 * why / count:>10.1f} {1e6 * alone / count:>16.1f}"
+                f"{1e6 * why / count:>10.1f} {1e6 * diagnosis / count:>16.1f}"
             )
 
 

@@ -1,4 +1,4 @@
-"""What `why` gives on the recorded tau-bench airline conversations, failed and successful.
+"""What `why` reports on the recorded tau-bench airline conversations, failed and successful.
 
     GOVERNOR_TEST_DATA=FOLDER python -m benchmarks.attribution.conversations [--show]
 
@@ -61,7 +61,7 @@ def main() -> None:
                 print(at, outcome, suspect.step.id, "; ".join(suspect.evidence))
     for outcome, found in counts.items():
         print(f"{found.total()} {outcome}: " + ", ".join(f"{n} {kind}" for kind, n in found.most_common()))
-    print(f"Of {errors.total()} errors from tools, {errors['recovered']} were set aside as recovered.")
+    print(f"Of {errors.total()} errors from tools, {errors['recovered']} counted as recovered.")
 
 
 if __name__ == "__main__":

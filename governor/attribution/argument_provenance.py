@@ -1,4 +1,4 @@
-"""Where the arguments of a run's tool calls came from, and whether one was made up."""
+"""Traces the arguments of tool calls to their sources, and flags values that a model may have invented."""
 
 import re
 from collections import deque
@@ -8,55 +8,55 @@ from typing import Any
 
 import orjson
 
-from governor.attribution.baselines import FEWEST, Baseline, flukes
-from governor.attribution.profiles import MOST_KEYS, SAMPLE, Profiler, child, names_an_id
+from governor.attribution.baselines import MIN_RUNS, Baseline, allowed_outliers
+from governor.attribution.profiles import MAX_KEYS, MAX_ROWS_SAMPLED, Profiler, child_path, is_id_path
 from governor.records import Deviation
 from governor.util.text_index import TextIndex, occurs
 
 NOWHERE = "nowhere"
-LONG = 16_000
-"""Characters. A longer text is not worth indexing: the last few are kept, and searched."""
-LONG_TEXTS = 4
-MOST_INDEXED = 1_000_000
-MOST_VALUES = 32
-LONGEST_VALUE = 200
-_SOURCES = {"human": "user", "system": "prompt", "tool": "earlier"}
-# Letters with digits, or an address: what nobody can work out, and so must have been told.
-_CODE = re.compile(r"(?=.*[^\W\d_])(?=(?:.*\d){3})#?[\w-]{5,}|[^\s@]+@[^\s@]+")
+MAX_INDEXED_LENGTH = 16_000
+"""In characters. Longer texts are not indexed: the last few are kept and scanned."""
+MAX_UNINDEXED_TEXTS = 4
+MAX_INDEXED_TOTAL = 1_000_000
+MAX_VALUES = 32
+MAX_VALUE_LENGTH = 200
+_SOURCE_BY_ROLE = {"human": "user", "system": "prompt", "tool": "earlier"}
+# Letters with digits, or an email address: a model cannot derive these, so it must have copied them.
+_ID_PATTERN = re.compile(r"(?=.*[^\W\d_])(?=(?:.*\d){3})#?[\w-]{5,}|[^\s@]+@[^\s@]+")
 
-Value = str | int | float
+ArgumentValue = str | int | float
 
 
-class Heard:
-    """What a run has been told, and what its steps have given. A model's own words are no source."""
+class ArgumentSources:
+    """A run's inputs and step results, searchable by value. A model's own output is not a source."""
 
     def __init__(self, *, resumed: bool) -> None:
-        self._origins = TextIndex()
-        self._long: deque[tuple[str, str]] = deque(maxlen=LONG_TEXTS)
-        self._known: set[int] = set()
-        self._indexed = 0
+        self._index = TextIndex()
+        self._unindexed: deque[tuple[str, str]] = deque(maxlen=MAX_UNINDEXED_TEXTS)
+        self._text_hashes: set[int] = set()
+        self._indexed_length = 0
         self._tools: set[str] = set()
-        self._prompted = False
+        self._has_prompt = False
         self._resumed = resumed
-        self.missed = False
-        """Something was not kept, so a value that is not found may still have a source."""
+        self.has_gaps = False
+        """Some text was dropped, so a value that is not found may still have a source."""
 
     @property
     def complete(self) -> bool:
-        # What came before a resume is heard again in the next prompt.
-        return not self.missed and (self._prompted or not self._resumed)
+        # After a resume, the next prompt supplies the earlier messages again.
+        return not self.has_gaps and (self._has_prompt or not self._resumed)
 
     def add(self, source: str, data: Any) -> None:
-        text = data if isinstance(data, str) else _as_text(data)
-        if not text or hash(text) in self._known:
+        text = data if isinstance(data, str) else _searchable_text(data)
+        if not text or hash(text) in self._text_hashes:
             return
-        if len(text) <= LONG and self._indexed < MOST_INDEXED:
-            self._indexed += len(text)
-            self._known.add(hash(text))
-            self._origins.add(source, text)
+        if len(text) <= MAX_INDEXED_LENGTH and self._indexed_length < MAX_INDEXED_TOTAL:
+            self._indexed_length += len(text)
+            self._text_hashes.add(hash(text))
+            self._index.add(source, text)
         else:
-            self.missed = self.missed or len(self._long) == LONG_TEXTS
-            self._long.append((source, text.casefold()))
+            self.has_gaps = self.has_gaps or len(self._unindexed) == MAX_UNINDEXED_TEXTS
+            self._unindexed.append((source, text.casefold()))
 
     def add_result(self, step: str, name: str, data: Any) -> None:
         self._tools.add(name)
@@ -69,70 +69,74 @@ class Heard:
 
     def add_prompt(self, messages: Any) -> None:
         self._add_messages(messages)
-        self._prompted = True
+        self._has_prompt = True
 
     def _add_messages(self, messages: list[Any]) -> None:
         for message in messages:
             if not isinstance(message, dict) or "content" not in message:
                 self.add("input", message)
             elif (role := str(message.get("role"))) not in ("ai", "assistant"):
-                # A result that a step of this run gave has been heard from that step.
-                ours = role == "tool" and str(message.get("name")) in self._tools and "status" not in message
-                if not (ours and self._prompted):
-                    self.add(_SOURCES.get(role, "user"), message["content"])
+                # The results of this run's tools were already added under their step ids.
+                from_this_run = role == "tool" and str(message.get("name")) in self._tools
+                if "status" in message or not (from_this_run and self._has_prompt):
+                    self.add(_SOURCE_BY_ROLE.get(role, "user"), message["content"])
 
-    def find(self, value: Value) -> str | None:
-        found = self._origins.find(value)
-        if found is None and self._long:
+    def find(self, value: ArgumentValue, schema: TextIndex | None) -> str | None:
+        """The first source that has the value (the start of a long one), trying the tool's `schema` last."""
+        if isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:
+            value = value[:MAX_VALUE_LENGTH].rsplit(" ", 1)[0]
+        found = self._index.find(value)
+        if found is None and self._unindexed:
             wanted = value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
-            found = next((source for source, text in self._long if occurs(wanted, text)), None)
-        return found
+            found = next((source for source, text in self._unindexed if occurs(wanted, text)), None)
+        return "schema" if found is None and schema is not None and schema.find(value) else found
 
 
-def values_of(arguments: Any, profiler: Profiler) -> Iterator[tuple[str, str, Value]]:
-    """A sample of the strings and numbers in a call's arguments, each with its argument and its path."""
-    named = islice(arguments.items(), MOST_KEYS) if isinstance(arguments, dict) else ()
-    layout = profiler.layout(frozenset(dict(named)))
-    queue = [(key, name, arguments[key]) for key, name in (layout[1] if layout else ())]
-    for argument, path, value in islice(queue, MOST_VALUES):  # which grows
+def sample_values(arguments: Any, profiler: Profiler) -> Iterator[tuple[str, str, ArgumentValue]]:
+    """A sample of the strings and numbers in a call's arguments, as (argument, path, value)."""
+
+    def fields(data: dict[str, Any]) -> list[tuple[str, str]]:
+        layout = profiler.key_layout(frozenset(data)) if len(data) <= MAX_KEYS else None
+        return layout[1] if layout else []
+
+    named = dict(islice(arguments.items(), MAX_KEYS)) if isinstance(arguments, dict) else {}
+    queue = [(key, name, named[key]) for key, name in fields(named)]
+    for argument, path, value in islice(queue, MAX_VALUES):  # The loop appends to the queue.
         if isinstance(value, dict):
-            layout = profiler.layout(frozenset(value)) if len(value) <= MOST_KEYS else None
-            queue += [
-                (argument, child(path, name), value[key]) for key, name in (layout[1] if layout else ())
-            ]
+            queue += [(argument, child_path(path, name), value[key]) for key, name in fields(value)]
         elif isinstance(value, list):
-            queue += [(argument, f"{path}[]", item) for item in value[:SAMPLE]]
+            queue += [(argument, f"{path}[]", item) for item in value[:MAX_ROWS_SAMPLED]]
         elif isinstance(value, str):
-            if any(map(str.isalnum, value[:LONGEST_VALUE])):
+            if any(map(str.isalnum, value[:MAX_VALUE_LENGTH])):
                 yield argument, path, value
         elif value is not None and not isinstance(value, bool):
             yield argument, path, value
 
 
-def made_up(path: str, value: Value, baseline: Baseline, *, by_model: bool) -> Deviation | None:
-    """What it means that a value came from nowhere. Prose and sums do so all the time."""
-    is_code = names_an_id(path) or (isinstance(value, str) and _CODE.fullmatch(value[:LONGEST_VALUE]))
-    runs, unfounded = baseline.tally(f"origin {path}")
+def check_unsourced(
+    path: str, value: ArgumentValue, baseline: Baseline, *, by_model: bool
+) -> Deviation | None:
+    """A deviation if it is suspicious that `value` has no source. For prose and computed numbers it is not."""
+    is_id = is_id_path(path) or (isinstance(value, str) and _ID_PATTERN.fullmatch(value[:MAX_VALUE_LENGTH]))
+    runs, unsourced = baseline.count_nonzero(f"origin {path}")
     message = "the value is in no message and no earlier result"
-    if runs >= FEWEST:
-        if unfounded > flukes(runs):
+    if runs >= MIN_RUNS:
+        if unsourced > allowed_outliers(runs):
             return None
-        copied = is_code or (isinstance(value, str) and len(value.split(maxsplit=4)) <= 4)
+        copied = is_id or (isinstance(value, str) and len(value.split(maxsplit=4)) <= 4)
         strength = 0.8 if copied else 0.3
-        message += f"; it had a source in {runs - unfounded} of {runs} earlier runs"
-    elif is_code and by_model and not (unfounded >= 3 and 2 * unfounded > runs):
+        message += f"; it had a source in {runs - unsourced} of {runs} earlier runs"
+    elif is_id and by_model and not (unsourced >= 3 and 2 * unsourced > runs):
         strength = 0.6
     else:
         return None
     return Deviation(kind="origin", strength=strength, message=message, field=path)
 
 
-def _as_text(data: Any) -> str:
-    """JSON with each value on a line of its own, so that `[1,234]` is two numbers, and with no escapes."""
+def _searchable_text(data: Any) -> str:
+    """Unescaped JSON with one value on each line, so that `[1,234]` is read as two numbers."""
     text = orjson.dumps(data, option=orjson.OPT_INDENT_2).decode()
     if "\\" not in text:
         return text
-    parts = (
-        part.replace("\\n", "\n").replace("\\t", "\t").replace('\\"', '"') for part in text.split("\\\\")
-    )
-    return "\\".join(parts)
+    parts = text.split("\\\\")
+    return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t").replace('\\"', '"') for part in parts)

@@ -1,6 +1,8 @@
-"""What a step has given in its last runs. Each run has one say, however often the step ran in it."""
+"""Baselines: the measures of each step in its latest runs. A run is one sample, however often the step ran."""
 
 import functools
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,223 +13,232 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from governor.attribution.profiles import Profile
+from governor.stores.base import Store
 from governor.stores.client import StoreClient
 from governor.telemetry.batch_queue import BatchQueue
 
 WINDOW = 100
-"""The runs that are kept for each step."""
-FEWEST = 10
-"""With fewer runs than this, a measure is not judged."""
-ENOUGH = 20
-LASTING = 10
-"""A step that has deviated in this many runs in a row has changed, and no longer deviates."""
-MOST_STEPS = 200
-MOST_MEASURES = 160
-MOST_SHAPES = 4
-MOST_RESULTS = 8
+"""How many runs are kept for each step."""
+MIN_RUNS = 10
+"""A measure is compared only once this many runs have had it."""
+RELIABLE_RUNS = 20
+MAX_DEVIATION_STREAK = 10
+"""After this many deviating runs in a row, the change counts as normal."""
+MAX_STEPS = 200
+MAX_MEASURES = 160
+MAX_SHAPES_PER_MEASURE = 4
+MAX_RESULT_HASHES = 8
 REFRESH_SECONDS = 30.0
-"""How often a process takes up what the others have learned."""
+"""How often a process reads the samples that other processes stored."""
 FIRST_READ_SECONDS = 0.4
-"""The longest that a process's first steps wait for the stored baselines."""
+"""How long a process's first steps wait for the stored baselines."""
+_Changes = dict[str, bytes | None]
 
 
 @dataclass(slots=True)
-class Entry:
-    """One step in one run."""
+class BaselineSample:
+    """The measures of one step in one run. The field names are stored."""
 
     at: float
     ranges: dict[str, tuple[float, float]]
     shapes: dict[str, list[str]]
     results: dict[str, str]
-    """The end of an output's hash, by that of its input's."""
+    """Output hash by input hash, both truncated."""
     deviated: bool = False
 
     def add(self, profile: Profile) -> None:
         ranges, shapes = self.ranges, self.shapes
         for measure, amount in profile.amounts.items():
             if (known := ranges.get(measure)) is None:
-                if len(ranges) < MOST_MEASURES:
+                if len(ranges) < MAX_MEASURES:
                     ranges[measure] = amount, amount
             elif not known[0] <= amount <= known[1]:
                 ranges[measure] = min(known[0], amount), max(known[1], amount)
         for measure, shape in profile.shapes.items():
-            if measure in shapes or len(shapes) < MOST_MEASURES:
+            if measure in shapes or len(shapes) < MAX_MEASURES:
                 seen = shapes.setdefault(measure, [])
-                if shape not in seen and len(seen) < MOST_SHAPES:
+                if shape not in seen and len(seen) < MAX_SHAPES_PER_MEASURE:
                     seen.append(shape)
 
 
-class Range(NamedTuple):
-    runs: int
+class UsualRange(NamedTuple):
     low: float
     high: float
 
 
-class Shapes(NamedTuple):
-    """Of the types, or the keys, at one path."""
+class UsualShape(NamedTuple):
+    """The types or keys at one path: `known` ones occur regularly, `required` ones nearly always."""
 
-    runs: int
     known: frozenset[str]
     required: frozenset[str]
 
 
-def flukes(runs: int) -> int:
-    """How many of so many runs may be odd without making the oddity usual."""
+def allowed_outliers(runs: int) -> int:
+    """How many of `runs` may be extreme without changing what counts as usual."""
     return 1 + runs // 20
 
 
 class Baseline:
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        """`entries` are oldest first. A fault that is being chased, run after run, must go on standing out."""
-        streak = sum(1 for _ in takewhile(lambda entry: entry.deviated, reversed(entries)))
-        self.entries = entries if streak >= LASTING else entries[: len(entries) - streak]
-        self._ranges: dict[str, Range | None] = {}
-        self._shapes: dict[str, Shapes | None] = {}
-        self._tallies: dict[str, tuple[int, int]] = {}
+    """What is usual for one step, computed lazily from its samples (oldest first)."""
 
-    def tally(self, measure: str) -> tuple[int, int]:
+    def __init__(self, samples: Sequence[BaselineSample]) -> None:
+        # Leave out the latest deviating runs, so that a recurring fault is still reported.
+        streak = sum(1 for _ in takewhile(lambda sample: sample.deviated, reversed(samples)))
+        self.samples = samples if streak >= MAX_DEVIATION_STREAK else samples[: len(samples) - streak]
+        self._ranges: dict[str, UsualRange | None] = {}
+        self._shapes: dict[str, UsualShape | None] = {}
+        self._nonzero_counts: dict[str, tuple[int, int]] = {}
+
+    def count_nonzero(self, measure: str) -> tuple[int, int]:
         """How many runs had the measure, and in how many of them it was above zero."""
-        if measure not in self._tallies:
-            seen = self._seen(measure)
-            self._tallies[measure] = len(seen), sum(high > 0 for _, high in seen)
-        return self._tallies[measure]
+        if measure not in self._nonzero_counts:
+            seen = self._ranges_of(measure)
+            self._nonzero_counts[measure] = len(seen), sum(high > 0 for _, high in seen)
+        return self._nonzero_counts[measure]
 
-    def range(self, measure: str) -> Range | None:
+    def range(self, measure: str) -> UsualRange | None:
         if measure not in self._ranges:
-            seen, usual = self._seen(measure), None
-            if (runs := len(seen)) >= FEWEST:
+            seen, usual = self._ranges_of(measure), None
+            if (runs := len(seen)) >= MIN_RUNS:
                 lows, highs = map(sorted, zip(*seen, strict=True))
-                usual = Range(runs, lows[flukes(runs)], highs[-1 - flukes(runs)])
+                usual = UsualRange(lows[allowed_outliers(runs)], highs[-1 - allowed_outliers(runs)])
             self._ranges[measure] = usual
         return self._ranges[measure]
 
-    def shapes(self, measure: str) -> Shapes | None:
+    def shapes(self, measure: str) -> UsualShape | None:
         if measure not in self._shapes:
-            seen = Counter(tuple(entry.shapes[measure]) for entry in self.entries if measure in entry.shapes)
-            self._shapes[measure] = _usual_shapes(seen) if seen.total() >= FEWEST else None
+            seen = Counter(tuple(each.shapes[measure]) for each in self.samples if measure in each.shapes)
+            self._shapes[measure] = _usual_shape(seen) if seen.total() >= MIN_RUNS else None
         return self._shapes[measure]
 
     @functools.cached_property
     def results(self) -> dict[str, list[str]]:
-        """The outputs that each input has had."""
+        """The output hashes seen for each input hash."""
         found: dict[str, list[str]] = {}
-        for entry in self.entries:
-            for given, gave in entry.results.items():
-                found.setdefault(given, []).append(gave)
+        for sample in self.samples:
+            for input_hash, output_hash in sample.results.items():
+                found.setdefault(input_hash, []).append(output_hash)
         return found
 
     @functools.cached_property
     def outputs(self) -> set[str]:
-        return {gave for entry in self.entries for gave in entry.results.values()}
+        return {output_hash for sample in self.samples for output_hash in sample.results.values()}
 
-    def _seen(self, measure: str) -> list[tuple[float, float]]:
-        return [entry.ranges[measure] for entry in self.entries if measure in entry.ranges]
+    def _ranges_of(self, measure: str) -> list[tuple[float, float]]:
+        return [sample.ranges[measure] for sample in self.samples if measure in sample.ranges]
 
 
-def _usual_shapes(seen: Counter[tuple[str, ...]]) -> Shapes:
+def _usual_shape(seen: Counter[tuple[str, ...]]) -> UsualShape:
     ever: Counter[str] = Counter()
     always: Counter[str] = Counter()
     for shapes, count in seen.items():
         parts = [set(shape.split(",")) for shape in shapes]
         ever.update(dict.fromkeys(set().union(*parts), count))
         always.update(dict.fromkeys(set.intersection(*parts), count))
-    runs = seen.total()
-    return Shapes(
-        runs,
-        frozenset(part for part, count in ever.items() if count > flukes(runs)),
-        frozenset(part for part, count in always.items() if count >= runs - flukes(runs)),
-    )
+    runs, outliers = seen.total(), allowed_outliers(seen.total())
+    known = frozenset(part for part, count in ever.items() if count > outliers)
+    return UsualShape(known, frozenset(part for part, count in always.items() if count >= runs - outliers))
 
 
 class Baselines:
-    """A task's baselines. One thread uses them, and another talks to the store.
+    """A task's baselines. One thread uses them, and another reads and writes the store.
 
-    Each entry is a record of its own, so processes add to a baseline without a lock and lose nothing.
+    Each sample is a separate record, so processes add to a baseline without a lock.
     """
 
-    def __init__(self, link: StoreClient, space: str, retention: float) -> None:
+    def __init__(self, client: StoreClient, space: str, retention: float) -> None:
         self._retention = retention
-        self._entries: dict[str, dict[str, Entry]] = {}
-        """By step, and then by key in the store; oldest first."""
-        self._made: dict[str, Baseline] = {}
-        self._asked_at: float | None = None
-        self._fetched: list[dict[str, bytes]] = []
+        self._samples: dict[str, dict[str, BaselineSample]] = {}
+        """By step, then by store key; oldest first."""
+        self._cache: dict[str, Baseline] = {}
+        self._requested_at: float | None = None
+        self._fetched = fetched = list[dict[str, bytes]]()
         self.loaded = False
-        exchange = functools.partial(_exchange, link, space, retention, self._fetched)
-        self.outbox: BatchQueue[dict[str, bytes | None] | None] = BatchQueue(
-            "baselines", exchange, FIRST_READ_SECONDS
-        )
+
+        def sync(batch: list[_Changes | None]) -> None:
+            """Runs on the queue's thread, and must not keep `self` alive. `None` requests all samples."""
+            if changes := {key: value for each in batch if each for key, value in each.items()}:
+                client.call(client.store.put, space, changes, retention)
+            if None in batch:
+                fetched[:] = [client.call(client.store.get_all, space)]
+
+        self.outbox: BatchQueue[_Changes | None] = BatchQueue("baselines", sync, FIRST_READ_SECONDS)
         self.outbox.limit = 1_000
 
-    def of(self, step: str) -> Baseline:
-        if (made := self._made.get(step)) is None:
-            made = Baseline(list(self._entries.get(step, {}).values()))
-            if made.entries:
-                self._made[step] = made
-        return made
+    def for_step(self, step: str) -> Baseline:
+        if (baseline := self._cache.get(step)) is None:
+            baseline = Baseline(list(self._samples.get(step, {}).values()))
+            if baseline.samples:
+                self._cache[step] = baseline
+        return baseline
 
     def refresh(self, now: float) -> None:
-        """Ask the store for its entries if that is due, and take up those that have come."""
-        first = self._asked_at is None
-        if self._asked_at is None or abs(now - self._asked_at) >= REFRESH_SECONDS:
-            self._asked_at = now
+        """Request the stored samples if that is due, and merge those that have arrived."""
+        first = self._requested_at is None
+        if self._requested_at is None or abs(now - self._requested_at) >= REFRESH_SECONDS:
+            self._requested_at = now
             self.outbox.put(None)
             if first:
                 self.outbox.flush()
-            self._save({}, list(self._entries), now)
+            self._save({}, list(self._samples), now)
         while self._fetched:
-            known = {key for entries in self._entries.values() for key in entries}
+            known = {key for samples in self._samples.values() for key in samples}
             for key, value in self._fetched.pop().items():
                 if key not in known:
                     with suppress(ValidationError):
-                        entry = _entry_type().validate_json(value)
-                        self._entries.setdefault(key.rpartition(" ")[0], {})[key] = entry
+                        sample = _sample_adapter().validate_json(value)
+                        self._samples.setdefault(key.rpartition(" ")[0], {})[key] = sample
             self.loaded = True
-            self._save({}, list(self._entries), now)
+            self._save({}, list(self._samples), now)
 
-    def earlier(self, step: str, run: str) -> Entry | None:
-        """What a run that has been resumed left here before."""
-        return self._entries.get(step, {}).get(f"{step} {run}")
+    def sample_of_run(self, step: str, run: str) -> BaselineSample | None:
+        """The sample that a resumed run stored before it paused."""
+        return self._samples.get(step, {}).get(f"{step} {run}")
 
-    def learn(self, run: str, entries: dict[str, Entry], now: float) -> None:
-        changes: dict[str, bytes | None] = {}
-        for step, entry in entries.items():
-            self._entries.setdefault(step, {})[f"{step} {run}"] = entry
-            changes[f"{step} {run}"] = _entry_type().dump_json(entry)
-        self._save(changes, list(entries), now)
+    def add_run(self, run: str, samples: dict[str, BaselineSample], now: float) -> None:
+        changes: _Changes = {}
+        for step, sample in samples.items():
+            self._samples.setdefault(step, {})[f"{step} {run}"] = sample
+            changes[f"{step} {run}"] = _sample_adapter().dump_json(sample)
+        self._save(changes, list(samples), now)
 
-    def _save(self, changes: dict[str, bytes | None], steps: list[str], now: float) -> None:
-        """Store the changes, and drop what has grown too old or too many among `steps`."""
+    def _save(self, changes: _Changes, steps: list[str], now: float) -> None:
+        """Store the changes, and evict the expired and surplus samples of `steps`."""
         for step in steps:
-            ordered = sorted(self._entries.pop(step).items(), key=lambda item: item[1].at)
-            kept = {key: entry for key, entry in ordered[-WINDOW:] if now - entry.at < self._retention}
+            ordered = sorted(self._samples.pop(step).items(), key=lambda item: item[1].at)
+            kept = {key: sample for key, sample in ordered[-WINDOW:] if now - sample.at < self._retention}
             changes.update((key, None) for key, _ in ordered if key not in kept)
-            self._made.pop(step, None)
+            self._cache.pop(step, None)
             if kept:
-                self._entries[step] = kept
-        if len(self._entries) > MOST_STEPS:
-            by_age = sorted(self._entries, key=lambda step: next(reversed(self._entries[step].values())).at)
-            for step in by_age[:-MOST_STEPS]:
-                changes.update(dict.fromkeys(self._entries.pop(step)))
-                self._made.pop(step, None)
+                self._samples[step] = kept
+        if len(self._samples) > MAX_STEPS:
+            by_age = sorted(self._samples, key=lambda step: next(reversed(self._samples[step].values())).at)
+            for step in by_age[:-MAX_STEPS]:
+                changes.update(dict.fromkeys(self._samples.pop(step)))
+                self._cache.pop(step, None)
         if changes:
             self.outbox.put(changes)
 
 
-def _exchange(
-    link: StoreClient,
-    space: str,
-    retention: float,
-    fetched: list[dict[str, bytes]],
-    batch: list[dict[str, bytes | None] | None],
-) -> None:
-    """`None` in the batch asks for all the entries."""
-    if changes := {key: value for each in batch if each for key, value in each.items()}:
-        link.call(link.store.put, space, changes, retention)
-    if None in batch:
-        fetched[:] = [link.call(link.store.get_all, space)]
+def baseline_space(task: str, *, private: bool) -> str:
+    """The store space that holds a task's baselines. `private` is for `capture: none`."""
+    return f"baselines 1 {'hashed' if private else 'named'} {task}"
+
+
+def run_key(run_id: str) -> str:
+    """The hash that stands for a run in the keys of its samples."""
+    return hashlib.sha256(run_id.encode()).hexdigest()[:16]
+
+
+def stored_output_shape(store: Store, task: str, run_id: str, step: str) -> tuple[list[str], set[str]]:
+    """The types of a step's outputs in one run, and the top-level keys that all of them are known to have."""
+    data = store.get(baseline_space(task, private=False), f"{step} {run_key(run_id)}")
+    shapes = json.loads(data or b"{}").get("shapes", {})
+    keys = [set(shape.split(",")) for shape in shapes.get("keys ", ())]
+    is_complete = 0 < len(keys) < MAX_SHAPES_PER_MEASURE  # A full list may have dropped some.
+    return shapes.get("type ", []), set.intersection(*keys) if is_complete else set()
 
 
 @functools.cache
-def _entry_type() -> TypeAdapter[Entry]:
-    return TypeAdapter(Entry)
+def _sample_adapter() -> TypeAdapter[BaselineSample]:
+    return TypeAdapter(BaselineSample)

@@ -1,50 +1,51 @@
-"""The part of a run graph that lies upstream of a step, in an order where causes come before effects."""
+"""The part of a run graph that is upstream of a step."""
 
 from functools import cached_property
 
 from governor.records import RunReport, Step
 
 
-class Walk:
-    def __init__(self, report: RunReport, asked: Step | None) -> None:
-        """With no step asked about, it covers the whole run, branches that led nowhere included."""
+class UpstreamGraph:
+    """The steps upstream of `target` in topological `order`. With no target, all the run's steps."""
+
+    def __init__(self, report: RunReport, target: Step | None) -> None:
         self.steps = {step.id: step for step in report.steps}
-        self.asked = asked
-        self.end = asked or self._last(report)
+        self.target = target
+        self.end = target or self._final_step(report)
         self.order: list[Step] = []
         self._seen: set[str] = set()
         self._visit(self.end)
-        self.reaches_end = set(self._seen)
-        for step in () if asked else report.steps:
+        self.upstream_of_end = set(self._seen)
+        for step in () if target else report.steps:
             if step.id not in self._seen:
                 self._visit(step)
-        self.troubled = [step for step in self.order if step.failures or step.deviations]
+        self.flagged = [step for step in self.order if step.failures or step.deviations]
 
     def path_from(self, start: str) -> tuple[str, ...]:
-        """The shortest way from a step to the end, by data where there is one."""
-        ways: dict[str, tuple[int, int, str | None]] = {start: (0, 0, None)}
+        """The shortest path from a step to the end, preferring data edges to control edges."""
+        routes: dict[str, tuple[int, int, str | None]] = {start: (0, 0, None)}
         at: str | None = start
         for step in self.order:
             for source in step.upstream:
-                if source in ways and step.id != start:
-                    led, hops, _ = ways[source]
-                    way = led + (source in step.control), hops + 1, source
-                    if step.id not in ways or way[:2] < ways[step.id][:2]:
-                        ways[step.id], at = way, step.id
-            if step is self.end and step.id in ways:
+                if source in routes and step.id != start:
+                    control_edges, hops, _ = routes[source]
+                    route = control_edges + (source in step.control), hops + 1, source
+                    if step.id not in routes or route[:2] < routes[step.id][:2]:
+                        routes[step.id], at = route, step.id
+            if step is self.end and step.id in routes:
                 break
         path: dict[str, None] = {}
-        while at is not None and at not in path:  # a file that was edited by hand may have a cycle
+        while at is not None and at not in path:  # An edited file may have a cycle.
             path[at] = None
-            at = ways[at][2]
+            at = routes[at][2]
         return tuple(reversed(path))
 
     @cached_property
-    def model_in(self) -> dict[str, Step]:
+    def last_model_call(self) -> dict[str, Step]:
         """The last model call inside each step that has one."""
         return {step.parent: step for step in self.order if step.kind == "model" and step.parent}
 
-    def _last(self, report: RunReport) -> Step:
+    def _final_step(self, report: RunReport) -> Step:
         if report.stopped_by is not None and report.stopped_by.step in self.steps:
             return self.steps[report.stopped_by.step]
         outer = [step for step in report.steps if step.parent is None]

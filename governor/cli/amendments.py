@@ -10,7 +10,7 @@ from governor.cli.options import JsonOption, StoreOption, opened
 from governor.cli.output import print_json, print_table, say
 from governor.errors import GovernorError
 from governor.records import Record
-from governor.registry.amendments import requests as requests
+from governor.registry.amendments import requests
 from governor.registry.amendments.requests import Amendment
 from governor.registry.amendments.review import Review
 from governor.registry.amendments.yaml_edit import as_yaml
@@ -19,17 +19,19 @@ from governor.tuning.audit.report import Finding
 from governor.util.formatting import ago, count
 from governor.util.serialization import fix_surrogates
 
-MAX_NOTE = 1000
-LISTED_RUNS = 10
+MAX_NOTE_LENGTH = 1000
+MAX_RUNS_LISTED = 10
 
 
-def _note(text: str) -> str:
-    if len(text) > MAX_NOTE:
-        raise GovernorError(f"--note is longer than the limit of {MAX_NOTE} characters. Shorten it.")
+def _validate_note(text: str) -> str:
+    if len(text) > MAX_NOTE_LENGTH:
+        raise GovernorError(f"--note is longer than the limit of {MAX_NOTE_LENGTH} characters. Shorten it.")
     return fix_surrogates(text)
 
 
-NoteOption = Annotated[str, typer.Option("--note", metavar="TEXT", callback=_note, help="Why. It is kept.")]
+NoteOption = Annotated[
+    str, typer.Option("--note", metavar="TEXT", callback=_validate_note, help="The reason, which is stored.")
+]
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A request's id, or the start of it.")]
 FileOption = Annotated[
     Path | None,
@@ -37,14 +39,14 @@ FileOption = Annotated[
 ]
 
 
-def fields_of(record: Record) -> dict[str, Any]:
-    """For `--json`: without what only the store needs."""
+def json_fields(record: Record) -> dict[str, Any]:
+    """A record's fields for `--json`, without the internal ones."""
     key = {"key": record.key} if isinstance(record, Amendment) else {}
     return record.model_dump(exclude={"format", "digest", "path"}) | key
 
 
 def amendments(
-    decided: Annotated[bool, typer.Option("--all", help="Those that were decided, too.")] = False,
+    decided: Annotated[bool, typer.Option("--all", help="Also list decided requests.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -52,15 +54,14 @@ def amendments(
     with opened(store) as source:
         found = [each for each in requests.amendments(source) if decided or each.status == "pending"]
     if as_json:
-        print_json([fields_of(each) for each in found])
+        print_json([json_fields(each) for each in found])
     elif not found:
         say("No request waits for a decision.")
     else:
         for each in found:
             _print_request(each)
-        say(
-            f"{count(len(found), 'request')}. To see what one would do: governor protocol review {found[0].id}"
-        )
+        command = f"governor protocol review {found[0].id}"
+        say(f"{count(len(found), 'request')}. To see what one would do: {command}")
 
 
 def review(
@@ -71,24 +72,32 @@ def review(
     as_json: JsonOption = False,
 ) -> None:
     """Show the difference that a request would make, and audit it on the task's runs."""
+    # Imported here, so that the other protocol commands do not load the engine.
+    from governor.tuning.comparison import compare_protocols
+    from governor.tuning.history.sources import from_store
+
     with opened(store) as source:
         change = Review(source, requests.find(source, id), file)
         if not as_json:
             _print_request(change.amendment)
             _print_change(change)
-        effect = change.audit(last)
+        runs = from_store(source, change.amendment.task, last=last)
+        effect = compare_protocols(change.current.protocol, change.amended.protocol, runs)
     if as_json:
-        shown = {"diff": _diff(change), "remarks": change.remarks(), "audit": effect}
-        print_json(fields_of(change.amendment) | shown)
+        details = {"diff": _diff(change), "remarks": change.remarks(), "audit": effect}
+        print_json(json_fields(change.amendment) | details)
         return
     say(
         f"Of {count(effect.runs, 'stored run')}, the protocol refuses something in {effect.with_findings_now:,} "
         f"now, and would in {effect.with_findings_after:,} with this change."
     )
-    if rows := [(each.run, _steps(each.lifted), _steps(each.added)) for each in effect.differences]:
-        print_table(("Run", "No longer refused", "Newly refused"), rows[-LISTED_RUNS:])
-    if len(rows) > LISTED_RUNS:
-        say(f"{count(len(rows) - LISTED_RUNS, 'older run')} differ too. --json lists them.")
+    if rows := [
+        (each.run, _summarize_findings(each.lifted), _summarize_findings(each.added))
+        for each in effect.differences
+    ]:
+        print_table(("Run", "No longer refused", "Newly refused"), rows[-MAX_RUNS_LISTED:])
+    if len(rows) > MAX_RUNS_LISTED:
+        say(f"{count(len(rows) - MAX_RUNS_LISTED, 'older run')} differ too. --json lists them.")
     for rule in effect.undecided:
         say(("undecided: ", "yellow"), rule)
 
@@ -96,13 +105,13 @@ def review(
 def accept(
     id: IdArgument,
     file: FileOption = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask again.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
     note: NoteOption = "",
     store: StoreOption = None,
 ) -> None:
     """Make the change that a request asks for, in the current version."""
     with opened(store) as source:
-        change = Review(source, _pending(source, id), file)
+        change = Review(source, _find_pending(source, id), file)
         _print_change(change)
         if not (yes or typer.confirm("Accept this change?")):
             say("Nothing was changed, and the request still waits.")
@@ -118,13 +127,13 @@ def accept(
 
 
 def reject(id: IdArgument, note: NoteOption = "", store: StoreOption = None) -> None:
-    """Turn a request down."""
+    """Reject a request."""
     with opened(store) as source:
-        requests.reject(source, amendment := _pending(source, id), note)
+        requests.reject(source, amendment := _find_pending(source, id), note)
     say(f"Rejected the request {amendment.id}.")
 
 
-def _pending(store: Store, id: str) -> Amendment:
+def _find_pending(store: Store, id: str) -> Amendment:
     requests.check_pending(amendment := requests.find(store, id))
     return amendment
 
@@ -141,7 +150,7 @@ def _print_request(amendment: Amendment) -> None:
     say()
 
 
-def _steps(findings: list[Finding]) -> str:
+def _summarize_findings(findings: list[Finding]) -> str:
     more = f" and {len(findings) - 1:,} more" if len(findings) > 1 else ""
     return f"{findings[0].step} ({findings[0].rule}){more}" if findings else ""
 

@@ -1,4 +1,4 @@
-"""`governor protocol`: the versions in the store. Its commands for agents' requests are in `amendments`."""
+"""`governor protocol push | show | history | rollback`. The other subcommands are in `amendments`."""
 
 import sys
 from contextlib import closing
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from governor.cli import amendments
-from governor.cli.amendments import NoteOption, fields_of
+from governor.cli.amendments import NoteOption, json_fields
 from governor.cli.init import DEFAULT_FILE
 from governor.cli.options import JsonOption, StoreOption, opened
 from governor.cli.output import print_json, print_table, safe, say
@@ -37,14 +37,14 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Make a file the current version of its task, for every Governor.from_store."""
-    edition = ProtocolDocument.read(Path(file), file)
-    for warning in () if as_json else warnings_for(edition.protocol):
+    document = ProtocolDocument.read(Path(file), file)
+    for warning in () if as_json else warnings_for(document.protocol):
         say(("warning: ", "yellow"), f"{file}: {warning}")
     with closing(open_store(store)) as target:
         if str(target) == "memory://":
             raise GovernorError("No other process can read memory://. Push to SQLite or Redis.")
-        versions = Versions(target, edition.protocol.task)
-        _report(target, versions, versions.push(edition, note), as_json)
+        versions = Versions(target, document.protocol.task)
+        _print_push_result(target, versions, versions.push(document, note), as_json)
 
 
 @protocol.command()
@@ -56,11 +56,11 @@ def show(
 ) -> None:
     """Print a version as it was written."""
     with opened(store) as source:
-        versions = _versions(source, task)
-        found = versions.numbered(version)
+        versions = _versions_for(source, task)
+        found = versions.get(version)
         text = versions.text(found)
     if as_json:
-        print_json(fields_of(found) | {"text": text})
+        print_json(json_fields(found) | {"text": text})
     elif sys.stdout.isatty():
         say((f"# {found.name}, pushed {local_time(found.pushed_at)}", "dim"))
         typer.echo("\n".join(map(safe, text.removesuffix("\n").split("\n"))))
@@ -72,11 +72,13 @@ def show(
 def history(task: TaskArgument = None, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List a task's versions, the current one first."""
     with opened(store) as source:
-        found = _versions(source, task).history()
+        found = _versions_for(source, task).history()
     if as_json:
-        print_json([fields_of(each) for each in found])
+        print_json([json_fields(each) for each in found])
         return
-    rows = [(str(each.number), local_time(each.pushed_at), each.hash[:19], _remark(each)) for each in found]
+    rows = [
+        (str(each.number), local_time(each.pushed_at), each.hash[:19], _history_note(each)) for each in found
+    ]
     print_table(("Version", "Pushed", "Hash", "Note"), rows, right=("Version",))
 
 
@@ -90,15 +92,15 @@ def rollback(
 ) -> None:
     """Push an earlier version again."""
     with opened(store) as source:
-        versions = _versions(source, task)
-        _report(source, versions, versions.roll_back(to, note), as_json)
+        versions = _versions_for(source, task)
+        _print_push_result(source, versions, versions.roll_back(to, note), as_json)
 
 
 for command in (amendments.amendments, amendments.review, amendments.accept, amendments.reject):
     protocol.command()(command)
 
 
-def _versions(store: Store, task: str | None) -> Versions:
+def _versions_for(store: Store, task: str | None) -> Versions:
     if task is not None:
         return Versions(store, fix_surrogates(task))
     match pushed_tasks(store):
@@ -110,16 +112,16 @@ def _versions(store: Store, task: str | None) -> Versions:
             raise GovernorError(f"Several tasks have a protocol. Name one of: {', '.join(several)}.")
 
 
-def _remark(version: Version) -> str:
+def _history_note(version: Version) -> str:
     restored = "" if version.restores is None else f"Rolled back to {version.restores}."
     return f"{restored} {version.note}".strip()
 
 
-def _report(store: Store, versions: Versions, pushed: Version | None, as_json: bool) -> None:
-    """It names the store, since a push to one that no worker reads succeeds too."""
-    version = pushed or versions.numbered(None)
+def _print_push_result(store: Store, versions: Versions, pushed: Version | None, as_json: bool) -> None:
+    """Name the store, since a push to one that no worker reads also succeeds."""
+    version = pushed or versions.get(None)
     if as_json:
-        print_json(fields_of(version) | {"changed": pushed is not None})
+        print_json(json_fields(version) | {"changed": pushed is not None})
     elif pushed is None:
         say(f"That is {version.name} in {store} already. Nothing was changed.")
     else:

@@ -1,4 +1,4 @@
-"""What `audit` and `suggest` share: the options that choose past runs, and the display of progress."""
+"""The options that select past runs for `audit` and `suggest`, and their progress display."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,13 +14,12 @@ from governor.cli.options import opened
 from governor.cli.output import console
 from governor.errors import GovernorError
 from governor.tuning.history.model import PastRun
-from governor.tuning.history.sources import Where, from_files, from_store
+from governor.tuning.history.sources import LabelFilter, from_files, from_store
 from governor.util.formatting import count
 
-QUIET_SECONDS = 1.0
-"""Work that is shorter shows no progress."""
-LINE_SECONDS = 5.0
-"""Between two lines of progress, where there is no terminal to draw on."""
+PROGRESS_DELAY_SECONDS = 1.0
+PROGRESS_INTERVAL_SECONDS = 5.0
+"""Between progress lines, when standard error is not a terminal."""
 
 FilesArgument = Annotated[
     list[Path] | None,
@@ -34,7 +33,7 @@ MessagesKeyOption = Annotated[
 ]
 PerTurnOption = Annotated[
     bool,
-    typer.Option("--per-turn", help="Take each turn of the user's as a run, not each whole conversation."),
+    typer.Option("--per-turn", help="Treat each user turn as a run, not each conversation."),
 ]
 WhereOption = Annotated[
     list[str] | None,
@@ -44,26 +43,30 @@ WhereOption = Annotated[
         help="Only runs with this label, or records with this field. Also !=, <, <=, >, >=. May be repeated.",
     ),
 ]
-TaskOption = Annotated[str | None, typer.Option("--task", metavar="TASK", help="Whose stored runs to read.")]
+TaskOption = Annotated[
+    str | None, typer.Option("--task", metavar="TASK", help="Read this task's stored runs.")
+]
 LastOption = Annotated[
     int | None, typer.Option("--last", metavar="N", min=1, help="Only the newest N stored runs.")
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sources:
+@dataclass(frozen=True)
+class RunSource:
+    """The values of those options."""
+
     files: Sequence[Path] | None = None
     messages_key: str = "messages"
     per_turn: bool = False
     where: Sequence[str] | None = None
-    store: str | None = None
     task: str | None = None
     last: int | None = None
+    store: str | None = None
 
     @contextmanager
-    def read(self, doing: str = "Reading") -> Iterator[Iterator[PastRun]]:
-        """The runs, with progress on standard error. It is an error if there are none."""
-        where = [Where.parse(each) for each in self.where or ()]
+    def read(self, activity: str = "Reading") -> Iterator[Iterator[PastRun]]:
+        """Yield the runs, showing progress on standard error. Raises `GovernorError` if there are none."""
+        where = [LabelFilter.parse(each) for each in self.where or ()]
         if self.files and (self.store is not None or self.last is not None):
             raise GovernorError("--store and --last choose stored runs. Give them, or files, but not both.")
         if self.per_turn and not self.files:
@@ -71,34 +74,36 @@ class Sources:
                 "--per-turn splits the conversations in files. Stored runs are read as they ran."
             )
         with ExitStack() as stack:
-            progress = stack.enter_context(closing(_Progress(doing)))
+            progress = stack.enter_context(closing(_ProgressDisplay(activity)))
             if self.files:
                 runs = from_files(
                     self.files, self.messages_key, per_turn=self.per_turn, where=where, progress=progress
                 )
-                nothing = f"no conversation with a reply in {', '.join(map(str, self.files))}"
+                missing = f"no conversation with a reply in {', '.join(map(str, self.files))}"
             else:
                 store = stack.enter_context(opened(self.store))
                 runs = from_store(store, self.task, last=self.last, where=where, progress=progress)
-                nothing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
-            yield progress.counted(self._some(runs, nothing))
+                missing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
+            yield self._require_runs(progress.counted(runs), missing)
 
-    def _some(self, runs: Iterator[PastRun], nothing: str) -> Iterator[PastRun]:
+    def _require_runs(self, runs: Iterator[PastRun], missing: str) -> Iterator[PastRun]:
         if (first := next(runs, None)) is None:
             if self.where:
-                raise GovernorError(f"There is {nothing} where {' and '.join(self.where)}. Check --where.")
-            mend = "" if self.files else " `governor runs` lists what is there, and --task names a task."
-            raise GovernorError(f"There is {nothing}.{mend}")
+                raise GovernorError(f"There is {missing} where {' and '.join(self.where)}. Check --where.")
+            hint = "" if self.files else " `governor runs` lists what is there, and --task names a task."
+            raise GovernorError(f"There is {missing}.{hint}")
         yield first
         yield from runs
 
 
-class _Progress:
-    def __init__(self, doing: str) -> None:
-        self._doing, self._runs, self._errors = doing, 0, console(stderr=True)
-        self._bar = Bar(console=self._errors, transient=True, redirect_stdout=False)
-        self._line = self._bar.add_task(doing, total=None)
-        self._due = time.monotonic() + (QUIET_SECONDS if self._errors.is_terminal else LINE_SECONDS)
+class _ProgressDisplay:
+    def __init__(self, activity: str) -> None:
+        self._activity, self._runs, self._stderr = activity, 0, console(stderr=True)
+        self._bar = Bar(console=self._stderr, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task(activity, total=None)
+        self._due = time.monotonic() + (
+            PROGRESS_DELAY_SECONDS if self._stderr.is_terminal else PROGRESS_INTERVAL_SECONDS
+        )
 
     def counted(self, runs: Iterator[PastRun]) -> Iterator[PastRun]:
         for run in runs:
@@ -108,13 +113,13 @@ class _Progress:
     def __call__(self, done: float) -> None:
         if (now := time.monotonic()) < self._due:
             return
-        words = f"{self._doing}: {count(self._runs, 'run')}"
-        if self._errors.is_terminal:
-            self._bar.update(self._line, description=words, completed=done, total=1 if done else None)
+        text = f"{self._activity}: {count(self._runs, 'run')}"
+        if self._stderr.is_terminal:
+            self._bar.update(self._task, description=text, completed=done, total=1 if done else None)
             self._bar.start()
         else:
-            self._errors.print(f"{words}, {done:.0%}" if done else words)
-            self._due = now + LINE_SECONDS
+            self._stderr.print(f"{text}, {done:.0%}" if done else text)
+            self._due = now + PROGRESS_INTERVAL_SECONDS
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -6,32 +6,25 @@ from typing import Annotated
 
 import typer
 
+from governor.cli import sources
 from governor.cli.options import JsonOption, StoreOption
 from governor.cli.output import print_json
-from governor.cli.sources import (
-    FilesArgument,
-    LastOption,
-    MessagesKeyOption,
-    PerTurnOption,
-    Sources,
-    TaskOption,
-    WhereOption,
-)
 from governor.errors import GovernorError
 from governor.protocol import parse
+from governor.tuning.history.json_files import read_error
 from governor.tuning.history.model import PastRun
-from governor.tuning.suggest.suggester import draft_of, gathered
+from governor.tuning.suggest.suggester import build_draft, collect_evidence
 
 MAX_POLICY_BYTES = 2**20
 
 
 def suggest(
-    files: FilesArgument = None,
-    messages_key: MessagesKeyOption = "messages",
-    per_turn: PerTurnOption = False,
-    where: WhereOption = None,
-    task: TaskOption = None,
-    last: LastOption = None,
+    files: sources.FilesArgument = None,
+    messages_key: sources.MessagesKeyOption = "messages",
+    per_turn: sources.PerTurnOption = False,
+    where: sources.WhereOption = None,
+    task: sources.TaskOption = None,
+    last: sources.LastOption = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -50,32 +43,24 @@ def suggest(
     """Print a protocol that fits past runs, with the evidence for each value."""
     if (model is None) != (policy is None):
         raise GovernorError("--model proposes rules from the written policy that --policy names. Give both.")
-    written = "" if policy is None else _policy_in(policy)
+    policy_text = "" if policy is None else _read_policy(policy)
     if model is not None and any(path.is_fifo() for path in files or ()):
         raise GovernorError(
             "With --model the runs are read twice, which a pipe cannot be. Save them in a file."
         )
-    sources = Sources(
-        files=files,
-        messages_key=messages_key,
-        per_turn=per_turn,
-        where=where,
-        store=store,
-        task=task,
-        last=last,
-    )
+    source = sources.RunSource(files, messages_key, per_turn, where, task, last, store)
     tasks = set[str]()
-    with sources.read() as runs:
-        evidence = gathered(_of_one_task(runs, tasks))
-    draft = draft_of(evidence, task or next(iter(tasks), None))
+    with source.read() as runs:
+        evidence = collect_evidence(_require_one_task(runs, tasks))
+    draft = build_draft(evidence, task or next(iter(tasks), None))
     if model is not None:
         from governor.tuning.suggest import from_policy
         from governor_langchain.proposer import proposed
 
         if not evidence.tools:
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
-        answer = proposed(model, from_policy.INSTRUCTIONS, from_policy.question(written, evidence))
-        with sources.read("Auditing") as runs:
+        answer = proposed(model, from_policy.INSTRUCTIONS, from_policy.build_question(policy_text, evidence))
+        with source.read("Auditing") as runs:
             from_policy.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
@@ -84,7 +69,7 @@ def suggest(
         typer.echo(text.encode(), nl=False)  # UTF-8 whatever the locale, since it is meant for a file.
 
 
-def _of_one_task(runs: Iterable[PastRun], tasks: set[str]) -> Iterator[PastRun]:
+def _require_one_task(runs: Iterable[PastRun], tasks: set[str]) -> Iterator[PastRun]:
     for run in runs:
         if run.summary is not None:
             tasks.add(run.summary.task)
@@ -96,7 +81,7 @@ def _of_one_task(runs: Iterable[PastRun], tasks: set[str]) -> Iterator[PastRun]:
         yield run
 
 
-def _policy_in(path: Path) -> str:
+def _read_policy(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_POLICY_BYTES + 1)
@@ -104,7 +89,7 @@ def _policy_in(path: Path) -> str:
             raise GovernorError(f"{path} is past the limit of 1 MB for a policy. Give the part about tools.")
         text = data.decode("utf-8-sig")
     except OSError as error:
-        raise GovernorError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise read_error(path, error) from None
     except UnicodeError:
         raise GovernorError(f"{path} is not UTF-8 text. Save the policy as plain text, in UTF-8.") from None
     if not text.strip():

@@ -9,11 +9,11 @@ from governor.attribution.diagnosis import diagnose
 from governor.cli.options import JsonOption, StoreOption, opened
 from governor.cli.output import print_json, say
 from governor.errors import GovernorError
-from governor.records import Diagnosis, RunReport, Step
+from governor.records import Diagnosis, RunReport
 from governor.stores.lookup import find_run
 
-SUSPECTS_SHOWN = 5
-PATH_SHOWN = 12
+MAX_SUSPECTS_SHOWN = 5
+MAX_PATH_SHOWN = 12
 
 
 def why(
@@ -43,7 +43,7 @@ def why(
     json: JsonOption = False,
 ) -> None:
     """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
-    report, span_step = _find(run, pick, store)
+    report, span_step = _find_run(run, pick, store)
     diagnosis = diagnose(report, step or span_step)
     if judge is not None:
         from governor_langchain.llm import judged
@@ -61,19 +61,19 @@ def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
     say("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
     say()
     if not diagnosis.suspects:
-        say("No suspect: no step failed for good, and none stands out from its earlier runs.")
-    for rank, suspect in enumerate(diagnosis.suspects[:SUSPECTS_SHOWN], 1):
-        say(
-            f"{rank}. ", (suspect.step.id, "bold red" if rank == 1 else "bold"), (_place(suspect.step), "dim")
-        )
+        say("No suspect: no step has an unrecovered failure, and none deviates from its earlier runs.")
+    for rank, suspect in enumerate(diagnosis.suspects[:MAX_SUSPECTS_SHOWN], 1):
+        step = suspect.step
+        location = f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"
+        say(f"{rank}. ", (step.id, "bold red" if rank == 1 else "bold"), (location, "dim"))
         for line in suspect.evidence:
             say(line, indent=3)
-    if (more := len(diagnosis.suspects) - SUSPECTS_SHOWN) > 0:
+    if (more := len(diagnosis.suspects) - MAX_SUSPECTS_SHOWN) > 0:
         say(f"And {more} more, which --json lists.")
     if len(path := diagnosis.path) > 1:
-        half = PATH_SHOWN // 2
-        if len(path) > PATH_SHOWN + 1:
-            path = (*path[:half], f"({len(path) - PATH_SHOWN} steps)", *path[-half:])
+        half = MAX_PATH_SHOWN // 2
+        if len(path) > MAX_PATH_SHOWN + 1:
+            path = (*path[:half], f"({len(path) - MAX_PATH_SHOWN} steps)", *path[-half:])
         say()
         say(("Path: ", "dim"), " -> ".join(path))
     if (opinion := diagnosis.opinion) is not None:
@@ -87,21 +87,17 @@ def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
         say((note, "dim"))
 
 
-def _place(step: Step) -> str:
-    return f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"
-
-
-def _find(name: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
+def _find_run(name: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
     path = Path(name)
     if path.suffix.lower() in (".json", ".jsonl") or (path.suffix and path.is_file()):
-        return _in_file(path, pick)
+        return _find_in_file(path, pick)
     if pick is not None:
         raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
     with opened(store) as source:
         return find_run(source, name)
 
 
-def _in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:
+def _find_in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:
     from governor.export.otlp import read
 
     reports = read(path)
@@ -112,5 +108,5 @@ def _in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:
         for step in report.steps:
             if step.span_id == span_id:
                 return report, step.id
-    ids = ", ".join(report.id for report in reports[:SUSPECTS_SHOWN])
+    ids = ", ".join(report.id for report in reports[:MAX_SUSPECTS_SHOWN])
     raise GovernorError(f"There is no run or span {pick!r} in {path}. Its newest runs: {ids or 'none'}.")

@@ -1,4 +1,4 @@
-"""A protocol with its text, comments and all, in a form that can travel through the store."""
+"""A protocol together with its source text and plan files, which can be stored and loaded again."""
 
 from __future__ import annotations
 
@@ -17,10 +17,8 @@ from governor.protocol.loader import read_text
 from governor.protocol.macros import plans_in
 from governor.util.messages import shorten
 
-FORMAT = 1
-
 LOADING = threading.Lock()
-"""Loading imports libraries, and a child that was forked in mid-import would wait for ever on its lock."""
+"""Held while loading, which imports libraries. A child forked during an import would deadlock on its lock."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=LOADING.acquire, after_in_parent=LOADING.release, after_in_child=LOADING.release
@@ -30,23 +28,23 @@ if hasattr(os, "register_at_fork"):
 @dataclass(frozen=True)
 class ProtocolDocument:
     name: str
-    """What messages call it."""
+    """Identifies it in error messages."""
     text: str
     files: Mapping[str, str]
-    """The plans that its macros name."""
+    """The text of the plan files that its macros name."""
     protocol: Protocol
 
     @classmethod
     def of(cls, name: str, text: str, files: Mapping[str, str]) -> ProtocolDocument:
-        def stored(plan: str) -> str:
+        def read_plan(plan: str) -> str:
             if plan not in files:
                 raise ProtocolError("This plan was not stored with the protocol. Push it again.")
             return files[plan]
 
-        return cls._parsed(name, text, stored)
+        return cls._parse(name, text, read_plan)
 
     @classmethod
-    def _parsed(cls, name: str, text: str, read_plan: Callable[[str], str]) -> ProtocolDocument:
+    def _parse(cls, name: str, text: str, read_plan: Callable[[str], str]) -> ProtocolDocument:
         files: dict[str, str] = {}
         with LOADING:
             protocol = parse(text, name=name, read_plan=lambda plan: files.setdefault(plan, read_plan(plan)))
@@ -56,27 +54,27 @@ class ProtocolDocument:
     def read(cls, path: Path, name: str, read_plan: Callable[[str], str] | None = None) -> ProtocolDocument:
         name = shorten(name, 1000)
         text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
-        edition = cls._parsed(name, text, read_plan or plans_in(path.parent))
-        if edition.tree.value is None:
+        document = cls._parse(name, text, read_plan or plans_in(path.parent))
+        if document.tree.value is None:
             raise ProtocolError(
                 f"{name}: The file has no keys, which would lift every limit. If you mean that, write `mode: enforce`."
             )
-        return edition
+        return document
 
     @property
     def tree(self) -> tree.Node:
         return tree.from_yaml(self.text, Problems(self.name))
 
     def dump(self) -> bytes:
-        return json.dumps({"format": FORMAT, "text": self.text, "files": self.files}, sort_keys=True).encode()
+        return json.dumps({"format": 1, "text": self.text, "files": self.files}, sort_keys=True).encode()
 
     @classmethod
     def load(cls, data: bytes, name: str) -> ProtocolDocument:
-        return cls.of(name, *undumped(data, name))
+        return cls.of(name, *parse_stored(data, name))
 
 
-def undumped(data: bytes, name: str) -> tuple[str, dict[str, str]]:
-    """The text and files, which can be shown even where they cannot be loaded."""
+def parse_stored(data: bytes, name: str) -> tuple[str, dict[str, str]]:
+    """The text and files of a dumped document, without validating the protocol."""
     try:
         match json.loads(data):
             case {"format": 1, "text": str(text), "files": dict(files)}:
@@ -87,4 +85,5 @@ def undumped(data: bytes, name: str) -> tuple[str, dict[str, str]]:
 
 
 def unreadable(name: str) -> ProtocolError:
+    """The error for stored data that cannot be parsed."""
     return ProtocolError(f"{name}: It is damaged, or was stored by a newer Governor. Upgrade Governor here.")

@@ -1,6 +1,4 @@
-"""The versions of a task's protocol in the store. Nothing here expires, and every method waits for the store."""
-
-from __future__ import annotations
+"""The stored versions of a task's protocol. They never expire, and every method blocks on the store."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -10,13 +8,13 @@ from pydantic import ValidationError
 
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
-from governor.registry.document import ProtocolDocument, undumped, unreadable
+from governor.registry.document import ProtocolDocument, parse_stored, unreadable
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import did_you_mean, quoted
 
-_TASKS = "protocol tasks"
-_CURRENT = "current"
+_TASKS_SPACE = "protocol tasks"
+_CURRENT_KEY = "current"
 
 
 class Version(Record):
@@ -24,48 +22,48 @@ class Version(Record):
     task: str
     number: int
     hash: str
-    """The `protocol_hash` of the runs under it."""
+    """The `protocol_hash` of the runs that use it."""
     digest: str
-    """Of its text and files, in which comments count too."""
+    """The hash of its text and files, comments included."""
     pushed_at: datetime
     note: str = ""
     restores: int | None = None
-    """For a rollback, the version that it brought back."""
+    """For a rollback, the number of the restored version."""
 
     @property
     def name(self) -> str:
         return f"version {self.number} of {self.task}"
 
 
-class Overtaken(GovernorError):
-    """A change was made for a version that is no longer the current one."""
+class VersionConflictError(GovernorError):
+    """The protocol changed after the version that a change was based on."""
 
 
 def pushed_tasks(store: Store) -> list[str]:
-    return sorted(store.get_all(_TASKS))
+    return sorted(store.get_all(_TASKS_SPACE))
 
 
 class Versions:
-    """One key says which version is current, and a push ends by swapping it. So it happens wholly or not at all."""
+    """One task's versions. A push is atomic: it ends with a compare-and-swap of the current version."""
 
     def __init__(self, store: Store, task: str) -> None:
         self._store, self.task = store, task
-        self._entries, self._texts = make_key("protocol", task), make_key("protocol texts", task)
+        self._versions_space, self._texts_space = make_key("protocol", task), make_key("protocol texts", task)
 
     def current(self) -> Version | None:
-        data = self._store.get(self._entries, _CURRENT)
-        return None if data is None else self._read(data)
+        data = self._store.get(self._versions_space, _CURRENT_KEY)
+        return None if data is None else self._parse_version(data)
 
     def history(self) -> list[Version]:
-        """The newest first. Raises if there is none."""
-        entries = self._store.get_all(self._entries)
-        if _CURRENT not in entries:
+        """All versions, newest first. Raises `ProtocolError` if there are none."""
+        entries = self._store.get_all(self._versions_space)
+        if _CURRENT_KEY not in entries:
             raise self.none_pushed()
-        by_number = {version.number: version for version in map(self._read, entries.values())}
+        by_number = {version.number: version for version in map(self._parse_version, entries.values())}
         return [by_number[number] for number in sorted(by_number, reverse=True)]
 
-    def numbered(self, number: int | None) -> Version:
-        """`None` is the current one."""
+    def get(self, number: int | None) -> Version:
+        """The version with this number, or the current one for `None`."""
         history = self.history()
         found = next((each for each in history if number in (None, each.number)), None)
         if found is None:
@@ -73,47 +71,52 @@ class Versions:
         return found
 
     def text(self, version: Version) -> str:
-        return undumped(self._stored(version), version.name)[0]
+        return parse_stored(self._stored_document(version), version.name)[0]
 
     def edition(self, version: Version) -> ProtocolDocument:
-        return ProtocolDocument.load(self._stored(version), version.name)
+        return ProtocolDocument.load(self._stored_document(version), version.name)
 
     def push(
         self,
-        edition: ProtocolDocument,
+        document: ProtocolDocument,
         note: str = "",
         *,
-        over: Version | None = None,
+        expected: Version | None = None,
         restores: int | None = None,
     ) -> Version | None:
-        """`None` if it is current already. With `over`, it is pushed only while that version is current."""
-        store, data = self._store, edition.dump()
+        """Make `document` the current version, or return `None` if it already is.
+
+        Raises `VersionConflictError` if `expected` is given and is no longer current.
+        """
+        store, data = self._store, document.dump()
         digest = hashlib.sha256(data).hexdigest()
         while True:
-            head = store.get(self._entries, _CURRENT)
-            last = None if head is None else self._read(head)
-            if over is not None and last != over:
-                raise Overtaken(f"Another version of {self.task} was pushed meanwhile. Nothing was changed.")
+            head = store.get(self._versions_space, _CURRENT_KEY)
+            last = None if head is None else self._parse_version(head)
+            if expected is not None and last != expected:
+                raise VersionConflictError(
+                    f"Another version of {self.task} was pushed meanwhile. Nothing was changed."
+                )
             if last is not None and last.digest == digest:
                 return None
             version = Version(
                 task=self.task,
                 number=last.number + 1 if last else 1,
-                hash=edition.protocol.hash,
+                hash=document.protocol.hash,
                 digest=digest,
                 pushed_at=datetime.now(UTC),
                 note=note,
                 restores=restores,
             )
-            store.put(self._texts, {digest: data})
-            store.put(_TASKS, {self.task: b"1"})
+            store.put(self._texts_space, {digest: data})
+            store.put(_TASKS_SPACE, {self.task: b"1"})
             if last is not None:
-                store.put(self._entries, {str(last.number): head})
-            if store.swap(self._entries, _CURRENT, head, version.model_dump_json().encode()):
+                store.put(self._versions_space, {str(last.number): head})
+            if store.swap(self._versions_space, _CURRENT_KEY, head, version.model_dump_json().encode()):
                 return version
 
     def roll_back(self, number: int | None, note: str = "") -> Version | None:
-        """By default to the version before the current one. A second rollback goes further back, not forward."""
+        """Push an earlier version again, by default the previous one. A second rollback goes further back."""
         history = self.history()
         if number is None:
             number = history[0].number
@@ -122,7 +125,7 @@ class Versions:
                     number = version.restores
             if not (number := number - 1):
                 raise GovernorError(f"{self.task} is as it was first pushed. To choose a version, give --to.")
-        return self.push(self.edition(self.numbered(number)), note, over=history[0], restores=number)
+        return self.push(self.edition(self.get(number)), note, expected=history[0], restores=number)
 
     def none_pushed(self) -> ProtocolError:
         others = [task for task in pushed_tasks(self._store) if task != self.task]
@@ -132,12 +135,14 @@ class Versions:
             + (f" Other tasks have one. {did_you_mean(self.task, others)}" if others else "")
         )
 
-    def _stored(self, version: Version) -> bytes:
-        if (data := self._store.get(self._texts, version.digest)) is None:
-            raise ProtocolError(f"The text of {version.name} is gone from the store. Push a version again.")
+    def _stored_document(self, version: Version) -> bytes:
+        if (data := self._store.get(self._texts_space, version.digest)) is None:
+            raise ProtocolError(
+                f"The text of {version.name} is missing from the store. Push a version again."
+            )
         return data
 
-    def _read(self, data: bytes) -> Version:
+    def _parse_version(self, data: bytes) -> Version:
         try:
             return Version.model_validate_json(data)
         except ValidationError:

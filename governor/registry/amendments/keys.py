@@ -1,6 +1,4 @@
-"""The limits that an agent may ask to have changed, and the keys by which it names them."""
-
-from __future__ import annotations
+"""The limits that an agent may ask to change, and the keys that name them."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -15,10 +13,10 @@ from governor.protocol.model import Constraints, RateLimit
 from governor.util.messages import nearest, quoted, shorten
 
 Key = tuple[str, ...]
-"""A path in the protocol, but a shared cap goes by its `per` and `window`, since its place in the list can change."""
+"""A path in the protocol. A shared cap is named by its `per` and `window`, since its list index can change."""
 Value = bool | int | float | str | list[str]
 
-_OF_A_RUN = (
+_RUN_LIMITS = (
     "execution.max_steps",
     "execution.max_refusals",
     "execution.timeout_seconds",
@@ -33,36 +31,35 @@ _OF_A_RUN = (
     "planning.max_repairs",
 )
 _SHARED, _POOLS = ("budget", "shared"), ("budget", "allocations", "tool")
-_LISTED = 30
+_MAX_LISTED = 30
 
 
 def key_for(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
-    """A refusal names a tool and a limit but no path, so `search.max_calls` is taken too."""
-    keys = list(_keys(protocol, tools))
-    whole = {".".join(key): key for key in keys}
-    for spelled in (whole, _shortened(keys)):
-        if (key := spelled.get(written.strip())) is not None:
+    """Resolve what a model wrote to a key. Short forms such as `search.max_calls` work, as refusals use them."""
+    keys = list(_amendable_keys(protocol, tools))
+    full_names = {".".join(key): key for key in keys}
+    for names in (full_names, _short_names(keys)):
+        if (key := names.get(written.strip())) is not None:
             return key
-    in_force = [text for text, key in whole.items() if _is_set(protocol, key)]
-    # Small models give just the tool.
-    if len(named := [text for text in in_force if whole[text][1:3] == (written.strip(), "constraints")]) == 1:
-        return whole[named[0]]
-    ends = [text for text in in_force if written.strip() in text]
-    meant = ends[0] if ends else nearest(written, in_force or whole)
-    listed = [
-        f"{text} = {shown(protocol, whole[text])}"
-        for text in sorted(in_force, key=lambda text: text != meant)
-    ]
+    set_limits = [text for text, key in full_names.items() if _is_set(protocol, key)]
+    # Small models name only the tool.
+    named = [text for text in set_limits if full_names[text][1:3] == (written.strip(), "constraints")]
+    if len(named) == 1:
+        return full_names[named[0]]
+    partial_matches = [text for text in set_limits if written.strip() in text]
+    closest = partial_matches[0] if partial_matches else nearest(written, set_limits or full_names)
+    set_limits.sort(key=lambda text: text != closest)
+    listed = [f"{text} = {shown(protocol, full_names[text])}" for text in set_limits]
     raise ProtocolError(
         f"{quoted(written)} is not a limit that you can ask about. "
-        + (f"Did you mean `{meant}`? " if meant else "")
+        + (f"Did you mean `{closest}`? " if closest else "")
         + "A tool's limit is written tools.TOOL.constraints.LIMIT. "
-        + f"The limits now set: {'; '.join(shorten(each, 200) for each in listed[:_LISTED]) or 'none'}."
+        + f"The limits now set: {'; '.join(shorten(each, 200) for each in listed[:_MAX_LISTED]) or 'none'}."
     )
 
 
-def _keys(protocol: Protocol, tools: Collection[str]) -> Iterator[Key]:
-    yield from (tuple(key.split(".")) for key in _OF_A_RUN)
+def _amendable_keys(protocol: Protocol, tools: Collection[str]) -> Iterator[Key]:
+    yield from (tuple(key.split(".")) for key in _RUN_LIMITS)
     for cap in protocol.budget.shared:
         for unit in ("total", "max_tokens", "credits"):
             if getattr(cap, unit) is not None:
@@ -74,7 +71,7 @@ def _keys(protocol: Protocol, tools: Collection[str]) -> Iterator[Key]:
             yield from ((section, name, "constraints", limit) for limit in Constraints.model_fields)
 
 
-def _shortened(keys: list[Key]) -> dict[str, Key]:
+def _short_names(keys: list[Key]) -> dict[str, Key]:
     found = {}
     for key in keys:
         if key[0] in ("tools", "nodes"):
@@ -85,13 +82,14 @@ def _shortened(keys: list[Key]) -> dict[str, Key]:
     return found
 
 
-def path_of(protocol: Protocol, key: Key) -> KeyPath:
+def protocol_path(protocol: Protocol, key: Key) -> KeyPath:
+    """The key as a path. Of several matching shared caps, it is that of the lowest."""
     if key[:2] != _SHARED:
         return key
     per, window, unit = key[2:]
     limits = {
-        place: limit
-        for place, cap in enumerate(protocol.budget.shared)
+        index: limit
+        for index, cap in enumerate(protocol.budget.shared)
         if (cap.per, cap.window or "none") == (per, window) and (limit := getattr(cap, unit)) is not None
     }
     if not limits:
@@ -99,8 +97,8 @@ def path_of(protocol: Protocol, key: Key) -> KeyPath:
     return (*_SHARED, min(limits, key=limits.__getitem__), unit)
 
 
-def _value(protocol: Protocol, key: Key) -> Any:
-    """As it binds, globs included."""
+def _effective_value(protocol: Protocol, key: Key) -> Any:
+    """The value that applies, including one set by a glob."""
     if key[0] in ("tools", "nodes"):
         return getattr(protocol.entry("tool" if key[0] == "tools" else "node", key[1]).constraints, key[-1])
     if key[:3] == _POOLS:
@@ -109,15 +107,16 @@ def _value(protocol: Protocol, key: Key) -> Any:
     def step(at: Any, part: str | int) -> Any:
         return at[part] if isinstance(part, int) else getattr(at, part, None)
 
-    return reduce(step, path_of(protocol, key), protocol)
+    return reduce(step, protocol_path(protocol, key), protocol)
 
 
 def _is_set(protocol: Protocol, key: Key) -> bool:
-    return key[:2] == _SHARED or bool(_value(protocol, key) != _value(Protocol(), key))
+    return key[:2] == _SHARED or bool(_effective_value(protocol, key) != _effective_value(Protocol(), key))
 
 
 def shown(protocol: Protocol, key: Key) -> str:
-    match value := _value(protocol, key):
+    """The limit's value as text."""
+    match value := _effective_value(protocol, key):
         case None:
             return "not set"
         case RateLimit():
@@ -130,10 +129,10 @@ def shown(protocol: Protocol, key: Key) -> str:
 
 
 def changed(protocol: Protocol, key: Key, value: Value) -> Protocol:
-    """The protocol with this one value changed. Raises if it would not load."""
+    """A copy of the protocol with one value changed. Raises `ProtocolError` if that is invalid."""
     at: Any
     data = at = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    *above, last = path_of(protocol, key)
+    *above, last = protocol_path(protocol, key)
     for part in above:
         if not isinstance(part, int) and at.get(part) is None:
             at[part] = {}

@@ -1,8 +1,8 @@
-"""What an audit says of one run, and of many."""
+"""The results of an audit, for one run and in total. The field names are the keys of `audit --json`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal
@@ -17,20 +17,20 @@ class Finding:
     step: str
     name: str
     place: str | None
-    """In a file, such as `message 12`."""
+    """The step's location in a file, such as `message 12`."""
     rule: str
     effect: Effect
-    """`escalated` is for a call's own failure, over which the protocol would have stopped or steered the run."""
+    """`escalated` means that the call failed by itself, and the protocol would have stopped or redirected the run."""
     code: str
     message: str
     action: str
     first: bool
-    """Nothing earlier on its thread was found. After that, the agent might have acted otherwise."""
+    """Whether it is the first finding on its thread. After that one, the agent might have acted differently."""
 
 
 @dataclass(frozen=True, slots=True)
 class Undecided:
-    """A rule that applied to some steps, and that the recording could not decide there."""
+    """A rule that the recording lacks the data to check. `mend` is a hint on how to get that data."""
 
     rule: str
     reason: str
@@ -40,16 +40,16 @@ class Undecided:
 
 @dataclass(slots=True)
 class Saved:
-    """The recorded calls that would not have been made: those refused, and all after a stop."""
+    """The recorded calls that would not have been made: the refused ones, and all after a stop."""
 
     model_calls: int = 0
     tool_calls: int = 0
     tokens: int = 0
     usd: Decimal = Decimal(0)
     estimated_calls: int = 0
-    """The model calls that have no usage, whose tokens were estimated from their size."""
+    """Model calls without usage, whose tokens were estimated from their size."""
     unpriced_calls: int = 0
-    """The model calls that have no price, and so are missing from `usd`."""
+    """Model calls without a price, which are missing from `usd`."""
 
     def add(self, other: Saved) -> None:
         for name in self.__slots__:
@@ -68,39 +68,43 @@ class RunAudit:
     stopped: bool
     saved: Saved
     waited_seconds: float
-    """How long its calls would have waited, in all, for their turn."""
+    """The total time that its calls would have waited for rate and concurrency limits."""
 
 
 @dataclass(slots=True)
-class Count:
+class RunStepCount:
     runs: int = 0
     steps: int = 0
 
+    def add_run(self, steps: int) -> None:
+        self.runs += 1
+        self.steps += steps
+
 
 @dataclass(slots=True)
-class RuleCount(Count):
+class RuleCount(RunStepCount):
     first: int = 0
-    """The runs whose first finding it is."""
+    """The number of runs in which this rule made the first finding."""
 
 
 @dataclass(slots=True)
-class Blind:
+class UndecidedRules:
     """The rules that were left undecided for one reason."""
 
-    mend: str
-    rules: dict[str, Count] = field(default_factory=dict)
+    hint: str
+    rules: dict[str, RunStepCount] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Summary:
-    """Its size depends on the protocol and the tools, and not on the number of runs."""
+    """Totals over all audited runs. Its size does not grow with the number of runs."""
 
     runs: int = 0
     runs_with_findings: int = 0
     runs_stopped: int = 0
     rules: dict[str, RuleCount] = field(default_factory=dict)
-    warnings: dict[str, Count] = field(default_factory=dict)
-    undecided: dict[str, Blind] = field(default_factory=dict)
+    warnings: dict[str, RunStepCount] = field(default_factory=dict)
+    undecided: dict[str, UndecidedRules] = field(default_factory=dict)
     """By reason."""
     saved: Saved = field(default_factory=Saved)
     waited_seconds: float = 0.0
@@ -111,24 +115,12 @@ class Summary:
         self.runs_stopped += run.stopped
         self.saved.add(run.saved)
         self.waited_seconds += run.waited_seconds
-        for rule, found in _by_rule(run.findings).items():
+        for rule, steps in Counter(each.rule for each in run.findings).items():
             count = self.rules.setdefault(rule, RuleCount())
-            _count(count, len(found))
-            count.first += any(each.first for each in found)
-        for rule, found in _by_rule(run.warnings).items():
-            _count(self.warnings.setdefault(rule, Count()), len(found))
+            count.add_run(steps)
+            count.first += any(each.first for each in run.findings if each.rule == rule)
+        for rule, steps in Counter(each.rule for each in run.warnings).items():
+            self.warnings.setdefault(rule, RunStepCount()).add_run(steps)
         for each in run.undecided:
-            blind = self.undecided.setdefault(each.reason, Blind(each.mend))
-            _count(blind.rules.setdefault(each.rule, Count()), each.steps)
-
-
-def _by_rule(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = {}
-    for finding in findings:
-        grouped.setdefault(finding.rule, []).append(finding)
-    return grouped
-
-
-def _count(count: Count, steps: int) -> None:
-    count.runs += 1
-    count.steps += steps
+            group = self.undecided.setdefault(each.reason, UndecidedRules(each.mend))
+            group.rules.setdefault(each.rule, RunStepCount()).add_run(each.steps)

@@ -1,6 +1,4 @@
-"""A past run in the one form that `audit` and `suggest` read, whether it came from a store or a file."""
-
-from __future__ import annotations
+"""The model of a past run that `audit` and `suggest` read, whether it came from a store or a file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,39 +10,39 @@ from governor.budget.prices import Usage
 from governor.records import Kind, RunStatus, RunSummary, Step, StepStatus
 
 
-class _Unknown(Enum):
+class _UnknownType(Enum):
     UNKNOWN = "unknown"
 
 
-UNKNOWN: Final = _Unknown.UNKNOWN
-"""Content that was not kept whole. `None` would not do, since a tool may return it."""
+UNKNOWN: Final = _UnknownType.UNKNOWN
+"""Marks content that was not recorded in full. `None` cannot, since a tool may return it."""
 
 
 @dataclass(slots=True)
 class PastStep:
-    """One attempt at a call. What the source does not tell is `UNKNOWN` for content, and else `None`."""
+    """One attempt at a call. Content that the source lacks is `UNKNOWN`; other missing fields are `None`."""
 
     id: str
     kind: Kind
     name: str
     status: StepStatus = "ok"
-    """As it went then. A call that was never answered is `cancelled`."""
+    """A call that was never answered is `cancelled`."""
     args: Any = UNKNOWN
-    """A tool's arguments, a node's input, or the messages that are new in a model's prompt."""
+    """A tool's arguments, a node's input, or the new messages in a model's prompt."""
     result: Any = UNKNOWN
-    """The value that contracts and conditions are given, before JSON text is parsed."""
+    """The value that contracts and conditions receive, before JSON text is parsed."""
     outline: Any = UNKNOWN
-    """For a result that is unknown, a stand-in: the start of a text, an empty list, or an object with its keys."""
+    """What is known of an unknown result: the start of a text, an empty list, or an object's keys."""
     text: str | None = None
-    """The result as the model read it, or the words of the error."""
+    """The result as the model read it, or the error message."""
     error: str | None = None
-    """The code of the call's own failure. A result that only broke a rule of the time has none."""
+    """The code of the call's own failure. `None` if the result only broke a rule."""
     unmarked: bool = False
-    """Its message had no `status`, as in OpenAI's form, so the result may be an error that nothing marks."""
+    """Its message had no `status`, as in OpenAI's format, so the result may be an error."""
     input_hash: str | None = None
     output_hash: str | None = None
     input_size: int | None = None
-    """In bytes. A model's is that of its whole prompt, without the tools."""
+    """In bytes. For a model call, the whole prompt without the tool definitions."""
     started: float | None = None
     """Seconds since the epoch."""
     seconds: float | None = None
@@ -54,22 +52,22 @@ class PastStep:
     attempt: int = 1
     parent: str | None = None
     place: str | None = None
-    """In a file, where a person finds it, such as `message 12`."""
+    """Its location in a file, such as `message 12`."""
     stored: Step | None = None
 
     @property
     def ran(self) -> bool:
-        """Whether it counts as a call. One that paused ran again, as another step."""
+        """Whether it counts as a call. An interrupted call runs again as another step."""
         return self.status not in ("refused", "interrupted")
 
     @property
     def heard(self) -> list[tuple[str, str]] | None:
-        """As `ModelCall.heard`: what was new to a model, as (`user` or `result`, text)."""
+        """The messages that were new to a model, each as (`user` or `result`, text)."""
         if self.args is UNKNOWN:
             return None
         sources = {"human": "user", "tool": "result"}
         return [
-            (sources[message["role"]], words_of(message.get("content")))
+            (sources[message["role"]], content_text(message.get("content")))
             for message in (self.args if self.kind == "model" else ())
             if isinstance(message, dict) and message.get("role") in sources and "status" not in message
         ]
@@ -78,27 +76,27 @@ class PastStep:
 @dataclass(slots=True)
 class PastRun:
     id: str
-    """A stored run's id, or a conversation's place, such as `chats.jsonl, line 3`."""
+    """A stored run's id, or a conversation's location, such as `chats.jsonl, line 3`."""
     origin: str
     """`store`, or the file's path."""
     steps: Sequence[PastStep]
-    """In the order in which they started."""
+    """In start order."""
     thread: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     """A stored run's labels, or the short fields beside a record's messages."""
     status: RunStatus | None = None
     summary: RunSummary | None = None
     after_a_gap: bool = False
-    """The run before it on its thread was not selected."""
+    """The previous run on its thread was filtered out."""
 
 
-def words_of(content: Any) -> str:
-    """The text in a message's content, as LangChain's `text` gives it."""
+def content_text(content: Any) -> str:
+    """The text of a message's content, as LangChain's `text` returns it."""
     if not isinstance(content, list):
         return content if isinstance(content, str) else ""
-    return "".join(part if isinstance(part, str) else text_in(part) or "" for part in content)
+    return "".join(part if isinstance(part, str) else part_text(part) or "" for part in content)
 
 
-def text_in(part: Any) -> str | None:
+def part_text(part: Any) -> str | None:
     is_text = isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
     return part["text"] if is_text and isinstance(part.get("text"), str) else None

@@ -1,4 +1,4 @@
-"""Where past runs come from: a store, or files of conversations. Both are read one run at a time."""
+"""Reads past runs one at a time, from a store or from conversation files."""
 
 import operator
 import re
@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from governor.errors import GovernorError
 from governor.stores.base import Store
 from governor.tuning.history import conversations, json_files, stored_runs
-from governor.tuning.history.messages import BadMessage
+from governor.tuning.history.messages import MessageError
 from governor.tuning.history.model import PastRun
 
-Progress = Callable[[float], None]
-"""Told the share of the work that is done, from 0 to 1. For a pipe, which has no size, it stays at 0."""
+ProgressCallback = Callable[[float], None]
+"""Called with the fraction that is done. For a pipe, which has no size, it stays at 0."""
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "!=": operator.ne,
@@ -31,33 +31,31 @@ _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
 @dataclass(frozen=True, slots=True)
-class Where:
-    """A condition on a label, such as `reward=1`. A run without the label does not meet it."""
+class LabelFilter:
+    """A `--where` condition, such as `reward=1`. A run without the label does not match."""
 
     key: str
-    sign: str
+    comparison: str
     value: str
 
     @classmethod
-    def parse(cls, text: str) -> "Where":
+    def parse(cls, text: str) -> Self:
         if (found := _CONDITION.fullmatch(text)) is None:
-            raise GovernorError(f"--where {text!r} is no condition. Write it like reward=1 or 'score>=0.8'.")
+            raise GovernorError(
+                f"--where {text!r} is not a condition. Write it like reward=1 or 'score>=0.8'."
+            )
         return cls(*found.groups())
 
-    def holds(self, labels: Mapping[str, str]) -> bool:
+    def matches(self, labels: Mapping[str, str]) -> bool:
         if (label := labels.get(self.key)) is None:
             return False
         if _NUMBER.fullmatch(label) and _NUMBER.fullmatch(self.value):
-            return _COMPARISONS[self.sign](Decimal(label), Decimal(self.value))
-        if _NUMBER.fullmatch(self.value):  # Such as `n/a`, which is neither more nor less.
-            return self.sign == "!="
+            return _COMPARISONS[self.comparison](Decimal(label), Decimal(self.value))
+        if _NUMBER.fullmatch(self.value):  # A label such as `n/a` has no order against a number.
+            return self.comparison == "!="
         if {label.lower(), self.value.lower()} <= {"true", "false"}:
-            return _COMPARISONS[self.sign](label.lower(), self.value.lower())
-        return _COMPARISONS[self.sign](label, self.value)
-
-
-def _quietly(done: float) -> None:
-    pass
+            return _COMPARISONS[self.comparison](label.lower(), self.value.lower())
+        return _COMPARISONS[self.comparison](label, self.value)
 
 
 def from_store(
@@ -65,19 +63,20 @@ def from_store(
     task: str | None = None,
     *,
     last: int | None = None,
-    where: Sequence[Where] = (),
-    progress: Progress = _quietly,
+    where: Sequence[LabelFilter] = (),
+    progress: ProgressCallback = lambda done: None,
 ) -> Iterator[PastRun]:
-    """The runs of a task, or of all, oldest first. `last` keeps to so many of the newest."""
+    """The runs of a task, or of all tasks, oldest first. `last` limits them to the newest N."""
     ids = stored_runs.run_ids(store, task, last)
-    gaps: set[str | None] = set()
+    skipped_threads: set[str | None] = set()
     for number, run_id in enumerate(ids, 1):
         report = store.report(run_id)  # It may have expired since.
-        if report is not None and all(condition.holds(report.labels) for condition in where):
-            yield replace(stored_runs.recording_of(store, report), after_a_gap=report.thread in gaps)
-            gaps.discard(report.thread)
+        if report is not None and all(condition.matches(report.labels) for condition in where):
+            run = stored_runs.report_to_run(store, report)
+            yield replace(run, after_a_gap=report.thread in skipped_threads)
+            skipped_threads.discard(report.thread)
         elif report is not None and report.thread is not None:
-            gaps.add(report.thread)
+            skipped_threads.add(report.thread)
         progress(number / len(ids))
 
 
@@ -86,23 +85,23 @@ def from_files(
     messages_key: str = "messages",
     *,
     per_turn: bool = False,
-    where: Sequence[Where] = (),
-    progress: Progress = _quietly,
+    where: Sequence[LabelFilter] = (),
+    progress: ProgressCallback = lambda done: None,
 ) -> Iterator[PastRun]:
-    """Each conversation is one run. With `per_turn` it is a thread, and each turn of the user's is a run."""
-    sizes = [json_files.size_of(path) for path in paths]
-    total, before = max(sum(sizes), 1), 0
+    """One run for each conversation. With `per_turn`, a conversation is a thread and each user turn a run."""
+    sizes = [json_files.file_size(path) for path in paths]
+    total, bytes_done = max(sum(sizes), 1), 0
 
-    def reached(read: float) -> None:
-        progress(min((before + read) / total, 1.0))
+    def on_progress(read: float) -> None:
+        progress(min((bytes_done + read) / total, 1.0))
 
     for path, size in zip(paths, sizes, strict=True):
-        for found in json_files.conversations_in(path, messages_key, reached):
-            if all(condition.holds(found.labels) for condition in where):
+        for found in json_files.read_conversations(path, messages_key, on_progress):
+            if all(condition.matches(found.labels) for condition in where):
                 try:
-                    yield from conversations.recordings_of(
+                    yield from conversations.conversation_to_runs(
                         found.messages, found.place, str(path), found.labels, per_turn=per_turn
                     )
-                except BadMessage as error:
+                except MessageError as error:
                     raise GovernorError(f"{found.place}: {error}.") from None
-        before += size
+        bytes_done += size

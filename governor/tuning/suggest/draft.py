@@ -1,4 +1,4 @@
-"""A suggested protocol: its values, each with its evidence, and how they are written as YAML."""
+"""A suggested protocol, rendered as YAML with the evidence for each value in a comment."""
 
 import glob
 import math
@@ -14,42 +14,44 @@ import yaml
 from governor.util.messages import TYPOGRAPHIC_QUOTES, shorten
 
 WIDTH = 110
-_PLAIN = re.compile(r"(?!(?i:true|false|null|yes|no|on|off|y|n)\Z)[A-Za-z_][\w-]*", re.ASCII)
+_PLAIN_SCALAR = re.compile(r"(?!(?i:true|false|null|yes|no|on|off|y|n)\Z)[A-Za-z_][\w-]*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class SuggestedValue:
+    """One protocol key and its value. The field names are keys of `suggest --json`."""
+
     path: tuple[str, ...]
     value: Any
     evidence: str = ""
     live: bool = True
-    """Otherwise it is commented out, for a person to turn on."""
+    """If false, the line is commented out for a person to enable."""
 
 
 @dataclass(slots=True)
 class Draft:
     heading: list[str] = field(default_factory=list)
-    values: list[Value] = field(default_factory=list)
+    values: list[SuggestedValue] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
     def text(self) -> str:
-        lines = [line for words in self.heading for line in _comment(words)]
-        lines += _section(self.values, 0)
+        lines = [line for text in self.heading for line in _comment(text)]
+        lines += _render_section(self.values, 0)
         if self.left_out:
             lines += ["", "# Left out:"]
-            lines += [line for words in self.left_out for line in _comment(f"- {words}", hanging="  ")]
+            lines += [line for text in self.left_out for line in _comment(f"- {text}", hanging="  ")]
         return "\n".join(lines) + "\n"
 
 
-def pattern_for(name: str) -> str:
-    """The key that matches this tool. What a protocol's names cannot hold is matched by `?`."""
-    odd = f",{TYPOGRAPHIC_QUOTES}"
-    written = "".join(glob.escape(char) if char.isprintable() and char not in odd else "?" for char in name)
+def tool_pattern(name: str) -> str:
+    """The protocol key that matches this tool. `?` replaces characters that a key cannot contain."""
+    unsupported = f",{TYPOGRAPHIC_QUOTES}"
+    written = "".join(glob.escape(c) if c.isprintable() and c not in unsupported else "?" for c in name)
     return re.sub(r"^ | \Z", "?", written)
 
 
-def _section(values: list[Value], depth: int) -> Iterator[str]:
-    indent, groups = "  " * depth, dict[str, list[Value]]()
+def _render_section(values: list[SuggestedValue], depth: int) -> Iterator[str]:
+    indent, groups = "  " * depth, dict[str, list[SuggestedValue]]()
     for each in values:
         groups.setdefault(each.path[depth], []).append(each)
     for number, (key, group) in enumerate(groups.items()):
@@ -58,55 +60,46 @@ def _section(values: list[Value], depth: int) -> Iterator[str]:
             yield ""
         if inner:
             yield f"{indent}{_scalar(key)}:"
-            yield from _section(inner, depth + 1)
+            yield from _render_section(inner, depth + 1)
         for each in () if inner else group:
             yield from _comment(each.evidence, indent)
-            yield from (
-                indent + ("" if each.live else "# ") + line for line in _lines(key, each.value, indent)
-            )
+            prefix = indent if each.live else f"{indent}# "
+            yield from (prefix + line for line in _render_pair(key, each.value, indent))
 
 
-def _lines(key: str, value: Any, indent: str) -> Iterator[str]:
-    line = f"{_scalar(key)}: {_inline(value)}"
+def _render_pair(key: str, value: Any, indent: str) -> Iterator[str]:
+    line = f"{_scalar(key)}: {_flow_style(value)}"
     if len(indent + line) <= WIDTH or not isinstance(value, dict | list):
         yield line
         return
-    if isinstance(value, list):
-        items = ", ".join(map(_inline, value))
-        plain = all(
-            map(_PLAIN.fullmatch, value)
-        )  # A quoted one may hold a space, and must not be parted there.
-        rows = textwrap.wrap(items, WIDTH - len(indent) - 6, break_long_words=False, break_on_hyphens=False)
-        yield f"{_scalar(key)}:"
-        yield from (f"  {row}" for row in ("[" + "\n ".join(rows if plain else [items]) + "]").split("\n"))
-        return
     yield f"{_scalar(key)}:"
-    for name, item in value.items():
-        yield from (f"  {line}" for line in _lines(name, item, indent + "  "))
-
-
-def _inline(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_scalar(key)}: {_inline(item)}" for key, item in value.items()) + "}"
+        lines = [line for name, item in value.items() for line in _render_pair(name, item, indent + "  ")]
+    else:
+        items = ", ".join(map(_flow_style, value))
+        plain = all(map(_PLAIN_SCALAR.fullmatch, value))  # Quoted items may have spaces: do not wrap them.
+        rows = textwrap.wrap(items, WIDTH - len(indent) - 6, break_long_words=False, break_on_hyphens=False)
+        lines = ("[" + "\n ".join(rows if plain else [items]) + "]").split("\n")
+    yield from (f"  {line}" for line in lines)
+
+
+def _flow_style(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_scalar(key)}: {_flow_style(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_inline, value)) + "]"
+        return "[" + ", ".join(map(_flow_style, value)) + "]"
     if isinstance(value, str):
         return _scalar(value)
     return f"{value:f}" if isinstance(value, Decimal) else str(value).lower()
 
 
 def _scalar(text: str) -> str:
-    if _PLAIN.fullmatch(text):
+    if _PLAIN_SCALAR.fullmatch(text):
         return text
     style = "'" if '"' in text and text.isprintable() else '"'
     return yaml.safe_dump(text, default_style=style, width=math.inf, allow_unicode=text.isprintable()).strip()
 
 
-def _comment(words: str, indent: str = "", *, hanging: str = "") -> list[str]:
-    return textwrap.wrap(
-        shorten(words, 2000),
-        WIDTH,
-        initial_indent=f"{indent}# ",
-        subsequent_indent=f"{indent}# {hanging}",
-        break_on_hyphens=False,
-    )
+def _comment(text: str, indent: str = "", *, hanging: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(WIDTH, f"{indent}# ", f"{indent}# {hanging}", break_on_hyphens=False)
+    return wrapper.wrap(shorten(text, 2000))

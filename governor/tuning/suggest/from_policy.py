@@ -1,4 +1,4 @@
-"""Rules that a model proposes from a written policy. Its answer is data: each rule is loaded and audited first."""
+"""Rules that a model proposes from a written policy. Its answer is untrusted: each rule is validated and audited."""
 
 import json
 import re
@@ -15,16 +15,16 @@ from governor.tuning.audit.auditor import Auditor
 from governor.tuning.audit.missing_data import MissingData
 from governor.tuning.audit.report import RunAudit
 from governor.tuning.history.model import PastRun
-from governor.tuning.suggest.draft import Draft, Value, pattern_for
-from governor.tuning.suggest.evidence import Evidence, is_good
+from governor.tuning.suggest.draft import Draft, SuggestedValue, tool_pattern
+from governor.tuning.suggest.evidence import Evidence, is_completed
 from governor.util.formatting import count
 from governor.util.messages import quoted, shorten
 
-MOST_RULES = 50
+MAX_RULES = 50
 
 INSTRUCTIONS = f"""\
 You turn a written policy for an agent into rules that are checked on its tool calls.
-Answer with one JSON array of at most {MOST_RULES} objects, and nothing else. Each is one rule:
+Answer with one JSON array of at most {MAX_RULES} objects, and nothing else. Each is one rule:
 {{"tool": <a tool's name>, "key": <one of those below>, "value": <its value>, "why": <the policy's rule, briefly>}}
 
 requires: a CEL condition that must hold before the call.
@@ -42,35 +42,37 @@ Conditions see `args`, `results.<tool>` (that tool's last good result), `calls.<
 Use only the tools and fields that are listed. Leave out whatever cannot be checked on tool calls, and whatever you
 are unsure of: refusing a good call costs more than missing a rule."""
 
-_JOINS: dict[str, Callable[[Any, Any], Any]] = {
+_MERGERS: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("requires", "ensures"), "({}) && ({})".format),
     "approval": "({}) || ({})".format,
     **dict.fromkeys(("after", "grounded"), lambda old, new: list(dict.fromkeys([*old, *new]))),
     **dict.fromkeys(("max_calls", "max_repeats"), min),
 }
-"""The keys that may be proposed, and how two values for one of them become one."""
+"""The keys that may be proposed, each with the function that merges two of its values."""
 _ARRAY = re.compile(r"\[\s*[{\]]")
 
 
 @dataclass(slots=True)
-class Proposal:
+class ProposedRule:
+    """One rule from the model, and the counts from auditing it."""
+
     tool: str
     key: str
     value: Any
     why: str
     protocol: Protocol
-    """This rule alone, with what the suggestion takes for errors."""
+    """Only this rule, plus the suggested `error_when` conditions."""
     runs: int = 0
     refused: int = 0
     undecided: int = 0
-    first: str = ""
-    awaited: Counter[str] = field(default_factory=Counter)
-    """The good runs that call the tool, until their audit comes."""
+    first_refusal: str = ""
+    pending: Counter[str] = field(default_factory=Counter)
+    """The completed runs that call the tool and whose audit has not finished."""
 
-    def count(self, audits: list[RunAudit]) -> None:
+    def add_audits(self, audits: list[RunAudit]) -> None:
         for audit in audits:
-            if audit.run in self.awaited:
-                self.awaited -= Counter([audit.run])
+            if audit.run in self.pending:
+                self.pending -= Counter([audit.run])
                 rule = f"tools.{self.tool}.constraints.{self.key}"
                 places = [f"{each.step} of " for each in audit.findings if each.rule.startswith(rule)]
                 reasons = {each.reason for each in audit.undecided if each.rule.startswith(rule)}
@@ -78,16 +80,16 @@ class Proposal:
                 self.runs += 1
                 self.refused += bool(places)
                 self.undecided += bool(reasons) and not places
-                if places and not self.first:
-                    self.first = places[0] + audit.run
+                if places and not self.first_refusal:
+                    self.first_refusal = places[0] + audit.run
 
 
-def question(policy: str, evidence: Evidence) -> str:
-    """Names and types only: no value from any run is sent."""
+def build_question(policy: str, evidence: Evidence) -> str:
+    """The prompt. It has the policy and the tools' names and types, but no value from any run."""
     tools = {
         name: {
             "arguments": {key: shape.outline() for key, shape in tool.arguments.items()},
-            "result": tool.results.shape.outline(),
+            "result": tool.results.inferred.outline(),
         }
         for name, tool in evidence.tools.items()
     }
@@ -97,31 +99,32 @@ def question(policy: str, evidence: Evidence) -> str:
 def add_proposals(
     draft: Draft, answer: str, model: str, evidence: Evidence, runs: Iterable[PastRun], *, partial: bool
 ) -> None:
-    items, proposals = _array_in(answer, model), []
+    """Parse the model's answer, audit each rule on `runs`, and add the rules to `draft`."""
+    items, proposals = _parse_answer(answer, model), []
     errors = {
         each.path[1]: {"error_when": each.value} for each in draft.values if each.path[-1] == "error_when"
     }
-    for item in items[:MOST_RULES]:
+    for item in items[:MAX_RULES]:
         try:
-            proposals.append(_proposal(item, evidence, errors))
+            proposals.append(_parse_rule(item, evidence, errors))
         except ProtocolError as error:
-            draft.left_out.append(f"A rule of {model}'s, {shorten(json.dumps(item), 300)}: {error}")
-    if len(items) > MOST_RULES:
-        draft.left_out.append(f"The rules of {model}'s after the first {MOST_RULES}.")
+            draft.left_out.append(f"A rule from {model}, {shorten(json.dumps(item), 300)}: {error}")
+    if len(items) > MAX_RULES:
+        draft.left_out.append(f"The rules from {model} after the first {MAX_RULES}.")
     _audit(proposals, runs, partial)
     draft.heading.append(f"{model} proposed {count(len(items), 'rule')}. Read each against the policy.")
-    proposed = [_value(each, model) for each in proposals]
+    proposed = [_to_suggested_value(each, model) for each in proposals]
     for path in dict.fromkeys(each.path for each in proposed):
         try:
-            lines = _joined([each for each in (*draft.values, *proposed) if each.path == path])
+            lines = _merge([each for each in (*draft.values, *proposed) if each.path == path])
         except ProtocolError as error:
-            draft.left_out.append(f"The rules of {model}'s for one key, once joined: {error}")
+            draft.left_out.append(f"The rules from {model} for one key, once joined: {error}")
         else:
             draft.values[:] = [*(each for each in draft.values if each.path != path), *lines]
 
 
-def _array_in(answer: str, model: str) -> list[Any]:
-    """A model may put words or a code fence around it."""
+def _parse_answer(answer: str, model: str) -> list[Any]:
+    """The JSON array in an answer, which may have prose or a code fence around it."""
     try:
         if found := _ARRAY.search(answer):
             items: list[Any] = json.JSONDecoder().raw_decode(answer, found.start())[0]
@@ -134,64 +137,64 @@ def _array_in(answer: str, model: str) -> list[Any]:
     )
 
 
-def _proposal(item: Any, evidence: Evidence, errors: dict[str, Any]) -> Proposal:
+def _parse_rule(item: Any, evidence: Evidence, errors: dict[str, Any]) -> ProposedRule:
     match item:
         case {"tool": str(tool), "key": str(key), "value": value} if value not in (None, "", [], {}):
             pass
         case _:
             raise ProtocolError("It needs a `tool`, a `key` and a `value`.")
-    if key not in _JOINS:
-        raise ProtocolError(f"Its key is not one of {', '.join(_JOINS)}.")
-    protocol = _alone(pattern_for(tool), key, value, errors)
+    if key not in _MERGERS:
+        raise ProtocolError(f"Its key is not one of {', '.join(_MERGERS)}.")
+    protocol = _single_rule_protocol(tool_pattern(tool), key, value, errors)
     limits = protocol.entry("tool", tool).constraints
     if unknown := [name for name in (tool, *limits.after) if name not in evidence.tools]:
         raise ProtocolError(f"No run calls {unknown[0]}, so it cannot be audited.")
     value = getattr(limits, "max_calls_per_task" if key == "max_calls" else key)
     if value is None:
-        raise ProtocolError("It says nothing.")
+        raise ProtocolError("It sets no limit.")
     why = shorten(str(item.get("why") or "It gave no reason."), 300)
-    return Proposal(tool, key, list(value) if isinstance(value, tuple) else value, why, protocol)
+    return ProposedRule(tool, key, list(value) if isinstance(value, tuple) else value, why, protocol)
 
 
-def _alone(pattern: str, key: str, value: Any, errors: dict[str, Any]) -> Protocol:
+def _single_rule_protocol(pattern: str, key: str, value: Any, errors: dict[str, Any]) -> Protocol:
     return load({"tools": errors | {pattern: errors.get(pattern, {}) | {"constraints": {key: value}}}})
 
 
-def _value(proposal: Proposal, model: str) -> Value:
+def _to_suggested_value(proposal: ProposedRule, model: str) -> SuggestedValue:
     verb = "ask a person in" if proposal.key == "approval" else "refuse"
     verdict = f"it would {verb} {proposal.refused:,} of the {count(proposal.runs, 'run')} that call the tool"
-    verdict += f", first at {proposal.first}" if proposal.refused else ""
+    verdict += f", first at {proposal.first_refusal}" if proposal.refused else ""
     verdict += f", and cannot be decided in {proposal.undecided:,}" if proposal.undecided else ""
-    path = ("tools", pattern_for(proposal.tool), "constraints", proposal.key)
+    path = ("tools", tool_pattern(proposal.tool), "constraints", proposal.key)
     live = proposal.runs > 0 and not (proposal.refused or proposal.undecided)
-    return Value(path, proposal.value, f"From {model}: {proposal.why} Audit: {verdict}.", live)
+    return SuggestedValue(path, proposal.value, f"From {model}: {proposal.why} Audit: {verdict}.", live)
 
 
-def _audit(proposals: list[Proposal], runs: Iterable[PastRun], partial: bool) -> None:
-    """Each rule is audited alone, so that none hides another, and all side by side, so that runs are read once."""
+def _audit(proposals: list[ProposedRule], runs: Iterable[PastRun], partial: bool) -> None:
+    """Audit each rule separately, so that none hides another, in one pass over the runs."""
     with ExitStack() as stack:
         auditors = [
             (each, stack.enter_context(Auditor(each.protocol, partial=partial))) for each in proposals
         ]
         for run in runs:
-            called = {step.name for step in run.steps if step.kind == "tool"} if is_good(run) else ()
+            called = {step.name for step in run.steps if step.kind == "tool"} if is_completed(run) else ()
             for proposal, auditor in auditors:
                 if proposal.tool in called:
-                    proposal.awaited[run.id] += 1
-                proposal.count(auditor.add(run))
+                    proposal.pending[run.id] += 1
+                proposal.add_audits(auditor.add(run))
         for proposal, auditor in auditors:
-            proposal.count(auditor.finish())
+            proposal.add_audits(auditor.finish())
 
 
-def _joined(values: list[Value]) -> list[Value]:
-    """For one key: at most one line that is on, and below it one that is off and would replace it."""
+def _merge(values: list[SuggestedValue]) -> list[SuggestedValue]:
+    """Merge the values for one key into at most one enabled line, and one disabled line that would replace it."""
     path = values[0].path
-    lines: list[Value] = []
+    lines: list[SuggestedValue] = []
     for live in (True, False):
         if own := [each for each in values if each.live == live]:
-            value = reduce(_JOINS[path[-1]], (each.value for each in (*lines, *own)))
-            _alone(path[1], path[-1], value, {})
-            words = [each.evidence for each in own] + ["It would replace the line above."] * len(lines)
+            value = reduce(_MERGERS[path[-1]], (each.value for each in (*lines, *own)))
+            _single_rule_protocol(path[1], path[-1], value, {})
+            evidence = [each.evidence for each in own] + ["It would replace the line above."] * len(lines)
             if not lines or lines[0].value != value:
-                lines.append(Value(path, value, " ".join(words), live))
+                lines.append(SuggestedValue(path, value, " ".join(evidence), live))
     return lines

@@ -1,76 +1,77 @@
-"""How far above what was seen a limit must lie, so that good runs stay clear of it."""
+"""Safety margins: how far above the observed values a limit must be, so that good runs do not hit it."""
 
 import math
 from collections import Counter
 from decimal import ROUND_CEILING, Decimal
 
-FEWEST = 5
-"""Runs, or results, below which nothing is concluded."""
-RISK = 0.01
-"""The accepted chance that the next good run passes one limit."""
-LEAST_FACTOR = 1.5
-LEAST_SPARE = 2
-"""Calls. A run may need a second try, and then a third."""
-RUNAWAY = 4
-"""A value in the top hundredth that is this many times all the others sets no limit."""
+MIN_SAMPLES = 5
+"""Nothing is inferred from fewer runs or results."""
+ACCEPTED_RISK = 0.01
+"""The probability that the next good run exceeds one limit."""
+MIN_FACTOR = 1.5
+MIN_SPARE_CALLS = 2
+"""Room for two retries."""
+OUTLIER_FACTOR = 4
+"""A value in the top 1% that is this many times all the others is ignored."""
 
 
-def factor(samples: int) -> float:
-    """What to multiply the largest of so many samples by: 3.7 for 5, 2.3 for 10, and 1.5 from 25 on.
+def safety_factor(samples: int) -> float:
+    """The multiplier for the largest of `samples` values: 3.7 for 5, 2.3 for 10, and 1.5 from 25 on.
 
-    Where the tail falls off exponentially, one more sample passes k times the largest of n with the chance
+    With an exponential tail, the next sample exceeds k times the largest of n with probability
     k! n! / (n + k)!, whatever the scale.
     """
-    k = LEAST_FACTOR
-    while math.lgamma(k + 1) + math.lgamma(samples + 1) - math.lgamma(samples + k + 1) > math.log(RISK):
+    k, log_risk = MIN_FACTOR, math.log(ACCEPTED_RISK)
+    while math.lgamma(k + 1) + math.lgamma(samples + 1) - math.lgamma(samples + k + 1) > log_risk:
         k = round(k + 0.1, 1)
     return k
 
 
-def rounded_up(value: float, digits: int = 2) -> Decimal:
+def round_up(value: float, digits: int = 2) -> Decimal:
     exact = Decimal(f"{value:.9g}")
     return exact.quantize(Decimal(1).scaleb(exact.adjusted() + 1 - digits), ROUND_CEILING)
 
 
-class Spread:
-    """One value from each run. They are kept to three digits, so it takes no more room for more runs."""
+class Distribution:
+    """One value for each run, rounded to three digits so that memory does not grow with the runs."""
 
     def __init__(self) -> None:
         self._counts: Counter[float] = Counter()
         self.runs = 0
 
     def add(self, value: float) -> None:
-        self._counts[float(rounded_up(value, 3))] += 1
+        self._counts[float(round_up(value, 3))] += 1
         self.runs += 1
 
     @property
-    def enough(self) -> bool:
-        return self.runs >= FEWEST
+    def has_enough(self) -> bool:
+        return self.runs >= MIN_SAMPLES
 
     @property
-    def factor(self) -> float:
-        return factor(self.runs)
+    def safety_factor(self) -> float:
+        return safety_factor(self.runs)
 
     @property
     def median(self) -> float:
-        return self._from_top((self.runs - 1) // 2)
+        return self._nth_largest((self.runs - 1) // 2)
 
     @property
-    def most(self) -> float:
-        """The largest, but for runaways."""
-        usual = self._from_top(self.runs // 100)
-        return max(value for value in self._counts if value <= RUNAWAY * usual or not usual)
+    def maximum(self) -> float:
+        """The largest value that is not an outlier."""
+        usual = self._nth_largest(self.runs // 100)
+        return max(value for value in self._counts if value <= OUTLIER_FACTOR * usual or not usual)
 
     @property
-    def runaways(self) -> int:
-        most = self.most
-        return sum(count for value, count in self._counts.items() if value > most)
+    def outliers(self) -> int:
+        maximum = self.maximum
+        return sum(count for value, count in self._counts.items() if value > maximum)
 
     @property
     def count_limit(self) -> int:
-        return max(math.ceil(round(self.most * self.factor, 6)), int(self.most) + LEAST_SPARE)
+        maximum = self.maximum
+        return max(math.ceil(round(maximum * self.safety_factor, 6)), int(maximum) + MIN_SPARE_CALLS)
 
-    def _from_top(self, rank: int) -> float:
+    def _nth_largest(self, rank: int) -> float:
         for value in sorted(self._counts, reverse=True):
             if (rank := rank - self._counts[value]) < 0:
                 return value

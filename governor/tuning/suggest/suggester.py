@@ -1,29 +1,29 @@
-"""From the evidence to a protocol. A false refusal costs more than a missing rule, so what is unsure is left out."""
+"""Builds a protocol from the evidence. A false refusal is worse than a missing rule, so it omits uncertain ones."""
 
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 
 from governor.protocol.scalars import MAX_AMOUNT
 from governor.tuning.history.model import PastRun
-from governor.tuning.suggest.draft import Draft, Value, pattern_for
-from governor.tuning.suggest.evidence import MOST_TOOLS, Evidence, ToolEvidence
-from governor.tuning.suggest.load_limits import strain_in
-from governor.tuning.suggest.margins import FEWEST, Spread, rounded_up
-from governor.tuning.suggest.output_contracts import Outputs
+from governor.tuning.suggest.draft import Draft, SuggestedValue, tool_pattern
+from governor.tuning.suggest.evidence import MAX_TOOLS, Evidence, ToolEvidence
+from governor.tuning.suggest.load_limits import find_load_limit
+from governor.tuning.suggest.margins import MIN_SAMPLES, Distribution, round_up
+from governor.tuning.suggest.schema_inference import OutputContracts
 from governor.util.formatting import count, duration, money
 
-REPEATS = 3
-"""A call, another try at it, and a last look are no loop."""
-SHORTEST_CALL, SHORTEST_RUN = 10, 60
-"""Seconds. A busy machine or a cold start can add this much to work that is usually instant."""
-SHORTEST_REPLY = 4096
-LONGEST_NAME = 128
+DEFAULT_MAX_REPEATS = 3
+"""A call, a retry and a final check are not a loop."""
+MIN_CALL_TIMEOUT, MIN_RUN_TIMEOUT = 10, 60
+"""In seconds. A busy machine or a cold start can add this much to work that is usually instant."""
+MIN_OUTPUT_TOKENS = 4096
+MAX_TOOL_NAME_LENGTH = 128
 
-Found = Iterator[Value | str]
+Suggestions = Iterator[SuggestedValue | str]
 """Values, and notes on what is left out."""
 
 
-def gathered(runs: Iterable[PastRun]) -> Evidence:
+def collect_evidence(runs: Iterable[PastRun]) -> Evidence:
     evidence = Evidence()
     for run in runs:
         evidence.add(run)
@@ -31,148 +31,151 @@ def gathered(runs: Iterable[PastRun]) -> Evidence:
 
 
 def suggest(runs: Iterable[PastRun], task: str | None = None) -> Draft:
-    return draft_of(gathered(runs), task)
+    return build_draft(collect_evidence(runs), task)
 
 
-def draft_of(evidence: Evidence, task: str | None) -> Draft:
-    others = ", ".join(f"{number:,} {status}" for status, number in evidence.passed_over.most_common())
+def build_draft(evidence: Evidence, task: str | None) -> Draft:
+    others = ", ".join(f"{number:,} {status}" for status, number in evidence.skipped.most_common())
     heading = [
-        f"Suggested from {count(evidence.runs, 'run')}{f', passing over {others}' if others else ''}. "
-        "Limits lie above the most that was seen, and further above for fewer runs.",
+        f"Suggested from {count(evidence.runs, 'run')}{f', skipping {others}' if others else ''}. "
+        "Limits are above the largest value seen, with a wider margin for fewer runs.",
         "Try it on other runs with `governor audit`, then with `mode: shadow`.",
     ]
-    draft = Draft(heading, [Value(("version",), "1.0"), *([Value(("task",), task)] if task else ())])
-    pacing = [each for name, tool in _tools(evidence) for each in _pace(name, tool)]
-    found: list[Value | str] = [f"All limits and contracts: they take {FEWEST} completed runs."]
-    if evidence.runs >= FEWEST:
-        found = [*_execution(evidence, paced=bool(pacing)), *_budget(evidence), *_tool_rules(evidence)]
-    for each in (*found, *pacing):
-        if isinstance(each, Value):
+    draft = Draft(heading, [SuggestedValue(("version",), "1.0")])
+    if task:
+        draft.values.append(SuggestedValue(("task",), task))
+    load_limits = [each for name, tool in _sorted_tools(evidence) for each in _load_limits(name, tool)]
+    found: list[SuggestedValue | str] = [f"All limits and contracts: they need {MIN_SAMPLES} completed runs."]
+    if evidence.runs >= MIN_SAMPLES:
+        execution = _execution_limits(evidence, has_load_limits=bool(load_limits))
+        found = [*execution, *_budget_limits(evidence), *_tool_rules(evidence)]
+    for each in (*found, *load_limits):
+        if isinstance(each, SuggestedValue):
             draft.values.append(each)
         else:
             draft.left_out.append(each)
     return draft
 
 
-def _tools(evidence: Evidence) -> list[tuple[str, ToolEvidence]]:
-    return [(name, tool) for name, tool in sorted(evidence.tools.items()) if len(name) <= LONGEST_NAME]
+def _sorted_tools(evidence: Evidence) -> list[tuple[str, ToolEvidence]]:
+    return sorted(item for item in evidence.tools.items() if len(item[0]) <= MAX_TOOL_NAME_LENGTH)
 
 
-def _seen(spread: Spread, what: str, shown: Callable[[float], str] = "{:,.0f}".format) -> str:
-    runaways = f", but for {count(spread.runaways, 'runaway')}" if spread.runaways else ""
-    return (
-        f"{what} in {count(spread.runs, 'run')}: "
-        f"median {shown(spread.median)}, most {shown(spread.most)}{runaways}."
-    )
+def _describe(values: Distribution, what: str, formatter: Callable[[float], str] = "{:,.0f}".format) -> str:
+    outliers = f", ignoring {count(values.outliers, 'outlier')}" if values.outliers else ""
+    median, maximum = formatter(values.median), formatter(values.maximum)
+    return f"{what} in {count(values.runs, 'run')}: median {median}, max {maximum}{outliers}."
 
 
-def _timeout(spread: Spread, shortest: int) -> int:
-    """Times have a longer tail than counts, so they get the factor twice."""
-    return int(rounded_up(max(spread.most * spread.factor**2, shortest)))
+def _timeout(values: Distribution, minimum: int) -> int:
+    """Durations have a longer tail than counts, so the safety factor is squared."""
+    return int(round_up(max(values.maximum * values.safety_factor**2, minimum)))
 
 
-def _execution(evidence: Evidence, *, paced: bool) -> Found:
-    if (calls := evidence.model_calls).enough:
-        yield Value(("execution", "max_steps"), calls.count_limit, _seen(calls, "Model calls"))
+def _execution_limits(evidence: Evidence, *, has_load_limits: bool) -> Suggestions:
+    if (calls := evidence.model_calls).has_enough:
+        yield SuggestedValue(("execution", "max_steps"), calls.count_limit, _describe(calls, "Model calls"))
     else:
-        yield f"execution.max_steps: fewer than {FEWEST} runs call a model."
-    if paced:
-        yield "execution.timeout_seconds: runs will now wait for their turns, and so take longer than these."
-    elif (times := evidence.seconds).enough:
-        yield Value(
-            ("execution", "timeout_seconds"), _timeout(times, SHORTEST_RUN), _seen(times, "Time", duration)
-        )
-    elif not any(tool.timed for tool in evidence.tools.values()):
-        yield "Timeouts, rates and concurrency: they take the times of stored runs."
+        yield f"execution.max_steps: fewer than {MIN_SAMPLES} runs call a model."
+    if has_load_limits:
+        yield "execution.timeout_seconds: the load limits below will make runs take longer than these did."
+    elif (times := evidence.seconds).has_enough:
+        text = _describe(times, "Time", duration)
+        yield SuggestedValue(("execution", "timeout_seconds"), _timeout(times, MIN_RUN_TIMEOUT), text)
+    elif not any(tool.timed_calls for tool in evidence.tools.values()):
+        yield "Timeouts, rates and concurrency: they need the times of stored runs."
 
 
-def _budget(evidence: Evidence) -> Found:
-    """Each call sends the conversation again, so cost grows with the square of its length, and headroom too."""
+def _budget_limits(evidence: Evidence) -> Suggestions:
+    """Each call resends the conversation, so cost is quadratic in its length. The safety factor is squared too."""
     tokens, usd, replies = evidence.tokens, evidence.usd, evidence.longest_reply
-    if not tokens.enough:
-        yield f"budget: fewer than {FEWEST} runs say how many tokens they used."
+    if not tokens.has_enough:
+        yield f"budget: fewer than {MIN_SAMPLES} runs say how many tokens they used."
         return
-    longest = max(int(rounded_up(replies.most * replies.factor**2)), SHORTEST_REPLY)
-    prompt, reply = evidence.largest_prompt, max(longest, evidence.largest_asked)
+    longest = max(int(round_up(replies.maximum * replies.safety_factor**2)), MIN_OUTPUT_TOKENS)
+    prompt, reply = evidence.largest_prompt, max(longest, evidence.largest_unclampable)
     holds = evidence.holds.count_limit
     room = f"It includes {{}} to hold the largest call {holds:,} times."
-    if evidence.unpriced is not None:
-        yield f"budget.total: no price is known for {evidence.unpriced}. Add one under budget.prices."
+    if evidence.unpriced_model is not None:
+        yield f"budget.total: no price is known for {evidence.unpriced_model}. Add one under budget.prices."
     else:
         prices = filter(None, (evidence.prices.find(*model) for model in evidence.models))
         worst = (price.worst(prompt) for price in prices)
         hold = holds * max(fixed / 1e9 + each * reply / 1e12 for fixed, each in worst)
-        total = min(rounded_up(max(usd.most * usd.factor**2 + hold, 0.01)), Decimal(MAX_AMOUNT))
-        yield Value(("budget", "total"), total, f"{_seen(usd, 'Cost', _money)} {room.format(_money(hold))}")
+        total = min(round_up(max(usd.maximum * usd.safety_factor**2 + hold, 0.01)), Decimal(MAX_AMOUNT))
+        text = f"{_describe(usd, 'Cost', _money)} {room.format(_money(hold))}"
+        yield SuggestedValue(("budget", "total"), total, text)
     held = holds * (prompt + reply)
-    most = int(rounded_up(min(tokens.most * tokens.factor**2 + held, 1e14)))
-    yield Value(("budget", "max_tokens"), most, f"{_seen(tokens, 'Tokens')} {room.format(f'{held:,}')}")
-    yield Value(
-        ("budget", "allocations", "llm", "max_output_tokens"),
-        min(longest, most),
-        f"{_seen(replies, 'The longest reply')} It also bounds what each call holds.",
-    )
+    max_tokens = int(round_up(min(tokens.maximum * tokens.safety_factor**2 + held, 1e14)))
+    text = f"{_describe(tokens, 'Tokens')} {room.format(f'{held:,}')}"
+    yield SuggestedValue(("budget", "max_tokens"), max_tokens, text)
+    text = f"{_describe(replies, 'The longest reply')} It also bounds what each call holds."
+    longest = min(longest, max_tokens)
+    yield SuggestedValue(("budget", "allocations", "llm", "max_output_tokens"), longest, text)
 
 
 def _money(usd: float) -> str:
     return money(Decimal(f"{usd:.3g}"))
 
 
-def _tool_rules(evidence: Evidence) -> Found:
-    busiest, tools = evidence.busiest, _tools(evidence)
-    if not busiest.enough:
-        yield f"Limits and contracts for tools: fewer than {FEWEST} runs call one."
+def _tool_rules(evidence: Evidence) -> Suggestions:
+    busiest_tool_calls, tools = evidence.busiest_tool_calls, _sorted_tools(evidence)
+    if not busiest_tool_calls.has_enough:
+        yield f"Limits and contracts for tools: fewer than {MIN_SAMPLES} runs call one."
         return
     if evidence.has_more_tools:
-        yield f"The tools after the first {MOST_TOOLS}."
-    common = ("tools", "*", "constraints")
-    yield Value((*common, "max_calls"), busiest.count_limit, _seen(busiest, "Calls to a run's busiest tool"))
-    repeating = sum(_repeats(tool) > REPEATS for _, tool in tools if tool.calls.runs)
+        yield f"The tools after the first {MAX_TOOLS}."
+    path = ("tools", "*", "constraints")
+    text = _describe(busiest_tool_calls, "Calls to a run's busiest tool")
+    yield SuggestedValue((*path, "max_calls"), busiest_tool_calls.count_limit, text)
+    repeating = sum(_max_repeats(tool) > DEFAULT_MAX_REPEATS for _, tool in tools if tool.calls.runs)
     but = f"Apart from {count(repeating, 'tool')} below, no" if repeating else "No"
-    words = f"{but} tool gave the same result for the same arguments twice in {count(busiest.runs, 'run')}."
-    yield Value((*common, "max_repeats"), REPEATS, words)
+    text = f"{but} tool repeated a result for the same arguments in {count(busiest_tool_calls.runs, 'run')}."
+    yield SuggestedValue((*path, "max_repeats"), DEFAULT_MAX_REPEATS, text)
     used = {name: tool for name, tool in tools if tool.calls.runs}
-    outputs = Outputs({name: tool.results for name, tool in used.items()})
-    yield from outputs.common()
+    outputs = OutputContracts({name: tool.results for name, tool in used.items()})
+    yield from outputs.for_all_tools()
     for name, tool in used.items():
-        yield from _constraints(("tools", pattern_for(name), "constraints"), tool)
-        yield from outputs.of(name)
-    if seldom := [name for name, tool in used.items() if not tool.calls.enough]:
-        yield f"Limits of their own for tools that fewer than {FEWEST} runs call: {', '.join(seldom)}."
-    yield from outputs.gaps()
+        yield from _constraints(("tools", tool_pattern(name), "constraints"), tool)
+        yield from outputs.for_tool(name)
+    if seldom := [name for name, tool in used.items() if not tool.calls.has_enough]:
+        yield f"Limits of their own for tools that fewer than {MIN_SAMPLES} runs call: {', '.join(seldom)}."
+    yield from outputs.omissions()
 
 
-def _repeats(tool: ToolEvidence) -> int:
-    if tool.repeats.most < 2:
-        return REPEATS
-    return max(tool.repeats.count_limit if tool.repeats.enough else int(tool.repeats.most * 4), REPEATS + 1)
+def _max_repeats(tool: ToolEvidence) -> int:
+    if tool.repeats.maximum < 2:
+        return DEFAULT_MAX_REPEATS
+    limit = tool.repeats.count_limit if tool.repeats.has_enough else int(tool.repeats.maximum * 4)
+    return max(limit, DEFAULT_MAX_REPEATS + 1)
 
 
-def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Found:
-    if tool.calls.enough:
-        yield Value((*path, "max_calls"), tool.calls.count_limit, _seen(tool.calls, "Calls"))
-    if (repeats := _repeats(tool)) > REPEATS:
-        yield Value((*path, "max_repeats"), repeats, _seen(tool.repeats, "Equal results for equal arguments"))
-    if (slowest := tool.slowest).enough:
-        words = _seen(slowest, "The slowest call", duration)
-        yield Value((*path, "timeout_seconds"), _timeout(slowest, SHORTEST_CALL), words)
-    after = sorted(name for name in tool.after or () if pattern_for(name) == name)
-    if after and tool.calls.enough:
-        words = f"This order held in all {count(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
-        yield Value((*path, "after"), after, words, live=False)
+def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Suggestions:
+    if tool.calls.has_enough:
+        yield SuggestedValue((*path, "max_calls"), tool.calls.count_limit, _describe(tool.calls, "Calls"))
+    if (repeats := _max_repeats(tool)) > DEFAULT_MAX_REPEATS:
+        text = _describe(tool.repeats, "Equal results for equal arguments")
+        yield SuggestedValue((*path, "max_repeats"), repeats, text)
+    if (slowest := tool.slowest).has_enough:
+        text = _describe(slowest, "The slowest call", duration)
+        yield SuggestedValue((*path, "timeout_seconds"), _timeout(slowest, MIN_CALL_TIMEOUT), text)
+    after = sorted(name for name in tool.after or () if tool_pattern(name) == name)
+    if after and tool.calls.has_enough:
+        text = f"This order held in all {count(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
+        yield SuggestedValue((*path, "after"), after, text, live=False)
 
 
-def _pace(name: str, tool: ToolEvidence) -> Iterator[Value]:
-    if (strain := strain_in(tool.timed)) is None:
+def _load_limits(name: str, tool: ToolEvidence) -> Iterator[SuggestedValue]:
+    if (limit := find_load_limit(tool.timed_calls)) is None:
         return
-    path = ("tools", pattern_for(name), "constraints")
-    (bad, above), (few, within) = strain.above, strain.within
-    unit = {None: None, 1: "second", 60: "minute"}[strain.period]
-    words = (
-        f"Above {count(strain.level, 'call')} {f'a {unit}' if unit else 'at once'}, "
-        f"{bad:,} of {above:,} {strain.symptom}. Up to that, {few:,} of {within:,}."
+    path = ("tools", tool_pattern(name), "constraints")
+    (bad, above), (few, within) = limit.above, limit.within
+    unit = {None: None, 1: "second", 60: "minute"}[limit.period]
+    text = (
+        f"Above {count(limit.level, 'call')} {f'a {unit}' if unit else 'at once'}, "
+        f"{bad:,} of {above:,} {limit.symptom}. Up to that, {few:,} of {within:,}."
     )
     if unit:
-        yield Value((*path, "rate_limit"), f"{strain.level}/{unit}", words)
+        yield SuggestedValue((*path, "rate_limit"), f"{limit.level}/{unit}", text)
     else:
-        yield Value((*path, "max_concurrent"), strain.level, words)
+        yield SuggestedValue((*path, "max_concurrent"), limit.level, text)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from governor import Governor
-from governor.attribution.baselines import LASTING, WINDOW
+from governor.attribution.baselines import MAX_DEVIATION_STREAK, WINDOW
 from governor.stores import open_store
 from governor.testing import FakeClock
 from tests.core.attribution.parts import Shop, sales, step_of, suspects
@@ -18,15 +18,15 @@ def stored(shop, keys="named"):
     return open_store(STORE).get_all(f"baselines 1 {keys} {shop.gov.report('last').task}")
 
 
-def test_with_few_runs_it_says_so():
+def test_a_baseline_with_few_runs_is_noted():
     diagnosis = Shop().warm(4).why(sales(3))
     assert diagnosis.suspects == ()
     assert diagnosis.notes == (
-        "The baselines had 4 earlier runs, and 20 are needed: silent faults go unseen.",
+        "The baselines had 4 earlier runs, and 20 are needed: silent faults are not detected.",
     )
 
 
-def test_fifty_steps_of_one_run_are_one_run():
+def test_fifty_steps_of_one_run_are_one_sample():
     gov = Governor(store="memory://")
     query = gov.node(lambda size: sales(size), name="query")
     with gov.run():
@@ -38,16 +38,16 @@ def test_fifty_steps_of_one_run_are_one_run():
 
 
 @pytest.mark.parametrize("bad", [sales(3), sales(price=...), sales(price="x")], ids=["rows", "keys", "type"])
-def test_one_bad_run_does_not_poison_a_baseline(bad):
+def test_one_bad_run_does_not_skew_a_baseline(bad):
     shop = Shop()
     shop.run(bad)
     assert suspects(shop.warm(12).why(bad))[0] == "query#1"
 
 
-def test_a_repeated_fault_stands_out_until_it_has_lasted_and_is_the_new_normal():
+def test_a_repeated_fault_is_reported_until_it_counts_as_normal():
     shop = Shop().warm()
-    found = [bool(shop.why(sales(3)).suspects) for _ in range(LASTING + 2)]
-    assert found == [True] * LASTING + [False] * 2
+    found = [bool(shop.why(sales(3)).suspects) for _ in range(MAX_DEVIATION_STREAK + 2)]
+    assert found == [True] * MAX_DEVIATION_STREAK + [False] * 2
 
 
 @pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
@@ -60,14 +60,14 @@ def test_baselines_are_shared_by_task(store_url):
     assert step_of(Shop({"task": "other"}, store=store_url).run(), "query#1").baseline_runs == 0
 
 
-def test_a_process_that_just_exits_leaves_its_baselines():
+def test_baselines_are_stored_when_a_process_exits():
     script = f"from tests.core.attribution.parts import Shop; shop = Shop(store={STORE!r}).warm(11)"
     root = ROOT
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[0] = {str(root)!r}; {script}"], check=True)
     assert suspects(Shop(store=STORE).why(sales(3)))[0] == "query#1"
 
 
-def test_a_running_process_takes_up_what_others_learn():
+def test_a_running_process_reads_the_samples_of_others():
     clock = FakeClock()
     shop = Shop(store=STORE, clock=clock).warm(1)
     Shop(store=STORE, clock=clock).warm(10).gov.close()
@@ -85,13 +85,13 @@ def test_baselines_are_bounded_and_expire_with_retention():
     assert len(stored(shop)) == 3
 
 
-def test_a_replay_teaches_nothing():
+def test_a_replay_adds_no_sample():
     shop = Shop({"telemetry": {"capture": "full"}}, store=STORE)
     shop.gov.replay(shop.run().id, shop.graph)
     assert step_of(shop.run(), "query#1").baseline_runs == 1
 
 
-def test_a_damaged_entry_is_passed_over():
+def test_a_corrupt_sample_is_skipped():
     shop = Shop(store=STORE).warm(3)
     key = next(key for key in stored(shop) if "query" in key)
     open_store(STORE).put(f"baselines 1 named {shop.gov.report('last').task}", {key: b'{"at": "'})

@@ -14,7 +14,7 @@ def shop():
     return Shop(store=None).warm(10)
 
 
-def test_a_suspect_is_a_finding(shop, cli):
+def test_a_suspect_gives_exit_code_1(shop, cli):
     healthy, bad = shop.run(), shop.run(sales(3))
     result = cli("why", "last")
     assert result.code == 1
@@ -54,7 +54,7 @@ def test_bad_input_is_explained(args, message, cli):
     assert (result.code, message in result.err) == (2, True)
 
 
-def test_what_a_tool_raised_stays_text(cli):
+def test_a_tool_error_is_printed_as_plain_text(cli):
     def broken():
         raise ValueError("\x1b[2J[red]gone")
 

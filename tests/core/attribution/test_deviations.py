@@ -38,7 +38,7 @@ def test_a_query_that_returns_few_rows_is_named_above_the_steps_that_passed_them
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
-def test_a_silent_fault_is_told_in_plain_words(result, evidence):
+def test_a_silent_fault_is_described_in_the_evidence(result, evidence):
     first = Shop().warm(10).why(result).suspects[0]
     assert first.step.id == "query#1"
     assert evidence in first.evidence[0]
@@ -57,10 +57,10 @@ def test_healthy_runs_a_new_key_and_a_slow_call_have_no_suspect():
         assert shop.gov.why(report.id).suspects == ()
 
 
-def test_a_result_that_was_given_before_is_stale_only_where_results_are_otherwise_new():
+def test_a_repeated_result_is_stale_only_if_results_are_usually_new():
     shop, rows = Shop().warm(), sales()
     assert suspects(shop.why(rows)) == []
-    assert shop.why(rows).suspects[0].evidence == ("the very result that it gave before, for another input",)
+    assert shop.why(rows).suspects[0].evidence == ("the same result as before, for another input",)
     assert suspects(Shop().warm(result=rows).why(rows)) == []
 
 
@@ -81,7 +81,7 @@ def test_an_object_keyed_by_data_is_measured_as_rows():
     assert shop.why(by_id(2)).suspects[0].evidence[0].startswith("2 rows; usually")
 
 
-def test_a_payload_too_large_to_read_is_judged_by_its_size():
+def test_a_payload_too_large_to_read_is_compared_by_size():
     shop = Shop().warm(10, lambda: [sales(1), "x" * 1_100_000])
     assert "bytes; usually 1,100," in shop.why([]).suspects[0].evidence[0]
 

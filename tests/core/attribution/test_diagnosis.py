@@ -71,13 +71,13 @@ def test_an_error_that_the_agent_corrected_is_not_the_cause_of_a_later_failure(r
     assert diagnosis.notes[0].startswith("Recovered, and so not suspected: get_order#1")
 
 
-def test_an_error_that_was_not_corrected_is_laid_on_the_model_that_invented_the_id():
+def test_an_uncorrected_error_is_attributed_to_the_model_that_invented_the_id():
     gov = governor()
     converse(gov, [WRONG, "It has shipped."], [get_order])
     assert suspects(gov.why("last")) == ["scripted#1", "get_order#1"]
 
 
-def test_a_sibling_that_went_well_corrects_nothing():
+def test_a_successful_sibling_is_not_a_correction():
     gov = governor()
     converse(gov, [[WRONG, RIGHT], "Done."], [get_order], "ORD-1000 and ORD-7731")
     assert [each.step.input for each in gov.why("last").suspects] == ['{"order_id":"ORD-1000"}']
@@ -146,7 +146,7 @@ def test_in_shadow_mode_only_real_errors_are_evidence():
     assert suspects(gov.why("last")) == ["fetch#1"]
 
 
-def test_bad_retrieval_is_told_from_the_model_that_read_it():
+def test_bad_retrieval_is_distinguished_from_the_model_that_read_it():
     class Library(BaseRetriever):
         def _get_relevant_documents(self, query, **_):
             return [Document(row["id"]) for row in sales(int(query))]
@@ -193,7 +193,7 @@ def test_a_bare_name_means_its_last_step_and_an_unknown_one_gets_the_nearest():
             gov.why("last", wanted)
 
 
-def test_a_very_long_chain_and_a_cycle_are_walked():
+def test_a_very_long_chain_and_a_cycle_are_traversed():
     report = Shop().warm(10).run(sales(3))
     first, plain = step_of(report, "query#1"), step_of(Shop().run(), "tally#1")
     ids = [first.id, *(f"next#{at}" for at in range(20_000))]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from governor import Governor, GovernorError
-from governor.attribution.llm_judge import MOST_CHARACTERS
+from governor.attribution.llm_judge import MAX_CHARACTERS
 from governor.testing import call
 from tests.core.attribution.parts import converse, find_order
 from tests.support.openai_server import Reply
@@ -41,12 +41,12 @@ def test_a_judge_reads_the_redacted_steps_and_gives_an_opinion_but_no_suspect(an
         ("The second step, I think.", "could not be read"),
         ("", "could not be read"),
         ('{"step": "scripted#2", "reason": "cut sh', "could not be read"),
-        ('{"step": "search#7", "reason": "x"}', "'search#7', which is no step"),
-        ('{"step": ["scripted#1"]}', "which is no step"),
-        (VERDICT, "'scripted#2', which is no step that it was shown"),
+        ('{"step": "search#7", "reason": "x"}', "'search#7', which is not a step"),
+        ('{"step": ["scripted#1"]}', "which is not a step"),
+        (VERDICT, "'scripted#2', which is not a step that it was shown"),
     ],
 )
-def test_an_answer_that_cannot_be_used_is_reported_and_set_aside(answer, note, openai_server):
+def test_an_unusable_answer_is_reported_and_ignored(answer, note, openai_server):
     diagnosis = misread().why("last", "find_order", judge=openai_server([answer]).model())
     assert diagnosis.opinion is None
     assert note in diagnosis.notes[-1]
@@ -57,7 +57,7 @@ def test_a_judge_may_find_nothing(openai_server):
     assert misread().why("last", judge=model).opinion.step is None
 
 
-def test_a_long_run_is_cut_to_fit(openai_server):
+def test_a_long_run_is_truncated_to_fit(openai_server):
     gov = Governor({"telemetry": {"capture": "full"}}, store="memory://")
     echo = gov.node(lambda text: text, name="echo")
     with gov.run():
@@ -65,7 +65,7 @@ def test_a_long_run_is_cut_to_fit(openai_server):
             echo(f"{at} " * 500)
     server = openai_server(['{"step": "echo#200", "reason": "x"}'])
     assert "gpt-4o saw 120 steps; 80 were left out." in gov.why("last", judge=server.model()).notes
-    assert len(server.requests[0]["messages"][1]["content"]) < 1.5 * MOST_CHARACTERS
+    assert len(server.requests[0]["messages"][1]["content"]) < 1.5 * MAX_CHARACTERS
 
 
 def test_a_judge_that_fails_or_has_nothing_to_read_is_a_clear_error(openai_server):

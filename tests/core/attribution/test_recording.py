@@ -62,7 +62,7 @@ def test_with_the_store_down_spans_go_out_and_baselines_grow_in_memory():
         wait_until(lambda: len(exporter.get_finished_spans()) == 44, "the spans")
 
 
-def test_an_exporter_that_hangs_does_not_hold_up_the_store():
+def test_an_exporter_that_hangs_does_not_block_the_store():
     class Hanging(InMemorySpanExporter):
         def export(self, spans):
             free.wait()

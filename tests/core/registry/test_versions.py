@@ -37,7 +37,7 @@ def test_a_version_keeps_its_text_and_note(cli, pushed, url):
     assert cli("protocol", "history", "--store", url).out.endswith("first \\x1b[2J\n")
 
 
-def test_the_same_again_changes_nothing_but_a_new_comment_is_kept(cli, pushed):
+def test_an_identical_push_changes_nothing_but_a_new_comment_is_stored(cli, pushed):
     assert pushed(rules(1), "--json").json["changed"]
     assert not pushed("\ufeff" + rules(1).replace("\n", "\r\n"), "--json").json["changed"]
     commented = pushed(rules(1) + "# why\n", "--json").json
@@ -77,7 +77,7 @@ def test_a_store_in_memory_is_refused(pushed):
     assert pushed(rules(1), "--store", "memory://").code == 2
 
 
-def test_pushes_at_once_lose_no_version(cli, url):
+def test_concurrent_pushes_lose_no_version(cli, url):
     start = FORK.Barrier(4)
 
     def pusher(first):
@@ -96,7 +96,7 @@ def test_versions_outlast_retention(follow):
     assert follow(clock=clock)._engine.rulebook.hash == hash_of(text)
 
 
-def test_a_plan_file_travels_with_its_version(cli, follow):
+def test_a_plan_file_is_stored_with_its_version(cli, follow):
     Path("rules").mkdir()
     file, plan = Path("rules", FILE), Path("rules/fallback.dot")
     file.write_text(rules(1) + "planning: {macros: [{match: pay, plan: fallback.dot}]}\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 from governor.protocol import parse
 from governor.tuning.audit.auditor import audit
 from governor.tuning.audit.report import Summary
-from governor.tuning.history.conversations import recordings_of
+from governor.tuning.history.conversations import conversation_to_runs
 from governor.tuning.suggest.suggester import suggest
 
 
@@ -37,7 +37,7 @@ def refund(number, amount=5):
 
 def runs_of(chats, *, per_turn=False):
     for number, messages in enumerate(chats, 1):
-        yield from recordings_of(messages, f"chat {number}", "", {}, per_turn=per_turn)
+        yield from conversation_to_runs(messages, f"chat {number}", "", {}, per_turn=per_turn)
 
 
 def suggested(chats):

@@ -1,4 +1,4 @@
-"""Protocols, scripts and faults drawn from a seed, and a real agent that acts them out."""
+"""Protocols, scripts and faults generated from a seed, and a real agent that runs them."""
 
 import contextlib
 import time
@@ -203,7 +203,7 @@ def _tools(faults, fetch_seconds):
 
 
 def act(case, gov, drive, *, per_turn, fetch_seconds=0.01):
-    """Gives each conversation's last messages. One call runs at a time, so that no verdict is a race."""
+    """Returns each conversation's last messages. One call runs at a time, so that no verdict is a race."""
     tools, histories = _tools(case.faults, fetch_seconds), []
     for number, turns in enumerate(case.conversations):
         script = []

@@ -11,7 +11,7 @@ from governor import Governor
 from governor.protocol import load, warnings_for
 from governor.testing import ScriptedModel, call
 from governor.tuning.audit.auditor import audit
-from governor.tuning.history.sources import Where, from_files
+from governor.tuning.history.sources import LabelFilter, from_files
 from tests.core.tuning.chats import chat, runs_of, summarise
 from tests.support.paths import ROOT
 
@@ -130,8 +130,10 @@ def conversations(shared_data):
 
 
 @pytest.mark.parametrize(("reward", "figures"), [(0, (69, 15, 35)), (1, (31, 3, 6))])
-def test_the_figures_in_the_manual(conversations, reward, figures):
-    summary = summarise(AIRLINE, from_files([conversations], "traj", where=[Where.parse(f"reward={reward}")]))
+def test_the_figures_in_the_docs(conversations, reward, figures):
+    summary = summarise(
+        AIRLINE, from_files([conversations], "traj", where=[LabelFilter.parse(f"reward={reward}")])
+    )
     assert (summary.runs, summary.runs_with_findings, summary.saved.tool_calls) == figures
 
 

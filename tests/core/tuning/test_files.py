@@ -9,11 +9,11 @@ import pytest
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, convert_to_messages, messages_to_dict
 
-from governor.cli import sources as shared
+from governor.cli import sources as cli_sources
 from governor.errors import GovernorError
 from governor.tuning.history import json_files
 from governor.tuning.history.model import UNKNOWN
-from governor.tuning.history.sources import Where, from_files
+from governor.tuning.history.sources import LabelFilter, from_files
 from tests.core.cli.conftest import cli  # noqa: F401
 from tests.core.tuning.chats import chat, exchange, order, refund, saved
 
@@ -32,7 +32,7 @@ def read(content, *args, **options):
     return list(from_files([Path("chats.txt")], *args, **options))
 
 
-def told(run):
+def summarize_steps(run):
     return [(s.name, s.args, s.result) if s.kind == "tool" else ("model", None, None) for s in run.steps]
 
 
@@ -93,7 +93,7 @@ LAYOUTS = {
 def test_every_form_in_every_layout_gives_the_same_steps(form, layout):
     write, conversations = LAYOUTS[layout]
     runs = read(write(FORMS[form]))
-    assert list(map(told, runs)) == [EXPECTED] * conversations
+    assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
     assert runs[0].steps[0].heard == [("user", CHAT[1]["content"])]
     assert runs[0].steps[2].heard == [("result", EXPECTED[1][2])]
 
@@ -104,14 +104,16 @@ def test_encodings_line_ends_and_blank_lines(encoding, layout):
     write, conversations = LAYOUTS[layout]
     text = ("\n" + write(CHAT).replace("\n", "\n \n")).replace("\n", "\r\n")
     runs = read(text.encode(encoding))
-    assert list(map(told, runs)) == [EXPECTED] * conversations
+    assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
     assert runs[0].steps[0].heard == [("user", CHAT[1]["content"])]
 
 
 @pytest.mark.parametrize("write", [lines, json.dumps])
-def test_a_log_of_messages_is_parted_by_its_conversation_ids(write):
+def test_a_log_of_messages_is_split_by_conversation_id(write):
     runs = read(write([{**message, "session_id": session} for session in "ab" for message in CHAT]))
-    assert [(told(run), run.labels) for run in runs] == [(EXPECTED, {"session_id": each}) for each in "ab"]
+    assert [(summarize_steps(run), run.labels) for run in runs] == [
+        (EXPECTED, {"session_id": each}) for each in "ab"
+    ]
 
 
 def test_a_log_whose_conversations_are_mixed_is_not_misread():
@@ -135,14 +137,14 @@ def test_calls_that_are_saved_as_replies_in_a_row_get_their_own_answers():
     reply, *answers = exchange(order(1), refund(1))
     replies = [{**reply, "tool_calls": [call]} for call in reply["tool_calls"]]
     [run] = read(json.dumps([*replies, {"role": "assistant", "content": "One moment."}, *answers]))
-    assert [step for step in told(run) if step[0] != "model"] == EXPECTED[1::2]
+    assert [step for step in summarize_steps(run) if step[0] != "model"] == EXPECTED[1::2]
 
 
 def test_a_trimmed_history_may_begin_with_an_answer():
-    assert told(read(json.dumps([CHAT[0], *CHAT[3:]]))[0]) == EXPECTED[2:]
+    assert summarize_steps(read(json.dumps([CHAT[0], *CHAT[3:]]))[0]) == EXPECTED[2:]
 
 
-def test_calls_that_were_garbled_refused_failed_or_never_answered():
+def test_calls_that_were_malformed_refused_failed_or_never_answered():
     refusal = {"status": "error", "code": "LOOP_DETECTED", "error_message": "Stop."}
     reply, *answers = exchange(order(1), ("a", {}, refusal), ("b", {}, "No such id"), order(2))
     reply["tool_calls"][0]["function"]["arguments"] = '{"id": '
@@ -186,7 +188,8 @@ def test_where_selects_records_by_their_fields(condition, kept):
     ]
     content = lines({**each, "log": {"chat": CHAT}} for each in fields)
     assert (
-        "".join(run.labels["id"] for run in read(content, "log.chat", where=[Where.parse(condition)])) == kept
+        "".join(run.labels["id"] for run in read(content, "log.chat", where=[LabelFilter.parse(condition)]))
+        == kept
     )
 
 
@@ -237,7 +240,7 @@ def test_a_file_past_the_limit_is_refused_before_any_is_read():
         next(from_files([saved([CHAT]), Path("big.jsonl")]))
 
 
-def test_json_lines_are_read_as_they_come():
+def test_json_lines_are_streamed():
     os.mkfifo("pipe")
     first_was_read = threading.Event()
 
@@ -248,9 +251,9 @@ def test_json_lines_are_read_as_they_come():
 
     threading.Thread(target=write, daemon=True).start()
     runs = from_files([Path("pipe")])
-    assert told(next(runs)) == EXPECTED
+    assert summarize_steps(next(runs)) == EXPECTED
     first_was_read.set()
-    assert list(map(told, runs)) == [EXPECTED]
+    assert list(map(summarize_steps, runs)) == [EXPECTED]
 
 
 @pytest.mark.parametrize(
@@ -276,14 +279,14 @@ def test_bad_use_exits_with_2(cli, args, words):  # noqa: F811
 def test_progress_moves_within_json_that_is_read_whole(cli, monkeypatch, layout):  # noqa: F811
     Path("chats.json").write_text(LAYOUTS[layout][0](CHAT))
     quiet = cli("suggest", "chats.json")
-    monkeypatch.setattr(shared, "LINE_SECONDS", 0)
+    monkeypatch.setattr(cli_sources, "PROGRESS_INTERVAL_SECONDS", 0)
     slow = cli("suggest", "chats.json")
     assert (quiet.err, slow.out) == ("", quiet.out)
     assert slow.err.splitlines()[:2] == ["Reading: 1 run, 50%", "Reading: 2 runs, 100%"]
 
 
-def test_progress_on_a_pipe_has_no_share(cli, monkeypatch):  # noqa: F811
+def test_progress_on_a_pipe_has_no_percentage(cli, monkeypatch):  # noqa: F811
     os.mkfifo("pipe")
     threading.Thread(target=Path("pipe").write_text, args=(GOOD * 2,), daemon=True).start()
-    monkeypatch.setattr(shared, "LINE_SECONDS", 0)
+    monkeypatch.setattr(cli_sources, "PROGRESS_INTERVAL_SECONDS", 0)
     assert cli("suggest", "pipe").err.splitlines() == ["Reading: 1 run", "Reading: 2 runs"]

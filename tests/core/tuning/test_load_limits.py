@@ -41,6 +41,6 @@ SERVERS = {
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SERVERS)
-def test_pace_is_limited_only_where_load_does_the_harm(name, seed):
+def test_load_is_limited_only_if_it_causes_the_failures(name, seed):
     server, gap, expected = SERVERS[name]
     assert under_load(server, seed, gap=gap) == expected

@@ -1,4 +1,4 @@
-"""Stored runs as recordings, and what `suggest` learns from them."""
+"""Stored runs as `PastRun`s, and what `suggest` learns from them."""
 
 import json
 import threading
@@ -15,7 +15,7 @@ from governor.testing import ScriptedModel, call
 from governor.tuning.audit.auditor import audit
 from governor.tuning.history import stored_runs
 from governor.tuning.history.model import UNKNOWN, PastRun, PastStep
-from governor.tuning.history.sources import Where, from_store
+from governor.tuning.history.sources import LabelFilter, from_store
 from governor.tuning.suggest.suggester import suggest
 from tests.core.cli.conftest import cli  # noqa: F401
 from tests.core.engine.pipeline.builders import HELLO, Body, agent, govern
@@ -41,7 +41,7 @@ def tools_in(run):
         ("full", [{"z": 1, "a": None}, LONG, UNKNOWN, None]),
     ],
 )
-def test_content_is_known_only_where_it_was_kept_whole(capture, expected, drive):
+def test_content_is_known_only_if_it_was_stored_in_full(capture, expected, drive):
     gov = govern({"telemetry": {"capture": capture}})
     body = Body({"z": 1, "a": None}, LONG, {"password": "hunter2"}, None)
     drive.invoke(agent(gov, [call("look")] * 4, [body.tool("look")]), HELLO)
@@ -55,7 +55,7 @@ def test_content_is_known_only_where_it_was_kept_whole(capture, expected, drive)
         assert tools_in(run)[0].text == '{"z": 1, "a": null}'
 
 
-def test_a_calls_own_failure_is_told_from_a_broken_rule():
+def test_a_calls_own_failure_is_distinguished_from_a_broken_rule():
     entry = {"spec": {"output": {"type": "object"}}, "constraints": {"max_calls": 2}}
     gov = govern({"tools": {"look": {**entry, "on_failure": [{"code": "NETWORK_ERROR"}]}}})
     agent(gov, [call("look")] * 3, [Body(ConnectionError("down"), [1]).tool("look")]).invoke(HELLO)
@@ -67,7 +67,7 @@ def test_a_calls_own_failure_is_told_from_a_broken_rule():
 
 
 def test_runs_come_oldest_first_by_task_label_and_number(store_url, monkeypatch):
-    monkeypatch.setattr(stored_runs, "_PAGE", 2)
+    monkeypatch.setattr(stored_runs, "_PAGE_SIZE", 2)
     gov = govern({"task": "shop"}, store=store_url, clock=None)
     for number in range(5):
         with gov.run(id=f"r{number}", tenant="ab"[number % 2]):
@@ -77,7 +77,7 @@ def test_runs_come_oldest_first_by_task_label_and_number(store_url, monkeypatch)
         return "".join(run.id[1] for run in recorded(gov, **options))
 
     assert (ids(), ids(task="shop", last=3), ids(task="other")) == ("01234", "234", "")
-    assert ids(where=[Where.parse("tenant=b")]) == "13"
+    assert ids(where=[LabelFilter.parse("tenant=b")]) == "13"
     gov.close()
 
 
@@ -131,7 +131,7 @@ def enforced(act, recording=None):
     return protocol, {failure.code for run in gov.runs() for failure in gov.report(run.id).failures}
 
 
-def looking(odd):
+def lookup_script(odd):
     """Every third run's second result is `odd`."""
 
     def act(gov, number):
@@ -152,12 +152,12 @@ def looking(odd):
     ],
     ids=range(5),
 )
-def test_a_long_result_of_another_kind_is_not_taken_for_a_usual_one(odd, contract):
-    protocol, codes = enforced(looking(odd))
+def test_a_long_result_of_another_type_is_not_mistaken_for_a_usual_one(odd, contract):
+    protocol, codes = enforced(lookup_script(odd))
     assert (protocol.entry("tool", "look").spec.output, codes - {"EXECUTION_ERROR"}) == (contract, set())
 
 
-def test_long_web_pages_are_not_said_to_be_absent():
+def test_long_web_pages_prevent_the_contract_that_rejects_them():
     def act(gov, number):
         tools = [Body(each).tool(name) for name, each in {"a": LONG, "b": LONG, "c": "<html>" * 50}.items()]
         agent(gov, [[call(name) for name in "abc"]] * 2, tools).invoke(HELLO)
@@ -175,9 +175,9 @@ def test_decimals_are_stored_as_text_and_checked_as_numbers(amounts):
     assert ("total" in protocol.entry("tool", "look").spec.output["properties"], codes) == (True, set())
 
 
-def test_what_only_an_earlier_error_when_took_for_an_error_breaks_no_contract():
+def test_a_result_rejected_only_by_an_earlier_error_when_breaks_no_contract():
     earlier = {"tools": {"look": {"error_when": "has(result.missing)"}}}
-    assert enforced(looking({"missing": True}), earlier)[1] == set()
+    assert enforced(lookup_script({"missing": True}), earlier)[1] == set()
 
 
 def test_a_budget_allows_for_a_model_that_has_neither_usage_nor_a_price():
@@ -220,7 +220,7 @@ def test_a_run_that_was_not_selected_leaves_its_threads_order_undecided():
         with gov.run(kept=kept):
             agent(gov, calls, tools, checkpointer=saver).invoke(HELLO, {"configurable": {"thread_id": "t"}})
     protocol = parse("tools: {pay: {constraints: {after: look}}}", name="order")
-    _, last = audit(protocol, recorded(gov, where=[Where.parse("kept=yes")]))
+    _, last = audit(protocol, recorded(gov, where=[LabelFilter.parse("kept=yes")]))
     assert last.findings == ()
     assert "tools.pay.constraints.after" in [each.rule for each in last.undecided]
 
@@ -245,7 +245,7 @@ def test_the_command_learns_one_task_from_its_completed_runs(cli):  # noqa: F811
     code, out, _ = cli("suggest")
     protocol = parse(out, name="suggested")
     assert (code, protocol.task, protocol.execution.max_steps) == (0, "shop", 8)
-    assert "from 5 runs, passing over 1 stopped" in out
+    assert "from 5 runs, skipping 1 stopped" in out
 
     other = govern({"task": "other"}, store=None, clock=None)
     agent(other, []).invoke(HELLO)
@@ -255,7 +255,7 @@ def test_the_command_learns_one_task_from_its_completed_runs(cli):  # noqa: F811
     assert cli("suggest", "--task", "shop").out == out
 
 
-def test_a_real_tool_that_fails_when_crowded_gets_its_concurrency():
+def test_a_real_tool_that_fails_under_load_gets_a_concurrency_limit():
     slots, release = threading.Semaphore(2), threading.Barrier(5)
 
     @tool

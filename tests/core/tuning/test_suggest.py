@@ -12,7 +12,7 @@ from benchmarks.suggest_held_out import held_out, successful
 from governor.contracts import Contract
 from governor.protocol import parse
 from governor.tuning.audit.auditor import audit
-from governor.tuning.suggest.margins import RISK, Spread, factor
+from governor.tuning.suggest.margins import ACCEPTED_RISK, Distribution, safety_factor
 from governor.tuning.suggest.suggester import suggest
 from tests.core.cli.conftest import cli  # noqa: F401
 from tests.core.tuning.chats import chat, exchange, order, prose, refund, runs_of, saved, suggested, summarise
@@ -32,7 +32,7 @@ def contract_for(*results):
 
 def test_limits_have_headroom_and_their_evidence():
     text, protocol = suggested(SHOP)
-    assert "  # Model calls in 10 runs: median 4, most 5.\n  max_steps: 12\n" in text
+    assert "  # Model calls in 10 runs: median 4, max 5.\n  max_steps: 12\n" in text
     limits = {name: protocol.entry("tool", name).constraints for name in ("get_order", "refund", "unseen")}
     assert {name: each.max_calls_per_task for name, each in limits.items()} == {
         "get_order": 7,
@@ -49,7 +49,7 @@ def test_limits_have_headroom_and_their_evidence():
 def test_too_few_runs_give_no_rule_and_say_so():
     text, protocol = suggested(SHOP[:4])
     assert protocol.hash == parse("", name="empty").hash
-    assert "they take 5 completed runs" in text
+    assert "they need 5 completed runs" in text
 
 
 def test_a_seldom_used_tool_gets_no_rules_of_its_own():
@@ -59,7 +59,7 @@ def test_a_seldom_used_tool_gets_no_rules_of_its_own():
     assert "budget: fewer than 5 runs say how many tokens" in prose(text)
 
 
-def test_many_steady_results_of_other_tools_speak_for_a_seldom_used_one():
+def test_a_seldom_used_tool_borrows_evidence_from_other_tools():
     chats = [
         *(each + chat(("read", {"n": n}, f"page {n}")) for n, each in enumerate(SHOP)),
         chat(("rare", {}, [1])),
@@ -79,20 +79,20 @@ def test_many_steady_results_of_other_tools_speak_for_a_seldom_used_one():
 
 
 @pytest.mark.parametrize("runs", [5, 10, 20])
-def test_the_factor_holds_its_risk_on_an_exponential_tail(runs):
+def test_the_safety_factor_meets_its_risk_on_an_exponential_tail(runs):
     rng, trials = random.Random(runs), 20_000
     passed = sum(
-        rng.expovariate(1) > factor(runs) * max(rng.expovariate(1) for _ in range(runs))
+        rng.expovariate(1) > safety_factor(runs) * max(rng.expovariate(1) for _ in range(runs))
         for _ in range(trials)
     )
-    assert 0.6 * RISK < passed / trials < 1.2 * RISK
+    assert 0.6 * ACCEPTED_RISK < passed / trials < 1.2 * ACCEPTED_RISK
 
 
-def test_a_rare_runaway_among_many_runs_sets_no_limit():
-    spread = Spread()
+def test_a_rare_outlier_among_many_runs_is_ignored():
+    spread = Distribution()
     for value in [*[2, 3, 4] * 100, 9, 500]:
         spread.add(value)
-    assert (spread.most, spread.runaways, spread.count_limit) == (9, 1, 14)
+    assert (spread.maximum, spread.outliers, spread.count_limit) == (9, 1, 14)
 
 
 def test_a_tool_that_polls_may_repeat_and_others_may_not():
@@ -141,7 +141,7 @@ def test_a_contract_grows_with_the_evidence():
     }
 
 
-def test_a_contract_asks_for_nothing_that_varies():
+def test_a_contract_requires_nothing_that_varies():
     rows = [{"id": n, "mixed": n % 2 or "none", f"A-{n}77": 1, "by_id": {"X123": n}} for n in range(30)]
     assert contract_for(*rows[:28], {**rows[28], "note": ""}) == {"type": "object"}
     schema = contract_for(*rows)
@@ -159,7 +159,7 @@ def test_errors_that_come_as_results_are_no_broken_contracts(error):
     assert broken_rules(protocol, chat(("refund", {}, error), order(1, error=None))) == set()
 
 
-def test_text_that_only_speaks_of_errors_is_no_error():
+def test_text_that_only_mentions_errors_is_not_an_error():
     _, protocol = suggested([chat(("search", {"n": n}, f"Error handling, part {n}")) for n in range(10)])
     assert protocol.entry("tool", "search").error_when is None
 

@@ -137,6 +137,6 @@ def test_a_value_is_found_only_as_a_whole(text, value, found):
     assert [origins.find(value) for _ in range(2)] == ["first" if found else None] * 2
 
 
-def test_an_integer_too_long_to_read_is_recorded_without_a_complaint(gov, drive, caplog):
+def test_an_integer_too_long_to_read_is_recorded_without_logging_an_error(gov, drive, caplog):
     report = converse(gov, [call("act", value=10**400), "Done."], [act], "Go.", drive)
     assert (step_of(report, "act#1").status, suspects(gov.why(report.id)), caplog.text) == ("ok", [], "")

@@ -37,7 +37,7 @@ def limits(out):
     return parse(out, name="suggested").entry("tool", "refund").constraints
 
 
-def test_a_rule_that_passes_its_audit_is_on(propose):
+def test_a_rule_that_passes_its_audit_is_enabled(propose):
     code, out, _ = propose(f"Here [1]:\n```json\n{rules(('requires', WITHIN_TOTAL))}\n```")
     assert (code, limits(out).requires) == (0, WITHIN_TOTAL)
     assert "Policy. Audit: it would refuse 0 of the 10 runs that call the tool." in prose(out)
@@ -49,7 +49,7 @@ def test_a_rule_that_passes_its_audit_is_on(propose):
     assert "A1" not in sent
 
 
-def test_a_rule_that_refuses_good_runs_is_off(propose):
+def test_a_rule_that_refuses_good_runs_is_commented_out(propose):
     _, out, _ = propose(rules(("requires", "args.amount < 7"), ("approval", "args.amount > 8")))
     assert (limits(out).requires, limits(out).approval) == (None, None)
     assert "refuse 3 of the 10 runs that call the tool, first at refund#1 of chats.jsonl, line 8" in prose(
@@ -64,12 +64,12 @@ def test_a_rule_is_audited_with_the_errors_that_the_suggestion_knows(propose):
     assert (limits(out).after, "refuse 1 of the 11 runs" in prose(out)) == ((), True)
 
 
-def test_a_rule_that_cannot_be_decided_is_off(propose):
+def test_a_rule_that_cannot_be_decided_is_commented_out(propose):
     _, out, _ = propose(rules(("requires", "spent.usd < 1.0")))
     assert (limits(out).requires, "cannot be decided in 10" in prose(out)) == (None, True)
 
 
-def test_rules_for_one_key_are_joined(propose):
+def test_rules_for_one_key_are_merged(propose):
     conditions = [("requires", each) for each in (WITHIN_TOTAL, "args.amount < 7", "args.amount >= 0")]
     _, out, _ = propose(rules(*conditions, ("max_calls", 1), ("after", "get_order")))
     joined = f"({WITHIN_TOTAL}) && (args.amount >= 0)"
@@ -95,14 +95,14 @@ def test_rules_for_one_key_are_joined(propose):
         ({"key": "x\nmode: shadow\n\x1b[2J", "value": 1}, "Its key is not one of"),
     ],
 )
-def test_a_rule_that_does_not_load_is_only_named(propose, rule, words):
+def test_an_invalid_rule_is_listed_as_left_out(propose, rule, words):
     plain = parse(propose("[]").out, name="suggested")
     code, out, _ = propose(json.dumps([{"tool": "refund", **rule}]))
     assert (code, parse(out, name="suggested").hash) == (0, plain.hash)
     assert words in prose(out.partition("# Left out:")[2])
 
 
-def test_a_models_words_stay_a_comment(propose):
+def test_a_models_reason_cannot_escape_its_comment(propose):
     rule = {
         "tool": "refund",
         "key": "grounded",

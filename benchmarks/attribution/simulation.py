@@ -19,44 +19,44 @@ UNITS = (100, 1000, 1 / 100, 1 / 1000, 60, 1 / 60, 3.28, 2.2)
 
 
 @dataclass
-class Fault:
+class FaultInjection:
     kind: str
     site: str
-    """The name of the step that gets it."""
+    """The name of the step to inject it into."""
     skip: int
-    """The calls of that name that are left alone first."""
-    struck = False
+    """How many calls of that step run normally first."""
+    applied = False
     args: Any = None
-    """Those of the call that it struck, where a run has several."""
+    """The arguments of the affected call, to identify it among several."""
 
 
-class World:
-    """One deployment. How large and how steady its data is depends on the seed."""
+class Simulation:
+    """One simulated deployment. The size and variance of its data depend on the seed."""
 
     def __init__(self, seed: int) -> None:
         self.seed, self.rng, self.clock = seed, random.Random(seed), FakeClock()
         self.spread = self.rng.uniform(0.05, 0.4)
         self.size = self.rng.choice([20, 60, 150])
         self.subjects = self.rng.choice([30, 1_000, 100_000])
-        """How many customers or questions there are, and so how often one comes again."""
-        self.fault: Fault | None = None
+        """The number of distinct customers or questions, which sets how often one repeats."""
+        self.fault: FaultInjection | None = None
         self.model_calls = 0
         self._past: defaultdict[str, list[Any]] = defaultdict(list)
-        self._fresh: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}
 
-    def next_run(self, fault: Fault | None) -> None:
-        for site, data in self._fresh.items():
+    def next_run(self, fault: FaultInjection | None) -> None:
+        for site, data in self._latest.items():
             self._past[site].append(data)
-        self.fault, self.model_calls, self._fresh = fault, 0, {}
+        self.fault, self.model_calls, self._latest = fault, 0, {}
         self.clock.sleep(3600)
 
-    def about(self, *key: object) -> random.Random:
-        """Facts that stay the same from run to run, in whatever order the threads ask."""
+    def stable_rng(self, *key: object) -> random.Random:
+        """Generates data that is the same in every run, whatever the order of the threads."""
         return random.Random(repr((self.seed, *key)))
 
-    def lately(self, *key: object) -> random.Random:
-        """Facts that are new in each run."""
-        return self.about(len(max(self._past.values(), key=len, default=())), *key)
+    def per_run_rng(self, *key: object) -> random.Random:
+        """Generates data that is new in each run."""
+        return self.stable_rng(len(max(self._past.values(), key=len, default=())), *key)
 
     def count(self, rng: random.Random, typical: float) -> int:
         return max(1, round(typical * rng.lognormvariate(0, self.spread)))
@@ -74,24 +74,24 @@ class World:
             for _ in range(self.count(rng, typical))
         ]
 
-    def stamp(self, rng: random.Random) -> str:
+    def timestamp(self, rng: random.Random) -> str:
         return datetime.fromtimestamp(int(self.clock.now() - rng.uniform(0, 3600)), UTC).isoformat()
 
-    def gives(self, site: str, data: Any, args: Any = None) -> Any:
-        """What a step returns: `data`, after a delay, unless the fault strikes here."""
-        rng = self.lately("gives", site, args)
+    def respond(self, site: str, data: Any, args: Any = None) -> Any:
+        """Return `data` after a delay, with the fault applied if it is due here."""
+        rng = self.per_run_rng("gives", site, args)
         time.sleep(0.2 if rng.random() < 0.004 else rng.lognormvariate(-7.5, 0.8))
-        self._fresh[site] = data
-        if (fault := self.strikes(site)) is None:
+        self._latest[site] = data
+        if (fault := self.due_fault(site)) is None:
             return data
         if fault.kind == "stale result":
             bad = rng.choice(self._past[site][-72:] or [data])
         else:
             FAULTS[fault.kind](bad := copy.deepcopy(data), rng)
-        fault.struck, fault.args = bad != data, args
+        fault.applied, fault.args = bad != data, args
         return bad
 
-    def strikes(self, site: str) -> Fault | None:
+    def due_fault(self, site: str) -> FaultInjection | None:
         if self.fault is None or self.fault.site != site:
             return None
         self.fault.skip -= 1
@@ -169,7 +169,7 @@ FAULTS: dict[str, Callable[[Any, random.Random], None]] = {
     "a third of the rows lost": _keep(0.67, 0.67),
     "values off by a fifth": _scale((0.8, 1.2)),
 }
-IN_RESULTS = (*list(FAULTS)[:6], "stale result")
-INVENTED, MIXED_UP = "invented argument", "a real but wrong argument"
-SUBTLE = (*list(FAULTS)[6:], MIXED_UP)
-"""Faults within the natural variance, which are reported apart to show what is not seen."""
+RESULT_FAULTS = (*list(FAULTS)[:6], "stale result")
+INVENTED_ARGUMENT, WRONG_ARGUMENT = "invented argument", "a real but wrong argument"
+SUBTLE_FAULTS = (*list(FAULTS)[6:], WRONG_ARGUMENT)
+"""Faults within the natural variance. They are reported separately, to show what is not detected."""

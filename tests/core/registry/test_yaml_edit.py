@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from governor.protocol import tree
 from governor.protocol.diagnostics import Problems
 from governor.registry.amendments.keys import shown
-from governor.registry.amendments.yaml_edit import amended, as_yaml
+from governor.registry.amendments.yaml_edit import apply_change, as_yaml
 from governor.registry.document import ProtocolDocument
 from tests.support.paths import ROOT
 
@@ -55,17 +55,17 @@ SHIPPED = sorted((ROOT / "protocols").glob("*.yaml"))
         ),
     ],
 )
-def test_the_text_is_kept(key, value, before, after):
-    assert amended(ProtocolDocument.of("test", before, {}), key, value).text == after
+def test_the_rest_of_the_text_is_preserved(key, value, before, after):
+    assert apply_change(ProtocolDocument.of("test", before, {}), key, value).text == after
 
 
 @pytest.mark.parametrize(
     "entries", ["pay: &a {X}, look: *a", "look: &a {X}, pay: *a", "look: &a {X}, pay: {<<: *a}"]
 )
-def test_an_anchor_does_not_carry_the_change(entries):
+def test_an_anchor_does_not_spread_the_change(entries):
     entry = "constraints: {max_calls: 1, max_repeats: 2}, spec: {output: {enum: ['1e3', 1e3, 'null', null, true]}}"
     old = ProtocolDocument.of("test", f"tools: {{{entries.replace('X', entry)}}}", {})
-    tools = amended(old, CALLS, 5).protocol.tools
+    tools = apply_change(old, CALLS, 5).protocol.tools
     assert tools["look"] == old.protocol.tools["look"]
     assert (tools["pay"].constraints.max_calls_per_task, tools["pay"].constraints.max_repeats) == (5, 2)
 
@@ -75,7 +75,7 @@ def test_shipped_protocols_keep_their_comments(file):
     old = ProtocolDocument.read(file, file.name)
     keys = [("tools", name, "constraints", "max_repeats") for name in [*old.protocol.tools, "new"]]
     for key in [*keys, ("execution", "max_steps"), ("budget", "allocations", "llm", "max_calls")]:
-        new = amended(old, key, 77)
+        new = apply_change(old, key, 77)
         assert (shown(new.protocol, key), new.text.count("#")) == ("77", old.text.count("#"))
 
 
