@@ -140,7 +140,7 @@ class Analysis:
         by_caller = step.parent is None and step.upstream == step.control
         for argument, path, value in sample_values(arguments, self._profiler):
             source = "input" if by_caller else self._sources.find(value, self._schemas.get(step.name))
-            if source is None and not self._sources.complete:
+            if source is None and not self._sources.is_complete:
                 continue
             origins.setdefault(argument, {})[source or NOWHERE] = None
             if not profile.amounts.get(measure := f"origin {path}"):

@@ -42,7 +42,7 @@ class ArgumentSources:
         """Some text was dropped, so a value that is not found may still have a source."""
 
     @property
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         # After a resume, the next prompt supplies the earlier messages again.
         return not self.has_gaps and (self._has_prompt or not self._resumed)
 

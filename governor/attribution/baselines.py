@@ -62,6 +62,8 @@ class BaselineSample:
 
 
 class UsualRange(NamedTuple):
+    """The range of a measure over the baseline's runs, without the outliers."""
+
     low: float
     high: float
 

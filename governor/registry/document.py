@@ -36,6 +36,8 @@ class ProtocolDocument:
 
     @classmethod
     def of(cls, name: str, text: str, files: Mapping[str, str]) -> ProtocolDocument:
+        """Parse `text`, taking its plans from `files`. Raises `ProtocolError`."""
+
         def read_plan(plan: str) -> str:
             if plan not in files:
                 raise ProtocolError("This plan was not stored with the protocol. Push it again.")
@@ -52,6 +54,7 @@ class ProtocolDocument:
 
     @classmethod
     def read(cls, path: Path, name: str, read_plan: Callable[[str], str] | None = None) -> ProtocolDocument:
+        """Read a protocol file and its plans. An empty protocol is a `ProtocolError`."""
         name = shorten(name, 1000)
         text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
         document = cls._parse(name, text, read_plan or plans_in(path.parent))

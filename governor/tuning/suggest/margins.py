@@ -28,6 +28,7 @@ def safety_factor(samples: int) -> float:
 
 
 def round_up(value: float, digits: int = 2) -> Decimal:
+    """Round up to `digits` significant digits."""
     exact = Decimal(f"{value:.9g}")
     return exact.quantize(Decimal(1).scaleb(exact.adjusted() + 1 - digits), ROUND_CEILING)
 
@@ -68,6 +69,7 @@ class Distribution:
 
     @property
     def count_limit(self) -> int:
+        """The limit to suggest, if the values are counts of calls."""
         maximum = self.maximum
         return max(math.ceil(round(maximum * self.safety_factor, 6)), int(maximum) + MIN_SPARE_CALLS)
 

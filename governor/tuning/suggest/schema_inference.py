@@ -146,6 +146,7 @@ class ResultStats:
         return self.unknown > 0 and not self.outline_only
 
     def contract(self, min_runs: int = MIN_RUNS_FOR_TYPE) -> dict[str, Any] | None:
+        """A JSON Schema for the results, or `None` if the evidence is too weak."""
         if self.runs < min_runs or self.are_biased:
             return None
         if self.are_text:

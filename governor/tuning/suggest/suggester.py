@@ -31,6 +31,7 @@ def collect_evidence(runs: Iterable[PastRun]) -> Evidence:
 
 
 def suggest(runs: Iterable[PastRun], task: str | None = None) -> Draft:
+    """A draft protocol that fits `runs`."""
     return build_draft(collect_evidence(runs), task)
 
 
@@ -78,7 +79,7 @@ def _execution_limits(evidence: Evidence, *, has_load_limits: bool) -> Suggestio
     else:
         yield f"execution.max_steps: fewer than {MIN_SAMPLES} runs call a model."
     if has_load_limits:
-        yield "execution.timeout_seconds: the load limits below will make runs take longer than these did."
+        yield "execution.timeout_seconds: the suggested load limits will make runs take longer than these did."
     elif (times := evidence.seconds).has_enough:
         text = _describe(times, "Time", duration)
         yield SuggestedValue(("execution", "timeout_seconds"), _timeout(times, MIN_RUN_TIMEOUT), text)
@@ -95,7 +96,7 @@ def _budget_limits(evidence: Evidence) -> Suggestions:
     longest = max(int(round_up(replies.maximum * replies.safety_factor**2)), MIN_OUTPUT_TOKENS)
     prompt, reply = evidence.largest_prompt, max(longest, evidence.largest_unclampable)
     holds = evidence.holds.count_limit
-    room = f"It includes {{}} to hold the largest call {holds:,} times."
+    hold_note = f"It includes {{}} to hold the largest call {holds:,} times."
     if evidence.unpriced_model is not None:
         yield f"budget.total: no price is known for {evidence.unpriced_model}. Add one under budget.prices."
     else:
@@ -103,11 +104,11 @@ def _budget_limits(evidence: Evidence) -> Suggestions:
         worst = (price.worst(prompt) for price in prices)
         hold = holds * max(fixed / 1e9 + each * reply / 1e12 for fixed, each in worst)
         total = min(round_up(max(usd.maximum * usd.safety_factor**2 + hold, 0.01)), Decimal(MAX_AMOUNT))
-        text = f"{_describe(usd, 'Cost', _money)} {room.format(_money(hold))}"
+        text = f"{_describe(usd, 'Cost', _money)} {hold_note.format(_money(hold))}"
         yield SuggestedValue(("budget", "total"), total, text)
     held = holds * (prompt + reply)
     max_tokens = int(round_up(min(tokens.maximum * tokens.safety_factor**2 + held, 1e14)))
-    text = f"{_describe(tokens, 'Tokens')} {room.format(f'{held:,}')}"
+    text = f"{_describe(tokens, 'Tokens')} {hold_note.format(f'{held:,}')}"
     yield SuggestedValue(("budget", "max_tokens"), max_tokens, text)
     text = f"{_describe(replies, 'The longest reply')} It also bounds what each call holds."
     longest = min(longest, max_tokens)
@@ -129,8 +130,10 @@ def _tool_rules(evidence: Evidence) -> Suggestions:
     text = _describe(busiest_tool_calls, "Calls to a run's busiest tool")
     yield SuggestedValue((*path, "max_calls"), busiest_tool_calls.count_limit, text)
     repeating = sum(_max_repeats(tool) > DEFAULT_MAX_REPEATS for _, tool in tools if tool.calls.runs)
-    but = f"Apart from {count(repeating, 'tool')} below, no" if repeating else "No"
-    text = f"{but} tool repeated a result for the same arguments in {count(busiest_tool_calls.runs, 'run')}."
+    subject = f"Apart from {count(repeating, 'tool')} below, no" if repeating else "No"
+    text = (
+        f"{subject} tool repeated a result for the same arguments in {count(busiest_tool_calls.runs, 'run')}."
+    )
     yield SuggestedValue((*path, "max_repeats"), DEFAULT_MAX_REPEATS, text)
     used = {name: tool for name, tool in tools if tool.calls.runs}
     outputs = OutputContracts({name: tool.results for name, tool in used.items()})
