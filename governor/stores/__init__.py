@@ -1,15 +1,14 @@
-"""Where runs, working records and shared limits are kept."""
+"""Storage for runs, working records and shared limits."""
 
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from governor.clock import Clock
 from governor.errors import ProtocolError
 from governor.stores.base import Store
-from governor.stores.sqlite.connection import Database, DatabaseFile
 from governor.stores.sqlite.store import SqliteStore
 
 if TYPE_CHECKING:
@@ -17,23 +16,30 @@ if TYPE_CHECKING:
 
 __all__ = ["Store", "open_store"]
 
-_REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "redis+cluster")
-_DEFAULT_FILE = Path(".governor/governor.db")
+_STORE_BY_SCHEME = {
+    "memory": "governor.stores.sqlite.store:SqliteStore",
+    "sqlite": "governor.stores.sqlite.store:SqliteStore",
+    "redis": "governor.stores.redis.store:RedisStore",
+    "rediss": "governor.stores.redis.store:RedisStore",
+    "redis+sentinel": "governor.stores.redis.store:RedisStore",
+    "redis+cluster": "governor.stores.redis.store:RedisStore",
+}
+"""To add a store, subclass `Store` and add its URL scheme here. Classes load on demand: drivers import slowly."""
 
 
 def open_store(
     store: str | Redis | RedisCluster | None = None, *, clock: Clock | None = None, create: bool = True
 ) -> Store:
-    """The store that a URL or a redis-py client names. Nothing is touched until its first use.
+    """Return the store for a URL or a redis-py client. It connects on first use.
 
-    Without `create`, a SQLite file must exist already. Redis goes by its own clock.
+    `store` defaults to GOVERNOR_STORE, then to .governor/governor.db. Without `create`, a SQLite file must
+    already exist. Redis ignores `clock` and uses the server's. Raises `ProtocolError` for an invalid URL.
     """
-    clock = clock or Clock()
-    origin = "store"
+    clock, origin = clock or Clock(), "store"
     if store is None:
         origin, store = "GOVERNOR_STORE", os.environ.get("GOVERNOR_STORE", "").strip()
         if not store:
-            return SqliteStore(DatabaseFile(_DEFAULT_FILE.absolute(), create=create, git_ignored=True), clock)
+            return SqliteStore.default(clock=clock, create=create)
     try:
         return _open(store, clock, create)
     except ValueError as error:
@@ -41,35 +47,15 @@ def open_store(
 
 
 def _open(store: object, clock: Clock, create: bool) -> Store:
-    """Its errors never quote the URL, which may hold a password."""
-    scheme, _, rest = store.strip().partition("://") if isinstance(store, str) else ("", "", "")
-    scheme = scheme.lower()
-    if scheme == "memory" and not rest:
-        return SqliteStore(Database(), clock)
-    if scheme == "sqlite":
-        return SqliteStore(DatabaseFile(_sqlite_path(rest), create=create), clock)
-    if scheme in _REDIS_SCHEMES or not isinstance(store, str):
-        # Only here, since redis-py is slow to import.
-        from governor.stores.redis.connection import Server
+    if isinstance(store, str):
+        scheme, _, rest = store.strip().partition("://")
+        if class_path := _STORE_BY_SCHEME.get(scheme.lower()):
+            store_class: type[Store] = resolve_name(class_path)
+            return store_class.from_url(scheme.lower(), rest, clock=clock, create=create)
+    else:
         from governor.stores.redis.store import RedisStore
-        from governor.stores.redis.url import of_client, of_url
 
-        if address := of_url(scheme, rest) if scheme else of_client(store):
-            return RedisStore(Server(address, create=create))
-    raise ValueError(
-        "it must be a URL that starts with sqlite:/// (then the path of a file), redis://, rediss://, "
-        "redis+sentinel:// or redis+cluster://, or just memory://, or a redis-py client."
-    )
-
-
-def _sqlite_path(rest: str) -> Path:
-    if rest == "/:memory:":
-        raise ValueError("write memory:// for a store in memory.")
-    if not rest.startswith("/") or rest.endswith("/") or "\0" in rest:
-        raise ValueError(
-            "write sqlite:///relative/file.db, or sqlite:////absolute/file.db with four slashes."
-        )
-    try:
-        return Path(rest[1:]).expanduser().absolute()
-    except RuntimeError:
-        raise ValueError("its ~ names no home folder. Write the whole path.") from None
+        if redis_store := RedisStore.from_client(store, create=create):
+            return redis_store
+    schemes = ", ".join(f"{scheme}://" for scheme in _STORE_BY_SCHEME)
+    raise ValueError(f"it must be a URL such as sqlite:///runs.db, or a redis-py client. Schemes: {schemes}.")

@@ -1,11 +1,12 @@
-"""What Governor needs from a store: run graphs, working records, a ledger and turns."""
+"""The interface that every store implements: run graphs, working records, a ledger and rate limits."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
+from governor.clock import Clock
 from governor.records import RunReport, RunSummary, Step
 
 Window = Literal["minute", "hour", "day", "week", "month"]
@@ -28,14 +29,14 @@ class Claim:
     amount: int
     limit: int
     window: Window | None = None
-    """The cap starts again with each such period of the UTC calendar."""
+    """The cap resets at the start of each such UTC calendar period."""
     spends: bool = True
     """Whether an expired hold is charged. Money may have been billed; a concurrency slot is only freed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Balance:
-    """A cap in its current window."""
+    """How much of a cap is spent and held in its current window."""
 
     key: str
     limit: int
@@ -45,19 +46,24 @@ class Balance:
 
 
 class Store(ABC):
-    """Safe across threads and forks. Any method may raise `StoreError`, and never raises a driver's error.
+    """A storage backend. It is thread-safe and fork-safe, and raises `StoreError`, never a driver's error.
 
-    Times are in seconds, by the store's own clock.
+    Times are in seconds, measured by the store's own clock.
     """
 
     blocking = True
     """Whether a call can wait on a disk or a network, and so must be kept off an event loop."""
 
+    @classmethod
+    @abstractmethod
+    def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
+        """The store at `scheme://rest`, not yet connected. A `ValueError` must not quote a password."""
+
     # Run graphs
 
     @abstractmethod
     def write(self, runs: Sequence[RunWrite]) -> None:
-        """Replace each run's summary and add its steps. Writing the same again changes nothing."""
+        """Replace each run's summary and add its steps. Idempotent."""
 
     @abstractmethod
     def summary(self, run_id: str) -> RunSummary | None: ...
@@ -67,13 +73,13 @@ class Store(ABC):
 
     @abstractmethod
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
-        """The newest runs first, by when they started."""
+        """A page of run summaries, most recently started first."""
 
     @abstractmethod
     def run_of_span(self, span_id: str) -> str | None:
-        """The id of the run that has this span, as its own or as a step's."""
+        """The id of the run that this span belongs to. It may be the run's span or a step's."""
 
-    # Working records: bytes by key, in spaces that expire as a whole
+    # Working records: bytes by key, grouped in spaces (namespaces) that expire as a whole
 
     @abstractmethod
     def get(self, space: str, key: str) -> bytes | None: ...
@@ -83,20 +89,20 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, space: str, values: Mapping[str, bytes | None], ttl: float | None = None) -> None:
-        """Set all the values at once, where `None` removes its key, and restart the space's time to live."""
+        """Set the values atomically, and restart the space's time to live. `None` deletes its key."""
 
     @abstractmethod
     def swap(
         self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
     ) -> bool:
-        """Like `put` of one key, but only if that key still has the value `old`."""
+        """Compare-and-swap: `put` one key only if it still has the value `old`. Returns whether it did."""
 
     @abstractmethod
     def drop(self, space: str) -> None: ...
 
     @abstractmethod
     def spaces(self, prefix: str) -> list[str]:
-        """The names that start so, sorted, of the spaces that hold a value. Too slow for a step."""
+        """The sorted names of the non-empty spaces that start with `prefix`. Too slow to call in a step."""
 
     def update(
         self, space: str, key: str, change: Callable[[bytes | None], bytes | None], ttl: float | None = None
@@ -122,7 +128,7 @@ class Store(ABC):
         """End a hold, charging `amounts` by claim key to the windows that it was taken in. `{}` releases it.
 
         Returns false, and changes no balance, if the hold has already ended or was never taken.
-        Either way it has ended now, so a request for it that is still on its way takes nothing.
+        Either way it has ended now, so a delayed `hold` request for it takes nothing.
         """
 
     @abstractmethod
@@ -139,11 +145,11 @@ class Store(ABC):
     def take_turn(
         self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
-        """Seconds until the first moment at which one more call keeps to `calls` in any `period`.
+        """Reserve the next slot under a rate limit of `calls` per `period`, and return the seconds until it.
 
-        That moment is reserved unless it is more than `max_wait` away. Repeating a turn reserves nothing more.
+        Nothing is reserved if the wait exceeds `max_wait`. Repeating a `turn_id` reserves nothing more.
         """
 
     @abstractmethod
     def close(self) -> None:
-        """Give up connections. A later call opens them again."""
+        """Close the connections. A later call reopens them."""

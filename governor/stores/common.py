@@ -1,4 +1,4 @@
-"""What every store agrees on: the format version, its errors and the calendar."""
+"""Helpers shared by all stores: the format version, decoding errors and calendar windows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,25 +7,26 @@ from datetime import UTC, datetime, timedelta
 from governor.errors import StoreError
 from governor.stores.base import Window
 
-FORMAT = 1
+FORMAT_VERSION = 1
 
-REPEAT_SECONDS = 600
-"""How long an ended hold or a past turn is remembered, so that a repeat of it is harmless."""
+IDEMPOTENCY_SECONDS = 600
+"""How long an ended hold or a past turn is remembered, so that a repeated request has no effect."""
 
-_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _FIRST_MONDAY = 4 * 86400
 
 
 def check_format(found: int | str, store: object) -> None:
-    if str(found) != str(FORMAT):
+    if str(found) != str(FORMAT_VERSION):
         raise StoreError(
-            f"The store {store} has format {found}, and this Governor knows only format {FORMAT}. "
+            f"The store {store} has format {found}, and this Governor knows only format {FORMAT_VERSION}. "
             "Upgrade langgraph-governor, or use another store."
         )
 
 
 @contextmanager
 def decoding(store: object) -> Iterator[None]:
+    """Turn an error in parsing a stored run into a `StoreError`."""
     try:
         yield
     except ValueError as error:
@@ -36,13 +37,13 @@ def decoding(store: object) -> Iterator[None]:
 
 
 def window_end(window: Window | None, now: float) -> int:
-    """When the period of the UTC calendar that holds `now` ends, or 0 for never."""
+    """The timestamp at which the UTC calendar period that contains `now` ends, or 0 if there is no window."""
     if window is None:
         return 0
     if window == "month":
-        following = datetime.fromtimestamp(int(now), UTC).replace(day=1) + timedelta(days=31)
-        return int(datetime(following.year, following.month, 1, tzinfo=UTC).timestamp())
-    length = _SECONDS[window]
+        next_month = datetime.fromtimestamp(int(now), UTC).replace(day=1) + timedelta(days=31)
+        return int(datetime(next_month.year, next_month.month, 1, tzinfo=UTC).timestamp())
+    length = _WINDOW_SECONDS[window]
     return int(now) - (int(now) - _FIRST_MONDAY) % length + length
 
 

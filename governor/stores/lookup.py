@@ -1,14 +1,14 @@
-"""Finds a run by whatever a person has at hand."""
+"""Finds a run from an identifier that a user typed."""
 
 from governor.errors import GovernorError
 from governor.records import RunReport
 from governor.stores.base import Store
 
-_RECENT = 1000
+_MAX_RUNS_SEARCHED = 1000
 
 
 def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
-    """By its id, the start of its id, `last`, or a span's id. For a step's span, also that step's id."""
+    """Find a run by id, id prefix, span id or `last`. For a step's span, also returns that step's id."""
     if not isinstance(name, str):
         raise GovernorError(f'Give a run\'s id, such as report.id or "last", not a {type(name).__name__}.')
     if name == "last":
@@ -23,11 +23,10 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     span_id = name.lower().removeprefix("0x")
     if (run_id := store.run_of_span(span_id)) is not None and (report := store.report(run_id)) is not None:
         return report, next((step.id for step in report.steps if step.span_id == span_id), None)
-    begun = (
-        [each.id for each in store.summaries(_RECENT) if each.id.startswith(name)] if len(name) >= 4 else []
-    )
-    if len(begun) > 1:
-        raise GovernorError(f"{len(begun)} runs have an id that starts with {name!r}. Give more of it.")
-    if begun and (report := store.report(begun[0])) is not None:
+    recent = store.summaries(_MAX_RUNS_SEARCHED) if len(name) >= 4 else []
+    matches = [run.id for run in recent if run.id.startswith(name)]
+    if len(matches) > 1:
+        raise GovernorError(f"{len(matches)} runs have an id that starts with {name!r}. Give more of it.")
+    if matches and (report := store.report(matches[0])) is not None:
         return report, None
     raise GovernorError(f"There is no run or span {name!r} in {store}. `governor runs` lists what is there.")

@@ -1,4 +1,4 @@
-"""Talking to Redis: bytes in and out however the client is set up, and only `StoreError` for a failure."""
+"""Wraps a redis-py client: replies are always bytes, and every failure is a `StoreError`."""
 
 import hashlib
 import os
@@ -14,60 +14,60 @@ from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 from redis.sentinel import MasterNotFoundError
 
 from governor.errors import StoreError
-from governor.stores.common import FORMAT, check_format
+from governor.stores.common import FORMAT_VERSION, check_format
 from governor.stores.redis import keys
-from governor.stores.redis.url import Address
+from governor.stores.redis.url import RedisAddress
 
-Word = bytes | int | float
-Command = tuple[str, bytes, *tuple[Word, ...]]
+Argument = bytes | int | float
+Command = tuple[str, bytes, *tuple[Argument, ...]]
 
 _RAW: dict[str, Any] = {NEVER_DECODE: True}
 
 
 @cache
-def _script(parts: str) -> tuple[bytes, bytes]:
-    """The source and the digest of the script that is made of these Lua files, in order."""
+def _load_script(files: str) -> tuple[bytes, bytes]:
+    """Concatenate the Lua files, whose names are separated by spaces. Returns the source and its SHA-1."""
     folder = Path(__file__).with_name("lua")
-    source = b"\n".join((folder / f"{part}.lua").read_bytes() for part in parts.split())
+    source = b"\n".join((folder / f"{name}.lua").read_bytes() for name in files.split())
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
 
 
-class Server:
-    def __init__(self, address: Address, *, create: bool) -> None:
+class RedisConnection:
+    def __init__(self, address: RedisAddress, *, create: bool) -> None:
         self._address = address
         self._create = create
-        # By process: a forked child leaves its parent's sockets and locks alone.
+        # By process id: a forked child must not use its parent's sockets and locks.
         self._clients: dict[int, Any] = {}
-        self._checked = False
+        self._format_checked = False
 
     def __str__(self) -> str:
         return self._address.name
 
-    def call(self, name: str, key: bytes, *words: Word) -> Any:
+    def call(self, name: str, key: bytes, *args: Argument) -> Any:
         with self._client() as client:
-            return client.execute_command(name, key, *words, keys=[key], **_RAW)
+            return client.execute_command(name, key, *args, keys=[key], **_RAW)
 
-    def call_all(self, commands: Sequence[Command]) -> list[Any]:
-        """In one round trip, but not atomically. Only commands on one key keep their order."""
+    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        """Send the commands in one round trip, not atomically. Only commands on the same key keep their order."""
         with self._client() as client, client.pipeline(transaction=False) as pipeline:
             for command in commands:
                 pipeline.execute_command(*command, keys=[command[1]], **_RAW)
             return list(pipeline.execute())
 
-    def run(self, parts: str, names: Sequence[bytes], *words: Word) -> Any:
-        source, digest = _script(parts)
+    def run_script(self, files: str, names: Sequence[bytes], *args: Argument) -> Any:
+        source, digest = _load_script(files)
         with self._client() as client:
             try:
-                return client.execute_command("EVALSHA", digest, len(names), *names, *words, **_RAW)
-            except NoScriptError:  # A server that is new, restarted or promoted. This also teaches it.
-                return client.execute_command("EVAL", source, len(names), *names, *words, **_RAW)
+                return client.execute_command("EVALSHA", digest, len(names), *names, *args, **_RAW)
+            except NoScriptError:  # The server is new, restarted or promoted. EVAL also caches the script.
+                return client.execute_command("EVAL", source, len(names), *names, *args, **_RAW)
 
     def scan(self, pattern: bytes) -> set[bytes]:
         with self._client() as client:
             return set(client.scan_iter(match=pattern, count=5000, **_RAW))
 
     def read_hash(self, key: bytes) -> Iterator[dict[bytes, bytes]]:
-        """In parts, since HGETALL of a huge hash would stall every other client. A field may come twice."""
+        """Read a hash in batches, since a huge HGETALL would block other clients. A field may repeat."""
         cursor = 0
         while True:
             cursor, fields = self.call("HSCAN", key, cursor, b"COUNT", 10_000)
@@ -85,32 +85,32 @@ class Server:
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
-        process = os.getpid()
+        pid = os.getpid()
         try:
-            client = self._clients.get(process) or self._clients.setdefault(process, self._address.connect())
-            if not self._checked:
+            client = self._clients.get(pid) or self._clients.setdefault(pid, self._address.connect())
+            if not self._format_checked:
                 self._check_format(client)
             yield client
         except (RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
-            if isinstance(self._clients.get(process), RedisCluster):
-                # Its map of the nodes may be wrong by now. The next call starts again from the URL.
-                self._clients.pop(process, None)
+            if isinstance(self._clients.get(pid), RedisCluster):
+                # Its slot map may be stale. The next call reconnects from the URL.
+                self._clients.pop(pid, None)
             # Not chained: the driver's error may quote a password.
-            raise StoreError(f"Cannot use the store {self}: {self._reason(error)}.") from None
+            raise StoreError(f"Cannot use the store {self}: {self._describe_error(error)}.") from None
 
-    def _reason(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
         if isinstance(error, MasterNotFoundError):  # Its own text lists every option of every sentinel.
             return "no sentinel names a master. Check their addresses, the service and sentinel_password"
         reason = str(error).rstrip(".")
-        for secret in self._address.secrets:
-            reason = reason.replace(secret, "***")
-        unreached = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
-        return f"{reason}. Check that it is running, and that this is its address" if unreached else reason
+        for password in self._address.passwords:
+            reason = reason.replace(password, "***")
+        unreachable = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
+        return f"{reason}. Check that it is running, and that this is its address" if unreachable else reason
 
     def _check_format(self, client: Any) -> None:
         found = client.execute_command("GET", keys.FORMAT, keys=[keys.FORMAT], **_RAW)
         if found is not None:
             check_format(found.decode(errors="replace"), self)
         elif self._create:
-            client.set(keys.FORMAT, FORMAT, nx=True)
-        self._checked = True
+            client.set(keys.FORMAT, FORMAT_VERSION, nx=True)
+        self._format_checked = True

@@ -1,10 +1,10 @@
-"""The names of Redis keys. A script's keys have the same part in braces, so Cluster keeps them together."""
+"""Redis key names. The keys that one script uses share a hash tag (in braces), so they are in one Cluster slot."""
 
 import os
 from urllib.parse import quote, unquote
 
 FORMAT = b"governor:format"
-ALL_CAPS = b"governor:{task:*}:caps"
+CAPS_PATTERN = b"governor:{task:*}:caps"
 
 
 def run(run_id: str) -> bytes:
@@ -16,47 +16,47 @@ def span(span_id: str) -> bytes:
 
 
 def index(task: str | None) -> list[bytes]:
-    """Of one task's runs, or of all."""
-    suffix = b"" if task is None else b":" + _quoted(task)
+    """The two sorted sets that index one task's runs, or all runs."""
+    suffix = b"" if task is None else b":" + _escape(task)
     return [b"governor:{runs}:started" + suffix, b"governor:{runs}:expiring" + suffix]
 
 
 def space(name: str) -> bytes:
-    return b"governor:{space:%s}" % _quoted(name)
+    return b"governor:{space:%s}" % _escape(name)
 
 
-def spaces(prefix: str) -> bytes:
-    """A pattern, which leaves out the receipts beside them."""
-    return b"governor:{space:%s*}" % _quoted(prefix)
+def space_pattern(prefix: str) -> bytes:
+    """A SCAN pattern that matches spaces, but not their receipt keys."""
+    return b"governor:{space:%s*}" % _escape(prefix)
 
 
-def space_of(key: bytes) -> str:
+def space_name(key: bytes) -> str:
     return unquote(key.removeprefix(b"governor:{space:").removesuffix(b"}"), errors="surrogatepass")
 
 
 def ledger(task: str) -> list[bytes]:
-    """In the order of ledger.lua."""
-    prefix = _task(task)
+    """A task's ledger keys, in the order that ledger.lua expects."""
+    prefix = _task_prefix(task)
     return [prefix + part for part in (b":caps", b":windows", b":holds", b":leases", b":ended")]
 
 
-def task_of(caps: bytes) -> str:
+def task_name(caps: bytes) -> str:
     return unquote(caps.removeprefix(b"governor:{task:").removesuffix(b"}:caps"))
 
 
 def turns(task: str, key: str) -> bytes:
-    return _task(task) + b":turns:" + _quoted(key)
+    return _task_prefix(task) + b":turns:" + _escape(key)
 
 
-def receipt(beside: bytes) -> bytes:
-    """A new key with the hash tag of another."""
-    return beside + b":receipt:" + os.urandom(12).hex().encode()
+def receipt(key: bytes) -> bytes:
+    """A unique key with the same hash tag as `key`. It records that a request took effect, in case of a retry."""
+    return key + b":receipt:" + os.urandom(12).hex().encode()
 
 
-def _task(task: str) -> bytes:
-    return b"governor:{task:%s}" % _quoted(task)
+def _task_prefix(task: str) -> bytes:
+    return b"governor:{task:%s}" % _escape(task)
 
 
-def _quoted(text: str) -> bytes:
-    """With no brace or glob left in it."""
+def _escape(text: str) -> bytes:
+    """Percent-encode the text, so that it contains no braces or glob characters."""
     return quote(text, safe=":", errors="surrogatepass").encode()

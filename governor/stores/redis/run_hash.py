@@ -1,4 +1,4 @@
-"""Steps as the fields of a run's hash: `<step id>:<field>`, with strings as they are and the rest as JSON."""
+"""Encodes steps as fields of a run's hash, named `<step id>:<field>`. Strings are raw, other values are JSON."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ import orjson
 
 from governor.records import Step
 
-_COUNT = "fields"
+_FIELD_COUNT = "fields"
 """How many other fields the step has, which tells a reader whether it has seen them all."""
 
 
 @cache
 def _json_fields() -> frozenset[str]:
     """The fields whose stored value may be something other than a string."""
-    names = {_COUNT}
+    names = {_FIELD_COUNT}
     for name, schema in Step.model_json_schema(mode="serialization")["properties"].items():
         types = {option.get("type") for option in schema.get("anyOf", [schema])}
         if Step.model_fields[name].default is None:  # A default is never stored.
@@ -33,31 +33,30 @@ def encode(steps: Iterable[Step]) -> dict[bytes, bytes]:
         values = step.model_dump(mode="json", exclude_defaults=True)
         del values["id"]
         values.setdefault("upstream", [])
-        values[_COUNT] = len(values)
+        values[_FIELD_COUNT] = len(values)
         for name, value in values.items():
-            fields[f"{step.id}:{name}".encode()] = (
-                orjson.dumps(value) if name in json_fields else value.encode()
-            )
+            encoded = orjson.dumps(value) if name in json_fields else value.encode()
+            fields[f"{step.id}:{name}".encode()] = encoded
     return fields
 
 
-def unused(steps: Iterable[Step], fields: dict[bytes, bytes]) -> list[bytes]:
+def absent_fields(steps: Iterable[Step], fields: dict[bytes, bytes]) -> list[bytes]:
     """The fields that these steps could have, and do not."""
     possible = (f"{step.id}:{name}".encode() for step in steps for name in Step.model_fields)
     return [field for field in possible if field not in fields]
 
 
-def decode(parts: Iterable[dict[bytes, bytes]]) -> list[Step]:
-    """A step that was written while the parts were being read may be incomplete, and is left out."""
+def decode(batches: Iterable[dict[bytes, bytes]]) -> list[Step]:
+    """A step that was written while the batches were being read may be incomplete, and is left out."""
     json_fields = _json_fields()
-    found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for part in parts:
-        for field, value in part.items():
+    values_by_step: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for batch in batches:
+        for field, value in batch.items():
             step_id, colon, name = field.decode().rpartition(":")
             if colon:
-                found[step_id][name] = orjson.loads(value) if name in json_fields else value.decode()
+                values_by_step[step_id][name] = orjson.loads(value) if name in json_fields else value.decode()
     return [
         Step.model_validate(values | {"id": step_id})
-        for step_id, values in found.items()
-        if values.pop(_COUNT, None) == len(values)
+        for step_id, values in values_by_step.items()
+        if values.pop(_FIELD_COUNT, None) == len(values)
     ]

@@ -1,26 +1,38 @@
-"""The store on Redis's keys. docs/stores.md lists them."""
+"""The Redis implementation of `Store`. docs/stores.md lists its keys."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import orjson
 
+from governor.clock import Clock
 from governor.records import RunReport, RunSummary
 from governor.stores.base import Balance, Claim, RunWrite, Store
-from governor.stores.common import FORMAT, REPEAT_SECONDS, check_format, decoding, reset_time
+from governor.stores.common import FORMAT_VERSION, IDEMPOTENCY_SECONDS, check_format, decoding, reset_time
 from governor.stores.redis import keys, run_hash
-from governor.stores.redis.connection import Command, Server, Word
+from governor.stores.redis.connection import Argument, Command, RedisConnection
+from governor.stores.redis.url import address_from_client, address_from_url
 
-_STEPS_AT_ONCE = 250
+_STEPS_PER_BATCH = 250
 _RECEIPT_SECONDS = 120
 
 
 class RedisStore(Store):
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RedisConnection) -> None:
         self._server = server
+
+    @classmethod
+    def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
+        return cls(RedisConnection(address_from_url(scheme, rest), create=create))
+
+    @classmethod
+    def from_client(cls, client: object, *, create: bool) -> Self | None:
+        """A store that uses the caller's client, or None if it is not a redis-py client."""
+        address = address_from_client(client)
+        return cls(RedisConnection(address, create=create)) if address else None
 
     def __str__(self) -> str:
         return str(self._server)
@@ -31,37 +43,44 @@ class RedisStore(Store):
     # Run graphs
 
     def write(self, runs: Sequence[RunWrite]) -> None:
-        by_task: defaultdict[str, list[Word]] = defaultdict(list)
+        by_task: defaultdict[str, list[Argument]] = defaultdict(list)
         for run in runs:
-            for start in range(0, len(run.steps) or 1, _STEPS_AT_ONCE):
-                self._write_part(run, start)
+            for start in range(0, len(run.steps) or 1, _STEPS_PER_BATCH):
+                self._write_batch(run, start)
             summary = run.summary
             by_task[summary.task] += summary.id.encode(), summary.started_at.timestamp(), run.retention
-        # Last, so that a run in an index can always be read.
+        # Indexed last, so that a run in an index can always be read.
         for task, entries in by_task.items():
-            self._server.run("clock index index_add", keys.index(None) + keys.index(task), *entries)
+            self._server.run_script("clock index index_add", keys.index(None) + keys.index(task), *entries)
 
-    def _write_part(self, run: RunWrite, start: int) -> None:
-        summary, steps = run.summary, run.steps[start : start + _STEPS_AT_ONCE]
-        key, run_id, lifetime = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
+    def _write_batch(self, run: RunWrite, start: int) -> None:
+        summary, steps = run.summary, run.steps[start : start + _STEPS_PER_BATCH]
+        key, run_id, ttl_ms = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
         fields = run_hash.encode(steps)
         spans = [summary.span_id, *(step.span_id for step in steps)]
         pairs: Iterable[bytes] = chain.from_iterable(fields.items())
         commands: list[Command] = [("HSET", key, *pairs)] if steps else []
         commands += [
-            ("HSET", key, b"format", FORMAT, b"run", summary.model_dump_json(exclude_defaults=True).encode()),
-            ("PEXPIRE", key, lifetime),
-            *(("PSETEX", keys.span(span_id), lifetime, run_id) for span_id in spans),
+            (
+                "HSET",
+                key,
+                b"format",
+                FORMAT_VERSION,
+                b"run",
+                summary.model_dump_json(exclude_defaults=True).encode(),
+            ),
+            ("PEXPIRE", key, ttl_ms),
+            *(("PSETEX", keys.span(span_id), ttl_ms, run_id) for span_id in spans),
         ]
-        added = self._server.call_all(commands)[0]
-        # A step that was there already may have had fields that this one leaves at their default.
+        added = self._server.pipeline(commands)[0]
+        # An earlier version of a step may have stored fields that this one leaves at their default.
         if steps and added < len(fields):
-            self._server.call("HDEL", key, *run_hash.unused(steps, fields))
+            self._server.call("HDEL", key, *run_hash.absent_fields(steps, fields))
 
     def summary(self, run_id: str) -> RunSummary | None:
-        return self._summary(*self._server.call("HMGET", keys.run(run_id), b"format", b"run"))
+        return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), b"format", b"run"))
 
-    def _summary(self, version: bytes | None, text: bytes | None) -> RunSummary | None:
+    def _parse_summary(self, version: bytes | None, text: bytes | None) -> RunSummary | None:
         with decoding(self):
             if version is not None:
                 check_format(version.decode(), self)
@@ -76,20 +95,20 @@ class RedisStore(Store):
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
         index = keys.index(task)
         while limit > 0:
-            ids = self._server.run("clock index index_page", index, offset, offset + limit - 1)
+            ids = self._server.run_script("clock index index_page", index, offset, offset + limit - 1)
             if not isinstance(ids, list):
                 continue
-            rows = self._server.call_all(
+            rows = self._server.pipeline(
                 [("HMGET", keys.run(run_id.decode()), b"format", b"run") for run_id in ids]
             )
             found = {
                 run_id: summary
                 for run_id, row in zip(ids, rows, strict=True)
-                if (summary := self._summary(*row)) and task in (None, summary.task)
+                if (summary := self._parse_summary(*row)) and task in (None, summary.task)
             }
             if len(found) == len(ids):
                 return list(found.values())
-            # Deleted or evicted behind our back, or its id now names a run of another task.
+            # The run was deleted or evicted, or its id now names a run of another task.
             self._server.call("ZREM", index[0], *(set(ids) - found.keys()))
         return []
 
@@ -110,36 +129,33 @@ class RedisStore(Store):
         return {key.decode(): value for key, value in values.items()}
 
     def put(self, space: str, values: Mapping[str, bytes | None], ttl: float | None = None) -> None:
-        pairs = chain.from_iterable((key.encode(), _optional(value)) for key, value in values.items())
-        self._server.run("space put", [keys.space(space)], _milliseconds(ttl), *pairs)
+        pairs = chain.from_iterable((key.encode(), _encode_optional(value)) for key, value in values.items())
+        self._server.run_script("space put", [keys.space(space)], _milliseconds(ttl), *pairs)
 
     def swap(
         self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
     ) -> bool:
         name = keys.space(space)
-        words = _milliseconds(ttl), _RECEIPT_SECONDS, _optional(old), key.encode(), _optional(new)
-        return bool(self._server.run("space swap", [name, keys.receipt(name)], *words))
+        args = (
+            _milliseconds(ttl),
+            _RECEIPT_SECONDS,
+            _encode_optional(old),
+            key.encode(),
+            _encode_optional(new),
+        )
+        return bool(self._server.run_script("space swap", [name, keys.receipt(name)], *args))
 
     def drop(self, space: str) -> None:
         self._server.call("UNLINK", keys.space(space))
 
     def spaces(self, prefix: str) -> list[str]:
-        return sorted(map(keys.space_of, self._server.scan(keys.spaces(prefix))))
+        return sorted(map(keys.space_name, self._server.scan(keys.space_pattern(prefix))))
 
-    # The ledger and rate limits. Amounts travel as strings, which Lua's JSON would not round.
+    # The ledger and rate limits. Amounts are sent as strings, since Lua's JSON library rounds numbers.
 
     def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:
-        sent = [
-            {
-                "key": claim.key,
-                "amount": str(claim.amount),
-                "limit": str(claim.limit),
-                "window": claim.window or "",
-                "spends": "1" if claim.spends else "0",
-            }
-            for claim in claims
-        ]
-        rows = self._ledger("calendar hold", keys.ledger(task), hold_id.encode(), lease, orjson.dumps(sent))
+        payload = orjson.dumps([_encode_claim(claim) for claim in claims])
+        rows = self._ledger_script("calendar hold", keys.ledger(task), hold_id.encode(), lease, payload)
         if not rows:
             return None
         return [
@@ -149,24 +165,21 @@ class RedisStore(Store):
 
     def settle(self, task: str, hold_id: str, amounts: Mapping[str, int]) -> bool:
         ledger = keys.ledger(task)
-        sent = orjson.dumps({key: str(amount) for key, amount in amounts.items()})
-        return bool(
-            self._ledger(
-                "settle", [*ledger, keys.receipt(ledger[0])], _RECEIPT_SECONDS, hold_id.encode(), sent
-            )
-        )
+        payload = orjson.dumps({key: str(amount) for key, amount in amounts.items()})
+        names = [*ledger, keys.receipt(ledger[0])]
+        return bool(self._ledger_script("settle", names, _RECEIPT_SECONDS, hold_id.encode(), payload))
 
     def renew(self, task: str, hold_ids: Sequence[str], lease: float) -> None:
-        self._ledger("renew", keys.ledger(task), lease, *map(str.encode, hold_ids))
+        self._ledger_script("renew", keys.ledger(task), lease, *map(str.encode, hold_ids))
 
     def balances(self) -> dict[str, list[Balance]]:
-        # Found by a scan: a list of tasks would lie in another slot, and cost each hold a second round trip.
-        tasks = map(keys.task_of, self._server.scan(keys.ALL_CAPS))
-        return {task: balances for task in sorted(tasks) if (balances := self._balances(task))}
+        # Scan for tasks: a list of them would be in another hash slot, and cost each hold a second round trip.
+        tasks = map(keys.task_name, self._server.scan(keys.CAPS_PATTERN))
+        return {task: balances for task in sorted(tasks) if (balances := self._task_balances(task))}
 
-    def _balances(self, task: str) -> list[Balance]:
+    def _task_balances(self, task: str) -> list[Balance]:
         ledger = keys.ledger(task)
-        now = self._ledger("renew", ledger, 0)  # Renewing nothing still ends the holds that have expired.
+        now = self._ledger_script("renew", ledger, 0)  # Renews nothing, but ends expired holds.
         found = {}
         for part in self._server.read_hash(ledger[0]):
             for name, text in part.items():
@@ -176,19 +189,24 @@ class RedisStore(Store):
                     found[key, window] = Balance(key, limit, spent, held, reset_time(int(end)))
         return [found[cap] for cap in sorted(found)]
 
-    def _ledger(self, script: str, ledger: Sequence[bytes], *words: Word) -> Any:
-        return self._server.run(f"clock ledger {script}", ledger, REPEAT_SECONDS, *words)
+    def _ledger_script(self, script: str, ledger: Sequence[bytes], *args: Argument) -> Any:
+        return self._server.run_script(f"clock ledger {script}", ledger, IDEMPOTENCY_SECONDS, *args)
 
     def take_turn(
         self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
-        words = REPEAT_SECONDS, turn_id.encode(), calls, period, max_wait
-        return float(self._server.run("clock turn", [keys.turns(task, key)], *words))
+        args = IDEMPOTENCY_SECONDS, turn_id.encode(), calls, period, max_wait
+        return float(self._server.run_script("clock turn", [keys.turns(task, key)], *args))
 
 
-def _optional(value: bytes | None) -> bytes:
+def _encode_claim(claim: Claim) -> dict[str, str]:
+    numbers = {"amount": str(claim.amount), "limit": str(claim.limit), "spends": str(int(claim.spends))}
+    return {"key": claim.key, "window": claim.window or "", **numbers}
+
+
+def _encode_optional(value: bytes | None) -> bytes:
     return b"" if value is None else b"=" + value
 
 
-def _milliseconds(seconds: float | None) -> Word:
+def _milliseconds(seconds: float | None) -> Argument:
     return b"" if seconds is None else math.ceil(seconds * 1000)

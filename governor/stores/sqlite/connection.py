@@ -1,4 +1,4 @@
-"""One SQLite connection for a process, shared by its threads."""
+"""One SQLite connection per process, shared by its threads."""
 
 import os
 import sqlite3
@@ -10,14 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from governor.errors import StoreError
-from governor.stores.common import FORMAT, check_format
+from governor.stores.common import FORMAT_VERSION, check_format
 
 _APPLICATION_ID = int.from_bytes(b"GVNR")
-_BUSY_SECONDS = 15
+_BUSY_TIMEOUT_SECONDS = 15
+_EMPTY_IDENTITY = (0, 0, 0)
 
 
-class Database:
-    """In memory."""
+class SqliteDatabase:
+    """A SQLite database in memory."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -34,8 +35,8 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
-        # Else each thread in the queue would wait its own full time for another process's lock.
-        if not self._lock.acquire(timeout=_BUSY_SECONDS):
+        # Without a timeout here, each queued thread would in turn wait the full time for another process's lock.
+        if not self._lock.acquire(timeout=_BUSY_TIMEOUT_SECONDS):
             raise StoreError(f"Cannot use the store {self}: database is locked.")
         try:
             db = self._connection = self._connection or self._connect()
@@ -48,7 +49,7 @@ class Database:
             self._lock.release()
 
     def close(self) -> None:
-        """Closing would lose the data."""
+        """Does nothing: closing the connection would lose the data."""
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
@@ -56,7 +57,9 @@ class Database:
         return db
 
 
-class DatabaseFile(Database):
+class SqliteFileDatabase(SqliteDatabase):
+    """A SQLite database in a file, which processes can share."""
+
     def __init__(self, path: Path, *, create: bool, git_ignored: bool = False) -> None:
         self._path = path
         self._create = create
@@ -77,9 +80,11 @@ class DatabaseFile(Database):
             raise StoreError(f"The store {self} is a folder. Name a file in it, such as governor.db.")
         if not self._path.exists():
             self._make_folder()
-        db = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            self._path, timeout=_BUSY_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
-            self._prepare(db)
+            self._initialize(db)
         except BaseException:
             db.close()
             raise
@@ -96,14 +101,14 @@ class DatabaseFile(Database):
         if self._git_ignored and not ignore.exists():
             ignore.write_text("*\n")
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        # SQLite takes any file of one byte for an empty database.
-        if self._create and _identity(db) == _EMPTY and self._path.stat().st_size != 1:
+    def _initialize(self, db: sqlite3.Connection) -> None:
+        # SQLite treats any one-byte file as an empty database.
+        if self._create and _read_identity(db) == _EMPTY_IDENTITY and self._path.stat().st_size != 1:
             db.execute("BEGIN IMMEDIATE")
             with db:
-                if _identity(db) == _EMPTY:  # Another process may have come first.
+                if _read_identity(db) == _EMPTY_IDENTITY:  # Another process may have created them.
                     _create_tables(db)
-        application, version, _ = _identity(db)
+        application, version, _ = _read_identity(db)
         if application != _APPLICATION_ID:
             raise StoreError(f"The file {self._path} is not a Governor store. Name another file.")
         check_format(version, self)
@@ -111,10 +116,7 @@ class DatabaseFile(Database):
         db.execute("PRAGMA synchronous = NORMAL")
 
 
-_EMPTY = (0, 0, 0)
-
-
-def _identity(db: sqlite3.Connection) -> tuple[int, ...]:
+def _read_identity(db: sqlite3.Connection) -> tuple[int, ...]:
     """The file's application id, its format version, and how many tables and indexes it has."""
     query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     try:
@@ -130,12 +132,12 @@ def _create_tables(db: sqlite3.Connection) -> None:
     for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
         db.execute(statement)
     db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {FORMAT}")
+    db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 def _switch_to_wal(db: sqlite3.Connection) -> None:
     """The switch upgrades a read lock, and for that SQLite reports a busy file without waiting."""
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + _BUSY_TIMEOUT_SECONDS
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL")
@@ -146,10 +148,10 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
             time.sleep(0.005)
 
 
-# A child inherits SQLite's notes of which file locks it has, but not the locks, and could then corrupt
+# A child inherits SQLite's record of the file locks it holds, but not the locks, and could then corrupt
 # the file even through a new connection. So no file is open, and no transaction under way, during a fork.
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_paused: list[Database] = []
+_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_locked_for_fork: list[SqliteDatabase] = []
 _fork_lock = threading.RLock()
 
 
@@ -157,13 +159,13 @@ def _before_fork() -> None:
     _fork_lock.acquire()
     for database in list(_databases):
         database._lock.acquire()
-        _paused.append(database)
+        _locked_for_fork.append(database)
         database.close()
 
 
 def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._lock.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop()._lock.release()
     _fork_lock.release()
 
 

@@ -1,4 +1,4 @@
-"""Holds and turns. Each function runs inside one write transaction."""
+"""The ledger and rate limits on SQLite. Each function runs inside one write transaction."""
 
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
@@ -6,12 +6,12 @@ from sqlite3 import Connection
 import orjson
 
 from governor.stores.base import Balance, Claim
-from governor.stores.common import REPEAT_SECONDS, reset_time, window_end
+from governor.stores.common import IDEMPOTENCY_SECONDS, reset_time, window_end
 
-_CAP = "task = ? AND key = ? AND window = ? AND ends_at = ?"
-_FORGET = [
-    f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {over} <= ? LIMIT 100)"
-    for table, key, over in [
+_WHERE_CAP = "task = ? AND key = ? AND window = ? AND ends_at = ?"
+_DELETE_EXPIRED = [
+    f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {expiry} <= ? LIMIT 100)"
+    for table, key, expiry in [
         ("holds", "task, id", "claims IS NULL AND expires_at"),
         ("caps", "task, key, window, ends_at", "ends_at > 0 AND ends_at"),
         ("turns", "task, key, id", "expires_at"),
@@ -19,12 +19,12 @@ _FORGET = [
 ]
 
 
-def tidy(db: Connection, now: float) -> None:
-    """End every hold whose lease is over, and forget a batch of what is no longer needed."""
+def expire(db: Connection, now: float) -> None:
+    """End every hold whose lease has expired, and delete a batch of expired rows."""
     expired = "SELECT task, id, claims FROM holds WHERE claims IS NOT NULL AND expires_at <= ?"
     for task, hold_id, claims in db.execute(expired, (now,)).fetchall():
-        _end(db, now, task, hold_id, claims, None)
-    for statement in _FORGET:
+        _end_hold(db, now, task, hold_id, claims, None)
+    for statement in _DELETE_EXPIRED:
         db.execute(statement, (now,))
 
 
@@ -34,16 +34,16 @@ def hold(
     if db.execute("SELECT 1 FROM holds WHERE task = ? AND id = ?", (task, hold_id)).fetchone():
         return None
     caps = [(claim.key, claim.window or "", window_end(claim.window, now)) for claim in claims]
-    found = []
+    current = []
     for cap, claim in zip(caps, claims, strict=True):
-        row = db.execute(f"SELECT spent, held FROM caps WHERE {_CAP}", (task, *cap)).fetchone()
+        row = db.execute(f"SELECT spent, held FROM caps WHERE {_WHERE_CAP}", (task, *cap)).fetchone()
         spent, held = row or (0, 0)
-        found.append(Balance(claim.key, claim.limit, spent, held, reset_time(cap[2])))
+        current.append(Balance(claim.key, claim.limit, spent, held, reset_time(cap[2])))
     taken = dict(zip(caps, claims, strict=True))
-    if any(b.spent + b.held + claim.amount > b.limit for b, claim in zip(found, claims, strict=True)):
+    if any(b.spent + b.held + claim.amount > b.limit for b, claim in zip(current, claims, strict=True)):
         limits = [(claim.limit, task, *cap) for cap, claim in taken.items()]
-        db.executemany(f"UPDATE caps SET cap_limit = ? WHERE {_CAP}", limits)
-        return found
+        db.executemany(f"UPDATE caps SET cap_limit = ? WHERE {_WHERE_CAP}", limits)
+        return current
     db.executemany(
         "INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (task, key, window, ends_at) "
         "DO UPDATE SET spends = excluded.spends, cap_limit = excluded.cap_limit, held = held + excluded.held",
@@ -58,27 +58,27 @@ def settle(db: Connection, now: float, task: str, hold_id: str, amounts: Mapping
     query = "SELECT claims FROM holds WHERE task = ? AND id = ? AND claims IS NOT NULL"
     row = db.execute(query, (task, hold_id)).fetchone()
     if row:
-        _end(db, now, task, hold_id, row[0], amounts)
+        _end_hold(db, now, task, hold_id, row[0], amounts)
     else:
         db.execute(
-            "INSERT OR IGNORE INTO holds VALUES (?, ?, NULL, ?)", (task, hold_id, now + REPEAT_SECONDS)
+            "INSERT OR IGNORE INTO holds VALUES (?, ?, NULL, ?)", (task, hold_id, now + IDEMPOTENCY_SECONDS)
         )
     return row is not None
 
 
-def _end(
+def _end_hold(
     db: Connection, now: float, task: str, hold_id: str, claims: str, amounts: Mapping[str, int] | None
 ) -> None:
     """With no `amounts`, the hold is charged in full."""
     for key, window, ends_at, held, spends in orjson.loads(claims):
         charge = held if amounts is None else amounts.get(key, 0)
         db.execute(
-            f"UPDATE caps SET held = held - ?, spent = spent + ? WHERE {_CAP}",
+            f"UPDATE caps SET held = held - ?, spent = spent + ? WHERE {_WHERE_CAP}",
             (held, charge if spends else 0, task, key, window, ends_at),
         )
     db.execute(
         "UPDATE holds SET claims = NULL, expires_at = ? WHERE task = ? AND id = ?",
-        (now + REPEAT_SECONDS, task, hold_id),
+        (now + IDEMPOTENCY_SECONDS, task, hold_id),
     )
 
 
@@ -104,15 +104,15 @@ def take_turn(
     db: Connection, now: float, task: str, key: str, turn_id: str, calls: int, period: float, max_wait: float
 ) -> float:
     turns = "SELECT moment FROM turns WHERE task = ? AND key = ?"
-    if repeat := db.execute(f"{turns} AND id = ?", (task, key, turn_id)).fetchone():
-        return max(float(repeat[0]) - now, 0.0)
-    # Turns are given in order, so the next comes a period after the one that is `calls` places back.
+    if reserved := db.execute(f"{turns} AND id = ?", (task, key, turn_id)).fetchone():
+        return max(float(reserved[0]) - now, 0.0)
+    # Turns are reserved in order, so the next is one period after the `calls`-th most recent.
     earlier = db.execute(
         f"{turns} AND moment > ? ORDER BY moment DESC LIMIT 1 OFFSET ?", (task, key, now - period, calls - 1)
     ).fetchone()
     wait = max(float(earlier[0]) - now + period, 0.0) if earlier else 0.0
     if wait <= max_wait:
         moment = now + wait
-        expires_at = moment + max(period, REPEAT_SECONDS)
+        expires_at = moment + max(period, IDEMPOTENCY_SECONDS)
         db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", (task, key, turn_id, moment, expires_at))
     return wait

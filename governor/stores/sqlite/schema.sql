@@ -46,7 +46,7 @@ CREATE TABLE caps (
 ) WITHOUT ROWID;
 CREATE INDEX caps_by_end ON caps (ends_at) WHERE ends_at > 0;
 
--- A hold that has ended has no claims, and stays only so that a repeat is recognised.
+-- A hold that has ended has no claims, and stays only so that a repeated request is recognised.
 CREATE TABLE holds (
     task TEXT NOT NULL,
     id TEXT NOT NULL,

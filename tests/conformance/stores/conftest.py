@@ -6,7 +6,7 @@ import pytest
 
 from governor.clock import Clock
 from governor.stores import open_store
-from governor.stores.redis import connection as redis_link
+from governor.stores.redis import connection as redis_connection
 from governor.stores.redis.store import RedisStore
 from tests.conformance.stores.samples import START
 from tests.support.redis import Cluster, RedisServer, SentinelSet, TlsServer
@@ -22,8 +22,8 @@ class SetClock(Clock):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Stands still until it is set. Redis's scripts read it too, but its keys expire in real time."""
-    clock, script = SetClock(), redis_link._script
+    """A clock that moves only when it is set. Redis's scripts read it too, but its keys expire in real time."""
+    clock, script = SetClock(), redis_connection._load_script
 
     def with_set_time(parts):
         seconds, fraction = divmod(clock.time, 1)
@@ -31,7 +31,7 @@ def clock(monkeypatch):
         source = script(parts)[0].replace(b"redis.call('TIME')", reply)
         return source, hashlib.sha1(source).hexdigest().encode()
 
-    monkeypatch.setattr(redis_link, "_script", with_set_time)
+    monkeypatch.setattr(redis_connection, "_load_script", with_set_time)
     return clock
 
 
@@ -89,8 +89,8 @@ def store(request, tmp_path, clock):
 
 
 @pytest.fixture
-def outlive(store, clock):
-    """Let more than so many seconds pass, for keys as well as for scripts."""
+def advance_past(store, clock):
+    """Advance time by more than this many seconds, both for key expiry and for scripts."""
 
     def wait(seconds):
         clock.time += seconds + 0.01

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from governor.stores.base import Balance, Claim
-from governor.stores.common import REPEAT_SECONDS
+from governor.stores.common import IDEMPOTENCY_SECONDS
 from tests.conformance.stores.samples import AWKWARD, DAY
 
 
@@ -47,7 +47,7 @@ def test_a_hold_may_claim_nothing_or_one_cap_twice(store):
 def test_a_repeated_hold_changes_nothing_until_it_is_forgotten(store, clock):
     assert store.hold("t", "h", usd(100), 30) is store.hold("t", "h", usd(100), 30) is None
     store.settle("t", "h", {"usd": 1})
-    clock.time += REPEAT_SECONDS - 1
+    clock.time += IDEMPOTENCY_SECONDS - 1
     assert store.hold("t", "h", usd(5), 30) is None
     assert totals(store) == [(1, 0)]
     clock.time += 1
@@ -55,7 +55,7 @@ def test_a_repeated_hold_changes_nothing_until_it_is_forgotten(store, clock):
     assert totals(store) == [(1, 5)]
 
 
-def test_a_free_claim_is_granted_until_a_settlement_passes_the_cap(store):
+def test_a_free_claim_is_granted_until_a_settlement_exceeds_the_cap(store):
     store.hold("t", "h", usd(100), 30)
     assert store.hold("t", "full", usd(0), 30) is None
     store.settle("t", "h", {"usd": 101})
@@ -108,7 +108,7 @@ def test_the_limit_shown_is_the_last_claimed_even_by_a_refused_hold(store):
     assert store.balances()["t"][0].limit == 50
 
 
-def test_names_stay_text(store):
+def test_special_characters_in_names_are_preserved(store):
     for task in AWKWARD:
         assert store.hold(task, task, [Claim(key, 1, 1) for key in AWKWARD], 30) is None
         assert store.settle(task, task, {task: 1})
@@ -126,7 +126,7 @@ def turn(store):
     )
 
 
-def test_turns_keep_to_the_rate_in_any_period(turn, clock):
+def test_turns_respect_the_rate_in_any_period(turn, clock):
     assert turn("a") == 0
     clock.time += 4.5
     assert [turn(name) for name in "bcde"] == [0, 5.5, 10, 15.5]
@@ -139,7 +139,7 @@ def test_a_turn_too_far_away_is_not_reserved(turn):
     assert [turn(name, max_wait=10) for name in "cde"] == [10, 10, 20]
 
 
-def test_a_repeated_turn_keeps_its_moment(turn, clock):
+def test_a_repeated_turn_keeps_its_scheduled_time(turn, clock):
     assert [turn(name) for name in "aabcc"] == [0, 0, 0, 10, 10]
     clock.time += 4
     assert [turn(name) for name in "acd"] == [0, 6, 6]
@@ -147,7 +147,7 @@ def test_a_repeated_turn_keeps_its_moment(turn, clock):
     assert [turn(name) for name in "abcef"] == [0] * 5
 
 
-def test_a_hold_that_its_release_overtook_takes_nothing(store):
+def test_a_hold_that_arrives_after_its_release_takes_nothing(store):
     assert not store.settle("t", "late", {})
     store.hold("t", "late", [Claim("usd", 10, 100)], 30)
     assert store.balances() == {}

@@ -79,7 +79,7 @@ def test_a_redis_url_is_named_without_its_password(url, name):
 
 
 @pytest.mark.parametrize(
-    ("given", "mend"),
+    ("given", "hint"),
     [
         ("", "sqlite:///"),
         ("runs.db", "sqlite:///"),
@@ -110,8 +110,8 @@ def test_a_redis_url_is_named_without_its_password(url, name):
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-def test_a_bad_store_is_refused_at_once_with_its_mend(given, mend):
-    with pytest.raises(ProtocolError, match=mend) as caught:
+def test_an_invalid_store_is_refused_immediately_with_a_hint(given, hint):
+    with pytest.raises(ProtocolError, match=hint) as caught:
         open_store(given)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 

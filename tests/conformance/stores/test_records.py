@@ -39,27 +39,27 @@ def test_updates_from_many_threads_all_count(store):
         assert sorted(map(int, pool.map(count, range(40)))) == list(range(1, 41))
 
 
-def test_a_space_expires_whole_by_its_last_time_to_live(store, outlive):
+def test_a_space_expires_whole_by_its_last_time_to_live(store, advance_past):
     for space in "put", "swap", "touched":
         store.put(space, {"first": b"1"}, ttl=60)
     store.put("put", {"second": b"2"}, ttl=0.02)
     store.swap("swap", "second", None, b"2", ttl=0.02)
     store.put("touched", {}, ttl=0.02)
-    outlive(0.02)
+    advance_past(0.02)
     assert [store.get_all("put"), store.get_all("touched"), store.get("swap", "first")] == [{}, {}, None]
     assert store.swap("put", "second", None, b"3")
     assert store.get_all("put") == {"second": b"3"}
 
 
-def test_a_new_time_to_live_replaces_a_shorter_one(store, outlive):
+def test_a_new_time_to_live_replaces_a_shorter_one(store, advance_past):
     for space, ttl in ("longer", 60), ("endless", None):
         store.put(space, {"k": b"1"}, ttl=0.05)
         store.put(space, {"k": b"2"}, ttl=ttl)
-    outlive(0.05)
+    advance_past(0.05)
     assert store.get("longer", "k") == store.get("endless", "k") == b"2"
 
 
-def test_names_stay_text(store):
+def test_special_characters_in_names_are_preserved(store):
     for space in AWKWARD:
         store.put(space, {key: (space + key).encode() for key in AWKWARD})
         assert store.swap(space, space, (space + space).encode(), b"new")
@@ -67,12 +67,12 @@ def test_names_stay_text(store):
         assert store.get_all(space) == {key: (space + key).encode() for key in AWKWARD} | {space: b"new"}
 
 
-def test_spaces_are_listed_by_the_start_of_their_name(store, outlive):
+def test_spaces_are_listed_by_prefix(store, advance_past):
     for space in "a", "b", "b dropped", "b emptied", *(f"b*{name}" for name in AWKWARD), "c":
         assert store.swap(space, "k", None, b"1")
     store.put("b expired", {"k": b"1"}, ttl=0.02)
     store.put("b emptied", {"k": None})
     store.drop("b dropped")
-    outlive(0.02)
+    advance_past(0.02)
     starred = sorted(f"b*{name}" for name in AWKWARD)
     assert (store.spaces("b"), store.spaces("b*")) == (["b", *starred], starred)

@@ -11,7 +11,7 @@ import redis
 from governor.errors import StoreError
 from governor.stores import open_store
 from governor.stores.base import Balance, Claim
-from governor.stores.common import REPEAT_SECONDS
+from governor.stores.common import IDEMPOTENCY_SECONDS
 from governor.stores.redis import run_hash
 from tests.conformance.stores.samples import DAY, full_step, run, step
 from tests.support.redis import HOST, Proxy, RedisServer, SentinelSet, wait_until
@@ -61,7 +61,7 @@ def test_a_step_that_was_read_in_part_is_left_out():
     assert run_hash.decode([fields]) == [step(1)]
 
 
-def test_a_field_that_a_later_version_added_is_passed_over(store, client):
+def test_a_field_that_a_later_version_added_is_ignored(store, client):
     store.write([run(steps=[step(1)])])
     client.hset("attribution:exec_r", "search#1:mood", "calm")
     client.hincrby("attribution:exec_r", "search#1:fields")
@@ -87,11 +87,11 @@ def test_an_evicted_run_leaves_no_gap_in_a_page(store, client):
     assert [summary.id for summary in store.summaries(2)] == ["1", "0"]
 
 
-def test_the_ledger_keeps_only_caps_without_a_window_for_ever(store, client, clock):
+def test_the_ledger_keeps_only_caps_without_a_window_forever(store, client, clock):
     store.hold("t", "h", [*USD, Claim("daily", 1, 9, "day")], 30)
     store.settle("t", "h", {"usd": 1})
     store.take_turn("t", "k", "old", calls=1, period=1, max_wait=0)
-    assert 0 < client.ttl("governor:{task:t}:ended") <= REPEAT_SECONDS
+    assert 0 < client.ttl("governor:{task:t}:ended") <= IDEMPOTENCY_SECONDS
     clock.time += DAY
     store.take_turn("t", "k", "new", calls=1, period=1, max_wait=0)
     store.renew("t", [], 30)
@@ -104,7 +104,7 @@ def test_the_ledger_keeps_only_caps_without_a_window_for_ever(store, client, clo
     assert not client.exists("governor:{task:t}:ended")
 
 
-def test_a_newer_format_is_left_alone(store, client):
+def test_a_newer_format_is_not_modified(store, client):
     client.set("governor:format", 2)
     for use in lambda: store.write([run()]), lambda: store.hold("t", "h", USD, 30):
         with pytest.raises(StoreError, match=r"has format 2.*Upgrade"):
@@ -177,13 +177,13 @@ def test_a_hold_whose_replies_are_all_lost_can_be_repeated(store, proxy):
     assert store.balances() == {"t": [Balance("usd", 100, 0, 10)]}
 
 
-def test_waits_go_by_the_servers_clock(store):
+def test_waits_use_the_servers_clock(store):
     store.take_turn("t", "k", "first", calls=1, period=600, max_wait=0)
     time.sleep(0.01)
     assert 500 < store.take_turn("t", "k", "second", calls=1, period=600, max_wait=0) < 599.995
 
 
-def test_a_restarted_server_carries_on():
+def test_a_restarted_server_keeps_working():
     require("redis-server")
     with RedisServer(durable=True) as server, closing(open_store(server.url)) as store:
         store.hold("t", "h", USD, 600)
@@ -196,7 +196,7 @@ def test_a_restarted_server_carries_on():
         assert store.balances() == {"t": [Balance("usd", 100, 7, 0)]}
 
 
-def test_a_cluster_carries_on_once_its_nodes_are_back(cluster):
+def test_a_cluster_keeps_working_once_its_nodes_are_back(cluster):
     with closing(open_store(cluster.url)) as store:
         store.renew("t", [], 30)
         for node in cluster.nodes:

@@ -33,7 +33,7 @@ def test_later_writes_add_steps_and_replace_the_summary(store):
     assert store.summaries(5) == [last.summary]
 
 
-def test_a_step_written_anew_keeps_nothing_of_the_old_one(store):
+def test_a_step_written_again_keeps_nothing_of_the_old_one(store):
     store.write([run(steps=[full_step(1)])])
     store.write([run(steps=[step(1)])])
     assert store.report("r").steps == (step(1),)
@@ -59,13 +59,13 @@ def test_an_id_used_again_leaves_its_old_task(store):
     assert (ids(store.summaries(5, task="old")), ids(store.summaries(5, task="new"))) == ([], ["r"])
 
 
-def test_a_span_names_its_run(store):
+def test_a_run_is_found_by_span_id(store):
     store.write([run("a", [step(1)]), run("b", [step(2)])])
     spans = map(span_of, ["run a", "step 1", "step 2", "step 3"])
     assert [store.run_of_span(span) for span in spans] == ["a", "a", "b", None]
 
 
-def test_names_stay_text(store):
+def test_special_characters_in_names_are_preserved(store):
     steps = tuple(step(n, id=f"{name}:status", name=name) for n, name in enumerate(AWKWARD))
     store.write([run(name, steps, task=name) for name in AWKWARD])
     assert ids(store.summaries(99)) == sorted(AWKWARD, reverse=True)
@@ -75,9 +75,9 @@ def test_names_stay_text(store):
         assert store.run_of_span(span_of(f"run {name}")) == name
 
 
-def test_an_expired_run_is_gone_and_takes_no_place(store, outlive):
+def test_an_expired_run_is_gone_and_leaves_no_gap_in_a_page(store, advance_past):
     store.write([run("kept", second=1), run("oldest"), run("brief", [step(1)], second=2, retention=0.02)])
-    outlive(0.02)
+    advance_past(0.02)
     assert [store.summary("brief"), store.report("brief"), store.run_of_span(span_of("step 1"))] == [None] * 3
     assert ids(store.summaries(1, offset=1)) == ["oldest"]
     assert ids(store.summaries(1, task="brief")) == ["kept"]
@@ -85,10 +85,10 @@ def test_an_expired_run_is_gone_and_takes_no_place(store, outlive):
     assert store.report("brief").steps == (step(2),)
 
 
-def test_the_last_write_sets_the_retention(store, outlive):
+def test_the_last_write_sets_the_retention(store, advance_past):
     store.write([run(steps=[step(1)])])
     store.write([run(retention=0.02)])
-    outlive(0.02)
+    advance_past(0.02)
     assert (store.report("r"), store.run_of_span(span_of("step 1")), store.summaries(5)) == (None, None, [])
 
 

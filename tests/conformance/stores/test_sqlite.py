@@ -43,20 +43,20 @@ def test_a_new_file_has_format_1_and_a_write_ahead_log(store):
     assert sql("SELECT * FROM pragma_user_version, pragma_journal_mode") == [(1, "wal")]
 
 
-def test_a_newer_format_is_left_alone(store):
+def test_a_newer_format_is_not_modified(store):
     store.write([run()])
     store.close()
     sql("PRAGMA user_version = 2")
     assert_refused_untouched(store, r"has format 2.*Upgrade")
 
 
-def test_another_database_is_left_alone(store):
+def test_another_database_is_not_modified(store):
     sql("CREATE TABLE checkpoints (id)")
     assert_refused_untouched(store, "not a Governor store")
 
 
 @pytest.mark.parametrize("content", [b"task: brief\n" * 99, b"\n"], ids=["text", "one byte"])
-def test_another_kind_of_file_is_left_alone(store, content):
+def test_another_kind_of_file_is_not_modified(store, content):
     FILE.write_bytes(content)
     assert_refused_untouched(store, "not a Governor store")
 
@@ -78,7 +78,7 @@ def test_a_damaged_run_is_a_store_error(store):
 
 
 def test_a_file_that_stays_locked_is_a_store_error_until_it_is_free(store, monkeypatch):
-    monkeypatch.setattr(connection, "_BUSY_SECONDS", 0.01)
+    monkeypatch.setattr(connection, "_BUSY_TIMEOUT_SECONDS", 0.01)
     store.write([run("a")])
     with closing(sqlite3.connect(FILE)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -98,7 +98,7 @@ def test_threads_leave_no_file_open(store):
     assert len(store.summaries(99)) == 30
 
 
-def test_writing_sweeps_what_has_expired_in_batches(store, clock):
+def test_writing_deletes_expired_rows_in_batches(store, clock):
     store.write([run("long", [step(n) for n in range(2500)]), run("kept", [step(0)], retention=9 * DAY)])
     store.put("old", {"k": b""}, ttl=1)
     store.put("kept", {"k": b""})

@@ -28,7 +28,7 @@ local function month_end(moment)
   end
 end
 
--- When the period that holds `moment` ends. With no window (''), 0 for never.
+-- When the calendar period that contains `moment` ends, or 0 if there is no window ('').
 local function window_end(window, moment)
   moment = math.floor(moment)
   if window == '' then

@@ -1,4 +1,4 @@
--- Take all the claims or none. Returns nothing if they are taken, else spent, held and window end for each.
+-- Take all the claims or none. Returns nil if they are taken, else spent, held and window end for each.
 
 local id, lease, claims = ARGV[2], ARGV[3], cjson.decode(ARGV[4])
 
@@ -7,13 +7,13 @@ if redis.call('HEXISTS', HOLDS, id) == 1 or redis.call('ZSCORE', ENDED, id) then
 end
 
 local fits, balances, found, taken = true, {}, {}, {}
-for place, claim in ipairs(claims) do
+for i, claim in ipairs(claims) do
   local ends_at = window_end(claim.window, now)
-  local name = claim.window .. ':' .. whole(ends_at) .. ':' .. claim.key
+  local name = claim.window .. ':' .. format_integer(ends_at) .. ':' .. claim.key
   local cap = read_cap(name) or { spent = 0, held = 0, new = true }
   cap.limit, cap.ends_at = claim.limit, ends_at
   found[name], taken[name] = cap, claim
-  balances[place] = { whole(cap.spent), whole(cap.held), whole(ends_at) }
+  balances[i] = { format_integer(cap.spent), format_integer(cap.held), format_integer(ends_at) }
   fits = fits and cap.spent + cap.held + claim.amount <= tonumber(claim.limit)
 end
 

@@ -3,13 +3,13 @@
 for pair = 1, #KEYS, 2 do
   local started, expiring = KEYS[pair], KEYS[pair + 1]
   prune(started, expiring, 100 + #ARGV)
-  local longest = 0
-  for place = 1, #ARGV, 3 do
-    local id, started_at, retention = ARGV[place], ARGV[place + 1], tonumber(ARGV[place + 2])
+  local max_retention = 0
+  for i = 1, #ARGV, 3 do
+    local id, started_at, retention = ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2])
     redis.call('ZADD', started, started_at, id)
     redis.call('ZADD', expiring, now + retention, id)
-    longest = math.max(longest, retention)
+    max_retention = math.max(max_retention, retention)
   end
-  keep(started, longest)
-  keep(expiring, longest)
+  extend_ttl(started, max_retention)
+  extend_ttl(expiring, max_retention)
 end

@@ -1,11 +1,11 @@
--- What every ledger script starts with. It ends the holds whose lease is over.
+-- The prelude of every ledger script. It ends the holds whose lease has expired.
 
 local CAPS = KEYS[1] -- hash: "<window>:<ends at>:<key>" to "<spent> <held> <limit> <spends>"
 local WINDOWS = KEYS[2] -- sorted set: the caps that have a window, by its end
 local HOLDS = KEYS[3] -- hash: open hold to its claims, as JSON
 local LEASES = KEYS[4] -- sorted set: open holds, by the end of their lease
 local ENDED = KEYS[5] -- sorted set: ended holds, by when they may be forgotten
-local REPEAT_SECONDS = tonumber(ARGV[1])
+local IDEMPOTENCY_SECONDS = tonumber(ARGV[1])
 
 local function read_cap(name)
   local text = redis.call('HGET', CAPS, name)
@@ -17,13 +17,13 @@ local function read_cap(name)
 end
 
 local function write_cap(name, cap)
-  local text = table.concat({ whole(cap.spent), whole(cap.held), cap.limit, cap.spends }, ' ')
+  local text = table.concat({ format_integer(cap.spent), format_integer(cap.held), cap.limit, cap.spends }, ' ')
   redis.call('HSET', CAPS, name, text)
 end
 
 local function remember_ended(id)
-  redis.call('ZADD', ENDED, 'NX', now + REPEAT_SECONDS, id)
-  redis.call('EXPIRE', ENDED, REPEAT_SECONDS)
+  redis.call('ZADD', ENDED, 'NX', now + IDEMPOTENCY_SECONDS, id)
+  redis.call('EXPIRE', ENDED, IDEMPOTENCY_SECONDS)
 end
 
 -- With no `amounts`, the hold is charged in full. Returns whether it was open.
@@ -48,13 +48,13 @@ local function end_hold(id, amounts)
   return true
 end
 
-for _, id in ipairs(due(LEASES, -1)) do
+for _, id in ipairs(expired_members(LEASES, -1)) do
   end_hold(id, nil)
 end
-for _, id in ipairs(due(ENDED, 100)) do
+for _, id in ipairs(expired_members(ENDED, 100)) do
   redis.call('ZREM', ENDED, id)
 end
-for _, name in ipairs(due(WINDOWS, 100)) do
+for _, name in ipairs(expired_members(WINDOWS, 100)) do
   redis.call('HDEL', CAPS, name)
   redis.call('ZREM', WINDOWS, name)
 end

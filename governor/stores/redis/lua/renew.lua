@@ -2,7 +2,7 @@
 
 local lease = ARGV[2]
 
-for place = 3, #ARGV do
-  redis.call('ZADD', LEASES, 'XX', now + lease, ARGV[place])
+for i = 3, #ARGV do
+  redis.call('ZADD', LEASES, 'XX', now + lease, ARGV[i])
 end
 return math.floor(now)

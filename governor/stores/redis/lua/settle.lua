@@ -1,4 +1,4 @@
--- End a hold. The receipt lets a request that is sent again give the answer that was lost.
+-- End a hold. If the reply is lost, the receipt lets the retried request return the same answer.
 
 local RECEIPT = KEYS[6]
 local receipt_seconds, id, amounts = ARGV[2], ARGV[3], cjson.decode(ARGV[4])
@@ -6,6 +6,6 @@ local receipt_seconds, id, amounts = ARGV[2], ARGV[3], cjson.decode(ARGV[4])
 if end_hold(id, amounts) then
   redis.call('SET', RECEIPT, 1, 'EX', receipt_seconds)
 else
-  remember_ended(id) -- Its request may still be on the way.
+  remember_ended(id) -- A delayed hold request may still arrive.
 end
 return redis.call('EXISTS', RECEIPT)

@@ -1,12 +1,12 @@
--- Changing working records. A value that is sent is '' for none, or '=' and then its bytes.
+-- Helpers that write working records. A value is sent as '' for none, or as '=' followed by its bytes.
 
 local SPACE = KEYS[1]
-local milliseconds = ARGV[1] -- '' for no end
+local milliseconds = ARGV[1] -- '' for no expiry
 
 -- Apply the keys and values from ARGV[first] on, and restart the time to live.
 local function put(first)
-  for place = first, #ARGV, 2 do
-    local key, value = ARGV[place], ARGV[place + 1]
+  for i = first, #ARGV, 2 do
+    local key, value = ARGV[i], ARGV[i + 1]
     if value == '' then
       redis.call('HDEL', SPACE, key)
     else

@@ -1,4 +1,5 @@
--- Without the receipt, a swap whose reply was lost would seem refused, and its change be made twice.
+-- Compare-and-swap. Without the receipt, a retry after a lost reply would seem refused, and the caller would
+-- apply its change twice.
 
 local RECEIPT = KEYS[2]
 local receipt_seconds, old, key = ARGV[2], ARGV[3], ARGV[4]
