@@ -28,9 +28,9 @@ _PROVIDER_PREFIX = re.compile(r"([a-z_-]+):(.+)")
 _DATE_SUFFIX = re.compile(r"[-@](20\d\d-?)?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])$")
 _FREE = re.compile(r"\bfree\b|included in the subscription", re.IGNORECASE)
 
-# A price list under genai-prices' keys, and the one in force at a time for a service tier.
-_Listed = Mapping[str, "Decimal | TieredPrices | None"]
-_Listing = Callable[[datetime, str | None], _Listed]
+# A price list uses genai-prices' keys. A schedule returns the list that applies at a time and service tier.
+_PriceList = Mapping[str, "Decimal | TieredPrices | None"]
+_PriceSchedule = Callable[[datetime, str | None], _PriceList]
 
 
 @dataclass
@@ -49,8 +49,8 @@ class Usage:
     tier: str | None = None
 
 
-class _Band(NamedTuple):
-    """The price of one of each thing, in a call with more than `above` input tokens."""
+class _RateBand(NamedTuple):
+    """Unit prices for a call with more than `above` input tokens."""
 
     above: int
     input: int
@@ -66,24 +66,24 @@ class _Band(NamedTuple):
 
 
 class Price:
-    """One model's prices."""
+    """One model's prices, which may vary with time, input length and service tier."""
 
-    def __init__(self, listing: _Listing, clock: Clock) -> None:
-        self._listing = listing
+    def __init__(self, schedule: _PriceSchedule, clock: Clock) -> None:
+        self._schedule = schedule
         self._clock = clock
-        self._bands_at = lru_cache(maxsize=32)(self._read)
-        self._dearest_at = lru_cache(maxsize=8)(self._dearest)
+        self._bands_at = lru_cache(maxsize=32)(self._load_bands)
+        self._max_rates_at = lru_cache(maxsize=8)(self._max_rates)
 
     def cost(self, usage: Usage) -> int:
-        """Nano-dollars, rounded up. A detail counts for no more than its total has left."""
+        """Nano-dollars, rounded up. Each token detail is capped at what remains of its total."""
         text_in, text_out = max(usage.input, 0), max(usage.output, 0)
         band = self._band(text_in, usage.tier)
-        written, text_in = _take(max(usage.cache_write, usage.cache_write_1h), text_in)
-        written_1h, written = _take(usage.cache_write_1h, written)
-        audio_in, text_in = _take(usage.input_audio, text_in)
-        read, text_in = _take(usage.cache_read, text_in)
-        audio_out, text_out = _take(usage.output_audio, text_out)
-        reasoning, text_out = _take(usage.reasoning, text_out)
+        written, text_in = _split_off(max(usage.cache_write, usage.cache_write_1h), text_in)
+        written_1h, written = _split_off(usage.cache_write_1h, written)
+        audio_in, text_in = _split_off(usage.input_audio, text_in)
+        read, text_in = _split_off(usage.cache_read, text_in)
+        audio_out, text_out = _split_off(usage.output_audio, text_out)
+        reasoning, text_out = _split_off(usage.reasoning, text_out)
         total = (
             band.request
             + band.input * text_in
@@ -99,26 +99,27 @@ class Price:
         return -(-total // _NANO)
 
     def worst(self, input_tokens: int, tier: str | None = None) -> tuple[int, int]:
-        """The most that this much text input can cost (nano-dollars), and one output token (pico-dollars).
+        """Upper bounds on the cost of this text input (nano-dollars) and of one output token (pico-dollars).
 
-        It covers a price that rises within the hour, and a call served at the standard tier instead.
+        They cover a price rise within the next hour, and a call that is served at the standard tier instead.
         """
-        tokens, first, second = max(input_tokens, 0), 0, 0
-        for above, request, token_in, token_out in self._dearest_at(self._minute(), tier):
+        tokens, input_cost, output_rate = max(input_tokens, 0), 0, 0
+        for above, request, token_in, token_out in self._max_rates_at(self._minute(), tier):
             if above < tokens:
-                first, second = max(first, request + token_in * tokens), max(second, token_out)
-        return -(-first // _NANO), -(-second // _PICO)
+                input_cost = max(input_cost, request + token_in * tokens)
+                output_rate = max(output_rate, token_out)
+        return -(-input_cost // _NANO), -(-output_rate // _PICO)
 
     def usual(self, input_tokens: int) -> int:
         """Nano-dollars for this much input at the plain rate, with the request fee if there is one."""
         return self.cost(Usage(input_tokens, 0))
 
-    def _band(self, tokens: int, tier: str | None) -> _Band:
+    def _band(self, tokens: int, tier: str | None) -> _RateBand:
         bands = self._bands_at(self._minute(), tier)
         return bands[0] if len(bands) == 1 else next(band for band in bands if band.above < tokens)
 
-    def _dearest(self, minute: int, tier: str | None) -> set[tuple[int, int, int, int]]:
-        """Of each band that may apply: its start, its fee, and its highest rates for input and for output."""
+    def _max_rates(self, minute: int, tier: str | None) -> set[tuple[int, int, int, int]]:
+        """For each band that may apply: its threshold, request fee, and highest input and output rates."""
         return {
             (
                 band.above,
@@ -126,38 +127,39 @@ class Price:
                 max(band.input, band.cache_read, band.cache_write, band.cache_write_1h),
                 max(band.output, band.reasoning),
             )
-            for served in (tier, None)
-            for band in self._bands_at(minute, served) + self._bands_at(minute + 60, served)
+            for service_tier in (tier, None)
+            for band in self._bands_at(minute, service_tier) + self._bands_at(minute + 60, service_tier)
         }
 
     def _minute(self) -> int:
         return int(self._clock.now() // 60)
 
-    def _read(self, minute: int, tier: str | None) -> list[_Band]:
-        """The bands in force, the one for the longest input first."""
-        listed = self._listing(datetime.fromtimestamp(0, UTC) + timedelta(minutes=minute), tier)
-        starts = {step.start for price in listed.values() for step in getattr(price, "tiers", ())}
-        return [_band_above(above, listed) for above in sorted({-1, *starts}, reverse=True)]
+    def _load_bands(self, minute: int, tier: str | None) -> list[_RateBand]:
+        """The bands that apply at this minute, highest threshold first."""
+        price_list = self._schedule(datetime.fromtimestamp(0, UTC) + timedelta(minutes=minute), tier)
+        starts = {step.start for price in price_list.values() for step in getattr(price, "tiers", ())}
+        return [_band_above(above, price_list) for above in sorted({-1, *starts}, reverse=True)]
 
 
-def _take(part: int, total: int) -> tuple[int, int]:
+def _split_off(part: int, total: int) -> tuple[int, int]:
+    """Returns `part`, clamped to between 0 and `total`, and the remainder."""
     if part <= 0:
         return 0, total
     return (part, total - part) if part < total else (total, 0)
 
 
-def _band_above(above: int, listed: _Listed) -> _Band:
-    def rate(key: str, otherwise: int = 0) -> int:
-        price = listed.get(key)
+def _band_above(above: int, price_list: _PriceList) -> _RateBand:
+    def rate(key: str, default: int = 0) -> int:
+        price = price_list.get(key)
         if price is None:
-            return otherwise
+            return default
         if not isinstance(price, Decimal):
             price = next((step.price for step in reversed(price.tiers) if step.start <= above), price.base)
         return math.ceil(Fraction(price) * _USD / (10**6 if key.endswith("_mtok") else 10**3))
 
     text_in, text_out = rate("input_mtok"), rate("output_mtok")
     cache_write = rate("cache_write_mtok", text_in)
-    return _Band(
+    return _RateBand(
         above=above,
         input=text_in,
         cache_read=rate("cache_read_mtok", text_in),
@@ -178,18 +180,18 @@ class Prices:
     def __init__(self, overrides: Mapping[str, Rates], clock: Clock | None = None) -> None:
         self._overrides = {name.strip().lower(): rates for name, rates in overrides.items()}
         self._clock = clock or Clock()
-        self._found = lru_cache(maxsize=1024)(self._find)
+        self._cached_find = lru_cache(maxsize=1024)(self._find)
 
     def find(self, provider: str | None, model: str) -> Price | None:
         """The price of `model`, or None if it is unknown. `provider` is LangChain's `ls_provider`."""
-        return self._found(provider, model)
+        return self._cached_find(provider, model)
 
     def _find(self, provider: str | None, model: str) -> Price | None:
         provider, model = (provider or "").lower(), model.strip().lower()
-        listing = self._overridden(provider, model) or _bundled(provider, model)
-        return Price(listing, self._clock) if listing else None
+        schedule = self._override_schedule(provider, model) or _bundled_schedule(provider, model)
+        return Price(schedule, self._clock) if schedule else None
 
-    def _overridden(self, provider: str, model: str) -> _Listing | None:
+    def _override_schedule(self, provider: str, model: str) -> _PriceSchedule | None:
         names = [f"{provider}:{model}", model]
         if prefixed := _PROVIDER_PREFIX.fullmatch(model):
             names.append(prefixed[2])
@@ -198,34 +200,34 @@ class Prices:
         rates = next((self._overrides[name] for name in names if name in self._overrides), None)
         if rates is None:
             return None
-        listed = {
+        price_list = {
             "input_mtok": rates.input,
             "output_mtok": rates.output,
             "cache_read_mtok": rates.cache_read,
             "cache_write_mtok": rates.cache_write,
         }
-        return lambda when, tier: listed
+        return lambda when, tier: price_list
 
 
-def _bundled(provider: str, model: str) -> _Listing | None:
+def _bundled_schedule(provider: str, model: str) -> _PriceSchedule | None:
     from genai_prices.data import providers
 
-    if (prefixed := _PROVIDER_PREFIX.fullmatch(model)) and _seller(prefixed[1]):
+    if (prefixed := _PROVIDER_PREFIX.fullmatch(model)) and _find_provider(prefixed[1]):
         provider, model = prefixed.groups()
     model = model.removeprefix("models/")
-    named = _seller(provider)
-    sellers = [named] if named else []
-    # OpenAI's client is pointed at everyone's endpoints, so there the model's name may say more.
+    named = _find_provider(provider)
+    candidates = [named] if named else []
+    # OpenAI's client is also used for other providers' endpoints, so there the model's name may identify one.
     if provider == "openai" or not (named or provider == "ollama"):
-        sellers += [each for each in providers if each.model_match and each.model_match.is_match(model)]
-        sellers += [each for each in providers if each.id == "openrouter" and "/" in model]
-    for seller in sellers:
-        if entry := seller.find_model(model, all_providers=providers):
-            return _listing_of(entry, tiered=any(entry is own for own in seller.models))
+        candidates += [each for each in providers if each.model_match and each.model_match.is_match(model)]
+        candidates += [each for each in providers if each.id == "openrouter" and "/" in model]
+    for candidate in candidates:
+        if entry := candidate.find_model(model, all_providers=providers):
+            return _schedule_of(entry, tiered=any(entry is own for own in candidate.models))
     return None
 
 
-def _seller(provider: str) -> Provider | None:
+def _find_provider(provider: str) -> Provider | None:
     from genai_prices.data import providers
     from genai_prices.data_snapshot import find_provider_by_id
 
@@ -234,12 +236,12 @@ def _seller(provider: str) -> Provider | None:
     return find_provider_by_id(providers, cloud or provider)
 
 
-def _listing_of(entry: ModelInfo, *, tiered: bool) -> _Listing | None:
-    def listing(when: datetime, tier: str | None) -> _Listed:
+def _schedule_of(entry: ModelInfo, *, tiered: bool) -> _PriceSchedule | None:
+    def schedule(when: datetime, tier: str | None) -> _PriceList:
         # Providers have three names for a service tier. A reseller does not offer the maker's tiers.
         context = dict.fromkeys(("service_tier", "speed", "processing"), tier) if tier and tiered else None
         return vars(entry.get_prices(when, context))
 
-    keys = [key for key, price in listing(datetime.now(UTC), None).items() if price is not None]
+    keys = [key for key, price in schedule(datetime.now(UTC), None).items() if price is not None]
     free = not keys and _FREE.search(f"{entry.id} {entry.name} {entry.price_comments}")
-    return listing if free or any(key.endswith("_mtok") for key in keys) else None
+    return schedule if free or any(key.endswith("_mtok") for key in keys) else None

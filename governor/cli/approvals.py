@@ -10,8 +10,6 @@ from governor.cli.output import print_fields, print_json, say
 from governor.engine.approvals import pending_approvals
 from governor.util.formatting import ago, count
 
-_ANSWER_CODE = "answer = {'decisions': [{'type': 'approve'}]}"
-
 
 def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List pending approvals, and why each is needed."""
@@ -26,15 +24,11 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     else:
         for question in questions:
             _print_question(question)
-        # Only a plan can wait without a thread.
-        owner, code = (
-            ("plan", _plan_resume_code) if questions[0]["thread"] is None else ("thread", _thread_resume_code)
-        )
-        say(
-            f"{count(len(questions), 'question')} waiting. To answer, resume its {owner} in your application:"
-        )
+        owner = "plan" if questions[0]["thread"] is None else "thread"  # Only a plan waits without a thread.
+        waiting = count(len(questions), "question")
+        say(f"{waiting} waiting. To answer, resume its {owner} in your application:")
         say()
-        for line in code(questions[0]):
+        for line in _resume_code(questions[0]):
             say((line, "cyan"), indent=2, wrap=False)
 
 
@@ -52,17 +46,12 @@ def _print_question(question: Mapping[str, Any]) -> None:
     say()
 
 
-def _thread_resume_code(question: Mapping[str, Any]) -> list[str]:
-    """Resumes by interrupt id, which also works when a thread has several interrupts."""
+def _resume_code(question: Mapping[str, Any]) -> list[str]:
+    """Python that approves the question. It resumes by interrupt id, since a thread may have several."""
+    answer = "answer = {'decisions': [{'type': 'approve'}]}"
+    answers = f"{{{question['interrupt']!r}: answer}}"
+    if question["thread"] is None:
+        return [answer, f"gov.execute(dot, operations, inputs, resume={question['run']!r}, answer={answers})"]
     config = {"configurable": {"thread_id": question["thread"]}}
-    return [
-        "from langgraph.types import Command",
-        _ANSWER_CODE,
-        f"resume = Command(resume={{{question['interrupt']!r}: answer}})",
-        f"agent.invoke(resume, {config!r})",
-    ]
-
-
-def _plan_resume_code(question: Mapping[str, Any]) -> list[str]:
-    resume = f"resume={question['run']!r}, answer={{{question['interrupt']!r}: answer}}"
-    return [_ANSWER_CODE, f"gov.execute(dot, operations, inputs, {resume})"]
+    resume = [f"resume = Command(resume={answers})", f"agent.invoke(resume, {config!r})"]
+    return ["from langgraph.types import Command", answer, *resume]

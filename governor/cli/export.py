@@ -49,9 +49,7 @@ def export(
     ] = None,
     export_format: Annotated[
         ExportFormat | None,
-        typer.Option(
-            "--format", "-f", case_sensitive=False, help="Defaults to the file extension, then html."
-        ),
+        typer.Option("--format", "-f", case_sensitive=False, help="Default: by file extension, else html."),
     ] = None,
     step: Annotated[
         str | None, typer.Option("--step", metavar="STEP", help="Mark the suspect and path for this step.")

@@ -29,9 +29,7 @@ def show(
     failures: Annotated[bool, typer.Option("--failures", help="Only the steps with a failure.")] = False,
     limit: Annotated[
         int,
-        typer.Option(
-            "--limit", "-n", min=0, metavar="N", help="Steps to list, half from each end; 0 for all."
-        ),
+        typer.Option("--limit", "-n", min=0, metavar="N", help="Steps to list, from both ends; 0 for all."),
     ] = 200,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -89,9 +87,8 @@ def _tree_rows(steps: Sequence[Step]) -> Iterator[TreeRow]:
         prefix, child_prefix, step = stack.pop()
         yield prefix, step
         for index, child in enumerate(reversed(children.get(step.id, ()))):
-            stack.append(
-                (child_prefix + ("├ " if index else "└ "), child_prefix + ("│ " if index else "  "), child)
-            )
+            branch, trunk = ("├ ", "│ ") if index else ("└ ", "  ")
+            stack.append((child_prefix + branch, child_prefix + trunk, child))
 
 
 def _print_tree(rows: list[TreeRow], limit: int, parents: dict[str, str | None]) -> None:
@@ -143,9 +140,7 @@ def _print_step(report: RunReport, step: Step) -> None:
     notes = [f"{cost.input_tokens:,} in, {cost.output_tokens:,} out"] if cost.tokens else []
     notes += ["an estimate"] * cost.estimated + ["above its hold"] * cost.over_hold
     control = set(step.control)
-    downstream = [
-        each.id for each in report.steps if step.id in each.upstream and step.id not in each.control
-    ]
+    fed = [each.id for each in report.steps if step.id in each.upstream and step.id not in each.control]
     print_fields(
         ("Step", (step.id, "bold")),
         ("Run", report.id),
@@ -158,7 +153,7 @@ def _print_step(report: RunReport, step: Step) -> None:
         ("Inside", step.parent),
         ("Fed by", _join_ids([source for source in step.upstream if source not in control])),
         ("Triggered by", _join_ids(step.control)),
-        ("Feeds", _join_ids(downstream)),
+        ("Feeds", _join_ids(fed)),
         ("Started", local_time(step.started_at)),
         ("Took", f"{duration(step.duration_ms / 1000)}, with {duration(step.cpu_ms / 1000)} of CPU"),
         ("Memory", f"{step.memory_bytes / 1e6:,.0f} MB"),

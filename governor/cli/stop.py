@@ -40,32 +40,26 @@ def stop(
             "Name one run, or give labels: governor stop RUN, or governor stop --label NAME=VALUE"
         )
     labels = _parse_labels(label or [])
-    message = fix_surrogates(
-        f"An operator stopped the run: {reason}" if reason else "An operator stopped the run."
-    )
+    message = "An operator stopped the run" + (f": {fix_surrogates(reason)}" if reason else ".")
     with opened(store) as source:
         if run is None:
             requested_at = datetime.now(UTC)
             request_stop(source, run_id=None, labels=labels, reason=message)
             affected = list(_open_runs(source, labels, requested_at))
-            no_match_message = f"No running or waiting run is recorded with {' and '.join(label or [])}."
+            no_match = f"No running or waiting run is recorded with {' and '.join(label or [])}."
         else:
             report = find_run(source, fix_surrogates(run))[0]
             affected = [RunSummary(**dict(report))] if report.status in _OPEN_STATUSES else []
             if affected:
                 request_stop(source, run_id=report.id, labels={}, reason=message)
-            no_match_message = (
-                f"The run {report.id} has already ended, as {report.status}. There is nothing to stop."
-            )
+            no_match = f"The run {report.id} has already ended, as {report.status}. There is nothing to stop."
     if as_json:
         print_json(affected)
     elif affected:
-        say(
-            f"Asked {count(len(affected), 'run')} to stop. A run ends at its next step, or when it is resumed."
-        )
+        say(f"Asked {count(len(affected), 'run')} to stop. A run ends at its next step, or when resumed.")
         print_runs(affected)
     else:
-        say(no_match_message)
+        say(no_match)
 
 
 def _parse_labels(pairs: list[str]) -> dict[str, str]:

@@ -91,12 +91,12 @@ def _accept(store: Store, task: str, tool: str, as_json: bool) -> None:
     changes = previous.verdict.reasons if previous else ()
     if as_json:
         print_json({"task": task, "name": tool, "accepted": changes})
-        return
-    say(
-        f"Accepted the change to {tool} ({task}):" if changes else f"{tool} ({task}) has no change to accept."
-    )
-    for change in changes:
-        say(change, indent=2)
+    elif not changes:
+        say(f"{tool} ({task}) has no change to accept.")
+    else:
+        say(f"Accepted the change to {tool} ({task}):")
+        for change in changes:
+            say(change, indent=2)
 
 
 def _forget(store: Store, task: str, tool: str, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""A run as one file: a page, a drawing or spans."""
+"""Exports a run as one file: an HTML page, a graph diagram or OTLP spans."""
 
 from governor.records import RunReport
 
@@ -7,12 +7,12 @@ SIGNATURE = "Written by governor export"
 
 
 def printable(text: str) -> str:
-    """Each character that is not plain text, such as a line break or an escape, is spelt out."""
+    """Replace each non-printable character, such as a line break, with its escape sequence."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def without_content(report: RunReport) -> RunReport:
-    """Keeps what spans carry by default: no previews, no messages of failures and no names of fields."""
+    """A copy with only what spans carry by default: no previews, failure messages or field names."""
     steps = [
         step.model_copy(
             update={

@@ -11,8 +11,8 @@ from governor.export import SIGNATURE, printable
 from governor.records import RunReport, Step
 from governor.viewer import RUN_SCRIPTS, RUN_STYLES, STATIC, run_data
 
-FULLY_DIAGNOSED = 2_500
-"""Steps. Each diagnosis reads the whole run, so in a longer run only some steps get one."""
+MAX_FULLY_DIAGNOSED_STEPS = 2_500
+"""Each diagnosis reads the whole run, so in a longer run only some steps get one."""
 
 _PAGE = """<!doctype html>
 <!-- {signature} -->
@@ -36,22 +36,22 @@ _PAGE = """<!doctype html>
 
 
 def render(report: RunReport, selected: Step | None) -> str:
-    """The page opens with `selected` lit."""
-    lists = _Lists()
-    details = {step.id: run_data.detail(step) for step in report.steps}
-    for step in _to_diagnose(report, selected):
-        found = run_data.explanation(diagnose(report, step.id))
-        details[step.id]["diagnosis"] = {part: lists.add(items) for part, items in found.items()}
+    """Return the page. It opens with the step `selected` highlighted."""
+    lists = _SharedPrefixLists()
+    details = {step.id: run_data.step_details(step) for step in report.steps}
+    for step in _steps_to_diagnose(report, selected):
+        parts = run_data.diagnosis_data(diagnose(report, step.id))
+        details[step.id]["diagnosis"] = {part: lists.add(items) for part, items in parts.items()}
     data = {
-        "run": run_data.graph(report, diagnose(report)),
+        "run": run_data.run_overview(report, diagnose(report)),
         "details": list(details.items()),
         "lists": list(lists.entries),
         "selected": selected and selected.id,
     }
-    style, script = _joined(RUN_STYLES), _joined(RUN_SCRIPTS)
+    style, script = _read_static(RUN_STYLES), _read_static(RUN_SCRIPTS)
     return _PAGE.format(
         signature=SIGNATURE,
-        policy=f"default-src 'none'; script-src {_allow(script)}; style-src {_allow(style)}; img-src data:; "
+        policy=f"default-src 'none'; script-src {_csp_hash(script)}; style-src {_csp_hash(style)}; img-src data:; "
         "base-uri 'none'; form-action 'none'",
         title=html.escape(printable(f"{report.task} {report.id}")),
         style=style,
@@ -60,12 +60,12 @@ def render(report: RunReport, selected: Step | None) -> str:
     )
 
 
-class _Lists:
-    """Lists that share their beginnings, as the paths along one chain do. A list is named by its last entry."""
+class _SharedPrefixLists:
+    """Stores lists as a trie, since the paths along a chain share prefixes. A list's id is its last entry's."""
 
     def __init__(self) -> None:
         self.entries: dict[tuple[int, Hashable], int] = {}
-        """The entry before and an item, and this entry's number."""
+        """Maps (previous entry's number, item) to this entry's number."""
 
     def add(self, items: Iterable[Hashable]) -> int:
         last = -1
@@ -74,17 +74,18 @@ class _Lists:
         return last
 
 
-def _to_diagnose(report: RunReport, selected: Step | None) -> list[Step]:
-    """The step asked for first, then the last to end, then those in trouble."""
+def _steps_to_diagnose(report: RunReport, selected: Step | None) -> list[Step]:
+    """In order of priority: the selected step, the last to end, then those with failures or deviations."""
     newest = sorted(report.steps, key=lambda step: step.ended_at, reverse=True)
-    troubled = [step for step in newest if step.failures or step.deviations]
-    wanted = {step.id: step for step in (*([selected] if selected else []), *newest[:10], *troubled, *newest)}
-    return list(wanted.values())[: max(FULLY_DIAGNOSED**2 // max(len(newest), 1), 1)]
+    suspicious = [step for step in newest if step.failures or step.deviations]
+    candidates = (selected, *newest[:10], *suspicious, *newest)
+    by_priority = {step.id: step for step in candidates if step}
+    return list(by_priority.values())[: max(MAX_FULLY_DIAGNOSED_STEPS**2 // max(len(newest), 1), 1)]
 
 
-def _joined(names: Iterable[str]) -> str:
+def _read_static(names: Iterable[str]) -> str:
     return "\n".join((STATIC / name).read_text(encoding="utf-8") for name in names)
 
 
-def _allow(source: str) -> str:
+def _csp_hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

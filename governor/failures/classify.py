@@ -1,4 +1,4 @@
-"""What an exception means. It goes by class names and attributes, so that no client library is imported."""
+"""Classifies exceptions by class name and attributes, so that no client library has to be imported."""
 
 import errno
 import math
@@ -8,14 +8,14 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-_BY_STATUS = {
+_CODE_BY_STATUS = {
     408: "TIMEOUT",
     504: "TIMEOUT",
     429: "RATE_LIMITED",
     **dict.fromkeys((500, 502, 503, 529), "NETWORK_ERROR"),
 }
-_RATE_LIMITS = {"ModelRateLimitError", "RateLimitError"}
-_TIMEOUTS = {
+_RATE_LIMIT_ERRORS = {"ModelRateLimitError", "RateLimitError"}
+_TIMEOUT_ERRORS = {
     "APITimeoutError",  # openai, anthropic
     "ConnectTimeoutError",  # botocore
     "ModelTimeoutError",
@@ -25,7 +25,7 @@ _TIMEOUTS = {
     "TimeoutException",  # httpx
     "TimeoutExpired",  # subprocess
 }
-_UNREACHED = {
+_CONNECT_ERRORS = {
     "ClientConnectorError",  # aiohttp
     "ConnectError",  # httpx
     "ConnectionRefusedError",
@@ -33,7 +33,7 @@ _UNREACHED = {
     "SSLCertVerificationError",
     "gaierror",
 }
-_NETWORK = _UNREACHED | {
+_NETWORK_ERRORS = _CONNECT_ERRORS | {
     "APIConnectionError",  # openai, anthropic
     "BrokenResourceError",  # anyio, under MCP
     "ChunkedEncodingError",  # requests
@@ -53,8 +53,8 @@ _NETWORK = _UNREACHED | {
     "SSLError",
     "herror",
 }
-_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-_UNBILLED = _UNREACHED | {
+_NO_ROUTE_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_UNBILLED_ERRORS = _CONNECT_ERRORS | {
     "ConnectTimeout",
     "ConnectTimeoutError",
     "ContextOverflowError",
@@ -66,30 +66,30 @@ _UNBILLED = _UNREACHED | {
     "PoolTimeout",
     "UnsupportedProtocol",
 }
-_SDK_LONGEST_WAIT = 120  # seconds; told to wait longer, the OpenAI SDK gives up
+_SDK_MAX_WAIT_SECONDS = 120  # The OpenAI SDK does not retry if asked to wait longer.
 
 
 def code_for(error: BaseException) -> str:
-    """NETWORK_ERROR, TIMEOUT, RATE_LIMITED or EXECUTION_ERROR."""
+    """The failure code for an exception: NETWORK_ERROR, TIMEOUT, RATE_LIMITED or EXECUTION_ERROR."""
     if _out_of_quota(error):
         return "EXECUTION_ERROR"
-    status = _status(error)
-    if status is not None and (status in _BY_STATUS or status < 500):
-        return _BY_STATUS.get(status, "EXECUTION_ERROR")
-    codes = {_own_code(link) for link in _chain(error)}
-    # Clients wrap a timeout in their general connection error, so the more exact code wins.
+    status = _http_status(error)
+    if status is not None and (status in _CODE_BY_STATUS or status < 500):
+        return _CODE_BY_STATUS.get(status, "EXECUTION_ERROR")
+    codes = {_direct_code(cause) for cause in _causes(error)}
+    # Clients wrap a timeout in their general connection error, so the more specific code wins.
     return next((c for c in ("RATE_LIMITED", "TIMEOUT", "NETWORK_ERROR") if c in codes), "EXECUTION_ERROR")
 
 
 def retry_after(error: BaseException) -> float | None:
-    """The seconds that the other side asked us to wait, if it did."""
-    for link in _chain(error):
-        header = _header(link, "retry-after")
+    """The seconds that the server asked the client to wait, if it did."""
+    for cause in _causes(error):
+        header = _header(cause, "retry-after")
         hints: tuple[tuple[Any, int], ...] = (
-            (_header(link, "retry-after-ms"), 1000),
+            (_header(cause, "retry-after-ms"), 1000),
             (header, 1),
             (_seconds_until(header), 1),
-            (_get(link, "retry_after"), 1),
+            (_attr(cause, "retry_after"), 1),
         )
         for hint, per_second in hints:
             with suppress(TypeError, ValueError, OverflowError):
@@ -100,90 +100,92 @@ def retry_after(error: BaseException) -> float | None:
 
 
 def sdk_would_retry(error: BaseException) -> bool:
-    """Whether a provider's SDK would try again by itself. An empty account is never worth it."""
+    """Whether a provider's SDK would retry by itself. Never true for an exhausted quota."""
     if _out_of_quota(error):
         return False
-    for link in _chain(error):
-        if (status := _own_status(link)) is not None:
-            told = _header(link, "x-should-retry")
-            if told == "false" or (retry_after(link) or 0) > _SDK_LONGEST_WAIT:
+    for cause in _causes(error):
+        if (status := _direct_status(cause)) is not None:
+            should_retry = _header(cause, "x-should-retry")
+            if should_retry == "false" or (retry_after(cause) or 0) > _SDK_MAX_WAIT_SECONDS:
                 return False
-            return told == "true" or status in (408, 409, 429) or status >= 500
-        if isinstance(retryable := _get(link, "is_retryable"), bool):
+            return should_retry == "true" or status in (408, 409, 429) or status >= 500
+        if isinstance(retryable := _attr(cause, "is_retryable"), bool):
             return retryable
-        if "APIConnectionError" in _names(link):
+        if "APIConnectionError" in _class_names(cause):
             return True
     return False
 
 
 def may_be_billed(error: BaseException) -> bool:
-    """False only where the provider surely did not bill: it rejected the request, or never got it."""
+    """False only if the provider certainly did not bill: it rejected the request, or never received it."""
     if isinstance(error, BaseExceptionGroup):
         return any(may_be_billed(part) for part in error.exceptions)
     if not isinstance(error, Exception):
         return True
-    if _status(error) in (504, 524):  # A gateway gave up, and the provider behind it may have gone on.
+    if _http_status(error) in (504, 524):  # A gateway timed out, and the provider may have continued.
         return True
-    return not any(_own_status(link) or _names(link) & _UNBILLED for link in _chain(error))
+    causes = _causes(error)
+    return not any(_direct_status(cause) or _class_names(cause) & _UNBILLED_ERRORS for cause in causes)
 
 
 def blames_caller(error: BaseException) -> bool:
-    """Whether the other side answered that the request itself was wrong."""
-    invalid_params = (_get(_get(link, "error"), "code") == -32602 for link in _chain(error))  # JSON-RPC
-    return _status(error) in (400, 404, 409, 422) or any(invalid_params)
+    """Whether the server answered that the request itself was wrong."""
+    rpc_codes = (_attr(_attr(cause, "error"), "code") for cause in _causes(error))
+    return _http_status(error) in (400, 404, 409, 422) or -32602 in rpc_codes  # JSON-RPC: invalid params
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The error and all that it wraps, outermost first. One that was only being handled is no cause."""
-    links, seen = [error], {id(error)}
-    for link in links:
-        yield link
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error and all that it wraps, outermost first. `__context__` does not count as a cause."""
+    causes, seen = [error], {id(error)}
+    for cause in causes:
+        yield cause
         # urllib and urllib3 keep the cause in `reason`, and requests in `args`.
-        wrapped = [link.__cause__, _get(link, "reason"), *link.args]
-        for inner in [*wrapped, *link.exceptions] if isinstance(link, BaseExceptionGroup) else wrapped:
+        wrapped = [cause.__cause__, _attr(cause, "reason"), *cause.args]
+        for inner in [*wrapped, *cause.exceptions] if isinstance(cause, BaseExceptionGroup) else wrapped:
             if isinstance(inner, BaseException) and id(inner) not in seen:
                 seen.add(id(inner))
-                links.append(inner)
+                causes.append(inner)
 
 
-def _own_code(error: BaseException) -> str | None:
-    names = _names(error)
-    if names & _RATE_LIMITS:
+def _direct_code(error: BaseException) -> str | None:
+    """The failure code for this exception itself, ignoring its causes."""
+    names = _class_names(error)
+    if names & _RATE_LIMIT_ERRORS:
         return "RATE_LIMITED"
-    if names & _UNREACHED:  # before timeouts: urllib3 derives a refused connection from one
+    if names & _CONNECT_ERRORS:  # before timeouts: urllib3 derives a refused connection from one
         return "NETWORK_ERROR"
-    if names & _TIMEOUTS:
+    if names & _TIMEOUT_ERRORS:
         return "TIMEOUT"
-    if names & _NETWORK or (isinstance(error, OSError) and error.errno in _NO_ROUTE):
+    if names & _NETWORK_ERRORS or (isinstance(error, OSError) and error.errno in _NO_ROUTE_ERRNOS):
         return "NETWORK_ERROR"
     if names & {"McpError", "MCPError"}:
-        detail = _get(error, "error")
-        if _get(detail, "code") in (408, -32001):
+        detail = _attr(error, "error")
+        if _attr(detail, "code") in (408, -32001):
             return "TIMEOUT"
-        if _get(detail, "message") == "Connection closed":  # its code, -32000, is also any server's error
+        if _attr(detail, "message") == "Connection closed":  # Its code, -32000, is any server's error too.
             return "NETWORK_ERROR"
     return None
 
 
 def _out_of_quota(error: BaseException) -> bool:
-    return any("insufficient_quota" in map(vars(link).get, ("code", "type")) for link in _chain(error))
+    return any("insufficient_quota" in map(vars(cause).get, ("code", "type")) for cause in _causes(error))
 
 
-def _status(error: BaseException) -> int | None:
-    return next(filter(None, map(_own_status, _chain(error))), None)
+def _http_status(error: BaseException) -> int | None:
+    return next(filter(None, map(_direct_status, _causes(error))), None)
 
 
-def _own_status(error: BaseException) -> int | None:
-    """The HTTP error status that the other side answered with."""
-    response = _get(error, "response")
-    found = [_get(holder, name) for holder in (error, response) for name in ("status_code", "status")]
+def _direct_status(error: BaseException) -> int | None:
+    """The HTTP error status on this exception itself, ignoring its causes."""
+    response = _attr(error, "response")
+    found = [_attr(source, name) for source in (error, response) for name in ("status_code", "status")]
     return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
 
 
 def _header(error: BaseException, name: str) -> Any:
-    for holder in (_get(error, "response"), error):
+    for source in (_attr(error, "response"), error):
         with suppress(AttributeError, TypeError):
-            return next((v for k, v in _get(holder, "headers").items() if k.lower() == name), None)
+            return next((v for k, v in _attr(source, "headers").items() if k.lower() == name), None)
     return None
 
 
@@ -194,12 +196,13 @@ def _seconds_until(date: object) -> float | None:
     return None
 
 
-def _names(error: BaseException) -> set[str]:
+def _class_names(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def _get(holder: object, name: str) -> Any:
+def _attr(source: object, name: str) -> Any:
+    """`getattr` that never raises: a broken property on an exception must not hide the failure itself."""
     try:
-        return getattr(holder, name, None)
-    except Exception:  # a property of someone else's exception must not hide the failure itself
+        return getattr(source, name, None)
+    except Exception:
         return None

@@ -33,7 +33,7 @@ GROUPS = {"BUDGET_EXCEEDED": ("BUDGET_EXCEEDED_LLM", "BUDGET_EXCEEDED_TOOL")}
 """Names that a protocol can use for several codes at once."""
 
 SPELLINGS = {f"TOOL_CALL_{code}": code for code in ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")}
-"""Other names for a code. The loader replaces them, so nothing else meets them."""
+"""Aliases of codes. The protocol loader replaces them, so no other code sees them."""
 
 
 def expand_code(code: str) -> tuple[str, ...]:

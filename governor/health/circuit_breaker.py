@@ -1,4 +1,4 @@
-"""Why a tool is down, as all the processes of a task see it. A healthy tool has no record."""
+"""Circuit breaker and probe state, shared by all processes of a task. A healthy tool has no record."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from governor.stores.base import Store
 
 
 class Breaker(Record):
+    """The state of one tool's circuit breaker."""
+
     failures: int = 0
-    """In a row."""
+    """Consecutive failures."""
     open_until: float | None = None
     """When a trial call may be made. The breaker stays open until one succeeds."""
 
@@ -33,7 +35,7 @@ class Breaker(Record):
 class FailedProbe(Record):
     reason: str
     until: float
-    """For how long a process that has no probe of its own takes its word."""
+    """Until this time, a process with no probe of its own trusts this result."""
 
 
 def breakers_of(store: Store, task: str, ttl: float | None = None) -> Repository[Breaker]:

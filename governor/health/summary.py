@@ -1,7 +1,5 @@
 """Each tool's health, from the store alone: for `governor tools` and the viewer."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import Literal
@@ -14,7 +12,7 @@ from governor.records import Record, Step
 from governor.stores.base import Store
 
 MAX_RUNS, MAX_STEPS = 200, 50_000
-"""Figures come from the newest runs, until one of these is reached."""
+"""Statistics come from the newest runs, up to whichever limit is reached first."""
 
 
 class ToolHealth(Record):
@@ -34,25 +32,25 @@ class ToolHealth(Record):
 
 
 def overview(store: Store, *, task: str | None = None) -> list[ToolHealth]:
-    """By task and name."""
+    """The health of every known tool, sorted by task and name."""
     calls = _recent_calls(store, task)
     tasks = sorted({*calls, *tasks_in(store)}) if task is None else [task]
-    return [tool for each in tasks for tool in _tools_of(store, each, calls[each])]
+    return [tool for each in tasks for tool in _task_health(store, each, calls[each])]
 
 
 def _recent_calls(store: Store, task: str | None) -> dict[str, dict[str, list[Step]]]:
     calls: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
-    read = 0
+    steps_read = 0
     for summary in store.summaries(MAX_RUNS, task=task):
-        report = store.report(summary.id) if read < MAX_STEPS else None
-        read += summary.step_count
+        report = store.report(summary.id) if steps_read < MAX_STEPS else None
+        steps_read += summary.step_count
         for step in report.steps if report else ():
             if step.kind == "tool" and step.status in ("ok", "failed"):
                 calls[summary.task][step.name].append(step)
     return calls
 
 
-def _tools_of(store: Store, task: str, calls: dict[str, list[Step]]) -> list[ToolHealth]:
+def _task_health(store: Store, task: str, calls: dict[str, list[Step]]) -> list[ToolHealth]:
     pins, windows = pins_of(store, task).all(), windows_of(store, task).all()
     probes, breakers = failed_probes_of(store, task).all(), breakers_of(store, task).all()
     tools = []
@@ -63,7 +61,7 @@ def _tools_of(store: Store, task: str, calls: dict[str, list[Step]]) -> list[Too
         breaches = list(windows[name].breaches.values()) if name in windows else []
         change = pins[name].verdict if name in pins else None
         steps = calls.get(name, [])
-        times = sorted(step.duration_ms for step in steps)
+        durations = sorted(step.duration_ms for step in steps)
         row = {
             "task": task,
             "name": name,
@@ -71,7 +69,7 @@ def _tools_of(store: Store, task: str, calls: dict[str, list[Step]]) -> list[Too
             "drift": "unpinned" if change is None else "none" if change.verdict == "ok" else change.verdict,
             "calls": len(steps),
             "failure_rate": sum(step.status == "failed" for step in steps) / len(steps) if steps else None,
-            "p95_ms": times[math.ceil(0.95 * len(times)) - 1] if times else None,
+            "p95_ms": durations[math.ceil(0.95 * len(durations)) - 1] if durations else None,
             "reasons": (*down, *breaches, *(change.reasons if change else ())),
         }
         tools.append(ToolHealth.model_validate(row))

@@ -27,85 +27,98 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
+STEP_ATTRIBUTES = {
+    "id": "governor.step.id",
+    "kind": "governor.step.kind",
+    "status": "governor.step.status",
+    "number": "governor.step.number",
+    "attempt": "governor.step.attempt",
+    "parent": "governor.step.parent",
+    "marks": "governor.step.marks",
+    "upstream": "governor.upstream",
+    "control": "governor.control",
+    "input_hash": "governor.input.hash",
+    "input_size": "governor.input.size",
+    "output_hash": "governor.output.hash",
+    "output_size": "governor.output.size",
+    "cpu_ms": "governor.cpu.ms",
+    "cpu_percent": "governor.cpu.percent",
+    "memory_bytes": "governor.memory.bytes",
+    "baseline_runs": "governor.baseline.runs",
+}
+"""The span attribute for each `Step` field that is copied as it is. The OTLP reader uses it in reverse."""
+RUN_ATTRIBUTES = {
+    "thread": "gen_ai.conversation.id",
+    "id": "governor.run.id",
+    "status": "governor.run.status",
+    "state": "governor.run.state",
+    "states": "governor.run.states",
+    "step_count": "governor.run.steps",
+    "stopped_by": "governor.run.stopped_by",
+    "task": "governor.task",
+    "protocol_hash": "governor.protocol.hash",
+}
 
 
 def provider_name(provider: str) -> str:
+    """The semantic conventions' name for a provider."""
     return _PROVIDERS.get(provider, provider)
 
 
 def at_start(operation: str, name: str) -> dict[str, Any]:
-    """What a sampler can decide on."""
+    """The attributes that are set when a span starts, so that a sampler can use them."""
     return {"gen_ai.operation.name": operation, _NAME_KEYS[operation]: name}
 
 
 def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
     cost = step.cost
-    found = {
+    values = {
         "governor.run.id": run_id,
-        "governor.step.id": step.id,
-        "governor.step.kind": step.kind,
-        "governor.step.status": step.status,
-        "governor.step.number": step.number,
+        **{key: getattr(step, field) for field, key in STEP_ATTRIBUTES.items()},
         "governor.step.attempt": step.attempt if step.attempt > 1 else None,
-        "governor.step.parent": step.parent,
         "governor.step.marks": step.marks or None,
-        "governor.upstream": step.upstream,
         "governor.control": step.control or None,
-        "governor.input.hash": step.input_hash,
-        "governor.input.size": step.input_size,
-        "governor.output.hash": step.output_hash,
-        "governor.output.size": step.output_size,
-        "governor.cpu.ms": step.cpu_ms,
-        "governor.cpu.percent": step.cpu_percent,
-        "governor.memory.bytes": step.memory_bytes,
-        "governor.baseline.runs": step.baseline_runs,
         "governor.origins": to_json(step.origins).decode() if step.origins else None,
         "governor.metered": to_json(step.metered).decode() if step.metered else None,
     }
     if step.kind != "node":
-        found["gen_ai.tool.call.id"] = step.call_id
-        found["governor.cost.usd"] = float(cost.usd)
+        values["gen_ai.tool.call.id"] = step.call_id
+        values["governor.cost.usd"] = float(cost.usd)
     if step.kind == "model":
-        found["gen_ai.provider.name"] = step.provider and provider_name(step.provider)
-        found["gen_ai.response.model"] = step.model
-        found["gen_ai.usage.input_tokens"] = cost.input_tokens
-        found["gen_ai.usage.output_tokens"] = cost.output_tokens
-        found["governor.cost.credits"] = float(cost.credits) or None
-        found["governor.cost.estimated"] = cost.estimated or None
-        found["governor.cost.over_hold"] = cost.over_hold or None
+        values["gen_ai.provider.name"] = step.provider and provider_name(step.provider)
+        values["gen_ai.response.model"] = step.model
+        values["gen_ai.usage.input_tokens"] = cost.input_tokens
+        values["gen_ai.usage.output_tokens"] = cost.output_tokens
+        values["governor.cost.credits"] = float(cost.credits) or None
+        values["governor.cost.estimated"] = cost.estimated or None
+        values["governor.cost.over_hold"] = cost.over_hold or None
     if content:
-        found["governor.input"], found["governor.output"] = step.input, step.output
-    return {key: value for key, value in found.items() if value is not None}
+        values["governor.input"], values["governor.output"] = step.input, step.output
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def of_failure(failure: Failure, *, content: bool) -> dict[str, Any]:
-    """A message can quote a tool's error, so it is content."""
+    """The message is included only with `content`, since it can quote a tool's error."""
     fields = failure.model_dump(exclude={"step"} if content else {"step", "message"}, exclude_defaults=True)
     return {f"governor.failure.{key}": value for key, value in fields.items()}
 
 
 def of_deviation(deviation: Deviation, *, content: bool) -> dict[str, Any]:
-    """A field is named by the keys of the data, so it is content."""
+    """The field name is included only with `content`, since it comes from the data's keys."""
     fields = deviation.model_dump(exclude=None if content else {"field"}, exclude_none=True)
     return {f"governor.deviation.{key}": value for key, value in fields.items()}
 
 
 def of_run(run: RunSummary) -> dict[str, Any]:
     stopped_by = run.stopped_by and run.stopped_by.model_copy(update={"message": ""}).model_dump_json()
-    found = {
-        "gen_ai.conversation.id": run.thread,
-        "governor.run.id": run.id,
-        "governor.run.status": run.status,
-        "governor.run.state": run.state,
+    values = {
+        **{key: getattr(run, field) for field, key in RUN_ATTRIBUTES.items()},
         "governor.run.states": run.states or None,
-        "governor.run.steps": run.step_count,
         "governor.run.stopped_by": stopped_by,
-        "governor.task": run.task,
-        "governor.protocol.hash": run.protocol_hash,
         "governor.spent.usd": float(run.spent.usd),
         "governor.spent.tokens": run.spent.tokens,
         "governor.spent.credits": float(run.spent.credits),
         "governor.spent.pools": to_json(run.spent.pools).decode() if run.spent.pools else None,
         **{f"governor.label.{name}": value for name, value in run.labels.items()},
     }
-    return {key: value for key, value in found.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,11 +1,11 @@
-"""Money, times and statuses, as a person reads them."""
+"""Formats money, times and statuses for display."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from governor.records import Amounts
 
-_STYLES = {
+_STATUS_STYLES = {
     "ok": "green",
     "completed": "green",
     "running": "cyan",
@@ -15,11 +15,12 @@ _STYLES = {
     "stopped": "yellow",
     "failed": "red",
 }
-_SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def status(word: str) -> tuple[str, str]:
-    return word, _STYLES.get(word, "dim")
+    """A status and its Rich style."""
+    return word, _STATUS_STYLES.get(word, "dim")
 
 
 def count(number: int, noun: str) -> str:
@@ -27,7 +28,7 @@ def count(number: int, noun: str) -> str:
 
 
 def money(usd: Decimal) -> str:
-    """Cents, or three significant digits of less than a dollar, so that a small cost never reads as nothing."""
+    """Cents, or three significant digits of less than a dollar, so that a small cost is never shown as 0."""
     whole, _, fraction = f"{usd:,.{max(2, 2 - usd.adjusted())}f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"
 
@@ -35,35 +36,34 @@ def money(usd: Decimal) -> str:
 def amounts(spent: Amounts) -> list[str]:
     """Each unit that is not zero, money first."""
     parts = (money(spent.usd), count(spent.tokens, "token"), f"{spent.credits.normalize():,f} credits")
-    return [
-        part for part, value in zip(parts, (spent.usd, spent.tokens, spent.credits), strict=True) if value
-    ]
+    values = (spent.usd, spent.tokens, spent.credits)
+    return [part for part, value in zip(parts, values, strict=True) if value]
 
 
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
-    return f"{seconds:.1f} s" if seconds < 59.95 else _span(round(seconds), parts=2)
+    return f"{seconds:.1f} s" if seconds < 59.95 else _largest_units(round(seconds), parts=2)
 
 
 def ago(moment: datetime) -> str:
     seconds = int((datetime.now(UTC) - moment).total_seconds())
-    return f"{_span(seconds, parts=1)} ago" if seconds > 0 else "now"
+    return f"{_largest_units(seconds, parts=1)} ago" if seconds > 0 else "now"
 
 
 def until(moment: datetime) -> str:
     seconds = int((moment - datetime.now(UTC)).total_seconds())
-    return f"in {_span(seconds, parts=2)}" if seconds > 0 else "now"
+    return f"in {_largest_units(seconds, parts=2)}" if seconds > 0 else "now"
 
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
-def _span(seconds: int, *, parts: int) -> str:
-    """Such as `2h 5m`."""
+def _largest_units(seconds: int, *, parts: int) -> str:
+    """A duration in its `parts` largest units, such as `2h 5m`."""
     words = []
-    for unit, size in [each for each in _SPANS if each[1] <= seconds][:parts]:
+    for unit, size in [each for each in _TIME_UNITS if each[1] <= seconds][:parts]:
         whole, seconds = divmod(seconds, size)
         words += [f"{whole}{unit}"] if whole else []
     return " ".join(words)

@@ -5,4 +5,4 @@ from pathlib import Path
 STATIC = Path(__file__).with_name("static")
 RUN_STYLES = ("base.css", "graph.css", "panel.css")
 RUN_SCRIPTS = ("dom.js", "layout.js", "graph.js", "panel.js", "sources.js", "run.js")
-"""Plain scripts, in order, and not modules: the export puts them into one file as they are."""
+"""In load order. They are classic scripts, not modules, so that the export can concatenate them."""

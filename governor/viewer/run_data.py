@@ -1,21 +1,21 @@
-"""What the run page shows, as JSON. It is all worded here, so the script only places it."""
+"""The run page's data, as JSON. All text is formatted here, so the script only lays it out."""
 
 from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
 
-from governor.records import Amounts, Diagnosis, Failure, RunReport, Step
+from governor.records import Diagnosis, Failure, RunReport, Step
 from governor.util.formatting import amounts, count, duration, local_time
 
 Json = dict[str, Any]
 
-LONGEST_PREVIEW = 20_000
-_LONGEST_NOTE = 60
+MAX_PREVIEW_LENGTH = 20_000
+_MAX_NOTE_LENGTH = 60
 
 
-def graph(report: RunReport, diagnosis: Diagnosis) -> Json:
-    """The whole run, with little of each step."""
+def run_overview(report: RunReport, diagnosis: Diagnosis) -> Json:
+    """The run's summary and diagnosis, and a brief entry for each step."""
     took = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
     return {
         "id": report.id,
@@ -23,9 +23,9 @@ def graph(report: RunReport, diagnosis: Diagnosis) -> Json:
         "status": report.status,
         "summary": [count(len(report.steps), "step"), *([took] if took else []), *amounts(report.spent)],
         "stopped_by": report.stopped_by and _failure(report.stopped_by),
-        "pools": _facts({name: _spent(pool) for name, pool in report.spent.pools.items()}),
+        "pools": _non_empty({name: ", ".join(amounts(pool)) for name, pool in report.spent.pools.items()}),
         "labels": list(report.labels.items()),
-        "facts": _facts(
+        "facts": _non_empty(
             {
                 "Started": local_time(report.started_at),
                 "States": " → ".join(("RUNNING", *report.states)) if report.states else None,
@@ -34,17 +34,17 @@ def graph(report: RunReport, diagnosis: Diagnosis) -> Json:
                 "Trace": report.trace_id,
             }
         ),
-        "steps": [_card(step) for step in report.steps],
-        "diagnosis": explanation(diagnosis),
+        "steps": [_step_card(step) for step in report.steps],
+        "diagnosis": diagnosis_data(diagnosis),
     }
 
 
-def explanation(diagnosis: Diagnosis) -> Json:
+def diagnosis_data(diagnosis: Diagnosis) -> Json:
     suspects = [(suspect.step.id, suspect.evidence) for suspect in diagnosis.suspects]
     return {"suspects": suspects, "path": diagnosis.path, "notes": diagnosis.notes}
 
 
-def detail(step: Step) -> Json:
+def step_details(step: Step) -> Json:
     cost = step.cost
     remarks = ["an estimate"] * cost.estimated + ["above its hold"] * cost.over_hold
     return {
@@ -53,7 +53,7 @@ def detail(step: Step) -> Json:
         "origins": list(step.origins.items()),
         "input": _content(step.input, step.input_hash, step.input_size),
         "output": step.output_hash and _content(step.output, step.output_hash, step.output_size),
-        "facts": _facts(
+        "facts": _non_empty(
             {
                 "Cost": ", ".join([*amounts(cost), *remarks]),
                 "Tokens": f"{cost.input_tokens:,} in, {cost.output_tokens:,} out" if cost.tokens else None,
@@ -70,20 +70,20 @@ def detail(step: Step) -> Json:
     }
 
 
-def _card(step: Step) -> Json:
+def _step_card(step: Step) -> Json:
     codes = list(dict.fromkeys(failure.code for failure in step.failures))
     outcome = " · ".join(codes if step.status == "ok" else [step.status, *codes])
     return {
         **step.model_dump(include={"id", "kind", "status", "number", "parent", "upstream", "control"}),
         "took": duration(step.duration_ms / 1000),
         "outcome": outcome,
-        "note": _note(step)[:_LONGEST_NOTE],
+        "note": _output_summary(step)[:_MAX_NOTE_LENGTH],
     }
 
 
-def _note(step: Step) -> str:
-    """A model's reply is told by its words or its calls, since the JSON of all replies starts alike."""
-    preview = (step.output or "")[:LONGEST_PREVIEW]
+def _output_summary(step: Step) -> str:
+    """For a model, its text or tool calls, since the raw JSON of every reply starts the same."""
+    preview = (step.output or "")[:MAX_PREVIEW_LENGTH]
     if step.kind == "model":
         # The preview may be cut anywhere.
         with suppress(ValueError, AttributeError, TypeError):
@@ -99,14 +99,10 @@ def _failure(failure: Failure) -> Json:
 
 
 def _content(preview: str | None, digest: str, size: int) -> Json:
-    if preview is not None and len(preview) > LONGEST_PREVIEW:
-        preview = preview[:LONGEST_PREVIEW] + "…"
+    if preview is not None and len(preview) > MAX_PREVIEW_LENGTH:
+        preview = preview[:MAX_PREVIEW_LENGTH] + "…"
     return {"preview": preview, "hash": digest, "size": count(size, "byte")}
 
 
-def _spent(spent: Amounts) -> str:
-    return ", ".join(amounts(spent))
-
-
-def _facts(facts: dict[str, str | None]) -> list[tuple[str, str]]:
+def _non_empty(facts: dict[str, str | None]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in facts.items() if value]

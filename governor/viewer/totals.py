@@ -1,6 +1,5 @@
-"""Sums over runs, for the pages of spending and failures."""
+"""Totals over runs, for the spending and failures pages."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -9,7 +8,7 @@ from governor.records import Amounts, RunSummary
 
 
 @dataclass
-class Spending:
+class SpendingTotal:
     name: str
     runs: int = 0
     usd: Decimal = Decimal(0)
@@ -24,43 +23,43 @@ class Spending:
 
 
 @dataclass
-class Failures:
-    code: str = ""
+class FailureTotal:
+    code: str
     count: int = 0
     stopped: int = 0
     runs: list[RunSummary] = field(default_factory=list)
 
 
-def total(runs: Sequence[RunSummary]) -> Spending:
-    whole = Spending("All")
+def total(runs: Sequence[RunSummary]) -> SpendingTotal:
+    overall = SpendingTotal("All")
     for run in runs:
-        whole.add(run.spent)
-    return whole
+        overall.add(run.spent)
+    return overall
 
 
-def by_pool(runs: Sequence[RunSummary]) -> list[Spending]:
-    return _dearest_first(pool for run in runs for pool in run.spent.pools.items())
+def by_pool(runs: Sequence[RunSummary]) -> list[SpendingTotal]:
+    return _sum_by_name(pool for run in runs for pool in run.spent.pools.items())
 
 
-def by_task(runs: Sequence[RunSummary]) -> list[Spending]:
-    return _dearest_first((run.task, run.spent) for run in runs)
+def by_task(runs: Sequence[RunSummary]) -> list[SpendingTotal]:
+    return _sum_by_name((run.task, run.spent) for run in runs)
 
 
-def by_code(runs: Sequence[RunSummary]) -> list[Failures]:
-    found: defaultdict[str, Failures] = defaultdict(Failures)
+def by_code(runs: Sequence[RunSummary]) -> list[FailureTotal]:
+    totals: dict[str, FailureTotal] = {}
     for run in runs:
         for code, count in run.failure_counts.items():
-            failures = found[code]
-            failures.code = code
+            failures = totals.setdefault(code, FailureTotal(code))
             failures.count += count
             failures.stopped += run.stopped_by is not None and run.stopped_by.code == code
             failures.runs.append(run)
-    return sorted(found.values(), key=lambda each: (-each.count, each.code))
+    return sorted(totals.values(), key=lambda each: (-each.count, each.code))
 
 
-def _dearest_first(charges: Iterable[tuple[str, Amounts]]) -> list[Spending]:
-    found: dict[str, Spending] = {}
+def _sum_by_name(charges: Iterable[tuple[str, Amounts]]) -> list[SpendingTotal]:
+    """Most expensive first."""
+    totals: dict[str, SpendingTotal] = {}
     for name, amounts in charges:
         if amounts.usd or amounts.tokens or amounts.credits:
-            found.setdefault(name, Spending(name)).add(amounts)
-    return sorted(found.values(), key=lambda each: (-each.usd, -each.tokens, each.name))
+            totals.setdefault(name, SpendingTotal(name)).add(amounts)
+    return sorted(totals.values(), key=lambda each: (-each.usd, -each.tokens, each.name))

@@ -1,4 +1,4 @@
-"""Attributes and times, as OTLP's JSON has them."""
+"""Encodes and decodes attributes and timestamps in OTLP's JSON format."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -17,15 +17,16 @@ def from_nanoseconds(nanoseconds: int | str) -> datetime:
     return _EPOCH + timedelta(microseconds=(int(nanoseconds) + 500) // 1000)
 
 
-def to_pairs(attributes: Mapping[str, Any] | None) -> list[Json]:
-    return [{"key": key, "value": _tagged(value)} for key, value in (attributes or {}).items()]
+def encode_attributes(attributes: Mapping[str, Any] | None) -> list[Json]:
+    return [{"key": key, "value": _encode_value(value)} for key, value in (attributes or {}).items()]
 
 
-def attributes_of(holder: Json) -> Json:
-    return {pair.get("key"): _plain(pair.get("value") or {}) for pair in holder.get("attributes") or ()}
+def decode_attributes(span_or_event: Json) -> Json:
+    pairs = span_or_event.get("attributes") or ()
+    return {pair.get("key"): _decode_value(pair.get("value") or {}) for pair in pairs}
 
 
-def _tagged(value: Any) -> Json:
+def _encode_value(value: Any) -> Json:
     match value:
         case str():
             return {"stringValue": value}
@@ -35,11 +36,11 @@ def _tagged(value: Any) -> Json:
             return {"intValue": str(value)}  # as text, since it may need all of 64 bits
         case float():
             return {"doubleValue": value}
-    return {"arrayValue": {"values": [_tagged(item) for item in value]}}
+    return {"arrayValue": {"values": [_encode_value(item) for item in value]}}
 
 
-def _plain(value: Json) -> Any:
-    """A whole number may be left as text: the records convert it. Governor writes no maps and no bytes."""
+def _decode_value(value: Json) -> Any:
+    """An integer may stay a string, which the pydantic records convert. Governor writes no maps and no bytes."""
     if "arrayValue" in value:
-        return [_plain(item) for item in value["arrayValue"].get("values") or ()]
+        return [_decode_value(item) for item in value["arrayValue"].get("values") or ()]
     return next(iter(value.values()), None)

@@ -1,4 +1,4 @@
-"""Writes a stored run as spans. The code that ends live spans fills them in, so the two cannot differ."""
+"""Writes a stored run as spans. It reuses the code that ends live spans, so the two cannot differ."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 
 from governor.export import SIGNATURE
-from governor.export.otlp.encoding import Json, to_nanoseconds, to_pairs
+from governor.export.otlp.encoding import Json, encode_attributes, to_nanoseconds
 from governor.records import RunReport
 from governor.telemetry import attributes, spans
 
@@ -16,30 +16,30 @@ _INTERNAL, _CLIENT, _ERROR = 1, 3, 2
 
 
 def write(report: RunReport) -> str:
-    """One line, so that files joined end to end are JSON Lines."""
+    """Return one line of JSON, so that concatenated exports are valid JSON Lines."""
     root = report.trace_id, report.span_id
     ids = {step.id: (step.trace_id, step.span_id) for step in report.steps}
     contexts = {step: spans.context_of(*pair, sampled=True) for step, pair in ids.items()}
-    run = _Span(attributes.OPERATIONS["node"], report.task, root, None, report.started_at)
+    run = _JsonSpan(attributes.OPERATIONS["node"], report.task, root, None, report.started_at)
     ended_at = report.ended_at or max((step.ended_at for step in report.steps), default=report.started_at)
     spans.end_run(run, report, None, to_nanoseconds(ended_at))
-    written = [run.json]
+    json_spans = [run.json]
     for step in report.steps:
         parent = ids.get(step.parent or "", root)
-        span = _Span(attributes.OPERATIONS[step.kind], step.name, ids[step.id], parent, step.started_at)
-        # A live span has these only nearly: by its two ends, and by the conventions' name.
+        span = _JsonSpan(attributes.OPERATIONS[step.kind], step.name, ids[step.id], parent, step.started_at)
+        # A live span only approximates these, by its timestamps and the conventions' provider name.
         span.set_attributes({"governor.duration.ms": step.duration_ms})
         span.set_attributes({"governor.provider": step.provider} if step.provider else {})
         spans.end_step(span, report.id, step, contexts, True)
-        written.append(span.json)
-    resource = {"attributes": to_pairs({"governor.origin": SIGNATURE, "service.name": report.task})}
-    scope = {"scope": {"name": "governor"}, "spans": written}
+        json_spans.append(span.json)
+    resource = {"attributes": encode_attributes({"governor.origin": SIGNATURE, "service.name": report.task})}
+    scope = {"scope": {"name": "governor"}, "spans": json_spans}
     request = {"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}
     return json.dumps(request, separators=(",", ":")) + "\n"
 
 
-class _Span(trace.NonRecordingSpan):
-    """Keeps what is done to it, as JSON."""
+class _JsonSpan(trace.NonRecordingSpan):
+    """A span that records its attributes, links, events and status as OTLP JSON."""
 
     def __init__(
         self, operation: str, name: str, ids: tuple[str, str], parent: tuple[str, str] | None, start: datetime
@@ -51,24 +51,24 @@ class _Span(trace.NonRecordingSpan):
             "name": f"{operation} {name}",
             "kind": _CLIENT if operation == "chat" else _INTERNAL,
             "startTimeUnixNano": str(to_nanoseconds(start)),
-            "attributes": to_pairs(attributes.at_start(operation, name)),
+            "attributes": encode_attributes(attributes.at_start(operation, name)),
         }
         # A resume under the caller's own span is in another trace, and a parent must be in the same.
         if parent is not None and parent[0] == ids[0]:
             self.json["parentSpanId"] = parent[1]
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self.json["attributes"] += to_pairs(attributes)
+        self.json["attributes"] += encode_attributes(attributes)
 
     def set_attribute(self, key: str, value: Any) -> None:
         self.set_attributes({key: value})
 
     def add_link(self, context: trace.SpanContext, attributes: Any = None) -> None:
         ids = {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}"}
-        self.json.setdefault("links", []).append({**ids, "attributes": to_pairs(attributes)})
+        self.json.setdefault("links", []).append({**ids, "attributes": encode_attributes(attributes)})
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
-        event = {"timeUnixNano": str(timestamp), "name": name, "attributes": to_pairs(attributes)}
+        event = {"timeUnixNano": str(timestamp), "name": name, "attributes": encode_attributes(attributes)}
         self.json.setdefault("events", []).append(event)
 
     def set_status(self, status: Any, description: str | None = None) -> None:

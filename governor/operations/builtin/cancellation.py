@@ -1,4 +1,4 @@
-"""Interrupts blocking work from another thread, when its time is up or its caller has gone."""
+"""Interrupts blocking work from another thread, when its deadline passes or its caller is cancelled."""
 
 import math
 import threading
@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from governor.operations.execution import GRACE
 from governor.util.threads import start_daemon
 
-_AGAIN_SECONDS = 0.05
+_REPEAT_INTERVAL_SECONDS = 0.05
 
 
-class Cutoff:
+class Canceller:
+    """A deadline `seconds` from now, which `cancel` can bring forward."""
+
     def __init__(self, seconds: float | None) -> None:
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._wake = threading.Event()
@@ -21,27 +23,27 @@ class Cutoff:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def now(self) -> None:
+    def cancel(self) -> None:
         self._deadline = -math.inf
         self._wake.set()
 
-    def check(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.seconds_left <= 0:
             raise TimeoutError("The statement was cancelled, and nothing was committed")
 
     @contextmanager
-    def watching(self, interrupt: Callable[[], object]) -> Iterator[None]:
-        """`interrupt` is never called once the block has ended, when its connection may be another's."""
+    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Call `interrupt` if the deadline passes in the block. Never afterwards: its connection may be reused."""
         done = threading.Event()
 
         def watch() -> None:
             self._wake.wait(min(self.seconds_left + GRACE, threading.TIMEOUT_MAX))
-            while not done.is_set():  # Again and again, since one that comes between two requests is lost.
+            while not done.is_set():  # Repeat, since an interrupt between two requests is lost.
                 with suppress(Exception):
                     interrupt()
-                done.wait(_AGAIN_SECONDS)
+                done.wait(_REPEAT_INTERVAL_SECONDS)
 
-        watcher = start_daemon("cutoff", watch)
+        watcher = start_daemon("canceller", watch)
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""What the built-in operations share: their common settings, and two ways to fail."""
+"""The base class, settings and errors of the built-in operations."""
 
 from typing import Any, TypedDict
 
@@ -6,12 +6,12 @@ from governor.errors import ProtocolError
 from governor.operations.base import AtomicOperation
 from governor.util.messages import did_you_mean
 
-_MOST = 10**9
-"""A read sets aside the bytes that it may need, and drivers count rows in 32 bits."""
+_MAX_LIMIT = 10**9
+"""A read allocates its whole buffer up front, and drivers count rows in 32 bits."""
 
 
-class Settings(TypedDict, total=False):
-    """The attributes of `AtomicOperation` that each takes as keywords."""
+class OperationSettings(TypedDict, total=False):
+    """The attributes of `AtomicOperation` that every built-in operation takes as keyword arguments."""
 
     name: str
     description: str
@@ -22,32 +22,32 @@ class Settings(TypedDict, total=False):
     backoff_seconds: float
 
 
-class Refused(Exception):
-    """The call asks for what the operation's settings do not allow."""
+class CallNotAllowed(Exception):
+    """The call's arguments are invalid, or the operation's settings forbid them."""
 
     recorded_code = "TOOL_CALL_INVALID"
 
 
-class Unusable(Exception):
-    """What came back is too large, or cannot be read."""
+class UnusableResult(Exception):
+    """The result is too large, or cannot be decoded."""
 
     recorded_code = "OUTPUT_INVALID"
 
 
-class Builtin(AtomicOperation):
+class BuiltinOperation(AtomicOperation):
     idempotent = True
 
-    def __init__(self, settings: Settings) -> None:
-        known = list(Settings.__annotations__)
+    def __init__(self, settings: OperationSettings) -> None:
+        known = list(OperationSettings.__annotations__)
         for key in settings:
             if key not in known:
-                raise self._misuse(f"there is no setting `{key}`. {did_you_mean(key, known)}")
+                raise self._config_error(f"there is no setting `{key}`. {did_you_mean(key, known)}")
         vars(self).update(settings)
 
-    def _limit(self, key: str, value: object) -> int:
-        if type(value) is not int or not 1 <= value <= _MOST:
-            raise self._misuse(f"`{key}` is a whole number from 1 to {_MOST:,}, not {value!r}.")
+    def _validate_limit(self, key: str, value: object) -> int:
+        if type(value) is not int or not 1 <= value <= _MAX_LIMIT:
+            raise self._config_error(f"`{key}` is a whole number from 1 to {_MAX_LIMIT:,}, not {value!r}.")
         return value
 
-    def _misuse(self, reason: str) -> ProtocolError:
+    def _config_error(self, reason: str) -> ProtocolError:
         return ProtocolError(f"Cannot make the operation {self.name}: {reason}")

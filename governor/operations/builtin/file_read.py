@@ -8,14 +8,27 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
-from governor.operations.builtin.common import Builtin, Refused, Settings, Unusable
+from governor.operations.builtin.common import (
+    BuiltinOperation,
+    CallNotAllowed,
+    OperationSettings,
+    UnusableResult,
+)
 from governor.util.messages import quoted
 
 
-class file_read(Builtin):
-    """An operation that takes a `path` under `root`, and gives the file's text.
+class file_read(BuiltinOperation):
+    """An operation that reads a text file. A call takes `path`, relative to `root`, and its data is the text.
 
-    Without `encoding`, a file is UTF-8, UTF-16 or UTF-32. A link that leads out of `root` is refused.
+    Args:
+        root: The folder that may be read. A symbolic link is followed only if it ends inside it.
+        max_bytes: The size of the largest file that is read.
+        encoding: By default UTF-8, UTF-16 or UTF-32 is detected.
+        settings: Attributes of `AtomicOperation`, such as `name` and `timeout_seconds`.
+
+    Invalid settings raise `ProtocolError`. A call fails with TOOL_CALL_INVALID for a path that is outside `root`
+    or not a regular file, OUTPUT_INVALID for a file that is too large or not text, and EXECUTION_ERROR for
+    one that is missing or unreadable.
     """
 
     name = "file_read"
@@ -34,63 +47,67 @@ class file_read(Builtin):
         *,
         max_bytes: int = 1_000_000,
         encoding: str | None = None,
-        **settings: Unpack[Settings],
+        **settings: Unpack[OperationSettings],
     ) -> None:
         super().__init__(settings)
-        # An empty setting would mean the working folder, by accident.
+        # An empty root would silently mean the working directory.
         if not (isinstance(root, str | os.PathLike) and root and Path(root).expanduser().is_dir()):
-            raise self._misuse(f"its root must be a folder that exists, not {quoted(str(root))}.")
+            raise self._config_error(f"its root must be a folder that exists, not {quoted(str(root))}.")
         try:
             io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
         except (LookupError, TypeError):
-            raise self._misuse(f"{encoding!r} is not an encoding. Write one such as `cp1252`.") from None
+            raise self._config_error(
+                f"{encoding!r} is not an encoding. Write one such as `cp1252`."
+            ) from None
         self._encoding = encoding
         self._root = Path(root).expanduser().absolute()
-        self._max_bytes = self._limit("max_bytes", max_bytes)
+        self._max_bytes = self._validate_limit("max_bytes", max_bytes)
 
     def run(self, path: str) -> str:
         try:
             data = self._read(path)
-        except OSError as error:  # Its own message would say where the root is.
+        except OSError as error:  # Its own message would reveal the root's location.
             raise type(error)(f"Cannot read {quoted(path)}: {error.strerror}") from None
         encoding = self._encoding or json.detect_encoding(data)
         try:
             text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
         except UnicodeError:
-            mend = "Save it as UTF-8, or give file_read its `encoding`"
-            raise Unusable(f"{quoted(path)} is not {encoding.upper()} text. {mend}") from None
+            hint = "Save it as UTF-8, or give file_read its `encoding`"
+            raise UnusableResult(f"{quoted(path)} is not {encoding.upper()} text. {hint}") from None
         if "\0" in text:
-            raise Unusable(f"{quoted(path)} is not text: it holds NUL bytes")
+            raise UnusableResult(f"{quoted(path)} is not text: it holds NUL bytes")
         return text.removeprefix("\ufeff")
 
     def _read(self, path: str) -> bytes:
         root = Path(os.path.realpath(self._root))
         try:
-            real = Path(os.path.realpath(root / path))
+            resolved = Path(os.path.realpath(root / path))
         except ValueError:
-            raise Refused(f"{quoted(path)} is not a path") from None
-        if not real.is_relative_to(root):
-            raise Refused(f"{quoted(path)} is outside the folder that may be read. Give a path inside it")
-        mode = real.stat().st_mode
+            raise CallNotAllowed(f"{quoted(path)} is not a path") from None
+        if not resolved.is_relative_to(root):
+            raise CallNotAllowed(
+                f"{quoted(path)} is outside the folder that may be read. Give a path inside it"
+            )
+        mode = resolved.stat().st_mode
         if not stat.S_ISREG(mode):
-            what = "a folder" if stat.S_ISDIR(mode) else "a pipe, a socket or a device"
-            raise Refused(f"{quoted(path)} is {what}. Give the path of a file")
-        with open(real, "rb", opener=lambda _, flags: _open_under(root, real, flags)) as file:
+            file_type = "a folder" if stat.S_ISDIR(mode) else "a pipe, a socket or a device"
+            raise CallNotAllowed(f"{quoted(path)} is {file_type}. Give the path of a file")
+        with open(resolved, "rb", opener=lambda _, flags: _open_under(root, resolved, flags)) as file:
             if os.fstat(file.fileno()).st_size <= self._max_bytes:
                 data = file.read(self._max_bytes + 1)
                 if len(data) <= self._max_bytes:  # It may have grown.
                     return data
-        raise Unusable(f"{quoted(path)} is larger than max_bytes, {self._max_bytes:,}")
+        raise UnusableResult(f"{quoted(path)} is larger than max_bytes, {self._max_bytes:,}")
 
 
-def _open_under(root: Path, real: Path, flags: int) -> int:
-    """Follows no link, so that one put in the path since it was checked leads nowhere."""
+def _open_under(root: Path, resolved: Path, flags: int) -> int:
+    """Open a file without following links, in case one was put in the path after it was checked."""
     if os.open not in os.supports_dir_fd:  # Windows
-        return os.open(real, flags)
-    *folders, name = real.relative_to(root).parts
-    with ExitStack() as opened:
+        return os.open(resolved, flags)
+    *folders, name = resolved.relative_to(root).parts
+    with ExitStack() as open_folders:
         parent = None
         for folder in (str(root), *folders):
             parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-            opened.callback(os.close, parent)
+            open_folders.callback(os.close, parent)
         return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)

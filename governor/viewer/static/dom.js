@@ -18,4 +18,4 @@ function fill(element, ...children) {
   return element;
 }
 
-const stepAddress = (id) => `#step=${encodeURIComponent(id)}`;
+const stepUrl = (id) => `#step=${encodeURIComponent(id)}`;

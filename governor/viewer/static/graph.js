@@ -1,8 +1,8 @@
-// Draws the boxes and edges that layout.js placed, and lights up a selection.
+// Draws the boxes and edges that layout.js placed, and highlights the selection.
 "use strict";
 
-const DRAWN_WHOLE = 500; // steps. Of a longer run, only what is near the screen is drawn.
-const MARKS = 200; // places on the strip beside the graph
+const MAX_FULLY_DRAWN_STEPS = 500; // In a longer run, only what is near the screen is drawn.
+const MINIMAP_SLOTS = 200; // marker positions on the strip beside the graph
 
 class Graph {
   constructor() {
@@ -14,12 +14,12 @@ class Graph {
     this.boxes = new Map();
     this.placed = { boxes: [], edges: [] };
     this.drawn = new Map();
-    this.light(null, null);
-    this.pane.addEventListener("scroll", () => this.boxes.size > DRAWN_WHOLE && this.draw());
+    this.highlight(null, null);
+    this.pane.addEventListener("scroll", () => this.boxes.size > MAX_FULLY_DRAWN_STEPS && this.draw());
     new ResizeObserver(() => this.run && this.show(this.run)).observe(this.pane);
   }
 
-  // Lays the run out afresh, and keeps in place what the person is looking at.
+  // Lays the run out again, and keeps the scroll position on what the user is looking at.
   show(run) {
     const { pane } = this;
     const visible = (box) => box && box.top >= pane.scrollTop && box.top < pane.scrollTop + pane.clientHeight;
@@ -39,11 +39,11 @@ class Graph {
 
     if (following) pane.scrollTop = pane.scrollHeight;
     else if (anchor && boxes.has(anchor.step.id)) pane.scrollTop = boxes.get(anchor.step.id).top - offset;
-    this.light(this.selected, this.diagnosis);
+    this.highlight(this.selected, this.diagnosis);
   }
 
-  // Lights all that is upstream of a step, and the diagnosis's first suspect and path.
-  light(selected, diagnosis) {
+  // Highlights everything upstream of a step, and the diagnosis's first suspect and path.
+  highlight(selected, diagnosis) {
     Object.assign(this, { selected, diagnosis });
     this.upstream = new Set(this.boxes.has(selected) ? [selected] : []);
     for (const id of this.upstream) {
@@ -54,12 +54,12 @@ class Graph {
     [this.suspect, this.evidence] = diagnosis?.suspects[0] ?? [];
     this.canvas.classList.toggle("focused", this.upstream.size > 0);
     this.draw();
-    this.mark();
+    this.drawMinimap();
   }
 
-  // Elements are kept from one drawing to the next, and so is the keyboard's focus.
+  // Elements are reused between draws, which preserves the keyboard focus.
   draw() {
-    const margin = this.boxes.size > DRAWN_WHOLE ? 2 * this.pane.clientHeight : Infinity;
+    const margin = this.boxes.size > MAX_FULLY_DRAWN_STEPS ? 2 * this.pane.clientHeight : Infinity;
     const near = ({ top, bottom }) => bottom > this.pane.scrollTop - margin && top < this.pane.scrollTop + margin;
     const old = this.drawn;
     this.drawn = new Map();
@@ -71,7 +71,7 @@ class Graph {
     const entry = this.boxes.get(this.selected) ?? this.placed.boxes.find(near);
     for (const box of this.placed.boxes.filter((box) => box === entry || near(box))) {
       const { id } = box.step;
-      const card = keep(id, () => this.cards.appendChild(h("a", { href: stepAddress(id), "data-step": id })));
+      const card = keep(id, () => this.cards.appendChild(h("a", { href: stepUrl(id), "data-step": id })));
       card.tabIndex = box === entry ? 0 : -1;
       this.drawBox(box, card);
     }
@@ -87,7 +87,7 @@ class Graph {
     const suspect = step.id === this.suspect;
     const frame = box.inside.length > 0;
     const note = (suspect && this.evidence[0]) || step.outcome || (frame ? "" : step.note);
-    const look = classes(`step ${step.kind} ${step.status}`, {
+    const className = classes(`step ${step.kind} ${step.status}`, {
       frame,
       suspect,
       warned: step.status === "ok" && step.outcome,
@@ -96,9 +96,9 @@ class Graph {
       path: this.next.has(step.id),
       selected: step.id === this.selected,
     });
-    const state = [look, note, step.took, left, top, width, height, depth].join();
+    const state = [className, note, step.took, left, top, width, height, depth].join();
     if (card.state === state) return;
-    Object.assign(card, { state, className: look, title: step.id, ariaCurrent: step.id === this.selected });
+    Object.assign(card, { state, className, title: step.id, ariaCurrent: step.id === this.selected });
     Object.assign(card.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${height}px` });
     card.style.zIndex = depth;
     fill(card, h("b", {}, step.id), h("time", {}, step.took), note && h("small", {}, note));
@@ -106,22 +106,22 @@ class Graph {
 
   drawEdge({ pairs, control, shape }, line) {
     const path = pairs.some(([source, target]) => this.next.get(source) === target);
-    const look = classes("edge", { control, path, upstream: pairs.some(([, target]) => this.upstream.has(target)) });
+    const className = classes("edge", { control, path, upstream: pairs.some(([, target]) => this.upstream.has(target)) });
     if (line.getAttribute("d") !== shape) line.setAttribute("d", shape);
-    if (line.getAttribute("class") === look) return;
-    line.setAttribute("class", look);
+    if (line.getAttribute("class") === className) return;
+    line.setAttribute("class", className);
     if (path) this.lines.append(line); // over those that share its lane
   }
 
-  // A map of the whole run, in which the steps worth a look can be clicked.
-  mark() {
-    const tick = (box, look) => {
-      const element = h(`a.${look}`, { href: stepAddress(box.step.id), title: box.step.id, tabindex: -1 });
+  // A minimap of the whole run, with a link for each failed, selected or suspect step.
+  drawMinimap() {
+    const tick = (box, className) => {
+      const element = h(`a.${className}`, { href: stepUrl(box.step.id), title: box.step.id, tabindex: -1 });
       element.style.top = `${(100 * box.top) / this.height}%`;
       return element;
     };
-    const troubled = this.placed.boxes.filter(({ step }) => ["failed", "refused"].includes(step.status));
-    const spaced = Map.groupBy(troubled, (box) => Math.floor((MARKS * box.top) / this.height));
+    const failed = this.placed.boxes.filter(({ step }) => ["failed", "refused"].includes(step.status));
+    const spaced = Map.groupBy(failed, (box) => Math.floor((MINIMAP_SLOTS * box.top) / this.height));
     const [suspect, selected] = [this.suspect, this.selected].map((id) => this.boxes.get(id));
     this.strip.classList.toggle("needed", this.height > 1.5 * this.pane.clientHeight);
     fill(
@@ -132,7 +132,7 @@ class Graph {
     );
   }
 
-  // Scrolls to a step if it is out of sight.
+  // Scrolls to a step if it is off screen.
   reveal(id, focus) {
     const { pane } = this;
     const box = this.boxes.get(id);

@@ -3,10 +3,10 @@
 // their own layout, and an edge that enters or leaves a frame is drawn to the frame.
 "use strict";
 
-const CARD = { widest: 280, narrowest: 176, height: 54 };
+const CARD = { maxWidth: 280, minWidth: 176, height: 54 };
 const FRAME = { head: 34, side: 10 };
 const GAP = { across: 16, down: 34 };
-const LANE = { width: 12, most: 10 };
+const LANE = { width: 12, maxCount: 10 };
 
 // A tree of boxes, one for each step. A step is stored when it ends, so a frame may have no step yet.
 function nest(steps, missingStatus) {
@@ -31,7 +31,7 @@ function nest(steps, missingStatus) {
   return { root, boxes };
 }
 
-// Joins the two boxes, side by side in one frame, that are or hold `source` and `target`.
+// Adds an edge between the two sibling boxes that are, or contain, `source` and `target`.
 function link(source, target, control) {
   const around = new Map();
   for (let box = source; box.outside; box = box.outside) around.set(box.outside, box);
@@ -45,15 +45,15 @@ function link(source, target, control) {
   edge.pairs.push([source.step.id, target.step.id]);
 }
 
-// Gives a box its size, and those inside it their places: `x` is a centre, measured from the box's own.
-function measure(box, room) {
+// Sets a box's size and its children's positions: `x` is a centre, measured from the box's own.
+function measure(box, availableWidth) {
   if (!box.inside.length) {
-    const width = Math.min(Math.max(Math.floor(room), CARD.narrowest), CARD.widest);
+    const width = Math.min(Math.max(Math.floor(availableWidth), CARD.minWidth), CARD.maxWidth);
     return Object.assign(box, { width, height: CARD.height, rows: [] });
   }
-  box.rows = ranked(box.inside).flatMap((rank) => {
-    const free = room - 2 * FRAME.side - (box.step ? 0 : 4 * LANE.width);
-    const fitting = Math.floor((free + GAP.across) / (CARD.narrowest + 2 * FRAME.side + GAP.across));
+  box.rows = groupByRank(box.inside).flatMap((rank) => {
+    const free = availableWidth - 2 * FRAME.side - (box.step ? 0 : 4 * LANE.width);
+    const fitting = Math.floor((free + GAP.across) / (CARD.minWidth + 2 * FRAME.side + GAP.across));
     const columns = Math.max(Math.min(rank.length, fitting), 1);
     for (const child of rank) measure(child, (free + GAP.across) / columns - GAP.across);
     return wrap(rank, free);
@@ -69,11 +69,11 @@ function measure(box, room) {
     top = row.bottom + GAP.down;
   });
   chooseLanes(box);
-  box.width = 2 * (box.rows.reduce((most, row) => Math.max(most, ...row.reach), 0) + FRAME.side);
+  box.width = 2 * (box.rows.reduce((max, row) => Math.max(max, ...row.reach), 0) + FRAME.side);
   box.height = top - GAP.down + FRAME.side;
 }
 
-function ranked(boxes) {
+function groupByRank(boxes) {
   const ranks = [];
   let below = 0;
   for (const box of boxes.sort((a, b) => a.step.number - b.step.number)) {
@@ -86,11 +86,11 @@ function ranked(boxes) {
   return ranks;
 }
 
-function wrap(rank, room) {
+function wrap(rank, availableWidth) {
   const rows = [];
   for (const box of rank) {
     let row = rows.at(-1);
-    if (!row || row.width + GAP.across + box.width > room) {
+    if (!row || row.width + GAP.across + box.width > availableWidth) {
       rows.push((row = { boxes: [], width: -GAP.across, height: 0 }));
     }
     row.boxes.push(box);
@@ -121,8 +121,8 @@ function chooseLanes(box) {
   }
   for (const { side, edges, first, last } of bundles.sort((a, b) => a.last - a.first - (b.last - b.first))) {
     const passed = box.rows.slice(first, last + 1);
-    const clear = (row) => Math.min(row.reach[side] + LANE.width, row.width / 2 + LANE.most * LANE.width);
-    const reach = passed.reduce((most, row) => Math.max(most, clear(row)), 0);
+    const clear = (row) => Math.min(row.reach[side] + LANE.width, row.width / 2 + LANE.maxCount * LANE.width);
+    const reach = passed.reduce((max, row) => Math.max(max, clear(row)), 0);
     for (const row of passed) row.reach[side] = Math.max(row.reach[side], reach);
     for (const edge of edges) edge.lane = side ? reach : -reach;
   }

@@ -1,14 +1,14 @@
 // The panel beside the graph: the run, or the step that is selected.
 "use strict";
 
-const LISTED = 12;
+const MAX_LISTED = 12;
 
 function runPanel(run) {
   const failed = run.steps.filter((step) => step.outcome && step.status !== "interrupted");
   return [
     run.stopped_by && section("Stopped by", failure(run.stopped_by), stepLink(run.stopped_by.step)),
-    run.steps.length > 0 && verdict(run.diagnosis, "in this run"),
-    section("Steps in trouble", shortened(failed, (step) => h("p.row", {}, stepLink(step.id), h("span.muted", {}, step.outcome)))),
+    run.steps.length > 0 && diagnosisSection(run.diagnosis, "in this run"),
+    section("Steps with failures", collapsedList(failed, (step) => h("p.row", {}, stepLink(step.id), h("span.muted", {}, step.outcome)))),
     section("Spending by pool", facts(run.pools)),
     section("Labels", facts(run.labels)),
     section("Run", facts(run.facts)),
@@ -32,22 +32,22 @@ function stepPanel(step, detail, boxes) {
   if (step.missing) return [heading, section("Not recorded yet", h("p.muted", {}, "A step is recorded when it ends."))];
   const control = new Set(step.control);
   const source = (id) => (boxes.has(id) ? stepLink(id) : h("span.chip", {}, id));
-  const links = (ids) => ids.length > 0 && h("p.chips", {}, shortened(ids, source));
+  const links = (ids) => ids.length > 0 && h("p.chips", {}, collapsedList(ids, source));
   return [
     heading,
-    verdict(detail.diagnosis, "here or upstream"),
+    diagnosisSection(detail.diagnosis, "here or upstream"),
     section("Failures", detail.failures.map(failure)),
-    section("Unlike its earlier runs", detail.deviations.map((text) => h("p", {}, text))),
+    section("Deviations from earlier runs", detail.deviations.map((text) => h("p", {}, text))),
     content("Output", detail.output),
     content("Input", detail.input),
     section("Where its arguments came from", facts(detail.origins.map(([name, ids]) => [name, links(ids)]))),
     section("Fed by", links(step.upstream.filter((id) => !control.has(id)))),
-    section("Led to by", links(step.control)),
+    section("Triggered by", links(step.control)),
     section("Step", facts(detail.facts)),
   ];
 }
 
-function verdict(diagnosis, where) {
+function diagnosisSection(diagnosis, where) {
   if (!diagnosis) {
     const advice = "This run is too long for the file to hold every diagnosis. Ask `governor why` with --step.";
     return h("section.verdict", {}, h("h3", {}, "Not diagnosed"), h("p.muted", {}, advice));
@@ -60,8 +60,8 @@ function verdict(diagnosis, where) {
   const suspect = ([id, evidence]) => h("div", {}, stepLink(id), h("ul.evidence", {}, evidence.map((text) => h("li", {}, text))));
   return [
     h("section.verdict.found", {}, h("h3", {}, "First suspect"), suspect(first),
-      path.length > 1 && h("p.chips.trail", { "aria-label": "Path" }, shortened(path, stepLink)), notes),
-    others.length > 0 && h("details", {}, h("summary", {}, `Other suspects (${others.length})`), shortened(others, suspect)),
+      path.length > 1 && h("p.chips.trail", { "aria-label": "Path" }, collapsedList(path, stepLink)), notes),
+    others.length > 0 && h("details", {}, h("summary", {}, `Other suspects (${others.length})`), collapsedList(others, suspect)),
   ];
 }
 
@@ -86,16 +86,16 @@ function facts(pairs) {
 }
 
 // Both ends of a long list, with a button for the rest.
-function shortened(items, show) {
-  if (items.length <= LISTED) return items.map(show);
-  const rest = items.slice(LISTED / 3, -LISTED / 3);
+function collapsedList(items, show) {
+  if (items.length <= MAX_LISTED) return items.map(show);
+  const rest = items.slice(MAX_LISTED / 3, -MAX_LISTED / 3);
   const more = h("button.chip", {}, `${rest.length.toLocaleString("en")} more`);
   more.onclick = () => more.replaceWith(fill(document.createDocumentFragment(), rest.map(show)));
-  return [items.slice(0, LISTED / 3).map(show), more, items.slice(-LISTED / 3).map(show)];
+  return [items.slice(0, MAX_LISTED / 3).map(show), more, items.slice(-MAX_LISTED / 3).map(show)];
 }
 
 function stepLink(id) {
-  return h("a.chip", { href: stepAddress(id) }, id);
+  return h("a.chip", { href: stepUrl(id) }, id);
 }
 
 function status(word) {

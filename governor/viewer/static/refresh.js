@@ -1,4 +1,4 @@
-// Keeps a page of lists up to date by fetching it again.
+// Keeps a list page up to date by fetching it again.
 "use strict";
 
 const REFRESH_MS = 2000;
@@ -22,15 +22,15 @@ function patch(old, fresh) {
   }
 }
 
-async function keepFresh() {
-  const began = performance.now();
+async function refreshLoop() {
+  const startedAt = performance.now();
   if (!document.hidden) {
     const focused = document.activeElement;
     document.getElementById("notice").hidden = await refresh().then(() => true, () => false);
     if (!focused.isConnected) [...document.links].find((link) => link.href === focused.href)?.focus({ preventScroll: true });
   }
-  // A page that is slow to make is asked for less often, so that an open tab does not keep the store busy.
-  setTimeout(keepFresh, Math.max(REFRESH_MS, 10 * (performance.now() - began)));
+  // A page that is slow to render is fetched less often, so that an open tab does not keep the store busy.
+  setTimeout(refreshLoop, Math.max(REFRESH_MS, 10 * (performance.now() - startedAt)));
 }
 
-setTimeout(keepFresh, REFRESH_MS);
+setTimeout(refreshLoop, REFRESH_MS);

@@ -1,10 +1,10 @@
-// The run page. The selection is in the address, so a link shares it and Back undoes it.
+// The run page. The selection is in the URL, so a link shares it and Back undoes it.
 "use strict";
 
 const POLL_MS = { open: 1000, ended: 5000 }; // A run that has ended can still be resumed.
 
 const embedded = document.getElementById("data");
-const source = embedded ? embeddedSource(JSON.parse(embedded.textContent)) : servedSource();
+const source = embedded ? embeddedSource(JSON.parse(embedded.textContent)) : serverSource();
 const graph = new Graph();
 const title = h("div.title", {});
 const find = h("input", { type: "search", placeholder: "Find a step", "aria-label": "Find a step; Enter for the next" });
@@ -18,7 +18,7 @@ function selectedId() {
 }
 
 function select(id) {
-  if (id !== undefined) location.replace(id ? stepAddress(id) : "#");
+  if (id !== undefined) location.replace(id ? stepUrl(id) : "#");
 }
 
 async function showSelection() {
@@ -26,19 +26,19 @@ async function showSelection() {
   const step = graph.boxes.get(id)?.step;
   const detail = step && !step.missing ? await source.step(id) : null;
   if (id !== selectedId()) return;
-  graph.light(step ? id : null, step ? detail?.diagnosis : run.diagnosis);
-  const lost = id && h("section", {}, h("p.muted", {}, `This run has no step ${id}.`));
-  const fresh = h("div", {}, step ? stepPanel(step, detail, graph.boxes) : [lost, runPanel(run)]);
-  // Left alone if it is the same, so that what the person has opened or marked stays so.
+  graph.highlight(step ? id : null, step ? detail?.diagnosis : run.diagnosis);
+  const notFound = id && h("section", {}, h("p.muted", {}, `This run has no step ${id}.`));
+  const fresh = h("div", {}, step ? stepPanel(step, detail, graph.boxes) : [notFound, runPanel(run)]);
+  // Replace the panel only if it changed, so that open sections and selected text are kept.
   if (panel.shown !== fresh.innerHTML) {
     panel.shown = fresh.innerHTML;
     fill(panel, fresh);
   }
 }
 
-async function followAddress() {
+async function onHashChange() {
   const id = selectedId();
-  graph.light(id, null);
+  graph.highlight(id, null);
   graph.reveal(id, document.activeElement !== find);
   panel.scrollTop = 0;
   await showSelection();
@@ -53,19 +53,19 @@ async function load() {
   fill(title, h("h1", {}, run.task), status(run.status), h("span.mono", {}, run.id), h("span.muted", {}, run.summary.join(" · ")));
   blank.hidden = run.steps.length > 0;
   graph.show(run);
-  await (first ? followAddress() : showSelection());
+  await (first ? onHashChange() : showSelection());
 }
 
-function complain(error) {
+function showError(error) {
   fill(notice, error.message).hidden = false;
 }
 
-async function keepLoading() {
-  const began = performance.now();
-  if (!run || !document.hidden) await load().catch(complain);
+async function poll() {
+  const startedAt = performance.now();
+  if (!run || !document.hidden) await load().catch(showError);
   const open = !run || ["running", "waiting"].includes(run.status);
-  const pause = Math.max(open ? POLL_MS.open : POLL_MS.ended, 3 * (performance.now() - began));
-  if (source.live) setTimeout(keepLoading, pause);
+  const pause = Math.max(open ? POLL_MS.open : POLL_MS.ended, 3 * (performance.now() - startedAt));
+  if (source.live) setTimeout(poll, pause);
 }
 
 function inOrder() {
@@ -105,8 +105,8 @@ function onKey(event) {
 }
 
 fill(document.getElementById("run"), h("div.bar", {}, title, find), notice, h("div.stage", {}, graph.pane, blank, graph.strip), panel);
-if (source.selected && !location.hash) history.replaceState(null, "", stepAddress(source.selected));
+if (source.selected && !location.hash) history.replaceState(null, "", stepUrl(source.selected));
 graph.canvas.addEventListener("click", (event) => event.target === graph.canvas && select(null));
-addEventListener("hashchange", () => run && followAddress().catch(complain));
+addEventListener("hashchange", () => run && onHashChange().catch(showError));
 addEventListener("keydown", onKey);
-keepLoading();
+poll();

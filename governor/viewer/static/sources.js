@@ -1,7 +1,7 @@
-// Where the run page gets its data. `run(version)` gives null if nothing has changed since that version.
+// Where the run page gets its data. `run(version)` returns null if nothing has changed since that version.
 "use strict";
 
-function servedSource() {
+function serverSource() {
   const id = new URLSearchParams(location.search).get("id");
   async function get(path, query) {
     const response = await fetch(`${path}?${new URLSearchParams({ id, ...query })}`).catch(() => {
@@ -19,7 +19,7 @@ function servedSource() {
   };
 }
 
-// An export: see governor/export/page.py.
+// An export: see governor/export/html.py.
 function embeddedSource({ run, details, lists, selected }) {
   const byId = new Map(details);
   function list(entry) {

@@ -16,7 +16,7 @@ def _no_provider(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def test_the_demo_tells_what_its_runs_did_and_what_to_type_next(cli, monkeypatch):
+def test_the_demo_prints_what_its_runs_did_and_what_to_type_next(cli, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the demo used the network"))
     code, out, err = cli("demo")
     assert (code, err) == (0, "") and "scripted" in out
@@ -77,6 +77,6 @@ def test_a_server_that_refuses_gets_a_message(cli, openai_server):
         (["--model", "smol", "--key-env", "NO_SUCH_VARIABLE"], "not set"),
     ],
 )
-def test_bad_use_is_refused_before_any_run(cli, args, cause):
+def test_wrong_usage_is_refused_before_any_run(cli, args, cause):
     code, out, err = cli("demo", *args)
     assert (code, out) == (2, "") and cause in err

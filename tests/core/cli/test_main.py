@@ -45,7 +45,7 @@ def test_help_shows_no_type_for_a_flag(cli, path):
 @pytest.mark.parametrize(
     "args", [["rnus"], ["runs", "--limit", "0"], ["runs", "--limit", "9" * 30], ["show", "--nope"]]
 )
-def test_bad_use_exits_with_2(cli, args):
+def test_wrong_usage_exits_with_2(cli, args):
     code, out, err = cli(*args)
     assert (code, out) == (2, "")
     assert "Usage" in err
@@ -62,7 +62,7 @@ def test_a_missing_store_is_named_and_not_created(cli, args):
 @pytest.mark.parametrize(
     ("url", "cause"), [("sqlite:///notes.txt", "not a Governor store"), ("notes.txt", "must be a URL")]
 )
-def test_a_wrong_store_gets_one_line(cli, url, cause):
+def test_a_wrong_store_prints_a_one_line_error(cli, url, cause):
     Path("notes.txt").write_text("These are notes, and no database.")
     code, _, err = cli("runs", "--store", url)
     assert code == 2

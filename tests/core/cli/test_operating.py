@@ -31,7 +31,7 @@ def pause(gov, agent, thread, **labels):
     return gov.report("last").id
 
 
-def test_approvals_says_what_waits_and_why(cli, gov, agent):
+def test_approvals_lists_pending_questions_and_reasons(cli, gov, agent):
     run = pause(gov, agent, "t1")
     out = cli("approvals").out
     assert out.startswith('add {"a": 1, "b": 2}\n')
@@ -126,7 +126,7 @@ def test_stop_says_when_there_is_nothing_to_stop(cli):
         (["--label", "a=1", "--label", "a=2"], "only one value"),
     ],
 )
-def test_stop_refuses_bad_use(cli, args, cause):
+def test_stop_refuses_wrong_usage(cli, args, cause):
     ask(Governor())
     code, out, err = cli("stop", *args)
     assert (code, out) == (2, "") and cause in err

@@ -69,7 +69,7 @@ def test_a_warning_fails_only_a_strict_check(cli):
     ],
     ids=["missing", "folder", "too long", "not UTF-8"],
 )
-def test_a_file_that_cannot_be_read_is_bad_use(cli, name, cause):
+def test_a_file_that_cannot_be_read_is_wrong_usage(cli, name, cause):
     result = cli("check", name, STARTER, "--json")
     assert result.code == 2
     assert cause in result.json[0]["errors"][0] and result.json[1]["ok"]

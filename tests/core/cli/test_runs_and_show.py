@@ -39,7 +39,7 @@ def test_a_row_has_status_cost_and_failures(cli, corrected):
     assert row[:3] + row[-2:] == [corrected.id, "sums", "completed", f"${corrected.spent.usd}", "1"]
 
 
-def test_no_runs_is_no_error(cli, corrected):
+def test_an_empty_list_of_runs_is_not_an_error(cli, corrected):
     assert "governor demo" in cli("runs", "--store", "memory://").out
     assert "no runs of the task 'other'" in cli("runs", "--task", "other").out
     assert cli("runs", "--task", "other", "--json") == (0, "[]\n", "")
@@ -54,7 +54,7 @@ def test_show_draws_steps_inside_their_nodes_with_edges_and_failures(cli, correc
     assert line_with("└ scripted#2", out)[-3:] == [f"${corrected.steps[5].cost.usd}", "scripted#1", "add#1"]
 
 
-def test_show_keeps_to_failures_if_asked(cli, corrected):
+def test_show_can_list_only_failures(cli, corrected):
     assert re.findall(r"^\w+#\d+", cli("show", "--failures").out, re.M) == ["add#1"]
 
 
@@ -73,7 +73,7 @@ def test_json_is_the_report(cli, corrected):
 @pytest.mark.parametrize(
     ("args", "mend"), [(["nope"], "governor runs"), (["--step", "ad#2"], "add#2"), (["\udcff"], "no run")]
 )
-def test_an_unknown_run_or_step_is_bad_use(cli, corrected, args, mend):
+def test_an_unknown_run_or_step_is_wrong_usage(cli, corrected, args, mend):
     code, out, err = cli("show", *args)
     assert (code, out) == (2, "") and mend in err
 
@@ -96,7 +96,7 @@ def test_a_long_run_is_shown_from_both_ends(cli, corrected, limit, shown):
 @pytest.mark.parametrize(
     "args", [["runs"], ["show"], ["show", "--step", HOSTILE], ["show", HOSTILE + "?"]], ids=repr
 )
-def test_users_text_stays_text(cli, monkeypatch, terminal, args):
+def test_control_characters_in_user_text_are_escaped(cli, monkeypatch, terminal, args):
     @tool(HOSTILE)
     def echo(text: str) -> str:
         """Echo."""

@@ -12,7 +12,7 @@ STARTS = {"html": "<!doctype html>", "dot": "digraph", "mermaid": "flowchart", "
 @pytest.mark.parametrize(
     ("name", "form"), [("a.HTML", "html"), ("a.gv", "dot"), ("a.mmd", "mermaid"), ("a.json", "otlp")]
 )
-def test_the_ending_tells_the_format_and_only_an_export_is_replaced(cli, store, name, form):
+def test_the_extension_sets_the_format_and_only_an_export_is_replaced(cli, store, name, form):
     runs.agent(store)
     Path(name).write_text("my notes")
     refused = cli("export", "-o", name)
@@ -40,7 +40,7 @@ def test_html_goes_to_a_file_in_this_folder_whatever_the_id(cli, store, tmp_path
         (["--step", "ad"], "The nearest: add#3"),
     ],
 )
-def test_bad_use_is_named(cli, store, args, message):
+def test_wrong_usage_is_named(cli, store, args, message):
     runs.agent(store)
     result = cli("export", *args)
     assert (result.code, result.out) == (2, "")
@@ -48,7 +48,7 @@ def test_bad_use_is_named(cli, store, args, message):
 
 
 @pytest.mark.parametrize("form", STARTS)
-def test_nothing_printed_can_steer_a_terminal(cli, store, form):
+def test_nothing_printed_contains_control_characters(cli, store, form):
     runs.full_of_markup(store)
     for args in (["-o", "-"], ["-o", "out"]):
         printed = cli("export", "--format", form, *args).out

@@ -49,7 +49,7 @@ def test_the_suspect_and_its_path_are_marked(cli, store):
     assert re.findall(r'\["(\w+).*:::suspect', mermaid) == ["query"]
 
 
-def test_markup_stays_text_in_dot(cli, store):
+def test_markup_is_escaped_in_dot(cli, store):
     report = runs.full_of_markup(store)
     drawn, objects = graphviz(cli("export", "-f", "dot").out)
     assert {each["lines"][0] for each in objects.values() if each["lines"]} == {
@@ -58,7 +58,7 @@ def test_markup_stays_text_in_dot(cli, store):
     assert drawn["lines"] == [report.task, printable(report.id)]
 
 
-def test_markup_stays_text_in_mermaid(cli, store):
+def test_markup_is_escaped_in_mermaid(cli, store):
     report = runs.full_of_markup(store)
     source = cli("export", "-f", "mermaid").out
     labels = [label.split("<br>") for label in re.findall(r'^ *s\d+\W+"(.*)"\W+\w+$', source, re.MULTILINE)]

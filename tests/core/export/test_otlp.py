@@ -39,7 +39,7 @@ def collected(spans):
     return ID.sub(lambda found: found[1] + base64.b64decode(found[2]).hex(), lines)
 
 
-def timeless(report):
+def without_times(report):
     """A live span's clock is read a moment apart from its record's."""
     times = {"started_at": True, "ended_at": True, "duration_ms": True}
     return report.model_dump(exclude={**times, "steps": {"__all__": times}})
@@ -88,7 +88,7 @@ def test_live_spans_among_others_give_the_runs_and_the_suspect(store, tracing):
         report = runs.three_rows(store, tracer_provider=provider)
     found = read('{"resourceMetrics":[]}\n' + collected(spans()) + collected(spans()[-5:]))
     assert len(found) == 23
-    assert timeless(found[0]) == timeless(without_content(report))
+    assert without_times(found[0]) == without_times(without_content(report))
     assert diagnose(found[0]).path == diagnose(report).path == ("query#1", "total#1", "answer#1")
 
 
@@ -105,7 +105,7 @@ def test_a_resumed_run_is_one_run_at_each_stage(tracing):
             report = gov.report("last")
             [found] = read(collected(spans()[::-1]))
             assert (found.status, found.ended_at is None) == (status, status == "waiting")
-            assert timeless(found) == timeless(without_content(report))
+            assert without_times(found) == without_times(without_content(report))
     steps = [span for span in spans() if "governor.step.id" in span.attributes]
     for unfinished in (spans()[:-1], steps):
         [found] = read(collected(unfinished))
@@ -152,15 +152,15 @@ def test_a_file_saved_another_way_gives_the_same_run(written, save):
         (lambda text: ID.sub(r"\1AAAAAAAAAAE=", text), "32 hex digits"),
     ],
 )
-def test_a_bad_file_gets_its_cause(written, spoil, message):
+def test_the_error_for_a_bad_file_gives_the_cause(written, spoil, message):
     with pytest.raises(GovernorError, match=f"^spans.json.*{message}"):
         read(spoil(written))
 
 
-def test_a_file_that_is_missing_or_past_the_limit_is_refused():
+def test_a_file_that_is_missing_or_too_large_is_refused():
     with pytest.raises(GovernorError, match="cannot be read: No such file"):
         otlp.read("big.json")
     with Path("big.json").open("wb") as sparse:
         sparse.truncate(2**30 + 1)
-    with pytest.raises(GovernorError, match="past the limit of 1 GB"):
+    with pytest.raises(GovernorError, match="over the limit of 1 GB"):
         otlp.read("big.json")

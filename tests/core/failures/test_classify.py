@@ -102,7 +102,7 @@ def test_a_chat_models_refused_connection(drive, openai_server, refusing_url):
     assert (code_for(error), may_be_billed(error), sdk_would_retry(error)) == ("NETWORK_ERROR", False, True)
 
 
-def test_each_client_gives_up_its_retry_after(client, openai_server):
+def test_retry_after_is_read_from_each_client(client, openai_server):
     server = openai_server([Reply(status=429, headers={"Retry-After": 7})])
     assert retry_after(raised(client, server.url, 30)) == 7
 
@@ -152,7 +152,7 @@ def test_it_retries_what_the_openai_sdk_does(openai_server, status, headers):
     assert sdk_would_retry(error) is (len(server.requests) == 2)
 
 
-def test_an_empty_account_is_not_a_rate_limit(openai_server):
+def test_an_exhausted_quota_is_not_a_rate_limit(openai_server):
     model = openai_server([Reply(status=429, code="insufficient_quota")]).model(max_retries=0)
     error = raised(model.invoke, "Go.")
     assert (code_for(error), sdk_would_retry(error), may_be_billed(error)) == (

@@ -5,8 +5,8 @@ from ipaddress import ip_network
 import pytest
 from httpx import URL
 
-from governor.operations.builtin.http.get import keeps_headers
-from governor.operations.builtin.http.ssrf import kind_of, permitted
+from governor.operations.builtin.http.get import may_forward_headers
+from governor.operations.builtin.http.ssrf import classify_address, is_allowed
 
 KINDS = {
     "public": "8.8.8.8 172.15.255.255 172.32.0.0 100.63.255.255 100.128.0.0 223.255.255.255 2606:4700::1111 "
@@ -25,15 +25,15 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_address_has_its_kind_and_only_some_are_permitted(kind):
     for address in KINDS[kind].split():
-        assert kind_of(address) == kind, address
-        assert permitted(address, False) == (kind == "public")
-        assert permitted(address, True) == (kind in ("public", "private", "loopback"))
+        assert classify_address(address) == kind, address
+        assert is_allowed(address, False) == (kind == "public")
+        assert is_allowed(address, True) == (kind in ("public", "private", "loopback"))
 
 
 def test_a_named_network_allows_itself_alone():
     networks = [ip_network("10.1.0.0/16"), ip_network("169.254.7.7")]
     tried = ["10.1.2.3", "::ffff:10.1.2.3", "169.254.7.7", "8.8.8.8", "10.2.0.1", "127.0.0.1", "fd12::1"]
-    assert [address for address in tried if permitted(address, networks)] == tried[:4]
+    assert [address for address in tried if is_allowed(address, networks)] == tried[:4]
 
 
 @pytest.mark.parametrize(
@@ -48,4 +48,4 @@ def test_a_named_network_allows_itself_alone():
     ],
 )
 def test_headers_stay_with_their_origin(old, new, kept):
-    assert keeps_headers(URL(old), URL(new)) == kept
+    assert may_forward_headers(URL(old), URL(new)) == kept

@@ -52,7 +52,7 @@ def test_nothing_outside_is_read_or_shown_to_exist(root, failure):
         assert "is outside the folder" in said
 
 
-def test_a_loop_of_links_hides_no_way_out(root):
+def test_a_symlink_loop_cannot_escape_the_root(root):
     (root / "loop").symlink_to("loop")
     (root / "folder").symlink_to(root.with_name("data-private"))
     for path in ("loop", "loop/../folder/sales.csv", "none/../folder/sales.csv"):
@@ -87,14 +87,14 @@ def test_a_link_made_after_the_check_is_not_followed(root, monkeypatch, swapped)
     ],
     ids=lambda each: ascii(each[:20]),
 )
-def test_what_is_no_file_is_named(root, failure, path, words):
+def test_a_path_that_is_not_a_regular_file_is_refused(root, failure, path, words):
     os.mkfifo(root / "pipe")
     said = failure(file_read(root), path=path)
     assert words in said
     assert str(root) not in said
 
 
-def test_the_cap_on_size(root):
+def test_the_size_limit(root):
     size = len(TEXT.encode())
     assert file_read(root, max_bytes=size)(path="deep/sales.csv")["data"] == TEXT
     assert file_read(root, max_bytes=size - 1)(path="deep/sales.csv")["code"] == "OUTPUT_INVALID"
@@ -111,13 +111,13 @@ def test_a_file_reads_the_same_however_it_was_saved(root, encoding, newline):
 
 
 @pytest.mark.parametrize("text", ["", "7", "null", '{"a": 1}'])
-def test_text_stays_text(root, governor, text):
+def test_text_is_not_parsed(root, governor, text):
     (root / "saved").write_text(text)
     assert file_read(root)(path="saved")["data"] == text
     assert governor().wrap(file_read(root).as_tool()).invoke("saved") == text
 
 
-def test_another_encoding_is_asked_for_and_never_guessed(root):
+def test_another_encoding_must_be_configured_and_is_never_guessed(root):
     (root / "old.csv").write_text(TEXT, encoding="cp1252")
     (root / "binary").write_bytes(b"PK\x03\x04\0\0")
     assert "not UTF-8 text. Save it as UTF-8, or give" in file_read(root)(path="old.csv")["error_message"]
@@ -125,7 +125,7 @@ def test_another_encoding_is_asked_for_and_never_guessed(root):
     assert "is not text" in file_read(root)(path="binary")["error_message"]
 
 
-def test_bad_settings_are_refused_at_once(root):
+def test_bad_settings_are_refused_immediately(root):
     for given in ("", None, "none", root / "deep/sales.csv"):
         with pytest.raises(ProtocolError, match="a folder that exists"):
             file_read(given)

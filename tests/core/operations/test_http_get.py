@@ -127,14 +127,14 @@ def test_the_body_is_the_data(serve, call, reply, data):
         (
             ok(gzip.compress(b"cut short")[:-9], content_encoding="gzip"),
             "OUTPUT_INVALID",
-            "cannot be unpacked",
+            "cannot be decompressed",
         ),
         (ok(content_encoding="gzip, gzip"), "OUTPUT_INVALID", "only gzip"),
         (ok(content_length="100"), "NETWORK_ERROR", "complete message"),
         ((404, {}, b"No such\n ticker"), "EXECUTION_ERROR", "404 Not Found: No such ticker"),
         ((503, {}, b""), "NETWORK_ERROR", "503 Service Unavailable"),
         ((304, {}, b""), "EXECUTION_ERROR", "304"),
-        (to("/again"), "OUTPUT_INVALID", "more than 10 redirects"),
+        (to("/again"), "OUTPUT_INVALID", "More than 10 redirects"),
         (to("file:///notes.txt"), "TOOL_CALL_INVALID", "starts with http"),
         (to("http://127.0.0.1:port/"), "OUTPUT_INVALID", "not a URL"),
     ],
@@ -173,7 +173,7 @@ def test_a_bad_call_sends_nothing(serve):
     assert site.seen == []
 
 
-# Where it may go
+# Allowed destinations
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_every_address_is_checked_and_each_is_tried(serve, monkeypatch):
         return ["127.0.0.2", "127.0.0.1"]
 
     site = serve(ok())
-    monkeypatch.setattr(get_module, "_look_up", two)
+    monkeypatch.setattr(get_module, "_resolve", two)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.2", site.server_port))
         assert get(allow_private="127.0.0.2")(url=site.at("shop.test"))["code"] == "TOOL_CALL_INVALID"
@@ -226,7 +226,7 @@ def test_a_certificate_is_checked_against_the_name(serve, monkeypatch):
 @pytest.mark.parametrize(
     ("own", "protocols"), [(["shop.test"], None), (None, ["shop.test"]), (["shop.test"], ["*"])]
 )
-def test_allowed_domains_hold_on_each_redirect(serve, failure, governor, looked_up, own, protocols):
+def test_allowed_domains_are_checked_on_each_redirect(serve, failure, governor, looked_up, own, protocols):
     other = serve(ok())
     site = serve(to("/next"), to(other.at("other.test")))
     with governor({"tools": {"http_get": {"constraints": {"allowed_domains": protocols}}}}).run():
@@ -236,7 +236,7 @@ def test_allowed_domains_hold_on_each_redirect(serve, failure, governor, looked_
     assert (len(site.seen), other.seen, "other.test" in looked_up) == (2, [], False)
 
 
-def test_a_redirect_is_held_to_allow_private_too(serve):
+def test_a_redirect_is_checked_against_allow_private_too(serve):
     with socket.socket() as other:
         other.bind(("127.0.0.2", 0))
         site = serve(to(f"http://127.0.0.2:{other.getsockname()[1]}/"))
@@ -312,7 +312,7 @@ def drip(start):
 
 
 @pytest.mark.parametrize("start", [b"HTTP/1.0 200 OK\r\nX-Slow: ", b"HTTP/1.0 200 OK\r\n\r\n"])
-def test_the_deadline_cuts_off_a_slow_drip(serve, failure, drive, start):
+def test_the_deadline_cancels_a_slow_response(serve, failure, drive, start):
     site = serve(drip(start))
     assert failure(get(timeout_seconds=0.5), url=site.url).startswith("TIMEOUT")
     assert drive.run(asyncio.to_thread(site.hung_up.wait, 10)) if drive.is_async else site.hung_up.wait(10)
@@ -328,12 +328,12 @@ def test_the_deadline_covers_all_redirects_and_the_look_up(serve, failure):
 
 def test_a_protocol_cannot_lengthen_the_deadline(serve, failure, governor, monkeypatch):
     fetch, site = get(), serve(drip(b""))
-    monkeypatch.setattr(get_module, "LONGEST_SECONDS", 0.2)
+    monkeypatch.setattr(get_module, "MAX_TIMEOUT_SECONDS", 0.2)
     with governor({"tools": {"*": {"constraints": {"timeout_seconds": 600}}}}).run():
         assert "within 0.2 seconds" in failure(fetch, url=site.url)
 
 
-def test_the_cap_on_size(serve, call, failure):
+def test_the_size_limit(serve, call, failure):
     def endless(write):
         write(b"HTTP/1.0 200 OK\r\n\r\n")
         while True:
@@ -345,7 +345,7 @@ def test_the_cap_on_size(serve, call, failure):
         assert "larger than max_bytes, 100" in failure(fetch, url=serve(reply).url)
 
 
-def test_the_cap_holds_after_decompression_without_inflating_it_all(serve):
+def test_the_size_limit_applies_after_decompression_without_inflating_it_all(serve):
     fetch, site = (
         get(max_bytes=100_000),
         serve(ok(), ok(gzip.compress(bytes(40_000_000)), content_encoding="gzip")),
@@ -372,7 +372,7 @@ def test_retry_after_is_waited_for(serve, call, as_date):
     assert [(each.code, each.action) for each in run.report.failures] == [("RATE_LIMITED", "retry")]
 
 
-def test_a_long_retry_after_is_reported_at_once(serve, failure):
+def test_a_long_retry_after_is_reported_immediately(serve, failure):
     site = serve((429, {"Retry-After": "3600"}, b""))
     said = failure(get(), url=site.url)
     assert said.startswith("RATE_LIMITED")
@@ -380,7 +380,7 @@ def test_a_long_retry_after_is_reported_at_once(serve, failure):
     assert len(site.seen) == 1
 
 
-def test_a_passing_fault_is_retried_twice(serve, failure):
+def test_a_transient_error_is_retried_twice(serve, failure):
     site = serve((503, {}, b""))
     failure(get(), url=site.url)
     assert len(site.seen) == 3
@@ -402,7 +402,7 @@ def test_a_passing_fault_is_retried_twice(serve, failure):
         ({"proxy": "gopher://me:hunter2@127.0.0.1"}, "`proxy` is a URL"),
     ],
 )
-def test_bad_settings_are_refused_at_once(settings, words):
+def test_bad_settings_are_refused_immediately(settings, words):
     with pytest.raises(ProtocolError, match=words) as caught:
         http_get(**settings)
     assert "hunter2" not in str(caught.value)

@@ -71,7 +71,7 @@ def shop(request):
 
 
 def idle():
-    return not any(thread.name == "governor-cutoff" for thread in threading.enumerate())
+    return not any(thread.name == "governor-canceller" for thread in threading.enumerate())
 
 
 def test_parameters_are_bound_and_rows_are_dicts(shop, call):
@@ -145,7 +145,7 @@ def test_a_bad_call_says_what_to_change(shop, args, words):
     assert re.match(words, f"{answer['code']} {answer['error_message']}")
 
 
-def test_databases_go_by_name(lite, pg):
+def test_databases_are_selected_by_name(lite, pg):
     query = sql_query({"old": lite.url, "new": pg.engine})
     pg.do("DELETE FROM sales WHERE id = 1")
     count = "SELECT count(*) AS n FROM sales"
@@ -186,7 +186,7 @@ def test_a_write_is_refused(shop, statement):
         "SELECT 1; DELETE FROM sales",
     ],
 )
-def test_sqlite_cannot_be_talked_out_of_it(lite, statement):
+def test_sqlite_read_only_cannot_be_switched_off(lite, statement):
     query = sql_query({"shop": lite.engine})
     assert query(query=statement)["status"] == query(query="DELETE FROM sales")["status"] == "error"
     assert lite.sales == SALES
@@ -212,7 +212,7 @@ def test_sqlite_cannot_be_talked_out_of_it(lite, statement):
         "DO $$ BEGIN DELETE FROM sales; END $$",
     ],
 )
-def test_postgres_cannot_be_talked_out_of_it(pg, statement, autocommit):
+def test_postgres_read_only_cannot_be_switched_off(pg, statement, autocommit):
     pg.do("CREATE OR REPLACE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'DELETE FROM sales RETURNING 1'")
     pg.do(LIFT)
     pg.do("DROP SEQUENCE IF EXISTS tickets; CREATE SEQUENCE tickets")
@@ -222,7 +222,7 @@ def test_postgres_cannot_be_talked_out_of_it(pg, statement, autocommit):
     assert pg.do("SELECT is_called FROM tickets") == [(False,)]
 
 
-def test_sqlite_can_still_be_looked_into(lite):
+def test_the_sqlite_schema_can_still_be_inspected(lite):
     lite.do("CREATE VIRTUAL TABLE notes USING fts5(body)")
     lite.do("INSERT INTO notes VALUES ('late refund')")
     query = lite.query()
@@ -259,7 +259,7 @@ def test_one_connection_in_memory_serves_many_threads():
 # Writing
 
 
-def test_writing_is_asked_for_and_is_not_idempotent(shop, call):
+def test_writing_is_opt_in_and_is_not_idempotent(shop, call):
     query = shop.query(read_only=False)
     assert (query.idempotent, shop.query().idempotent) == (False, True)
     changed = call(query, query="UPDATE sales SET amount = :to WHERE id < 3", params={"to": 0})
@@ -299,7 +299,7 @@ def test_a_timeout_ends_the_statement(shop, failure):
     wait_until(idle, "the statement to end", 10)
 
 
-def test_postgres_stops_working_though_the_query_lifts_its_timeout(pg, governor):
+def test_postgres_cancels_a_query_that_disables_its_timeout(pg, governor):
     gov = governor({"tools": {"sql_query": {"constraints": {"timeout_seconds": 0.3}}}})
     pg.do(LIFT)
     with gov.run():
@@ -361,7 +361,7 @@ def test_a_lost_connection_is_a_network_error(pg):
         ({"shop": "postgresql+psycopg2://me:hunter2@127.0.0.1/shop"}, "read-only can be enforced on"),
     ],
 )
-def test_a_database_that_cannot_be_used_is_refused_at_once(databases, words):
+def test_a_database_that_cannot_be_used_is_refused_immediately(databases, words):
     with pytest.raises(ProtocolError, match=words) as caught:
         sql_query(databases)
     assert "hunter2" not in str(caught.value)

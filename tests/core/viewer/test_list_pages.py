@@ -82,7 +82,7 @@ async def test_a_store_and_its_runs_appear_without_a_reload(page, store, serve):
     await expect(page.get_by_role("link", name="first")).to_be_focused()
 
 
-async def test_markup_stays_text(page, store, serve):
+async def test_markup_is_escaped(page, store, serve):
     runs.full_of_markup(store)
     origin = serve(store)
     for path in ("/spending", "/tools", "/failures", "/run?id=<img id=pwned>", "/?task=<img id=pwned>", "/"):

@@ -60,7 +60,7 @@ def store_chain(store, length):
         opened.write([samples.run("long", chain, status="completed", step_count=length)])
 
 
-async def test_a_click_on_the_last_step_lights_its_upstream_and_the_suspect(page, store, address):
+async def test_a_click_on_the_last_step_highlights_its_upstream_and_the_suspect(page, store, address):
     report = runs.three_rows(store)
     await page.goto(address(report.id))
     await step(page, "answer#1").click()
@@ -175,8 +175,8 @@ async def test_a_long_run_leads_from_its_end_to_the_suspect(page, store, serve):
     await expect(page.locator('.step.suspect[data-step="fetch#1"]')).to_be_in_viewport()
 
 
-async def test_an_export_too_long_for_every_diagnosis_says_so(page, store, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("governor.export.html.FULLY_DIAGNOSED", 20)
+async def test_an_export_too_long_forevery_diagnosis_says_so(page, store, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("governor.export.html.MAX_FULLY_DIAGNOSED_STEPS", 20)
     store_chain(store, 40)
     cli("export", "--step", "search#35", "--store", store)
     await page.goto((tmp_path / "run-long.html").as_uri())
@@ -187,7 +187,7 @@ async def test_an_export_too_long_for_every_diagnosis_says_so(page, store, cli, 
     assert len(await steps(page, ".upstream")) == 20
 
 
-async def test_markup_stays_text(page, store, address):
+async def test_markup_is_escaped(page, store, address):
     report = runs.full_of_markup(store)
     await page.goto(address(report.id))
     assert runs.MARKUP in await page.locator(".title .mono").text_content()

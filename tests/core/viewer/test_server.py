@@ -56,14 +56,14 @@ def test_it_only_reads_and_allows_only_its_own_scripts(origin):
         ("/static/../server.py", "no such page"),
     ],
 )
-def test_what_is_not_there_is_named(origin, path, message):
+def test_a_missing_page_run_or_step_is_named(origin, path, message):
     response = ask(origin, path)
     assert response.status == 404
     assert message in response.text
 
 
 @pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
-def test_last_and_a_span_lead_to_an_address_that_lasts(store_url, serve):
+def test_last_and_a_span_redirect_to_a_permanent_url(store_url, serve):
     report, origin = runs.agent(store_url, id="a/b"), serve(store_url)
     assert ask(origin, "/run?id=last").headers["Location"] == "/run?id=a%2Fb"
     by_span = ask(origin, f"/run?id={report.steps[1].span_id}")

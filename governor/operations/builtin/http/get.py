@@ -1,11 +1,9 @@
-"""`http_get`: where a request may go, with which headers, and for how long."""
-
-from __future__ import annotations
+"""`http_get`: fetches a URL, with limits on destinations, headers, size and time."""
 
 import asyncio
 import re
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
 from ipaddress import ip_network
@@ -16,23 +14,35 @@ import httpx
 from pydantic import BaseModel, ConfigDict, Field
 
 from governor.contracts import domains
-from governor.operations.builtin.common import Builtin, Refused, Settings, Unusable
+from governor.operations.builtin.common import (
+    BuiltinOperation,
+    CallNotAllowed,
+    OperationSettings,
+    UnusableResult,
+)
 from governor.operations.builtin.http import ssrf
-from governor.operations.builtin.http.response import data_of
+from governor.operations.builtin.http.response import read_data
 from governor.operations.execution import GRACE, on_own_thread, protocol_domains
 from governor.util.messages import quoted
 
-LONGEST_SECONDS = 30
-MOST_REDIRECTS = 10
-CONNECT_SECONDS = 3.0
-"""For one of a host's addresses, while another is left to try."""
+MAX_TIMEOUT_SECONDS = 30
+MAX_REDIRECTS = 10
+CONNECT_TIMEOUT_SECONDS = 3.0
+"""For each address of a host except the last, so that the next one can be tried."""
 
-_USUAL_HEADERS = {"accept": "*/*", "accept-encoding": "gzip", "user-agent": "langgraph-governor"}
-_NOT_TO_SET = ("host", "accept-encoding", "connection", "content-length", "transfer-encoding", "upgrade")
+_DEFAULT_HEADERS = {"accept": "*/*", "accept-encoding": "gzip", "user-agent": "langgraph-governor"}
+_FORBIDDEN_HEADERS = (
+    "host",
+    "accept-encoding",
+    "connection",
+    "content-length",
+    "transfer-encoding",
+    "upgrade",
+)
 _Scalar = str | int | float | bool
 
 
-class _Arguments(BaseModel):
+class _HttpGetArguments(BaseModel):
     model_config = ConfigDict(extra="forbid", title="http_get", defer_build=True)
 
     url: str = Field(json_schema_extra={"format": "uri"})
@@ -40,20 +50,29 @@ class _Arguments(BaseModel):
     headers: dict[str, str] | None = None
 
 
-class http_get(Builtin):
-    """An operation that takes a `url`, `params` and `headers`, and gives the body: JSON as data, else text.
+class http_get(BuiltinOperation):
+    """An operation that fetches a URL. A call takes `url`, `params` and `headers`; its data is parsed JSON or text.
 
-    `allow_private` is True for this machine and private networks, or networks such as `["10.1.0.0/16"]`.
-    `headers` go with every request, and no model sees them. Proxies in the environment are not used.
+    Args:
+        allowed_domains: Hosts or patterns such as `*.example.org`, checked on every redirect. By default, any.
+        allow_private: True for loopback and private networks, or a list such as `["10.1.0.0/16"]`.
+        headers: Sent with every request, and never shown to a model. Requires `allowed_domains`.
+        max_bytes: The largest body, before and after decompression.
+        proxy: A proxy's URL. Proxies in the environment are ignored.
+        settings: Attributes of `AtomicOperation`, such as `name` and `timeout_seconds` (at most 30).
+
+    Invalid settings raise `ProtocolError`. A call fails with TOOL_CALL_INVALID for a forbidden URL or header,
+    OUTPUT_INVALID for a body that is too large or unreadable, and NETWORK_ERROR, TIMEOUT, RATE_LIMITED or
+    EXECUTION_ERROR for a failed connection or a status other than 2xx.
     """
 
     name = "http_get"
     description = "Fetch a URL. Gives the body: JSON as data, anything else as text."
-    input_schema = _Arguments
+    input_schema = _HttpGetArguments
     output_schema = Any
-    timeout_seconds = LONGEST_SECONDS
+    timeout_seconds = MAX_TIMEOUT_SECONDS
     retries = 2
-    _retried = ("NETWORK_ERROR", "RATE_LIMITED")  # A deadline that has passed is not given again.
+    _retried = ("NETWORK_ERROR", "RATE_LIMITED")  # A timeout is not retried.
 
     def __init__(
         self,
@@ -63,123 +82,124 @@ class http_get(Builtin):
         headers: Mapping[str, str] | None = None,
         max_bytes: int = 1_000_000,
         proxy: str | None = None,
-        **settings: Unpack[Settings],
+        **settings: Unpack[OperationSettings],
     ) -> None:
         super().__init__(settings)
-        if not isinstance(self.timeout_seconds, int | float) or self.timeout_seconds > LONGEST_SECONDS:
-            raise self._misuse(f"`timeout_seconds` is a number of at most {LONGEST_SECONDS}.")
+        if not isinstance(self.timeout_seconds, int | float) or self.timeout_seconds > MAX_TIMEOUT_SECONDS:
+            raise self._config_error(f"`timeout_seconds` is a number of at most {MAX_TIMEOUT_SECONDS}.")
         if headers and allowed_domains is None:
-            raise self._misuse(
+            raise self._config_error(
                 "its `headers` would go to any host that a model names. "
                 "Give `allowed_domains` too, or ['*'] if they hold no secret."
             )
-        self._max_bytes = self._limit("max_bytes", max_bytes)
+        self._max_bytes = self._validate_limit("max_bytes", max_bytes)
         try:
-            self._headers = _checked(headers or {})
-            self._domains = None if allowed_domains is None else _each(domains.pattern, allowed_domains)
-        except (Refused, TypeError, ValueError) as error:
-            raise self._misuse(str(error)) from None
+            self._headers = _validate_headers(headers or {})
+            self._domains = None if allowed_domains is None else _parse_all(domains.pattern, allowed_domains)
+        except (CallNotAllowed, TypeError, ValueError) as error:
+            raise self._config_error(str(error)) from None
         try:
-            self._private: bool | Sequence[ssrf.Network] = (
-                allow_private if isinstance(allow_private, bool) else _each(ip_network, allow_private)
+            self._allow_private: bool | Sequence[ssrf.Network] = (
+                allow_private if isinstance(allow_private, bool) else _parse_all(ip_network, allow_private)
             )
         except (TypeError, ValueError) as error:
-            raise self._misuse(
+            raise self._config_error(
                 f"`allow_private` is True, False or networks such as 10.1.0.0/16: {error}."
             ) from None
         try:
             self._proxy = None if proxy is None else httpx.Proxy(proxy)
-        except (httpx.InvalidURL, TypeError, ValueError):  # Their words may quote its password.
-            raise self._misuse("`proxy` is a URL such as http://proxy.internal:3128.") from None
+        except (httpx.InvalidURL, TypeError, ValueError):  # Their messages may quote its password.
+            raise self._config_error("`proxy` is a URL such as http://proxy.internal:3128.") from None
 
     async def arun(
         self, url: str, params: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> Any:
-        """The only body: just a task can be cut off at any point, as in headers that come a byte a second."""
-        target, sent = _parsed(url, params), _checked(headers or {}) | self._headers
+        """There is no sync version: only a task can be cancelled at any point, as when headers arrive slowly."""
+        target, all_headers = _build_url(url, params), _validate_headers(headers or {}) | self._headers
         try:
-            async with asyncio.timeout(LONGEST_SECONDS + GRACE):  # which a protocol cannot lengthen
-                return await self._follow(target, sent)
+            async with asyncio.timeout(MAX_TIMEOUT_SECONDS + GRACE):  # A protocol cannot extend this.
+                return await self._fetch(target, all_headers)
         except TimeoutError:
-            raise TimeoutError(f"No whole answer came within {LONGEST_SECONDS} seconds") from None
+            raise TimeoutError(f"No complete response arrived within {MAX_TIMEOUT_SECONDS} seconds") from None
 
-    async def _follow(self, url: httpx.URL, headers: dict[str, str]) -> Any:
+    async def _fetch(self, url: httpx.URL, headers: dict[str, str]) -> Any:
         secrets = list(headers.values())
-        for hops in range(MOST_REDIRECTS + 1):
-            found = await self._admit(url, f"A redirect to {_shown(url)}" if hops else _shown(url))
-            # A transport has no cookies, netrc or log of URLs. One for each hop shares no connection between hosts.
+        for hops in range(MAX_REDIRECTS + 1):
+            source = _redact_url(url)
+            addresses = await self._check_destination(url, f"A redirect to {source}" if hops else source)
+            # A bare transport has no cookies, netrc or URL logging. A new one per hop shares no connection.
             async with (
-                httpx.AsyncHTTPTransport(self._tls, proxy=self._proxy) as transport,
-                aclosing(await _send(transport, url, headers, found)) as response,
+                httpx.AsyncHTTPTransport(self._ssl_context, proxy=self._proxy) as transport,
+                aclosing(await _send(transport, url, headers, addresses)) as response,
             ):
                 if not response.has_redirect_location:
-                    return await data_of(response, _shown(url), self._max_bytes, secrets)
+                    return await read_data(response, source, self._max_bytes, secrets)
             try:
                 previous, url = url, url.join(response.headers["location"])
             except (httpx.InvalidURL, ValueError):
-                raise Unusable(f"{_shown(url)} redirects to something that is not a URL") from None
-            headers = headers if keeps_headers(previous, url) else {}
-        raise Unusable(f"There were more than {MOST_REDIRECTS} redirects, the last to {_shown(url)}")
+                raise UnusableResult(f"{source} redirects to something that is not a URL") from None
+            headers = headers if may_forward_headers(previous, url) else {}
+        raise UnusableResult(f"More than {MAX_REDIRECTS} redirects, the last to {_redact_url(url)}")
 
-    async def _admit(self, url: httpx.URL, subject: str) -> list[str]:
-        """The addresses to connect to. None with a proxy, which looks the name up itself."""
+    async def _check_destination(self, url: httpx.URL, subject: str) -> list[str]:
+        """Raise if the URL is forbidden. Returns the addresses to connect to, or none if a proxy resolves it."""
         if url.scheme not in ("http", "https") or not url.raw_host or not 0 <= (url.port or 0) < 2**16:
-            raise Refused(f"{subject} is not a URL that starts with http:// or https:// and a host")
+            raise CallNotAllowed(f"{subject} is not a URL that starts with http:// or https:// and a host")
         if url.userinfo:
-            raise Refused(f"{subject} has a login in it. Send an Authorization header instead")
+            raise CallNotAllowed(f"{subject} has a login in it. Send an Authorization header instead")
         for allowed in (self._domains, protocol_domains()):
             if allowed is not None and not domains.allows(allowed, str(url)):
-                raise Refused(f"{subject} is outside the allowed_domains ({', '.join(allowed)})")
+                raise CallNotAllowed(f"{subject} is outside the allowed_domains ({', '.join(allowed)})")
         try:
-            found = await _look_up(url.raw_host)
+            addresses = await _resolve(url.raw_host)
         except ConnectionError:
-            if self._proxy is None or self._private is not True:
+            if self._proxy is None or self._allow_private is not True:
                 raise
-            found = []  # Behind a proxy, outside names are often known to it alone.
-        for address in found:
-            if not ssrf.permitted(address, self._private):
-                kind = ssrf.kind_of(address)
-                raise Refused(f"{subject} is at a {kind} address, which allow_private does not allow")
-        return [] if self._proxy else found
+            addresses = []  # Behind a proxy, often only the proxy can resolve outside names.
+        for address in addresses:
+            if not ssrf.is_allowed(address, self._allow_private):
+                kind = ssrf.classify_address(address)
+                raise CallNotAllowed(f"{subject} is at a {kind} address, which allow_private does not allow")
+        return [] if self._proxy else addresses
 
     @cached_property
-    def _tls(self) -> SSLContext:
+    def _ssl_context(self) -> SSLContext:
         return httpx.create_ssl_context()
 
 
-def keeps_headers(old: httpx.URL, new: httpx.URL) -> bool:
-    """Within one origin, or from a host's plain port to its secure one."""
-    ends = (old.scheme, old.port), (new.scheme, new.port)
-    return old.raw_host == new.raw_host and (ends[0] == ends[1] or ends == (("http", None), ("https", None)))
+def may_forward_headers(old: httpx.URL, new: httpx.URL) -> bool:
+    """True for a redirect within one origin, or from HTTP to HTTPS on the same host's default ports."""
+    origins = (old.scheme, old.port), (new.scheme, new.port)
+    upgraded = origins == (("http", None), ("https", None))
+    return old.raw_host == new.raw_host and (origins[0] == origins[1] or upgraded)
 
 
-async def _look_up(host: bytes) -> list[str]:
+async def _resolve(host: bytes) -> list[str]:
     """The resolver also reads numbers such as 0x7f.1, so no spelling of an address goes unchecked."""
     try:
-        found = await on_own_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+        addresses = await on_own_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
     except socket.gaierror as error:
         raise ConnectionError(f"Cannot find the host {host.decode()}: {error.strerror}") from None
-    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+    return list(dict.fromkeys(str(address[0]) for *_, address in addresses))
 
 
 async def _send(
-    transport: httpx.AsyncHTTPTransport, url: httpx.URL, headers: dict[str, str], found: list[str]
+    transport: httpx.AsyncHTTPTransport, url: httpx.URL, headers: dict[str, str], addresses: list[str]
 ) -> httpx.Response:
-    """To an address that was checked, since a second look-up could give another."""
-    *others, last = [url.copy_with(host=address) for address in found] or [url]
-    headers = {"host": url.netloc.decode(), **_USUAL_HEADERS, **headers}
+    """Connect to the checked addresses in turn, since a second DNS lookup could return another."""
+    *others, last = [url.copy_with(host=address) for address in addresses] or [url]
+    headers = {"host": url.netloc.decode(), **_DEFAULT_HEADERS, **headers}
 
-    async def send(to: httpx.URL, patience: float | None) -> httpx.Response:
-        extensions: dict[str, Any] = {"timeout": {"connect": patience}}
-        if found:
+    async def send(to: httpx.URL, connect_timeout: float | None) -> httpx.Response:
+        extensions: dict[str, Any] = {"timeout": {"connect": connect_timeout}}
+        if addresses:
             extensions["sni_hostname"] = url.raw_host.decode()
-        return await transport.handle_async_request(
-            httpx.Request("GET", to, headers=headers, extensions=extensions)
-        )
+        request = httpx.Request("GET", to, headers=headers, extensions=extensions)
+        return await transport.handle_async_request(request)
 
     for each in others:
         try:
-            return await send(each, CONNECT_SECONDS)
+            return await send(each, CONNECT_TIMEOUT_SECONDS)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             continue
     try:
@@ -188,34 +208,34 @@ async def _send(
         raise httpx.ConnectError(f"Cannot connect to {url.netloc.decode()}: {error}") from error
 
 
-def _parsed(url: str, params: Mapping[str, Any] | None) -> httpx.URL:
+def _build_url(url: str, params: Mapping[str, Any] | None) -> httpx.URL:
     try:
         target = httpx.URL(url.strip())
         if not params:
             return target
-        # Appended, since httpx would write the URL's own query anew, and a signed one must stay as it is.
+        # Appended, since httpx would re-encode the URL's own query, and a signed one must not change.
         added = str(httpx.QueryParams(params)).encode()
         return target.copy_with(query=b"&".join(filter(None, (target.query, added))) or None)
     except (httpx.InvalidURL, ValueError) as error:
-        raise Refused(f"The url is not valid: {error}") from None
+        raise CallNotAllowed(f"The url is not valid: {error}") from None
 
 
-def _checked(headers: Mapping[str, str]) -> dict[str, str]:
-    """No value is ever quoted."""
+def _validate_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Return the headers with lowercase names. Errors never quote a value, which may be a secret."""
     for name, value in dict(headers).items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise Refused("The name of a header is letters, digits and hyphens, with no colon or space")
-        if name.lower() in _NOT_TO_SET:
-            raise Refused(f"The header {quoted(name)} cannot be set. Leave it out")
+            raise CallNotAllowed("A header name is letters, digits and hyphens, with no colon or space")
+        if name.lower() in _FORBIDDEN_HEADERS:
+            raise CallNotAllowed(f"The header {quoted(name)} cannot be set. Leave it out")
         if not isinstance(value, str) or not re.fullmatch(r"[\t -~]*", value.strip()):
-            raise Refused(f"The value of the header {quoted(name)} must be one line of ASCII text")
+            raise CallNotAllowed(f"The value of the header {quoted(name)} must be one line of ASCII text")
     return {name.lower(): value.strip() for name, value in dict(headers).items()}
 
 
-def _shown(url: httpx.URL) -> str:
-    """Without its login and query, which may hold a key."""
+def _redact_url(url: httpx.URL) -> str:
+    """The URL for an error message, without its login and query, which may contain a secret."""
     return quoted(str(url.copy_with(userinfo=b"", query=None, fragment=None)))
 
 
-def _each(read: Any, given: Iterable[str]) -> list[Any]:
-    return [read(each) for each in ([given] if isinstance(given, str) else given)]
+def _parse_all(parse: Callable[[str], Any], values: Iterable[str]) -> list[Any]:
+    return [parse(value) for value in ([values] if isinstance(values, str) else values)]

@@ -1,4 +1,4 @@
-"""`sql_query`: one statement on one of some named databases."""
+"""`sql_query`: runs one statement on one of several named databases."""
 
 from __future__ import annotations
 
@@ -6,21 +6,29 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Unpack
 
-from governor.operations.builtin.cancellation import Cutoff
-from governor.operations.builtin.common import Builtin, Settings
+from governor.operations.builtin.cancellation import Canceller
+from governor.operations.builtin.common import BuiltinOperation, OperationSettings
 from governor.operations.execution import on_own_thread, seconds_allowed
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
 
 
-_SCALAR = ["string", "number", "boolean", "null"]
+_SCALARS = ["string", "number", "boolean", "null"]
 
 
-class sql_query(Builtin):
-    """An operation that takes a `query`, its `params` and a `database`, and gives a list of rows as dicts.
+class sql_query(BuiltinOperation):
+    """An operation that runs SQL. A call takes `query`, `params` and `database`; its data is a list of row dicts.
 
-    `databases` has a SQLAlchemy URL or Engine for each name. More than `max_rows` rows is a failure.
+    Args:
+        databases: A SQLAlchemy URL or Engine for each name.
+        read_only: Enforced by the database, on SQLite and PostgreSQL. With False, statements are committed.
+        max_rows: A longer result is a failure, and is never truncated.
+        settings: Attributes of `AtomicOperation`, such as `name` and `timeout_seconds`.
+
+    Invalid settings raise `ProtocolError`. A call fails with TOOL_CALL_INVALID for a forbidden write or a missing
+    parameter, OUTPUT_INVALID for too many rows, TIMEOUT or NETWORK_ERROR if the database is slow or unreachable,
+    and EXECUTION_ERROR for its other errors.
     """
 
     name = "sql_query"
@@ -33,24 +41,26 @@ class sql_query(Builtin):
         *,
         read_only: bool = True,
         max_rows: int = 1000,
-        **settings: Unpack[Settings],
+        **settings: Unpack[OperationSettings],
     ) -> None:
         super().__init__(settings)
         if find_spec("sqlalchemy") is None:
-            raise self._misuse("it needs the extra `sql`. Run: pip install sqlalchemy")
-        from governor.operations.builtin.sql.connection import Database
+            raise self._config_error("it needs the extra `sql`. Run: pip install sqlalchemy")
+        from governor.operations.builtin.sql.connection import SqlDatabase
 
         if not (isinstance(databases, Mapping) and databases and all(isinstance(n, str) for n in databases)):
-            raise self._misuse("it takes databases by name, as in sql_query({'shop': 'sqlite:///shop.db'}).")
+            raise self._config_error(
+                "it takes databases by name, as in sql_query({'shop': 'sqlite:///shop.db'})."
+            )
         if not isinstance(read_only, bool):
-            raise self._misuse(f"`read_only` is True or False, not {read_only!r}.")
-        self.idempotent, self._max_rows = read_only, self._limit("max_rows", max_rows)
-        self._databases: dict[str, Database] = {}
-        for name, given in databases.items():
+            raise self._config_error(f"`read_only` is True or False, not {read_only!r}.")
+        self.idempotent, self._max_rows = read_only, self._validate_limit("max_rows", max_rows)
+        self._databases: dict[str, SqlDatabase] = {}
+        for name, target in databases.items():
             try:
-                self._databases[name] = Database(given, read_only=read_only)
+                self._databases[name] = SqlDatabase(target, read_only=read_only)
             except ValueError as error:
-                raise self._misuse(f"the database {name!r}: {error}") from None
+                raise self._config_error(f"the database {name!r}: {error}") from None
         listed = ", ".join(f"{name} ({each.dialect})" for name, each in self._databases.items())
         self.description = settings.get("description") or (
             f"Run one {'read-only SQL query' if read_only else 'SQL statement'}. "
@@ -66,7 +76,7 @@ class sql_query(Builtin):
                 },
                 "params": {
                     "type": ["object", "null"],
-                    "additionalProperties": {"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}},
+                    "additionalProperties": {"type": [*_SCALARS, "array"], "items": {"type": _SCALARS}},
                 },
                 "database": {"type": "string", "enum": list(databases)},
             },
@@ -75,17 +85,21 @@ class sql_query(Builtin):
         }
 
     def run(self, **args: Any) -> list[dict[str, Any]]:
-        return self._query(Cutoff(seconds_allowed()), **args)
+        return self._query(Canceller(seconds_allowed()), **args)
 
     async def arun(self, **args: Any) -> list[dict[str, Any]]:
-        cutoff = Cutoff(seconds_allowed())
+        canceller = Canceller(seconds_allowed())
         try:
-            return await on_own_thread(lambda: self._query(cutoff, **args))
+            return await on_own_thread(lambda: self._query(canceller, **args))
         finally:
-            cutoff.now()  # If the task was cancelled, so is the statement.
+            canceller.cancel()  # If the task was cancelled, so is the statement.
 
     def _query(
-        self, cutoff: Cutoff, query: str, params: Mapping[str, Any] | None = None, database: str | None = None
+        self,
+        canceller: Canceller,
+        query: str,
+        params: Mapping[str, Any] | None = None,
+        database: str | None = None,
     ) -> list[dict[str, Any]]:
-        chosen = self._databases[next(iter(self._databases)) if database is None else database]
-        return chosen.rows(query, params or {}, self._max_rows, cutoff)
+        selected = self._databases[next(iter(self._databases)) if database is None else database]
+        return selected.execute(query, params or {}, self._max_rows, canceller)
