@@ -27,9 +27,9 @@ def main() -> None:
         return
     with (Path(folder) / "github-mcp-tools" / "changes.jsonl").open(encoding="utf-8") as lines:
         edits = [json.loads(line) for line in lines]
-    began = time.perf_counter()
+    start = time.perf_counter()
     verdicts = [compare(definition(edit["before"]), definition(edit["after"])) for edit in edits]
-    seconds = time.perf_counter() - began
+    seconds = time.perf_counter() - start
     for number, (edit, found) in enumerate(zip(edits, verdicts, strict=True), 1):
         if each:
             print(f"{number:3} {found.verdict:10} {edit['after']['name']}: {'; '.join(found.reasons)}")

@@ -16,7 +16,7 @@ def add(numbers: list[int]) -> int:
     return sum(numbers)
 
 
-def plan(size: int, sources: Callable[[int], list[int]], operation: str = "add") -> str:
+def make_plan(size: int, sources: Callable[[int], list[int]], operation: str = "add") -> str:
     lines = []
     for n in range(size):
         numbers = ", ".join(rf"\"$v{each}\"" for each in sources(n))
@@ -26,11 +26,11 @@ def plan(size: int, sources: Callable[[int], list[int]], operation: str = "add")
 
 
 SHAPES: dict[str, Callable[[int], str]] = {
-    "chain": lambda size: plan(size, lambda n: [n - 1] * bool(n)),
-    "fan in": lambda size: plan(size, lambda n: list(range(n)) if n == size - 1 else []),
-    "five sources each": lambda size: plan(size, lambda n: list(range(max(n - 5, 0), n))),
-    "one cycle": lambda size: plan(size, lambda n: [(n - 1) % size]),
-    "every step wrong": lambda size: plan(size, lambda n: [n + size], "ad"),
+    "chain": lambda size: make_plan(size, lambda n: [n - 1] * bool(n)),
+    "fan in": lambda size: make_plan(size, lambda n: list(range(n)) if n == size - 1 else []),
+    "five sources each": lambda size: make_plan(size, lambda n: list(range(max(n - 5, 0), n))),
+    "one cycle": lambda size: make_plan(size, lambda n: [(n - 1) % size]),
+    "every step wrong": lambda size: make_plan(size, lambda n: [n + size], "ad"),
 }
 
 
@@ -41,10 +41,10 @@ def main() -> None:
     signatures, protocol = catalog([add]).signatures, load({"planning": {"max_steps": 2000}})
 
     def milliseconds(text: str) -> float:
-        began = time.process_time()
+        start = time.process_time()
         with suppress(PlanError):
             check(read_plan(text), signatures, inputs={}, protocol=protocol)
-        return 1000 * (time.process_time() - began)
+        return 1000 * (time.process_time() - start)
 
     def best(text: str) -> float:
         return min(milliseconds(text) for _ in range(repeats))

@@ -4,7 +4,7 @@
 # (https://github.com/sierra-research/tau-bench). These are the rules of its policy that show in tool calls.
 # docs/audit.md lists those that do not, and what this file finds in recorded conversations.
 #
-# That airline's clock stands at 2024-05-15 15:00. With a real one, pass the two dates in
+# That airline's clock is fixed at 2024-05-15 15:00. With a real one, pass the two dates in
 # cancel_reservation as labels, and read them as labels.today and labels.a_day_ago.
 version: "1.0"
 task: airline
@@ -81,7 +81,7 @@ tools:
   update_reservation_baggages:
     constraints:
       grounded: [payment_id]
-      # Bags are never taken off.
+      # Bags are never removed.
       requires: >-
         has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id && args.total_baggages >= t.total_baggages)
@@ -98,7 +98,7 @@ tools:
   cancel_reservation:
     constraints:
       # No leg has been flown, and the trip is under a day old, in business, or insured.
-      # A flight that the airline called off is a ground too, but no tool here reports that.
+      # A flight that the airline cancelled is a valid reason too, but no tool here reports that.
       requires: >-
         has(vars.trips) &&
         vars.trips.exists(t, t.reservation_id == args.reservation_id
@@ -109,7 +109,7 @@ tools:
     constraints:
       after: [get_user_details]
       grounded: [user_id]
-      # $50 a head for a delay and $100 for a cancellation, and only for members, the insured, or business.
+      # $50 per passenger for a delay and $100 for a cancellation, and only for members, the insured, or business.
       requires: >-
         has(vars.trips) &&
         vars.trips.exists(t, t.user_id == args.user_id

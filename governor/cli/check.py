@@ -16,7 +16,7 @@ from governor.util.formatting import count
 
 
 @dataclass
-class Checked:
+class ProtocolCheckResult:
     file: str
     ok: bool
     errors: list[str]
@@ -30,30 +30,30 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """List all that is wrong with protocol files."""
+    """List the errors and warnings in protocol files."""
     files = files or [str(DEFAULT_FILE)]
-    results = [_check(file, strict) for file in files]
+    results = [_check_file(file, strict) for file in files]
     if as_json:
         print_json(results)
     else:
         for result in results:
-            _print(result)
+            _print_result(result)
     if any(not os.access(file, os.R_OK) or Path(file).is_dir() for file in files):
         raise typer.Exit(2)
     if not all(result.ok for result in results):
         raise typer.Exit(1)
 
 
-def _check(file: str, strict: bool) -> Checked:
+def _check_file(file: str, strict: bool) -> ProtocolCheckResult:
     name = safe(file)
     try:
         warnings = [f"{name}: {safe(warning)}" for warning in warnings_for(load(file))]
     except ProtocolError as error:
-        return Checked(name, False, [safe(line) for line in str(error).split("\n")], [])
-    return Checked(name, not (strict and warnings), [], warnings)
+        return ProtocolCheckResult(name, False, [safe(line) for line in str(error).split("\n")], [])
+    return ProtocolCheckResult(name, not (strict and warnings), [], warnings)
 
 
-def _print(result: Checked) -> None:
+def _print_result(result: ProtocolCheckResult) -> None:
     for error in result.errors:
         say(("error: ", "red"), error)
     for warning in result.warnings:

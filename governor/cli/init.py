@@ -22,7 +22,7 @@ def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = DEFA
             new.write(starter)
     except FileExistsError:
         raise GovernorError(
-            f"{file} exists already, and was left as it is. Name another file: governor init other.yaml"
+            f"{file} exists already, and was not changed. Name another file: governor init other.yaml"
         ) from None
     except OSError as error:
         raise GovernorError(

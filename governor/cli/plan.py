@@ -60,10 +60,8 @@ def check(
     unchecked = [name for name, value in given.items() if value is None]
     if as_json:
         listed = [problem._asdict() for problem in problems]
-        print_json(
-            {"file": file, "ok": not problems, "problems": listed, "unchecked": unchecked}
-            | _summary_json(checked)
-        )
+        result = {"file": file, "ok": not problems, "problems": listed, "unchecked": unchecked}
+        print_json(result | _summary_json(checked))
     elif checked is not None:
         _print_summary(file, checked, unchecked)
     else:
@@ -98,11 +96,10 @@ def draw(
     except PlanError as error:
         problems = error.problems
     file_format = file_format or _format_from_suffix(output)
-    data = (
-        plan_graph.to_dot(parsed, problems).encode()
-        if file_format is DrawingFormat.dot
-        else plan_graph.to_image(parsed, problems, file_format)
-    )
+    if file_format is DrawingFormat.dot:
+        data = plan_graph.to_dot(parsed, problems).encode()
+    else:
+        data = plan_graph.to_image(parsed, problems, file_format)
     if output is None and file_format is not DrawingFormat.dot:
         output = Path(f"{'plan' if file == '-' else Path(file).stem}.{file_format}")
     if output is None or str(output) == "-":

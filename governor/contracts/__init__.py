@@ -1,4 +1,4 @@
-"""What a step's data must be like: schemas and types, conditions, and allowed domains."""
+"""Checks on a step's data: schemas and types, conditions, and allowed domains."""
 
 from governor.contracts.contract import Contract
 

@@ -1,20 +1,19 @@
-"""How the calls that fitted one JSON Schema could fail another. What cannot be shown safe is reported."""
-
-from __future__ import annotations
+"""Backward compatibility of JSON Schemas. Any change that cannot be shown to be safe is reported."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from itertools import product
 from typing import Any, NamedTuple
 
-from governor.contracts.schema_model import TYPES, Document, Shape
+from governor.contracts.schema_model import TYPES, SchemaDocument, Variant
 from governor.util.messages import shorten
 
-LOST, REQUIRED, DEFAULT = "is gone", "is newly required", "has another default"
-MAX_FOUND = 50
-_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
-_UNREAD = {
+REMOVED, REQUIRED, NEW_DEFAULT = "is gone", "is newly required", "has another default"
+MAX_CHANGES = 50
+_SIZE_SUFFIXES = {"string": "Length", "array": "Items", "object": "Properties"}
+_OPAQUE_KEYWORDS = {
     "": ("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
     "string": ("pattern", "format"),
     "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
@@ -23,172 +22,178 @@ _UNREAD = {
         *("dependentRequired", "dependentSchemas", "dependencies"),
     ),
 }
-"""By type, the keywords that may stay or go, but not come or change."""
+"""By type, keywords that are only compared for equality: adding or changing one is breaking."""
 
 
-class Narrowing(NamedTuple):
-    what: str
+class BreakingChange(NamedTuple):
+    message: str
     path: str = ""
     """Such as `.files[].name`."""
 
 
-def narrowings(old: Any, new: Any) -> list[Narrowing]:
-    """Raises `TooComplex`, and whatever a malformed schema causes."""
-    before, after = Document(old), Document(new)
+_Changes = Iterator[BreakingChange]
+
+
+def breaking_changes(old: Any, new: Any) -> list[BreakingChange]:
+    """List how arguments valid under `old` can fail `new`. Raises for a malformed or too complex schema."""
+    before, after = SchemaDocument(old), SchemaDocument(new)
     # Arguments are an object with no keys but the declared ones, whether or not a schema says so.
     arguments = {"type": "object", "properties": {}}
-    return _Comparison(before, after).of([old, arguments], [new, arguments])
+    return _SchemaComparison(before, after).compare([old, arguments], [new, arguments])
 
 
-class _Comparison:
-    def __init__(self, before: Document, after: Document) -> None:
+class _SchemaComparison:
+    def __init__(self, before: SchemaDocument, after: SchemaDocument) -> None:
         self._before, self._after = before, after
-        self._known: dict[object, list[Narrowing]] = {}
+        self._cache: dict[object, list[BreakingChange]] = {}
 
-    def of(self, old: Sequence[Any], new: Sequence[Any]) -> list[Narrowing]:
+    def compare(self, old: Sequence[Any], new: Sequence[Any]) -> list[BreakingChange]:
         """Each side is a list of schemas that all apply."""
         if all(schema is True for schema in new):
             return []
         key = (frozenset(map(id, old)), frozenset(map(id, new)))
-        if key not in self._known:
-            # A recursive schema meets this pair again, and there it is taken to fit.
-            since, self._known[key] = len(self._known), []
-            each_once = dict.fromkeys(self._unions(self._before.shapes(old), self._after.shapes(new)))
-            if found := list(each_once)[:MAX_FOUND]:
-                for later in [each for each in list(self._known)[since:] if not self._known[each]]:
-                    del self._known[later]
-            self._known[key] = found
-        return self._known[key]
+        if key not in self._cache:
+            # A recursive schema meets this pair again, and there it is assumed compatible.
+            cache_size, self._cache[key] = len(self._cache), []
+            changes = self._compare_unions(self._before.variants(old), self._after.variants(new))
+            if found := list(dict.fromkeys(changes))[:MAX_CHANGES]:
+                for later in [each for each in list(self._cache)[cache_size:] if not self._cache[each]]:
+                    del self._cache[later]
+            self._cache[key] = found
+        return self._cache[key]
 
-    def _unions(self, olds: list[Shape], news: list[Shape]) -> Iterator[Narrowing]:
+    def _compare_unions(self, olds: list[Variant], news: list[Variant]) -> _Changes:
         types, values = set(), []
         for old in olds:
-            options, listed = [new for new in news if new.type == old.type], old.values()
+            options, listed = [new for new in news if new.type == old.type], old.allowed_values()
             if listed is None and options:
-                yield from min((list(self._shapes(old, new)) for new in options), key=len)
+                yield from min((list(self._compare_variants(old, new)) for new in options), key=len)
             elif not options and (listed is None or (listed and old.type in ("null", "boolean"))):
                 types.add(old.type)
             else:
-                values += [each for each in listed or () if not self._taken(each, old, options)]
+                values += [each for each in listed or () if not self._still_accepted(each, old, options)]
         if types:
-            yield Narrowing(f"no longer takes {_worded(types)}")
+            yield BreakingChange(f"no longer takes {_format_types(types)}")
         if values:
-            yield Narrowing(f"no longer takes {_shown(*values)}")
+            yield BreakingChange(f"no longer takes {_format_values(*values)}")
 
-    def _taken(self, value: Any, old: Shape, options: list[Shape]) -> bool:
-        only = Shape(old.type, (*old.parts, {"const": value}))
-        inside = self._structure if isinstance(value, dict | list) else self._unread
-        return any(new.takes(value) and not any(inside(only, new)) for new in options)
+    def _still_accepted(self, value: Any, old: Variant, options: list[Variant]) -> bool:
+        only = Variant(old.type, (*old.parts, {"const": value}))
+        compare_value = self._compare_structure if isinstance(value, dict | list) else self._compare_opaque
+        return any(new.accepts(value) and not any(compare_value(only, new)) for new in options)
 
-    def _shapes(self, old: Shape, new: Shape) -> Iterator[Narrowing]:
-        if (values := new.values()) is not None:
-            yield Narrowing(f"now takes only {_shown(*values)}" if values else f"no longer takes {old.type}")
+    def _compare_variants(self, old: Variant, new: Variant) -> _Changes:
+        if (values := new.allowed_values()) is None:
+            yield from self._compare_structure(old, new)
+        elif values:
+            yield BreakingChange(f"now takes only {_format_values(*values)}")
         else:
-            yield from self._structure(old, new)
+            yield BreakingChange(f"no longer takes {old.type}")
 
-    def _structure(self, old: Shape, new: Shape) -> Iterator[Narrowing]:
-        self._after.spend(1)
-        yield from _bounds(old, new)
-        yield from self._unread(old, new, _UNREAD.get(old.type, ()))
+    def _compare_structure(self, old: Variant, new: Variant) -> _Changes:
+        self._after.count_work(1)
+        yield from _compare_bounds(old, new)
+        yield from self._compare_opaque(old, new, _OPAQUE_KEYWORDS.get(old.type, ()))
         if old.type == "object":
-            yield from self._members(old, new)
+            yield from self._compare_properties(old, new)
         elif old.type == "array":
-            fixed = max(old.fixed_items, new.fixed_items)
-            for index in range(min([fixed + 1, *map(int, old.all("maxItems"))])):
-                yield from self._inside(
-                    f"[{index if index < fixed else ''}]", old.item(index), new.item(index)
-                )
+            fixed = max(old.prefix_length, new.prefix_length)
+            for index in range(min([fixed + 1, *map(int, old.get_all("maxItems"))])):
+                step = f"[{index}]" if index < fixed else "[]"
+                yield from self._compare_child(step, old.item(index), new.item(index))
 
-    def _unread(self, old: Shape, new: Shape, keywords: Sequence[str] = ()) -> Iterator[Narrowing]:
-        for part in new.parts:
-            for keyword in (each for each in (*keywords, *_UNREAD[""], "oneOf", "$ref") if each in part):
-                value = part[keyword]
-                if (
-                    (keyword == "uniqueItems" and not value)
-                    or (keyword == "$ref" and self._after.target(part) is not None)
-                    or (keyword == "oneOf" and self._after.exclusive(value, new.type))
-                ):
-                    continue
-                had = [self._before.rules({keyword: each}) for each in old.all(keyword)]
-                if self._after.rules({keyword: value}) not in had:
-                    shown = f" {_shown(value)}" if isinstance(value, str) else ""
-                    yield Narrowing(f"has a {'changed' if had else 'new'} `{keyword}`{shown}")
-
-    def _members(self, old: Shape, new: Shape) -> Iterator[Narrowing]:
-        had, has, needed = old.names("properties"), new.names("properties"), old.names("required")
-        for name in had:
-            if name not in has and new.all("properties"):
-                yield Narrowing(LOST, f".{name}")
+    def _compare_opaque(self, old: Variant, new: Variant, extra: Sequence[str] = ()) -> _Changes:
+        keywords = (*extra, *_OPAQUE_KEYWORDS[""], "oneOf", "$ref")
+        for part, keyword in product(new.parts, keywords):
+            if (
+                keyword not in part
+                or (keyword == "uniqueItems" and not part[keyword])
+                or (keyword == "$ref" and self._after.resolve_ref(part) is not None)
+                or (keyword == "oneOf" and self._after.are_exclusive(part[keyword], new.type))
+            ):
                 continue
-            yield from self._inside(f".{name}", old.member(name), new.member(name))
-            if name not in needed:
-                yield from self._default(name, old.declared(name), new.declared(name))
-        yield from (Narrowing(REQUIRED, f".{name}") for name in new.names("required") if name not in needed)
-        # A caller that was given a list of keys sent no others, so a new key takes nothing from it.
-        ruled = any(each not in (True, {}) for each in old.member(None)) or old.all("patternProperties")
-        for name in (name for name in has if name not in had):
-            if name in needed or ruled or not old.all("properties"):
-                yield from self._inside(f".{name}", old.member(name), new.member(name))
-        yield from self._others(old, new)
+            before = [self._before.normalize({keyword: each}) for each in old.get_all(keyword)]
+            if self._after.normalize({keyword: part[keyword]}) not in before:
+                suffix = f" {_format_values(part[keyword])}" if isinstance(part[keyword], str) else ""
+                yield BreakingChange(f"has a {'changed' if before else 'new'} `{keyword}`{suffix}")
 
-    def _others(self, old: Shape, new: Shape) -> Iterator[Narrowing]:
-        """The keys that are not declared."""
-        patterns = [each for each in new.all("patternProperties") if each]
-        alike = bool(patterns) and [*map(set, patterns)] == [*map(set, old.all("patternProperties"))]
-        had, has = (
-            old.all("additionalProperties") if alike else old.member(None),
-            new.all("additionalProperties"),
-        )
-        if False in has and self._before.shapes(had):
-            yield Narrowing("no longer takes keys that are not declared")
+    def _compare_properties(self, old: Variant, new: Variant) -> _Changes:
+        before, after, required = old.names("properties"), new.names("properties"), old.names("required")
+        for name in before:
+            if name not in after and new.get_all("properties"):
+                yield BreakingChange(REMOVED, f".{name}")
+                continue
+            yield from self._compare_child(f".{name}", old.member(name), new.member(name))
+            if name not in required:
+                yield from self._compare_default(name, old.declared(name), new.declared(name))
+        added = [name for name in new.names("required") if name not in required]
+        yield from (BreakingChange(REQUIRED, f".{name}") for name in added)
+        # A caller that was given a list of keys sent no others, so a new key cannot break it.
+        limited = any(each not in (True, {}) for each in old.member(None)) or old.get_all("patternProperties")
+        for name in (name for name in after if name not in before):
+            if name in required or limited or not old.get_all("properties"):
+                yield from self._compare_child(f".{name}", old.member(name), new.member(name))
+        yield from self._compare_undeclared(old, new)
+
+    def _compare_undeclared(self, old: Variant, new: Variant) -> _Changes:
+        patterns = [set(each) for each in new.get_all("patternProperties") if each]
+        same_patterns = patterns and patterns == [*map(set, old.get_all("patternProperties"))]
+        before = old.get_all("additionalProperties") if same_patterns else old.member(None)
+        after = new.get_all("additionalProperties")
+        if False in after and self._before.variants(before):
+            yield BreakingChange("no longer takes keys that are not declared")
         else:
-            yield from self._inside(".*", had, has)
+            yield from self._compare_child(".*", before, after)
 
-    def _inside(self, step: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[Narrowing]:
-        return (Narrowing(each.what, step + each.path) for each in self.of(old, new))
+    def _compare_child(self, step: str, old: Sequence[Any], new: Sequence[Any]) -> _Changes:
+        return (BreakingChange(each.message, step + each.path) for each in self.compare(old, new))
 
-    def _default(self, name: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[Narrowing]:
-        """A call that leaves the parameter out would mean something else."""
-        was, now = _default_in(self._before, old), _default_in(self._after, new)
+    def _compare_default(self, name: str, old: Sequence[Any], new: Sequence[Any]) -> _Changes:
+        """A changed default changes the meaning of a call that omits the parameter."""
+        was, now = _default_value(self._before, old), _default_value(self._after, new)
         if was is not None and now is not None and was != now:
-            yield Narrowing(f"{DEFAULT}: {_shown(now)}, not {_shown(was)}", f".{name}")
+            values = f"{_format_values(now)}, not {_format_values(was)}"
+            yield BreakingChange(f"{NEW_DEFAULT}: {values}", f".{name}")
 
 
-def _default_in(document: Document, schemas: Sequence[Any]) -> Any:
-    return next((each for shape in document.shapes(schemas) for each in shape.all("default")), None)
+def _default_value(document: SchemaDocument, schemas: Sequence[Any]) -> Any:
+    return next((each for variant in document.variants(schemas) for each in variant.get_all("default")), None)
 
 
-def _bounds(old: Shape, new: Shape) -> Iterator[Narrowing]:
-    if size := _SIZES.get(old.type):
-        if (least := max(new.all(f"min{size}"), default=0)) > max(old.all(f"min{size}"), default=0):
-            yield Narrowing(f"now has `min{size}` {least}")
-        if (most := min(new.all(f"max{size}"), default=math.inf)) < min([math.inf, *old.all(f"max{size}")]):
-            yield Narrowing(f"now has `max{size}` {most}")
+def _compare_bounds(old: Variant, new: Variant) -> _Changes:
+    if size := _SIZE_SUFFIXES.get(old.type):
+        if (low := max(new.get_all(f"min{size}"), default=0)) > max(old.get_all(f"min{size}"), default=0):
+            yield BreakingChange(f"now has `min{size}` {low}")
+        high = min(new.get_all(f"max{size}"), default=math.inf)
+        if high < min([math.inf, *old.get_all(f"max{size}")]):
+            yield BreakingChange(f"now has `max{size}` {high}")
         return
     for sign, keywords in ((1, ("minimum", "exclusiveMinimum")), (-1, ("maximum", "exclusiveMaximum"))):
-        was = max((reach for reach, _ in _limits(old, sign, *keywords)), default=(-math.inf, False))
-        yield from (
-            Narrowing(f"now has {words}") for reach, words in _limits(new, sign, *keywords) if reach > was
-        )
-    steps = [Decimal(str(each)) for each in (*old.all("multipleOf"), *([1] if old.type == "integer" else []))]
-    for step in new.all("multipleOf"):
+        was = max((bound for bound, _ in _limits(old, sign, *keywords)), default=(-math.inf, False))
+        for bound, text in _limits(new, sign, *keywords):
+            if bound > was:
+                yield BreakingChange(f"now has {text}")
+    steps = [Decimal(str(step)) for step in old.get_all("multipleOf") + [1] * (old.type == "integer")]
+    for step in new.get_all("multipleOf"):
         if all(each % Decimal(str(step)) for each in steps):
-            yield Narrowing(f"now has `multipleOf` {step}")
+            yield BreakingChange(f"now has `multipleOf` {step}")
 
 
-def _limits(shape: Shape, sign: int, closed: str, strict: str) -> Iterator[tuple[tuple[float, bool], str]]:
+def _limits(
+    variant: Variant, sign: int, closed: str, strict: str
+) -> Iterator[tuple[tuple[float, bool], str]]:
     """Each lower bound, or with `sign` -1 each upper one, as a pair that is greater the tighter it is."""
-    for part in shape.parts:
+    for part in variant.parts:
         for keyword in (closed, strict):
             if keyword in part and not isinstance(part[keyword], bool):
                 # Draft 4 has a flag where later drafts have a bound.
                 bound, excluded = sign * part[keyword], keyword == strict or part.get(strict) is True
-                if shape.type == "integer":
+                if variant.type == "integer":
                     bound, excluded = math.floor(bound) + 1 if excluded else math.ceil(bound), False
                 yield (bound, excluded), f"`{keyword}` {part[keyword]}"
 
 
-def _worded(types: set[str]) -> str:
+def _format_types(types: set[str]) -> str:
     if len(types) == len(TYPES):
         return "any value"
     if "number" in types:
@@ -196,5 +201,5 @@ def _worded(types: set[str]) -> str:
     return " or ".join(sorted(types))
 
 
-def _shown(*values: Any) -> str:
+def _format_values(*values: Any) -> str:
     return shorten(", ".join(dict.fromkeys(json.dumps(each, ensure_ascii=False) for each in values)), 200)

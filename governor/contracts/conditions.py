@@ -6,17 +6,17 @@ from typing import Any
 
 from governor.errors import GovernorError, ProtocolError
 from governor.util.messages import (
-    DECIMAL_COMMA,
-    STRAIGHTEN,
+    COMMA_HINT,
+    QUOTES_HINT,
     did_you_mean,
     has_typographic_quotes,
     quoted,
     shorten,
 )
 
-BEFORE = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
-AFTER = BEFORE | {"result", "text"}
-IN_ACTION = AFTER | {"failure"}
+BEFORE_CALL = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
+AFTER_CALL = BEFORE_CALL | {"result", "text"}
+IN_ACTION = AFTER_CALL | {"failure"}
 
 MAX_LENGTH = 2000
 """The parser recurses along a chain of operators, and a much longer one would overflow its stack."""
@@ -48,7 +48,7 @@ class ConditionError(GovernorError):
 
 
 class Condition:
-    """A CEL expression over `variables`. Raises ProtocolError if it does not compile or names another."""
+    """A CEL expression over `variables`. Raises ProtocolError for bad syntax or another variable."""
 
     def __init__(self, source: str, variables: Iterable[str]) -> None:
         import cel  # Slow to import, and most protocols have no condition.
@@ -59,21 +59,21 @@ class Condition:
         try:
             self._program = cel.compile(source)
         except ValueError as error:
-            raise ProtocolError(f"{quoted(source)} is not valid CEL. {_syntax_mend(code, error)}") from None
+            raise ProtocolError(f"{quoted(source)} is not valid CEL. {_syntax_hint(code, error)}") from None
 
         known = frozenset(variables)
         mentioned = set(self._program.variables())
         self.source = source
         self.names = frozenset((mentioned & _free_names(code)) - _TYPES)
         """The variables that it reads."""
-        faults = [_unknown_variable(name, known) for name in sorted(self.names - known)]
-        faults += [
+        errors = [_unknown_variable_message(name, known) for name in sorted(self.names - known)]
+        errors += [
             f"CEL has no function {quoted(name)}. {did_you_mean(name, sorted(FUNCTIONS))}"
             for name in self._program.functions()
             if name.isidentifier() and name not in FUNCTIONS
         ]
-        if faults:
-            raise ProtocolError(" ".join(faults))
+        if errors:
+            raise ProtocolError(" ".join(errors))
 
     def value(self, context: Mapping[str, Any]) -> Any:
         try:
@@ -81,17 +81,17 @@ class Condition:
         except KeyError as error:
             raise ConditionError(f"there is no {quoted(error.args[0])}") from None
         except Exception as error:  # The library maps CEL's errors onto many built-in exceptions.
-            raise ConditionError(_reason(error)) from None
+            raise ConditionError(_describe_error(error)) from None
 
     def holds(self, context: Mapping[str, Any]) -> bool:
         value = self.value(context)
         if not isinstance(value, bool):
-            raise ConditionError(f"it gives a value of type {type(value).__name__}, not true or false")
+            raise ConditionError(f"it returns a value of type {type(value).__name__}, not true or false")
         return value
 
 
 def _free_names(code: str) -> set[str]:
-    """The names outside the macros that bind them. The library counts the `x` of `all(x, ...)` too."""
+    """Return the names that no macro binds. The library counts the `x` of `all(x, ...)` too."""
     free = set()
     scopes: list[str | None] = []
     for token in _SCOPES_AND_NAMES.finditer(code):
@@ -104,20 +104,20 @@ def _free_names(code: str) -> set[str]:
     return free
 
 
-def _unknown_variable(name: str, known: frozenset[str]) -> str:
+def _unknown_variable_message(name: str, known: frozenset[str]) -> str:
     if name == "failure":
         return "`failure` exists only in an action's `args`."
-    if name in AFTER - BEFORE:
+    if name in AFTER_CALL - BEFORE_CALL:
         return f"`{name}` exists only after the call. Use `ensures`, or `results.<tool>` for an earlier one."
-    mend = did_you_mean(name, [*sorted(known), "true", "false", "null"])
-    return f"Unknown variable {quoted(name)}. {mend} Text needs quotes of its own, as in `\"'text'\"`."
+    hint = did_you_mean(name, [*sorted(known), "true", "false", "null"])
+    return f"Unknown variable {quoted(name)}. {hint} Text needs quotes of its own, as in `\"'text'\"`."
 
 
-def _syntax_mend(code: str, error: ValueError) -> str:
+def _syntax_hint(code: str, error: ValueError) -> str:
     if has_typographic_quotes(code):
-        return STRAIGHTEN
+        return QUOTES_HINT
     if "input ','" in str(error) and re.search(r"\d,\d", code):
-        return DECIMAL_COMMA
+        return COMMA_HINT
     if re.search(r"\b(and|or|not)\s", code):
         return "Write `&&`, `||` and `!` for and, or and not."
     if re.search(r"(?<![=!<>])=(?!=)", code):
@@ -129,7 +129,7 @@ def _syntax_mend(code: str, error: ValueError) -> str:
     return "Check its brackets and quotes."
 
 
-def _reason(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, TypeError):
         return (
             "an operator or function got a type that it does not take "

@@ -1,4 +1,4 @@
-"""A contract: the schema or type that a step's input or output must fit."""
+"""A contract: the schema or type that a step's input or output must match."""
 
 import json
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from governor.contracts.data import Violation
-from governor.contracts.json_schema import SchemaCheck, asks_for_string
+from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
 from governor.util.messages import shorten
 
-_SHOWN = 5
+_MAX_REPORTED = 5
 
 
 class Contract:
@@ -25,29 +25,29 @@ class Contract:
         self._check = SchemaCheck(schema_or_type) if is_schema else TypeCheck(schema_or_type)
 
     def violation(self, value: object) -> str | None:
-        """None if `value` fits. Otherwise where and how it does not, briefly and without quoting it."""
+        """Return None if `value` is valid, else a short description that does not quote it."""
         try:
-            faults = list(islice(self._check.faults(value), _SHOWN + 1))
+            found = list(islice(self._check.faults(value), _MAX_REPORTED + 1))
         except Exception as error:  # A type's own validators can raise anything.
             return f"the contract could not be checked: its validator raised {type(error).__name__}"
-        if not faults:
+        if not found:
             return None
-        more = ["and more"] if len(faults) > _SHOWN else []
-        return "; ".join([*map(_worded, faults[:_SHOWN]), *more])
+        more = ["and more"] if len(found) > _MAX_REPORTED else []
+        return "; ".join([*map(_format_violation, found[:_MAX_REPORTED]), *more])
 
     def result_violation(self, value: object) -> str | None:
-        """The same for a tool's result, where JSON text is parsed unless the contract asks for a string."""
-        if isinstance(value, str) and not self._asks_for_string:
+        """Like `violation`, but parses JSON text first unless the contract expects a string."""
+        if isinstance(value, str) and not self._expects_string:
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         return self.violation(value)
 
     @cached_property
-    def _asks_for_string(self) -> bool:
-        return asks_for_string(self._check.schema)
+    def _expects_string(self) -> bool:
+        return expects_string(self._check.schema)
 
 
-def _worded(fault: Violation) -> str:
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in fault.location)
-    message = shorten(fault.message, 260)
+def _format_violation(violation: Violation) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in violation.location)
+    message = shorten(violation.message, 260)
     return f"{shorten(path.removeprefix('.'), 100)}: {message}" if path else message

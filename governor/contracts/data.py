@@ -1,4 +1,4 @@
-"""Any Python value as the JSON data that it stands for, and faults in such data."""
+"""Converts a Python value to JSON data for validation, as pydantic would write it."""
 
 import dataclasses
 import math
@@ -15,10 +15,12 @@ from uuid import UUID
 from pydantic import AnyUrl, BaseModel
 from pydantic_core import to_jsonable_python
 
+from governor.util.serialization import dataclass_fields
+
 Location = tuple[str | int, ...]
 
 _MAX_DEPTH = 128
-_WRITTEN_AS_TEXT = (date, time, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
+_TEXT_TYPES = (date, time, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
 
 
 class Violation(NamedTuple):
@@ -32,12 +34,12 @@ class JsonView:
     def __init__(self, value: object) -> None:
         self.size = 0
         self.opaque: dict[Location, str] = {}
-        """What JSON has no form for, by type name. NaN stands in, since it has no JSON type either."""
-        self._inside: set[int] = set()
+        """The type names of values with no JSON form. NaN replaces them, since it matches no JSON type."""
+        self._ancestors: set[int] = set()
         self.value = self._convert(value, ())
 
     def describe(self, location: Location, value: object) -> str:
-        """The type and size of the `value` at `location`, and never its content."""
+        """Describe the type and size of the `value` at `location`, never its content."""
         match value:
             case _ if location in self.opaque:
                 return f"a Python {self.opaque[location]}"
@@ -64,37 +66,37 @@ class JsonView:
         if value is None or type(value) in (bool, int, float):
             return value
         if type(value) is str:
-            return _text(value)
-        if id(value) not in self._inside and len(location) < _MAX_DEPTH:
-            self._inside.add(id(value))
+            return _strip_surrogates(value)
+        if id(value) not in self._ancestors and len(location) < _MAX_DEPTH:
+            self._ancestors.add(id(value))
             try:
-                return self._open(value, location)
+                return self._convert_object(value, location)
             except Exception:  # Whatever a user's object raises, it has no JSON form.
                 pass
             finally:
-                self._inside.remove(id(value))
+                self._ancestors.remove(id(value))
         self.opaque[location] = type(value).__name__
         return math.nan
 
-    def _open(self, value: Any, location: Location) -> Any:
+    def _convert_object(self, value: Any, location: Location) -> Any:
         if isinstance(value, Mapping):
-            named = ((_name(key), item) for key, item in value.items())
+            named = ((_key_text(key), item) for key, item in value.items())
             return {name: self._convert(item, (*location, name)) for name, item in named}
         if isinstance(value, list | tuple | Set | deque):
             return [self._convert(item, (*location, index)) for index, item in enumerate(value)]
         if isinstance(value, Decimal):
             return value if value.is_finite() else math.nan
-        return self._convert(_simpler(value), location)
+        return self._convert(_to_builtin(value), location)
 
 
-def _simpler(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, BaseModel):
         return value.model_dump(warnings=False)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, _WRITTEN_AS_TEXT):
+    if dataclasses.is_dataclass(type(value)):
+        return dataclass_fields(value)
+    if isinstance(value, _TEXT_TYPES):
         return to_jsonable_python(value)
     for scalar in (str, int, float):
         if isinstance(value, scalar):
@@ -102,10 +104,10 @@ def _simpler(value: Any) -> Any:
     return value.tolist()  # Arrays and their scalars: numpy's, pandas' and the standard library's.
 
 
-def _text(value: str) -> str:
-    """Without lone surrogates, which the validators cannot take."""
+def _strip_surrogates(value: str) -> str:
+    """Replace lone surrogates, which the validators cannot handle."""
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
-def _name(key: object) -> str:
-    return _text(str(key.value if isinstance(key, Enum) else key))
+def _key_text(key: object) -> str:
+    return _strip_surrogates(str(key.value if isinstance(key, Enum) else key))

@@ -1,4 +1,4 @@
-"""`allowed_domains`: finding URLs in data, and judging them by their parsed host."""
+"""`allowed_domains`: finds URLs in data and checks their parsed hosts."""
 
 import ipaddress
 import re
@@ -17,7 +17,7 @@ _RELATIVE = re.compile(r"$|[#?]|\.\.?/|/(?![\s/\\])")
 _HAS_SCHEME = re.compile(r"//|[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", re.IGNORECASE)
 _START = r"(?:\b[a-z][a-z0-9+]{0,30}://|https?:(?=[\w/\\]))"
 # A URL that follows `=` or `/` inside another is a part of its query or path.
-_IN_TEXT = re.compile(
+_URL_IN_TEXT = re.compile(
     rf"""{_START}(?:[^\s/?#]{{0,2000}}@)?(?:[=/]{_START}|(?!{_START})(?u:[^\s<>"'`]))++|^//[\w-]+\.\S+$""",
     re.IGNORECASE | re.ASCII,
 )
@@ -25,44 +25,44 @@ _PUNCTUATION = ".,;:!?)}*|([\u2019\u201d\u3002"
 
 
 def pattern(text: str) -> str:
-    """A host, `*.host` or `*` in the form that `allows` compares. Raises ValueError for anything else."""
+    """Normalize a host, `*.host` or `*`. Raises ValueError for anything else."""
     if text == "*":
         return text
     wildcard = "*." if text.startswith("*.") else ""
     rest = text.removeprefix(wildcard)
-    if host := _normal(rest):
+    if host := _normalize_host(rest):
         return wildcard + host
-    meant = _host(rest.replace("//*.", "//").lstrip("*."))
-    mend = f"Write `{meant}`, or `*.{meant}`" if meant else "Write it like `example.org`, or `*.example.org`"
+    host = _parse_host(rest.replace("//*.", "//").lstrip("*."))
+    hint = f"Write `{host}`, or `*.{host}`" if host else "Write it like `example.org`, or `*.example.org`"
     raise ValueError(
-        f"{quoted(text)} is not a host alone. {mend} with its subdomains: no scheme, port or path."
+        f"{quoted(text)} is not a host alone. {hint} with its subdomains: no scheme, port or path."
     )
 
 
 def allows(patterns: Iterable[str], url: str) -> bool:
     """Whether the host of `url` is allowed. A URL with no host, or one that parsers disagree on, is not."""
-    host = _host(url)
-    return host is not None and any(_covers(pattern(each), host) for each in patterns)
+    host = _parse_host(url)
+    return host is not None and any(_host_matches(pattern(each), host) for each in patterns)
 
 
 def urls_in(args: object) -> list[str]:
-    """Every URL in `args`, once each, in order."""
-    return list(dict.fromkeys(_urls(JsonView(args).value, under_url_key=False)))
+    """Return the distinct URLs in `args`, in order."""
+    return list(dict.fromkeys(_find_urls(JsonView(args).value, under_url_key=False)))
 
 
 def filter_records(patterns: Iterable[str], result: Any) -> tuple[Any, int]:
-    """`result` without the records that link elsewhere, and how many records had a link to check."""
-    sieve = _Sieve(tuple(patterns))
-    return None if sieve.drops(result) else sieve.sift(result), sieve.checked
+    """Return `result` without the records that link to other hosts, and how many records had a link."""
+    record_filter = _RecordFilter(tuple(patterns))
+    return None if record_filter.rejects(result) else record_filter.apply(result), record_filter.checked
 
 
-class _Sieve:
+class _RecordFilter:
     def __init__(self, patterns: Sequence[str]) -> None:
         self.patterns = patterns
         self.checked = 0
-        self._inside: set[int] = set()
+        self._ancestors: set[int] = set()
 
-    def drops(self, record: object) -> bool:
+    def rejects(self, record: object) -> bool:
         if not isinstance(record, Mapping):
             return False
         links = [link for key, link in record.items() if str(key).lower() in _RECORD_KEYS]
@@ -70,14 +70,14 @@ class _Sieve:
         self.checked += bool(links)
         return not all(allows(self.patterns, link) for link in links)
 
-    def sift(self, value: Any) -> Any:
-        """A copy without the dropped records, or `value` itself if it has none."""
-        if not isinstance(value, Mapping | list | tuple) or id(value) in self._inside:
+    def apply(self, value: Any) -> Any:
+        """Return a copy without the rejected records, or `value` itself if it has none."""
+        if not isinstance(value, Mapping | list | tuple) or id(value) in self._ancestors:
             return value
-        self._inside.add(id(value))
+        self._ancestors.add(id(value))
         items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
-        kept = {key: self.sift(item) for key, item in items.items() if not self.drops(item)}
-        self._inside.remove(id(value))
+        kept = {key: self.apply(item) for key, item in items.items() if not self.rejects(item)}
+        self._ancestors.remove(id(value))
         if len(kept) == len(items) and all(kept[key] is item for key, item in items.items()):
             return value
         if isinstance(value, Mapping):
@@ -85,35 +85,35 @@ class _Sieve:
         return tuple(kept.values()) if isinstance(value, tuple) else list(kept.values())
 
 
-def _urls(value: Any, under_url_key: bool) -> Iterator[str]:
+def _find_urls(value: Any, under_url_key: bool) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _urls(key, under_url_key=False)
-            yield from _urls(item, under_url_key=bool(_URL_KEY.search(key)))
+            yield from _find_urls(key, under_url_key=False)
+            yield from _find_urls(item, under_url_key=bool(_URL_KEY.search(key)))
     elif isinstance(value, list):
         for item in value:
-            yield from _urls(item, under_url_key)
+            yield from _find_urls(item, under_url_key)
     elif isinstance(value, str):
         text = value.strip()
         whole = under_url_key and not _RELATIVE.match(text)
         if whole:
             yield text
         if ":" in text or text.startswith("//"):
-            yield from (_trimmed(url) for url in _IN_TEXT.findall(text) if not (whole and url == text))
+            yield from (_trim_url(url) for url in _URL_IN_TEXT.findall(text) if not (whole and url == text))
 
 
-def _trimmed(url: str) -> str:
-    """Without the punctuation of the sentence around it."""
+def _trim_url(url: str) -> str:
+    """Remove trailing punctuation that belongs to the surrounding sentence."""
     return url.rstrip(_PUNCTUATION if "://[" in url else _PUNCTUATION + "]")
 
 
-def _covers(allowed: str, host: str) -> bool:
+def _host_matches(allowed: str, host: str) -> bool:
     if allowed.startswith("*."):
         return f".{host}".endswith(allowed[1:])
     return allowed in ("*", host)
 
 
-def _host(url: str) -> str | None:
+def _parse_host(url: str) -> str | None:
     url = url.strip()
     try:
         parts = urlsplit(url if _HAS_SCHEME.match(url) else f"//{url}")
@@ -123,10 +123,10 @@ def _host(url: str) -> str | None:
     # Browsers end the host at a backslash and Python's clients do not; `file:` ignores its host.
     if "\\" in parts.netloc or parts.scheme == "file":
         return None
-    return _normal(parts.hostname or "")
+    return _normalize_host(parts.hostname or "")
 
 
-def _normal(host: str) -> str | None:
+def _normalize_host(host: str) -> str | None:
     try:
         if ":" in host:
             return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))

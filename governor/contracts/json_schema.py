@@ -12,10 +12,10 @@ import jsonschema_rs
 from governor.contracts.data import JsonView, Location, Violation
 from governor.contracts.schema_view import follow_ref
 from governor.errors import ProtocolError
-from governor.util.messages import DECIMAL_COMMA, did_you_mean, quoted, shorten
+from governor.util.messages import COMMA_HINT, did_you_mean, quoted, shorten
 
-# The library works out every error before it yields one, so a value larger than this gets only its first.
-_LARGE = 10_000
+# The library computes every error before it yields one, so a value larger than this gets only its first.
+_LARGE_VALUE_SIZE = 10_000
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _EXPECTED = {
     "const": "exactly {}",
@@ -43,40 +43,40 @@ class SchemaCheck:
         try:
             self._validator = _compile(schema)
         except ValueError as error:
-            location, message = _explain(error)
+            location, message = _describe_schema_error(error)
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
         self.schema = schema
         # Only a reference lets the validator follow a value to any depth, which would overflow its stack.
-        self._bounded = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
+        self._ref_free = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
 
     def faults(self, value: object) -> Iterable[Violation]:
         try:
-            if self._bounded and self._validator.is_valid(value):
+            if self._ref_free and self._validator.is_valid(value):
                 return []
-        except ValueError:  # It holds something that is not JSON data as it stands.
+        except ValueError:  # It contains something that is not plain JSON data.
             pass
         data = JsonView(value)
         try:
             self._validator.validate(data.value)
         except jsonschema_rs.ValidationError as first:
-            errors = [first] if data.size > _LARGE else self._validator.iter_errors(data.value)
-            return (fault for error in errors for fault in _faults(error, data))
+            errors = [first] if data.size > _LARGE_VALUE_SIZE else self._validator.iter_errors(data.value)
+            return (violation for error in errors for violation in _violations(error, data))
         return []
 
 
-def schema_fault(schema: object) -> Violation | None:
-    """What is wrong with a JSON Schema itself, and where in it."""
+def find_schema_error(schema: object) -> Violation | None:
+    """Return what is wrong with a JSON Schema itself and where, or None if it is valid."""
     if not isinstance(schema, dict | bool):
         return Violation((), "Expected a JSON Schema. Write a mapping, such as `{type: object}`.")
     try:
         _compile(schema)
     except ValueError as error:
-        return _explain(error)
+        return _describe_schema_error(error)
     return None
 
 
-def asks_for_string(schema: Any) -> bool:
-    """Whether the schema names strings among what it wants at its top level."""
+def expects_string(schema: Any) -> bool:
+    """Whether the schema explicitly accepts a string at its top level."""
     pending, seen = [schema], set()
     while pending:
         part = pending.pop()
@@ -98,15 +98,15 @@ def asks_for_string(schema: Any) -> bool:
 
 
 def _compile(schema: Any) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(schema, retriever=_never, validate_formats=True)
+    return jsonschema_rs.validator_for(schema, retriever=_refuse_retrieval, validate_formats=True)
 
 
-def _never(uri: str) -> NoReturn:
+def _refuse_retrieval(uri: str) -> NoReturn:
     """Not `offline=True`, which the version that the LangGraph server needs does not have."""
     raise ValueError("Retrieval is disabled")
 
 
-def _explain(error: ValueError) -> Violation:
+def _describe_schema_error(error: ValueError) -> Violation:
     if not isinstance(error, jsonschema_rs.ValidationError):
         return Violation((), f"This is not a valid JSON Schema: {shorten(str(error), 200)}.")
     location = tuple(error.instance_path)
@@ -114,7 +114,7 @@ def _explain(error: ValueError) -> Violation:
     if "Retrieval is disabled" in error.message:
         message = f"a remote `$ref` is never fetched. Copy what it names into `$defs`. {message}"
     elif isinstance(error.instance, str) and re.fullmatch(r"-?[\d.]+,[\d,.]+", error.instance):
-        message = f"{message} {DECIMAL_COMMA}"
+        message = f"{message} {COMMA_HINT}"
     elif location[-1:] == ("type",) and error.instance is None:
         message = 'a type is text. Write "null" in quotes.'
     elif location[-1:] == ("type",) and isinstance(error.instance, str):
@@ -122,7 +122,7 @@ def _explain(error: ValueError) -> Violation:
     return Violation(location, f"This is not a valid JSON Schema: {message}")
 
 
-def _faults(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterator[Violation]:
+def _violations(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterator[Violation]:
     location: Location = tuple(error.instance_path)
     keyword, detail = error.kind.name, error.kind.value
     if keyword == "required":
@@ -130,28 +130,28 @@ def _faults(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterator[Vi
     elif keyword in ("additionalProperties", "unevaluatedProperties"):
         yield from (Violation((*location, name), "is not allowed; leave it out") for name in detail)
     elif keyword == "falseSchema" and error.schema_path[-1:] == ["additionalProperties"]:
-        holder = reduce(getitem, location, data.value)  # how older versions report it
-        yield from (Violation((*location, name), "is not allowed; leave it out") for name in holder)
-    elif len(near := _near_options(error)) == 1:
-        yield from (fault for inner in near[0] for fault in _faults(inner, data))
+        parent = reduce(getitem, location, data.value)  # how older versions report it
+        yield from (Violation((*location, name), "is not allowed; leave it out") for name in parent)
+    elif len(near := _same_type_options(error)) == 1:
+        yield from (violation for inner in near[0] for violation in _violations(inner, data))
     elif keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"):
         yield Violation(location, f"expected {_expected(error)}")
     else:
-        came = data.describe(location, _instance(error, data))
-        yield Violation(location, f"expected {_expected(error)}, got {came}")
+        actual = data.describe(location, _invalid_value(error, data))
+        yield Violation(location, f"expected {_expected(error)}, got {actual}")
 
 
-def _options(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
-    """The errors under each option of an anyOf or oneOf, if it was one of those and no option fits."""
+def _union_errors(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
+    """The errors under each option of an anyOf or oneOf, if it was one of those and no option matches."""
     kinds = jsonschema_rs.ValidationErrorKind
     return error.kind.context if isinstance(error.kind, kinds.AnyOf | kinds.OneOfNotValid) else []
 
 
-def _near_options(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
+def _same_type_options(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:
     """The options that at least have the right type."""
     return [
         option
-        for option in _options(error)
+        for option in _union_errors(error)
         if not any(each.kind.name == "type" and each.instance_path == error.instance_path for each in option)
     ]
 
@@ -162,7 +162,7 @@ def _expected(error: jsonschema_rs.ValidationError) -> str:
         return " or ".join(error.kind.value)
     if keyword in _EXPECTED:
         return _EXPECTED[keyword].format(shorten(json.dumps(error.kind.value, default=str), 200))
-    firsts = [option[0] for option in _options(error) if option]
+    firsts = [option[0] for option in _union_errors(error) if option]
     if firsts and all(first.instance_path == error.instance_path for first in firsts):
         return " or ".join(dict.fromkeys(map(_expected, firsts)))
     if keyword == "required":
@@ -170,8 +170,8 @@ def _expected(error: jsonschema_rs.ValidationError) -> str:
     return f"a value that passes the schema's `{keyword}`"
 
 
-def _instance(error: jsonschema_rs.ValidationError, data: JsonView) -> Any:
-    """The value at fault. The error's own copy will do unless it is null, which NaN becomes too."""
+def _invalid_value(error: jsonschema_rs.ValidationError, data: JsonView) -> Any:
+    """Return the invalid value. The error's own copy is ambiguous if null, since NaN becomes null too."""
     if error.instance is not None:
         return error.instance
     value = data.value

@@ -13,7 +13,7 @@ from governor.util.messages import quoted, shorten
 
 
 class TypeCheck:
-    """Judges strictly, because the value is passed on as it is and not as pydantic would coerce it."""
+    """Validates strictly, because the value is passed on as it is and not as pydantic would coerce it."""
 
     def __init__(self, annotation: Any) -> None:
         try:
@@ -46,10 +46,10 @@ class TypeCheck:
             self._adapter.validate_json(json.dumps(data.value, default=float), strict=True)
         except ValidationError as error:
             errors += [each for each in error.errors(include_url=False) if each["loc"] not in data.opaque]
-        return (_fault(error, data) for error in errors)
+        return (_to_violation(error, data) for error in errors)
 
 
-def _fault(error: ErrorDetails, data: JsonView) -> Violation:
+def _to_violation(error: ErrorDetails, data: JsonView) -> Violation:
     location, message = error["loc"], error["msg"]
     if error["type"] == "missing":
         return Violation(location, "is required, but missing")

@@ -52,12 +52,9 @@ class SchemaView:
         first, *others = (_as_list(option.get("required")) for option in self.options)
         return tuple(key for key in first if all(key in other for other in others))
 
-    def values_of(self, keyword: str) -> list[Any]:
-        return [
-            each[keyword]
-            for each in (*self._schemas, *self.options)
-            if isinstance(each, dict) and keyword in each
-        ]
+    def get_all(self, keyword: str) -> list[Any]:
+        schemas = (*self._schemas, *self.options)
+        return [each[keyword] for each in schemas if isinstance(each, dict) and keyword in each]
 
     def allows_key(self, key: str) -> bool:
         """An object that lists its properties has no others, unless it says so."""
@@ -69,9 +66,8 @@ class SchemaView:
 
     def accepts_any(self, types: Iterable[str]) -> bool:
         """Whether a value of one of these types could be valid. A number may turn out to be whole."""
-        actual, expected = (
-            {each.replace("integer", "number") for each in side} for side in (types, self.types)
-        )
+        actual = {each.replace("integer", "number") for each in types}
+        expected = {each.replace("integer", "number") for each in self.types}
         return not actual or not expected or not actual.isdisjoint(expected)
 
 

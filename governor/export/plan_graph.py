@@ -14,7 +14,7 @@ from governor.plan_format.writer import label_lines
 
 MAX_IMAGE_SIZE = 400
 """The limit on steps, and on arrows. Graphviz can take minutes to lay out more."""
-_MAX_ARGUMENT_LINES = 12
+_MAX_ARGS = 12
 _PNG_HEADER_BYTES = 33
 
 
@@ -30,15 +30,9 @@ def to_dot(plan: Plan, problems: Sequence[PlanProblem]) -> str:
     ]
     for step in plan.steps:
         operation, *fields = label_lines(step)
-        args = [
-            f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in (step.args or {}).items()
-        ]
-        text = [
-            f"{step.id}: {operation}",
-            *fields,
-            *args[:_MAX_ARGUMENT_LINES],
-            *["..."] * (len(args) > _MAX_ARGUMENT_LINES),
-        ]
+        items = (step.args or {}).items()
+        args = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in items]
+        text = [f"{step.id}: {operation}", *fields, *args[:_MAX_ARGS], *["..."] * (len(args) > _MAX_ARGS)]
         fill, border = _COLOURS["failed" if step.id in errors else "ok"]
         label = _dot_text([*text, errors[step.id]] if step.id in errors else text)
         lines.append(f'{names[step.id]} [label={label}, fillcolor="{fill}", color="{border}"]')
@@ -57,9 +51,7 @@ def to_image(plan: Plan, problems: Sequence[PlanProblem], image_format: str) -> 
     try:
         import pygraphviz  # type: ignore[import-untyped]
     except ImportError:
-        raise GovernorError(
-            'A picture needs the extra `plans`. Run: pip install "pygraphviz>=2", or give --format dot.'
-        ) from None
+        raise GovernorError('Pictures need the extra `plans`. Run: pip install "pygraphviz>=2"') from None
     with closing(pygraphviz.AGraph()) as graph:
         data: bytes = graph.from_string(to_dot(plan, problems)).draw(format=image_format, prog="dot")
     if image_format == "svg":
@@ -75,13 +67,9 @@ def _dependencies(plan: Plan) -> list[tuple[str, str, bool]]:
     arrows = []
     for step in plan.steps:
         inputs = {each.name for each in step.inputs if each.source == "input"}
-        consumed = [
-            each.name
-            for each in step.references()
-            if each.source == "output" or (each.source is None and each.name not in inputs)
-        ]
-        tails = dict.fromkeys((producers[name] for name in consumed if name in producers), False)
-        arrows += [
-            (tail, step.id, explicit) for tail, explicit in (tails | dict.fromkeys(step.after, True)).items()
-        ]
+        explicit = set(step.after)
+        sources = [(each.name, each.source) for each in step.references()]
+        consumed = [name for name, source in sources if source == "output" or not (source or name in inputs)]
+        tails = dict.fromkeys([*(producers[name] for name in consumed if name in producers), *step.after])
+        arrows += [(tail, step.id, tail in explicit) for tail in tails]
     return arrows

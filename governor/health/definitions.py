@@ -1,4 +1,4 @@
-"""A tool's definition, and what a change to it means for those who call the tool."""
+"""A tool's definition, and what a change to it means for its callers."""
 
 from __future__ import annotations
 
@@ -6,22 +6,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
-from governor.contracts.compatibility import DEFAULT, LOST, REQUIRED, Narrowing, narrowings
-from governor.contracts.schema_model import TooComplex
+from governor.contracts.compatibility import NEW_DEFAULT, REMOVED, REQUIRED, BreakingChange, breaking_changes
+from governor.contracts.schema_model import SchemaTooComplex
 from governor.records import Record
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
 
-_EASED = {LOST: "is a new optional parameter", REQUIRED: "is no longer required"}
-"""What a narrowing from the new definition back to the old one means, read forwards."""
-_UNREADABLE = (
-    TooComplex,
-    RecursionError,
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    TypeError,
-    ValueError,
-)
+_RELAXED = {REMOVED: "is a new optional parameter", REQUIRED: "is no longer required"}
+"""How to describe a change that is breaking only from the new definition to the old one."""
+_SCHEMA_ERRORS = (RecursionError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class ToolVerdict(Record):
@@ -34,8 +26,8 @@ class ToolDefinition(Record):
     parameters: Any = None
 
     @classmethod
-    def of(cls, shown: Mapping[str, Any]) -> ToolDefinition:
-        return cls.model_validate(to_jsonable(shown) or {})
+    def of(cls, data: Mapping[str, Any]) -> ToolDefinition:
+        return cls.model_validate(to_jsonable(data) or {})
 
     @cached_property
     def digest(self) -> str:
@@ -43,23 +35,25 @@ class ToolDefinition(Record):
 
 
 def compare(old: ToolDefinition, new: ToolDefinition) -> ToolVerdict:
-    """Whether the calls that fitted `old` still fit `new`, and mean the same."""
+    """Decide whether calls that were valid under `old` are still valid under `new`, with the same meaning."""
     if old.digest == new.digest:
         return ToolVerdict(verdict="ok")
     reasons = [] if old.description == new.description else ["the description is reworded"]
     if to_payload(old.parameters).hash != to_payload(new.parameters).hash:
         try:
-            if broken := narrowings(old.parameters, new.parameters):
-                return ToolVerdict(verdict="breaking", reasons=tuple(map(_said, broken)))
-            eased = [each for each in narrowings(new.parameters, old.parameters) if DEFAULT not in each.what]
-        except _UNREADABLE:
+            if broken := breaking_changes(old.parameters, new.parameters):
+                reasons = [_describe(change, change.message) for change in broken]
+                return ToolVerdict(verdict="breaking", reasons=tuple(reasons))
+            backwards = breaking_changes(new.parameters, old.parameters)
+        except (SchemaTooComplex, *_SCHEMA_ERRORS):
             reason = "the parameters have changed, and their schema is malformed or too complex to compare"
             return ToolVerdict(verdict="breaking", reasons=(reason,))
-        notes = [_said(each._replace(what=_EASED.get(each.what, "takes more than before"))) for each in eased]
+        relaxed = (change for change in backwards if NEW_DEFAULT not in change.message)
+        notes = [_describe(each, _RELAXED.get(each.message, "takes more than before")) for each in relaxed]
         reasons += dict.fromkeys(notes) or ["the parameters take the same, but are worded differently"]
     return ToolVerdict(verdict="compatible", reasons=tuple(reasons))
 
 
-def _said(change: Narrowing) -> str:
+def _describe(change: BreakingChange, message: str) -> str:
     subject = f"`{change.path.removeprefix('.')}`" if change.path else "the tool"
-    return fix_surrogates(f"{subject} {change.what}")
+    return fix_surrogates(f"{subject} {message}")

@@ -1,4 +1,4 @@
-"""The definition that a tool is held to, and what has been seen of the tool since."""
+"""A tool's pinned definition, and the other definitions that have been observed since."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from governor.health.repository import Repository
 from governor.records import Record
 from governor.stores.base import Store
 
-REMEMBERED = 32
-"""Digests in each of a pin's lists."""
+MAX_DIGESTS = 32
+"""The length limit of `Pin.since` and `Pin.former`."""
 
 
 class Drift(NamedTuple):
     reasons: tuple[str, ...]
     accepted: bool = False
-    """The change is in order, but the tool object was loaded before it."""
+    """The change is acceptable, but the tool object was loaded before it."""
 
     def mend(self, task: str, tool: str) -> str:
         if self.accepted:
@@ -30,11 +30,11 @@ class Pin(Record):
     latest: ToolDefinition | None = None
     """The newest definition, where that is not the pinned one."""
     checked: bool = False
-    """`check_tools` has seen the tool, so a tool defined in code is held to the pin too."""
+    """`check_tools` has seen the tool, so a tool defined in code is checked against the pin too."""
     since: tuple[str, ...] = ()
     """Digests of the other definitions that were seen under this pin."""
     former: tuple[str, ...] = ()
-    """Digests of those that were seen before this one was accepted."""
+    """Digests of the definitions that were seen before this one was accepted."""
 
     @property
     def verdict(self) -> ToolVerdict:
@@ -43,33 +43,33 @@ class Pin(Record):
     def knows(self, digest: str) -> bool:
         return digest == self.pinned.digest or digest in self.since or digest in self.former
 
-    def seeing(self, seen: ToolDefinition, *, checked: bool) -> Pin:
-        """A check says what the tool is now. A call may be made with an old object, so only a new one is news."""
-        if not checked and self.knows(seen.digest):
+    def with_observed(self, observed: ToolDefinition, *, checked: bool) -> Pin:
+        """Record a definition. A call may use a stale tool object, so without `checked` a known one is ignored."""
+        if not checked and self.knows(observed.digest):
             return self
-        latest = None if seen.digest == self.pinned.digest else seen
-        since = self.since if latest is None else _last(*self.since, seen.digest)
+        latest = None if observed.digest == self.pinned.digest else observed
+        since = self.since if latest is None else _most_recent(*self.since, observed.digest)
         return self.model_copy(update={"latest": latest, "since": since, "checked": self.checked or checked})
 
     def accepting(self) -> Pin:
         if self.latest is None:
             return self
-        former = _last(*self.former, *self.since, self.pinned.digest)
+        former = _most_recent(*self.former, *self.since, self.pinned.digest)
         return Pin(pinned=self.latest, checked=self.checked, former=former)
 
-    def drift(self, held: ToolDefinition, *, served: bool) -> Drift | None:
-        """Why a tool object with the definition `held` must not be called."""
-        allowed = held.digest in self.former and held.digest not in self.since
-        if not allowed and (reasons := _breaks(self.pinned, held)):
+    def drift(self, loaded: ToolDefinition, *, served: bool) -> Drift | None:
+        """Return why a tool object with the definition `loaded` must not be called, or None if it may be."""
+        allowed = loaded.digest in self.former and loaded.digest not in self.since
+        if not allowed and (reasons := _breaking_reasons(self.pinned, loaded)):
             return Drift(reasons)
         if not served:
             return None
-        # A served tool's object is only a copy of what its server once said.
+        # A served tool's object is only a copy of an earlier answer from its server.
         current = self.latest if self.checked and self.latest else self.pinned
-        if reasons := _breaks(self.pinned, current):
+        if reasons := _breaking_reasons(self.pinned, current):
             return Drift(reasons)
-        superseded = allowed or (self.checked and self.knows(held.digest))
-        if superseded and (reasons := _breaks(held, current)):
+        superseded = allowed or (self.checked and self.knows(loaded.digest))
+        if superseded and (reasons := _breaking_reasons(loaded, current)):
             return Drift(reasons, accepted=True)
         return None
 
@@ -78,23 +78,23 @@ def pins_of(store: Store, task: str) -> Repository[Pin]:
     return Repository(store, task, Pin, "pins")
 
 
-def sight(pins: Repository[Pin], tool: str, seen: ToolDefinition, *, checked: bool) -> Pin:
-    """Note a definition. The first is pinned."""
+def sight(pins: Repository[Pin], tool: str, observed: ToolDefinition, *, checked: bool) -> Pin:
+    """Store an observed definition and return the updated pin. The first definition is pinned."""
 
-    def seeing(pin: Pin | None) -> Pin:
-        return (pin or Pin(pinned=seen)).seeing(seen, checked=checked)
+    def update(pin: Pin | None) -> Pin:
+        return (pin or Pin(pinned=observed)).with_observed(observed, checked=checked)
 
-    return seeing(pins.change(tool, seeing)[1])
+    return update(pins.change(tool, update)[1])
 
 
 def accept_command(task: str, tool: str) -> str:
     return shlex.join(["governor", "tools", "--task", task, "--accept", tool])
 
 
-def _breaks(old: ToolDefinition, new: ToolDefinition) -> tuple[str, ...]:
+def _breaking_reasons(old: ToolDefinition, new: ToolDefinition) -> tuple[str, ...]:
     found = compare(old, new)
     return found.reasons if found.verdict == "breaking" else ()
 
 
-def _last(*digests: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(reversed(digests)))[:REMEMBERED][::-1]
+def _most_recent(*digests: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reversed(digests)))[:MAX_DIGESTS][::-1]

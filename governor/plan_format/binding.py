@@ -40,8 +40,7 @@ def bind_inputs(
             hint = f"Place it with `args`. {known}" if known or not parameters else "Use an arrow for order."
             problems.append(f"The input {quoted(each)} {cause}. {hint}".strip())
     for name, value in bound.items():
-        if isinstance(value, Splice) and any(
-            f in _URL_FORMATS for f in schema.child(name).values_of("format")
-        ):
+        formats = schema.child(name).get_all("format") if isinstance(value, Splice) else []
+        if any(each in _URL_FORMATS for each in formats):
             bound[name] = Splice(value.parts, url=True)
     return bound, problems

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from governor.errors import PlanError, PlanProblem
 from governor.plan_format.model import MAX_STEPS, TOO_MANY_STEPS
-from governor.util.messages import STRAIGHTEN, has_typographic_quotes, quoted
+from governor.util.messages import QUOTES_HINT, has_typographic_quotes, quoted
 
 KEYWORDS = ("digraph", "graph", "subgraph", "node", "edge", "strict")
 _PRECEDES_NON_NODE = ("digraph", "subgraph", ":", "=")
@@ -163,5 +163,5 @@ def _unescape(string: str) -> str:
 
 def _stray_character_message(character: str) -> str:
     if has_typographic_quotes(character):
-        return STRAIGHTEN
+        return QUOTES_HINT
     return f"{quoted(character)} is outside quotes. Put a label, or a name that is not one word, in double quotes."

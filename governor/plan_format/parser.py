@@ -183,9 +183,8 @@ def _check_limits(tokens: list[Token]) -> None:
         if subgraphs > MAX_SUBGRAPHS:
             _reject(f"The plan is above the limit of {MAX_SUBGRAPHS:,} subgraphs. Leave some out.", token)
         if token.kind == "]" and attributes > MAX_ATTRIBUTES:
-            _reject(
-                f"This statement is above the limit of {MAX_ATTRIBUTES} attributes. Leave some out.", token
-            )
+            message = f"This statement is above the limit of {MAX_ATTRIBUTES} attributes. Leave some out."
+            _reject(message, token)
 
 
 def _reject(message: str, token: Token) -> NoReturn:

@@ -10,7 +10,7 @@ from governor.plan_format.lexer import tokenize_graph
 from governor.plan_format.model import MAX_BYTES, MAX_DEPTH, TOO_LARGE, Plan, PlanStep
 from governor.plan_format.parser import DotNode, parse_nodes
 from governor.plan_format.references import NAME, Reference, Source
-from governor.util.messages import STRAIGHTEN, has_typographic_quotes, quoted, shorten
+from governor.util.messages import QUOTES_HINT, has_typographic_quotes, quoted, shorten
 from governor.util.serialization import fix_surrogates
 
 _LINE_BREAK = re.compile(r"\n|(?<!\\)\\++[nlr]")
@@ -35,9 +35,8 @@ def read_plan(text: str) -> Plan:
         raise PlanError(TOO_LARGE)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise PlanError(
-            PlanProblem("There is a NUL character, as in UTF-16 read as UTF-8. Save it as UTF-8.", line=line)
-        )
+        message = "There is a NUL character, as in UTF-16 read as UTF-8. Save it as UTF-8."
+        raise PlanError(PlanProblem(message, line=line))
     nodes = parse_nodes(tokenize_graph(fix_surrogates(text)))
     if not nodes:
         raise PlanError('The graph has no steps. Write each as A [label="operation"];')
@@ -53,9 +52,8 @@ def read_plan_file(path: str | Path) -> str:
         with Path(path).open("rb") as file:
             return decode_plan(file.read(MAX_BYTES + 1))
     except (OSError, ValueError) as error:
-        raise PlanError(
-            f"Cannot read {shorten(str(path), 1000)}: {getattr(error, 'strerror', error)}."
-        ) from None
+        reason = getattr(error, "strerror", error)
+        raise PlanError(f"Cannot read {shorten(str(path), 1000)}: {reason}.") from None
 
 
 def decode_plan(data: bytes) -> str:
@@ -65,9 +63,8 @@ def decode_plan(data: bytes) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise PlanError(
-            PlanProblem("This is not UTF-8 or UTF-16 text. Save it as UTF-8.", line=line)
-        ) from None
+        problem = PlanProblem("This is not UTF-8 or UTF-16 text. Save it as UTF-8.", line=line)
+        raise PlanError(problem) from None
 
 
 class _StepReader:
@@ -97,9 +94,8 @@ class _StepReader:
         """Return the operation's name, and add the label's other lines to `fields`."""
         lines = [line for part in _LINE_BREAK.split(text) if (line := part.strip())]
         if not lines:
-            self.report(
-                f'It has no label. Declare it as {shorten(self.id)} [label="operation"], or remove its arrows.'
-            )
+            example = f'{shorten(self.id)} [label="operation"]'
+            self.report(f"It has no label. Declare it as {example}, or remove its arrows.")
             return ""
         last: list[str] = []
         for line in lines[1:]:
@@ -146,7 +142,7 @@ class _StepReader:
             except ValueError as error:
                 errors.append(getattr(error, "msg", str(error)))
         example = r'Write it like args="{\"rows\": \"$sales\", \"limit\": 5}".'
-        hint = STRAIGHTEN if has_typographic_quotes(text) else example
+        hint = QUOTES_HINT if has_typographic_quotes(text) else example
         self.report(f"`args` is not a JSON object: {shorten(errors[0], 200)}. {hint}")
         return None
 
@@ -155,7 +151,7 @@ def _parse_args(text: str) -> dict[str, Any] | None:
     too_deep = f"it is nested past the limit of {MAX_DEPTH} levels"
     try:
         data = json.loads(
-            _JSON_TOKEN.sub(_repair_json_token, text), strict=False, object_pairs_hook=_reject_duplicate_keys
+            _JSON_TOKEN.sub(_repair_json_token, text), strict=False, object_pairs_hook=_unique_keys
         )
         json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
@@ -184,7 +180,7 @@ def _repair_json_token(found: re.Match[str]) -> str:
     return " "
 
 
-def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for key, value in pairs:
         if key in data:

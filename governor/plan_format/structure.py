@@ -1,6 +1,6 @@
 """Checks that need no operations and no protocol: undefined references, duplicate outputs and cycles."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -30,16 +30,14 @@ class StructureChecker:
     """Resolves each step's references and dependencies, and collects the problems."""
 
     def __init__(
-        self, plan: Plan, inputs: Collection[str], memory: Collection[str], outputs: Collection[str]
+        self, plan: Plan, inputs: Iterable[str], memory: Iterable[str], outputs: Iterable[str]
     ) -> None:
         self.steps = {step.id: step for step in plan.steps}
         self.problems = list(plan.problems)
         self.malformed_steps = {problem.step for problem in plan.problems}
         sources = {"input": inputs, "memory": memory, "output": outputs}
-        self.available: dict[str | None, dict[str, None]] = {
-            source: dict.fromkeys(names) for source, names in sources.items()
-        }
-        self.used: dict[str | None, dict[str, None]] = {source: {} for source in sources}
+        self.available = {source: dict.fromkeys(names) for source, names in sources.items()}
+        self.used: dict[str, dict[str, None]] = {source: {} for source in sources}
         self.dependencies: dict[str, tuple[str, ...]] = {}
         self.producers: dict[str, PlanStep] = {}
         for step in plan.steps:
@@ -78,15 +76,13 @@ class StructureChecker:
             return resolved
 
         inputs = list(map(resolve, step.inputs))
-        args, errors = bind_inputs(
-            inputs, map_references(parse_template(step.args or {}), resolve), parameters
-        )
+        template = map_references(parse_template(step.args or {}), resolve)
+        args, errors = bind_inputs(inputs, template, parameters)
         if step.id not in self.malformed_steps:
             for message in errors or self.argument_errors(step, args):
                 self.report(step, message)
-        reads = dict.fromkeys(
-            each.name for each in (*inputs, *references_in(args)) if each.source == "output"
-        )
+        references = (*inputs, *references_in(args))
+        reads = dict.fromkeys(each.name for each in references if each.source == "output")
         producers = (self.producers[name].id for name in reads if name in self.producers)
         self.dependencies[step.id] = tuple(dict.fromkeys([*step.after, *producers]))
         return args, tuple(reads)
@@ -134,7 +130,6 @@ class StructureChecker:
                     ids = list(stack)
                     in_cycle.update(cycle := ids[ids.index(need) :])
                     path = shorten(" -> ".join([need, *reversed(cycle)]), 300)
-                    self.report(
-                        self.steps[need], f"It waits for itself, in the cycle {path}. Break the cycle."
-                    )
+                    message = f"It waits for itself, in the cycle {path}. Break the cycle."
+                    self.report(self.steps[need], message)
         return list(done)

@@ -1,6 +1,7 @@
 """Checks before a run whether a step's arguments can match its operation's signature."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from governor.contracts.data import Location, Violation
@@ -17,83 +18,62 @@ class ValueNotAvailable(Exception):
     """The value is not known until the plan runs."""
 
 
+@dataclass
 class ArgumentChecker:
-    """Checks each reference by its value, or by its schema if `value_of` raises `ValueNotAvailable`."""
+    """Checks one step's arguments: a reference by its value if that is known, else by its schema."""
 
-    def __init__(
-        self, value_of: Callable[[Reference], Any], schema_of: Callable[[Reference], SchemaView]
-    ) -> None:
-        self.value_of, self.schema_of = value_of, schema_of
+    value_of: Callable[[Reference], Any]
+    schema_of: Callable[[Reference], SchemaView]
+    unresolved: set[Location] = field(default_factory=set)
+    violations: list[Violation] = field(default_factory=list)
 
     def errors(self, args: Mapping[str, Any], signature: Signature, owner: str) -> Iterator[str]:
-        schema, self._unresolved = signature.input, set[Location]()
-        self._violations: list[Violation] = []
-        unknown = [name for name in args if not schema.allows_key(name)]
-        for count, name in enumerate(unknown):
+        schema = signature.input
+        self.unresolved, self.violations = set(), []
+        accepted = {name: value for name, value in args.items() if schema.allows_key(name)}
+        for count, name in enumerate(name for name in args if name not in accepted):
             hint = "" if count > 2 else did_you_mean(name, schema.keys) if schema.keys else "It takes none."
             yield f"{owner} has no parameter {quoted(name)}. {hint}".strip()
-        known = self._substitute(
-            {name: value for name, value in args.items() if schema.allows_key(name)}, schema, ()
-        )
-        ancestors = {location[:length] for location in self._unresolved for length in range(len(location))}
+        known = self._fill(accepted, schema, ())
+        # A violation at, above or below an unresolved value may be due to its placeholder.
+        ancestors = {path[:length] for path in self.unresolved for length in range(len(path))}
         for violation in signature.faults(known):
-            location = violation.location
-            inside = any(location[:length] in self._unresolved for length in range(len(location) + 1))
-            if not inside and location not in ancestors:
-                self._violations.append(violation)
-        for location, message in dict.fromkeys(self._violations):
-            subject = f"the argument {quoted('.'.join(map(str, location)))}" if location else "the arguments"
+            path = violation.location
+            inside = any(path[:length] in self.unresolved for length in range(len(path) + 1))
+            if not inside and path not in ancestors:
+                self.violations.append(violation)
+        for path, message in dict.fromkeys(self.violations):
+            subject = f"the argument {quoted('.'.join(map(str, path)))}" if path else "the arguments"
             yield f"For {owner}, {subject}: {shorten(message, 260).rstrip('.')}."
 
-    def _substitute(self, part: Any, expected: SchemaView, location: Location) -> Any:
-        """Fill in the known values. Any other is checked by type, and its location marked as unresolved."""
-        if isinstance(part, Splice) and "application/sql" in expected.values_of("contentMediaType"):
-            self._violations.append(
-                Violation(location, "a value is never spliced into SQL. Pass it as a bound parameter")
-            )
-        if (
-            isinstance(part, dict | list)
-            and not expected.accepts_any(_json_types(part))
-            and any(references_in(part))
-        ):
-            self._report_type_mismatch(_json_types(part), "it", expected, location)
+    def _fill(self, part: Any, schema: SchemaView, path: Location) -> Any:
+        """Fill in the known values. Any other is checked by type, and its path marked as unresolved."""
+        types = tuple(name for kind, name in _TYPES if isinstance(part, kind))
+        if isinstance(part, Splice) and "application/sql" in schema.get_all("contentMediaType"):
+            message = "a value is never spliced into SQL. Pass it as a bound parameter"
+            self.violations.append(Violation(path, message))
+        if isinstance(part, dict | list) and not schema.accepts_any(types) and any(references_in(part)):
+            self._report_type(types, "it", schema, path)
             return None
         if isinstance(part, dict):
-            return {
-                key: self._substitute(item, expected.child(key), (*location, key))
-                for key, item in part.items()
-            }
+            return {key: self._fill(item, schema.child(key), (*path, key)) for key, item in part.items()}
         if isinstance(part, list):
-            return [
-                self._substitute(item, expected.child("0"), (*location, index))
-                for index, item in enumerate(part)
-            ]
+            return [self._fill(item, schema.child("0"), (*path, index)) for index, item in enumerate(part)]
         try:
             return fill_template(part, self.value_of)
         except ValueNotAvailable:
-            self._unresolved.add(location)
+            pass
         except PlanError as error:
-            self._unresolved.add(location)
-            self._violations.append(Violation(location, str(error)))
-        types = self.schema_of(part).types if isinstance(part, Reference) else _json_types(part)
-        # pydantic may still coerce text to a number or a boolean.
-        coercible = "string" in types and expected.accepts_any(("number", "boolean"))
-        if not expected.accepts_any(types) and not (coercible and isinstance(part, Splice)):
-            self._report_type_mismatch(
-                types, quoted(part) if isinstance(part, Reference) else "it", expected, location
-            )
+            self.violations.append(Violation(path, str(error)))
+        self.unresolved.add(path)
+        if isinstance(part, Reference):
+            if not schema.accepts_any(types := self.schema_of(part).types):
+                self._report_type(types, quoted(part), schema, path)
+        elif not schema.accepts_any(("string", "number", "boolean")):  # pydantic may coerce the text.
+            self._report_type(types, "it", schema, path)
         return None
 
-    def _report_type_mismatch(
-        self, types: Iterable[str], subject: str, expected: SchemaView, location: Location
-    ) -> None:
-        self._unresolved.add(location)
-        self._violations.append(
-            Violation(
-                location, f"expected {' or '.join(expected.types)}, but {subject} is {' or '.join(types)}"
-            )
-        )
-
-
-def _json_types(part: Any) -> tuple[str, ...]:
-    return tuple(name for kind, name in _TYPES if isinstance(part, kind))
+    def _report_type(self, types: Iterable[str], subject: str, schema: SchemaView, path: Location) -> None:
+        message = f"expected {' or '.join(schema.types)}, but {subject} is {' or '.join(types)}"
+        self.violations.append(Violation(path, message))
+        self.unresolved.add(path)

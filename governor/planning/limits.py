@@ -19,17 +19,14 @@ def plan_cost(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:
 
 def limit_problems(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal) -> Iterator[PlanProblem]:
     if len(steps) > (max_steps := protocol.planning.max_steps):
-        yield PlanProblem(
-            f"The plan has {len(steps):,} steps, and `planning.max_steps` is {max_steps:,}. Use fewer."
-        )
+        message = f"The plan has {len(steps):,} steps, and `planning.max_steps` is {max_steps:,}. Use fewer."
+        yield PlanProblem(message)
     cost, budget = plan_cost(steps, protocol), protocol.budget
-    totals = [(budget.total, "budget.total"), *((cap.total, "budget.shared") for cap in budget.shared)]
+    totals = [(budget.total, "budget.total"), *((each.total, "budget.shared") for each in budget.shared)]
     for total, setting in totals:
         if total is not None and cost and cost > total - spent:
-            available = (
-                f"the {money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
-            )
-            yield PlanProblem(f"The plan costs {money(cost)}, above {available}. Use fewer or cheaper steps.")
+            cap = f"{money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
+            yield PlanProblem(f"The plan costs {money(cost)}, above the {cap}. Use fewer or cheaper steps.")
     by_operation: dict[str, list[PlanStep]] = {}
     for step in steps:
         by_operation.setdefault(step.operation, []).append(step)

@@ -136,15 +136,14 @@ def _format_operation(name: str, signature: Signature) -> str:
 def _format_fields(schema: SchemaView, depth: int) -> Iterable[str]:
     for key in schema.keys:
         part = schema.child(key)
-        kind, descriptions = _format_type(part, depth), part.values_of("description")[:1]
+        kind, descriptions = _format_type(part, depth), part.get_all("description")[:1]
         note = "".join(f" ({shorten(' '.join(str(text).split()), 200)})" for text in descriptions)
         yield f"{key}{'' if key in schema.required else '?'}{f': {kind}' if kind else ''}{note}"
 
 
 def _format_type(schema: SchemaView, depth: int) -> str:
-    if choices := [
-        each for listed in schema.values_of("enum")[:1] if isinstance(listed, list) for each in listed
-    ]:
+    enums = schema.get_all("enum")
+    if enums and isinstance(choices := enums[0], list) and choices:
         return _join_truncated((json.dumps(each, ensure_ascii=False, default=str) for each in choices), " | ")
     if schema.keys and depth:
         return f"{{{', '.join(_format_fields(schema, depth - 1))}}}"

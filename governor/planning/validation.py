@@ -92,18 +92,14 @@ def check(
     remaining = {step.id: step for step in plan.steps if steps[step.id].key not in finished}
     for step in remaining.values():
         if step.output in checker.available["output"]:
-            checker.report(
-                step, f"A finished step already gave {quoted(step.output)}. Use that, or another name."
-            )
+            message = f"A finished step already gave {quoted(step.output)}. Use that, or another name."
+            checker.report(step, message)
     if protocol is not None:
         checker.problems += limit_problems(list(remaining.values()), protocol, spent)
     checker.raise_problems()
+    pending = [steps[id] for id in order if id in remaining]
     return CheckedPlan(
-        tuple(
-            replace(steps[id], needs=tuple(need for need in steps[id].needs if need in remaining))
-            for id in order
-            if id in remaining
-        ),
+        tuple(replace(step, needs=tuple(id for id in step.needs if id in remaining)) for step in pending),
         tuple(checker.used["input"]),
         tuple(checker.used["memory"]),
         plan_cost(list(remaining.values()), protocol) if protocol else Decimal(0),
@@ -125,23 +121,20 @@ class _PlanChecker(StructureChecker):
         super().__init__(plan, inputs, memory, produced)
         self.signatures, self.protocol = signatures, protocol
         self.values: dict[str | None, Given] = {"input": inputs, "memory": memory, "output": produced}
-        self.contracts: dict[str, Signature | None] = {}
+        self.contracts: dict[str, SchemaCheck | None] = {}
 
     def signature_of(self, step: PlanStep) -> Signature | None:
         return (self.signatures or {}).get(step.operation)
 
     def check_step(self, step: PlanStep) -> CheckedStep:
-        signature = self.signature_of(step)
-        if self.signatures is not None and signature is None and step.operation:
-            hint = (
-                did_you_mean(step.operation, self.signatures) if self.wants_hints and self.signatures else ""
-            )
+        signature, known = self.signature_of(step), self.signatures
+        if known is not None and signature is None and step.operation:
+            hint = did_you_mean(step.operation, known) if known and self.wants_hints else ""
             self.report(step, f"There is no operation {quoted(step.operation)}. {hint}")
         args, reads = self.resolve_step(step, signature.input if signature else None)
         key = hashlib.sha256(ascii((step.operation, sorted(args.items()), step.output)).encode()).hexdigest()
-        return CheckedStep(
-            step.id, step.operation, step.output, self.dependencies[step.id], reads, key[:24], args
-        )
+        needs = self.dependencies[step.id]
+        return CheckedStep(step.id, step.operation, step.output, needs, reads, key[:24], args)
 
     def argument_errors(self, step: PlanStep, args: Mapping[str, Any]) -> list[str]:
         if (signature := self.signature_of(step)) is None:
@@ -151,12 +144,11 @@ class _PlanChecker(StructureChecker):
             return errors
         if name not in self.contracts:
             spec = self.protocol.entry("tool", name).spec.input if self.protocol else None
-            self.contracts[name] = (
-                Signature("", ANY_VALUE, ANY_VALUE, SchemaCheck(spec).faults) if spec else None
-            )
-        if contract := self.contracts[name]:
-            return list(checker.errors(args, contract, f"the protocol's `spec.input` of {quoted(name)}"))
-        return []
+            self.contracts[name] = SchemaCheck(spec) if spec else None
+        if (contract := self.contracts[name]) is None:
+            return []
+        signature = Signature("", ANY_VALUE, ANY_VALUE, contract.faults)
+        return list(checker.errors(args, signature, f"the protocol's `spec.input` of {quoted(name)}"))
 
     def check_path(self, step: PlanStep, reference: Reference) -> None:
         try:
@@ -169,11 +161,8 @@ class _PlanChecker(StructureChecker):
                 if "string" in schema.types:  # It may be JSON text.
                     break
                 if not schema.allows_key(key):
-                    hint = (
-                        did_you_mean(key, schema.keys)
-                        if schema.keys
-                        else f"It is {' or '.join(schema.types)}."
-                    )
+                    types = " or ".join(schema.types)
+                    hint = did_you_mean(key, schema.keys) if schema.keys else f"It is {types}."
                     parent = replace(reference, path=reference.path[:depth])
                     self.report(step, f"{quoted(parent)} has no {quoted(key)}. {hint}")
                     break

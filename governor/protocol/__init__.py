@@ -1,4 +1,4 @@
-"""The protocol file: its model, and loading it with errors that give the line and the mend."""
+"""The protocol file: its model, and a loader whose errors give the line and a fix."""
 
 from governor.protocol.lint import warnings_for
 from governor.protocol.loader import load, parse

@@ -1,4 +1,4 @@
-"""What all the sections of a protocol have in common."""
+"""Base classes of the protocol's sections, and glob matching."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def key(default: Any, description: str, *, alias: str | None = None) -> Any:
-    """A key of a section. Its default is `...` if it is required, and a class for an empty instance of it."""
+    """Declare a section's key. `default` is `...` if it is required, or a class for an empty instance."""
     if isinstance(default, type):
         empty = default.model_construct if issubclass(default, Section) else default
         return Field(default_factory=empty, description=description)
@@ -23,33 +23,37 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", validate_by_name=True)
 
     spellings: ClassVar[Mapping[str, tuple[str, Any]]] = {}
-    """Other names for a key: the key that each stands for, and the type that reads its value."""
+    """Aliases: the key that each one sets, and the type that parses its value."""
 
     def content(self) -> dict[str, Any]:
-        """The keys that say something, in a form that is the same for every way of writing them."""
-        return {name: _normal(getattr(self, name)) for name in type(self).model_fields if self._says(name)}
+        """Return the keys that differ from their defaults, normalized for hashing."""
+        return {
+            name: _normalize(getattr(self, name))
+            for name in type(self).model_fields
+            if self._is_significant(name)
+        }
 
-    def _says(self, name: str) -> bool:
+    def _is_significant(self, name: str) -> bool:
         default = type(self).model_fields[name].get_default(call_default_factory=True)
-        return bool(_normal(getattr(self, name)) != _normal(default))
+        return bool(_normalize(getattr(self, name)) != _normalize(default))
 
 
-class Layer(Section):
+class MergeableSection(Section):
     """A section that can be written under several globs, and is merged key by key."""
 
     def over(self, other: Self) -> Self:
-        """These keys, with those of `other` where they are absent."""
-        written = {name: getattr(self, name) for name in self.model_fields_set}
-        for name, value in written.items():
-            below = getattr(other, name)
-            if isinstance(value, Layer) and below is not None:
-                written[name] = value.over(below)
-        return other.model_copy(update=written)
+        """Return a merged copy in which this section's keys override those of `other`."""
+        values = {name: getattr(self, name) for name in self.model_fields_set}
+        for name, value in values.items():
+            inherited = getattr(other, name)
+            if isinstance(value, MergeableSection) and inherited is not None:
+                values[name] = value.over(inherited)
+        return other.model_copy(update=values)
 
-    def _says(self, name: str) -> bool:
+    def _is_significant(self, name: str) -> bool:
         # A default that is written out still overrides a glob.
-        overrides = name in self.model_fields_set and _normal(getattr(self, name)) not in (None, {})
-        return overrides or super()._says(name)
+        overrides = name in self.model_fields_set and _normalize(getattr(self, name)) not in (None, {})
+        return overrides or super()._is_significant(name)
 
 
 def is_glob(pattern: str) -> bool:
@@ -57,7 +61,7 @@ def is_glob(pattern: str) -> bool:
 
 
 def matching(layers: Mapping[str, T], name: str) -> dict[str, T]:
-    """The layers that apply to `name`, least specific first. Their order in the file plays no part."""
+    """Return the entries whose pattern matches `name`, least specific first, whatever their order in the file."""
 
     def specificity(pattern: str) -> tuple[bool, int, bool, str]:
         literal = re.sub(r"\[[^]]+\]|[*?]", "", pattern)
@@ -67,13 +71,13 @@ def matching(layers: Mapping[str, T], name: str) -> dict[str, T]:
     return {pattern: layers[pattern] for pattern in sorted(patterns, key=specificity)}
 
 
-def _normal(value: Any) -> Any:
+def _normalize(value: Any) -> Any:
     if isinstance(value, Section):
         return value.content()
     if isinstance(value, dict):
-        return {name: _normal(item) for name, item in value.items()}
+        return {name: _normalize(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_normal(item) for item in value]
+        return [_normalize(item) for item in value]
     if isinstance(value, Decimal):
         return str(value.normalize())
     return value

@@ -1,4 +1,4 @@
-"""What is wrong with a protocol, gathered so that all of it is reported at once."""
+"""Collects a protocol's errors, so that all of them are reported at once."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,56 +7,56 @@ from governor.errors import ProtocolError
 from governor.util.messages import shorten
 
 KeyPath = tuple[str | int, ...]
-Found = Iterator[tuple[KeyPath, str]]
-"""What a check yields: a key, and what there is to say about it."""
+Findings = Iterator[tuple[KeyPath, str]]
+"""What a check yields: a key path and a message."""
 
-_SHOWN = 100
+_MAX_REPORTED = 100
 
 
 @dataclass
 class Problems:
     source: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    """Where each key was written. A dict has no lines."""
-    _found: list[tuple[int, str]] = field(default_factory=list)
-    _unread: set[KeyPath] = field(default_factory=set)
+    """The line of each key. A protocol given as a dict has none."""
+    _messages: list[tuple[int, str]] = field(default_factory=list)
+    _invalid_paths: set[KeyPath] = field(default_factory=set)
 
     def add(self, path: KeyPath, message: str, line: int = 0) -> None:
-        line = line or next((self.lines[part] for part in _outwards(path) if part in self.lines), 0)
-        place = f"{self.source}:{line}" if line else self.source
-        self._found.append((line, ": ".join(filter(None, (place, dotted(path), message)))))
+        line = line or next((self.lines[part] for part in _prefixes(path) if part in self.lines), 0)
+        location = f"{self.source}:{line}" if line else self.source
+        self._messages.append((line, ": ".join(filter(None, (location, format_path(path), message)))))
 
-    def unreadable(self, path: KeyPath, message: str, line: int = 0) -> None:
-        """Add a problem that leaves the value at `path` unknown, so that no check goes by it."""
+    def add_invalid(self, path: KeyPath, message: str, line: int = 0) -> None:
+        """Add an error that leaves the value at `path` unknown, so that later checks skip it."""
         self.add(path, message, line)
-        self.skip(path)
+        self.mark_invalid(path)
 
-    def skip(self, path: KeyPath) -> None:
-        self._unread.add(path)
+    def mark_invalid(self, path: KeyPath) -> None:
+        self._invalid_paths.add(path)
 
-    def was_read(self, path: KeyPath) -> bool:
-        return self._unread.isdisjoint(_outwards(path))
+    def is_valid(self, path: KeyPath) -> bool:
+        return self._invalid_paths.isdisjoint(_prefixes(path))
 
     @property
     def full(self) -> bool:
-        """More were found than are shown, so looking further only takes time."""
-        return len(self._found) > _SHOWN
+        """Whether there are more errors than are reported, so that checking can stop."""
+        return len(self._messages) > _MAX_REPORTED
 
     def error(self) -> ProtocolError:
-        texts = [text for _, text in sorted(dict.fromkeys(self._found), key=lambda found: found[0])]
+        texts = [text for _, text in sorted(dict.fromkeys(self._messages), key=lambda entry: entry[0])]
         if self.full:
-            texts[_SHOWN:] = [f"{self.source}: There are more problems. Mend these first."]
+            texts[_MAX_REPORTED:] = [f"{self.source}: There are more problems. Fix these first."]
         return ProtocolError("\n".join(texts))
 
     def raise_any(self) -> None:
-        if self._found:
+        if self._messages:
             raise self.error()
 
 
-def dotted(path: KeyPath) -> str:
+def format_path(path: KeyPath) -> str:
     parts = (f"[{part}]" if isinstance(part, int) else f".{shorten(part)}" for part in path)
     return "".join(parts).removeprefix(".")
 
 
-def _outwards(path: KeyPath) -> Iterable[KeyPath]:
+def _prefixes(path: KeyPath) -> Iterable[KeyPath]:
     return (path[:length] for length in range(len(path), -1, -1))

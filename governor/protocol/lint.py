@@ -1,25 +1,26 @@
-"""Warnings: what a protocol is allowed to say, but probably does not mean."""
+"""Warnings about settings that are valid but probably unintended."""
 
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from governor.failures.codes import GROUPS, LEVELS
-from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS, arises_on
+from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS, step_kinds_for
 from governor.protocol.base import is_glob
-from governor.protocol.diagnostics import Found, KeyPath, dotted
+from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol
 from governor.protocol.validation import entered_states, on_failure_lists
 from governor.util.messages import nearest, quoted
 
 
 def warnings_for(protocol: Protocol) -> list[str]:
-    finders = (_retries, _pools, _failure_states, _targets)
-    return [f"{dotted(path)}: {message}" for find in finders for path, message in find(protocol)]
+    """Return each warning as `key.path: message`."""
+    finders = (_retry_warnings, _pool_warnings, _failure_state_warnings, _target_warnings)
+    return [f"{format_path(path)}: {message}" for find in finders for path, message in find(protocol)]
 
 
-def _retries(protocol: Protocol) -> Found:
-    for path, _, listed in on_failure_lists(protocol):
-        for index, response in enumerate(listed):
+def _retry_warnings(protocol: Protocol) -> Findings:
+    for path, _, responses in on_failure_lists(protocol):
+        for index, response in enumerate(responses):
             if response.retry_policy and response.retry_policy.max_attempts == 1:
                 message = "`max_attempts: 1` never retries: the first attempt counts. Write 2 for one retry."
                 yield (*path, index, "retry_policy"), message
@@ -28,11 +29,11 @@ def _retries(protocol: Protocol) -> Found:
     for glob, entry in protocol.tools.items():
         retries = is_glob(glob) and any(response.retry_policy for response in entry.on_failure)
         if retries and not any(fnmatchcase(name, glob) or fnmatchcase(glob, name) for name in idempotent):
-            message = "A glob's retry policy is for idempotent tools alone, and none is marked here."
+            message = "A glob's retry policy is only for idempotent tools, and none is marked here."
             yield ("tools", glob), f"{message} Add `idempotent: true` to those that are safe to repeat."
 
 
-def _pools(protocol: Protocol) -> Found:
+def _pool_warnings(protocol: Protocol) -> Findings:
     budget, path = protocol.budget, ("budget", "allocations")
     llm = budget.allocations.llm
     pools: dict[KeyPath, tuple[Decimal | None, str, Decimal | None]]
@@ -41,30 +42,31 @@ def _pools(protocol: Protocol) -> Found:
         pool = protocol.tool_pool(name)
         pools[(*path, "tool", name)] = (pool.total, "cost_per_call", pool.cost_per_call)
         if pool.total is not None and not pool.cost_per_call and not is_glob(name):
-            yield (
-                (*path, "tool", name),
-                "Its calls cost nothing, so `total` is never reached. Add their cost.",
-            )
-    for place, (total, key, per_call) in pools.items():
+            message = "Its calls cost nothing, so `total` is never reached. Add their cost."
+            yield (*path, "tool", name), message
+    for pool_path, (total, key, per_call) in pools.items():
         if total is not None and budget.total is not None and total > budget.total:
-            yield (*place, "total"), f"{total} is above `budget.total`, {budget.total}, which binds first."
+            yield (
+                (*pool_path, "total"),
+                f"{total} is above `budget.total`, {budget.total}, which is reached first.",
+            )
         cap = min((limit for limit in (total, budget.total) if limit is not None), default=None)
         if cap is not None and per_call is not None and per_call > cap:
-            yield (*place, key), f"{per_call} for one call is above the {cap} that all calls may spend."
+            yield (*pool_path, key), f"{per_call} for one call is above the {cap} that all calls may spend."
 
 
-def _failure_states(protocol: Protocol) -> Found:
+def _failure_state_warnings(protocol: Protocol) -> Findings:
     raised = {rule.raise_ for rule in protocol.rules}
     for index, definition in enumerate(protocol.failure_states.definitions):
         code, action, path = definition.code, definition.action, ("failure_states", "definitions", index)
         if code not in LEVELS and code not in GROUPS:
             if code not in raised:
-                meant = nearest(code, (*LEVELS, *GROUPS))
-                mend = f"Did you mean `{meant}`?" if meant else "Add a rule that does."
-                yield (*path, "code"), f"{quoted(code)} is not built in, and no rule raises it. {mend}"
+                suggestion = nearest(code, (*LEVELS, *GROUPS))
+                hint = f"Did you mean `{suggestion}`?" if suggestion else "Add a rule that does."
+                yield (*path, "code"), f"{quoted(code)} is not built in, and no rule raises it. {hint}"
         elif code == "MAX_ITERATIONS_REACHED" and action not in (None, *ENDING_ACTIONS):
             yield (*path, "action"), f"{code} always ends the run. Use one of: {', '.join(ENDING_ACTIONS)}."
-        elif action and (others := [kind for kind in arises_on(code) if kind not in ACTION_KINDS[action]]):
+        elif action and (others := [k for k in step_kinds_for(code) if k not in ACTION_KINDS[action]]):
             message = f"`{action}` does not fit a {' or '.join(others)}, which can fail with {code} too."
             yield (*path, "action"), f"{message} Consider moving it to an `on_failure` list."
 
@@ -74,16 +76,13 @@ def _failure_states(protocol: Protocol) -> Found:
             yield ("failure_states", "states", state), "No transition and no `enters` leads to this state."
 
 
-def _targets(protocol: Protocol) -> Found:
+def _target_warnings(protocol: Protocol) -> Findings:
     if protocol.unlisted_tools == "allow":
         return
     uses = [(each.action, each.target) for each in protocol.failure_states.definitions]
-    uses += [
-        (each.fallback_action, each.target) for *_, listed in on_failure_lists(protocol) for each in listed
-    ]
+    for *_, responses in on_failure_lists(protocol):
+        uses += [(each.fallback_action, each.target) for each in responses]
     for tool in dict.fromkeys(target for action, target in uses if action in ("use_tool", "call_tool")):
         if not protocol.lists("tool", tool):
-            yield (
-                ("unlisted_tools",),
-                f"{quoted(tool)} is an action's target, but is denied. Add it to `tools`.",
-            )
+            message = f"{quoted(tool)} is an action's target, but is denied. Add it to `tools`."
+            yield ("unlisted_tools",), message

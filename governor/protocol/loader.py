@@ -1,18 +1,18 @@
-"""Loading a protocol: from text to a tree, from the tree to the model, and the checks."""
+"""Loads a protocol: parses it, builds the model and validates it."""
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from governor.errors import ProtocolError
 from governor.protocol import tree
-from governor.protocol.builder import build
+from governor.protocol.builder import build_protocol
 from governor.protocol.diagnostics import Problems
-from governor.protocol.macros import inline_plans, plans_in
+from governor.protocol.macros import PlanFileReader, inline_plans, plans_in
 from governor.protocol.model import Protocol
-from governor.protocol.validation import check
+from governor.protocol.validation import validate_protocol
 from governor.util.messages import shorten
 
 
@@ -20,28 +20,26 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Proto
     """Load a file, a dict or a Protocol. A ProtocolError lists every problem, one on each line."""
     problems = Problems("protocol")
     if isinstance(source, Protocol):
-        return _checked(source, problems)
+        return _validate(source, problems)
     if isinstance(source, Mapping):
-        return _checked(build(tree.from_dict(source, problems), problems), problems)
+        return _validate(build_protocol(tree.from_dict(source, problems), problems), problems)
     if not isinstance(source, str | os.PathLike):
         raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
     name = shorten(os.fspath(source), 1000)
     return parse(read_text(Path(source), name), name=name, read_plan=plans_in(Path(source).parent))
 
 
-def parse(text: str, *, name: str, read_plan: Callable[[str], str] | None = None) -> Protocol:
-    """Load YAML text. Errors give `name` as the file. `read_plan` gives the text at a macro's `plan` path."""
+def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> Protocol:
+    """Load YAML text. Errors show `name` as the file. `read_plan` reads a macro's `plan` file."""
     if len(text.encode(errors="replace")) > tree.MAX_BYTES:
         raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
     problems = Problems(name)
-    protocol = build(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems)
-    return _checked(protocol, problems, read_plan)
+    protocol = build_protocol(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems)
+    return _validate(protocol, problems, read_plan)
 
 
-def _checked(
-    protocol: Protocol, problems: Problems, read_plan: Callable[[str], str] | None = None
-) -> Protocol:
-    check(protocol, problems)
+def _validate(protocol: Protocol, problems: Problems, read_plan: PlanFileReader | None = None) -> Protocol:
+    validate_protocol(protocol, problems)
     protocol = inline_plans(protocol, problems, read_plan or plans_in(Path()))
     problems.raise_any()
     return protocol
@@ -49,9 +47,7 @@ def _checked(
 
 def read_text(path: Path, name: str) -> str:
     if "\n" in str(path):
-        raise ProtocolError(
-            "Expected the path of a protocol, not its text. Save it in a file, or pass a dict."
-        )
+        raise ProtocolError("Expected the path of a protocol, not its text. Pass a file or a dict.")
     try:
         with path.open("rb") as file:
             data = file.read(tree.MAX_BYTES + 1)

@@ -10,13 +10,15 @@ from governor.plan_format.structure import check_structure
 from governor.protocol.diagnostics import KeyPath, Problems
 from governor.protocol.model import Macro, Protocol
 
+PlanFileReader = Callable[[str], str]
 
-def plans_in(folder: Path) -> Callable[[str], str]:
+
+def plans_in(folder: Path) -> PlanFileReader:
     """Return a function that reads a plan file by its path relative to `folder`."""
     return lambda path: read_plan_file(folder / path)
 
 
-def inline_plans(protocol: Protocol, problems: Problems, read_file: Callable[[str], str]) -> Protocol:
+def inline_plans(protocol: Protocol, problems: Problems, read_file: PlanFileReader) -> Protocol:
     """Return the protocol with each plan's text in place of its path."""
     if not any(macro.plan for macro in protocol.planning.macros):
         return protocol
@@ -27,7 +29,7 @@ def inline_plans(protocol: Protocol, problems: Problems, read_file: Callable[[st
     return protocol.model_copy(update={"planning": protocol.planning.model_copy(update={"macros": macros})})
 
 
-def _inline_plan(macro: Macro, path: KeyPath, problems: Problems, read_file: Callable[[str], str]) -> Macro:
+def _inline_plan(macro: Macro, path: KeyPath, problems: Problems, read_file: PlanFileReader) -> Macro:
     if not macro.plan or problems.full:
         return macro
     text, prefix = macro.plan, ""

@@ -8,27 +8,27 @@ from functools import cached_property, reduce
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from governor.protocol import scalars as v
-from governor.protocol.base import Layer, Section, key, matching
+from governor.protocol.base import MergeableSection, Section, key, matching
 from governor.records import Level
 
 
 class Execution(Section):
-    max_steps: v.PositiveCount | None = key(None, "The most model calls in one run.")
-    max_refusals: v.PositiveCount = key(10, "Stop after this many model turns in a row were wholly refused.")
+    max_steps: v.PositiveCount | None = key(None, "Maximum model calls in one run.")
+    max_refusals: v.PositiveCount = key(10, "Stop after this many fully refused model turns in a row.")
     timeout_seconds: v.PositiveSeconds | None = key(None, "The longest run, not counting waits for people.")
 
 
 class LlmPool(Section):
     total: v.Usd | None = key(None, "USD for all model calls in one run.")
-    max_per_call: v.Usd | None = key(None, "USD for one model call, judged on the typical estimate.")
-    max_calls: v.Count | None = key(None, "The most model calls that one run pays for.")
+    max_per_call: v.Usd | None = key(None, "USD for one model call, checked against the typical estimate.")
+    max_calls: v.Count | None = key(None, "Maximum model calls that one run pays for.")
     max_output_tokens: v.PositiveCount | None = key(None, "The longest reply.")
     min_output_tokens: v.Count = key(256, "Refuse a call rather than clamp its reply below this.")
     provider: v.Name | None = key(None, "The provider to price by, for a call that names none.")
     model: v.Name | None = key(None, "The model to price by, for a call that names none.")
 
 
-class ToolPool(Layer):
+class ToolPool(MergeableSection):
     cost_per_call: v.Usd = key(Decimal(0), "USD charged for each attempt.")
     total: v.Usd | None = key(None, "USD for this tool in one run.")
 
@@ -57,7 +57,7 @@ Window = Literal["minute", "hour", "day", "week", "month"]
 class SharedCap(Section):
     per: v.Scope = key("task", "Who shares the cap: `task`, `thread`, or the name of a run label.")
     window: Annotated[Window | None, v.one_of("minute", "hour", "day", "week", "month", none="none")] = key(
-        None, "The UTC calendar period after which the cap starts afresh. Without one it never does."
+        None, "The UTC calendar period after which the cap resets. Without one it never does."
     )
     total: v.Usd | None = key(None, "USD in one window.")
     max_tokens: v.Count | None = key(None, "Tokens in one window.")
@@ -68,43 +68,43 @@ class Budget(Section):
     total: v.Usd | None = key(None, "USD for one run, with its subgraphs and resumes.")
     max_tokens: v.Count | None = key(None, "Input and output tokens for one run.")
     estimate: Annotated[Literal["bound", "typical"], v.one_of("bound", "typical")] = key(
-        "bound", "How input is counted for a hold: `bound` is never short, `typical` is nearer but can be."
+        "bound", "How input is counted for a hold: `bound` never undercounts; `typical` is closer, but can."
     )
     warn_at: v.Fraction = key(0.8, "The share of a limit at which BUDGET_LOW is recorded.")
     allocations: Allocations = key(Allocations, "Pools inside the total.")
     credits: Credits | None = key(None, "A budget in units of your own, counted from tokens.")
-    prices: dict[v.Name, Rates] = key(dict, "Prices by model name. They win over the built-in ones.")
-    shared: tuple[SharedCap, ...] = key((), "Caps that many runs and processes draw on.")
+    prices: dict[v.Name, Rates] = key(dict, "Prices by model name. They override the built-in ones.")
+    shared: tuple[SharedCap, ...] = key((), "Caps that many runs and processes share.")
     on_store_error: Annotated[Literal["deny", "allow"], v.one_of("deny", "allow")] = key(
         "deny", "What happens to a call that needs a shared limit while the store is down."
     )
 
 
 class RetryPolicy(Section):
-    max_attempts: v.PositiveCount = key(3, "Attempts in all, the first one included.")
+    max_attempts: v.PositiveCount = key(3, "Total attempts, including the first.")
     backoff_seconds: v.Seconds = key(0.5, "The wait before the second attempt.")
     backoff_factor: v.Number = key(2.0, "Each later wait is this many times the one before.")
 
 
 class Response(Section):
-    """What `on_failure` and `definitions` share: a code, and what its action works with."""
+    """Keys that `on_failure` and `definitions` share: a code, and its action's target and arguments."""
 
     code: v.Code = key(..., "The failure code.")
     target: v.Json = key(None, "The tool, model or value that the action uses.")
-    args: dict[v.Name, v.InAction] = key(dict, "Arguments for the target tool, each a CEL expression.")
+    args: dict[v.Name, v.CelInAction] = key(dict, "Arguments for the target tool, each a CEL expression.")
 
 
 class OnFailure(Response):
     retry_policy: RetryPolicy | None = key(None, "Try the step again.")
-    fallback_action: v.Action | None = key(None, "What follows once no attempt is left.")
+    fallback_action: v.Action | None = key(None, "The action after the last attempt.")
     backoff_seconds: v.Seconds | None = key(None, "How long `pause_and_continue` waits.")
 
 
 class Llm(Section):
-    on_failure: tuple[OnFailure, ...] = key((), "What follows a failed model call, by code.")
+    on_failure: tuple[OnFailure, ...] = key((), "How a failed model call is handled, by code.")
 
 
-class Spec(Layer):
+class Spec(MergeableSection):
     input: v.Schema = key(None, "A JSON Schema for a tool's arguments or a node's state.")
     output: v.Schema = key(None, "A JSON Schema for a tool's result or a node's update.")
 
@@ -114,56 +114,56 @@ class RateLimit(Section):
     period: v.PositiveSeconds = key(..., "The period, in seconds.")
 
 
-_Rate = Annotated[RateLimit, v.written_as(v.rate, "string", "object", examples=["30/minute"])]
-_Gap = Annotated[RateLimit, v.written_as(lambda gap: {"calls": 1, "period": gap}, "number", "string")]
+_Rate = Annotated[RateLimit, v.parsed_by(v.parse_rate, "string", "object", examples=["30/minute"])]
+_Interval = Annotated[RateLimit, v.parsed_by(lambda gap: {"calls": 1, "period": gap}, "number", "string")]
 
 
-class Constraints(Layer):
+class Constraints(MergeableSection):
     spellings: ClassVar[Mapping[str, tuple[str, Any]]] = {
         "max_calls": ("max_calls_per_task", v.Count),
-        "rate_limit_seconds": ("rate_limit", _Gap),
+        "rate_limit_seconds": ("rate_limit", _Interval),
     }
 
-    max_calls_per_task: v.Count | None = key(None, "The most calls in one run.")
-    rate_limit: _Rate | None = key(None, "A pace for all runs of the task: `1 call per 2 seconds`.")
-    max_wait_seconds: v.Seconds = key(30.0, "The longest wait for a turn, before RATE_LIMITED.")
-    max_concurrent: v.PositiveCount | None = key(None, "The most calls at once, in all runs of the task.")
+    max_calls_per_task: v.Count | None = key(None, "Maximum calls in one run.")
+    rate_limit: _Rate | None = key(None, "A limit for all runs of the task: `1 call per 2 seconds`.")
+    max_wait_seconds: v.Seconds = key(30.0, "The longest wait for a slot, before RATE_LIMITED.")
+    max_concurrent: v.PositiveCount | None = key(None, "Maximum calls at once, in all runs of the task.")
     timeout_seconds: v.PositiveSeconds | None = key(None, "The longest attempt.")
     allowed_domains: tuple[v.Domain, ...] | None = key(None, "Hosts that URLs may name: `*.example.org`.")
     after: tuple[v.StepName, ...] = key((), "Steps that must have succeeded first.")
-    requires: v.Before | None = key(None, "A CEL condition that must hold before the call.")
-    ensures: v.After | None = key(None, "A CEL condition that must hold after the call.")
+    requires: v.CelBefore | None = key(None, "A CEL condition that must hold before the call.")
+    ensures: v.CelAfter | None = key(None, "A CEL condition that must hold after the call.")
     grounded: v.Names = key((), "Arguments whose values must come from the user or an earlier result.")
-    approval: v.Before | None = key(None, "When a person must approve the call: true, or a CEL condition.")
-    max_repeats: v.PositiveCount | None = key(None, "The most calls with equal arguments and results.")
+    approval: v.CelBefore | None = key(None, "When a person must approve the call: true, or a CEL condition.")
+    max_repeats: v.PositiveCount | None = key(None, "Maximum calls with equal arguments and results.")
 
 
-class Cache(Layer):
+class Cache(MergeableSection):
     scope: v.Scope = key("thread", "Who shares results: `thread`, `task`, or the name of a run label.")
-    max_age_seconds: v.Seconds = key(3600.0, "The oldest result that may stand in.")
+    max_age_seconds: v.Seconds = key(3600.0, "The oldest result that may be used.")
 
 
-class CircuitBreaker(Layer):
+class CircuitBreaker(MergeableSection):
     failures: v.PositiveCount = key(5, "Failures in a row that open the breaker.")
     reset_seconds: v.Seconds = key(30.0, "How long it stays open before a call is tried.")
 
 
-class Slo(Layer):
+class Slo(MergeableSection):
     p95_ms: v.Number | None = key(None, "The 95th percentile of latency to stay under.")
     max_failure_rate: v.Fraction | None = key(None, "The share of failed calls to stay under.")
 
 
-class StepConfig(Layer):
+class StepConfig(MergeableSection):
     description: v.Text | None = key(None, "A note for whoever reads the protocol. No model sees it.")
     idempotent: v.Flag = key(False, "Running it twice does no harm, so a glob's retry policy applies.")
-    spec: Spec = key(Spec, "Contracts for what goes in and what comes out.")
+    spec: Spec = key(Spec, "Contracts for the input and the output.")
     constraints: Constraints = key(Constraints, "Limits and rules for each call.")
     cache: Cache = key(Cache, "Which results `use_cached_if_available` may use.")
     circuit_breaker: CircuitBreaker | None = key(None, "Stop calling a tool that keeps failing.")
-    slo: Slo | None = key(None, "The latency and failure rate that a tool is held to.")
-    on_failure: tuple[OnFailure, ...] = key((), "What follows a failure, by code.")
-    sets: dict[v.Name, v.After] = key(dict, "CEL values to keep after a success, read as `vars.<name>`.")
-    error_when: v.After | None = key(None, "A CEL condition under which a result is really an error.")
+    slo: Slo | None = key(None, "The latency and failure rate that a tool must meet.")
+    on_failure: tuple[OnFailure, ...] = key((), "How a failure is handled, by code.")
+    sets: dict[v.Name, v.CelAfter] = key(dict, "CEL values to keep after a success, read as `vars.<name>`.")
+    error_when: v.CelAfter | None = key(None, "A CEL condition under which a result is really an error.")
     enters: v.StateName | None = key(None, "The state that a success puts the run in.")
 
     def over(self, other: Self) -> Self:
@@ -175,15 +175,15 @@ class StepConfig(Layer):
 
 class Rule(Section):
     after: v.StepName = key(..., "The step whose results are watched.")
-    when: v.After | None = key(None, "A CEL condition on the result. Without one, every result counts.")
+    when: v.CelAfter | None = key(None, "A CEL condition on the result. Without one, every result counts.")
     consecutive: v.PositiveCount = key(1, "How many results in a row must meet it.")
     raise_: v.Code = key(..., "The failure code to raise.", alias="raise")
 
 
 class FailureDefinition(Response):
-    level: Annotated[Level, v.one_of("WARNING", "ERROR", "FATAL")] | None = key(None, "How grave it is.")
+    level: Annotated[Level, v.one_of("WARNING", "ERROR", "FATAL")] | None = key(None, "Its severity.")
     message: v.Message | None = key(None, "Its text, which can use {resource}, {step}, {code} and {message}.")
-    action: v.Action | None = key(None, "What follows, in place of the policy for its level.")
+    action: v.Action | None = key(None, "The action, which overrides the policy for its level.")
 
 
 class EscalationPolicy(Section):
@@ -206,20 +206,20 @@ class State(Section):
 class FailureStates(Section):
     definitions: tuple[FailureDefinition, ...] = key((), "New codes, and changes to built-in ones.")
     escalation_policy: EscalationPolicy = key(EscalationPolicy, "The action for each level.")
-    transitions: tuple[Transition, ...] = key((), "How failures move a run on from RUNNING.")
-    states: dict[v.StateName, State] = key(dict, "What holds in each state.")
+    transitions: tuple[Transition, ...] = key((), "How failures change a run's state.")
+    states: dict[v.StateName, State] = key(dict, "The rules of each state.")
 
 
 class Macro(Section):
-    match: v.Regex = key(..., "A regular expression that is looked for in a request.")
+    match: v.Regex = key(..., "A regular expression to search for in a request.")
     tasks: v.Names = key((), "The tasks that such a request is split into.")
     plan: v.Text | None = key(None, "A plan to fall back on: a DOT file beside the protocol, or its text.")
-    """Loading puts the file's text here, so that the plan is hashed and travels with the protocol."""
+    """Loading puts the file's text here, so that the plan is hashed and stored with the protocol."""
 
 
 class Planning(Section):
-    max_steps: v.PositiveCount = key(50, "The most steps in a plan.")
-    max_repairs: v.Count = key(2, "How often the model may mend a bad plan.")
+    max_steps: v.PositiveCount = key(50, "Maximum steps in a plan.")
+    max_repairs: v.Count = key(2, "How often the model may repair a bad plan.")
     macros: tuple[Macro, ...] = key((), "Requests that are split by rule. The first match applies.")
 
 
@@ -235,7 +235,7 @@ class Telemetry(Section):
 
 
 class Protocol(Section):
-    """The rules that Governor holds an agent to."""
+    """The rules that Governor enforces on an agent."""
 
     version: v.Version = key("1.0", "The version of this file format.")
     task: v.Title = key("default", "The name under which runs, baselines and shared limits are grouped.")
@@ -257,7 +257,7 @@ class Protocol(Section):
 
     @cached_property
     def hash(self) -> str:
-        """A digest of what the protocol says, whatever its spelling, comments and order of keys."""
+        """A digest of the protocol's content, independent of spelling, comments and key order."""
         return f"sha256:{hashlib.sha256(json.dumps(self.content(), sort_keys=True).encode()).hexdigest()}"
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
@@ -269,9 +269,9 @@ class Protocol(Section):
         return self.tools if kind == "tool" else self.nodes
 
     def entry(self, kind: Literal["tool", "node"], name: str) -> StepConfig:
-        """All that applies to one tool or node. For each key, the closest match decides."""
+        """Return the merged settings of one tool or node. For each key, the most specific match wins."""
         layers = matching(self.entries(kind), name).values()
-        return reduce(lambda below, layer: layer.over(below), layers, StepConfig.model_construct())
+        return reduce(lambda merged, layer: layer.over(merged), layers, StepConfig.model_construct())
 
     def lists(self, kind: Literal["tool", "node"], name: str) -> bool:
         """Whether an entry other than `*` matches."""
@@ -279,4 +279,4 @@ class Protocol(Section):
 
     def tool_pool(self, name: str) -> ToolPool:
         layers = matching(self.budget.allocations.tool, name).values()
-        return reduce(lambda below, layer: layer.over(below), layers, ToolPool.model_construct())
+        return reduce(lambda merged, layer: layer.over(merged), layers, ToolPool.model_construct())

@@ -9,19 +9,19 @@ from pydantic_core import core_schema
 from governor.protocol.model import Constraints, Protocol
 
 
-class _AsWritten(GenerateJsonSchema):
-    """Describes the file as it can be typed, rather than the model as it is loaded."""
+class _FileSchemaGenerator(GenerateJsonSchema):
+    """Describes the file as it can be written, not the loaded model."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         section = super().model_schema(schema)
-        for name, described in section["properties"].items():
-            if described.get("default", ...) is None:
-                del described["default"]
+        for name, subschema in section["properties"].items():
+            if subschema.get("default", ...) is None:
+                del subschema["default"]
             if name not in section.get("required", ()):
-                _allow_empty(described)
+                _allow_null(subschema)
         return section
 
     def tuple_schema(self, schema: core_schema.TupleSchema) -> JsonSchemaValue:
@@ -31,25 +31,25 @@ class _AsWritten(GenerateJsonSchema):
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         table = super().dict_schema(schema)
         if isinstance(table.get("additionalProperties"), dict):
-            _allow_empty(table["additionalProperties"])
+            _allow_null(table["additionalProperties"])
         return table
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema of a protocol file. Loading checks more than a schema can."""
-    schema = Protocol.model_json_schema(schema_generator=_AsWritten)
+    """Return the JSON Schema of a protocol file. Loading checks more than a schema can."""
+    schema = Protocol.model_json_schema(schema_generator=_FileSchemaGenerator)
     for spelling, (key, kind) in Constraints.spellings.items():
-        described = TypeAdapter(kind).json_schema() | {"description": f"Another way to write `{key}`."}
-        _allow_empty(described)
-        schema["$defs"]["Constraints"]["properties"][spelling] = described
-    return {"$schema": _AsWritten.schema_dialect, **schema, "type": ["object", "null"]}
+        subschema = TypeAdapter(kind).json_schema() | {"description": f"Another way to write `{key}`."}
+        _allow_null(subschema)
+        schema["$defs"]["Constraints"]["properties"][spelling] = subschema
+    return {"$schema": _FileSchemaGenerator.schema_dialect, **schema, "type": ["object", "null"]}
 
 
-def _allow_empty(described: dict[str, Any]) -> None:
+def _allow_null(subschema: dict[str, Any]) -> None:
     null = {"type": "null"}
-    if "$ref" in described:
-        described["anyOf"] = [{"$ref": described.pop("$ref")}, null]
-    elif "anyOf" in described and null not in described["anyOf"]:
-        described["anyOf"] = [*described["anyOf"], null]
-    elif types := described.get("type"):
-        described["type"] = [*([types] if isinstance(types, str) else types), "null"]
+    if "$ref" in subschema:
+        subschema["anyOf"] = [{"$ref": subschema.pop("$ref")}, null]
+    elif "anyOf" in subschema and null not in subschema["anyOf"]:
+        subschema["anyOf"] = [*subschema["anyOf"], null]
+    elif types := subschema.get("type"):
+        subschema["type"] = [*([types] if isinstance(types, str) else types), "null"]

@@ -1,4 +1,4 @@
-"""A protocol as it was written, in YAML or as a dict: a tree of values that know their lines.
+"""Parses a protocol, given as YAML or as a dict, into a tree of values with line numbers.
 
 The tree is built from the YAML parser's events. PyYAML's own loader follows YAML 1.1, where `no` is
 false, `010` is 8 and `1e-3` is text; it also rounds amounts to floats and hides repeated keys.
@@ -14,13 +14,7 @@ import yaml
 
 from governor.protocol.base import Section
 from governor.protocol.diagnostics import KeyPath, Problems
-from governor.util.messages import (
-    DECIMAL_COMMA,
-    STRAIGHTEN,
-    TYPOGRAPHIC_QUOTES,
-    has_typographic_quotes,
-    quoted,
-)
+from governor.util.messages import COMMA_HINT, QUOTES_HINT, TYPOGRAPHIC_QUOTES, has_typographic_quotes, quoted
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
@@ -31,13 +25,13 @@ _TOO_DEEP = f"The protocol is nested deeper than the limit of {MAX_DEPTH} levels
 _TOO_MANY = f"The protocol has more than the limit of {MAX_VALUES:,} values, aliases expanded. Use globs."
 _NO_BREAK_SPACE = "This line has a no-break space, as pasted from a web page. Retype it as a plain space."
 
-_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?\.(inf|nan)", re.ASCII | re.IGNORECASE)
+_LITERALS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?\.(inf|nan)", re.ASCII | re.IGNORECASE)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{tag}" for tag in ("int", "float", "bool", "null", "map", "seq")}
 
 
-class Numeral(str):
-    """An unquoted number, still in its own digits: only its key says if it is an amount or a name."""
+class UnquotedNumber(str):
+    """A number kept as text, since only its key decides whether it is an amount or a name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,91 +39,91 @@ class Node:
     value: Any
     """A scalar, a list of nodes, or a dict of nodes by name."""
     line: int = 0
-    faulty: bool = False
-    """Its problem has been reported, and its value is not what was meant."""
+    invalid: bool = False
+    """An error has been reported for this value."""
 
 
-class _Reader:
-    """Holds what is read to the limits."""
+class _TreeReader:
+    """Enforces the limits on size and depth while a tree is read."""
 
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
         self.values = 0
         self.characters = 0
 
-    def refuse(self, message: str, line: int = 0) -> NoReturn:
+    def reject(self, message: str, line: int = 0) -> NoReturn:
         self.problems.add((), message, line)
         raise self.problems.error()
 
-    def count(self, value: object, depth: int, line: int = 0) -> None:
+    def check_limits(self, value: object, depth: int, line: int = 0) -> None:
         self.values += 1
         self.characters += len(value) if isinstance(value, str) else 0
         if depth >= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
-            self.refuse(_TOO_DEEP, line)
+            self.reject(_TOO_DEEP, line)
         if self.values > MAX_VALUES:
-            self.refuse(_TOO_MANY, line)
+            self.reject(_TOO_MANY, line)
         if self.characters > MAX_BYTES:
-            self.refuse("The protocol's text, aliases expanded, is past the limit of 1 MB. Shorten it.", line)
+            self.reject("The protocol's text, aliases expanded, is past the limit of 1 MB. Shorten it.", line)
 
 
-class _DictReader(_Reader):
-    def node(self, value: object, path: KeyPath) -> Node:
+class _DictReader(_TreeReader):
+    def read_node(self, value: object, path: KeyPath) -> Node:
         if isinstance(value, Section):
             value = value.model_dump(by_alias=True, exclude_unset=True)
         elif isinstance(value, set | frozenset):
             value = sorted(value, key=str)
         elif isinstance(value, int) and value.bit_length() > 64 * 64:
             value = Decimal(value)  # Python refuses to print an int of thousands of digits.
-        self.count(value, len(path))
+        self.check_limits(value, len(path))
         if isinstance(value, list | tuple):
-            return Node([self.node(item, (*path, index)) for index, item in enumerate(value)])
+            return Node([self.read_node(item, (*path, index)) for index, item in enumerate(value)])
         if not isinstance(value, Mapping):
             return Node(value)
         # A dict that came from a YAML 1.1 loader has True where its file had `on`.
         names = ["on" if name is True else name if isinstance(name, str) else str(name) for name in value]
         self.characters += sum(map(len, names))
         items = zip(names, value.values(), strict=True)
-        return Node({name: self.node(item, (*path, name)) for name, item in items})
+        return Node({name: self.read_node(item, (*path, name)) for name, item in items})
 
 
-class _YamlReader(_Reader):
+class _YamlReader(_TreeReader):
     def __init__(self, text: str, problems: Problems) -> None:
         super().__init__(problems)
         self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
         self.events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         self.anchors: dict[str, Node] = {}
 
-    def document(self) -> Node:
+    def read_document(self) -> Node:
         found = Node(None)
         for event in self.events:
             if isinstance(event, yaml.DocumentStartEvent):
-                node = self.node(next(self.events), ())
+                node = self.read_node(next(self.events), ())
                 if node.value is not None and found.value is not None:
-                    self.refuse("A second YAML document starts here. Remove the `---`.", _line(event))
+                    self.reject("A second YAML document starts here. Remove the `---`.", _line(event))
                 found = found if node.value is None else node
         return found
 
-    def node(self, event: Any, path: KeyPath) -> Node:
+    def read_node(self, event: Any, path: KeyPath) -> Node:
         line = _line(event)
         if isinstance(event, yaml.AliasEvent):
-            return self.alias(str(event.anchor), len(path), line)
+            return self.read_alias(str(event.anchor), len(path), line)
         if event.tag not in (None, "tag:yaml.org,2002:str", *_PLAIN_TAGS):
-            self.refuse(f"YAML reads {quoted(event.tag)} as a tag. Quote text that starts with `!`.", line)
+            self.reject(f"YAML reads {quoted(event.tag)} as a tag. Quote text that starts with `!`.", line)
         self.anchors.pop(event.anchor, None)
         if isinstance(event, yaml.ScalarEvent):
-            self.count(event.value, len(path), line)
-            node = Node(_scalar(event), line, self.mistyped(event, path))
+            self.check_limits(event.value, len(path), line)
+            node = Node(_scalar(event), line, self.has_bad_characters(event, path))
         else:
-            self.count([], len(path), line)
-            read = self.mapping if isinstance(event, yaml.MappingStartEvent) else self.sequence
+            self.check_limits([], len(path), line)
+            read = self.read_mapping if isinstance(event, yaml.MappingStartEvent) else self.read_sequence
             node = Node(read(path), line)
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
 
-    def alias(self, anchor: str, depth: int, line: int) -> Node:
+    def read_alias(self, anchor: str, depth: int, line: int) -> Node:
         if anchor not in self.anchors:
-            self.refuse(
+            self.reject(
                 f"The alias {quoted('*' + anchor)} is recursive, or has no anchor above it. "
                 "If it is a glob, put it in quotes.",
                 line,
@@ -137,7 +131,7 @@ class _YamlReader(_Reader):
         pending = [(self.anchors[anchor], depth)]
         while pending:
             node, depth = pending.pop()
-            self.count(node.value, depth, line)
+            self.check_limits(node.value, depth, line)
             if isinstance(node.value, dict | list):
                 children = node.value.values() if isinstance(node.value, dict) else node.value
                 pending.extend((child, depth + 1) for child in children)
@@ -147,91 +141,91 @@ class _YamlReader(_Reader):
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def sequence(self, path: KeyPath) -> list[Node]:
-        return [self.node(event, (*path, index)) for index, event in enumerate(self.members())]
+    def read_sequence(self, path: KeyPath) -> list[Node]:
+        return [self.read_node(event, (*path, index)) for index, event in enumerate(self.members())]
 
-    def mapping(self, path: KeyPath) -> dict[str, Node]:
+    def read_mapping(self, path: KeyPath) -> dict[str, Node]:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key in self.members():
             line = _line(key)
             if not isinstance(key, yaml.ScalarEvent):
-                self.refuse("A key must be a name. Quote text that starts with `*`, `[` or `{`.", line)
-            name, mistyped = key.value, self.mistyped(key, path)
-            node = self.node(next(self.events), (*path, name))
-            if node.value is None and own and self.splits_a_number(key):
+                self.reject("A key must be a name. Quote text that starts with `*`, `[` or `{`.", line)
+            name, bad_key = key.value, self.has_bad_characters(key, path)
+            node = self.read_node(next(self.events), (*path, name))
+            if node.value is None and own and self.is_decimal_comma(key):
                 last = next(reversed(own))
-                self.problems.add((*path, last), f"A comma splits this number. {DECIMAL_COMMA}", line)
-                own[last] = Node(own[last].value, line, faulty=True)
+                self.problems.add((*path, last), f"A comma splits this number. {COMMA_HINT}", line)
+                own[last] = Node(own[last].value, line, invalid=True)
             elif name == "<<" and not key.style:
                 merged = self.merge(node, line) | merged
             elif name in own:
-                self.problems.add((*path, name), repeated(own[name].line), line)
-            elif not mistyped:
-                own[name] = Node(node.value, line, node.faulty)
+                self.problems.add((*path, name), duplicate_key_error(own[name].line), line)
+            elif not bad_key:
+                own[name] = Node(node.value, line, node.invalid)
         return {name: node for name, node in merged.items() if name not in own} | own
 
     def merge(self, node: Node, line: int) -> dict[str, Node]:
         sources = node.value if isinstance(node.value, list) else [node]
         if not all(isinstance(source.value, dict) for source in sources):
-            self.refuse("`<<` merges mappings. Give it an alias of one, or a list of such aliases.", line)
+            self.reject("`<<` merges mappings. Give it an alias of one, or a list of such aliases.", line)
         return {name: item for source in reversed(sources) for name, item in source.value.items()}
 
-    def splits_a_number(self, key: Any) -> bool:
+    def is_decimal_comma(self, key: Any) -> bool:
         """In `{total: 0,05}`, YAML sees a total of 0 and a key `05`."""
         column = key.start_mark.column
         around = self.lines[key.start_mark.line][max(column - 2, 0) : column + 1]
         return re.fullmatch(r"\d,\d", around) is not None
 
-    def mistyped(self, scalar: Any, path: KeyPath) -> bool:
+    def has_bad_characters(self, scalar: Any, path: KeyPath) -> bool:
         """Report pasted characters that YAML would take for a part of the value."""
         first, line = scalar.value[:1], _line(scalar)
         if scalar.style in ("'", '"'):
-            runs_on = scalar.end_mark.line > scalar.start_mark.line
-            cause = runs_on and self.lines[line - 1].rstrip().endswith(("\u2019", "\u201d")) and STRAIGHTEN
+            multiline = scalar.end_mark.line > scalar.start_mark.line
+            cause = multiline and self.lines[line - 1].rstrip().endswith(("\u2019", "\u201d")) and QUOTES_HINT
         elif scalar.style or not first:
             cause = False
         elif first == "\xa0" or ":\xa0" in scalar.value:
             cause = _NO_BREAK_SPACE
         else:
-            cause = first in TYPOGRAPHIC_QUOTES and STRAIGHTEN
+            cause = first in TYPOGRAPHIC_QUOTES and QUOTES_HINT
         if cause:
             self.problems.add(path, cause, line)
         return bool(cause)
 
-    def refuse_syntax(self, error: yaml.MarkedYAMLError) -> NoReturn:
+    def reject_syntax(self, error: yaml.MarkedYAMLError) -> NoReturn:
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         lines = [min(mark.line + 1, len(self.lines)) for mark in marks]
         if "nesting depth" in str(error.problem):  # The scanner reads ahead, and has a limit of its own.
-            self.refuse(_TOO_DEEP, lines[0])
+            self.reject(_TOO_DEEP, lines[0])
         for line in lines:
             if cause := _likely_cause(self.lines[line - 1]):
-                self.refuse(f"This is not valid YAML. {cause}", line)
+                self.reject(f"This is not valid YAML. {cause}", line)
         # A no-break space after a colon hides the key, and the parser notices only at the next one.
         for line, text in enumerate(self.lines[: lines[0]], 1):
             if ":\xa0" in text.partition("#")[0]:
-                self.refuse(_NO_BREAK_SPACE, line)
+                self.reject(_NO_BREAK_SPACE, line)
         context = f" {error.context} from line {lines[-1]}" if error.context else ""
-        mend = "Check the indentation, close each quote and bracket, and quote text that has `: ` in it."
-        self.refuse(f"This is not valid YAML: {error.problem}{context}. {mend}", lines[0])
+        hint = "Check the indentation, close each quote and bracket, and quote text that has `: ` in it."
+        self.reject(f"This is not valid YAML: {error.problem}{context}. {hint}", lines[0])
 
 
 def from_yaml(text: str, problems: Problems) -> Node:
     reader = _YamlReader(text, problems)
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, bad.start()) + 1
-        reader.refuse(f"YAML does not allow the control character {quoted(bad[0])}. Remove it.", line)
+        reader.reject(f"YAML does not allow the control character {quoted(bad[0])}. Remove it.", line)
     try:
-        return reader.document()
+        return reader.read_document()
     except yaml.MarkedYAMLError as error:
-        reader.refuse_syntax(error)
+        reader.reject_syntax(error)
 
 
 def from_dict(data: Mapping[Any, Any], problems: Problems) -> Node:
-    return _DictReader(problems).node(data, ())
+    return _DictReader(problems).read_node(data, ())
 
 
-def repeated(first_line: int) -> str:
+def duplicate_key_error(first_line: int) -> str:
     where = f", first on line {first_line}" if first_line else ""
     return f"This key is repeated{where}. Keep one, or join the two."
 
@@ -244,9 +238,9 @@ def _scalar(event: Any) -> object:
     text: str = event.value
     if event.tag not in _PLAIN_TAGS and (event.style or event.tag):
         return text
-    if text.lower() in _CONSTANTS:
-        return _CONSTANTS[text.lower()]
-    return Numeral(text) if _NUMERAL.fullmatch(text) else text
+    if text.lower() in _LITERALS:
+        return _LITERALS[text.lower()]
+    return UnquotedNumber(text) if _NUMBER.fullmatch(text) else text
 
 
 def _likely_cause(line: str) -> str | None:
@@ -258,7 +252,7 @@ def _likely_cause(line: str) -> str | None:
     if "\xa0" in code:
         return _NO_BREAK_SPACE
     if has_typographic_quotes(re.sub(r"(?<=\w)\u2019(?=\w)", "", code)):
-        return STRAIGHTEN
+        return QUOTES_HINT
     if re.search(r"(^|[\s\[,])\*(\W|$)", code):
         return 'YAML reads a leading `*` as an alias. Put a glob in quotes: "*".'
     return None

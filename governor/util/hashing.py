@@ -10,17 +10,17 @@ from typing import Any
 
 from governor.util.serialization import Payload, canonical_json, to_payload
 
-CHAINS_KEPT = 64
-WATCHED = 100
+MAX_CHAINS = 64
+EDIT_WINDOW = 100
 """The messages at each end of a conversation that are checked for edits in place."""
-INLINE_BYTES = 1024
-"""In a state's hash, a longer value stands as its own hash."""
+MAX_INLINE_BYTES = 1024
+"""In a state's hash, a longer value is replaced by its own hash."""
 _CONTENT = attrgetter("content")
 
 
 @dataclass(slots=True)
 class HashChain:
-    """A list that grows at its end. Its hash is that of its whole JSON, but its `data` is only the new part."""
+    """The incremental hash of an append-only list. The payload's hash covers it all, its `data` only the new items."""
 
     items: list[Any] = field(default_factory=list)
     hasher: Any = field(default_factory=lambda: hashlib.sha256(b"["))
@@ -28,19 +28,19 @@ class HashChain:
     fresh: Sequence[Any] = ()
     payload: Payload = field(default_factory=lambda: to_payload([]))
     notes: dict[str, Any] = field(default_factory=dict)
-    """Handed on to the chain that grows from this one."""
+    """The caller's own data, copied to the chain that extends this one."""
 
     contents: list[Any] | None = None
 
     def catch_up(self, items: list[Any]) -> list[Any] | None:
-        """If `items` begin with this chain's, take on the rest and return them."""
+        """If `items` begin with this chain's, append the rest and return them."""
         count = len(self.items)
         if not 0 < count <= len(items):
             return None
         fresh = items[count:]
         try:
-            ends_alike = items[count - 1 : count] == self.items[-1:]
-            if ends_alike and (self.contents is None or self.contents == _contents(self.items)):
+            same_last_item = items[count - 1 : count] == self.items[-1:]
+            if same_last_item and (self.contents is None or self.contents == _contents(self.items)):
                 # Whole lists compare by identity first: no copy, quick for the same messages, right for equal ones.
                 self.items += fresh
                 if items == self.items:
@@ -55,14 +55,16 @@ class HashChain:
         added = (b"," if self.size > 1 else b"") + encoded[1:-1]
         hasher = self.hasher.copy()
         hasher.update(added)
-        whole = hasher.copy()
-        whole.update(b"]")
+        closed = hasher.copy()
+        closed.update(b"]")
         size = self.size + len(added)
-        digest = Payload(f"sha256:{whole.hexdigest()}", size + 1, encoded, False)
+        digest = Payload(f"sha256:{closed.hexdigest()}", size + 1, encoded, False)
         return HashChain(self.items, hasher, size, fresh, digest, dict(self.notes))
 
 
 class HashChains:
+    """A cache of recent chains, so that a conversation that has grown is hashed only for its new messages."""
+
     def __init__(self, *, watch_edits: bool = False) -> None:
         """`watch_edits` also notices a message whose content was changed in place."""
         self._watch_edits = watch_edits
@@ -70,7 +72,7 @@ class HashChains:
         self._lock = threading.Lock()
 
     def follow(self, items: list[Any], as_data: Callable[[Any], Any]) -> tuple[HashChain, bool]:
-        """The chain for `items`, and whether it has just grown."""
+        """Return the chain for `items`, and whether it has just grown."""
         with self._lock:
             for at in range(len(self._recent) - 1, -1, -1):
                 if (fresh := self._recent[at].catch_up(items)) is not None:
@@ -82,16 +84,16 @@ class HashChains:
             if self._watch_edits and chain is not start:
                 chain.contents = _contents(items)
             self._recent.append(chain)
-            del self._recent[:-CHAINS_KEPT]
+            del self._recent[:-MAX_CHAINS]
             return chain, chain is not start
 
 
 def _contents(items: list[Any]) -> list[Any]:
-    watched = items if len(items) <= 2 * WATCHED else items[:WATCHED] + items[-WATCHED:]
+    checked = items if len(items) <= 2 * EDIT_WINDOW else items[:EDIT_WINDOW] + items[-EDIT_WINDOW:]
     try:
-        return list(map(_CONTENT, watched))
+        return list(map(_CONTENT, checked))
     except AttributeError:
-        return [dict(item) if isinstance(item, dict) else getattr(item, "content", item) for item in watched]
+        return [dict(item) if isinstance(item, dict) else getattr(item, "content", item) for item in checked]
 
 
 class StateHasher:
@@ -102,32 +104,32 @@ class StateHasher:
     def value(self, key: str, value: Any, *, written: bool) -> Payload:
         """A large value is hashed again only when a node writes it, or its length has changed in place."""
         length = len(value) if type(value) in (list, dict) else 0
-        known = self._values.get(key)
+        cached = self._values.get(key)
         if (
             written
-            or known is None
-            or known[0] is not value
-            or known[1] != length
-            or known[2].size <= INLINE_BYTES
+            or cached is None
+            or cached[0] is not value
+            or cached[1] != length
+            or cached[2].size <= MAX_INLINE_BYTES
         ):
-            known = self._values[key] = value, length, to_payload(value)
-        return known[2]
+            cached = self._values[key] = value, length, to_payload(value)
+        return cached[2]
 
 
 def join_payloads(parts: Mapping[str, Payload]) -> Payload:
-    """The payload of a mapping, from those of its values."""
-    hashed, shown, size, opaque = [], [], 1, False
+    """Build the payload of a mapping from those of its values."""
+    hashed, entries, size, opaque = [], [], 1, False
     for key in sorted(parts):
-        part, name = parts[key], _as_key(key)
+        part, name = parts[key], _encode_key(key)
         data = part.data or b'"[opaque]"'
-        whole = part.data is not None and len(data) == part.size <= INLINE_BYTES
-        hashed.append(name + (data if whole else f'"{part.hash}"'.encode()))
-        shown.append(name + data)
+        inline = part.data is not None and len(data) == part.size <= MAX_INLINE_BYTES
+        hashed.append(name + (data if inline else f'"{part.hash}"'.encode()))
+        entries.append(name + data)
         size, opaque = size + len(name) + part.size + 1, opaque or part.opaque
     digest = hashlib.sha256(b"{%b}" % b",".join(hashed)).hexdigest()
-    return Payload(f"sha256:{digest}", max(size, 2), b"{%b}" % b",".join(shown), opaque)
+    return Payload(f"sha256:{digest}", max(size, 2), b"{%b}" % b",".join(entries), opaque)
 
 
 @lru_cache(maxsize=1024)
-def _as_key(key: str) -> bytes:
+def _encode_key(key: str) -> bytes:
     return (canonical_json(key) or b'""') + b":"

@@ -1,11 +1,11 @@
-"""Pieces of the messages about contracts and protocols."""
+"""Helpers for error messages: quoting, truncation and spelling suggestions."""
 
 import difflib
 from collections.abc import Iterable
 
 TYPOGRAPHIC_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
-STRAIGHTEN = "Typographic quotes, as pasted from a web page, do not quote. Retype them as straight quotes."
-DECIMAL_COMMA = "Write a decimal point, not a decimal comma, and no thousands separator: 0.05, 1000."
+QUOTES_HINT = "Typographic quotes, as pasted from a web page, do not quote. Retype them as straight quotes."
+COMMA_HINT = "Write a decimal point, not a decimal comma, and no thousands separator: 0.05, 1000."
 
 
 def has_typographic_quotes(text: str) -> bool:
@@ -13,7 +13,7 @@ def has_typographic_quotes(text: str) -> bool:
 
 
 def shorten(text: str, limit: int = 60) -> str:
-    """`text` as one short line that is safe to print."""
+    """Return `text` as one short line that is safe to print."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
     return line if len(line) <= limit else f"{line[:limit]}..."
 
@@ -29,7 +29,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """The mend for a `word` that is not among `choices`."""
+    """Return a hint for a `word` that is not among `choices`."""
     choices = list(choices)
     if match := nearest(word, choices):
         return f"Did you mean {quoted(match)}?"

@@ -1,4 +1,4 @@
-"""What is kept of a step's input and output: canonical JSON, its hash, and a preview without secrets."""
+"""Canonical JSON and hashes of any Python value. Stored data is keyed by them, so the bytes must not change."""
 
 import dataclasses
 import hashlib
@@ -25,7 +25,7 @@ MAX_BYTES = 64 * 2**20
 _MAX_DEPTH = 200
 # orjson would write a dataclass's fields unsorted, and refuses some times.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
-_AS_TEXT = (Decimal, Fraction, complex, range, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
+_TEXT_TYPES = (Decimal, Fraction, complex, range, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
 _SIZED: tuple[type[Collection[Any]], ...] = (dict, str, list, bytes, bytearray, tuple)
 _NEVER_NAN = {str, int, bool, type(None)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -41,15 +41,15 @@ class Payload:
 
 def canonical_json(value: object) -> bytes | None:
     """Canonical JSON of any value, or None if it has a cycle or is too deep."""
-    return _as_it_is(value) or _Encoder().encode(value)
+    return _dump_plain(value) or _CanonicalEncoder().encode(value)
 
 
 def to_payload(value: object) -> Payload:
-    """A value's JSON and hash. One that is too large or cannot be written is known by type and size."""
-    size = len(value) if type(value) in _SIZED else _least_size(value)  # type: ignore[arg-type]
+    """A value's JSON and hash. One that is too large or cannot be written is identified by type and size."""
+    size = len(value) if type(value) in _SIZED else _min_size(value)  # type: ignore[arg-type]
     if size <= MAX_BYTES:
         encoder = None
-        if (data := _as_it_is(value) or (encoder := _Encoder()).encode(value)) is not None:
+        if (data := _dump_plain(value) or (encoder := _CanonicalEncoder()).encode(value)) is not None:
             size = len(data)
             if size <= MAX_BYTES:
                 return Payload(_hash(data), size, data, encoder is not None and encoder.opaque)
@@ -65,7 +65,7 @@ def to_jsonable(value: object) -> Any:
 
 
 def is_json(value: object, depth: int = 0) -> bool:
-    """Whether the value is JSON data already, and so comes back from a store as it went in."""
+    """Whether the value is plain JSON data, which a store returns unchanged."""
     if isinstance(value, dict):
         return all(type(key) is str for key in value) and is_json(list(value.values()), depth)
     if isinstance(value, list):
@@ -74,7 +74,7 @@ def is_json(value: object, depth: int = 0) -> bool:
 
 
 def maybe_parse_json(value: object) -> Any:
-    """The data in a string that is JSON text; any other value as it is."""
+    """Parse a string that is JSON text, and return any other value unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -84,7 +84,7 @@ def maybe_parse_json(value: object) -> Any:
 
 
 def fix_surrogates(text: str) -> str:
-    """Valid Unicode: each lone surrogate becomes the replacement character."""
+    """Replace each lone surrogate with U+FFFD, so that the text is valid Unicode."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
@@ -93,8 +93,8 @@ def dataclass_fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def _as_it_is(value: object) -> bytes | None:
-    """The JSON of plain data, which most values are."""
+def _dump_plain(value: object) -> bytes | None:
+    """The fast path for plain data. Returns None for anything else, or if a null may hide a NaN."""
     try:
         data = orjson.dumps(value, None, _OPTIONS)
     except orjson.JSONEncodeError:
@@ -102,8 +102,8 @@ def _as_it_is(value: object) -> bytes | None:
     return None if b"null" in data else data
 
 
-class _Encoder:
-    """Lets orjson write what it can, and rewrites the rest as data that it can."""
+class _CanonicalEncoder:
+    """Rewrites the values that orjson cannot encode as ones that it can."""
 
     opaque = False
 
@@ -111,7 +111,7 @@ class _Encoder:
         try:
             try:
                 data = orjson.dumps(value, self._rewrite, _OPTIONS)
-                if b"null" not in data or _finite((value,)):  # orjson writes NaN as null
+                if b"null" not in data or _all_finite((value,)):  # orjson writes NaN as null
                     return data
             except orjson.JSONEncodeError:
                 pass
@@ -140,36 +140,36 @@ class _Encoder:
         if kind is set or kind is frozenset:
             return sorted((self._rewrite(item, depth + 1) for item in value), key=_dumps)
         if kind is dict:
-            return self._object(value, depth + 1)
+            return self._rewrite_dict(value, depth + 1)
         try:
-            simpler = _simpler(value)
+            builtin = _to_builtin(value)
         except RecursionError:
             raise
         except Exception:
             self.opaque = True
             return _type_name(value)
-        return self._rewrite(simpler, depth + 1)
+        return self._rewrite(builtin, depth + 1)
 
-    def _object(self, value: dict[Any, Any], depth: int) -> dict[str, Any]:
-        written = {self._key(key, depth): self._rewrite(item, depth) for key, item in value.items()}
-        if len(written) == len(value):
-            return written
+    def _rewrite_dict(self, value: dict[Any, Any], depth: int) -> dict[str, Any]:
+        result = {self._key_text(key, depth): self._rewrite(item, depth) for key, item in value.items()}
+        if len(result) == len(value):
+            return result
         # Keys such as 1 and "1" read the same: number them all, so that no item is lost.
-        items = [(self._key(k, depth), _type_name(k), self._rewrite(v, depth)) for k, v in value.items()]
+        items = [(self._key_text(k, depth), _type_name(k), self._rewrite(v, depth)) for k, v in value.items()]
         return {f"{key}#{n}": item for n, (key, _, item) in enumerate(sorted(items, key=_dumps))}
 
-    def _key(self, key: object, depth: int) -> str:
-        written = self._rewrite(key, depth)
-        return written if isinstance(written, str) else _dumps(written).decode()
+    def _key_text(self, key: object, depth: int) -> str:
+        result = self._rewrite(key, depth)
+        return result if isinstance(result, str) else _dumps(result).decode()
 
 
-def _simpler(value: Any) -> Any:
-    """The same data in a built-in type. It raises where there is none."""
+def _to_builtin(value: Any) -> Any:
+    """Convert one level of a value to a built-in type. Raises if there is none."""
     if isinstance(value, BaseModel):
         if isinstance(value, RootModel):
             return value.root
-        held = vars(value)
-        fields = {name: held[name] for name in _shown_fields(type(value)) if name in held}
+        attributes = vars(value)
+        fields = {name: attributes[name] for name in _serialized_fields(type(value)) if name in attributes}
         return fields | (value.__pydantic_extra__ or {})
     if isinstance(value, Enum):
         return value.value
@@ -190,7 +190,7 @@ def _simpler(value: Any) -> Any:
         return bytes(value).decode("latin-1")  # loses nothing, and leaves ASCII for the redactor to read
     if isinstance(value, date | time):
         return value.isoformat()
-    if isinstance(value, _AS_TEXT):
+    if isinstance(value, _TEXT_TYPES):
         return str(value)
     if isinstance(value, Mapping):
         return dict(value)
@@ -204,33 +204,33 @@ def _simpler(value: Any) -> Any:
 
 
 @lru_cache(maxsize=512)
-def _shown_fields(model: type[BaseModel]) -> list[str]:
+def _serialized_fields(model: type[BaseModel]) -> list[str]:
     return [name for name, field in model.model_fields.items() if not field.exclude]
 
 
-def _finite(values: Iterable[Any]) -> bool:
+def _all_finite(values: Iterable[Any]) -> bool:
     """Whether the containers that orjson walks by itself are free of NaN and infinity."""
     for value in values:
         kind = type(value)
         if kind in _NEVER_NAN:
             continue
         if kind is float:
-            fine = math.isfinite(value)
+            finite = math.isfinite(value)
         elif issubclass(kind, dict):
-            fine = _finite(dict.values(value))
+            finite = _all_finite(dict.values(value))
         elif issubclass(kind, list):
-            fine = _finite(list.__iter__(value))
+            finite = _all_finite(list.__iter__(value))
         elif kind is tuple:
-            fine = _finite(value)
+            finite = _all_finite(value)
         else:
-            fine = not issubclass(kind, Enum) or _finite((value.value,))
-        if not fine:
+            finite = not issubclass(kind, Enum) or _all_finite((value.value,))
+        if not finite:
             return False
     return True
 
 
-def _least_size(value: Any) -> int:
-    """A floor for the value's size, found without reading it."""
+def _min_size(value: Any) -> int:
+    """A lower bound on the value's size, found without reading it."""
     for kind in _SIZED:
         if issubclass(type(value), kind):
             return kind.__len__(value)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
-# In scripts that put no spaces between words, each character stands as one.
+# In scripts that put no spaces between words, each character counts as a word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _LETTER = rf"[^\W{_UNSPACED}]"
 _WORD = re.compile(rf"{_LETTER}+|\w")
@@ -32,13 +32,13 @@ def flatten_text(data: Any) -> str:
 
 
 def occurs(value: str, text: str) -> bool:
-    """Whether `text` has `value` as a whole: `a-1` is not in `a-12`."""
-    at = text.find(value)
-    while at >= 0:
-        begins = at == 0 or not _WITHIN_WORD.match(text, at - 1)
-        if begins and not _WITHIN_WORD.match(text, at + len(value) - 1):
+    """Whether `text` contains `value` at word boundaries: `a-1` is not in `a-12`."""
+    index = text.find(value)
+    while index >= 0:
+        starts_word = index == 0 or not _WITHIN_WORD.match(text, index - 1)
+        if starts_word and not _WITHIN_WORD.match(text, index + len(value) - 1):
             return True
-        at = text.find(value, at + 1)
+        index = text.find(value, index + 1)
     return False
 
 
@@ -57,13 +57,13 @@ class TextIndex:
         self._texts = [("earlier", text.casefold()) for text in texts]
         self._words: dict[str, list[int]] = {}
         self._numbers: dict[Decimal, str] = {}
-        self._read_for_words = self._read_for_numbers = 0
+        self._word_cursor = self._number_cursor = 0
 
     def add(self, source: str, text: str) -> None:
         self._texts.append((source, text.casefold()))
 
     def find(self, value: str | int | float) -> str | None:
-        """The first source that has the value as a whole, in any letter case."""
+        """Return the first source that contains the value at word boundaries, ignoring case."""
         with self._lock:
             if isinstance(value, str):
                 return self._find_text(value.strip().casefold())
@@ -72,22 +72,22 @@ class TextIndex:
     def _find_text(self, value: str) -> str | None:
         if not (words := _words(value)):
             return None
-        for at in min((self._words.get(word, ()) for word in words), key=len):
-            if occurs(value, self._texts[at][1]):
-                return self._texts[at][0]
-        while (at := self._read_for_words) < len(self._texts):
-            source, text = self._texts[at]
-            self._read_for_words += 1
+        for index in min((self._words.get(word, ()) for word in words), key=len):
+            if occurs(value, self._texts[index][1]):
+                return self._texts[index][0]
+        while (index := self._word_cursor) < len(self._texts):
+            source, text = self._texts[index]
+            self._word_cursor += 1
             for word in set(_words(text)):
-                self._words.setdefault(word, []).append(at)
+                self._words.setdefault(word, []).append(index)
             if occurs(value, text):
                 return source
         return None
 
     def _find_number(self, value: Decimal) -> str | None:
-        while value not in self._numbers and self._read_for_numbers < len(self._texts):
-            source, text = self._texts[self._read_for_numbers]
-            self._read_for_numbers += 1
+        while value not in self._numbers and self._number_cursor < len(self._texts):
+            source, text = self._texts[self._number_cursor]
+            self._number_cursor += 1
             for number in set(_NUMBER.findall(text)):
                 self._numbers.setdefault(Decimal(number.replace(",", "")), source)
         return self._numbers.get(value)

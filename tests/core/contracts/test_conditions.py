@@ -1,6 +1,6 @@
 import pytest
 
-from governor.contracts.conditions import AFTER, BEFORE, IN_ACTION, Condition, ConditionError
+from governor.contracts.conditions import AFTER_CALL, BEFORE_CALL, IN_ACTION, Condition, ConditionError
 from governor.errors import ProtocolError
 
 CONTEXT = {"args": {"n": 100, "x": 99.5, "items": [1, 2], "s": "Error: no", "none": None}}
@@ -19,8 +19,8 @@ CONTEXT = {"args": {"n": 100, "x": 99.5, "items": [1, 2], "s": "Error: no", "non
     ],
 )
 def test_conditions_that_hold(source):
-    assert Condition(source, BEFORE).holds(CONTEXT) is True
-    assert Condition(f"!({source})", BEFORE).holds(CONTEXT) is False
+    assert Condition(source, BEFORE_CALL).holds(CONTEXT) is True
+    assert Condition(f"!({source})", BEFORE_CALL).holds(CONTEXT) is False
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_only_those_variables_are_touched():
             touched.append(name)
             return {"n": 1}
 
-    assert Condition("[vars.n, 'args']", AFTER).value(Context()) == [1, "args"]
+    assert Condition("[vars.n, 'args']", AFTER_CALL).value(Context()) == [1, "args"]
     assert touched == ["vars"]
 
 
@@ -64,9 +64,9 @@ def test_only_those_variables_are_touched():
     ],
     ids=lambda value: value[:30],
 )
-def test_a_bad_condition_is_refused_with_its_mend(source, words):
+def test_a_bad_condition_is_refused_with_a_hint(source, words):
     with pytest.raises(ProtocolError, match=words):
-        Condition(source, BEFORE)
+        Condition(source, BEFORE_CALL)
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_a_bad_condition_is_refused_with_its_mend(source, words):
 )
 def test_a_condition_that_cannot_be_evaluated_gives_the_reason(source, reason):
     with pytest.raises(ConditionError, match=reason):
-        Condition(source, BEFORE).holds(CONTEXT)
+        Condition(source, BEFORE_CALL).holds(CONTEXT)

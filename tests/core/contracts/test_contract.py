@@ -61,7 +61,7 @@ NOW = datetime(2025, 1, 2, tzinfo=UTC)
         (Point, {"x": 1}),
     ],
 )
-def test_values_that_fit(contract, value):
+def test_valid_values(contract, value):
     assert Contract(contract).violation(value) is None
 
 
@@ -85,7 +85,7 @@ def test_values_that_fit(contract, value):
         (list[Quote], [{}], "[0].price: is required, but missing"),
     ],
 )
-def test_a_violation_gives_the_path_what_was_expected_and_what_came(contract, value, message):
+def test_a_violation_gives_the_path_what_was_expected_and_the_actual_type(contract, value, message):
     assert Contract(contract).violation(value) == message
 
 
@@ -164,7 +164,7 @@ def test_a_bad_contract_is_a_protocol_error(contract):
 
 
 def test_the_json_schema_test_suite(shared_data):
-    """All of draft 2020-12, but for what needs a remote document or expects `format` to be ignored."""
+    """All of draft 2020-12, except cases that need a remote document or expect `format` to be ignored."""
     wrong, checked = [], 0
     for path in sorted((shared_data / "json-schema-test-suite/draft2020-12").glob("*.json")):
         for group in json.loads(path.read_text(encoding="utf-8")):
@@ -183,7 +183,7 @@ def test_the_json_schema_test_suite(shared_data):
     assert checked > 1000
 
 
-def test_a_value_of_any_depth_is_judged_against_a_recursive_schema():
+def test_a_value_of_any_depth_is_validated_against_a_recursive_schema():
     value = []
     for _ in range(100_000):
         value = [value]

@@ -1,4 +1,4 @@
-"""Random schemas and edits, with a validator as the judge."""
+"""Random schemas and edits, with a validator as the oracle."""
 
 import copy
 import os
@@ -87,7 +87,7 @@ def value(rng, depth):
     return {key: value(rng, depth - 1) for key in rng.sample(KEYS, rng.randrange(4))}
 
 
-def test_a_compatible_change_rejects_no_arguments_that_fitted():
+def test_a_compatible_change_rejects_no_arguments_that_were_valid():
     rng, tally = random.Random(1), Counter()
     calls = [{"x": each} for each in (*SCALARS, *(value(rng, 3) for _ in range(400)))]
     for _ in range(int(os.environ.get("GOVERNOR_TEST_EDITS", 1500))):

@@ -93,7 +93,7 @@ def test_the_longest_chain_needs_no_recursion():
     assert len(problems(graph(*steps, step("z", "echo", "v0", "v1999")))) == 1
 
 
-# Where inputs go
+# Binding inputs to parameters
 
 
 def test_inputs_go_by_name_and_a_single_one_to_the_single_required_parameter():
@@ -108,7 +108,7 @@ def test_inputs_go_by_name_and_a_single_one_to_the_single_required_parameter():
         assert arguments(step("A", "fetch_sales", inputs, args=args), **known) == expected
 
 
-def test_an_input_with_no_place_is_not_guessed_at():
+def test_an_input_with_no_parameter_is_an_error():
     found = problems(graph(SALES, RATES, step("C", "convert", "sales, rates")))
     assert [each.message[:44] for each in found] == [
         "The input `sales` has no parameter of its na",
@@ -122,15 +122,15 @@ def test_an_input_that_args_names_without_a_dollar_is_not_passed_as_text(text):
     assert "Write `$who`" in found.message
 
 
-def test_a_fixed_value_does_not_replace_an_input_in_silence():
+def test_a_fixed_value_does_not_silently_replace_an_input():
     (found,) = problems(graph(step("A", "fetch_sales", "{user_id}", args='{"user_id": 123}')))
     assert "fixed value in place of the input `{user_id}`" in found.message
 
 
 def test_the_label_says_whether_a_name_is_an_input_or_an_output():
     known = {"outputs": {"x": "output"}, "inputs": {"x": "input"}}
-    for inputs, meant in [("{x}", "input"), ("x", "output"), ("", "output")]:
-        assert arguments(step("A", "echo", inputs, args='{"value": "$x"}'), **known) == {"value": meant}
+    for inputs, expected in [("{x}", "input"), ("x", "output"), ("", "output")]:
+        assert arguments(step("A", "echo", inputs, args='{"value": "$x"}'), **known) == {"value": expected}
 
 
 def test_dollar_signs_that_are_not_references_and_values_that_look_like_them():
@@ -152,7 +152,7 @@ def test_a_path_follows_data_and_nothing_else():
         assert "has no" in problems(graph(step("A", "echo", f"{{x.{path}}}")), inputs={"x": value})[0].message
 
 
-def test_a_value_keeps_the_shape_of_a_url_and_never_enters_sql():
+def test_a_value_keeps_the_structure_of_a_url_and_never_enters_sql():
     marks = {"url": {"format": "uri"}, "query": {"contentMediaType": "application/sql"}}
     fetch = StructuredTool(name="fetch", description="", args_schema={"properties": marks}, func=dict)
     inputs = {"base": "http://a.example/v1", "id": "../x?y=1 #"}
@@ -222,7 +222,7 @@ def with_sources(operation, args):
         ("served", '{"n": "$cat.lives", "rows": ["$rates.usd"]}'),
     ],
 )
-def test_arguments_that_may_fit_pass(operation, args):
+def test_arguments_that_may_be_valid_pass(operation, args):
     assert checked(*with_sources(operation, args)).steps[-1].id == "Z"
 
 
@@ -244,7 +244,7 @@ def test_arguments_that_may_fit_pass(operation, args):
         ("declared", '{"n": "$anything", "rows": ["$rates.usd", "x"]}', "`rows.1`: expected number"),
     ],
 )
-def test_arguments_that_cannot_fit_are_refused(operation, args, words):
+def test_arguments_that_cannot_be_valid_are_rejected(operation, args, words):
     (found,) = problems(*with_sources(operation, args))
     assert found.step == "Z" and words in found.message
 
@@ -282,7 +282,7 @@ def test_tools_of_each_kind_give_signatures():
         ({"other": served}, "holds `served`"),
     ],
 )
-def test_what_is_no_list_of_operations(operations, words):
+def test_invalid_operation_lists_are_rejected(operations, words):
     with pytest.raises(ProtocolError, match=words):
         catalog(operations)
 
@@ -305,7 +305,7 @@ def priced(total, **pools):
         ({"tools": {"fetch_sales": {"spec": {"input": {"required": ["limit"]}}}}}, "A", "`spec.input`"),
     ],
 )
-def test_what_the_protocol_would_refuse_later(protocol, at, words):
+def test_protocol_limits_are_checked_before_the_run(protocol, at, words):
     (found,) = problems(CLEAN, protocol=load(protocol))
     assert found.step == at and words in found.message
 
@@ -315,7 +315,7 @@ def test_a_plan_may_cost_all_that_is_left():
     assert "$0.19 left" in problems(CLEAN, protocol=load(priced(0.2)), spent=Decimal("0.01"))[0].message
 
 
-# Going on from an earlier plan
+# Resuming an earlier plan
 
 
 def test_finished_steps_are_left_out_whatever_their_ids():

@@ -47,7 +47,7 @@ MISTAKES = [
     ("just words", 1, "Expected a mapping"),
     ("task: a\n---\ntask: b", 2, "second YAML document"),
     ("rules: {after: a}", 1, "Expected a list"),
-    ("rules:\n- after: a", 2, "rules[0].raise: This key is needed"),
+    ("rules:\n- after: a", 2, "rules[0].raise: This key is required"),
     ("rules:\n- {after: a, rase: TIMEOUT}", 2, "Did you mean `raise`?"),
     ("rules:\n- {after: a, raise: BUDGET_EXCEEDED}", 2, "several codes"),
     ("rules:\n- {after: 'web_*', raise: TIMEOUT}", 2, "is a glob"),
@@ -64,7 +64,7 @@ MISTAKES = [
     ("budget: {max_tokens: 1.5}", 1, "whole number"),
     ("budget: {max_tokens: 400.000}", 1, "thousands separator"),
     ("budget: {warn_at: 80}", 1, "0.8 or 80%"),
-    ("budget: {prices: {m: {input: 1}}}", 1, "m.output: This key is needed"),
+    ("budget: {prices: {m: {input: 1}}}", 1, "m.output: This key is required"),
     ("budget: {credits: {total: 5}}", 1, "Credits need rates"),
     ("budget: {shared: [{credits: 5}]}", 1, "Credits need rates"),
     ("budget: {shared: [{per: tenant}]}", 1, "limits nothing"),
@@ -169,13 +169,13 @@ def test_a_protocol_built_in_code_is_checked_too():
     assert "Unknown code" in problems(Protocol(rules=[{"after": "a", "raise": "NOPE"}]))[0]
 
 
-def test_a_flood_of_problems_is_cut_short():
+def test_a_long_list_of_problems_is_truncated():
     found = problems("\n".join(f"key{n}: 1" for n in range(5000)))
     assert len(found) == 101
     assert "more problems" in found[-1]
 
 
-def test_a_message_holds_no_terminal_escape():
+def test_a_message_contains_no_terminal_escape():
     assert "\x1b" not in problems({"\x1b[2J": 1})[0]
 
 

@@ -129,7 +129,7 @@ def test_a_transition_read_by_a_yaml_1_1_loader():
     assert (transition.from_, transition.on, transition.to) == ("*", "TIMEOUT", "SLOW")
 
 
-def test_merge_keys_give_way_to_own_keys_and_to_earlier_merges():
+def test_merge_keys_are_overridden_by_own_keys_and_earlier_merges():
     tools = read("""
 tools:
   a: &a {idempotent: true, description: first}
@@ -232,5 +232,5 @@ def test_warnings(text, warning):
     assert warning in found
 
 
-def test_a_sound_protocol_draws_no_warning():
+def test_a_sound_protocol_has_no_warnings():
     assert warnings_for(read(LAYERED)) == []

@@ -22,15 +22,15 @@ def schema():
     return Contract(json_schema())
 
 
-def as_an_editor_reads(text):
+def load_as_yaml_1_2(text):
     return yaml.safe_load(re.sub(r"\bon:", '"on":', text))
 
 
 @pytest.mark.parametrize("name", ["starter", "research_assistant", "support_ticket", "airline"])
-def test_a_shipped_protocol_loads_without_warning_and_fits_the_schema(schema, name):
+def test_a_shipped_protocol_loads_without_warning_and_matches_the_schema(schema, name):
     path = SHIPPED / f"{name}.yaml"
     assert warnings_for(load(path)) == []
-    assert schema.violation(as_an_editor_reads(path.read_text())) is None
+    assert schema.violation(load_as_yaml_1_2(path.read_text())) is None
 
 
 def test_the_starter_is_the_one_in_the_package():
@@ -45,8 +45,10 @@ def test_the_starter_works_with_its_samples_uncommented():
 
 
 def test_the_schema_file_is_current():
-    mend = "python -c 'import json, governor.protocol as p; print(json.dumps(p.json_schema(), indent=2))'"
-    assert json.loads((SHIPPED / "protocol.schema.json").read_text()) == json_schema(), f"Rewrite it: {mend}"
+    command = "python -c 'import json, governor.protocol as p; print(json.dumps(p.json_schema(), indent=2))'"
+    assert json.loads((SHIPPED / "protocol.schema.json").read_text()) == json_schema(), (
+        f"Rewrite it: {command}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_the_schema_file_is_current():
 )
 def test_the_schema_and_the_loader_accept_the_usual_spellings(schema, text):
     parse(text, name="p")
-    assert schema.violation(as_an_editor_reads(text)) is None
+    assert schema.violation(load_as_yaml_1_2(text)) is None
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_the_schema_and_the_loader_accept_the_usual_spellings(schema, text):
     ["budgett: {}", "mode: loud", "budget: {total: -1}", "budget: {total: lots}", "rules: [{after: a}]"],
 )
 def test_the_schema_finds_mistakes(schema, text):
-    assert schema.violation(as_an_editor_reads(text))
+    assert schema.violation(load_as_yaml_1_2(text))
 
 
 def test_every_key_code_and_action_is_described_and_in_the_manual():

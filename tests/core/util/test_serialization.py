@@ -80,14 +80,12 @@ WRITTEN = [
 
 
 @pytest.mark.parametrize(("value", "text"), WRITTEN, ids=range(len(WRITTEN)))
-def test_how_each_kind_is_written_whatever_is_beside_it(value, text):
+def test_each_type_has_one_encoding_in_any_container(value, text):
     data = text.encode()
     found = to_payload(value)
     assert (found.data, found.size, found.opaque) == (data, len(data), False)
     assert found.hash == "sha256:" + hashlib.sha256(data).hexdigest()
-    assert (
-        canonical_json([value, NAN]) == b'[%s,"NaN"]' % data
-    )  # NaN takes the whole value off the quick path
+    assert canonical_json([value, NAN]) == b'[%s,"NaN"]' % data  # NaN takes the whole value off the fast path
 
 
 def test_what_cannot_be_written_is_named_and_left_untouched():
@@ -121,7 +119,7 @@ def test_cycles_and_great_depth_give_no_data():
 @pytest.mark.parametrize(
     "make", [bytes, lambda n: "x" * n, lambda n: ["x" * n], lambda n: numpy.zeros(n, numpy.int8)]
 )
-def test_a_huge_value_is_known_by_type_and_size(make):
+def test_a_huge_value_is_identified_by_type_and_size(make):
     found = to_payload(make(MAX_BYTES + 1))
     assert (found.data, found.opaque) == (None, True)
     assert found.size > MAX_BYTES
@@ -161,7 +159,7 @@ def test_json_data_comes_back_as_it_was(value):
     )
 
 
-def test_an_integer_too_long_to_print_is_still_told_apart():
+def test_an_integer_too_long_to_print_still_has_its_own_hash():
     assert canonical_json(10**5000) != canonical_json(10**5000 + 1)
 
 
@@ -170,5 +168,5 @@ def test_only_json_text_is_parsed(value):
     assert maybe_parse_json(value) is value
 
 
-def test_clean_replaces_only_lone_surrogates():
+def test_fix_surrogates_replaces_only_lone_surrogates():
     assert fix_surrogates("é😀\ud800") == "é😀\ufffd"
