@@ -128,8 +128,8 @@ def test_a_huge_value_is_identified_by_type_and_size(make):
 
 def test_the_hash_is_the_same_in_every_process():
     code = (
-        "from governor.util.serialization import payload;"
-        "print(payload({frozenset('abcdef'): [set('uvwxyz'), object(), print]}).hash)"
+        "from governor.util.serialization import to_payload;"
+        "print(to_payload({frozenset('abcdef'): [set('uvwxyz'), object(), print]}).hash)"
     )
     first, second = (
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
