@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from opentelemetry import metrics, trace
 
 from governor.telemetry.logs import log
+from governor.util.threads import after_closers
 
 P = TypeVar("P")
 _Settings = tuple[tuple[str, str], ...]
@@ -55,8 +56,9 @@ def _tracer_provider() -> trace.TracerProvider:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    provider = TracerProvider()
+    provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(_exporters("TRACES", "trace_exporter").OTLPSpanExporter()))
+    after_closers(provider.shutdown)  # Governors flush into it at exit, so it must outlast them.
     return provider
 
 
@@ -65,4 +67,6 @@ def _meter_provider() -> metrics.MeterProvider:
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
     exporter = _exporters("METRICS", "metric_exporter").OTLPMetricExporter()
-    return MeterProvider([PeriodicExportingMetricReader(exporter)])
+    provider = MeterProvider([PeriodicExportingMetricReader(exporter)], shutdown_on_exit=False)
+    after_closers(provider.shutdown)
+    return provider

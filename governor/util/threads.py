@@ -6,12 +6,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _closers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_final_hooks = ExitStack()
 _worker_exit: Any = None
 
 
@@ -23,6 +25,11 @@ def after_fork(owner: T, reset: Callable[[T], None]) -> None:
 def at_exit(owner: T, close: Callable[[T], None]) -> None:
     """Call `close(owner)` when the process ends, if `owner` lives then. It may be called twice."""
     _closers[owner] = close
+
+
+def after_closers(hook: Callable[[], object]) -> None:
+    """Call `hook` when the interpreter exits, after everything that was registered with `at_exit`."""
+    _final_hooks.callback(hook)
 
 
 def start_daemon(name: str, work: Callable[..., object], *args: object) -> threading.Thread:
@@ -42,6 +49,7 @@ def _call_all(hooks: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]) -> N
         hook(owner)
 
 
+atexit.register(_final_hooks.close)  # atexit runs its hooks in reverse order
 atexit.register(_call_all, _closers)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _call_all(_resets))
