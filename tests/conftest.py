@@ -1,15 +1,26 @@
 import asyncio
 import contextvars
+import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.support.store_fixtures"]
+pytest_plugins = ["tests.support.quick", "tests.support.store_fixtures"]
 
-_AMBIENT = ("GOVERNOR_STORE", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
+_AMBIENT = ("GOVERNOR_STORE", "OTEL_", "LANGSMITH_", "LANGCHAIN_", "SSL_CERT_")
 _STARTED_IN = Path.cwd()
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # At the default, garbage collection takes a tenth of the suite's time.
+
+
+def pytest_collection_finish():
+    """Keeps the imported modules and the collected tests out of later garbage collections."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +29,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(_AMBIENT)]:
         monkeypatch.delenv(name)
+    # Tests use only loopback. With no certificates to load, creating an HTTP client is much faster.
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
 @pytest.fixture(scope="session")

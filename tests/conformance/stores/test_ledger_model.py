@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -94,6 +95,7 @@ class Ledger(RuleBasedStateMachine):
         assert self.store.balances().get(self.task, []) == expected
 
 
+@pytest.mark.slow
 def test_the_ledger_agrees_with_a_plain_model(shared_url, clock, request):
     examples = itertools.count()
     with closing(open_store(shared_url, clock=clock)) as store:

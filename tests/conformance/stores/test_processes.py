@@ -126,6 +126,7 @@ def test_a_fork_keeps_writing_after_its_parent_has_closed_the_store(shared):
     assert set(shared.get_all("s")) == {"parent", "before", "after"}
 
 
+@pytest.mark.slow
 def test_processes_that_create_one_file_at_once_all_succeed(tmp_path):
     for race in range(10):
         url = f"sqlite:///{tmp_path}/{race}/governor.db"

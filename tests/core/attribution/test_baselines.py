@@ -60,6 +60,7 @@ def test_baselines_are_shared_by_task(store_url):
     assert step_of(Shop({"task": "other"}, store=store_url).run(), "query#1").baseline_runs == 0
 
 
+@pytest.mark.slow
 def test_baselines_are_stored_when_a_process_exits():
     script = f"from tests.core.attribution.parts import Shop; shop = Shop(store={STORE!r}).warm(11)"
     root = ROOT

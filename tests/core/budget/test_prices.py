@@ -72,6 +72,7 @@ def their_cost(seller, entry, usage, when):
     return math.ceil(price.total_price * 10**9)
 
 
+@pytest.mark.slow
 def test_every_model_costs_what_genai_prices_says(table, clock):
     times = [NOON, NOON + timedelta(hours=8), NOON + timedelta(hours=14), NOON - timedelta(days=500)]
     for seller, entry, price in table:

@@ -143,6 +143,7 @@ def racing_for_the_trial(store, count, lease=30):
 
 
 @across_processes
+@pytest.mark.slow
 def test_exactly_one_process_makes_the_trial_call(store_url):
     with racing_for_the_trial(store_url, 4) as (_, heard, finish):
         assert sorted(heard() for _ in range(4)) == [DOWN, DOWN, DOWN, "running"]
@@ -153,6 +154,7 @@ def test_exactly_one_process_makes_the_trial_call(store_url):
 
 
 @across_processes
+@pytest.mark.slow
 def test_a_trial_whose_process_dies_does_not_block_for_ever(store_url):
     _, search = governed(Service(), store=store_url)
     with racing_for_the_trial(store_url, 1, lease=2) as (_, heard, _):

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import jsonschema_rs
+import pytest
 
 from governor.health.definitions import ToolDefinition, compare
 
@@ -87,6 +88,7 @@ def value(rng, depth):
     return {key: value(rng, depth - 1) for key in rng.sample(KEYS, rng.randrange(4))}
 
 
+@pytest.mark.slow
 def test_a_compatible_change_rejects_no_arguments_that_were_valid():
     rng, tally = random.Random(1), Counter()
     calls = [{"x": each} for each in (*SCALARS, *(value(rng, 3) for _ in range(400)))]

@@ -15,6 +15,8 @@ from governor import Governor
 from governor.testing import ScriptedModel, call
 from tests.core.health.builders import QUESTION, TEXT, obj
 
+pytestmark = pytest.mark.slow
+
 
 class Library:
     def __init__(self, folder):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 import pygraphviz
+import pytest
 
 from governor import PlanError
 from governor.plan_format.reader import read_plan
@@ -79,6 +80,7 @@ def fuzz(seed, rounds):
     return outcomes
 
 
+@pytest.mark.slow
 def test_a_seeded_fuzz_ends_in_a_plan_or_a_plan_error(capfd):
     outcomes = fuzz(seed=1, rounds=4000)
     assert min(outcomes["plan"], outcomes["error"]) > 200

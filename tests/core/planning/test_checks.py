@@ -87,6 +87,7 @@ def test_an_arrow_against_the_data_is_a_cycle():
     assert "cycle" in problems(CLEAN.replace("A -> C", "C -> A"))[0].message
 
 
+@pytest.mark.slow
 def test_the_longest_chain_needs_no_recursion():
     steps = [step(f"s{n}", "echo", f"v{n + 1}", f"v{n}") for n in range(1999)]
     assert checked(graph(*steps, step("z", "fetch_rates", output="v1999"))).steps[-1].id == "s0"

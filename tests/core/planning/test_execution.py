@@ -233,6 +233,7 @@ def served():
     return asyncio.run(client.get_tools())
 
 
+@pytest.mark.slow
 def test_an_mcp_tool_gives_what_the_servers_function_returned(drive, served):
     plan = dot("A: halves({n}) -> parts", ("B: inverse -> out", {"n": "$parts.0"}))
     failed = Runner(drive, {}).fails(plan, served, {"n": 0}, match="division by zero")

@@ -17,6 +17,8 @@ from tests.core.planning.running import ORDER, PEN, Shop, dot, wait_for
 from tests.core.planning.worker import PLAN, PROTOCOL, Mortal
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 BOOKED = ["book flight", "book room", "book car"]
 
 

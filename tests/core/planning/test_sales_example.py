@@ -1,9 +1,12 @@
 import re
 import runpy
 
+import pytest
+
 from tests.support.paths import ROOT
 
 
+@pytest.mark.slow
 def test_it_survives_a_failed_step_and_names_the_query_with_too_few_rows(capsys):
     runpy.run_path(str(ROOT / "examples" / "sales_forecast.py"), run_name="__main__")
     out = capsys.readouterr().out

@@ -2,11 +2,14 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
 
 EXAMPLE = ROOT / "examples" / "tuning.py"
 
 
+@pytest.mark.slow
 def test_the_whole_way():
     out = subprocess.check_output([sys.executable, EXAMPLE], text=True)
     limit = re.search(r"max_calls\w*: (\d+)", out)[1]

@@ -1,8 +1,11 @@
 """How long it takes is for `benchmarks/rollout.py`."""
 
+import pytest
+
 from tests.core.registry.fleet import WORKERS, Fleet
 
 
+@pytest.mark.slow
 def test_each_push_reaches_four_busy_workers_and_no_run_goes_wrong(url):
     with Fleet(url) as fleet:
         for number in (1, 2, 3):

@@ -42,6 +42,7 @@ def replay(capsys, monkeypatch):
     sys.modules.pop("shop", None)
 
 
+@pytest.mark.slow
 def test_a_run_of_a_script_is_replayed_from_another_process(replay):
     Path("shop.py").write_text(APP)
     Path("rows.json").write_bytes(b'\xef\xbb\xbf{"amount": 60}\r\n')

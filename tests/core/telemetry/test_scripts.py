@@ -79,6 +79,7 @@ def receiver(request):
     return {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}, received
 
 
+@pytest.mark.slow
 def test_the_standard_variables_deliver_the_spans_of_a_script_that_just_exits(receiver):
     variables, received = receiver
     run(SCRIPT.format(before=""), OTEL_SERVICE_NAME="shop", OTEL_METRICS_EXPORTER="none", **variables)
@@ -100,6 +101,7 @@ def test_a_bad_setting_is_logged_and_the_run_goes_on(drive, monkeypatch, caplog)
     assert "max_queue_size" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_global_provider_is_used_even_if_it_is_set_later():
     set_up = """
 from opentelemetry.sdk.trace import TracerProvider, export

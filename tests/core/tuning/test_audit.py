@@ -268,6 +268,7 @@ def test_an_entry_that_no_step_matches_is_noted():
     assert auditor.notes == ["No recorded step matches tools.refnud."]
 
 
+@pytest.mark.slow
 def test_runs_and_steps_do_not_pile_up():
     def alive():
         gc.collect()

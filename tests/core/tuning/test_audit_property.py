@@ -134,6 +134,7 @@ def names(undecided, rule):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_the_first_refusal_is_the_same_as_live(drive):
     seeds = range(drive.is_async * SEEDS, (drive.is_async + 1) * SEEDS)
     results = [compare(seed, drive) for seed in seeds]

@@ -238,6 +238,7 @@ def builder(rng):
 
 @pytest.mark.parametrize("agent", [researcher, builder])
 @pytest.mark.parametrize("learned_from", [10, 100])
+@pytest.mark.slow
 def test_new_runs_of_the_same_agent_are_seldom_refused(agent, learned_from):
     rng, refused = random.Random(learned_from), 0
     for _ in range(10):

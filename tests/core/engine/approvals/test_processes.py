@@ -11,6 +11,8 @@ import pytest
 
 from governor import Governor
 
+pytestmark = pytest.mark.slow
+
 WORKER = Path(__file__).with_name("worker.py")
 
 

@@ -77,9 +77,17 @@ def make_tools(ran, **behaviours):
     def escalate(reason: str):
         return act("escalate", reason)
 
-    return [
-        StructuredTool.from_function(each, description="A tool.") for each in (look, backup, pay, escalate)
-    ]
+    return [_to_tool(each) for each in (look, backup, pay, escalate)]
+
+
+_SCHEMAS = {}  # by tool name, as inferring a schema is slow
+
+
+def _to_tool(function):
+    schema = _SCHEMAS.get(function.__name__)
+    tool = StructuredTool.from_function(function, description="A tool.", args_schema=schema)
+    _SCHEMAS[tool.name] = tool.args_schema
+    return tool
 
 
 def hand_built(model, tools, checkpointer=None, **tool_options):
