@@ -7,16 +7,9 @@ from types import ModuleType
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from markdown_it import MarkdownIt
 
 from governor.protocol import parse
-from tests.support.paths import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def tokens(page):
-    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+from tests.docs.pages import PAGES, TUTORIAL, tokens
 
 
 def blocks(page, language):
@@ -35,7 +28,7 @@ def anchors(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") or blocks(page, "yaml")],
+    [page for page in PAGES if page != TUTORIAL and (blocks(page, "python") or blocks(page, "yaml"))],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, monkeypatch):
