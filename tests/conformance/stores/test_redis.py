@@ -212,6 +212,7 @@ def test_a_cluster_keeps_working_once_its_nodes_are_back(cluster):
         assert store.balances() == {"t": [Balance("usd", 100, 0, 10)]}
 
 
+@pytest.mark.slow
 def test_a_failover_is_followed():
     require("redis-server")
     with SentinelSet() as servers, closing(open_store(servers.url)) as store:

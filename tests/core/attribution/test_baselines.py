@@ -77,6 +77,7 @@ def test_a_running_process_reads_the_samples_of_others():
     assert step_of(shop.run(), "query#1").baseline_runs == 12
 
 
+@pytest.mark.slow
 def test_baselines_are_bounded_and_expire_with_retention():
     clock = FakeClock()
     shop = Shop({"telemetry": {"retention": "1 day"}}, store=STORE, clock=clock).warm(WINDOW + 5)

@@ -86,6 +86,7 @@ def test_a_payload_too_large_to_read_is_compared_by_size():
     assert "bytes; usually 1,100," in shop.why([]).suspects[0].evidence[0]
 
 
+@pytest.mark.slow
 def test_any_json_is_analysed(caplog):
     shop = Shop().warm(10)
     atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12)

@@ -157,6 +157,7 @@ def test_a_long_result_of_another_type_is_not_mistaken_for_a_usual_one(odd, cont
     assert (protocol.entry("tool", "look").spec.output, codes - {"EXECUTION_ERROR"}) == (contract, set())
 
 
+@pytest.mark.slow
 def test_long_web_pages_prevent_the_contract_that_rejects_them():
     def act(gov, number):
         tools = [Body(each).tool(name) for name, each in {"a": LONG, "b": LONG, "c": "<html>" * 50}.items()]

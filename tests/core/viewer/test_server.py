@@ -81,6 +81,7 @@ def test_steps_that_are_stored_after_their_summary_still_arrive(store, serve):
     assert len(json.loads(ask(origin, f"/data/run?id=r&version={version}").text)["steps"]) == 2
 
 
+@pytest.mark.slow
 def test_the_command_listens_on_loopback_until_it_is_interrupted(tmp_path):
     program = "import sys; sys.modules['langchain_core'] = None; from governor.cli import main; main()"
     command = [sys.executable, "-c", program, "ui", "--port", "0"]
