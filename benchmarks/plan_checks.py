@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from governor import PlanError
 from governor.plan_format.reader import read_plan
+from governor.planning.catalog import catalog
 from governor.planning.validation import check
 from governor.protocol import load
-from governor_langchain.plans.catalog import catalog
 
 
 def add(numbers: list[int]) -> int:

@@ -23,8 +23,8 @@ from langchain_core.tools import StructuredTool
 from governor import Governor, PlanError
 from governor.plan_format.model import MAX_BYTES, MAX_STEPS
 from governor.plan_format.reader import read_plan
+from governor.planning.catalog import catalog
 from governor.planning.validation import check
-from governor_langchain.plans.catalog import catalog
 
 Shape = list[tuple[float, Sequence[int]]]
 """For each step, the seconds that it takes and the steps that it reads."""

@@ -25,9 +25,9 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import StructuredTool
 
 from governor import Governor
-from governor.budget.caps import from_units
 from governor.stores import open_store
 from governor.testing import ScriptedModel, call
+from governor.util.units import from_units
 
 MEMORY_TARGET, IMPORT_TARGET = 1.05, 1 / 3
 TENANTS = 10

@@ -1,37 +1,80 @@
 """Contracts, hard budgets and explanations for LangChain and LangGraph agents."""
 
+from typing import TYPE_CHECKING, Any
+
 from governor.api import Governor
+from governor.clock import Clock
+from governor.engine.run_block import RunBlock
 from governor.errors import (
     GovernorError,
     PlanError,
     PlanFailed,
     PlanPaused,
+    PlanProblem,
     ProtocolError,
     RunStopped,
     StepFailed,
     StoreError,
 )
 from governor.health import ToolVerdict
+from governor.health.check_tools import Probes
 from governor.protocol import Protocol
-from governor.records import Diagnosis, Failure, RunReport, Step, Suspect
-from governor.replay.result import Replay
+from governor.records import (
+    Amounts,
+    Cost,
+    Deviation,
+    Diagnosis,
+    Failure,
+    Opinion,
+    RunReport,
+    RunSummary,
+    Spent,
+    Step,
+    Suspect,
+)
+from governor.replay.result import Change, Replay
+
+if TYPE_CHECKING:
+    from governor.planning.planner import Planner
 
 __all__ = [
+    "Amounts",
+    "Change",
+    "Clock",
+    "Cost",
+    "Deviation",
     "Diagnosis",
     "Failure",
     "Governor",
     "GovernorError",
+    "Opinion",
     "PlanError",
     "PlanFailed",
     "PlanPaused",
+    "PlanProblem",
+    "Planner",
+    "Probes",
     "Protocol",
     "ProtocolError",
     "Replay",
+    "RunBlock",
     "RunReport",
     "RunStopped",
+    "RunSummary",
+    "Spent",
     "Step",
     "StepFailed",
     "StoreError",
     "Suspect",
     "ToolVerdict",
 ]
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        """Planning is imported only when it is used."""
+        if name != "Planner":
+            raise AttributeError(f"module 'governor' has no attribute {name!r}")
+        from governor.planning.planner import Planner
+
+        return Planner

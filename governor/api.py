@@ -1,28 +1,38 @@
-"""`Governor`, the one object that an application needs. Adapters are imported only when they are used."""
+"""`Governor`, the one object that an application needs. It puts the engine together, and delegates to the rest."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
-from governor.adapter.calls import Declared
+from governor.adapter import ASYNC, SCOPES, SYNC, Declared, Driver, registry, run_sync
 from governor.attribution.diagnosis import diagnose
+from governor.attribution.listener import AttributionListener
 from governor.clock import Clock
 from governor.contracts import Contract
 from governor.engine.engine import Engine
-from governor.engine.labels import as_labels
+from governor.engine.policy import CompiledProtocol
+from governor.engine.policy_provider import PolicyProvider
 from governor.engine.run_block import RunBlock
-from governor.engine.scope import SCOPES
+from governor.engine.run_manager import RunManager
+from governor.engine.runtime import EngineRuntime, parse_labels
 from governor.errors import ProtocolError
 from governor.health import ToolVerdict
+from governor.health.check_tools import Probes, check_tools
+from governor.health.probes import ProbeSchedule
 from governor.protocol import Protocol, load
 from governor.records import Diagnosis, RunReport
-from governor.registry.sources import PushedVersions, WatchedFile
+from governor.registry.sources import ProtocolSource, PushedVersions, WatchedFile
+from governor.registry.watcher import ProtocolWatcher
+from governor.replay.recording import RecordingInterceptor
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
+from governor.stores.client import StoreClient
 from governor.stores.lookup import find_run
-from governor.util.drivers import ASYNC, SYNC, run_sync
+from governor.telemetry.metrics import MetricsListener
+from governor.telemetry.span_listener import SpanListener
 from governor.util.serialization import fix_surrogates
 
 if TYPE_CHECKING:
@@ -36,21 +46,23 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
     from redis import Redis, RedisCluster
 
-    from governor.health.check_tools import Probes
-    from governor_langchain.plans.planner import Planner
+    from governor.planning.planner import Planner
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Governor:
-    """Holds agents to a protocol, and records their runs.
+    """Holds agents to a protocol, and records their runs. As a context manager, it closes itself.
 
     `protocol` is a file, its content as a dict, or a `Protocol`. Without it, runs are only recorded.
-    `watch` follows the file: each run is held to what it said when that run began.
+    `watch` reloads the file when it changes. Each run keeps the version that it started under.
     `store` is a URL or a redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`.
-    `labels` gives a run's labels from the config that it was invoked with.
+    `tracer_provider` and `meter_provider` default to OpenTelemetry's global ones.
+    `labels` returns a run's labels from the config that it was invoked with.
     `clock` is for tests: see `governor.testing.FakeClock`.
+
+    Raises `ProtocolError` for a bad protocol or argument.
     """
 
     def __init__(
@@ -68,15 +80,17 @@ class Governor:
             raise ProtocolError(
                 "labels must be a function of the config. For fixed labels, use gov.run(name=value)."
             )
+        source: Any = WatchedFile(protocol) if watch else protocol
+        if not isinstance(source, ProtocolSource):
+            source = PolicyProvider(CompiledProtocol(None if source is None else load(source)))
         clock = clock or Clock()
-        self._engine = Engine(
-            WatchedFile(protocol) if watch else _fixed_or_pushed(protocol),
-            open_store(store, clock=clock),
-            clock=clock,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-            labels=labels,
+        client = StoreClient(open_store(store, clock=clock))
+        policies = (
+            ProtocolWatcher(source, client.store, clock) if isinstance(source, ProtocolSource) else source
         )
+        listeners = [AttributionListener(client, clock), MetricsListener(meter_provider), SpanListener()]
+        self._engine = Engine(policies, client, clock, listeners=listeners, tracer_provider=tracer_provider)
+        self._runtime = EngineRuntime(RunManager(self._engine, RecordingInterceptor), labels=labels)
 
     @classmethod
     def from_store(
@@ -89,7 +103,10 @@ class Governor:
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
         clock: Clock | None = None,
     ) -> Self:
-        """A Governor that follows the versions which `governor protocol push` keeps for `task`."""
+        """Return a Governor that follows the versions which `governor protocol push` stores for `task`.
+
+        The other arguments are the constructor's. Raises `GovernorError` if no version can be loaded.
+        """
         pushed: Any = PushedVersions(task)
         return cls(
             pushed,
@@ -100,13 +117,30 @@ class Governor:
             clock=clock,
         )
 
+    def close(self) -> None:
+        """Deliver what is still buffered, and close connections. This also happens when the interpreter exits."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await ASYNC.blocking(self.close)
+
     # Governing
 
     def wrap(self, target: T, /) -> T:
-        """A governed graph, AgentExecutor, Runnable, chat model, tool or list of tools. The original is untouched."""
-        from governor_langchain.wrap.dispatch import wrap
+        """Return a governed copy of a graph, AgentExecutor, Runnable, chat model, tool or list of tools.
 
-        governed: T = wrap(self._engine, target)
+        The original is unchanged. Raises `ProtocolError` for anything else, or for an unsupported LangChain.
+        """
+        governed: T = registry.adapter_for(target).wrap(self._runtime, target)
         return governed
 
     @overload
@@ -120,14 +154,13 @@ class Governor:
     def node(
         self, function: Any = None, /, *, name: str | None = None, input: Any = None, output: Any = None
     ) -> Any:
-        """Govern one node. `input` and `output` are contracts on its state and on the update that it returns."""
-        from governor_langchain.wrap.dispatch import node
+        """A decorator that governs one node, under `name` or else the function's own.
 
+        `input` and `output` are contracts on its state and on the update that it returns: JSON Schemas or types.
+        Raises `ProtocolError` if one is not valid.
+        """
         declared = _declared(input, output, False)
-
-        def decorate(function: Any) -> Any:
-            return node(self._engine, function, name, declared)
-
+        decorate = functools.partial(registry.toolkit().node, self._runtime, name=name, declared=declared)
         return decorate if function is None else decorate(function)
 
     @overload
@@ -147,45 +180,46 @@ class Governor:
     def tool(
         self, function: Any = None, /, *, input: Any = None, output: Any = None, idempotent: bool = False
     ) -> Any:
-        """Make a governed tool of a function or a tool. Only an `idempotent` one is retried under a glob."""
-        from governor_langchain.wrap.dispatch import tool
+        """A decorator that makes a governed tool of a function or a tool.
 
-        declared = _declared(input, output, idempotent)
-
-        def decorate(function: Any) -> BaseTool:
-            return tool(self._engine, function, declared)
-
+        `input` and `output` are contracts, as for `node`. Only an `idempotent` tool is retried under a glob's rule.
+        """
+        decorate = functools.partial(
+            registry.toolkit().tool, self._runtime, declared=_declared(input, output, idempotent)
+        )
         return decorate if function is None else decorate(function)
 
     def middleware(self) -> AgentMiddleware[Any, Any]:
-        """Governs the model and tool calls of a `create_agent` agent. List it last."""
-        from governor_langchain.middleware import GovernorMiddleware
-
-        return GovernorMiddleware(self._engine)
+        """Return middleware that governs the model and tool calls of a `create_agent` agent. List it last."""
+        middleware: AgentMiddleware[Any, Any] = registry.toolkit().middleware(self._runtime)
+        return middleware
 
     def agent(
         self, model: str | BaseChatModel, tools: Sequence[Any] = (), **options: Any
     ) -> CompiledStateGraph[Any, Any, Any, Any]:
-        """A governed agent that tells its model what it has left. `options` are those of `create_agent`."""
-        from governor_langchain.agent import agent
-
-        graph: CompiledStateGraph[Any, Any, Any, Any] = agent(self._engine, model, tools, options)
+        """Return a governed agent that tells its model what it has left. The arguments are those of `create_agent`."""
+        graph: CompiledStateGraph[Any, Any, Any, Any] = registry.toolkit().agent(
+            self._runtime, model, tools, options
+        )
         return graph
 
     def amendment_tool(self) -> BaseTool:
-        """A tool with which an agent can ask a person to change a limit. Asking changes nothing."""
-        from governor_langchain.amendment_tool import amendment_tool
+        """Return a tool with which an agent can ask a person to change a limit. Asking changes nothing."""
+        from governor.registry.amendments.tool import amendment_tool
 
-        return amendment_tool(self._engine)
+        tool: BaseTool = amendment_tool(self._runtime)
+        return tool
 
     def run(self, /, *, id: str | None = None, **labels: Any) -> RunBlock:
-        """One run around all that happens in a `with` or `async with` block. Keywords are its labels."""
-        import governor_langchain.callbacks.observer  # noqa: F401  Calls made straight from the block are metered too.
+        """Return a context manager that makes all that happens inside it one run. Keywords are its labels.
 
+        An `id` that is in the store continues that run. Raises `ProtocolError` if `id` is blank or `last`.
+        """
+        registry.load_adapters()  # Calls made straight from the block are observed too.
         run_id = None if id is None else fix_surrogates(str(id))
         if run_id is not None and run_id.strip() in ("", "last"):
             raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")
-        return RunBlock(self._engine, run_id, as_labels(labels, "gov.run"))
+        return self._runtime.run_block(run_id, parse_labels(labels, "gov.run"))
 
     def check_tools(
         self,
@@ -195,14 +229,12 @@ class Governor:
         every: float = 30.0,
         timeout: float = 10.0,
     ) -> dict[str, ToolVerdict]:
-        """By name, how each tool compares with its pin and whether it is healthy. The first sight pins it.
+        """Return, by name, how each tool compares with its pin and whether it is healthy. The first check pins it.
 
-        `tools` may be a function that lists them. It and the `probes` (by name, a function or sample arguments)
-        run now, and again before a tool is used once their result is `every` seconds old.
+        `tools` may be a function that lists them. It and the `probes` run now, within `timeout` seconds, and again
+        before a tool is used once their result is `every` seconds old. Raises `ProtocolError` or `StoreError`.
         """
-        from governor_langchain.tool_checks import check_tools
-
-        return run_sync(check_tools(self._engine, tools, probes, every, timeout, SYNC))
+        return run_sync(self._check_tools(tools, probes, ProbeSchedule(every, timeout), SYNC))
 
     async def acheck_tools(
         self,
@@ -213,17 +245,23 @@ class Governor:
         timeout: float = 10.0,
     ) -> dict[str, ToolVerdict]:
         """`check_tools` for async code. Async probes run on the caller's event loop."""
-        from governor_langchain.tool_checks import check_tools
+        return await self._check_tools(tools, probes, ProbeSchedule(every, timeout), ASYNC)
 
-        return await check_tools(self._engine, tools, probes, every, timeout, ASYNC)
+    async def _check_tools(
+        self, tools: Any, probes: Probes | None, schedule: ProbeSchedule, driver: Driver
+    ) -> dict[str, ToolVerdict]:
+        toolkit = registry.toolkit()
+        describe = functools.partial(toolkit.describe_tool, self._runtime)
+        tools = [tools] if toolkit.is_tool(tools) else tools
+        return await check_tools(self._engine.health, tools, describe, probes, schedule, driver)
 
     # Planning
 
     def planner(self, model: str | BaseChatModel, operations: Sequence[Any]) -> Planner:
-        """Has `model` write plans over `operations`, which are `AtomicOperation`s or tools."""
-        from governor_langchain.plans.planner import Planner
+        """Return a `Planner` that has `model` write plans over `operations`: operations, tools or functions."""
+        from governor.planning.planner import Planner
 
-        return Planner(self._engine, model, operations)
+        return Planner(self._runtime, model, operations)
 
     def execute(
         self,
@@ -237,26 +275,14 @@ class Governor:
         answer: Any = None,
         rerun: Collection[str] = (),
     ) -> dict[str, Any]:
-        """Check a plan and run it, and give its outputs by name.
+        """Check the plan `dot`, run it on `inputs`, and return its outputs by name.
 
-        `{memory.key}` is read from `memory`, under `namespace`. `resume` is the id of a run to go on with,
-        `answer` a person's decision for it, and `rerun` the steps of unknown outcome that may run again.
+        `{memory.key}` is read from `memory`, under `namespace`. `resume` is the id of a run to continue, `answer`
+        a person's decision for it, and `rerun` the steps of unknown outcome that may run again.
+        Raises `PlanError` before any step runs, and then `PlanFailed`, `PlanPaused` or `RunStopped`.
         """
-        from governor_langchain.plans.execution import execute
-
         return run_sync(
-            execute(
-                self._engine,
-                SYNC,
-                dot,
-                operations,
-                inputs,
-                memory=memory,
-                namespace=namespace,
-                resume=resume,
-                answer=answer,
-                rerun=rerun,
-            )
+            self._execute(SYNC, dot, operations, inputs, memory, namespace, resume, answer, rerun)
         )
 
     async def aexecute(
@@ -271,86 +297,78 @@ class Governor:
         answer: Any = None,
         rerun: Collection[str] = (),
     ) -> dict[str, Any]:
-        from governor_langchain.plans.execution import execute
+        """`execute` for async code."""
+        return await self._execute(ASYNC, dot, operations, inputs, memory, namespace, resume, answer, rerun)
 
-        return await execute(
-            self._engine,
-            ASYNC,
-            dot,
-            operations,
-            inputs,
-            memory=memory,
-            namespace=namespace,
-            resume=resume,
-            answer=answer,
-            rerun=rerun,
-        )
+    async def _execute(self, *args: Any) -> dict[str, Any]:
+        from governor.planning.execution.executor import execute
+
+        return (await execute(self._runtime, *args)).outputs
 
     def abandon(self, run_id: str, operations: Sequence[Any], *, answer: Any = None) -> RunReport:
-        """Give up a plan that did not complete: undo its finished steps, the last one first."""
-        from governor_langchain.plans.undoing import abandon
+        """Cancel a plan that did not complete: undo its finished steps, the last one first, and return the report.
 
-        return run_sync(abandon(self._engine, SYNC, run_id, operations, answer=answer))
+        `answer` is a person's decision on an undo. It raises as `execute` does.
+        """
+        from governor.planning.execution.rollback import abandon
+
+        return run_sync(abandon(self._runtime, SYNC, run_id, operations, answer))
 
     async def aabandon(self, run_id: str, operations: Sequence[Any], *, answer: Any = None) -> RunReport:
-        from governor_langchain.plans.undoing import abandon
+        """`abandon` for async code."""
+        from governor.planning.execution.rollback import abandon
 
-        return await abandon(self._engine, ASYNC, run_id, operations, answer=answer)
+        return await abandon(self._runtime, ASYNC, run_id, operations, answer)
 
-    # Reading
+    # Reading. Each of these raises `StoreError` if the store cannot be read.
 
     def runs(self, limit: int = 20) -> list[RunReport]:
-        """The newest runs in the store, newest first."""
-        store = self._flushed()
+        """Return up to `limit` runs from the store, newest first."""
+        store = self._flushed_store()
         reports = (store.report(summary.id) for summary in store.summaries(limit))
         return [report for report in reports if report is not None]
 
     def report(self, run_id: str) -> RunReport:
-        return find_run(self._flushed(), run_id)[0]
+        """Return a run by its id, the start of that, a span's id or `last`. Raises `GovernorError` if there is none."""
+        return find_run(self._flushed_store(), run_id)[0]
 
     def why(
         self, run_id: str, step: str | None = None, *, judge: str | BaseChatModel | None = None
     ) -> Diagnosis:
-        """Where a run first went wrong, upstream of `step`. `run_id` may also be a span's id.
+        """Return where a run first went wrong, upstream of `step`. `run_id` is as for `report`.
 
         `judge` is a chat model, or its name, that reads the steps and adds an opinion.
         """
-        report, span_step = find_run(self._flushed(), run_id)
+        report, span_step = find_run(self._flushed_store(), run_id)
         diagnosis = diagnose(report, step or span_step)
         if judge is None:
             return diagnosis
-        from governor_langchain.llm import judged
+        from governor.attribution.llm_judge import add_opinion
 
-        return judged(diagnosis, report, step or span_step, judge)
+        return add_opinion(diagnosis, report, step or span_step, judge)
 
     def replay(
         self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False
     ) -> Replay:
-        """Run `app` again on a run's recorded results, with those in `set` changed, by step id.
+        """Run `app` again on a run's recorded results, with those in `set` changed by step id, and return what differs.
 
-        For a plan's run, `app` is its operations.
-        While it lasts it intercepts every LangChain call in the process, so keep it out of a live server.
+        For a plan's run, `app` is its operations. With `live`, calls that were not recorded are really made.
+        It intercepts every LangChain call in the process while it lasts, so keep it out of a live server.
+        Raises `GovernorError` if the run was not recorded with `capture: full`.
         """
-        from governor_langchain.replay.player import replay
+        from governor.replay.player import replay
 
-        store = self._flushed()
+        store = self._flushed_store()
         return replay(
-            store, find_run(store, run_id)[0], lambda: app, set or {}, live=live, engine=self._engine
+            store, find_run(store, run_id)[0], lambda: app, set or {}, live=live, runtime=self._runtime
         )
 
-    def close(self) -> None:
-        """Deliver what is still buffered. This also happens when the interpreter exits."""
-        self._engine.close()
-
-    def _flushed(self) -> Store:
-        if (scope := SCOPES.get().get(self._engine)) is not None and scope.block is not None:
-            scope.block._begin_if_named()
-        self._engine.recorder.flush_records(insist=True)
+    def _flushed_store(self) -> Store:
+        scope = SCOPES.get().get(self._runtime)
+        if scope is not None and scope.block is not None and scope.block._named:
+            scope.block._join()  # Whoever has named a run may ask for it before its first step.
+        self._engine.recorder.flush_records(force=True)
         return self._engine.store
-
-
-def _fixed_or_pushed(protocol: Any) -> Protocol | PushedVersions | None:
-    return protocol if protocol is None or isinstance(protocol, PushedVersions) else load(protocol)
 
 
 def _declared(input: Any, output: Any, idempotent: bool) -> Declared:

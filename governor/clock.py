@@ -1,16 +1,20 @@
-"""Time, behind one object, so that tests need not sleep."""
+"""The time source, which tests can replace."""
 
 import asyncio
 import time
 
 
 class Clock:
+    """The system's clock. See `governor.testing.FakeClock` for one that never waits."""
+
     def now(self) -> float:
-        """Seconds since the epoch."""
+        """The seconds since the epoch."""
         return time.time()
 
     def sleep(self, seconds: float) -> None:
+        """Block the calling thread for `seconds`."""
         time.sleep(seconds)
 
     async def asleep(self, seconds: float) -> None:
+        """Suspend the calling task for `seconds`."""
         await asyncio.sleep(seconds)

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from governor.adapter.calls import Substitute
+from governor.adapter import Call
 from governor.api import Governor
 from governor.clock import Clock
-from governor.engine.attempt import Attempt
+from governor.engine.interceptor import CallInterceptor, InjectedFault
 from governor.errors import ProtocolError
-from governor_langchain.testing import ScriptedModel, call
+from governor_langchain.testing import ScriptedModel, ScriptedRequest, call
 
-__all__ = ["Delay", "FakeClock", "ScriptedModel", "call", "inject"]
+__all__ = ["Delay", "FakeClock", "ScriptedModel", "ScriptedRequest", "call", "inject"]
 
 
 class FakeClock(Clock):
@@ -31,6 +31,7 @@ class FakeClock(Clock):
         return self._now
 
     def advance(self, seconds: float) -> None:
+        """Move the clock forward. Raises `ProtocolError` for a negative number."""
         if not seconds >= 0:
             raise ProtocolError(f"A clock only moves forward. Give 0 seconds or more, not {seconds}.")
         with self._lock:
@@ -54,35 +55,42 @@ class Delay:
 
 @contextmanager
 def inject(gov: Governor, tool: str, /, *faults: object) -> Iterator[None]:
-    """Within the block, the next attempts at `tool` meet `faults`, one each. After those the real tool runs.
+    """Within the block, the next attempts at `tool` get `faults`, one each. After those the real tool runs.
 
     An exception is raised, a `Delay` is waited out, and any other value is the tool's result.
+    Raises `ProtocolError` at the end if no attempt got a fault.
     """
-    left = deque(map(_substitute, faults))
-    lock = threading.Lock()
-
-    def next_fault(attempt: Attempt) -> Substitute | None:
-        with lock:
-            return (
-                left.popleft() if left and (attempt.call.kind, attempt.call.name) == ("tool", tool) else None
-            )
-
-    gov._engine.substitutes.append(next_fault)
+    injector = _FaultInjector(tool, faults)
+    gov._engine.interceptors.append(injector)
     try:
         yield
     finally:
-        gov._engine.substitutes.remove(next_fault)
-    # A misspelt name would otherwise leave a test that passes without having met its fault.
-    if faults and len(left) == len(faults):
+        gov._engine.interceptors.remove(injector)
+    # A misspelt name would otherwise leave a test that passes without having got its fault.
+    if faults and len(injector.faults) == len(faults):
         raise ProtocolError(
             f"No fault was injected: this Governor ran no tool named {tool!r} in the block. Check the name. "
             "A tool that your own code calls must be wrapped too, with gov.wrap(tool)."
         )
 
 
-def _substitute(fault: object) -> Substitute:
+class _FaultInjector(CallInterceptor):
+    def __init__(self, tool: str, faults: tuple[object, ...]) -> None:
+        self._tool, self.faults = tool, deque(map(_as_fault, faults))
+        self._lock = threading.Lock()
+
+    def before_execute(self, call: Call) -> InjectedFault | None:
+        with self._lock:
+            return (
+                self.faults.popleft()
+                if self.faults and (call.kind, call.name) == ("tool", self._tool)
+                else None
+            )
+
+
+def _as_fault(fault: object) -> InjectedFault:
     if isinstance(fault, Delay):
-        return Substitute(delay=fault.seconds)
+        return InjectedFault(delay=fault.seconds)
     if isinstance(fault, type) and issubclass(fault, BaseException):
         fault = fault()
-    return Substitute(error=fault) if isinstance(fault, BaseException) else Substitute(value=fault)
+    return InjectedFault(error=fault) if isinstance(fault, BaseException) else InjectedFault(value=fault)

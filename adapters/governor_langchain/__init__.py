@@ -1,1 +1,1 @@
-"""Governor's adapter for LangChain and LangGraph. It is private: use it through `governor.Governor`."""
+"""Governor's adapter for LangChain and LangGraph. The core reaches it through `adapter.py`."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 
-from governor.engine.run import Run
-from governor.util.serialization import to_payload
+from governor.adapter import RunHandle
+from governor.util.serialization import to_jsonable, to_payload
 
-OVERTAKEN = "New input came while this turn was waiting for a person, so check what has been done."
+SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
 _IMAGES = ("image", "image_url", "input_image")
 _FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "video_url", "media")
 
@@ -50,7 +50,7 @@ def _role(kind: str) -> str:
     return kind.removesuffix("MessageChunk").lower()
 
 
-def unseen(item: Any) -> tuple[int, int, int]:
+def count_attachments(item: Any) -> tuple[int, int, int]:
     """What a prompt is charged for beside `as_data`: images, files, and the bytes of call ids."""
     if (message := as_message(item)) is None:
         return 0, 0, 0
@@ -67,18 +67,22 @@ def _without_bytes(block: Any) -> Any:
     return block
 
 
-def text_of(content: Any) -> Any:
-    """Content that is nothing but blocks of text, as MCP tools give, as that text."""
+def join_text_blocks(content: Any) -> Any:
+    """Content that is nothing but blocks of text, as MCP tools return, as that text."""
     if isinstance(content, list) and content and all(map(_is_text, content)):
         return "\n".join(block["text"] for block in content)
     return content
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(to_jsonable(value), ensure_ascii=False)
 
 
 def _is_text(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
-def said(items: Sequence[Any]) -> Iterator[tuple[str, str]]:
+def grounding_texts(items: Sequence[Any]) -> Iterator[tuple[str, str]]:
     """The user's messages and the good results among `items`."""
     for message in map(as_message, items):
         if message is not None and message.type == "human":
@@ -99,7 +103,7 @@ def error_message(content: Mapping[str, Any], call_id: str, name: str) -> ToolMe
 
 
 def closing_messages(
-    history: Sequence[Any], run: Run, code: str, reason: str, *, finish: bool
+    history: Sequence[Any], run: RunHandle, code: str, reason: str, *, finish: bool
 ) -> list[BaseMessage]:
     """An answer to each open tool call and, to `finish`, a last message that says why."""
     answered, closing = set(), []
@@ -110,32 +114,27 @@ def closing_messages(
         if isinstance(message, AIMessage):
             for call in (*message.tool_calls, *message.invalid_tool_calls):
                 if call["id"] and call["id"] not in answered:
-                    ran = run.lineage.writer(f"ran {call['id']} {run.lineage.writer(asked(call['id']))}")
-                    fate = "This call ran, but its result was lost. " if ran else "This call did not run. "
-                    text = reason if reason is OVERTAKEN else fate + reason
+                    ran = run.tool_call_ran(call["id"])
+                    prefix = "This call ran, but its result was lost. " if ran else "This call did not run. "
+                    text = reason if reason is SUPERSEDED else prefix + reason
                     content = {"status": "error", "code": code, "error_message": text}
                     closing.append(error_message(content, call["id"], call["name"] or ""))
         break
     return [*closing, AIMessage(reason)] if finish else [*closing]
 
 
-def all_answered(history: list[Any]) -> list[Any]:
-    """The history with an answer to each call that new input overtook while it waited for a person."""
-    mended: list[Any] = []
+def answer_superseded_calls(history: list[Any]) -> list[Any]:
+    """The history with an answer to each call that new input replaced while it waited for a person."""
+    repaired: list[Any] = []
     waiting: dict[str, str] = {}
     for message in history:
         if isinstance(message, ToolMessage):
             waiting.pop(message.tool_call_id, None)
         elif isinstance(message, BaseMessage):
-            content = {"status": "error", "code": "APPROVAL_DENIED", "error_message": OVERTAKEN}
-            mended += [error_message(content, *call) for call in waiting.items()]
+            content = {"status": "error", "code": "APPROVAL_DENIED", "error_message": SUPERSEDED}
+            repaired += [error_message(content, *call) for call in waiting.items()]
             waiting = {call["id"]: call["name"] for call in getattr(message, "tool_calls", ()) if call["id"]}
         else:
             waiting = {}
-        mended.append(message)
-    return mended if len(mended) > len(history) else history
-
-
-def asked(call_id_or_name: str) -> str:
-    """The lineage key under which the model step that asked for a call is found."""
-    return f"asked {call_id_or_name}"
+        repaired.append(message)
+    return repaired if len(repaired) > len(history) else history

@@ -20,7 +20,7 @@ _SEQUENCES = (list, tuple)
 
 
 def _reads_all(name: str) -> Any:
-    def method(self: WatchedState, *args: Any) -> Any:
+    def method(self: TrackedState, *args: Any) -> Any:
         self.reads.update(dict.fromkeys(dict.keys(self)))
         return getattr(dict, name)(self, *args)
 
@@ -28,15 +28,15 @@ def _reads_all(name: str) -> Any:
 
 
 def _reads_one(name: str) -> Any:
-    def method(self: WatchedState, key: Any, *args: Any) -> Any:
+    def method(self: TrackedState, key: Any, *args: Any) -> Any:
         self.reads[key] = None
         return getattr(dict, name)(self, key, *args)
 
     return method
 
 
-class WatchedState(dict[str, Any]):
-    """A node's input that notes the keys read. Whatever takes it whole has read them all."""
+class TrackedState(dict[str, Any]):
+    """A node's input that records the keys read. Whatever takes it whole has read them all."""
 
     __slots__ = ("reads",)
     reads: dict[str, None]
@@ -56,12 +56,12 @@ class WatchedState(dict[str, Any]):
         return dict, (self.copy(),)
 
 
-for _writer in (yaml.SafeDumper, yaml.Dumper):  # PyYAML goes by exact type
-    _writer.add_representer(WatchedState, _writer.represent_dict)
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # PyYAML goes by exact type
+    _dumper.add_representer(TrackedState, _dumper.represent_dict)
 
 
-def watched(state: dict[str, Any], reads: dict[str, None]) -> WatchedState:
-    made = dict.__new__(WatchedState)
+def track_reads(state: dict[str, Any], reads: dict[str, None]) -> TrackedState:
+    made = dict.__new__(TrackedState)
     dict.update(made, state)
     made.reads = reads
     return made
@@ -107,23 +107,21 @@ def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
     return iter(seen.items())
 
 
-def state_payload(digests: StateHasher, state: Any, *, written: bool) -> Payload:
-    """Taken at once and not off the hot path, since later nodes edit messages and values in place."""
+def hash_state(hasher: StateHasher, state: Any, *, written: bool) -> Payload:
+    """Done on the caller's thread, since later nodes edit messages and values in place."""
     fields = fields_of(state)
     if fields is None:
-        return _part(digests, "", state, written)
-    return join_payloads({key: _part(digests, key, value, written) for key, value in fields.items()})
+        return _hash_value(hasher, "", state, written)
+    return join_payloads({key: _hash_value(hasher, key, value, written) for key, value in fields.items()})
 
 
-def _part(digests: StateHasher, key: str, value: Any, written: bool) -> Payload:
+def _hash_value(hasher: StateHasher, key: str, value: Any, written: bool) -> Payload:
     if type(value) is list and value and isinstance(value[-1], BaseMessage):
         if len(value) <= SHORT_HISTORY:
             return to_payload(list(map(as_data, value)))
-        return digests.histories.follow(value, as_data)[0].payload
+        return hasher.histories.follow(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
-        return state_payload(
-            digests, value, written=written
-        )  # as a prebuilt agent sends it to each tool call
+        return hash_state(hasher, value, written=written)  # as a prebuilt agent sends it to each tool call
     if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
         return to_payload(as_data(value))
-    return digests.value(key, value, written=written)
+    return hasher.value(key, value, written=written)

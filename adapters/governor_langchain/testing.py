@@ -33,7 +33,9 @@ def call(name: str, /, **args: Any) -> ToolCall:
     return ToolCall(name=name, args=args, id=None, type="tool_call")
 
 
-class Request(NamedTuple):
+class ScriptedRequest(NamedTuple):
+    """One call that a `ScriptedModel` received."""
+
     messages: list[BaseMessage]
     kwargs: dict[str, Any]
 
@@ -42,7 +44,7 @@ class _Script:
     """The replies and the place reached in them, which all copies of a model share."""
 
     def __init__(self, replies: list[_Reply], repeat: bool) -> None:
-        self.requests: list[Request] = []
+        self.requests: list[ScriptedRequest] = []
         self._replies = replies
         self._repeat = repeat
         self._calls = 0
@@ -51,7 +53,7 @@ class _Script:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def answer(self, request: Request) -> tuple[int, Any]:
+    def answer(self, request: ScriptedRequest) -> tuple[int, Any]:
         with self._lock:
             self.requests.append(request)
             self._calls = number = self._calls + 1
@@ -65,7 +67,7 @@ class _Script:
 
 
 class ScriptedModel(BaseChatModel):
-    """A chat model that gives `replies` in order, and from the start again if `repeat`.
+    """A chat model that returns `replies` in order, and from the start again if `repeat`.
 
     A reply is a string, an AIMessage, a `call(...)`, a list of calls, an exception to raise, or a function
     of the messages that returns one of these. One function in place of the list answers every request.
@@ -93,7 +95,7 @@ class ScriptedModel(BaseChatModel):
         self._script = _Script(script, repeat or callable(replies))
 
     @property
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[ScriptedRequest]:
         """The `messages` and `kwargs` of each call so far, to this model or a copy of it."""
         return self._script.requests
 
@@ -136,7 +138,7 @@ class ScriptedModel(BaseChatModel):
         for chunk in _chunks(await self._agenerate(messages, stop, **kwargs)):
             yield chunk
 
-    def _result(self, request: Request, number: int, reply: Any) -> ChatResult:
+    def _result(self, request: ScriptedRequest, number: int, reply: Any) -> ChatResult:
         message = _message(reply)
         calls = "".join(each["name"] + _arguments(each) for each in message.tool_calls)
         output = _tokens(_size(message.text + calls))
@@ -166,8 +168,8 @@ class ScriptedModel(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def _request(messages: list[BaseMessage], stop: Any, kwargs: dict[str, Any]) -> Request:
-    return Request(list(messages), kwargs if stop is None else kwargs | {"stop": stop})
+def _request(messages: list[BaseMessage], stop: Any, kwargs: dict[str, Any]) -> ScriptedRequest:
+    return ScriptedRequest(list(messages), kwargs if stop is None else kwargs | {"stop": stop})
 
 
 def _message(reply: Any) -> AIMessage:

@@ -1,1 +1,61 @@
-"""The interface between the core and a framework."""
+"""The interface between the core and a framework. An adapter translates, and holds no policy.
+
+An adapter presents each of its framework's calls as a `Call`, and passes it to a `Runtime`.
+`tests/conformance/adapter` has a complete small adapter, and the suite that every adapter must pass.
+"""
+
+from governor.adapter.base import Adapter, ToolkitAdapter
+from governor.adapter.calls import (
+    NOTHING,
+    Call,
+    Declared,
+    ModelCall,
+    Reply,
+    Sources,
+    StateCall,
+    StreamingCall,
+)
+from governor.adapter.context import (
+    InvocationHandle,
+    InvocationInfo,
+    RunHandle,
+    Scope,
+    StepHandle,
+    StopSignal,
+)
+from governor.adapter.runtime import SCOPES, Observation, Runtime
+from governor.budget.estimates import Prompt, PromptEstimator
+from governor.budget.prices import Usage
+from governor.health.check_tools import ToolDescription
+from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
+
+__all__ = [
+    "ASYNC",
+    "NOTHING",
+    "SCOPES",
+    "SYNC",
+    "Adapter",
+    "Call",
+    "Declared",
+    "Driver",
+    "InvocationHandle",
+    "InvocationInfo",
+    "ModelCall",
+    "Observation",
+    "Outcome",
+    "Prompt",
+    "PromptEstimator",
+    "Reply",
+    "RunHandle",
+    "Runtime",
+    "Scope",
+    "Sources",
+    "StateCall",
+    "StepHandle",
+    "StopSignal",
+    "StreamingCall",
+    "ToolDescription",
+    "ToolkitAdapter",
+    "Usage",
+    "run_sync",
+]

@@ -1,50 +1,57 @@
-"""A call, as an adapter presents it to the step path. Adapters translate here, and hold no policy."""
+"""A call, as an adapter presents it to the pipeline. Only the abstract methods are required."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from governor.adapter.context import InvocationInfo, PauseSignal, Scope, StepHandle, StopSignal
+from governor.budget.estimates import Prompt, PromptEstimator
+from governor.budget.prices import Usage
+from governor.contracts import Contract
+from governor.errors import ProtocolError, RunStopped
 from governor.failures.classify import code_for
-from governor.util.serialization import Payload, to_payload
-
-if TYPE_CHECKING:
-    from governor.budget.estimates import Prompt
-    from governor.budget.prices import Usage
-    from governor.contracts import Contract
-    from governor.engine.attempt import Attempt
-    from governor.engine.run import Run
-    from governor.protocol.model import StepConfig
-    from governor.records import Kind, StepStatus
-    from governor.util.drivers import Outcome
+from governor.protocol.model import StepConfig
+from governor.records import Kind, StepStatus
+from governor.util.hashing import StateHasher
+from governor.util.serialization import Payload, is_json, to_jsonable
 
 NOTHING: Any = object()
-"""Stands for a result that a call has no way to give."""
+"""Returned where a call cannot produce the result that is asked of it. `None` is a valid result."""
 
 
 @dataclass(frozen=True, slots=True)
 class Declared:
-    """What code says about a node or a tool, beside what the protocol says."""
+    """What the application's code declares about a node or a tool, in addition to the protocol."""
 
     input: Contract | None = None
     output: Contract | None = None
     idempotent: bool = False
-    entry: StepConfig | None = field(default=None, hash=False)
-    """Keys that hold even with no protocol, and that the protocol's own entry overrides."""
+    config: StepConfig | None = field(default=None, hash=False)
+    """Protocol keys that apply even with no protocol. The protocol's own entry overrides them."""
 
 
-UNDECLARED = Declared()
+@dataclass(slots=True)
+class Sources:
+    """The earlier steps that a step depends on. The methods are called on the recorder's thread."""
 
+    data: Sequence[str] = ()
+    """The steps whose output it was given."""
+    control: Sequence[str] = ()
+    """The steps that only caused it to run."""
+    complete: bool = False
+    """If there are none, the step that happened to end before it is still no edge."""
+    reads: Collection[str] | None = None
+    """The keys of its input that it has read so far, where those are tracked."""
 
-@dataclass(frozen=True, slots=True)
-class Substitute:
-    """What a test has a call do: wait, then raise `error`, give `value`, or with neither run as usual."""
+    def find(self, read_count: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
+        """`data` and `control`, for all its reads or only the first `read_count`."""
+        return self.data, self.control
 
-    error: BaseException | None = None
-    value: Any = NOTHING
-    delay: float = 0.0
+    def publish(self, step_id: str) -> None:
+        """The step has finished, so later steps may depend on it."""
 
 
 class Call:  # Not an ABC, whose isinstance is slow.
@@ -52,27 +59,32 @@ class Call:  # Not an ABC, whose isinstance is slow.
     name: str
     args: Any
     """What contracts and conditions see: a tool's arguments without the injected ones, or a node's input."""
-    declared = UNDECLARED
+    alias: str | None = None
+    """A node's other name, which is used if the protocol knows only that one."""
+    declared = Declared()
     call_id: str | None = None
-    place = ""
-    """Where in a graph the call is made, in words that stay the same across a resume."""
+    """The id under which a model requested it."""
+    namespace = ""
+    """Where in a graph the call is made. It must be the same after a resume."""
     observed = False
     """Made by the user's own code: it can be metered and refused, but not retried, changed or replaced."""
-    handed_over = False
-    """The adapter executes it between two halves of the path, as for a stream."""
+    streamed = False
     repeatable = True
     """False once part of its output has reached the caller."""
     closes_history = False
     """It only answers tool calls, so it runs even after a stop."""
     journaled = True
-    """False where the adapter itself sees to it that the call is not made twice."""
+    """False where something other than the journal ensures that the call is not made twice."""
     role = ""
     """Tells apart calls of one name that have different jobs, and so different baselines."""
     origins: Mapping[str, tuple[str, ...]] | None = None
     """Where each argument came from, if that is known and need not be traced."""
-    stands_for: Attempt | None = None
-    missing: Any = None
+    unknown_tool_result: Any = None
     """For a call to a tool that does not exist: the framework's own answer."""
+    definition: Callable[[], Mapping[str, Any]] | None = None
+    """Returns a tool's `description` and `parameters`, as a model is shown them."""
+    remote = False
+    """The definition comes from a server, and so can change while the application runs."""
 
     # Executing
 
@@ -82,28 +94,42 @@ class Call:  # Not an ABC, whose isinstance is slow.
     @abstractmethod
     async def arun(self) -> Any: ...
 
-    @abstractmethod
-    def signal(self, error: BaseException) -> StepStatus | None:
-        """The step's status if `error` is the framework's control flow, and so no failure."""
+    def control_flow_status(self, error: BaseException) -> StepStatus | None:
+        """The step's status if `error` is control flow, such as a pause, and `None` if it is a failure."""
+        if isinstance(error, RunStopped):
+            return "cancelled" if isinstance(error, StopSignal) else None
+        if isinstance(error, PauseSignal):
+            return "interrupted"
+        return None if isinstance(error, Exception) and not isinstance(error, ProtocolError) else "cancelled"
 
-    def code_for(self, error: BaseException) -> str:
-        return code_for(error)
+    def failure_code(self, error: BaseException) -> str:
+        return getattr(error, "recorded_code", None) or code_for(error)
 
-    # Reading
+    # Finding its place in a run
 
-    def own_violation(self) -> str | None:
-        """How the arguments break the schema that the callee itself declares."""
+    def find_scope(self) -> Scope | None:
+        """Where the call is made, if the framework knows more than the context variables do."""
         return None
 
-    def definition(self) -> Mapping[str, Any] | None:
-        """A tool's `description` and `parameters`, as a model is shown them."""
+    def invocation_info(self) -> InvocationInfo:
+        """For a call that is made outside any invocation, and so is one of its own."""
+        return InvocationInfo("invoke_workflow", self.name, self.args)
+
+    def on_start(self, step: StepHandle) -> Sources | None:
+        """An attempt starts. Returns its sources, or `None` to have them derived from the conversation."""
         return None
 
-    served = False
-    """The definition comes from a server, not from code, and so can change under the application."""
+    def on_end(self, step: StepHandle) -> None:
+        """An attempt has ended, in whatever way."""
 
-    def caller(self, *, wide: bool) -> Any:
-        """Whatever beside the arguments says whose call this is. `wide` is for use across threads."""
+    # Reading its arguments and results
+
+    def schema_violation(self) -> str | None:
+        """How the arguments break the schema that the tool itself declares."""
+        return None
+
+    def caller_identity(self, *, across_threads: bool) -> Any:
+        """Whatever, apart from the arguments, says on whose behalf the call is made. Part of a cache key."""
         return None
 
     def value(self, result: Any) -> Any:
@@ -115,44 +141,20 @@ class Call:  # Not an ABC, whose isinstance is slow.
         return str(self.value(result))
 
     def error_in(self, result: Any) -> str | None:
-        """The error that a result itself reports."""
+        """The error that a tool's result reports."""
         return None
 
-    def input_payload(self, run: Run) -> Payload:
-        return to_payload(self.args)
+    def dump_result(self, result: Any) -> Any:
+        """A result as JSON data for the journal and the cache, or `NOTHING`."""
+        return {"value": to_jsonable(result)} if is_json(result) else NOTHING
 
-    def output_payload(self, run: Run, result: Any) -> Payload:
-        return to_payload(self.value(result))
+    def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
+        return to_jsonable(data["value"])
 
-    # Lineage
+    # Replacing its result. Each may return NOTHING.
 
-    def begun(self, attempt: Attempt) -> None:
-        """An attempt has been given its id."""
-
-    def sources(self, attempt: Attempt, reads: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
-        """The steps that fed the call, or its first `reads` reads, and those that only led to it."""
-        return (), ()
-
-    def concluded(self, attempt: Attempt) -> None:
-        """Note what the last attempt gave, for the steps that will read it."""
-
-    def release(self) -> None:
-        """Let go of what its record does not need. Whatever waits for the recorder, the collector walks."""
-
-    def recorded(self, attempt: Attempt) -> None:
-        """Like `concluded`, for what only `sources` needs: both run off the hot path, in the order of ending."""
-
-    reads: Collection[str] = ()
-    """The keys of its input that it has read so far, where `reads_exactly`."""
-    has_own_edges = False
-    """Its graph says what led to it, so the step that happened to end before it is no edge."""
-    reads_exactly = False
-    """Whether `sources` are what the call really read, rather than all that it could have."""
-
-    # Giving something else in a result's place
-
-    def error_answer(self, content: Mapping[str, Any]) -> Any:
-        """A result that hands a failure to the model."""
+    def error_result(self, content: Mapping[str, Any]) -> Any:
+        """A result that reports a failure to the model."""
         return NOTHING
 
     def result_of(self, value: Any) -> Any:
@@ -160,63 +162,81 @@ class Call:  # Not an ABC, whose isinstance is slow.
         return NOTHING
 
     def with_value(self, result: Any, value: Any) -> Any:
-        """A result like `result`, that carries `value` instead."""
+        """A result like `result` that carries `value` instead."""
         return self.result_of(value)
 
     def with_note(self, result: Any, note: str) -> Any:
-        """The result with a note to the model before it, where it goes to one."""
+        """The result with a note to the model before it, if it goes to a model."""
         return result
 
-    def skipped(self) -> Any:
-        """A result that lets the run go on as if the call had done nothing."""
+    def skipped_result(self) -> Any:
+        """A result that lets the run continue as if the call had done nothing."""
         return NOTHING
 
-    def closing(self, attempt: Attempt, reason: str, *, finish: bool) -> Any:
-        """A result that brings an agent to its end, where no wrapped graph is there to do so."""
+    def final_result(self, step: StepHandle, reason: str, *, finish: bool) -> Any:
+        """A result that ends an agent after a stop, where the invocation does not repair the history."""
         return NOTHING
 
-    def freeze(self, result: Any) -> Any:
-        """A result as JSON data that `thaw` turns back into it."""
-        return NOTHING
+    # Changing the call
 
-    def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
-        return NOTHING
-
-    def taped(self, outcome: Outcome) -> Any:
-        """An outcome as JSON data, with its types, that `untaped` turns back into it for a replay."""
-        return NOTHING
-
-    def untaped(self, data: Any) -> Outcome:
-        raise NotImplementedError
-
-    def edit(self, args: Mapping[str, Any]) -> None:
+    def set_args(self, args: Mapping[str, Any]) -> None:
+        """Use the arguments that a person has edited."""
         self.args = dict(args)
 
-    def stand_in(self, attempt: Attempt, target: str, args: Mapping[str, Any] | None) -> Call | None:
-        """A call to the tool or model `target`, whose result can take the place of this one's."""
+    def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
+        """A call to the tool or model `target`, whose result can replace this one's."""
         return None
 
     # Leaving through the framework
 
-    @abstractmethod
-    def halt(self, attempt: Attempt) -> BaseException:
+    def stop_error(self, step: StepHandle) -> BaseException:
         """The exception that carries a stop out of the framework."""
+        return StopSignal(step.invocation.run)
+
+    def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
+        """The exception that pauses the invocation with these questions, by id."""
+        return PauseSignal(questions)
+
+
+class StateCall(Call):
+    """A call whose input and output are too large to hash whole at each step, such as a graph's state."""
 
     @abstractmethod
-    def pause(self, question_id: str, request: Mapping[str, Any]) -> BaseException:
-        """The exception that pauses the graph for a person."""
+    def hash_input(self, hasher: StateHasher) -> Payload: ...
+
+    @abstractmethod
+    def hash_output(self, hasher: StateHasher, result: Any) -> Payload: ...
+
+
+class StreamingCall(Call):
+    """A call that `Runtime.stream` can make."""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def achunks(self) -> AsyncIterator[Any]: ...
+
+    @abstractmethod
+    def join_chunks(self, chunks: list[Any]) -> Any:
+        """The result that the chunks add up to."""
+
+    def as_chunk(self, result: Any) -> Any:
+        """A replacement result as one chunk."""
+        return result
 
 
 @dataclass(slots=True)
 class Reply:
-    """What a model's reply says about itself."""
+    """The metadata of a model's reply."""
 
     usage: Usage | None
     model: str | None = None
-    cut_short: bool = False
+    truncated: bool = False
     free: bool = False
     """Served from the application's own cache."""
     malformed: str | None = None
+    """Why it cannot be parsed."""
 
 
 class ModelCall(Call):
@@ -226,37 +246,47 @@ class ModelCall(Call):
     tier: str | None = None
     max_tokens: int | None = None
     """The limit on output that the call sets itself."""
-    most_tokens: int | None = None
-    """The most that the model is able to write."""
+    model_max_output_tokens: int | None = None
     choices = 1
-    own_retries = 0
-    """The retries that the provider's SDK would have made unseen."""
+    sdk_retries = 0
+    """The retries that the provider's SDK would have made, and that the pipeline makes instead."""
     clampable = False
+    """The adapter applies `clamp` to the request."""
+
+    # The guards set these three before each attempt, and the adapter applies them.
     clamp: int | None = None
-    """Set by the step path: the limit on output to send."""
-    wants_usage = False
-    """Set by the step path: a stream must report its usage."""
-    withheld: Collection[str] = ()
-    """Set by the step path: tools to leave out of the request."""
-
-    def offered(self) -> Sequence[str]:
-        """The names of the request's tools that can be left out of it."""
-        return ()
+    """The limit on output to send."""
+    needs_usage = False
+    """A stream must report its usage."""
+    hidden_tools: Collection[str] = ()
+    """Tools to leave out of the request."""
 
     @abstractmethod
-    def prompt(self, run: Run) -> Prompt: ...
+    def measure_prompt(self, estimator: PromptEstimator) -> Prompt: ...
 
     @abstractmethod
-    def reply(self, result: Any) -> Reply: ...
+    def parse_reply(self, result: Any) -> Reply: ...
 
     def reply_in(self, error: BaseException) -> Reply | None:
         """The reply that an error carries."""
         return None
 
-    @abstractmethod
-    def heard(self, run: Run) -> Iterable[tuple[str, str]]:
-        """What is new in the prompt and was not written by a model: (`user` or `result`, text)."""
+    def optional_tools(self) -> Sequence[str]:
+        """The names of the tools that can be left out of the request."""
+        return ()
 
-    def calling(self, tool: str, args: Mapping[str, Any]) -> Any:
-        """A reply that calls `tool`."""
+    def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
+        """What is new in the prompt and was not written by a model, as (`user` or `result`, text)."""
+        return ()
+
+    def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:
+        """The ids of the model replies that are new in the prompt."""
+        return ()
+
+    def requests_in(self, result: Any) -> tuple[str, Iterable[str]] | None:
+        """A reply's id, and the ids and names of the tool calls that it requests."""
+        return None
+
+    def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
+        """A reply that calls `tool`, or `NOTHING`."""
         return NOTHING

@@ -1,105 +1,87 @@
-"""Takes what the analysis needs from an attempt, and has its step judged."""
-
-from __future__ import annotations
+"""Compares each recorded step with its baseline, before the step is stored."""
 
 import logging
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from governor.attribution.analyzer import Analysis, Content, Schemas
-from governor.attribution.baselines import Baselines
+from governor.attribution.baselines import Baselines, baseline_space
 from governor.attribution.profiles import Profiler
+from governor.clock import Clock
+from governor.records import Step
+from governor.stores.client import StoreClient
 from governor.telemetry import logs
+from governor.telemetry.recorder import StepListener
+from governor.telemetry.step_record import RecordedRun, RunEnd, StepRecord
+from governor.util.serialization import Payload
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.invocation import Invocation
-    from governor.engine.run import Run
-    from governor.records import Step
-    from governor.util.serialization import Payload
-
-FORMAT = "1"
-LARGEST_READ = 2**20
-"""Bytes. A larger payload is judged by its size alone."""
+MAX_ANALYZED_BYTES = 2**20
+"""A larger payload is compared by its size alone."""
 
 
-class Analyst:
-    """`judge` and `end` are for one thread, and never raise."""
+class AttributionListener(StepListener):
+    """It never raises: a step that cannot be analysed is stored as it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: StoreClient, clock: Clock) -> None:
+        self._client, self._clock = client, clock
         self._schemas = Schemas()
         self._tasks: dict[str, tuple[Baselines, Profiler]] = {}
-        self._runs: WeakKeyDictionary[Run, Analysis] = WeakKeyDictionary()
-        self._opened: WeakSet[Invocation] = WeakSet()
+        self._runs: WeakKeyDictionary[RecordedRun, Analysis] = WeakKeyDictionary()
         self._has_failed = False
 
-    def _gather(self, attempt: Attempt) -> Content:
-        call, parent = attempt.call, attempt.parent
-        inside = call.role or (parent.call.name if parent else "")
-        content = Content(inside, bool(attempt.children), origins=call.origins)
-        if attempt.status == "ok":
-            content.output = self._take(attempt.output, content)
-        if call.kind in ("tool", "model"):
-            content.given = self._take(attempt.input, content)
-        if call.kind == "tool" and call.name not in self._schemas:
-            content.definition = call.definition
-        if attempt.invocation not in self._opened:
-            self._opened.add(attempt.invocation)
-            outermost = [attempt, *attempt.ancestors][-1]
-            # What a resumed node is given may be a model's words.
-            if outermost.call.kind == "node" and not attempt.invocation.opening.resuming:
-                content.opening = self._take(outermost.input, content)
-        return content
-
-    def judge(self, attempt: Attempt, step: Step) -> Step:
-        run = attempt.run
+    def annotate(self, record: StepRecord, step: Step) -> Step:
         try:
-            step = self._analysis(run).judge(step, self._gather(attempt), run.engine.clock.now())
+            step = self._analyzer_for(record.run).judge(step, self._content(record), self._clock.now())
             for each in step.deviations:
                 if each.strong:
                     text, fields = f"{step.id} deviates: {each}", each.model_dump()
-                    logs.emit(logging.WARNING, "deviation", run.id, text, step=step.id, **fields)
+                    logs.emit(logging.WARNING, "deviation", record.run.id, text, step=step.id, **fields)
         except Exception:
-            self._complain(run)
+            self._log_error_once(record.run)
         return step
 
-    def end(self, run: Run) -> None:
+    def run_ended(self, end: RunEnd) -> None:
         try:
-            if run in self._runs:
-                self._runs[run].end(run.engine.clock.now())
+            if end.run in self._runs:
+                self._runs[end.run].end(self._clock.now())
         except Exception:
-            self._complain(run)
+            self._log_error_once(end.run)
 
-    def save(self) -> None:
-        """Wait until what has been learned is stored."""
+    def flush(self) -> None:
         for baselines, _ in list(self._tasks.values()):
-            baselines.outbox.flush(insist=True)
+            baselines.outbox.flush(force=True)
 
     def close(self) -> None:
         for baselines, _ in list(self._tasks.values()):
-            baselines.outbox.give_up()
+            baselines.outbox.drop_all()
 
-    def _take(self, payload: Payload | None, content: Content) -> bytes | None:
-        if payload is None:
-            return None
-        if payload.data is None or len(payload.data) > LARGEST_READ:
-            content.cut = True
-            return None
-        return payload.data
+    def _content(self, record: StepRecord) -> Content:
+        content = Content(record.role, record.has_children, origins=record.origins)
 
-    def _analysis(self, run: Run) -> Analysis:
-        if (analysis := self._runs.get(run)) is None:
-            rulebook = run.rulebook
-            private = rulebook.protocol.telemetry.capture == "none"
-            name = f"baselines {FORMAT} {'hashed' if private else 'named'} {rulebook.task}"
-            if name not in self._tasks:
-                profiler = Profiler(rulebook.redactor, private=private)
-                self._tasks[name] = Baselines(run.engine.link, name, rulebook.retention), profiler
-            analysis = Analysis(run.id, *self._tasks[name], self._schemas, resumed=run.root_ids is not None)
-            self._runs[run] = analysis
-        return analysis
+        def data_of(payload: Payload | None) -> bytes | None:
+            if payload is not None and (payload.data is None or len(payload.data) > MAX_ANALYZED_BYTES):
+                content.cut = True
+                return None
+            return payload.data if payload else None
 
-    def _complain(self, run: Run) -> None:
+        content.output = data_of(record.output if record.status == "ok" else None)
+        content.given = data_of(record.input if record.kind in ("tool", "model") else None)
+        content.opening = data_of(record.invocation_input)
+        content.definition = None if record.name in self._schemas else record.definition
+        return content
+
+    def _analyzer_for(self, run: RecordedRun) -> Analysis:
+        if (analyzer := self._runs.get(run)) is None:
+            private = run.telemetry.capture == "none"
+            space = baseline_space(run.task, private=private)
+            if space not in self._tasks:
+                baselines = Baselines(self._client, space, run.telemetry.retention)
+                self._tasks[space] = baselines, Profiler(run.redactor, private=private)
+            analyzer = self._runs[run] = Analysis(
+                run.id, *self._tasks[space], self._schemas, resumed=run.resumed
+            )
+        return analyzer
+
+    def _log_error_once(self, run: RecordedRun) -> None:
         if not self._has_failed:
             self._has_failed = True
             logs.log.exception("A step of run %s could not be analysed, and is recorded as it is.", run.id)

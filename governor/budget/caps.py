@@ -1,51 +1,12 @@
-"""Which caps a call is charged to, and how its cost grows with its output. All amounts are whole numbers."""
-
-from __future__ import annotations
+"""Which caps a call is charged to."""
 
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from decimal import ROUND_CEILING, Decimal
 
-if TYPE_CHECKING:
-    from governor.protocol import Protocol
-    from governor.records import Kind
-    from governor.stores.base import Window
-
-_PLACES = {"usd": 9, "tokens": 0, "credits": 9}
-UNLIMITED = 1 << 62
-
-
-def to_units(unit: str, amount: Decimal | int, rounding: str = ROUND_FLOOR) -> int:
-    """Nano-dollars, tokens or nano-credits. A limit rounds down, and a cost should round up."""
-    return int(Decimal(amount).scaleb(_PLACES[unit]).to_integral_value(rounding))
-
-
-@lru_cache(maxsize=1024)
-def from_units(unit: str, units: int) -> Decimal:
-    whole, rest = divmod(units, 10 ** _PLACES[unit])
-    return Decimal(f"{whole}.{rest:09}".rstrip("0").rstrip(".")) if rest else Decimal(whole)
-
-
-def format_units(unit: str, units: int) -> str:
-    amount = f"{from_units(unit, max(units, 0)):,f}"
-    return f"${amount}" if unit == "usd" else f"{amount} {unit}"
-
-
-class Line(NamedTuple):
-    """A call's cost in one unit: a fixed part, and thousandths of the unit for each token of output."""
-
-    fixed: int
-    per_token: int = 0
-
-    def at(self, tokens: int) -> int:
-        return self.fixed - (-tokens * self.per_token // 1000)
-
-    def tokens_within(self, room: int) -> int:
-        """The most output that `room` pays for; negative if it does not cover the fixed part."""
-        if room < self.fixed:
-            return -1
-        return (room - self.fixed) * 1000 // self.per_token if self.per_token else UNLIMITED
+from governor.protocol import Protocol
+from governor.records import Kind
+from governor.stores.base import Window
+from governor.util.units import to_units
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +21,9 @@ class Cap:
     window: Window | None = None
 
 
-class Caps:
+class StepCaps:
+    """The caps of one model, tool or node."""
+
     def __init__(self, protocol: Protocol, kind: Kind, name: str) -> None:
         budget = protocol.budget
         self.pool = "llm" if kind == "model" else f"tool.{name}"
@@ -86,7 +49,7 @@ class Caps:
             units = ("usd",)
             self.per_call = to_units("usd", pool.cost_per_call, ROUND_CEILING)
             limits.append((f"usd {self.pool}", "usd", pool.total, f"budget.allocations.tool.{name}.total"))
-        self.own = [
+        self.per_run = [
             Cap(key, unit, to_units(unit, limit), setting)
             for key, unit, limit, setting in limits
             if limit is not None and unit in units
@@ -100,4 +63,4 @@ class Caps:
         # Two caps on one balance are the lower of them.
         lowest = {(cap.unit, cap.per, cap.window): cap for cap in sorted(shared, key=lambda cap: -cap.limit)}
         self.shared = list(lowest.values())
-        self.units = {cap.unit for cap in (*self.own, *self.shared)}
+        self.units = {cap.unit for cap in (*self.per_run, *self.shared)}

@@ -24,20 +24,20 @@ COSTLY_IMAGES = {"gpt-4o-mini": 34}
 @dataclass(slots=True)
 class Prompt:
     payload: Payload
-    fresh: Sequence[Any]
+    new_messages: Sequence[Any]
     """The messages that were not in the last prompt of this conversation."""
     bound: int
     typical: int
     _chain: HashChain
     _setting: tuple[object, ...]
-    _held: tuple[int, int, int]
+    _totals: tuple[int, int, int]
 
-    def counted(self, tokens: int) -> None:
+    def set_actual_tokens(self, tokens: int) -> None:
         """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
-        self._chain.notes["counted"] = self._setting, tokens, self._held
+        self._chain.notes["counted"] = self._setting, tokens, self._totals
 
 
-class Prompts:
+class PromptEstimator:
     def __init__(self) -> None:
         self._chains = HashChains(watch_edits=True)
 
@@ -45,35 +45,36 @@ class Prompts:
         self,
         messages: list[Any],
         as_data: Callable[[Any], Any],
-        unseen: Callable[[Any], tuple[int, int, int]],
+        uncounted: Callable[[Any], tuple[int, int, int]],
         *,
         provider: str,
         model: str,
         extras: Any,
-        note: int,
+        transient_bytes: int,
     ) -> Prompt:
-        """`unseen` counts a message's images, files and bytes that `as_data` leaves out.
+        """`uncounted` counts a message's images, files and bytes that `as_data` leaves out.
 
-        `extras` are the tools and formats sent along, and `note` the bytes of a message that will not stay.
+        `extras` are the tools and formats sent along, and `transient_bytes` is the size of a last
+        message that the next prompt will not have.
         """
         chain, grown = self._chains.follow(messages, as_data)
-        totals = chain.notes.get("unseen", (0, 0, 0))
+        totals = chain.notes.get("uncounted", (0, 0, 0))
         for message in chain.fresh if grown else ():
-            totals = tuple(map(operator.add, totals, unseen(message)))
-        chain.notes["unseen"] = totals
-        images, files, size = held = totals[0], totals[1], totals[2] + chain.size
+            totals = tuple(map(operator.add, totals, uncounted(message)))
+        chain.notes["uncounted"] = totals
+        images, files, size = current = totals[0], totals[1], totals[2] + chain.size
         sent = to_payload(extras)
         setting = (provider, model, sent.hash)
         counted = chain.notes.get("counted")
         if counted is not None and counted[0] == setting:
             base, preamble = counted[1], 0
-            images, files, size = map(operator.sub, held, counted[2])
+            images, files, size = map(operator.sub, current, counted[2])
         else:
             base, size = 0, size + (sent.size if extras else 0)
             preamble = TEMPLATE + (TOOL_TEMPLATE.get(provider, 0) if extras else 0)
-        size += note
+        size += transient_bytes
         if images:
             images *= next((times for name, times in COSTLY_IMAGES.items() if name in model), 1)
         bound = base + preamble + size + images * IMAGE[0] + files * FILE[0]
         typical = base + -(-size // BYTES_A_TOKEN) + images * IMAGE[1] + files * FILE[1]
-        return Prompt(chain.payload, chain.fresh, bound, typical, chain, setting, held)
+        return Prompt(chain.payload, chain.fresh, bound, typical, chain, setting, current)

@@ -1,6 +1,4 @@
-"""This process's holds in the store. A thread renews them, and repeats a settlement that did not get through."""
-
-from __future__ import annotations
+"""This process's holds in the store. A thread renews their leases, and retries settlements that failed."""
 
 import contextlib
 import os
@@ -17,107 +15,104 @@ from governor.util.drivers import Driver
 from governor.util.threads import after_fork, at_exit, start_daemon
 
 LEASE_SECONDS = 30.0
-RENEWALS = 5
-"""How often a hold is renewed in the time of one lease."""
+RENEWALS_PER_LEASE = 5
 RETRY_SECONDS = 1.0
-MOST_OWED = 1000
-"""With more ends than this waiting, a request that failed is not followed by a release, in case it took effect."""
+MAX_UNSETTLED = 1000
+"""Beyond this, a request for a hold that failed is not followed by a release in case it took effect."""
 
 
 class SharedHold:
-    """One call's hold on some of a task's caps."""
+    """One call's hold on some of a task's shared caps or slots."""
 
-    def __init__(self, leases: Leases, task: str) -> None:
-        self._leases, self._link = leases, leases.link
-        self.task, self.id = task, leases.new_id()
-        self.amounts: Mapping[str, int] = {}
-        """What it is to be settled at."""
+    def __init__(self, leases: "Leases", task: str, *, fail_closed: bool) -> None:
+        """Unless `fail_closed`, a store that is known to be down is not asked."""
+        self._leases, self._client, self._fail_closed = leases, leases.client, fail_closed
+        self.task, self.id = task, os.urandom(12).hex()
+        self.charges: Mapping[str, int] = {}
 
-    async def take(self, driver: Driver, claims: Sequence[Claim], *, insist: bool) -> list[Balance] | None:
-        """`None` if granted, else the balances. Raises `StoreError`; at once if it is down, unless `insist`."""
-        leases, link = self._leases, self._link
-        if link.down and not insist:
-            raise StoreError(f"The store {link.store} is down.")
-        leases.keep(self)  # Until the reply comes, it may have been granted.
+    async def take(self, driver: Driver, claims: Sequence[Claim]) -> list[Balance] | None:
+        """Returns `None` if the hold is granted, else the balances. Raises `StoreError`."""
+        leases, client = self._leases, self._client
+        if client.down and not self._fail_closed:
+            raise StoreError(f"The store {client.store} is down.")
+        leases.add(self)  # Until the reply comes, it may have been granted.
         try:
-            balances = await link.acall(driver, link.store.hold, self.task, self.id, claims, leases.seconds)
+            balances = await client.acall(
+                driver, client.store.hold, self.task, self.id, claims, leases.seconds
+            )
         except StoreError:
-            leases.doubt(self)
+            leases.release_later(self)
             raise
         if balances is not None:
-            leases.forget(self)
+            leases.remove(self)
         return balances
 
-    async def end(self, driver: Driver, amounts: Mapping[str, int]) -> None:
-        """Charge `amounts` by claim key: now, or else as soon as the store is back."""
-        if self._leases.owe(self, amounts):
-            await self._link.atry_call(driver, self.settle)
+    async def settle(self, driver: Driver, charges: Mapping[str, int]) -> None:
+        """End the hold with `charges` by claim key: now, or else as soon as the store is back."""
+        if self._leases.mark_unsettled(self, charges):
+            await self._client.atry_call(driver, self.send_settlement)
 
-    def settle(self) -> None:
-        self._link.store.settle(self.task, self.id, self.amounts)
-        self._leases.forget(self)
+    def send_settlement(self) -> None:
+        self._client.store.settle(self.task, self.id, self.charges)
+        self._leases.remove(self)
 
 
 class Leases:
-    def __init__(self, link: StoreClient) -> None:
-        self.link = link
+    def __init__(self, client: StoreClient) -> None:
+        self.client = client
         self.seconds = LEASE_SECONDS
         self._reset()
         after_fork(self, Leases._reset)
-        at_exit(self, Leases.close)  # It outlives a Governor that is dropped while it owes.
+        at_exit(self, Leases.close)  # It outlives a Governor that is dropped with unsettled holds.
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[SharedHold, float] = {}
-        """By when each was last renewed."""
-        self._owed: dict[SharedHold, float] = {}
-        """By when each ended."""
-        self._tended = False
+        """When each was last renewed."""
+        self._unsettled: dict[SharedHold, float] = {}
+        """When each ended."""
+        self._has_thread = False
 
-    @staticmethod
-    def new_id() -> str:
-        return os.urandom(12).hex()
-
-    def keep(self, hold: SharedHold) -> None:
+    def add(self, hold: SharedHold) -> None:
         with self._lock:
             self._open[hold] = time.monotonic()
-            if not self._tended:
-                start_daemon("leases", self._tend)
-                self._tended = True
+            if not self._has_thread:
+                start_daemon("leases", self._maintain)
+                self._has_thread = True
 
-    def owe(self, hold: SharedHold, amounts: Mapping[str, int]) -> bool:
-        """Whether the hold was open."""
+    def mark_unsettled(self, hold: SharedHold, charges: Mapping[str, int]) -> bool:
+        """Returns whether the hold was open."""
         with self._lock:
             if self._open.pop(hold, None) is None:
                 return False
-            hold.amounts, self._owed[hold] = amounts, time.monotonic()
+            hold.charges, self._unsettled[hold] = charges, time.monotonic()
             return True
 
-    def doubt(self, hold: SharedHold) -> None:
-        if len(self._owed) < MOST_OWED:
-            self.owe(hold, {})
+    def release_later(self, hold: SharedHold) -> None:
+        if len(self._unsettled) < MAX_UNSETTLED:
+            self.mark_unsettled(hold, {})
         else:
-            self.forget(hold)
+            self.remove(hold)
 
-    def forget(self, hold: SharedHold) -> None:
+    def remove(self, hold: SharedHold) -> None:
         with self._lock:
             self._open.pop(hold, None)
-            self._owed.pop(hold, None)
+            self._unsettled.pop(hold, None)
 
     def close(self) -> None:
-        """Settle what is owed, or leave it to expire."""
+        """Settle the holds that have ended, or leave them to expire."""
         self._settle(ended_before=float("inf"))
         with self._lock:
-            owed, self._owed = self._owed, {}
-        if unpaid := sum(bool(hold.amounts) for hold in owed):
+            unsettled, self._unsettled = self._unsettled, {}
+        if unpaid := sum(bool(hold.charges) for hold in unsettled):
             log.error("%d holds could not be settled. Each is charged in full when its lease ends.", unpaid)
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         while True:
-            time.sleep(min(self.seconds / RENEWALS, RETRY_SECONDS))
+            time.sleep(min(self.seconds / RENEWALS_PER_LEASE, RETRY_SECONDS))
             with self._lock:
-                if not self._open and not self._owed:
-                    self._tended = False
+                if not self._open and not self._unsettled:
+                    self._has_thread = False
                     return
             self._renew()
             self._settle(ended_before=time.monotonic() - RETRY_SECONDS)
@@ -126,17 +121,17 @@ class Leases:
         now, by_task = time.monotonic(), defaultdict(list)
         with self._lock:
             for hold, renewed_at in self._open.items():
-                if now - renewed_at >= self.seconds / RENEWALS:
+                if now - renewed_at >= self.seconds / RENEWALS_PER_LEASE:
                     by_task[hold.task].append(hold)
         with contextlib.suppress(StoreError):
             for task, holds in by_task.items():
-                self.link.call(self.link.store.renew, task, [hold.id for hold in holds], self.seconds)
+                self.client.call(self.client.store.renew, task, [hold.id for hold in holds], self.seconds)
                 with self._lock:
                     self._open.update((hold, now) for hold in holds if hold in self._open)
 
     def _settle(self, ended_before: float) -> None:
         with self._lock:
-            due = [hold for hold, ended_at in self._owed.items() if ended_at < ended_before]
+            due = [hold for hold, ended_at in self._unsettled.items() if ended_at < ended_before]
         with contextlib.suppress(StoreError):
             for hold in due:
-                self.link.call(hold.settle)
+                self.client.call(hold.send_settlement)

@@ -4,9 +4,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from governor.budget.caps import Cap, from_units, to_units
+from governor.budget.caps import Cap
 from governor.records import Spent
 from governor.stores.base import Balance
+from governor.util.units import from_units, to_units
 
 
 class Ledger:
@@ -17,6 +18,8 @@ class Ledger:
         self._spent: dict[str, int] = defaultdict(int)
         self._held: dict[str, int] = defaultdict(int)
         self._holds: dict[str, tuple[str, Mapping[str, int]]] = {}
+        self.fixed_holds: dict[str, tuple[Sequence[Cap], Mapping[str, int]]] = {}
+        """The caps and amounts of the holds that will be spent in full, as a tool's are."""
 
     def hold(
         self, hold_id: str, pool: str, amounts: Mapping[str, int], caps: Sequence[Cap]
@@ -37,6 +40,9 @@ class Ledger:
                 _add(self._held, *self._holds.pop(hold_id), -1)
             _add(self._spent, pool, amounts, 1)
 
+    def fixed_holds_on(self, cap: Cap) -> int:
+        return sum(amounts[cap.unit] for caps, amounts in self.fixed_holds.copy().values() if cap in caps)
+
     def used(self, key: str) -> int:
         return self._spent.get(key, 0)
 
@@ -51,7 +57,7 @@ class Ledger:
         return Spent.model_validate({**pools.pop(""), "pools": pools})
 
     def dump(self) -> dict[str, int]:
-        """What a successor should count as spent. A call in flight now may have been billed by then."""
+        """What a resumed run should count as spent. A call in flight now may have been billed by then."""
         with self._lock:
             return {key: self._spent[key] + self._held[key] for key in {*self._spent, *self._held}}
 

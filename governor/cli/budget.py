@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from governor.budget.caps import from_units
 from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
 from governor.cli.output import Part, print_json, print_table, say
 from governor.stores.base import Balance
 from governor.util.formatting import money, until
+from governor.util.units import from_units
 
 
 @dataclass

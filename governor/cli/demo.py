@@ -1,17 +1,21 @@
 """`governor demo`. All that it says of a run is read from that run's report."""
 
-from decimal import Decimal
-from typing import Annotated
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import Annotated, Any
 
 import typer
 
+from governor.budget.prices import Prices, Usage
 from governor.cli.options import StoreOption
 from governor.cli.output import print_table, say
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
 from governor.util.formatting import count, money, status
+from governor.util.units import from_units
 
-_WHAT_FOLLOWED = {
+_ALLOWANCE = Usage(input=2000, output=400)
+"""What a real model may use: a few calls, which fit a small context."""
+_ACTION_DESCRIPTIONS = {
     "retry": "Governor tried again.",
     "retry_or_degrade": "Governor told the model what to change.",
     "stop_and_report": "Governor stopped the run.",
@@ -57,13 +61,13 @@ def _forecasts(name: str | None, base_url: str | None, key_env: str | None, stor
     from governor_langchain.demo import forecasts, models
 
     model = forecasts.scripted_model() if name is None else models.real_model(name, base_url, key_env)
-    budget = forecasts.budget_for(model)
+    budget = _budget_for(*forecasts.provider_and_name(model), scripted=name is None)
     cap = money(Decimal(budget["total"])) if "total" in budget else count(budget["max_tokens"], "token")
     say(("An agent meets a bad argument, a flaky tool and its budget", "bold"))
     say()
     say(f'A LangGraph agent on {name or "a scripted model"} is asked: "{forecasts.QUESTION}"')
     say(
-        f"Its protocol allows {forecasts.MOST_DAYS} days in a forecast, "
+        f"Its protocol allows {forecasts.MAX_DAYS} days in a forecast, "
         f"{forecasts.ATTEMPTS} attempts on a network error, and {cap} in all."
     )
     say()
@@ -85,19 +89,34 @@ def _forecasts(name: str | None, base_url: str | None, key_env: str | None, stor
     return report
 
 
+def _budget_for(provider: str | None, model: str, *, scripted: bool) -> dict[str, Any]:
+    """In dollars where the model has a price, else in tokens."""
+    caps: dict[str, Any]
+    if scripted:
+        caps, output = {"total": "0.002", "prices": {model: {"input": 2.5, "output": 10}}}, 20
+    elif (price := Prices({}).find(provider, model)) and (cost := price.cost(_ALLOWANCE)):
+        caps, output = {"total": Context(prec=1, rounding=ROUND_CEILING).plus(from_units("usd", cost))}, 1000
+    else:  # Most likely a local model, which may write slowly.
+        caps, output = {"max_tokens": _ALLOWANCE.input + _ALLOWANCE.output}, 200
+    return {
+        **caps,
+        "allocations": {"llm": {"max_output_tokens": output, "min_output_tokens": min(output, 64)}},
+    }
+
+
 def _print_step(step: Step) -> None:
     word, style = status(step.status)
     say((f"{word:8}", style), (step.id, "bold"), f" {step.input}" if step.kind == "tool" else "", indent=2)
     for failure in step.failures:
         say((failure.code, "red"), f": {failure.message}", indent=10)
-        if followed := _followed(step, failure):
+        if followed := _describe_action(step, failure):
             say((followed, "cyan"), indent=10)
 
 
-def _followed(step: Step, failure: Failure) -> str:
+def _describe_action(step: Step, failure: Failure) -> str:
     if failure.action == "retry_or_degrade" and step.kind != "tool":
         return ""  # Only a tool's failure goes to the model.
-    return _WHAT_FOLLOWED.get(failure.action, "")
+    return _ACTION_DESCRIPTIONS.get(failure.action, "")
 
 
 def _sales(store: str | None) -> None:

@@ -47,7 +47,7 @@ def check(
     """List every problem in a plan, without running it."""
     text, signatures = plan_text(file), None
     if operations is not None:
-        from governor_langchain.plans.catalog import catalog
+        from governor.planning.catalog import catalog
 
         signatures = catalog(load_operations(operations)).signatures
     values, rules = parse_inputs(inputs) or None, None if protocol is None else load(protocol)

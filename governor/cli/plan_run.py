@@ -52,7 +52,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Check a plan, run it, and print its outputs."""
-    from governor_langchain.plans.execution import carry_out
+    from governor.planning.execution.executor import execute
 
     if resume is None and (approve or reject or rerun):
         raise GovernorError(
@@ -65,7 +65,7 @@ def run(
         options: Any = {"resume": resume, "rerun": rerun or (), "answer": _answer(gov, approve, reject)}
         try:
             with _aside(as_json):
-                run_id, outputs = run_sync(carry_out(gov._engine, SYNC, text, known, values, **options))
+                run_id, outputs = run_sync(execute(gov._runtime, SYNC, text, known, values, **options))
         except PlanError as error:
             _refuse(file, error, as_json)
         except (PlanFailed, PlanPaused, RunStopped) as error:

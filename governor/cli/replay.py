@@ -11,7 +11,7 @@ from governor.replay.result import Replay
 from governor.stores.lookup import find_run
 from governor.util.serialization import to_jsonable
 
-_SHOWN = 160
+_MAX_SHOWN = 160
 
 
 def replay(
@@ -28,7 +28,7 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Run the application again on a run's recorded model and tool results."""
-    from governor_langchain.replay.player import replay as play
+    from governor.replay.player import replay as play
 
     values = dict(named_value("--set", each, "'search#2=[]'") for each in changes or ())
     with opened(store) as source:
@@ -42,12 +42,12 @@ def replay(
     if as_json:
         print_json(result.model_copy(update={"output": to_jsonable(result.output)}))
     else:
-        _tell(result)
+        _print_result(result)
     if result.stopped or (result.changes and not values):
         raise typer.Exit(1)
 
 
-def _tell(result: Replay) -> None:
+def _print_result(result: Replay) -> None:
     replayed = sum("replayed" in step.marks for step in result.steps)
     say(
         f"Replayed run {result.run_id}: {replayed} calls came from the recording, {len(result.live)} were made."
@@ -65,8 +65,8 @@ def _tell(result: Replay) -> None:
     elif result.error:
         say(f"The application raised {result.error}")
     if not result.changes and not result.stopped:
-        say("Every step gave what it gave in the recorded run.")
+        say("Every step returned what it returned in the recorded run.")
 
 
 def _short(text: str | None) -> str:
-    return "(no output)" if text is None else text if len(text) <= _SHOWN else text[:_SHOWN] + "…"
+    return "(no output)" if text is None else text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "…"

@@ -54,12 +54,14 @@ def suggest(
         evidence = collect_evidence(_require_one_task(runs, tasks))
     draft = build_draft(evidence, task or next(iter(tasks), None))
     if model is not None:
+        from governor.adapter import registry
         from governor.tuning.suggest import from_policy
-        from governor_langchain.proposer import proposed
 
         if not evidence.tools:
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
-        answer = proposed(model, from_policy.INSTRUCTIONS, from_policy.build_question(policy_text, evidence))
+        _, answer = registry.toolkit().ask_model(
+            model, from_policy.INSTRUCTIONS, from_policy.build_question(policy_text, evidence), role="model"
+        )
         with source.read("Auditing") as runs:
             from_policy.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")

@@ -87,7 +87,7 @@ def _find_task(store: Store, tool: str, task: str | None) -> str:
 
 
 def _accept(store: Store, task: str, tool: str, as_json: bool) -> None:
-    previous, _ = pins_of(store, task).change(tool, lambda pin: pin and pin.accepting())
+    previous, _ = pins_of(store, task).update(tool, lambda pin: pin and pin.accepting())
     changes = previous.verdict.reasons if previous else ()
     if as_json:
         print_json({"task": task, "name": tool, "accepted": changes})

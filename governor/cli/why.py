@@ -46,9 +46,9 @@ def why(
     report, span_step = _find_run(run, pick, store)
     diagnosis = diagnose(report, step or span_step)
     if judge is not None:
-        from governor_langchain.llm import judged
+        from governor.attribution.llm_judge import add_opinion
 
-        diagnosis = judged(diagnosis, report, step or span_step, judge)
+        diagnosis = add_opinion(diagnosis, report, step or span_step, judge)
     if json:
         print_json(diagnosis)
     else:

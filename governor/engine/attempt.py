@@ -1,59 +1,91 @@
-"""One try at a call: all that the step path learns about it, until it is recorded as a `Step`."""
+"""One try at a call. Other modules read it, and change it only through its methods."""
 
 from __future__ import annotations
 
 import copy
 import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
-from governor.adapter.calls import NOTHING, ModelCall, Reply
+from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, Sources, StateCall
+from governor.adapter.context import StepHandle
+from governor.budget.estimates import Prompt
+from governor.engine.interceptor import Interception
+from governor.engine.invocation import Invocation
+from governor.engine.lineage import EdgeQuery
+from governor.failures.classify import may_be_billed, retry_after
 from governor.failures.fault import Fault
-from governor.records import Cost, Failure, StepStatus
+from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
-from governor.util.drivers import SYNC
+from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
+from governor.util.drivers import SYNC, Driver
+from governor.util.serialization import Payload, to_payload
 
-if TYPE_CHECKING:
-    from governor.adapter.calls import Call
-    from governor.engine.guards.base import Guard
-    from governor.engine.invocation import Invocation
-    from governor.engine.run import Run
-    from governor.util.drivers import Driver
-    from governor.util.serialization import Payload
-
-NODE_GRACE = 0.25
-"""Seconds past the run's deadline, so that the call inside a node is the one that is cut and named."""
+NODE_GRACE_SECONDS = 0.25
+"""A node runs this far past the run's deadline, so that the call inside it is the one that times out."""
+MIN_RECORDED_WAIT_MS = 5
 
 
-class Attempt:
-    id: str
+@dataclass(slots=True)
+class RetryState:
+    """What decides whether an attempt can be made again without repeating an effect."""
+
+    possible: bool
+    """It, or a step around it, has a retry policy."""
+    effects: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By tool and journal key, the steps inside this call's attempts that must not run again."""
+    earlier_effects: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Those of earlier attempts that this one has not reached yet."""
+    forbidden: bool = False
+
+
+class Timer:
+    __slots__ = ("_cpu_start", "_execute_start", "_start", "allowed", "cpu", "duration", "started", "waited")
+
+    def __init__(self) -> None:
+        self.started = time.time()
+        self._start, self._cpu_start = time.perf_counter(), time.process_time()
+        self.duration = self.cpu = self.waited = 0.0
+        self.allowed: float | None = None
+        """The timeout of the call itself."""
+
+    def start_executing(self, allowed: float | None) -> None:
+        self._execute_start, self.allowed = time.perf_counter(), allowed
+        self.waited = self._execute_start - self._start
+
+    @property
+    def executing(self) -> float:
+        return time.perf_counter() - self._execute_start
+
+    @property
+    def remaining(self) -> float | None:
+        return None if self.allowed is None else self.allowed - self.executing
+
+    def stop(self) -> None:
+        self.duration, self.cpu = time.perf_counter() - self._start, time.process_time() - self._cpu_start
+
+
+class Attempt(StepHandle):
     call: Call
-    run: Run
     invocation: Invocation
+    parent: Attempt | None
     span: StepSpan
+    retry: RetryState
     status: StepStatus = "cancelled"
-    """Stays so if the path itself is cancelled."""
+    """It stays so if the pipeline itself is cancelled."""
     executed = False
-    concluded = False
-    """It is the call's last."""
-    parents_reads = memory_bytes = 0
+    prompt: Prompt | None = None
     result: Any = NOTHING
     output: Payload | None = None
+    reply: Reply | None = None
     error: BaseException | None = None
     fault: Fault | None = None
-    reply: Reply | None = None
-    cost = Cost()
-    waived: tuple[str, ...] = ()
-    """The guards that a person has lifted for this call."""
-    last_child: str | None = None
-    passed_on: BaseException | None = None
-    """The latest error that a step inside this one raised, and so has recorded."""
-    unrepeatable = False
-    """Something inside it had an effect that a retry would have again."""
+    charge = NO_CHARGE
     would_refuse = False
-    stood_in = False
-    """Its stand-in paused the run, or left it."""
-    duration = cpu = 0.0
-    _allowed: float | None = None
+    """In shadow mode: enforcement would have refused it."""
+    last_child: str | None = None
+    child_error: BaseException | None = None
+    """The latest error that a step inside this one raised, and so has already recorded."""
 
     def __init__(
         self,
@@ -61,45 +93,47 @@ class Attempt:
         invocation: Invocation,
         parent: Attempt | None,
         driver: Driver,
-        key: str | None,
-        previous: Attempt | None,
+        previous: Attempt | None = None,
+        replaces: Attempt | None = None,
     ) -> None:
+        """`previous` is the last attempt at this call, and `replaces` the failed one that this is a fallback for."""
         self.call, self.invocation, self.parent, self.driver = call, invocation, parent, driver
-        self.key = key
-        """Names the call across resumes, where there can be any."""
         self.run = run = invocation.run
-        self.engine = invocation.engine
-        self.rulebook = run.rulebook
-        self.policy = run.rulebook.policy(call.kind, call.name, call.declared)
+        self.policy = run.protocol.policy(call.kind, call.name, call.declared)
+        self.replaces = replaces
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
-        self.may_be_retried: bool = self.policy.retries or (parent is not None and parent.may_be_retried)
-        """It, or a step around it, has a retry policy."""
         self.count: int = previous.count + 1 if previous else 1
-        self.effects: dict[str, dict[str, str]] = previous.effects if previous else {}
-        """By tool and journal key, the steps inside this call's attempts that must not run again."""
-        self.effects_before = copy.deepcopy(self.effects) if previous else {}
-        """Those of earlier attempts that this one has not yet come to."""
-        led_by = previous or call.stands_for
-        self.after = led_by.id if led_by else parent.last_child if parent else run.lineage.last
-        """The step that it follows, which is its edge where it has no other."""
-        self.follows_failure = led_by is not None
-        self.input: Payload = call.input_payload(run)
-        self.id, self.number = run.enter(call.name)
-        self.guards: list[Guard] = []
-        self.notices: list[Fault] = []
-        """Failures that leave the result standing."""
+        self.retry = RetryState(self.policy.has_retries or (parent is not None and parent.retry.possible))
+        if previous is not None:
+            self.retry.effects = previous.retry.effects
+            self.retry.earlier_effects = copy.deepcopy(previous.retry.effects)
+        if isinstance(call, ModelCall):
+            self.prompt = previous.prompt if previous else call.measure_prompt(run.estimator)
+        self.input = self._hash_input()
+        self.id, self._number = run.new_step_id(call.name)
+        self.guard_state: dict[object, Any] = {}
+        """What each guard keeps between its stages, such as a hold."""
+        self.warnings: list[Fault] = []
+        """Faults that leave the result standing."""
         self.failures: list[Failure] = []
         self.marks: list[str] = []
         self.children: list[str] = []
-        self.span = StepSpan(invocation.starter, call.kind, call.name, (parent or run).span)  # type: ignore[abstract]
-        call.begun(self)
-        self.started = time.time()
-        self._began, self._cpu_began = time.perf_counter(), time.process_time()
+        self.span = StepSpan(invocation.span_starter, call.kind, call.name, (parent or run).span)  # type: ignore[abstract]
+        cause = previous or replaces
+        self._previous_id = cause.id if cause else parent.last_child if parent else run.lineage.last_step
+        own = call.on_start(self)
+        self._in_conversation = own is None
+        inherited = cause._sources if cause and (previous or call.kind == "tool") else None
+        self._sources: Sources = own or inherited or run.lineage.sources_of(call, self.prompt)
+        self.timer = Timer()
 
-    @property
-    def idempotent(self) -> bool:
-        entry = self.policy.entry
-        return entry.idempotent if "idempotent" in entry.model_fields_set else self.call.declared.idempotent
+    def _hash_input(self) -> Payload:
+        if self.prompt is not None:
+            return self.prompt.payload
+        call = self.call
+        return call.hash_input(self.run.hasher) if isinstance(call, StateCall) else to_payload(call.args)
+
+    # Reading
 
     @property
     def took_effect(self) -> bool:
@@ -107,65 +141,194 @@ class Attempt:
         return self.executed and self.status != "interrupted"
 
     @property
+    def succeeded(self) -> bool:
+        return self.executed and self.status == "ok" and self.error is None
+
+    @property
     def max_wait(self) -> float:
-        if self.rulebook.shadow:
+        if self.run.protocol.shadow:
             return 0.0
-        return max(0.0, min(self.policy.entry.constraints.max_wait_seconds, self.run.seconds_left()))
+        return max(0.0, min(self.policy.constraints.max_wait_seconds, self.run.seconds_left()))
 
     async def sleep(self, seconds: float) -> None:
-        await self.driver.sleep(self.engine.clock, max(0.0, min(seconds, self.run.seconds_left())))
+        await self.driver.sleep(self.run.engine.clock, max(0.0, min(seconds, self.run.seconds_left())))
 
-    def begin(self) -> float | None:
-        """Start the clock on the call itself, and return the seconds after which to give it up."""
-        self.executed = True
-        self._executing = time.perf_counter()
-        if self.rulebook.shadow:
-            return None
-        own, left = self.policy.entry.constraints.timeout_seconds, self.run.seconds_left()
-        left += NODE_GRACE if self.call.kind == "node" else 0
-        # A sync node stays on its caller's thread unless it has a timeout of its own.
-        if left == float("inf") or (own is None and self.call.kind == "node" and self.driver is SYNC):
-            self._allowed = own
-        else:
-            self._allowed = left if own is None else min(own, left)
-        return self._allowed
-
-    @property
-    def seconds_admitting(self) -> float:
-        return self._executing - self._began if self.executed else 0.0
-
-    @property
-    def seconds_executing(self) -> float:
-        return time.perf_counter() - self._executing
-
-    @property
-    def seconds_allowed(self) -> float | None:
-        """What is left of the time that `begin` gave."""
-        return None if self._allowed is None else self._allowed - self.seconds_executing
-
-    def overdue(self) -> Fault:
-        own = self.policy.entry.constraints.timeout_seconds
-        if own is not None and (self.rulebook.shadow or self._allowed in (own, None)):
+    def timeout_fault(self) -> Fault:
+        own = self.policy.constraints.timeout_seconds
+        if own is not None and (self.run.protocol.shadow or self.timer.allowed in (own, None)):
             return Fault("TIMEOUT", f"{self.call.name} gave no result within its timeout_seconds of {own:g}")
-        return self.run.overdue()
+        return self.run.timeout_fault()
 
-    def returned(self, result: Any) -> None:
-        self.status, self.result = "ok", result
-        self.output = self.call.output_payload(self.run, result)
-        if isinstance(self.call, ModelCall) and self.executed:
-            self.reply = self.call.reply(result)
+    # Changing
 
-    def breach(self, fault: Fault) -> bool:
-        """Make `fault` the step's failure and return true; in shadow mode, only note one of the protocol's."""
-        if self.rulebook.shadow and not fault.native:
+    def set_args(self, args: dict[str, Any]) -> None:
+        self.call.set_args(args)
+        self.input = self._hash_input()
+        self.marks.append("edited")
+
+    def start_executing(self) -> float | None:
+        """Returns the call's timeout."""
+        own, left = self.policy.constraints.timeout_seconds, self.run.seconds_left()
+        is_node = self.call.kind == "node"
+        if self.run.protocol.shadow:
+            allowed = None
+        # A sync node stays on its caller's thread unless it has a timeout of its own.
+        elif left == float("inf") or (own is None and is_node and self.driver is SYNC):
+            allowed = own
+        else:
+            left += NODE_GRACE_SECONDS if is_node else 0
+            allowed = left if own is None else min(own, left)
+        self.executed = True
+        self.timer.start_executing(allowed)
+        return allowed
+
+    def set_result(self, result: Any, mark: str | None = None, *, keep_status: bool = False) -> None:
+        call, self.result = self.call, result
+        if isinstance(call, StateCall):
+            self.output = call.hash_output(self.run.hasher, result)
+        else:
+            self.output = to_payload(call.value(result))
+        if mark is not None:
+            self.marks.append(mark)
+        if not keep_status:
+            self.status, self.fault = "ok", None
+            if self.executed and isinstance(call, ModelCall):
+                self.reply = call.parse_reply(result)
+
+    def set_error(self, error: BaseException) -> None:
+        call, self.error = self.call, error
+        if (status := call.control_flow_status(error)) is not None:
+            self.status = status
+            return
+        self.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
+        message = f"{call.name} raised {type(error).__name__}"
+        self.fail(Fault(call.failure_code(error), message, str(error), True, retry_after=retry_after(error)))
+
+    def set_status(self, status: StepStatus, fault: Fault | None = None) -> None:
+        self.status, self.fault = status, fault or self.fault
+
+    def set_intercepted(self, interception: Interception) -> None:
+        if interception.outcome is not None and interception.outcome.error is None:
+            self.set_result(interception.outcome.value)
+        self.status, self.output = interception.status, self.output if interception.has_output else None
+        self.marks.append(interception.mark)
+
+    def use_driver(self, driver: Driver) -> None:
+        """An observed call may be reported to have ended from sync or from async code."""
+        self.driver = driver
+
+    def set_charge(self, charge: Charge) -> None:
+        self.charge = charge
+
+    def fail(self, fault: Fault, status: StepStatus = "failed") -> bool:
+        """Make `fault` the step's failure and return true. In shadow mode, a rule's fault is only a warning."""
+        if self.run.protocol.shadow and not fault.native:
             # Under enforcement the first refusal would have been the only one.
             if not self.would_refuse:
-                self.notices.append(fault)
+                self.warnings.append(fault)
             self.would_refuse = self.would_refuse or not self.executed
             return False
-        self.fault, self.status = fault, "failed"
+        self.fault, self.status = fault, status
+        if fault.native and self.call.unknown_tool_result is not None:
+            self.result = self.call.unknown_tool_result
         return True
 
-    def stop_watch(self) -> None:
-        self.duration = time.perf_counter() - self._began
-        self.cpu = time.process_time() - self._cpu_began
+    def note_child_error(self, error: BaseException) -> None:
+        self.child_error = error
+
+    def forbid_enclosing_retries(self) -> None:
+        """It has an effect that a retry of a step around it would repeat."""
+        for outer in self.ancestors:
+            outer.retry.forbidden = True
+
+    def conclude(self, error: BaseException | None) -> None:
+        """It is the call's last attempt, and `error` is what the caller gets."""
+        call, lineage, self.concluded = self.call, self.run.lineage, True
+        if error is not None and self.parent is not None:
+            self.parent.note_child_error(error)
+        if isinstance(call, ModelCall):
+            if (requests := call.requests_in(self.result)) is not None:
+                lineage.add_reply(self.id, *requests)
+        elif self._in_conversation and self._sources.data and self.status != "interrupted":
+            lineage.add_tool_result(self.id, call.call_id, self._sources.data[0], executed=self.executed)
+
+    # Recording
+
+    def to_record(self) -> StepRecord:
+        """Ends the attempt."""
+        call, parent, run, timer = self.call, self.parent, self.run, self.timer
+        if parent is not None:
+            parent.children.append(self.id)
+            parent.last_child = self.id
+        else:
+            run.lineage.last_step = self.id
+        edges = EdgeQuery(
+            self.id,
+            self._sources,
+            [each._sources for each in self.ancestors],
+            len(parent._sources.reads or ()) if parent else 0,
+            tuple(self.children),
+            self._previous_id,
+            self.count > 1 or self.replaces is not None,
+            self.concluded and self.status != "interrupted",
+        )
+        return StepRecord(
+            run=run,
+            id=self.id,
+            name=call.name,
+            kind=call.kind,
+            status=self.status,
+            number=self._number,
+            attempt=self.count,
+            parent=parent.id if parent else None,
+            call_id=call.call_id,
+            provider=call.provider if isinstance(call, ModelCall) else None,
+            model=self.reply.model if self.reply else None,
+            input=self.input,
+            output=self.output,
+            started=timer.started,
+            duration=timer.duration,
+            cpu=timer.cpu,
+            memory_bytes=run.engine.recorder.memory_bytes(),
+            charge=self.charge,
+            failures=tuple(self.failures),
+            marks=tuple(self.marks),
+            metered=self._metered(),
+            edges=edges.resolve,
+            span=self.span,
+            replaces=(self.replaces.id, self.replaces.span) if self.replaces else None,
+            role=call.role or (parent.call.name if parent else ""),
+            has_children=bool(self.children),
+            origins=call.origins,
+            definition=call.definition,
+            invocation_input=None if self.invocation.has_records else self._invocation_input(),
+        )
+
+    def _invocation_input(self) -> Payload | None:
+        self.invocation.has_records = True
+        outermost = (self, *self.ancestors)[-1]
+        # What a resumed node is given may have been written by a model.
+        return (
+            outermost.input if outermost.call.kind == "node" and not self.invocation.info.resuming else None
+        )
+
+    def _metered(self) -> dict[str, Any]:
+        """What an audit needs in order to work out the wait and the hold again. The keys are stored data."""
+        call, prompt, reply, waited = self.call, self.prompt, self.reply, round(1000 * self.timer.waited)
+        wait = {"waited_ms": waited} if waited >= MIN_RECORDED_WAIT_MS else {}
+        if prompt is None or not isinstance(call, ModelCall):
+            return wait
+        return {
+            **wait,
+            "bound": prompt.bound,
+            "typical": prompt.typical,
+            "max_tokens": call.max_tokens,
+            "most_tokens": call.model_max_output_tokens,
+            "clampable": call.clampable,
+            "choices": call.choices,
+            "asked_tier": call.tier,
+            "asked_model": call.model,
+            "free": reply and reply.free,
+            "unbilled": self.error is not None and not may_be_billed(self.error),
+            **(vars(reply.usage) if reply and reply.usage else {}),
+        }

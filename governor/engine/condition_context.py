@@ -1,30 +1,28 @@
-"""What a condition can see. Each value is worked out only if the condition reads it."""
-
-from __future__ import annotations
+"""The variables that a condition can read. Each is computed only if it is read."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from governor.adapter.calls import NOTHING
+from governor.engine.attempt import Attempt
+from governor.records import Amounts, Failure
 from governor.util.serialization import maybe_parse_json, to_jsonable
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.records import Failure
 
-
-class Facts(Mapping[str, Any]):
+class ConditionContext(Mapping[str, Any]):
     def __init__(self, attempt: Attempt, failure: Failure | None = None) -> None:
         self.attempt, self.failure = attempt, failure
 
     def __getitem__(self, name: str) -> Any:
-        return _READERS[name](self)
+        if name == "failure":
+            return self.failure.model_dump(mode="json") if self.failure else None
+        return _VARIABLES[name](self.attempt)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_READERS)
+        return iter((*_VARIABLES, "failure"))
 
     def __len__(self) -> int:
-        return len(_READERS)
+        return len(_VARIABLES) + 1
 
 
 def result_data(attempt: Attempt) -> Any:
@@ -35,37 +33,36 @@ def result_data(attempt: Attempt) -> Any:
     )
 
 
-def _calls(facts: Facts) -> dict[str, int]:
-    attempt = facts.attempt
-    protocol = attempt.rulebook.protocol
-    with attempt.run.lock:
-        made = {key[6:]: count for key, count in attempt.run.tally.items() if key.startswith("calls ")}
+def _call_counts(attempt: Attempt) -> dict[str, int]:
+    run, config = attempt.run, attempt.run.protocol.config
+    with run.lock:
+        made = {
+            key.removeprefix("calls "): count
+            for key, count in run.counters.items()
+            if key.startswith("calls ")
+        }
     return (
-        dict.fromkeys((*protocol.tools, *protocol.nodes, *attempt.rulebook.counted, attempt.call.name), 0)
+        dict.fromkeys((*config.tools, *config.nodes, *run.protocol.counted_names, attempt.call.name), 0)
         | made
     )
 
 
-def _spent(facts: Facts) -> dict[str, Any]:
-    spent = facts.attempt.run.ledger.spent()
-
-    def numbers(amounts: Any) -> dict[str, float]:
+def _spent(attempt: Attempt) -> dict[str, Any]:
+    def numbers(amounts: Amounts) -> dict[str, float]:
         return {"usd": float(amounts.usd), "tokens": amounts.tokens, "credits": float(amounts.credits)}
 
+    spent = attempt.run.ledger.spent()
     return {**numbers(spent), "pools": {name: numbers(pool) for name, pool in spent.pools.items()}}
 
 
-_READERS: dict[str, Callable[[Facts], Any]] = {
-    "args": lambda facts: to_jsonable(facts.attempt.call.args),
-    "result": lambda facts: result_data(facts.attempt),
-    "text": lambda facts: (
-        "" if facts.attempt.result is NOTHING else facts.attempt.call.text(facts.attempt.result)
-    ),
-    "results": lambda facts: dict(facts.attempt.invocation.thread.all("result")),
-    "calls": _calls,
+_VARIABLES: dict[str, Callable[[Attempt], Any]] = {
+    "args": lambda attempt: to_jsonable(attempt.call.args),
+    "result": result_data,
+    "text": lambda attempt: "" if attempt.result is NOTHING else attempt.call.text(attempt.result),
+    "results": lambda attempt: dict(attempt.invocation.thread.results),
+    "calls": _call_counts,
     "spent": _spent,
-    "labels": lambda facts: facts.attempt.run.labels,
-    "vars": lambda facts: dict(facts.attempt.invocation.thread.all("var")),
-    "state": lambda facts: facts.attempt.run.state,
-    "failure": lambda facts: facts.failure.model_dump(mode="json") if facts.failure else None,
+    "labels": lambda attempt: attempt.run.labels,
+    "vars": lambda attempt: dict(attempt.invocation.thread.variables),
+    "state": lambda attempt: attempt.run.state,
 }

@@ -3,260 +3,300 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from opentelemetry import context as otel_context
+from opentelemetry import trace
 
 from governor.adapter.calls import Call
+from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
+from governor.adapter.runtime import SCOPES, Observation, Runtime
 from governor.engine import approvals
-from governor.engine.journal import forget_errors
-from governor.engine.run import Run, Stop
-from governor.engine.state import Memory
+from governor.engine.run import Run
+from governor.engine.run_block import RunBlock
+from governor.engine.run_manager import SANDBOX, RunManager
+from governor.engine.state import Question, ThreadState
 from governor.errors import ProtocolError
-from governor.records import Failure
-from governor.replay.replayer import REHEARSAL
 from governor.stores.keys import make_key
-from governor.util.drivers import Driver, Handover, Outcome, Poller
-from governor.util.serialization import to_payload
-from governor.util.text_index import TextIndex
-from governor_langchain.channel_log import Flow
+from governor.util.drivers import Driver, Outcome, Poller
+from governor.util.text_index import flatten_text
+from governor.util.threads import after_fork
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.engine import Engine
-    from governor.engine.run_block import RunBlock
+T = TypeVar("T")
 
-SIBLING_WAIT_SECONDS = 30.0
+MAX_DRAIN_SECONDS = 30.0
+END_OF_STREAM: Any = object()
 
 
-@dataclass(slots=True)
-class Opening:
-    """What the adapter knows when an invocation begins."""
-
-    title: tuple[str, str]
-    """The root span's operation and name."""
-    labels: Mapping[str, str] = field(default_factory=dict)
-    thread: str | None = None
-    place: str = ""
-    """Empty at the top. Inside an unwrapped graph: that graph's checkpoint, a space, and the task."""
-    checkpointed: bool = False
-    durable: bool = False
-    """It keeps checkpoints of its own, as a plan does, so it can be resumed without a thread."""
-    resuming: bool = False
-    run_id: str | None = None
-    """The run that it continues, where no thread says so."""
-    answers: Callable[[Collection[str]], Mapping[str, Any]] = lambda waiting: {}
-    """Given the ids of the questions that wait, a person's answers to them."""
-    tools: Callable[[str, Mapping[str, Any]], Call | None] = lambda name, args: None
-    """Makes a call to one of the application's tools, outside any conversation."""
-    tidies_up: bool = False
-    """A wrapped graph is there to catch a stop and to close the history."""
-    notes: dict[str, Any] = field(default_factory=dict)
-    """For the adapter."""
-
-    def overtakes(self, place: str) -> bool:
-        """Whether new input here means that the run left open at `place` can never be resumed."""
-        if place and self.place:
-            return place == self.place or place.split()[0] != self.place.split()[0]
-        return place == self.place
-
-
-class Invocation:
+class Invocation(InvocationHandle):
     run: Run
-    _flows: dict[str, Flow]
-    thread: Memory
-    """What the thread remembers; the run's own record where there is no thread."""
+    thread: ThreadState
+    """The thread's state, or the run's own where there is no thread."""
 
-    def __init__(self, engine: Engine, block: RunBlock | None, opening: Opening) -> None:
-        self.engine, self.opening = engine, opening
+    def __init__(
+        self,
+        runtime: Runtime,
+        runs: RunManager,
+        info: InvocationInfo,
+        block: RunBlock | None,
+        labels: Mapping[str, str],
+    ) -> None:
+        self.runtime, self.engine, self.info = runtime, runs.engine, info
         self.block = None if block is None or block._ended else block
-        self.rehearsal = REHEARSAL.get()
-        self.starter = engine.spans.starter()
-        on_a_thread = opening.checkpointed and opening.thread is not None
-        self.resumable = (opening.durable or on_a_thread) and self.rehearsal is None
-        self.keeps_records = self.resumable or opening.thread is not None
-        self.observed: dict[Any, Handover] = {}
-        """Observed calls that have begun and not ended."""
-        self.interrupts: Mapping[str, Any] | None = None
-        """The values of the interrupts that paused it, by id."""
-        self._seen: dict[str, Counter[str]] = {}
-        self._lock = threading.Lock()
-        self.is_open = self.stepped = self._landed = False
+        self.sandbox = SANDBOX.get()
+        self.span_starter = self.engine.spans.starter()
+        on_a_thread = info.checkpointed and info.thread is not None
+        self.resumable = (info.durable or on_a_thread) and self.sandbox is None
+        self.persists = self.resumable or info.thread is not None
+        """It has state to save after each step."""
+        self.observations: set[Observation] = set()
+        """The observed calls that have started and not ended."""
         self.in_flight: set[str] = set()
-        self.left_unanswered = False
-        """It overtook a run that was waiting for a person, whose tool calls are still open."""
-        self._questions: list[tuple[str, Any]] = []
+        self.has_steps = self.has_records = False
+        self._runs, self._labels = runs, labels
+        self._lock = threading.Lock()
+        self._owns_run = self._drained = False
+        self._graphs: dict[str, Any] = {}
+        self._call_counts: dict[str, Counter[str]] = {}
+        self._initial_questions: dict[str, Question] = {}
+
+    # Opening
 
     async def open(self, driver: Driver) -> None:
-        """Begin or take up the run. The parallel first steps of an unwrapped graph may all call this."""
+        """The parallel first steps of an unwrapped graph may all call this."""
         if self.is_open:
             return
-        if self.rehearsal is not None:
-            self.run, self._owns_run, self._flows = self.rehearsal.run_for(self.engine), False, {}
-            self.thread, self.origins, self.is_open = self.run.memory, TextIndex(), True
-        elif (
-            self.opening.thread is None
-            and self.opening.run_id is None
-            and (self.block is None or not self.block._named)
-        ):
-            self._begin()
+        if self.sandbox is not None:
+            self.run = self.sandbox.run_for(self.engine)
+            self.thread, self.is_open = self.run.stored, True
+        elif self.info.thread is None and self.info.run_id is None and not (self.block and self.block._named):
+            self._open()  # There is nothing to read from the store.
         else:
-            await driver.blocking(self._begin)
+            await driver.blocking(self._open)
 
-    def is_late(self, parent: Attempt | None) -> bool:
-        """Whether a call begins after the pause, outside all that the pause is waiting for."""
-        return self._landed and (parent is None or parent.id not in self.in_flight)
-
-    async def land(self, driver: Driver) -> None:
-        """Before a pause, wait for the calls that are still in flight, so that their results are kept."""
-        if self.interrupts is not None and self.resumable and not self._landed:
-            self._landed, patience = True, Poller(driver, SIBLING_WAIT_SECONDS)
-            while self.in_flight and await patience.wait():
-                pass
-
-    async def close(self, driver: Driver, error: BaseException | None) -> None:
-        await self.sweep(driver, None)
-        await self.land(driver)
-        paused = self.interrupts is not None
-        if (stop := self.run.stop) is not None:
-            self.run.set_status(stop.status)  # at once, though its block may go on
-        if self.rehearsal is None and (self._owns_run or self.resumable or paused):
-            await driver.blocking(self._end, error, paused)
-
-    def _begin(self) -> None:
+    def _open(self) -> None:
         with self._lock:
             if self.is_open:
                 return
-            opening, runs = self.opening, self.engine.runs
-            left = {}
-            if opening.thread is not None and opening.checkpointed:
-                left = runs.left_open(opening.thread, resuming=opening.resuming)
-            resumed = opening.run_id or (left.get(opening.place) if opening.resuming else None)
-            run = self.block._join(resumed, opening.labels, opening.title) if self.block else None
-            self._owns_run = run is None or resumed not in (None, run.id)
-            if run is None or self._owns_run:
-                known = resumed is not None
-                run = runs.begin(
-                    resumed or runs.new_id(), opening.labels, opening.title, restore=known, sure=known
+            info, runs, title = self.info, self._runs, (self.info.operation, self.info.name)
+            open_runs = {}
+            if info.thread is not None and info.checkpointed:
+                open_runs = runs.open_runs(info.thread, resuming=info.resuming)
+            resumed = info.run_id or (open_runs.get(info.namespace) if info.resuming else None)
+            run = self.block._join(resumed, self._labels, title) if self.block else None
+            if run is None or resumed not in (None, run.id):
+                self._owns_run, resumes = True, resumed is not None
+                run = runs.start(
+                    resumed or runs.new_id(), self._labels, title, restore=resumes, must_exist=resumes
                 )
-            self.run = run
-            for place, run_id in left.items():
-                if not opening.resuming and run_id != run.id and opening.overtakes(place):
-                    asked = self.engine.link.try_call(runs.abandon, run_id, opening.thread, place)
-                    self.left_unanswered |= bool(asked)
-            self._take_up(run)
+            self.run, self.thread = run, run.stored
+            for namespace, run_id in open_runs.items():
+                if not info.resuming and run_id != run.id and _supersedes(info.namespace, namespace):
+                    asked = self.engine.client.try_call(
+                        runs.cancel_superseded, run_id, info.thread, namespace
+                    )
+                    self.superseded_approval |= bool(asked)
+            if run.stored.questions:
+                self._accept_answers()
+            run.set_status("running")
+            if info.resuming:
+                self._graphs = run.lineage.graphs
+            if info.durable:
+                run.persist()
+            if info.thread is not None:
+                self._attach_thread(info.thread)
             self.is_open = True
 
-    def _take_up(self, run: Run) -> None:
-        opening, thread = self.opening, self.opening.thread
-        self._questions = run.memory.all("question")
+    def _accept_answers(self) -> None:
+        self._initial_questions = dict(self.run.stored.questions)
         try:
-            approvals.take_answers(run, opening.answers)
+            self.used_single_answer = approvals.accept_answers(self.run, self.info.answer)
         except ProtocolError:
             if self._owns_run:
-                self.engine.runs.end(run, None, paused=True)
+                self._runs.end(self.run, None, paused=True)
             else:
-                run.set_status("waiting")
+                self.run.set_status("waiting")
             raise
-        run.set_status("running")
-        self._flows = run.lineage.graphs if opening.resuming else {}
-        self.thread, self.origins = run.memory, TextIndex(text for _, text in run.memory.all("said"))
-        if opening.durable:
-            run.memory.store = self.engine.store
-        if thread is not None:
-            run.thread = run.thread or thread
-            if opening.checkpointed:
-                self.engine.runs.claim(run, thread, opening.place)
-            if run.rulebook.remembers:
-                name = make_key("thread", run.rulebook.task, thread)
-                self.thread = Memory(self.engine.store, name, run.rulebook.retention)
-                self.engine.link.try_call(self.recall_thread)
 
-    def recall_thread(self) -> None:
-        self.thread.load()
-        self.origins = TextIndex(text for _, text in self.thread.all("said"))
-
-    def _end(self, error: BaseException | None, paused: bool) -> None:
+    def _attach_thread(self, thread: str) -> None:
         run = self.run
-        run.lineage.graphs = self._flows
-        if error is not None and not self.stepped and self._questions:
-            # The graph turned the resume down, so all still waits as it did.
-            error, paused = None, True
-            for key, question in self._questions:
-                run.memory.set("question", key, question)
-        else:
-            approvals.keep_shown(run, self.interrupts or ())
-        if error is not None:
-            forget_errors(run.memory)
-        if run.tape is not None:
-            run.tape.set(
-                "asked", "", {key: to_payload(value).hash for key, value in (self.interrupts or {}).items()}
+        run.thread = run.thread or thread
+        if self.info.checkpointed:
+            self._runs.attach_to_thread(run, thread, self.info.namespace)
+        if run.protocol.needs_thread_state:
+            self.thread = ThreadState(
+                self.engine.store, make_key("thread", run.task, thread), run.protocol.retention
             )
+            self.engine.client.try_call(self.thread.load)
+
+    def before_first_step(self, call: Call | None, *, is_async: bool) -> None:
+        """Does what needs the context of a step. Only the first call has an effect."""
+        with self._lock:
+            if self.has_steps:
+                return
+            self.has_steps = True
+        for interceptor in self.run.interceptors:
+            interceptor.invocation_started(lambda: self.info.replay_input(self, call), is_async=is_async)
+        self.info.on_first_step(self, call)
+        for part in self.info.user_input() if self.run.protocol.checks_grounding else ():
+            self.thread.add_grounding_text("user", flatten_text(part))
+
+    # During steps
+
+    def iterate(self, chunks: Iterator[Any], step: StepHandle | None = None) -> Generator[Any, None, None]:
+        with ActiveScope(self, step):
+            context = contextvars.copy_context()
+        try:
+            while (chunk := context.run(next, chunks, END_OF_STREAM)) is not END_OF_STREAM:
+                yield chunk
+        finally:
+            if isinstance(chunks, Generator):
+                context.run(chunks.close)
+
+    async def aiterate(
+        self, chunks: AsyncIterator[Any], step: StepHandle | None = None
+    ) -> AsyncGenerator[Any, None]:
+        try:
+            while True:
+                with ActiveScope(self, step):
+                    chunk = await anext(chunks, END_OF_STREAM)
+                if chunk is END_OF_STREAM:
+                    return
+                yield chunk
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    def reset_thread(self) -> None:
+        if self.thread is not self.run.stored:
+            self.thread.clear()
+
+    def graph_lineage(self, graph: str, load: Callable[[Any], T]) -> T:
+        if (found := self._graphs.get(graph)) is None or isinstance(found, dict):
+            found = self._graphs[graph] = load(found)
+        return cast(T, found)
+
+    @property
+    def answered_at(self) -> int | None:
+        return self.run.stored.answered_at.value
+
+    @answered_at.setter
+    def answered_at(self, value: int | None) -> None:
+        self.run.stored.answered_at.value = value
+
+    def journal_key(self, namespace: str, identity: str) -> str:
+        """A name for a call that is the same when its node is run again."""
+        with self._lock:
+            counts = self._call_counts.setdefault(namespace, Counter())
+            counts[identity] += 1
+            return make_key(namespace, identity, str(counts[identity]))
+
+    def rewind_journal_keys(self, namespace: str) -> None:
+        """A node is about to be retried, so the calls inside it must get the keys that they had."""
+        self._call_counts.pop(namespace, None)
+
+    async def save(self, driver: Driver) -> None:
+        """Store what a resume after a crash would need, and what has changed in the thread's state."""
+        run, client = self.run, self.engine.client
+        if self.resumable and run.protocol.exists:
+            run.snapshot_progress()
+            await client.atry_call(driver, run.stored.save)
+        if self.thread is not run.stored and self.thread.has_changes:
+            await client.atry_call(driver, self.thread.save)
+
+    async def cancel_observed(self, driver: Driver, parent: StepHandle | None) -> None:
+        """End the observed calls under `parent`, or all of them, whose end was never reported."""
+        for each in list(self.observations):
+            if each.step is not None and parent in (None, each.step.parent):
+                await each.resume(driver, Outcome(error=asyncio.CancelledError()))
+
+    # Closing
+
+    async def drain(self, driver: Driver) -> None:
+        """Before a pause, wait for the calls that are still in flight, so that their results are stored."""
+        if self.interrupts is not None and self.resumable and not self._drained:
+            self._drained, poller = True, Poller(driver, MAX_DRAIN_SECONDS)
+            while self.in_flight and await poller.wait():
+                pass
+
+    def is_too_late(self, parent: StepHandle | None) -> bool:
+        """Whether a call starts after the pause, and outside every step that the pause is waiting for."""
+        return self._drained and (parent is None or parent.id not in self.in_flight)
+
+    async def close(self, driver: Driver, error: BaseException | None) -> None:
+        await self.cancel_observed(driver, None)
+        await self.drain(driver)
+        paused = self.interrupts is not None
+        if (stop := self.run.stop) is not None:
+            self.run.set_status(stop.status)  # at once, though its block may continue
+        if self.sandbox is None and (self._owns_run or self.resumable or paused):
+            await driver.blocking(self._close, error, paused)
+
+    def _close(self, error: BaseException | None, paused: bool) -> None:
+        run, stored = self.run, self.run.stored
+        run.lineage.graphs = self._graphs
+        if error is not None and not self.has_steps and self._initial_questions:
+            # The framework rejected the resume, so everything waits as it did.
+            error, paused = None, True
+            for key, question in self._initial_questions.items():
+                stored.questions[key] = question
+        elif stored.questions:
+            approvals.mark_shown(run, self.interrupts or ())
+        if error is not None:
+            # Resuming a failed run asks for the calls that raised to be made again, as it does unwrapped.
+            stored.journal.remove(*(key for key, entry in list(stored.journal.items()) if "raised" in entry))
+        for interceptor in run.interceptors:
+            interceptor.invocation_ended(self.interrupts or {})
         if self._owns_run:
-            self.engine.runs.end(run, error, paused=paused)
+            self._runs.end(run, error, paused=paused)
             return
         if paused and run.stop is None:
             run.set_status("waiting")
         if self.resumable:
-            self.engine.runs.put_aside(run)
-        self.engine.recorder.changed(run)
+            self._runs.suspend(run)
+        self.engine.recorder.run_changed(run)
         self.engine.recorder.flush()
 
-    def forget_thread(self) -> None:
-        """The checkpointer has no past for this thread, so what is stored is another thread's of that name."""
-        if self.thread is not self.run.memory:
-            self.thread.clear()
-            self.origins = TextIndex(())
 
-    # During steps
+def _supersedes(new: str, old: str) -> bool:
+    """Whether new input in one namespace means that the run left open in another can never be resumed."""
+    return new == old or (bool(new and old) and new.split()[0] != old.split()[0])
 
-    def flow(self, graph: str) -> Flow:
-        return self._flows.get(graph) or self._flows.setdefault(graph, Flow())
 
-    def hear(self, source: str, text: str) -> None:
-        """Take a user's message or a result as ground for later arguments."""
-        key = to_payload(text).hash
-        if self.thread.get("said", key) is None:
-            self.thread.set("said", key, text)
-            self.origins.add(source, text)
+class ActiveScope:
+    """Makes a step, or else an invocation, the current one, with its span. Never keep it open across a `yield`."""
 
-    async def save(self, driver: Driver) -> None:
-        """Store what a resume after a crash would need, and what the thread has learned."""
-        run, link = self.run, self.engine.link
-        if self.resumable and run.rulebook.limits:
-            run.note_progress()
-            await link.atry_call(driver, run.memory.save)
-        if self.thread.unsaved and self.thread is not run.memory:
-            await link.atry_call(driver, self.thread.save)
+    __slots__ = ("_runtime", "_scope", "_span", "_span_token", "_token")
 
-    async def heed_operator(self, attempt: Attempt) -> None:
-        if self.rehearsal is not None:
-            return
-        reason = await self.engine.stops.reason_for(self.run, attempt.driver)
-        if reason is not None and self.run.stop is None:
-            code = "STOPPED_BY_OPERATOR"
-            action = "finish" if self.run.rulebook.choices(code)[0].action == "finish" else "stop_and_report"
-            failure = Failure(code=code, level="FATAL", message=reason, step=attempt.id, action=action)
-            attempt.failures.append(failure)
-            self.run.end_with(Stop(reason, failure, action == "finish"), in_shadow_too=True)
+    def __init__(self, invocation: Invocation, step: StepHandle | None = None) -> None:
+        self._runtime, self._scope = invocation.runtime, Scope(invocation.block, invocation, step)
+        root = invocation.run.span.live
+        self._span = root if root is None or step is None else step.span
 
-    async def sweep(self, driver: Driver, parent: Attempt | None) -> None:
-        """End the observed calls under `parent`, or all, whose end was never announced."""
-        for key, handover in list(self.observed.items()):
-            inside = parent is None or (handover.attempt is not None and handover.attempt.parent is parent)
-            if inside and handover.attempt is not None and self.observed.pop(key, None) is not None:
-                await handover.advance(driver, Outcome(error=asyncio.CancelledError()))
+    def __enter__(self) -> None:
+        self._token = SCOPES.set({**SCOPES.get(), self._runtime: self._scope})
+        if self._span is not None:
+            self._span_token = otel_context.attach(trace.set_span_in_context(self._span))
 
-    def key_for(self, place: str, identity: str) -> str:
-        """A name for a call that is the same when its node is run again."""
-        with self._lock:
-            seen = self._seen.setdefault(place, Counter())
-            seen[identity] += 1
-            return make_key(place, identity, str(seen[identity]))
+    def __exit__(self, *exc_info: object) -> None:
+        if self._span is not None:
+            otel_context.detach(self._span_token)
+        SCOPES.reset(self._token)
 
-    def replay_inside(self, attempt: Attempt) -> None:
-        """A node is about to be retried: the calls inside it get the names that they had."""
-        if attempt.call.kind == "node":
-            self._seen.pop(attempt.call.place, None)
+
+def _leave_runs(_: object) -> None:
+    """A forked child cannot share its parent's ledger, so its calls are runs of their own, with the same labels."""
+
+    def labels_of(scope: Scope) -> Mapping[str, str]:
+        if scope.invocation is not None:
+            return cast(Run, scope.invocation.run).labels
+        return cast(RunBlock, scope.block)._labels if scope.block else scope.labels
+
+    SCOPES.set({runtime: Scope(labels=labels_of(scope)) for runtime, scope in SCOPES.get().items()})
+
+
+after_fork(ActiveScope, _leave_runs)

@@ -1,51 +1,99 @@
-"""Which step wrote what, for the steps that read it later."""
+"""Works out the edges of the run graph: which steps fed each step, and which only led to it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from governor.adapter.calls import Call, ModelCall, Sources
+from governor.budget.estimates import Prompt
 from governor.records import Step
-from governor_langchain.channel_log import Flow
 
-KEPT_FOR_A_RESUME = 256
+MAX_STORED = 256
 
 
 class Lineage:
-    """Follows a conversation: a reply asks for tool calls, and the next model call reads their results."""
+    """Follows a conversation: a reply requests tool calls, and the next model call reads their results."""
 
     def __init__(self) -> None:
         self._writers: dict[str, str] = {}
+        """The step behind each `reply <id>`, `asked <call id or name>` and `ran <call id> <model step>`."""
         self._answers: dict[str, list[str]] = {}
-        self.last: str | None = None
+        """By model step, the tool steps that answered it."""
+        self.last_step: str | None = None
         """The last top-level step that ended."""
-        self.graphs: dict[str, Flow] = {}
+        self.graphs: dict[str, Any] = {}
+        """The adapter's own lineage by graph: objects with a `dump()`, or dumps that it has yet to load."""
 
-    def wrote(self, step: str, keys: Iterable[str]) -> None:
+    def sources_of(self, call: Call, prompt: Prompt | None) -> Sources:
+        if prompt is not None and isinstance(call, ModelCall):
+            writers = filter(None, (self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)))
+            return Sources([step for writer in writers for step in (writer, *self._answers.get(writer, ()))])
+        requester = self._writers.get(f"asked {call.call_id or call.name}") if call.kind == "tool" else None
+        return Sources((requester,) if requester else ())
+
+    def add_reply(self, step: str, reply_id: str, requested: Iterable[str]) -> None:
+        self._add(step, [f"reply {reply_id}", *(f"asked {each}" for each in requested)])
+
+    def add_tool_result(self, step: str, call_id: str | None, requester: str, *, executed: bool) -> None:
+        self._answers.setdefault(requester, []).append(step)
+        if executed:
+            self._add(step, [f"ran {call_id} {requester}"])
+
+    def tool_call_ran(self, call_id: str) -> bool:
+        return f"ran {call_id} {self._writers.get(f'asked {call_id}')}" in self._writers
+
+    def _add(self, step: str, keys: Iterable[str]) -> None:
         for key in keys:
             self._writers.pop(key, None)  # so that the newest come last
             self._writers[key] = step
 
-    def writer(self, key: str) -> str | None:
-        return self._writers.get(key)
-
-    def answered(self, asker: str, step: str) -> None:
-        self._answers.setdefault(asker, []).append(step)
-
-    def answers(self, asker: str) -> Sequence[str]:
-        return self._answers.get(asker, ())
-
     def dump(self) -> dict[str, Any]:
-        writers = dict(list(self._writers.items())[-KEPT_FOR_A_RESUME:])
+        writers = dict(list(self._writers.items())[-MAX_STORED:])
         answers = {step: self._answers[step] for step in writers.values() if step in self._answers}
         graphs = list(self.graphs.items())
-        recent = graphs[:1] + graphs[-KEPT_FOR_A_RESUME:]
-        return {
-            "writers": writers,
-            "answers": answers,
-            "graphs": {name: flow.dump() for name, flow in recent},
-        }
+        recent = graphs[:1] + graphs[-MAX_STORED:]
+        dumped = {name: each if isinstance(each, dict) else each.dump() for name, each in recent}
+        return {"writers": writers, "answers": answers, "graphs": dumped}
 
     def restore(self, dumped: Mapping[str, Any] | None, steps: Sequence[Step]) -> None:
-        self.last = next((step.id for step in reversed(steps) if step.parent is None), None)
+        self.last_step = next((step.id for step in reversed(steps) if step.parent is None), None)
         if dumped is not None:
-            self._writers, self._answers = dumped["writers"], dumped["answers"]
-            self.graphs = {name: Flow(log) for name, log in dumped["graphs"].items()}
+            self._writers, self._answers, self.graphs = (
+                dumped["writers"],
+                dumped["answers"],
+                dict(dumped["graphs"]),
+            )
+
+
+class EdgeQuery(NamedTuple):
+    """What a step's edges are derived from. The recorder resolves it, off the caller's thread."""
+
+    step: str
+    own: Sources
+    enclosing: Sequence[Sources]
+    """Those of the steps around it, the innermost first."""
+    parent_reads: int
+    """How many keys its parent had read when it ended."""
+    children: Sequence[str]
+    previous: str | None
+    follows_failure: bool
+    finished: bool
+
+    def resolve(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The step's `upstream` and `control`."""
+        data, control = self.own.find()
+        linked = bool(data or control) or self.own.complete
+        for depth, outer in enumerate(self.enclosing):
+            # A step gets its input through the step around it.
+            if data and outer.reads is None:
+                break
+            more, leading = outer.find(None if depth else self.parent_reads)
+            data, control = [*data, *more], control or (() if data or more else leading)
+            if data or control:
+                break
+        if self.previous is not None and (self.follows_failure or not linked):
+            control = [*control, self.previous]
+        if self.finished:
+            self.own.publish(self.step)
+        fed = dict.fromkeys((*data, *self.children))
+        led = tuple(source for source in dict.fromkeys(control) if source not in fed)
+        return (*fed, *led), led

@@ -1,154 +1,241 @@
-"""The step path: admit, execute, verify, settle, record. Every node, tool call and model call takes it.
+"""The pipeline that every node, tool call, model call and retrieval goes through:
 
-What is checked on the way is in `guards`. What follows a failure is in `escalation`.
+    admit -> execute -> verify -> settle -> record
+
+The checks on the way are in `guards`. What follows a failure is in `recovery`.
 """
 
-from governor.adapter.calls import NOTHING, Call, ModelCall, Substitute
-from governor.engine import approvals
+import logging
+import time
+import types
+from collections.abc import Generator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from governor.adapter.calls import NOTHING, Call
+from governor.adapter.context import Stop
 from governor.engine.attempt import Attempt
-from governor.engine.invocation import Invocation
+from governor.engine.guards.base import Guard
+from governor.engine.interceptor import InjectedFault, Interception
+from governor.engine.invocation import ActiveScope, Invocation
 from governor.engine.journal import Journal
-from governor.engine.recovery import dispatch
-from governor.engine.recovery.retry import Again
-from governor.engine.scope import Inside
-from governor.failures.classify import retry_after
+from governor.engine.policy import Policy
+from governor.engine.recovery import ask, dispatch
+from governor.engine.recovery.retry import Retry
 from governor.failures.fault import Fault
-from governor.replay.recording import keep_outcome
-from governor.telemetry.recorder import record
-from governor.util.drivers import Driver, Outcome, hand_over
+from governor.records import Failure
+from governor.telemetry import logs
+from governor.util.drivers import Driver, Outcome
+
+_NOT_INTERCEPTED = Interception()
 
 
-async def take_step(call: Call, invocation: Invocation, parent: Attempt | None, driver: Driver) -> Outcome:
-    journal = Journal(call, invocation, parent)
-    if journal.key and (replayed := journal.replay()) is not None:
-        return replayed
-    attempt, rehearsal = None, invocation.run.rehearsal
-    while True:
-        attempt = Attempt(call, invocation, parent, driver, journal.key, previous=attempt)
-        invocation.in_flight.add(attempt.id)
+class Pipeline:
+    def __init__(self, guards: Sequence[type[Guard]]) -> None:
+        self._guard_classes = guards
+        self._compiled: WeakKeyDictionary[Policy, list[Guard]] = WeakKeyDictionary()
+
+    async def take_step(
+        self,
+        call: Call,
+        invocation: Invocation,
+        parent: Attempt | None,
+        driver: Driver,
+        replaces: Attempt | None = None,
+    ) -> Outcome:
+        """Make attempts at a call until one is final. `replaces` is the failed step that this is a fallback for."""
+        run, journal, attempt = invocation.run, None, None
+        # Only a resume, or a retry of the step around it, can make a call a second time.
+        if run.protocol.enforces and (invocation.resumable or (parent is not None and parent.retry.possible)):
+            journal = Journal(call, invocation, parent)
+            if (earlier := journal.earlier_outcome()) is not None:
+                return earlier
+        while True:
+            attempt = Attempt(call, invocation, parent, driver, attempt, replaces)
+            invocation.in_flight.add(attempt.id)
+            try:
+                outcome = await self._attempt(attempt, journal)
+                if isinstance(outcome, Outcome):
+                    await _conclude(attempt, journal, outcome)
+                    return outcome
+            finally:
+                _record(attempt)
+                invocation.in_flight.discard(attempt.id)
+            if call.kind == "node":
+                invocation.rewind_journal_keys(call.namespace)
+            await attempt.sleep(outcome.delay)
+
+    async def _attempt(self, attempt: Attempt, journal: Journal | None) -> Outcome | Retry:
+        interception = _intercept(attempt)
+        if interception.outcome is not None:
+            return interception.outcome
+        reached: list[Guard] = []
         try:
-            outcome: Outcome | Again | None = rehearsal.answer(attempt) if rehearsal else None
-            if outcome is None:
-                await _attempt(attempt, journal)
-                outcome = await dispatch.follow(attempt, take_step)
-            if isinstance(outcome, Outcome):
-                journal.end(attempt, outcome)
-                keep_outcome(attempt, outcome)
-                attempt.concluded = True
-                call.concluded(attempt)
-                if invocation.keeps_records:
-                    await invocation.save(attempt.driver)
-                return outcome
+            if journal is not None and journal.fault is not None:
+                attempt.retry.forbidden = attempt.fail(journal.fault)
+            elif await self._admit(attempt, journal, interception.skipped_guards, reached):
+                if attempt.call.kind == "tool" and not attempt.policy.idempotent:
+                    if journal is None:
+                        attempt.forbid_enclosing_retries()
+                    else:
+                        journal.begin(attempt)
+                await _execute(attempt)
+                _verify(attempt, reached)
         finally:
-            record(attempt)
-            invocation.in_flight.discard(attempt.id)
-        await _back_off(attempt, outcome)
+            attempt.timer.stop()
+            await _settle(attempt, reached)
+        clean = attempt.status == "ok" and attempt.error is None and not (attempt.warnings or attempt.marks)
+        if clean:
+            return Outcome(attempt.result)
+        return await dispatch.recover(attempt, journal.key if journal else None, self.take_step)
 
-
-async def _attempt(attempt: Attempt, journal: Journal) -> None:
-    try:
-        if journal.fault is not None:
-            attempt.unrepeatable = attempt.breach(journal.fault)
-        elif await _admit(attempt):
-            journal.begin(attempt)
-            await _execute(attempt)
-            _verify(attempt)
-    finally:
-        attempt.stop_watch()
-        await _settle(attempt)
-
-
-async def _admit(attempt: Attempt) -> bool:
-    if not attempt.engine.stops.none:
-        await attempt.invocation.heed_operator(attempt)
-    if attempt.run.stop is not None and not attempt.call.closes_history:
-        attempt.status = "refused"
-        return False
-    if attempt.invocation.resumable and approvals.answer_first(attempt):
-        return False
-    for kind in attempt.policy.guards:
-        if kind.id in attempt.waived:
-            continue
-        attempt.guards.append(guard := kind(attempt))
-        try:
-            if kind.admits:
-                await guard.admit()
-        except Fault as fault:
-            fault.guard = kind.id
-            if attempt.breach(fault):
-                attempt.status = "refused"
+    async def _admit(
+        self, attempt: Attempt, journal: Journal | None, skipped: Sequence[str], reached: list[Guard]
+    ) -> bool:
+        """Whether the call may run. Each guard that it gets to is added to `reached`, and will be settled."""
+        run = attempt.run
+        if time.monotonic() >= run.stoppable_from and not run.sandboxed:
+            await _check_stop_request(attempt)
+        if run.stop is not None and not attempt.call.closes_history:
+            attempt.set_status("refused")
+            return False
+        if run.stored.questions and journal is not None and attempt.invocation.resumable:
+            if (waived := ask.apply_decision(attempt, journal.key)) is None:
                 return False
-    return True
+            skipped = (*skipped, *waived)
+        for guard in self._guards_for(attempt.policy):
+            if skipped and (guard.id in skipped or guard.waived_with in skipped):
+                continue
+            reached.append(guard)
+            try:
+                if guard.admits:
+                    await guard.admit(attempt)
+            except Fault as fault:
+                fault.guard = guard.id
+                if attempt.fail(fault, "refused"):
+                    return False
+        return True
+
+    def _guards_for(self, policy: Policy) -> list[Guard]:
+        """They are chosen and built once for each name, so a step pays only for the rules that it has."""
+        if (guards := self._compiled.get(policy)) is None:
+            guards = self._compiled[policy] = [
+                each(policy) for each in self._guard_classes if each.applies(policy)
+            ]
+        return guards
 
 
 async def _execute(attempt: Attempt) -> None:
-    call, invocation = attempt.call, attempt.invocation
-    if invocation.keeps_records and call.kind != "node":
+    call, invocation, run = attempt.call, attempt.invocation, attempt.run
+    if invocation.persists and call.kind != "node":
         # The hold is stored first, so that a process that dies in the call still pays for it.
         await invocation.save(attempt.driver)
-    timeout = attempt.begin()
+    timeout = attempt.start_executing()
+    faults = (each.before_execute(call) for each in list(run.engine.interceptors) if not call.observed)
+    injected = next(filter(None, faults), None) if run.engine.interceptors else None
     outcome = await (
-        _substituted(attempt, timeout) if attempt.engine.substitutes else _made(attempt, timeout)
+        _make_call(attempt, timeout) if injected is None else _inject(attempt, injected, timeout)
     )
-    if invocation.observed:
-        await invocation.sweep(attempt.driver, attempt)
+    if invocation.observations:
+        await invocation.cancel_observed(attempt.driver, attempt)
     if outcome is None:
-        attempt.breach(attempt.overdue())
-    elif (error := outcome.error) is None:
-        attempt.returned(outcome.value)
-    elif (status := call.signal(error)) is not None:
-        attempt.error, attempt.status = error, status
+        attempt.fail(attempt.timeout_fault())
+    elif outcome.error is None:
+        attempt.set_result(outcome.value)
     else:
-        attempt.error = error
-        attempt.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
-        message = f"{call.name} raised {type(error).__name__}"
-        attempt.breach(Fault(call.code_for(error), message, str(error), True, retry_after=retry_after(error)))
+        attempt.set_error(outcome.error)
 
 
-async def _made(attempt: Attempt, timeout: float | None) -> Outcome | None:
-    if attempt.call.handed_over:
-        return await hand_over(attempt)
-    with Inside(attempt.invocation, attempt):
+async def _make_call(attempt: Attempt, timeout: float | None) -> Outcome | None:
+    """Returns `None` on a timeout."""
+    if attempt.call.observed or attempt.call.streamed:
+        return await _suspend(attempt)
+    with ActiveScope(attempt.invocation, attempt):
         return await attempt.driver.execute(attempt.call, timeout)
 
 
-async def _substituted(attempt: Attempt, timeout: float | None) -> Outcome | None:
-    """The call as `governor.testing` would have it go."""
-    offers = (offer(attempt) for offer in list(attempt.engine.substitutes) if not attempt.call.observed)
-    instead = next(filter(None, offers), Substitute())
-    if instead.delay:
-        await attempt.sleep(instead.delay if timeout is None else min(instead.delay, timeout))
-        if timeout is not None and (timeout := timeout - instead.delay) <= 0:
-            return None
-    if instead.error is None and instead.value is NOTHING:
-        return await _made(attempt, timeout)
-    return Outcome(error=instead.error) if instead.error else Outcome(attempt.call.result_of(instead.value))
+@types.coroutine
+def _suspend(attempt: Attempt) -> Generator[Attempt, Any, Outcome | None]:
+    """The call is made outside the pipeline. A `SuspendedStep` gets the attempt, and sends back its outcome."""
+    outcome: Outcome | None = yield attempt
+    return outcome
 
 
-def _verify(attempt: Attempt) -> None:
-    for guard in attempt.guards:
+def _verify(attempt: Attempt, guards: list[Guard]) -> None:
+    for guard in guards:
         if attempt.status != "ok" or attempt.error is not None:
             return
         try:
             if guard.verifies:
-                guard.verify()
+                guard.verify(attempt)
         except Fault as fault:
-            attempt.breach(fault)
+            attempt.fail(fault)
 
 
-async def _settle(attempt: Attempt) -> None:
+async def _settle(attempt: Attempt, guards: list[Guard]) -> None:
     """Every guard settles, even if the task is cancelled while an earlier one does."""
     interruption = None
-    for guard in attempt.guards:
+    for guard in guards:
         try:
             if guard.settles:
-                await guard.settle()
+                await guard.settle(attempt)
         except BaseException as error:
             interruption = error
     if interruption is not None:
         raise interruption
 
 
-async def _back_off(attempt: Attempt, again: Again) -> None:
-    attempt.invocation.replay_inside(attempt)
-    await attempt.sleep(again.seconds)
+async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome) -> None:
+    if journal is not None:
+        journal.end(attempt, outcome)
+    for interceptor in attempt.run.interceptors if attempt.status != "interrupted" else ():
+        interceptor.after_call(attempt.call, attempt.id, attempt.input, outcome)
+    attempt.conclude(outcome.error)
+    if attempt.invocation.persists:
+        await attempt.invocation.save(attempt.driver)
+
+
+def _record(attempt: Attempt) -> None:
+    """The agent waits for this, so it only leaves a record. The recorder's thread does the rest."""
+    run = attempt.run
+    attempt.call.on_end(attempt)
+    run.engine.recorder.step_ended(record := attempt.to_record())
+    # Logged here, since the application's log filters may read its context variables.
+    if (
+        record.failures or record.charge.over_hold or logs.events.isEnabledFor(logging.INFO)
+    ) and not run.sandboxed:
+        logs.step_ended(run.id, record.id, record.charge.as_cost(), record.failures)
+
+
+# Outside influences on a step
+
+
+async def _check_stop_request(attempt: Attempt) -> None:
+    run, code = attempt.run, "STOPPED_BY_OPERATOR"
+    reason = await run.engine.stop_requests.find_reason(
+        attempt.driver, run.id, run.labels, run.started_at.timestamp()
+    )
+    if reason is not None and run.stop is None:
+        action = "finish" if run.protocol.actions(code)[0].action == "finish" else "stop_and_report"
+        failure = Failure(code=code, level="FATAL", message=reason, step=attempt.id, action=action)
+        attempt.failures.append(failure)
+        run.set_stop(Stop(reason, failure, action == "finish"), even_in_shadow=True)
+
+
+def _intercept(attempt: Attempt) -> Interception:
+    for interceptor in attempt.run.interceptors:
+        if (found := interceptor.before_admit(attempt.call, attempt.id, attempt.input)) is not None:
+            if found.outcome is not None:
+                attempt.set_intercepted(found)
+            return found
+    return _NOT_INTERCEPTED
+
+
+async def _inject(attempt: Attempt, fault: InjectedFault, timeout: float | None) -> Outcome | None:
+    if fault.delay:
+        await attempt.sleep(fault.delay if timeout is None else min(fault.delay, timeout))
+        if timeout is not None and (timeout := timeout - fault.delay) <= 0:
+            return None
+    if fault.error is None and fault.value is NOTHING:
+        return await _make_call(attempt, timeout)
+    return Outcome(error=fault.error) if fault.error else Outcome(attempt.call.result_of(fault.value))

@@ -1,251 +1,227 @@
-"""A run's state: its spending, counts and steps, which outlast any one invocation."""
-
-from __future__ import annotations
+"""A run: its spending, counters and steps, which outlast any one invocation."""
 
 import json
+import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
 
-from opentelemetry.trace import SpanContext
-
-from governor.budget.estimates import Prompts
+from governor.adapter.context import RunHandle, Stop
+from governor.budget.estimates import PromptEstimator
 from governor.budget.ledger import Ledger
+from governor.engine import stop_requests
+from governor.engine.engine import Engine
+from governor.engine.interceptor import CallInterceptor
 from governor.engine.lineage import Lineage
-from governor.engine.state import Memory
+from governor.engine.policy import CompiledProtocol
+from governor.engine.state import RunState
 from governor.failures.fault import Fault
-from governor.records import Failure, RunReport, RunStatus, RunSummary, Step
-from governor.replay.recording import tape_of
+from governor.records import RunReport, RunStatus, RunSummary, Step
+from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.telemetry import logs
 from governor.telemetry.spans import context_of
+from governor.telemetry.step_record import RecordedRun
 from governor.util.hashing import StateHasher
 
-if TYPE_CHECKING:
-    from governor.budget.holds import BudgetHold
-    from governor.engine.engine import Engine
-    from governor.engine.policy import CompiledProtocol
-    from governor.replay.replayer import Rehearsal
-    from governor.stores.base import Store
-    from governor.telemetry.spans import Span
 
-
-@dataclass(frozen=True, slots=True)
-class Stop:
-    """Why a run is over. Once set it stays, so user code that swallows one exception cannot go on."""
-
-    reason: str
-    failure: Failure | None
-    """`None` where the run reached a final state."""
-    finish: bool
-    """Return the state so far, rather than raise."""
-
-    @property
-    def code(self) -> str:
-        """For the tool calls that it leaves unmade."""
-        return self.failure.code if self.failure else "TOOL_UNAVAILABLE"
-
-    @property
-    def status(self) -> RunStatus:
-        return "stopped" if self.failure else "completed"
-
-    def dump(self) -> list[Any]:
-        return [self.reason, self.failure and self.failure.model_dump(), self.finish]
-
-    @classmethod
-    def of(cls, dumped: list[Any]) -> Stop:
-        reason, failure, finish = dumped
-        return cls(reason, failure and Failure.model_validate(failure), finish)
-
-
-class Run:
-    span: Span
-    labels: dict[str, str]
-
+class Run(RunHandle, RecordedRun):
     def __init__(
-        self, engine: Engine, run_id: str, labels: Mapping[str, str], rulebook: CompiledProtocol | None = None
+        self, engine: Engine, run_id: str, labels: Mapping[str, str], protocol: CompiledProtocol | None = None
     ) -> None:
-        self.engine, self.id = engine, run_id
-        self.rulebook = rulebook or engine.rulebook
-        self.labels = dict(labels)
-        self.rehearsal: Rehearsal | None = None
-        """Set in a replay, which leaves no trace."""
-        full = self.rulebook.protocol.telemetry.capture == "full"
-        self.tape = tape_of(engine.store, run_id, self.rulebook.retention) if full else None
+        self.engine, self.id, self.labels = engine, run_id, dict(labels)
+        self.protocol = protocol = protocol or engine.policies.current
+        self.task, self.telemetry, self.redactor = protocol.task, protocol.config.telemetry, protocol.redactor
+        self.interceptors: list[CallInterceptor] = []
+        self.resumed = self.sandboxed = False
         self.thread: str | None = None
         self.status: RunStatus = "running"
-        self.states: list[str] = []
-        self.stop: Stop | None = None
+        self.state = "RUNNING"
+        self.stop = None
         self.lock = threading.RLock()
         self.ledger = Ledger()
-        self.fixed_holds: set[BudgetHold] = set()
-        """Those of tools, which will be spent in full, so that waiting for them is no use."""
-        self.tally: Counter[str] = Counter()
-        """The guards' counters."""
-        self.memory = Memory(None, make_key("run", run_id), self.rulebook.retention)
+        self.counters: Counter[str] = Counter()
+        """The guards' counts. Their keys are stored data."""
+        self.stored = RunState(ttl=protocol.retention, loaded=True)
         self.lineage = Lineage()
-        self.digests = StateHasher()
-        self.prompts = Prompts()
+        self.hasher = StateHasher()
+        self.estimator = PromptEstimator()
         self.steps: dict[str, Step] = {}
-        self.unrecorded: set[str] = set()
-        """The steps that have ended, and are on their way to `steps`."""
-        self.cannot_pause: set[str] = set()
-        """The steps that run a graph which was compiled to keep no checkpoints."""
-        self.span_ids: dict[str, SpanContext] = {}
+        self.pending_steps = set()
+        self.span_contexts = {}
+        self.unpausable_steps: set[str] = set()
+        """The steps that run a graph which was compiled without checkpoints."""
         self.started_at = datetime.now(UTC)
-        self.ended_at: datetime | None = None
-        self.root_ids: tuple[str, str] | None = None
-        """The trace and span of its first part, where it was resumed."""
-        self._names: Counter[str] = Counter()
-        self._number = 0
-        self._failures: Counter[str] = Counter()
+        self.stoppable_from = time.monotonic() + stop_requests.POLL_SECONDS
+        """No request to stop a new run can have taken effect before then, so none is looked for."""
+        self.first_span: tuple[str, str] | None = None
+        """The trace and span ids of its first part, if it was resumed."""
+        self._ended_at: datetime | None = None
+        self._states: list[str] = []
+        self._name_counts: Counter[str] = Counter()
+        self._step_number = 0
+        self._failure_counts: Counter[str] = Counter()
         self._seconds = 0.0
         self._running_since: float | None = engine.clock.now()
 
-    @property
-    def state(self) -> str:
-        return self.states[-1] if self.states else "RUNNING"
-
-    def move_to(self, state: str, step: str) -> None:
+    def enter_state(self, state: str, step: str) -> None:
         with self.lock:
             if state == self.state:
                 return
             logs.state_changed(self.id, step, self.state, state)
-            self.states.append(state)
-            if self.rulebook.state(state).final:
-                self.end_with(Stop(f"The run has ended in the state {state}.", None, finish=True))
+            self._states.append(state)
+            self.state = state
+            if self.protocol.state(state).final:
+                self.set_stop(Stop(f"The run has ended in the state {state}.", None, finish=True))
 
-    def end_with(self, stop: Stop, *, in_shadow_too: bool = False) -> None:
+    def set_stop(self, stop: Stop, *, even_in_shadow: bool = False) -> None:
         with self.lock:
-            if self.stop is None and (in_shadow_too or not self.rulebook.shadow):
+            if self.stop is None and (even_in_shadow or not self.protocol.shadow):
                 self.stop = stop
 
     # Steps
 
-    def enter(self, name: str) -> tuple[str, int]:
+    def new_step_id(self, name: str) -> tuple[str, int]:
         """A new step's id and number."""
         with self.lock:
-            self._names[name] += 1
-            self._number += 1
-            return f"{name}#{self._names[name]}", self._number
+            self._name_counts[name] += 1
+            self._step_number += 1
+            return f"{name}#{self._name_counts[name]}", self._step_number
 
-    def reserve(self, step_id: str) -> None:
-        """Never give out this id again, though its record may have died with its process."""
+    def reserve_step_id(self, step_id: str) -> None:
+        """Never use this id again, though its record may have been lost with its process."""
         name, _, count = step_id.rpartition("#")
         with self.lock:
-            self._names[name] = max(self._names[name], int(count))
+            self._name_counts[name] = max(self._name_counts[name], int(count))
 
-    def leave(self, step: Step) -> None:
+    def add_step(self, step: Step) -> None:
         with self.lock:
             self.steps[step.id] = step
-            self.unrecorded.discard(step.id)
+            self.pending_steps.discard(step.id)
             for failure in step.failures:
-                self._failures[failure.code] += 1
+                self._failure_counts[failure.code] += 1
+
+    def tool_call_ran(self, call_id: str) -> bool:
+        return self.lineage.tool_call_ran(call_id)
 
     # Time
 
     @property
     def seconds(self) -> float:
+        """Only time spent `running` counts."""
         since = self._running_since
         return self._seconds + (0.0 if since is None else self.engine.clock.now() - since)
 
     def seconds_left(self) -> float:
-        limit = self.rulebook.protocol.execution.timeout_seconds
+        limit = self.protocol.config.execution.timeout_seconds
         return float("inf") if limit is None else limit - self.seconds
 
-    def overdue(self) -> Fault:
-        limit = self.rulebook.protocol.execution.timeout_seconds
+    def timeout_fault(self) -> Fault:
+        limit = self.protocol.config.execution.timeout_seconds
         return Fault("RUN_TIMEOUT", f"The run has used its execution.timeout_seconds of {limit:g}")
 
     def set_status(self, status: RunStatus) -> None:
-        """Only time spent `running` counts against the run."""
         with self.lock:
-            if status != self.status:
+            if status != self.status and logs.events.isEnabledFor(logging.INFO):
                 logs.status_changed(self.id, self.status, status)
             self._seconds, self.status = self.seconds, status
             self._running_since = self.engine.clock.now() if status == "running" else None
-            self.ended_at = None if status in ("running", "waiting") else datetime.now(UTC)
+            self._ended_at = None if status in ("running", "waiting") else datetime.now(UTC)
 
-    # Storing and resuming
+    # Reporting
 
     def summary(self) -> RunSummary:
-        trace_id, span_id = self.root_ids or (self.span.trace_id, self.span.span_id)
+        trace_id, span_id = self.first_span or (self.span.trace_id, self.span.span_id)
         with self.lock:
             return RunSummary(
                 id=self.id,
-                task=self.rulebook.task,
+                task=self.task,
                 status=self.status,
                 state=self.state,
-                states=tuple(self.states),
+                states=tuple(self._states),
                 labels=self.labels,
                 thread=self.thread,
-                protocol_hash=self.rulebook.hash,
+                protocol_hash=self.protocol.hash,
                 started_at=self.started_at,
-                ended_at=self.ended_at,
+                ended_at=self._ended_at,
                 spent=self.ledger.spent(),
                 step_count=len(self.steps),
-                failure_counts=dict(self._failures),
+                failure_counts=dict(self._failure_counts),
                 stopped_by=self.stop.failure if self.stop else None,
                 trace_id=trace_id,
                 span_id=span_id,
             )
 
     def report(self) -> RunReport:
-        self.engine.recorder.catch_up(self)
+        self.engine.recorder.wait_for_steps(self)
         with self.lock:
             return RunReport.of(self.summary(), list(self.steps.values()))
 
-    def note_progress(self) -> None:
-        """Put what a resume needs into the working record."""
+    # Storing and restoring
+
+    def persist(self) -> None:
+        """From now on, `stored.save()` writes to the store."""
+        self.stored.store, self.stored.space = self.engine.store, state_space(self.id)
+
+    def snapshot_progress(self) -> None:
         with self.lock:
-            progress = {
+            self.stored.progress.value = {
                 "ledger": self.ledger.dump(),
-                "tally": dict(self.tally),
-                "states": list(self.states),
+                "tally": dict(self.counters),
+                "states": list(self._states),
                 "seconds": self.seconds,
                 "labels": self.labels,
-                "protocol": self.rulebook.hash,
-                "stop": self.stop and self.stop.dump(),
+                "protocol": self.protocol.hash,
+                "stop": self.stop.dump() if self.stop else None,
             }
-            self.memory.set("progress", "", progress)
-
-    @staticmethod
-    def began_under(store: Store, run_id: str) -> str | None:
-        """The hash of a stored run's protocol. A process that was killed may not have written its summary."""
-        progress = json.loads(store.get(make_key("run", run_id), make_key("progress", "")) or "{}")
-        if found := progress.get("protocol"):
-            return str(found)
-        summary = store.summary(run_id)
-        return None if summary is None else summary.protocol_hash
 
     def restore(self) -> None:
-        """Take up from the store where an earlier part left off. Blocks, and raises `StoreError`."""
-        store = self.engine.store
-        self.memory.store = store
-        self.memory.load()
-        if self.tape is not None:
-            self.tape.load()
-        if (report := store.report(self.id)) is not None:
-            if report.protocol_hash != self.rulebook.hash:
-                message = "The run %s began under the protocol %s, and goes on under %s."
-                logs.log.warning(message, self.id, report.protocol_hash, self.rulebook.hash)
-            self.started_at, self.root_ids = report.started_at, (report.trace_id, report.span_id)
-            self.labels = {**self.labels, **report.labels}
-            self.steps = {step.id: step for step in report.steps}
-            self.ledger.restore_from(report.spent)
-            self._failures.update(report.failure_counts)
-            for step in report.steps:
-                self.span_ids[step.id] = context_of(step.trace_id, step.span_id, sampled=True)
-                self._number = max(self._number, step.number)
-                self.reserve(step.id)
-            self.lineage.restore(self.memory.get("lineage"), report.steps)
-        progress: dict[str, Any] | None = self.memory.get("progress")
-        if progress is not None:
+        """Continue from what an earlier part has stored. Blocks, and raises `StoreError`."""
+        self.stoppable_from = 0.0
+        self.persist()
+        self.stored.load()
+        for interceptor in self.interceptors:
+            interceptor.load()
+        if (report := self.engine.store.report(self.id)) is not None:
+            self._restore_report(report)
+        if (progress := self.stored.progress.value) is not None:
             self.ledger.restore(progress["ledger"])
-            self.tally.update(progress["tally"])
-            self.stop = progress["stop"] and Stop.of(progress["stop"])
-            self.states, self._seconds = progress["states"], progress["seconds"]
+            self.counters.update(progress["tally"])
+            self.stop = Stop.load(progress["stop"]) if progress["stop"] else None
+            self._states, self._seconds = progress["states"], progress["seconds"]
+            self.state = self._states[-1] if self._states else self.state
             self.labels = {**self.labels, **progress["labels"]}
+
+    def _restore_report(self, report: RunReport) -> None:
+        if report.protocol_hash != self.protocol.hash:
+            message = "The run %s began under the protocol %s, and goes on under %s."
+            logs.log.warning(message, self.id, report.protocol_hash, self.protocol.hash)
+        self.resumed, self.started_at, self.first_span = (
+            True,
+            report.started_at,
+            (report.trace_id, report.span_id),
+        )
+        self.labels = {**self.labels, **report.labels}
+        self.steps = {step.id: step for step in report.steps}
+        self.ledger.restore_from(report.spent)
+        self._failure_counts.update(report.failure_counts)
+        for step in report.steps:
+            self.span_contexts[step.id] = context_of(step.trace_id, step.span_id, sampled=True)
+            self._step_number = max(self._step_number, step.number)
+            self.reserve_step_id(step.id)
+        self.lineage.restore(self.stored.lineage.value, report.steps)
+
+
+def state_space(run_id: str) -> str:
+    return make_key("run", run_id)
+
+
+def stored_protocol_hash(store: Store, run_id: str) -> str | None:
+    """The hash of the protocol that a run started under. A process that was killed may have written no summary."""
+    progress = json.loads(store.get(state_space(run_id), make_key("progress", "")) or "{}")
+    if found := progress.get("protocol"):
+        return str(found)
+    summary = store.summary(run_id)
+    return None if summary is None else summary.protocol_hash

@@ -1,55 +1,57 @@
 """`with gov.run(...)`: one run around any number of invocations."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
 from contextvars import Token
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self, cast
 
-from governor.engine.scope import SCOPES, Scope
+from governor.adapter.context import Scope
+from governor.adapter.runtime import SCOPES, Runtime
+from governor.engine.run import Run
+from governor.engine.run_manager import RunManager
 from governor.errors import PlanPaused, ProtocolError
+from governor.records import RunReport
 from governor.util.drivers import ASYNC
-
-if TYPE_CHECKING:
-    from governor.engine.engine import Engine
-    from governor.engine.run import Run
-    from governor.records import RunReport
 
 
 class RunBlock:
-    """The run begins with the first invocation, so that a resume can bring the run that it continues."""
+    """What `Governor.run` returns: a context manager, for `with` or `async with`, that can be entered once."""
 
-    def __init__(self, engine: Engine, run_id: str | None, labels: Mapping[str, str]) -> None:
-        self._engine, self._labels = engine, labels
+    def __init__(
+        self, runtime: Runtime, runs: RunManager, run_id: str | None, labels: Mapping[str, str]
+    ) -> None:
+        self._runtime, self._runs, self._labels = runtime, runs, labels
         self._named = run_id is not None
-        self._id = run_id or engine.runs.new_id()
+        self._id = run_id or runs.new_id()
         self._run: Run | None = None
-        self._token: Token[Mapping[Engine, Scope]] | None = None
-        self._title = ("invoke_workflow", engine.rulebook.task)
+        """It starts with the first invocation, so that a resume can bring the run that it continues."""
+        self._token: Token[Any] | None = None
+        self._title = ("invoke_workflow", runs.engine.policies.current.task)
         self._ended = False
         self._lock = threading.Lock()
 
     @property
     def id(self) -> str:
+        """The run's id. If the block's first invocation is a resume, it becomes that of the resumed run."""
         return self._id
 
     @property
     def report(self) -> RunReport:
-        return self._join(None, {}, self._title).report()
+        """The run as it stands."""
+        return self._join().report()
 
     def __enter__(self) -> Self:
         if self._token is not None:
             raise ProtocolError("A gov.run() can be entered once. Call gov.run() again for another run.")
-        outer = SCOPES.get().get(self._engine)
-        if outer is not None and outer.invocation is not None:
-            # Inside a governed step, a new run would be a way round that step's budget.
-            self._run = outer.invocation.run
+        scope = SCOPES.get().get(self._runtime)
+        if scope is not None and scope.invocation is not None:
+            # Inside a governed step, a new run would bypass that step's budget.
+            self._run = cast(Run, scope.invocation.run)
             self._id, self._ended = self._run.id, True
-        self._token = SCOPES.set(
-            {**SCOPES.get(), self._engine: outer if self._ended and outer else Scope(self)}
-        )
+        else:
+            scope = Scope(self)
+        self._token = SCOPES.set({**SCOPES.get(), self._runtime: scope})
         return self
 
     def __exit__(
@@ -67,25 +69,26 @@ class RunBlock:
         self._leave()
         await ASYNC.blocking(self._end, error)
 
-    def _join(self, resumed_id: str | None, labels: Mapping[str, str], title: tuple[str, str]) -> Run:
+    def _join(
+        self,
+        resumed_id: str | None = None,
+        labels: Mapping[str, str] = {},
+        title: tuple[str, str] | None = None,
+    ) -> Run:
         """The block's run, which is the resumed one if nothing has run in the block yet."""
         with self._lock:
             if self._run is None:
-                if resumed_id is not None:
-                    self._id = resumed_id
-                restore = self._named or resumed_id is not None
-                labels = {**labels, **self._labels}
-                self._run = self._engine.runs.begin(
-                    self._id, labels, title, restore=restore, sure=bool(resumed_id)
+                self._id, resumes = resumed_id or self._id, resumed_id is not None
+                self._run = self._runs.start(
+                    self._id,
+                    {**labels, **self._labels},
+                    title or self._title,
+                    restore=self._named or resumes,
+                    must_exist=resumes,
                 )
             else:
                 self._run.labels = {**labels, **self._run.labels}
             return self._run
-
-    def _begin_if_named(self) -> None:
-        """Whoever has named a run may ask for it before anything has happened in it."""
-        if self._named:
-            self._join(None, {}, self._title)
 
     def _leave(self) -> None:
         assert self._token is not None
@@ -93,8 +96,8 @@ class RunBlock:
 
     def _end(self, error: BaseException | None) -> None:
         if not self._ended:
-            run = self._join(None, {}, self._title)
+            run = self._join()
             self._ended = True
-            # A plan says that it waits by raising.
+            # A plan pauses by raising.
             paused = run.status == "waiting" and (error is None or isinstance(error, PlanPaused))
-            self._engine.runs.end(run, error, paused=paused)
+            self._runs.end(run, error, paused=paused)

@@ -1,159 +1,185 @@
-"""The beginning and end of runs, and finding the one that a thread left open."""
-
-from __future__ import annotations
+"""Starts, suspends, restores and ends runs, and finds the one that a thread has left open."""
 
 import os
-from collections.abc import Callable, Mapping
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from governor.engine import approvals
-from governor.engine.run import Run
+from governor.engine.engine import Engine
+from governor.engine.interceptor import CallInterceptor
+from governor.engine.policy import CompiledProtocol
+from governor.engine.run import Run, state_space, stored_protocol_hash
 from governor.errors import StoreError
 from governor.records import RunStatus
 from governor.stores.base import RunWrite
+from governor.stores.client import StoreClient
 from governor.stores.keys import make_key
 from governor.telemetry import logs
-
-if TYPE_CHECKING:
-    from governor.engine.engine import Engine
-    from governor.engine.policy import CompiledProtocol
-
+from governor.telemetry.step_record import RunEnd
 
 T = TypeVar("T")
 
 
-class Runs:
-    """Every method here may block on the store."""
+class Sandbox(ABC):
+    """While one is active, every Governor takes its runs from it, and nothing reaches the real store."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    client: StoreClient
+    """A temporary store."""
+    expected_call_ids: Collection[str]
+
+    @abstractmethod
+    def run_for(self, engine: Engine) -> Run: ...
+
+
+SANDBOX: ContextVar[Sandbox | None] = ContextVar("governor_sandbox", default=None)
+
+
+class RunManager:
+    """Every method may block on the store."""
+
+    def __init__(self, engine: Engine, full_capture: Callable[[Run], CallInterceptor] | None = None) -> None:
+        """`full_capture` makes the interceptor for a run under `capture: full`."""
+        self.engine, self._full_capture = engine, full_capture
 
     @staticmethod
     def new_id() -> str:
         return os.urandom(8).hex()
 
-    def begin(
-        self, run_id: str, labels: Mapping[str, str], title: tuple[str, str], *, restore: bool, sure: bool
+    def start(
+        self,
+        run_id: str,
+        labels: Mapping[str, str],
+        title: tuple[str, str],
+        *,
+        restore: bool,
+        must_exist: bool,
     ) -> Run:
-        """`restore` takes up a stored run of this id; `sure` says that there is one, with limits to keep."""
-        engine = self._engine
-        if engine.follower is not None:
-            engine.follower.start(at_once=True)  # It may be closed after each run, however short.
+        """`restore` continues the stored run of this id. With `must_exist`, its limits must not start afresh."""
+        engine, protocol = self.engine, None
+        read = self._read_for_resume if must_exist else engine.client.try_call
+        if engine.policies.live:
+            engine.policies.start(at_once=True)  # The Governor may be closed after each run, however short.
         if restore:
             engine.recorder.flush()
-            read = self._closed if sure else engine.link.try_call
-            run = Run(engine, run_id, labels, read(self._rulebook_of, run_id) if engine.follower else None)
+            protocol = read(self._original_protocol, run_id) if engine.policies.live else None
+        run = Run(engine, run_id, labels, protocol)
+        if self._full_capture is not None and run.telemetry.capture == "full":
+            run.interceptors.append(self._full_capture(run))
+        if restore:
             read(run.restore)
-            self._keep_version(run)
-        else:
-            run = Run(engine, run_id, labels)
-        run.span = engine.spans.start_run(title, run.root_ids, sampled=run.memory.get("sampled", "", True))
-        engine.recorder.changed(run)
+            self._save_version(run)
+        run.span = engine.spans.start_run(*title, run.first_span, sampled=run.stored.sampled.get("", True))
+        engine.recorder.run_changed(run)
         return run
 
-    def _rulebook_of(self, run_id: str) -> CompiledProtocol | None:
-        engine = self._engine
-        began_under = Run.began_under(engine.store, run_id)
-        return engine.follower.rulebook_of(run_id, began_under) if engine.follower and began_under else None
-
-    def _keep_version(self, run: Run) -> None:
-        if (follower := self._engine.follower) is not None:
-            self._engine.link.try_call(follower.keep, run.rulebook)
-
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
-        run.set_status(_status(run, error, paused))
-        link = self._engine.link
-        # A failed or cancelled run on a checkpointed thread can still be resumed.
-        resumable = run.status in ("waiting", "failed", "cancelled") and any(run.memory.all("open"))
-        # So can a plan that was left unfinished, even if its error was caught.
-        planned = bool(run.memory.all("plan"))
-        if resumable or (planned and run.stop is None):
-            self.put_aside(run)
-        elif run.stop is not None and (planned or run.memory.all("open")):
-            link.try_call(self._keep_stopped, run)
-        else:
-            link.try_call(self._forget, run)
-        if run.tape is not None:
-            link.try_call(run.tape.save)
-        self._engine.recorder.ended(run, error)
+        run.set_status(_final_status(run, error, paused))
+        client, stored = self.engine.client, run.stored
+        # A failed or cancelled run on a checkpointed thread can still be resumed. So can an unfinished plan.
+        resumable = run.status in ("waiting", "failed", "cancelled") and stored.open_threads
+        if resumable or (stored.unfinished_plans and run.stop is None):
+            self.suspend(run)
+        elif run.stop is not None and (stored.unfinished_plans or stored.open_threads):
+            client.try_call(self._keep_only_stop, run)
+        elif stored.store is not None or stored.questions:
+            client.try_call(self._delete_state, run)
+        for interceptor in run.interceptors:
+            client.try_call(interceptor.save)
+        error_type = None if error is None else type(error).__name__
+        self.engine.recorder.run_ended(RunEnd(run, run.status, error_type, run.seconds, time.time_ns()))
 
-    def put_aside(self, run: Run) -> None:
+    def suspend(self, run: Run) -> None:
         """Store all that a resume needs."""
-        self._engine.recorder.catch_up(run)
-        run.note_progress()
-        run.memory.set("lineage", "", run.lineage.dump())
-        run.memory.set("sampled", "", run.span.sampled)
+        self.engine.recorder.wait_for_steps(run)
+        run.snapshot_progress()
+        run.stored.lineage.value, run.stored.sampled.value = run.lineage.dump(), run.span.sampled
         try:
-            self._engine.link.call(self._store, run)
+            self.engine.client.call(self._save, run)
         except StoreError as error:
             logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
 
-    def _store(self, run: Run) -> None:
-        run.memory.save()
-        # The claim is made again, in case the store was down when the run began.
-        for _, (name, place) in run.memory.all("open"):
-            self._engine.store.put(name, {place: run.id.encode()}, run.rulebook.retention)
-        approvals.publish(run)
-        self._keep_version(run)
-        if run.tape is not None:
-            run.tape.save()
+    # Threads
 
-    def left_open(self, thread: str, *, resuming: bool) -> dict[str, str]:
-        """By place, the ids of the runs that this thread has left unfinished."""
-        engine = self._engine
-        read = self._closed if resuming else engine.link.try_call
-        found: dict[str, bytes] | None = read(engine.store.get_all, self._thread_space(thread))
-        return {place: run_id.decode() for place, run_id in (found or {}).items()}
+    def open_runs(self, thread: str, *, resuming: bool) -> dict[str, str]:
+        """By namespace, the ids of the runs that this thread has left unfinished."""
+        read = self._read_for_resume if resuming else self.engine.client.try_call
+        found: dict[str, bytes] | None = read(self.engine.store.get_all, self._thread_space(thread))
+        return {namespace: run_id.decode() for namespace, run_id in (found or {}).items()}
 
-    def claim(self, run: Run, thread: str, place: str) -> None:
+    def attach_to_thread(self, run: Run, thread: str, namespace: str) -> None:
         """Make `run` the one that a resume of this thread continues."""
-        name = self._thread_space(thread)
-        run.memory.store = store = self._engine.store
-        run.memory.set("open", make_key(thread, place), [name, place])
-        self._engine.link.try_call(store.put, name, {place: run.id.encode()}, run.rulebook.retention)
-        self._keep_version(run)
+        space = self._thread_space(thread)
+        run.persist()
+        run.stored.open_threads[make_key(thread, namespace)] = [space, namespace]
+        self.engine.client.try_call(
+            self.engine.store.put, space, {namespace: run.id.encode()}, run.protocol.retention
+        )
+        self._save_version(run)
 
-    def abandon(self, run_id: str, thread: str, place: str) -> bool:
-        """End a run that new input has overtaken, and say whether it was waiting for an answer to Governor."""
-        engine = self._engine
-        engine.store.swap(self._thread_space(thread), place, run_id.encode(), None, engine.rulebook.retention)
+    def cancel_superseded(self, run_id: str, thread: str, namespace: str) -> bool:
+        """End a run that new input has replaced, and return whether it was waiting for an approval."""
+        engine = self.engine
+        store, retention = engine.store, engine.policies.current.retention
+        store.swap(self._thread_space(thread), namespace, run_id.encode(), None, retention)
         engine.recorder.flush()
-        summary = engine.store.summary(run_id)
-        engine.store.drop(make_key("run", run_id))
-        asked = approvals.withdraw(engine.store, run_id)
+        summary = store.summary(run_id)
+        store.drop(state_space(run_id))
+        had_questions = approvals.withdraw(store, run_id)
         if summary is not None and summary.status == "waiting":
             logs.status_changed(run_id, "waiting", "cancelled")
             ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
-            engine.store.write([RunWrite(ended, (), engine.rulebook.retention)])
-        return asked
-
-    def _keep_stopped(self, run: Run) -> None:
-        """Only the stop is kept, so that a resume meets it again and cannot start on a fresh budget."""
-        if run.memory.all("question"):
-            approvals.withdraw(self._engine.store, run.id)
-        run.memory.clear(but="open")
-        run.note_progress()
-        run.memory.save()
-
-    def _forget(self, run: Run) -> None:
-        store = self._engine.store
-        for _, (name, place) in run.memory.all("open"):
-            store.swap(name, place, run.id.encode(), None, run.rulebook.retention)
-        if any(run.memory.all("question")):
-            approvals.withdraw(store, run.id)
-        run.memory.discard()
-
-    def _closed(self, work: Callable[..., T], *args: Any) -> T | None:
-        """A resume that cannot learn what its run has spent would start the budget again."""
-        rulebook, link = self._engine.rulebook, self._engine.link
-        return (link.call if rulebook.fails_closed else link.try_call)(work, *args)
+            store.write([RunWrite(ended, (), retention)])
+        return had_questions
 
     def _thread_space(self, thread: str) -> str:
-        return make_key("open", self._engine.rulebook.task, thread)
+        return make_key("open", self.engine.policies.current.task, thread)
+
+    # The store
+
+    def _read_for_resume(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Fails closed: a resume that cannot read what its run has spent would start the budget again."""
+        client = self.engine.client
+        return (client.call if self.engine.policies.current.fails_closed else client.try_call)(work, *args)
+
+    def _original_protocol(self, run_id: str) -> CompiledProtocol | None:
+        protocol_hash = stored_protocol_hash(self.engine.store, run_id)
+        return self.engine.policies.load_version(run_id, protocol_hash) if protocol_hash else None
+
+    def _save_version(self, run: Run) -> None:
+        if self.engine.policies.live:
+            self.engine.client.try_call(self.engine.policies.save_version, run.protocol)
+
+    def _save(self, run: Run) -> None:
+        run.stored.save()
+        # Written again, in case the store was down when the run started.
+        for space, namespace in list(run.stored.open_threads.values()):
+            self.engine.store.put(space, {namespace: run.id.encode()}, run.protocol.retention)
+        approvals.publish(run)
+        self._save_version(run)
+        for interceptor in run.interceptors:
+            interceptor.save()
+
+    def _keep_only_stop(self, run: Run) -> None:
+        """So that a resume meets the stop again, and cannot start on a fresh budget."""
+        if run.stored.questions:
+            approvals.withdraw(self.engine.store, run.id)
+        run.stored.clear(keep=run.stored.open_threads)
+        run.snapshot_progress()
+        run.stored.save()
+
+    def _delete_state(self, run: Run) -> None:
+        for space, namespace in list(run.stored.open_threads.values()):
+            self.engine.store.swap(space, namespace, run.id.encode(), None, run.protocol.retention)
+        if run.stored.questions:
+            approvals.withdraw(self.engine.store, run.id)
+        run.stored.discard()
 
 
-def _status(run: Run, error: BaseException | None, paused: bool) -> RunStatus:
+def _final_status(run: Run, error: BaseException | None, paused: bool) -> RunStatus:
     if run.stop is not None:
         return run.stop.status
     if paused:

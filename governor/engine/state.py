@@ -1,73 +1,222 @@
-"""Working records: what enforcement must remember about a run or a thread."""
+"""What enforcement stores about a run or a thread. The table names and JSON keys here are stored data."""
 
 import json
 import threading
-from collections import defaultdict
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 from governor.stores.base import Store
 from governor.stores.keys import make_key
+from governor.util.serialization import to_payload
+from governor.util.text_index import TextIndex
+
+V = TypeVar("V")
 
 
-class Memory:
-    """JSON values by kind and key, read from memory and written through to a store in batches."""
+@dataclass(eq=False, repr=False)
+class Table(dict[str, V]):
+    """JSON values by key. Change it only by assignment and `remove`, which note what has to be saved."""
 
-    def __init__(self, store: Store | None = None, name: str = "", ttl: float | None = None) -> None:
-        self.store, self.name, self._ttl = store, name, ttl
-        self.loaded = store is None
-        self._kinds: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._changed: set[tuple[str, str]] = set()
-        self._saving = threading.Lock()
+    changed: set[str] = field(default_factory=set)
+
+    def __setitem__(self, key: str, value: V) -> None:
+        super().__setitem__(key, value)
+        self.changed.add(key)
+
+    def remove(self, *keys: str) -> None:
+        for key in keys:
+            self.pop(key, None)
+            self.changed.add(key)
+
+
+class Cell(Table[V]):
+    """A table of at most one value."""
 
     @property
-    def unsaved(self) -> bool:
-        return self.store is not None and bool(self._changed)
+    def value(self) -> V | None:
+        return self.get("")
 
-    def get(self, kind: str, key: str = "", default: Any = None) -> Any:
-        return self._kinds[kind].get(key, default)
+    @value.setter
+    def value(self, value: V | None) -> None:
+        if value is None:
+            self.remove("")
+        else:
+            self[""] = value
 
-    def all(self, kind: str) -> list[tuple[str, Any]]:
-        return list(self._kinds[kind].items())
 
-    def set(self, kind: str, key: str, value: Any) -> None:
-        self._kinds[kind][key] = value
-        self._changed.add((kind, key))
+def table(stored_name: str, kind: type[Table[Any]] = Table) -> Any:
+    """Declares a field of a `StoredState`."""
+    return field(default_factory=kind, metadata={"table": stored_name})
 
-    def remove(self, kind: str, key: str) -> None:
-        self._kinds[kind].pop(key, None)
-        self._changed.add((kind, key))
 
-    def clear(self, *, but: str | None = None) -> None:
-        for kind, values in list(self._kinds.items()):
-            for key in list(values) if kind != but else ():
-                self.remove(kind, key)
+@dataclass(eq=False)
+class StoredState:
+    """Tables that are read in memory, and written to one space of a store in batches."""
+
+    store: Store | None = None
+    space: str = ""
+    ttl: float | None = None
+    loaded: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def _tables(self) -> dict[str, Table[Any]]:
+        return {each.metadata["table"]: getattr(self, each.name) for each in fields(self) if each.metadata}
+
+    @property
+    def has_changes(self) -> bool:
+        return self.store is not None and any(each.changed for each in self._tables().values())
 
     def load(self) -> None:
-        """What was set before the store could be read is newer, and stays."""
-        for name, value in self.store.get_all(self.name).items() if self.store else ():
-            kind, key = json.loads(name)
-            self._kinds[kind].setdefault(key, json.loads(value))
+        """A value that was set before the store could be read is newer, and is kept."""
+        tables = self._tables()
+        for name, value in self.store.get_all(self.space).items() if self.store else ():
+            table_name, key = json.loads(name)
+            if table_name in tables:
+                tables[table_name].setdefault(key, json.loads(value))
         self.loaded = True
 
     def save(self) -> None:
-        with self._saving:
-            if self.store is None or not self._changed:
+        with self._lock:
+            if self.store is None:
                 return
-            keys = [self._changed.pop() for _ in range(len(self._changed))]
+            tables = self._tables()
+            changed = [
+                (name, each.changed.pop()) for name, each in tables.items() for _ in range(len(each.changed))
+            ]
             try:
-                self.store.put(self.name, {make_key(*key): self._encoded(*key) for key in keys}, self._ttl)
+                if values := {make_key(name, key): _encode(tables[name], key) for name, key in changed}:
+                    self.store.put(self.space, values, self.ttl)
             except BaseException:
-                self._changed.update(keys)
+                for name, key in changed:
+                    tables[name].changed.add(key)
                 raise
 
+    def clear(self, *, keep: Table[Any] | None = None) -> None:
+        for each in self._tables().values():
+            if each is not keep:
+                each.remove(*each)
+
     def discard(self) -> None:
-        """Remove the stored copy, and keep none from now on."""
-        with self._saving:
+        """Delete the stored copy, and store nothing from now on."""
+        with self._lock:
             store, self.store = self.store, None
             if store is not None:
-                store.drop(self.name)
+                store.drop(self.space)
 
-    def _encoded(self, kind: str, key: str) -> bytes | None:
-        missing = object()
-        value = self.get(kind, key, missing)
-        return None if value is missing else json.dumps(value).encode()
+
+def _encode(values: Table[Any], key: str) -> bytes | None:
+    value = values.get(key, missing := object())
+    return None if value is missing else json.dumps(value).encode()
+
+
+class CacheEntry(TypedDict):
+    at: float
+    result: Any
+
+
+@dataclass(eq=False)
+class ThreadState(StoredState):
+    """What rules need to know of a thread's past."""
+
+    succeeded: Table[bool] = table("succeeded")
+    results: Table[Any] = table("result")
+    """The latest of each tool or node that a condition reads."""
+    variables: Table[Any] = table("var")
+    cache: Table[CacheEntry] = table("cache")
+    grounding_texts: Table[str] = table("said")
+    """User messages and results, by their hashes."""
+    _index: TextIndex | None = None
+    _index_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def grounding_index(self) -> TextIndex:
+        with self._index_lock:
+            self._index = self._index or TextIndex(list(self.grounding_texts.values()))
+            return self._index
+
+    def add_grounding_text(self, source: str, text: str) -> None:
+        """Let later arguments be grounded in a user's message or a result."""
+        key = to_payload(text).hash
+        with self._index_lock:
+            if key not in self.grounding_texts:
+                self.grounding_texts[key] = text
+                if self._index is not None:
+                    self._index.add(source, text)
+
+    def load(self) -> None:
+        super().load()
+        self._index = None
+
+    def clear(self, *, keep: Table[Any] | None = None) -> None:
+        super().clear(keep=keep)
+        self._index = None
+
+
+class Progress(TypedDict):
+    ledger: dict[str, int]
+    tally: dict[str, int]
+    states: list[str]
+    seconds: float
+    labels: dict[str, str]
+    protocol: str | None
+    stop: list[Any] | None
+
+
+class JournalEntry(TypedDict, total=False):
+    step: str
+    ended: bool
+    result: Any
+    harmless: bool
+    """The call is idempotent, or did not run."""
+    raised: Any
+    fault: list[Any]
+    """How it failed before its fallback paused the run: a code, a message and a detail."""
+
+
+class QuestionCause(TypedDict):
+    code: str
+    message: str
+    transited: bool
+
+
+class Question(TypedDict):
+    """A question to a person about one call. Once it is approved, only `waived` and `args` are kept."""
+
+    waived: list[str]
+    """The ids of the guards that a person has lifted for this call."""
+    args: dict[str, Any] | None
+    """The arguments as a person has edited them."""
+    id: NotRequired[str]
+    step: NotRequired[str]
+    at: NotRequired[float]
+    fault: NotRequired[QuestionCause]
+    guard: NotRequired[str]
+    shortfall: NotRequired[tuple[str, int] | None]
+    request: NotRequired[dict[str, Any]]
+    shown: NotRequired[bool]
+    decision: NotRequired[dict[str, Any]]
+
+
+@dataclass(eq=False)
+class RunState(ThreadState):
+    """What a resume needs. A run that has no thread keeps its thread state here too."""
+
+    progress: Cell[Progress] = table("progress", Cell)
+    lineage: Cell[dict[str, Any]] = table("lineage", Cell)
+    sampled: Cell[bool] = table("sampled", Cell)
+    open_threads: Table[list[str]] = table("open")
+    """The space and key of each record that points a thread's resume at this run."""
+    journal: Table[JournalEntry] = table("journal")
+    repeats: Table[tuple[str | None, int]] = table("repeats")
+    """By call, its last result's hash or failure code, and how often in a row it had that."""
+    unreachable: Table[str] = table("unreachable")
+    """By call, the step at which it was marked so."""
+    forced_calls: Table[dict[str, Any]] = table("owed")
+    """By tool, the arguments of a call that `call_tool` has queued."""
+    forced_for_code: Table[bool] = table("called_for")
+    questions: Table[Question] = table("question")
+    has_new_answers: Cell[bool] = table("answered", Cell)
+    deferred_question: Cell[str] = table("ask next", Cell)
+    answered_at: Cell[int] = table("consume resume", Cell)
+    unfinished_plans: Table[bool] = table("plan")
+    completed_plans: Table[list[dict[str, Any]]] = table("completed plan")
+    """The checkpoint entries of a plan whose node may yet be run again."""

@@ -1,12 +1,10 @@
-"""An operator's orders to stop runs, passed between processes through the store."""
-
-from __future__ import annotations
+"""An operator's requests to stop runs, passed between processes through the store."""
 
 import json
 import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from governor.errors import StoreError
 from governor.stores.base import Store
@@ -14,69 +12,70 @@ from governor.stores.client import StoreClient
 from governor.util.drivers import Driver
 from governor.util.threads import after_fork
 
-if TYPE_CHECKING:
-    from governor.engine.run import Run
-
 SPACE = "stops"
-FRESH_SECONDS = 0.25
-"""A step reads the orders if its process has not for this long, so an order binds once this has passed."""
-KEPT_SECONDS = 30 * 86400
-"""How long an order stands for a run that waits and is resumed."""
+POLL_SECONDS = 0.25
+"""A step reads the requests if its process has not for this long, so a request binds once this has passed."""
+RETENTION_SECONDS = 30 * 86400
+"""How long a request stands for a run that waits and is resumed."""
 
 
 def request_stop(store: Store, *, run_id: str | None, labels: Mapping[str, str], reason: str) -> None:
-    """Stop one run, or all that have begun and have these labels. Any step after this returns heeds it."""
+    """Stop one run, or all that have started and have these labels. Any step after this returns obeys it."""
     now = at = time.time()
     if run_id is not None and (run := store.summary(run_id)) is not None:
         at = max(now, run.started_at.timestamp())  # Its worker's clock may be ahead of this one.
-    old = [key for key, order in store.get_all(SPACE).items() if json.loads(order)["at"] < now - KEPT_SECONDS]
+    expired = [
+        key for key, each in store.get_all(SPACE).items() if json.loads(each)["at"] < now - RETENTION_SECONDS
+    ]
     key = json.dumps([run_id, labels], sort_keys=True)
-    order = json.dumps({"run": run_id, "labels": labels, "at": at, "reason": reason}).encode()
-    store.put(SPACE, {**dict.fromkeys(old), key: order}, KEPT_SECONDS)
-    time.sleep(FRESH_SECONDS)
+    request = json.dumps({"run": run_id, "labels": labels, "at": at, "reason": reason}).encode()
+    store.put(SPACE, {**dict.fromkeys(expired), key: request}, RETENTION_SECONDS)
+    time.sleep(POLL_SECONDS)
 
 
-class Stops:
-    def __init__(self, link: StoreClient) -> None:
-        self._link = link
+class StopRequests:
+    """This process's copy of the requests."""
+
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
         self._stored: Mapping[str, bytes] = {}
         self._by_run: dict[str | None, list[dict[str, Any]]] = {}
-        self._read_at = -FRESH_SECONDS
+        self._read_at = -POLL_SECONDS
         self._reset()
-        after_fork(self, Stops._reset)
+        after_fork(self, StopRequests._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
 
-    @property
-    def none(self) -> bool:
-        """Whether it is known that there is no order."""
-        return not self._by_run and time.monotonic() - self._read_at < FRESH_SECONDS
-
-    async def reason_for(self, run: Run, driver: Driver) -> str | None:
+    async def find_reason(
+        self, driver: Driver, run_id: str, labels: Mapping[str, str], started: float
+    ) -> str | None:
+        """The reason of a request that applies to this run, if there is one."""
         now = time.monotonic()
-        if now - self._read_at >= FRESH_SECONDS:
-            await self._link.atry_call(driver, self._read, now)
-        for order in (*self._by_run.get(run.id, ()), *self._by_run.get(None, ())):
-            if order["labels"].items() <= run.labels.items() and run.started_at.timestamp() <= order["at"]:
-                return str(order["reason"])
+        if now - self._read_at >= POLL_SECONDS:
+            await self._client.atry_call(driver, self._read, now)
+        for request in (*self._by_run.get(run_id, ()), *self._by_run.get(None, ())):
+            if request["labels"].items() <= labels.items() and started <= request["at"]:
+                return str(request["reason"])
         return None
 
     def _read(self, asked_at: float) -> None:
         with self._lock:
-            if asked_at - self._read_at >= FRESH_SECONDS:
+            if asked_at - self._read_at >= POLL_SECONDS:
                 began = time.monotonic()
                 try:
-                    self._take(self._link.store.get_all(SPACE))
+                    self._index(self._client.store.get_all(SPACE))
                 except StoreError:
-                    began = time.monotonic()  # so that those who queued behind us do not each wait again
+                    began = (
+                        time.monotonic()
+                    )  # so that the callers who wait for the lock do not each try again
                     raise
                 finally:
                     self._read_at = began
 
-    def _take(self, stored: Mapping[str, bytes]) -> None:
+    def _index(self, stored: Mapping[str, bytes]) -> None:
         if stored != self._stored:
             by_run: dict[str | None, list[dict[str, Any]]] = {}
-            for order in map(json.loads, stored.values()):
-                by_run.setdefault(order["run"], []).append(order)
+            for request in map(json.loads, stored.values()):
+                by_run.setdefault(request["run"], []).append(request)
             self._stored, self._by_run = stored, by_run

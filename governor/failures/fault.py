@@ -1,4 +1,4 @@
-"""A failure on its way through a step, before the protocol has said what follows."""
+"""A failure inside a step, before the protocol has decided what follows."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class Fault(Exception):
     detail: str = ""
     """Text from outside, such as an error's own words. The model reads it; the record redacts it."""
     native: bool = False
-    """It would happen unwrapped too, so it goes on untouched unless the protocol names its code."""
+    """It would happen unwrapped too, so it propagates unchanged unless the protocol names its code."""
     resource: str = ""
     retry_after: float | None = None
     shortfall: tuple[str, int] | None = None
@@ -19,7 +19,9 @@ class Fault(Exception):
     """The guard that refused the call, which a person's approval waives."""
     setting: str = ""
     """The protocol's key that it breaks, where its guard enforces several."""
-    transited: bool = False
-    """The transitions have fired for it, which they do once."""
+    transitioned: bool = False
+    """Its transition has been applied, which happens once."""
     declined: bool = False
     """A person has already been asked about it, and said no."""
+    fallback_interrupted: bool = False
+    """Its fallback call paused or stopped the run."""

@@ -84,7 +84,7 @@ def sight(pins: Repository[Pin], tool: str, observed: ToolDefinition, *, checked
     def update(pin: Pin | None) -> Pin:
         return (pin or Pin(pinned=observed)).with_observed(observed, checked=checked)
 
-    return update(pins.change(tool, update)[1])
+    return update(pins.update(tool, update)[1])
 
 
 def accept_command(task: str, tool: str) -> str:

@@ -19,11 +19,11 @@ from governor.util.threads import after_fork, start_daemon
 PROBING = contextvars.ContextVar("governor_probing", default=False)
 """A probe may call the governed tool that it is about, and must reach it while it is down."""
 _GRACE_SECONDS = 0.1
-"""An async probe is cancelled just after it has been given up, so that the failure is always worded the same."""
+"""An async probe is cancelled just after its timeout, so that the failure always has the same message."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class ProbeSchedule:
     every: float
     timeout: float
 
@@ -31,46 +31,50 @@ class Pace:
 class Probe:
     """A function, sync or async, that is called again before a tool is used once its last result is old."""
 
-    def __init__(self, work: Callable[[], Any], pace: Pace, clock: Clock) -> None:
-        self.work, self.pace, self._clock = work, pace, clock
+    def __init__(self, check: Callable[[], Any], schedule: ProbeSchedule, clock: Clock) -> None:
+        self.check, self.schedule, self._clock = check, schedule, clock
         self.due_at = -math.inf
         self._reset()
         after_fork(self, Probe._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._flight: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
-    def take(self, outcome: Outcome) -> None:
+    def failure_of(self, tool: str) -> str | None:
+        """Why the latest result means that the tool is down, if it does."""
+        raise NotImplementedError
+
+    def on_result(self, outcome: Outcome) -> None:
         """Act on a result, in the probe's own thread."""
         raise NotImplementedError
 
     def start_if_due(self, driver: Driver) -> threading.Thread | None:
-        """The thread to wait for. It is no caller's own, so that a cancelled caller leaves no result untaken."""
+        """The thread to wait for. It is no caller's own, so that a cancelled caller leaves no result unhandled."""
         with self._lock:
-            if self._flight is None and self._clock.now() >= self.due_at:
+            if self._thread is None and self._clock.now() >= self.due_at:
                 loop = None if driver is SYNC else asyncio.get_running_loop()
-                self._flight = _started(lambda: self._fly(loop))
-            return self._flight
+                self._thread = _start_thread(lambda: self._run(loop))
+            return self._thread
 
-    def _fly(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def _run(self, loop: asyncio.AbstractEventLoop | None) -> None:
         try:
             result: Future[Outcome] = Future()
-            # A function that hangs cannot be ended, so it gets a thread that can be left behind.
-            _started(lambda: result.set_result(self._outcome(loop)))
-            outcome = result.result() if wait([result], self.pace.timeout).done else self._overdue()
+            # A function that hangs cannot be ended, so it gets a thread that can be left running.
+            _start_thread(lambda: result.set_result(self._call_check(loop)))
+            outcome = result.result() if wait([result], self.schedule.timeout).done else self._timed_out()
             # The caller's event loop has closed, which says nothing about the tool.
             if not isinstance(outcome.error, CancelledError):
-                self.take(outcome)
-                self.due_at = self._clock.now() + self.pace.every
+                self.on_result(outcome)
+                self.due_at = self._clock.now() + self.schedule.every
         finally:
             with self._lock:
-                self._flight = None
+                self._thread = None
 
-    def _outcome(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
+    def _call_check(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
         PROBING.set(True)
         try:
-            if not inspect.isawaitable(value := self.work()):
+            if not inspect.isawaitable(value := self.check()):
                 return Outcome(value)
             # A session belongs to the event loop that opened it, which is the caller's.
             timed = self._timed(value)
@@ -79,20 +83,20 @@ class Probe:
             return Outcome(error=error)
 
     async def _timed(self, awaitable: Awaitable[Any]) -> Outcome:
-        async with asyncio.timeout(self.pace.timeout + _GRACE_SECONDS):
+        async with asyncio.timeout(self.schedule.timeout + _GRACE_SECONDS):
             return Outcome(await awaitable)
 
-    def _overdue(self) -> Outcome:
-        return Outcome(error=TimeoutError(f"no answer within {self.pace.timeout:g} seconds"))
+    def _timed_out(self) -> Outcome:
+        return Outcome(error=TimeoutError(f"no answer within {self.schedule.timeout:g} seconds"))
 
 
-async def refresh(probes: Collection[Probe], driver: Driver) -> None:
+async def run_due_probes(probes: Collection[Probe], driver: Driver) -> None:
     """Run those that are due, side by side, and wait for them."""
-    flights = [flight for probe in probes if (flight := probe.start_if_due(driver))]
-    patience = Poller(driver, math.inf)
-    while any(flight.is_alive() for flight in flights):
-        await patience.wait()
+    threads = [thread for probe in probes if (thread := probe.start_if_due(driver))]
+    poller = Poller(driver, math.inf)
+    while any(thread.is_alive() for thread in threads):
+        await poller.wait()
 
 
-def _started(work: Callable[[], None]) -> threading.Thread:
-    return start_daemon("tool-probe", contextvars.Context().run, work)
+def _start_thread(check: Callable[[], None]) -> threading.Thread:
+    return start_daemon("tool-probe", contextvars.Context().run, check)

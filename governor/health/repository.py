@@ -1,14 +1,12 @@
-"""Where a task's records about its tools are kept. Every method waits for the store."""
+"""Where a task's records about its tools are kept. Every method blocks on the store."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
-from governor.clock import Clock
 from governor.errors import StoreError
 from governor.records import Record
 from governor.stores.base import Store
@@ -24,11 +22,6 @@ def tasks_in(store: Store) -> list[str]:
     return list(store.get_all(_TASKS))
 
 
-def tick(clock: Clock) -> tuple[int, int]:
-    """Changes each second, real or by the clock. A copy of a record is used for as long as it stays the same."""
-    return int(time.monotonic()), int(clock.now())
-
-
 class Repository(Generic[R]):
     """One kind of record, by the name of its tool."""
 
@@ -38,31 +31,31 @@ class Repository(Generic[R]):
         self._listed = False
 
     def get(self, tool: str) -> R | None:
-        return self._read(self._store.get(self._space, tool))
+        return self._decode(self._store.get(self._space, tool))
 
     def names(self) -> list[str]:
         return list(self._store.get_all(self._space))
 
     def all(self) -> dict[str, R]:
         stored = self._store.get_all(self._space)
-        return {tool: record for tool, data in stored.items() if (record := self._read(data)) is not None}
+        return {tool: record for tool, data in stored.items() if (record := self._decode(data)) is not None}
 
-    def change(self, tool: str, change: Callable[[R | None], R | None]) -> tuple[R | None, R | None]:
-        """Change a record atomically, and return it as it was and as it is. Only a difference is written."""
-        was = now = None
+    def update(self, tool: str, change: Callable[[R | None], R | None]) -> tuple[R | None, R | None]:
+        """Change a record atomically, and return it before and after. Only a difference is written."""
+        old = new = None
 
         def changed(data: bytes | None) -> bytes | None:
-            nonlocal was, now
-            now = change(was := self._read(data))
-            return data if now == was else _written(now)
+            nonlocal old, new
+            new = change(old := self._decode(data))
+            return data if new == old else _encode(new)
 
         self._store.update(self._space, tool, changed, self._ttl)
-        if now != was:
+        if new != old:
             self._list_task()
-        return was, now
+        return old, new
 
     def put(self, tool: str, record: R | None) -> None:
-        self._store.put(self._space, {tool: _written(record)}, self._ttl)
+        self._store.put(self._space, {tool: _encode(record)}, self._ttl)
         self._list_task()
 
     def _list_task(self) -> None:
@@ -70,7 +63,7 @@ class Repository(Generic[R]):
             self._store.put(_TASKS, {self._task: b"1"})
             self._listed = True
 
-    def _read(self, data: bytes | None) -> R | None:
+    def _decode(self, data: bytes | None) -> R | None:
         try:
             return None if data is None else self._kind.model_validate_json(data)
         except ValidationError as error:
@@ -79,5 +72,5 @@ class Repository(Generic[R]):
             ) from error
 
 
-def _written(record: Record | None) -> bytes | None:
+def _encode(record: Record | None) -> bytes | None:
     return None if record is None else record.model_dump_json(exclude_defaults=True).encode()

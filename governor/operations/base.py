@@ -1,4 +1,4 @@
-"""`AtomicOperation`. It only declares: the step path is what checks, paces, times and retries a call."""
+"""`AtomicOperation`. It only declares: the pipeline checks, rate-limits, times and retries a call."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from abc import ABCMeta
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from governor.errors import ProtocolError
-from governor.operations.definition import PASSING, OperationSpec
-from governor.operations.standalone import governing_engine, step_alone
+from governor.adapter import registry
+from governor.errors import ProtocolError, StepFailed
+from governor.operations.spec import TRANSIENT_CODES, OperationSpec
+from governor.operations.standalone import call_standalone, enclosing_runtime
 from governor.util.drivers import ASYNC, SYNC, Driver, run_sync
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
 
-class _Checked(ABCMeta):
+class _OperationMeta(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         """The declarations are read after `__init__`, which may set them too."""
         operation = super().__call__(*args, **kwargs)
@@ -23,10 +24,10 @@ class _Checked(ABCMeta):
         return operation
 
 
-class AtomicOperation(metaclass=_Checked):
+class AtomicOperation(metaclass=_OperationMeta):
     """Subclass it, set the attributes below, and define `run(self, **args)`, `async def arun`, or both.
 
-    `undo(self, result, **args)`, sync or async, is optional: it takes back a call that gave `result`.
+    `undo(self, result, **args)`, sync or async, is optional: it reverses a call that returned `result`.
     """
 
     name: str
@@ -48,7 +49,7 @@ class AtomicOperation(metaclass=_Checked):
     arun: Callable[..., Any]
     undo: Callable[..., Any]
 
-    _retried: tuple[str, ...] = PASSING
+    _retried: tuple[str, ...] = TRANSIENT_CODES
     _definition: OperationSpec
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -59,7 +60,10 @@ class AtomicOperation(metaclass=_Checked):
         super().__setattr__(name, value)
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
-        """`{"status": "success", "data": ...}`, or `{"status": "error", "code": ..., "error_message": ...}`."""
+        """Call the operation with `args`.
+
+        Returns `{"status": "success", "data": ...}`, or `{"status": "error", "code": ..., "error_message": ...}`.
+        """
         return run_sync(self._step(args, SYNC))
 
     async def acall(self, /, **args: Any) -> dict[str, Any]:
@@ -67,14 +71,15 @@ class AtomicOperation(metaclass=_Checked):
         return await self._step(args, ASYNC)
 
     def as_tool(self) -> BaseTool:
-        """A LangChain tool that keeps these contracts, wrapped or not."""
-        from governor_langchain.operations import tool_of
-
-        return tool_of(self._definition)
+        """Return a LangChain tool that keeps these contracts, wrapped or not."""
+        tool: BaseTool = registry.toolkit().operation_tool(self._definition)
+        return tool
 
     async def _step(self, args: dict[str, Any], driver: Driver) -> dict[str, Any]:
-        if (engine := governing_engine()) is None:
-            return await step_alone(self._definition, args, driver)
-        from governor_langchain.operations import step_in
-
-        return await step_in(engine, self._definition, args, driver)
+        if (runtime := enclosing_runtime()) is None:
+            return await call_standalone(self._definition, args, driver)
+        try:
+            data = await registry.toolkit().call_tool(runtime, self.as_tool(), args, driver)
+        except StepFailed as failed:
+            return {"status": "error", "code": failed.failure.code, "error_message": failed.failure.message}
+        return {"status": "success", "data": data}

@@ -8,10 +8,20 @@ from governor.contracts.data import Location, Violation
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
 from governor.plan_format.references import Reference, Splice, fill_template, references_in
-from governor.planning.shapes import Signature
 from governor.util.messages import did_you_mean, quoted, shorten
 
 _TYPES = ((dict, "object"), (list, "array"), (Splice, "string"))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An operation, as validation and the planner see it."""
+
+    description: str
+    input: SchemaView
+    output: SchemaView
+    faults: Callable[[Mapping[str, Any]], Iterable[Violation]]
+    """Validates arguments as the operation itself would."""
 
 
 class ValueNotAvailable(Exception):

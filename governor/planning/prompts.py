@@ -12,7 +12,7 @@ from typing import Any
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
 from governor.plan_format.references import fields_as_dict
-from governor.planning.shapes import Signature
+from governor.planning.binding import Signature
 from governor.util.messages import shorten
 
 Message = tuple[str, str]

@@ -13,9 +13,8 @@ from governor.errors import PlanError
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.references import Reference, fill_template, references_in
 from governor.plan_format.structure import StructureChecker
-from governor.planning.binding import ArgumentChecker, ValueNotAvailable
+from governor.planning.binding import ArgumentChecker, Signature, ValueNotAvailable
 from governor.planning.limits import limit_problems, plan_cost
-from governor.planning.shapes import Signature
 from governor.protocol import Protocol
 from governor.util.messages import did_you_mean, quoted
 

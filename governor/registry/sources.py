@@ -1,9 +1,10 @@
-"""The two places that a Governor can follow: a file, and the versions in its store."""
+"""The two places that a Governor can watch: a file, and the versions in its store."""
 
 from __future__ import annotations
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,18 +14,28 @@ from governor.protocol.diagnostics import KeyPath
 from governor.protocol.macros import plans_in
 from governor.registry.document import ProtocolDocument
 from governor.registry.versions import Version, Versions
-from governor.registry.watcher import ProtocolSource
 from governor.stores.base import Store
 from governor.util.messages import quoted
 
-STILL_SECONDS = 0.4
-"""A file is taken up once it has stayed the same for this long."""
-SHORTER_STILL_SECONDS = 3.0
+STABLE_SECONDS = 0.4
+"""A file is loaded once it has stayed the same for this long."""
+SHRUNK_STABLE_SECONDS = 3.0
 """The same for one that has lost a key, as a file does that is still being written."""
 
 
+class ProtocolSource(ABC):
+    """Where versions come from."""
+
+    @abstractmethod
+    def load(self, store: Store) -> ProtocolDocument: ...
+
+    @abstractmethod
+    def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
+        """The version that should replace `current`, if any. Raises for as long as something is wrong."""
+
+
 class WatchedFile(ProtocolSource):
-    """It goes by content and opens the path anew each time, so renames, links and coarse clocks are all alike."""
+    """It compares content, and opens the path anew each time, so renames, links and coarse clocks do not matter."""
 
     def __init__(self, path: object) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -36,36 +47,36 @@ class WatchedFile(ProtocolSource):
         self._found: ProtocolDocument | str | None = None
         """What `_seen` was read as: a version, or what is wrong with it."""
 
-    def first(self, store: Store) -> ProtocolDocument:
+    def load(self, store: Store) -> ProtocolDocument:
         return ProtocolDocument.read(self._path, self._name)
 
-    def news(self, store: Store, held: ProtocolDocument) -> ProtocolDocument | None:
+    def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
         now = time.monotonic()
         if (seen := {path: _bytes_of(path) for path in self._seen}) != self._seen:
-            self._seen, self._found, self._due = seen, None, now + STILL_SECONDS
+            self._seen, self._found, self._due = seen, None, now + STABLE_SECONDS
         if self._found is None and now >= self._due:
-            self._found = self._read(held)
-            if isinstance(self._found, ProtocolDocument) and not set(_keys(held.tree)) <= set(
+            self._found = self._read(current)
+            if isinstance(self._found, ProtocolDocument) and not set(_keys(current.tree)) <= set(
                 _keys(self._found.tree)
             ):
-                self._due += SHORTER_STILL_SECONDS - STILL_SECONDS
-            return None  # The next look shows whether it changed while it was read.
+                self._due += SHRUNK_STABLE_SECONDS - STABLE_SECONDS
+            return None  # The next poll shows whether it changed while it was read.
         if isinstance(self._found, str):
             raise ProtocolError(self._found)
-        return self._found if now >= self._due and self._found is not held else None
+        return self._found if now >= self._due and self._found is not current else None
 
-    def _read(self, held: ProtocolDocument) -> ProtocolDocument | str:
+    def _read(self, current: ProtocolDocument) -> ProtocolDocument | str:
         self._seen = {self._path: self._seen[self._path]}
         try:
-            edition = ProtocolDocument.read(self._path, self._name, self._read_plan)
+            document = ProtocolDocument.read(self._path, self._name, self._read_plan)
         except ProtocolError as error:
             return str(error)
-        if edition.protocol.task != held.protocol.task:
+        if document.protocol.task != current.protocol.task:
             return (
-                f"{edition.name}: task: It cannot change from {quoted(held.protocol.task)} while the file is "
+                f"{document.name}: task: It cannot change from {quoted(current.protocol.task)} while the file is "
                 "watched, since shared limits are kept by task. Change it back, or start the process again."
             )
-        return held if edition == held else edition
+        return current if document == current else document
 
     def _read_plan(self, plan: str) -> str:
         path = self._path.parent / plan
@@ -81,35 +92,35 @@ class PushedVersions(ProtocolSource):
             )
         self._task = task
         self._seen: Version | None = None
-        self._refusal = ""
+        self._error = ""
 
-    def first(self, store: Store) -> ProtocolDocument:
-        """The newest that loads, so that a worker that starts holds what those that run have kept."""
-        versions, refusals = Versions(store, self._task), []
+    def load(self, store: Store) -> ProtocolDocument:
+        """The newest that loads, so that a new worker uses the version that running workers have kept."""
+        versions, errors = Versions(store, self._task), []
         for version in versions.history():
             try:
-                edition = versions.edition(version)
+                document = versions.edition(version)
             except ProtocolError as error:
-                refusals.append(error)
+                errors.append(error)
             else:
-                self._seen = None if refusals else version
-                return edition
-        raise refusals[0]
+                self._seen = None if errors else version
+                return document
+        raise errors[0]
 
-    def news(self, store: Store, held: ProtocolDocument) -> ProtocolDocument | None:
+    def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
         versions = Versions(store, self._task)
-        if (current := versions.current()) is None:
+        if (latest := versions.current()) is None:
             raise versions.none_pushed()
-        if current != self._seen:
+        if latest != self._seen:
             try:
-                edition = versions.edition(current)
+                document = versions.edition(latest)
             except ProtocolError as error:
-                self._seen, self._refusal = current, f"{error}\nIf it loads elsewhere, upgrade Governor here."
+                self._seen, self._error = latest, f"{error}\nIf it loads elsewhere, upgrade Governor here."
             else:
-                self._seen, self._refusal = current, ""
-                return edition
-        if self._refusal:
-            raise ProtocolError(self._refusal)
+                self._seen, self._error = latest, ""
+                return document
+        if self._error:
+            raise ProtocolError(self._error)
         return None
 
 
@@ -122,7 +133,7 @@ def _bytes_of(path: Path) -> bytes | None:
 
 
 def _keys(node: tree.Node, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """The place of each value that is written."""
+    """The path of each value that is written."""
     if isinstance(node.value, dict | list):
         for key, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
             yield from _keys(child, (*path, key))

@@ -1,62 +1,46 @@
-"""Following a protocol that changes. A thread puts each new version in place, so a run only reads an attribute."""
-
-from __future__ import annotations
+"""Hot reload. A thread polls for new versions of a protocol, so a run only reads an attribute."""
 
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from governor.engine.approvals import NO_CHECKPOINTER
+from governor.clock import Clock
 from governor.engine.policy import CompiledProtocol
-from governor.engine.unmatched import unmatched
+from governor.engine.policy_provider import NO_CHECKPOINTER, PolicyProvider, unmatched_names
 from governor.errors import GovernorError, ProtocolError
 from governor.registry.document import LOADING, ProtocolDocument
+from governor.registry.sources import ProtocolSource
+from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.telemetry.logs import log
 from governor.util.threads import after_fork, start_daemon
 
-if TYPE_CHECKING:
-    from governor.engine.engine import Engine
-    from governor.stores.base import Store
-
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 RENEW_SECONDS = 60.0
 """How often the stored copy of a version is written again while runs need it."""
 
 
-class ProtocolSource(ABC):
-    """Where versions come from."""
-
-    @abstractmethod
-    def first(self, store: Store) -> ProtocolDocument: ...
-
-    @abstractmethod
-    def news(self, store: Store, held: ProtocolDocument) -> ProtocolDocument | None:
-        """The version that should replace `held`, if any. Raises for as long as something is wrong."""
-
-
 @dataclass
-class _Used:
-    edition: ProtocolDocument
+class VersionInUse:
+    document: ProtocolDocument
     stored_at: float = float("-inf")
 
 
-class ProtocolWatcher:
-    def __init__(self, engine: Engine, feed: ProtocolSource, edition: ProtocolDocument) -> None:
-        self._engine, self._feed, self._edition = engine, feed, edition
-        self._used = weakref.WeakKeyDictionary({engine.rulebook: _Used(edition)})
-        self._by_hash = weakref.WeakValueDictionary({engine.rulebook.hash: engine.rulebook})
-        self.tools: set[str] = set()
-        self.nodes: set[str] = set()
-        """The names in all the graphs that were wrapped, which each new version is compared with."""
-        self._trouble: str | None = None
-        self._told: set[str] = set()
+class ProtocolWatcher(PolicyProvider):
+    live = True
+
+    def __init__(self, source: ProtocolSource, store: Store, clock: Clock) -> None:
+        self._source, self._store, self._clock = source, store, clock
+        self._in_use: weakref.WeakKeyDictionary[CompiledProtocol, VersionInUse] = weakref.WeakKeyDictionary()
+        self._by_hash: weakref.WeakValueDictionary[str, CompiledProtocol] = weakref.WeakValueDictionary()
+        self._document = source.load(store)
+        super().__init__(self._compile(self._document))
+        self._last_error: str | None = None
+        self._reported: set[str] = set()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         after_fork(self, ProtocolWatcher._restart)
-        # Left to the first version with a condition, this import takes seconds beside threads that are busy.
+        # If it were left to the first version with a condition, this import would take seconds beside busy threads.
         import cel  # noqa: F401
 
     # The thread
@@ -66,7 +50,7 @@ class ProtocolWatcher:
             with self._lock:
                 if self._thread is None:
                     self._closed = threading.Event()
-                    self._thread = start_daemon("follow", _follow, weakref.ref(self), self._closed, at_once)
+                    self._thread = start_daemon("watcher", _watch, weakref.ref(self), self._closed, at_once)
 
     def close(self) -> None:
         with self._lock:
@@ -78,84 +62,78 @@ class ProtocolWatcher:
 
     def _restart(self) -> None:
         """At once, since a forked worker may be idle for long before its first run."""
-        was_following, self._thread, self._lock = self._thread is not None, None, threading.Lock()
-        if was_following:
+        was_running, self._thread, self._lock = self._thread is not None, None, threading.Lock()
+        if was_running:
             self.start()
 
-    def look(self) -> None:
-        engine = self._engine
+    def poll(self) -> None:
         try:
-            if (edition := self._feed.news(engine.store, self._edition)) is not None:
-                self._adopt(edition)
+            if (document := self._source.poll(self._store, self._document)) is not None:
+                self._switch_to(document)
         except Exception as error:
-            trouble = str(error) if isinstance(error, GovernorError) else repr(error)
-            # The words of one outage change from try to try.
-            kind = trouble if isinstance(error, ProtocolError) else type(error).__name__
-            if kind != self._trouble:
-                held = self._edition
+            message = str(error) if isinstance(error, GovernorError) else repr(error)
+            # The text of one outage's error changes from try to try.
+            kind = message if isinstance(error, ProtocolError) else type(error).__name__
+            if kind != self._last_error:
+                name, protocol_hash = self._document.name, self._document.protocol.hash
                 log.error(
-                    "%s\nNew runs stay under %s as it was last loaded (%s).",
-                    trouble,
-                    held.name,
-                    held.protocol.hash,
+                    "%s\nNew runs stay under %s as it was last loaded (%s).", message, name, protocol_hash
                 )
-            self._trouble = kind
+            self._last_error = kind
         else:
-            self._trouble = None
+            self._last_error = None
 
-    def _adopt(self, edition: ProtocolDocument) -> None:
-        rulebook = self._compiled(edition)
-        self._edition, self._told = edition, set()
-        self._engine.adopt(rulebook)
-        log.info("New runs are under %s (%s).", edition.name, rulebook.hash)
+    def _switch_to(self, document: ProtocolDocument) -> None:
+        protocol = self._compile(document)
+        self._document, self._reported = document, set()
+        self.on_change(protocol)
+        self.current = protocol
+        log.info("New runs are under %s (%s).", document.name, protocol.hash)
         if self.nodes:
-            tools = {*self.tools, *self._engine.known_tools}
-            for warning in unmatched(tools, set(self.nodes), rulebook, "any wrapped graph"):
-                log.warning("%s: %s", edition.name, warning)
+            for warning in unmatched_names(protocol, set(self.tools), set(self.nodes), "any wrapped graph"):
+                log.warning("%s: %s", document.name, warning)
 
-    def _compiled(self, edition: ProtocolDocument) -> CompiledProtocol:
+    def _compile(self, document: ProtocolDocument) -> CompiledProtocol:
         with LOADING:
-            rulebook = self._by_hash[edition.protocol.hash] = CompiledProtocol(edition.protocol)
-        self._used[rulebook] = _Used(edition)
-        return rulebook
+            protocol = self._by_hash[document.protocol.hash] = CompiledProtocol(document.protocol)
+        self._in_use[protocol] = VersionInUse(document)
+        return protocol
 
-    def cannot_ask(self, what: str) -> None:
-        """Log, once for each version, that `what` needs a person in a graph that cannot pause."""
-        if what not in self._told:
-            self._told.add(what)
+    def report_cannot_pause(self, what: str) -> None:
+        """A version that arrives later must not fail every run, so this is only logged, once for each version."""
+        if what not in self._reported:
+            self._reported.add(what)
             log.error("%s Until then, what needs a person is refused.", NO_CHECKPOINTER.format(what=what))
 
-    # Resumes. These block on the store.
+    # Resumes
 
-    def keep(self, rulebook: CompiledProtocol) -> None:
-        """Leave a run's version where the process that resumes it will look."""
-        used, now = self._used.get(rulebook), self._engine.clock.now()
-        if used is not None and not 0 <= now - used.stored_at < RENEW_SECONDS:
-            ttl = 2 * rulebook.retention + RENEW_SECONDS  # Each step puts off the run's own expiry.
-            self._engine.store.put(_kept(rulebook.hash or ""), {"": used.edition.dump()}, ttl)
-            used.stored_at = now
+    def save_version(self, protocol: CompiledProtocol) -> None:
+        version, now = self._in_use.get(protocol), self._clock.now()
+        if version is not None and not 0 <= now - version.stored_at < RENEW_SECONDS:
+            ttl = 2 * protocol.retention + RENEW_SECONDS  # Each step postpones the run's own expiry.
+            self._store.put(_version_space(protocol.hash or ""), {"": version.document.dump()}, ttl)
+            version.stored_at = now
 
-    def rulebook_of(self, run_id: str, began_under: str) -> CompiledProtocol | None:
-        """The version that a run began under, or `None` if nobody kept it."""
-        rulebook = self._by_hash.get(began_under)
-        if rulebook is None and (data := self._engine.store.get(_kept(began_under), "")) is not None:
+    def load_version(self, run_id: str, protocol_hash: str) -> CompiledProtocol | None:
+        protocol = self._by_hash.get(protocol_hash)
+        if protocol is None and (data := self._store.get(_version_space(protocol_hash), "")) is not None:
             try:
-                rulebook = self._compiled(ProtocolDocument.load(data, began_under))
+                protocol = self._compile(ProtocolDocument.load(data, protocol_hash))
             except ProtocolError as error:
                 raise ProtocolError(
                     f"The run {run_id} began under a protocol that this process cannot load, so it still waits. "
                     f"Resume it in a process with a newer Governor.\n{error}"
                 ) from None
-        return rulebook if rulebook is not None and rulebook.task == self._engine.rulebook.task else None
+        return protocol if protocol is not None and protocol.task == self.current.task else None
 
 
-def _kept(protocol_hash: str) -> str:
+def _version_space(protocol_hash: str) -> str:
     return make_key("protocol used", protocol_hash)
 
 
-def _follow(reference: weakref.ref[ProtocolWatcher], closed: threading.Event, at_once: bool) -> None:
-    """It holds its Governor only while it looks, and ends once that is gone."""
-    while (at_once or not closed.wait(LOOK_SECONDS)) and (follower := reference()) is not None:
-        follower.look()
+def _watch(reference: weakref.ref[ProtocolWatcher], closed: threading.Event, at_once: bool) -> None:
+    """It holds its Governor only while it polls, and ends once that is gone."""
+    while (at_once or not closed.wait(POLL_SECONDS)) and (watcher := reference()) is not None:
+        watcher.poll()
         at_once = False
-        del follower
+        del watcher

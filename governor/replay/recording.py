@@ -1,49 +1,78 @@
-"""What a replay needs, kept only under `capture: full`: each turn's input, and how each call came out."""
-
-from __future__ import annotations
+"""What a replay needs, stored only under `capture: full`: each invocation's input, and each call's outcome."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 from governor.adapter.calls import NOTHING, Call
-from governor.engine.state import Memory
+from governor.engine.interceptor import CallInterceptor
+from governor.engine.journal import dump_outcome
+from governor.engine.run import Run
+from governor.engine.state import Cell, StoredState, Table, table
+from governor.stores.base import Store
 from governor.stores.keys import make_key
-from governor.util.serialization import to_jsonable
-
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.run import Run
-    from governor.stores.base import Store
-    from governor.util.drivers import Outcome
+from governor.util import typed_json
+from governor.util.drivers import Outcome
+from governor.util.serialization import Payload, to_jsonable, to_payload
 
 
-def tape_of(store: Store, run_id: str, retention: float | None = None) -> Memory:
-    return Memory(store, make_key("tape", run_id), retention)
+@dataclass(eq=False)
+class Recording(StoredState):
+    turns: Table[dict[str, Any]] = table("turn")
+    """The input of each invocation, by its number."""
+    calls: Table[dict[str, Any]] = table("call")
+    """By step: its `call_key` under `cue`, its `outcome`, and the `stop` that it caused."""
+    questions: Cell[dict[str, str]] = table("asked", Cell)
+    """By id, the hash of each question that the last invocation paused with."""
+
+    @classmethod
+    def read(cls, store: Store, run_id: str) -> Self:
+        (recording := cls(store, make_key("tape", run_id))).load()
+        return recording
 
 
-def cue(call: Call, input_hash: str) -> str:
-    """What a recorded call is found by."""
+def call_key(call: Call, input_hash: str) -> str:
+    """What a recorded call is looked up by."""
     return make_key(call.kind, call.name, input_hash)
 
 
-def keep(run: Run, kind: str, key: str, data: Any) -> None:
-    """Secrets are redacted here as in the rest of the record."""
-    if run.tape is not None:
+class RecordingInterceptor(CallInterceptor):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._recording = Recording(run.engine.store, make_key("tape", run.id), run.protocol.retention)
+
+    def invocation_started(self, replay_input: Callable[[], dict[str, Any]], *, is_async: bool) -> None:
+        turn: dict[str, Any] = {"async": is_async}
+        try:
+            turn |= {key: typed_json.dump(value) for key, value in replay_input().items()}
+        except (typed_json.Unserializable, RecursionError) as error:
+            turn["unwritable"] = str(error)
+        if "resume" in turn:
+            turn["asked"] = self._recording.questions.value or {}
+        with self._run.lock:
+            self._recording.turns[f"{len(self._recording.turns):09}"] = self._redact(turn)
+
+    def after_call(self, call: Call, step_id: str, input: Payload, outcome: Outcome) -> None:
+        if call.kind == "node":
+            return
+        entry: dict[str, Any] = {"cue": call_key(call, input.hash)}
+        if (stop := self._run.stop) is not None and (stop.failure is None or stop.failure.step == step_id):
+            entry["stop"] = stop.dump()
+        if (dumped := dump_outcome(call, outcome)) is not NOTHING:
+            entry["outcome"] = dumped
+        self._recording.calls[step_id] = self._redact(entry)
+
+    def invocation_ended(self, questions: Mapping[str, Any]) -> None:
+        self._recording.questions.value = {key: to_payload(value).hash for key, value in questions.items()}
+
+    def load(self) -> None:
+        self._recording.load()
+
+    def save(self) -> None:
+        self._recording.save()
+
+    def _redact(self, data: Any) -> Any:
         # Not canonical JSON: the order of a result's keys shows in whatever the application prints of it.
-        encoded = json.dumps(data, separators=(",", ":"), ensure_ascii=False, default=to_jsonable).encode(
-            errors="replace"
-        )
-        run.tape.set(kind, key, json.loads(run.rulebook.redactor.show(encoded, None)))
-
-
-def keep_outcome(attempt: Attempt, outcome: Outcome) -> None:
-    """A call's last word, after its retries and fallbacks."""
-    call, run = attempt.call, attempt.run
-    if run.tape is None or call.kind == "node" or attempt.status == "interrupted":
-        return
-    entry: dict[str, Any] = {"cue": cue(call, attempt.input.hash)}
-    if (stop := run.stop) is not None and (stop.failure is None or stop.failure.step == attempt.id):
-        entry["stop"] = stop.dump()
-    if (taped := call.taped(outcome)) is not NOTHING:
-        entry["outcome"] = taped
-    keep(run, "call", attempt.id, entry)
+        text = json.dumps(data, separators=(",", ":"), ensure_ascii=False, default=to_jsonable)
+        return json.loads(self._run.redactor.show(text.encode(errors="replace"), None))

@@ -1,14 +1,14 @@
 """What a replay found."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from governor.records import Record, Step
-from governor.replay.replayer import Rehearsal
 
 
 class Change(Record):
-    """A step whose output is not what the recorded run had."""
+    """A step whose output differs from the recorded run's."""
 
     step: Step
     recorded: Step | None
@@ -16,13 +16,15 @@ class Change(Record):
 
 
 class Replay(Record):
+    """The result of `Governor.replay`."""
+
     run_id: str
     output: Any
     """What the application returned; `None` if it did not."""
     error: str | None
     """What the application raised, which may be what it raised when it was recorded."""
     stopped: str | None
-    """Why the replay could not go on."""
+    """Why the replay could not continue."""
     steps: tuple[Step, ...]
     changes: tuple[Change, ...]
     live: tuple[str, ...]
@@ -31,37 +33,21 @@ class Replay(Record):
     """Some results had a secret taken out, so the application saw `[redacted]` there."""
 
 
-def result_of(rehearsal: Rehearsal, output: Any, error: BaseException | None) -> Replay:
-    steps = [step for run in rehearsal.runs.values() for step in run.report().steps]
-    # Parallel steps may be numbered in another order, so an output counts as seen wherever its name had it.
-    seen = {(step.name, step.output_hash) for step in rehearsal.recorded.steps}
-    finished = [step for step in rehearsal.recorded.steps if step.status != "interrupted"]
-    by_turn, turns = (
-        dict(_by_turn(finished)),
-        _by_turn([step for step in steps if step.status != "interrupted"]),
-    )
-    changes = [
-        Change(step=step, recorded=by_turn.get(turn))
-        for turn, step in turns
-        if (step.name, step.output_hash) not in seen and step.output_hash and "replayed" not in step.marks
-    ]
-    return Replay(
-        run_id=rehearsal.recorded.id,
-        output=output,
-        error=None if error is None or rehearsal.unanswered else f"{type(error).__name__}: {error}",
-        stopped=rehearsal.unanswered,
-        steps=tuple(steps),
-        changes=tuple(changes),
-        live=tuple(rehearsal.made_live),
-        redacted=rehearsal.redacted,
+def compare_runs(recorded: Sequence[Step], replayed: Sequence[Step]) -> tuple[Change, ...]:
+    # Parallel steps may be numbered in another order, so an output is unchanged if any step of its name had it.
+    outputs = {(step.name, step.output_hash) for step in recorded}
+    counterparts = dict(_by_call_number(recorded))
+    return tuple(
+        Change(step=step, recorded=counterparts.get(key))
+        for key, step in _by_call_number(replayed)
+        if (step.name, step.output_hash) not in outputs and step.output_hash and "replayed" not in step.marks
     )
 
 
-def _by_turn(steps: list[Step]) -> list[tuple[tuple[str, int], Step]]:
-    """Each step under its name and which call of that name it was, retries apart."""
-    count: Counter[str] = Counter()
-    turns = []
+def _by_call_number(steps: Iterable[Step]) -> Iterator[tuple[tuple[str, int], Step]]:
+    """Each finished step under its name and which call of that name it was, not counting retries."""
+    counts: Counter[str] = Counter()
     for step in steps:
-        count[step.name] += step.attempt == 1
-        turns.append(((step.name, count[step.name]), step))
-    return turns
+        if step.status != "interrupted":
+            counts[step.name] += step.attempt == 1
+            yield (step.name, counts[step.name]), step

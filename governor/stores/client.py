@@ -1,4 +1,4 @@
-"""The way to the store: off the event loop, and failing open or closed as the caller needs."""
+"""Store access with outage detection. It stays off the event loop, and fails open or closed as the caller needs."""
 
 import functools
 import threading
@@ -15,19 +15,19 @@ from governor.util.threads import after_fork, start_daemon
 
 T = TypeVar("T")
 
-SILENT_SECONDS = 0.5
-"""A store that took longer than this to fail is not asked by callers, who wait this long for it to be back."""
+UNRESPONSIVE_SECONDS = 0.5
+"""A store that took longer than this to fail is not called: callers wait this long for it to recover."""
 PROBE_SECONDS = 0.2
-FORGET_SECONDS = 30.0
+MAX_PROBE_IDLE_SECONDS = 30.0
 """A store that nobody has needed for this long is probed no more."""
-APART_SECONDS = 60.0
+LOG_INTERVAL_SECONDS = 60.0
 """Failures that are closer than this are reported as one."""
 
 
 @dataclass
 class _Outage:
     reason: str = ""
-    silent: bool = False
+    unresponsive: bool = False
     needed_at: float = field(default_factory=time.monotonic)
     over: threading.Event = field(default_factory=threading.Event)
 
@@ -54,10 +54,12 @@ class StoreClient:
     async def acall(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Work that a limit depends on. Raises `StoreError`."""
         job = functools.partial(work, *args, **kwargs)
-        return await (driver if self.store.blocking else SYNC).blocking(self._ask, job, time.monotonic())
+        return await (driver if self.store.blocking else SYNC).blocking(
+            self._call_when_responsive, job, time.monotonic()
+        )
 
     async def atry_call(self, driver: Driver, work: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
-        """Work that a run can do without. Gives `None` while the store is down."""
+        """Work that a run can do without. Returns `None` while the store is down."""
         if self.down:
             return None
         try:
@@ -71,10 +73,10 @@ class StoreClient:
     def try_call(self, work: Callable[..., T], *args: Any) -> T | None:
         return run_sync(self.atry_call(SYNC, work, *args))
 
-    def _ask(self, job: Callable[[], T], asked_at: float) -> T:
+    def _call_when_responsive(self, job: Callable[[], T], asked_at: float) -> T:
         if (outage := self._outage) is not None:
             outage.needed_at = now = time.monotonic()
-            if outage.silent and not outage.over.wait(asked_at + SILENT_SECONDS - now):
+            if outage.unresponsive and not outage.over.wait(asked_at + UNRESPONSIVE_SECONDS - now):
                 raise StoreError(outage.reason)
         return self._try(job)
 
@@ -83,27 +85,27 @@ class StoreClient:
         try:
             result = job()
         except StoreError as error:
-            self._failed(str(error), began)
+            self._note_failure(str(error), began)
             raise
         if outage is not None:
-            self._end(outage)
+            self._end_outage(outage)
         return result
 
-    def _failed(self, reason: str, began: float) -> None:
+    def _note_failure(self, reason: str, began: float) -> None:
         now = time.monotonic()
         with self._lock:
-            news, self._failed_at = began - self._failed_at > APART_SECONDS, now
+            is_new, self._failed_at = began - self._failed_at > LOG_INTERVAL_SECONDS, now
             if self._outage is None:
                 self._outage = _Outage()
                 start_daemon("probe", self._probe, self._outage)
-            self._outage.reason, self._outage.silent = reason, now - began > SILENT_SECONDS
-        if news:
+            self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
+        if is_new:
             log.warning(
                 "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
                 reason,
             )
 
-    def _end(self, outage: _Outage) -> None:
+    def _end_outage(self, outage: _Outage) -> None:
         with self._lock:
             if self._outage is outage:
                 self._outage = None
@@ -112,9 +114,9 @@ class StoreClient:
     def _probe(self, outage: _Outage) -> None:
         # A write, since a store that is full or read-only still answers reads.
         write = functools.partial(self.store.put, "probe", {"": b""}, 1)
-        while not outage.over.is_set() and time.monotonic() - outage.needed_at < FORGET_SECONDS:
+        while not outage.over.is_set() and time.monotonic() - outage.needed_at < MAX_PROBE_IDLE_SECONDS:
             try:
                 self._try(write)
             except StoreError:
-                outage.over.wait(0 if outage.silent else PROBE_SECONDS)
-        self._end(outage)
+                outage.over.wait(0 if outage.unresponsive else PROBE_SECONDS)
+        self._end_outage(outage)

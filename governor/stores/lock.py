@@ -1,4 +1,4 @@
-"""Lets one caller at a time go on with a plan. It compares no clocks, so it works between machines."""
+"""A distributed lock with a heartbeat. It compares no clocks, so it works between machines."""
 
 import contextlib
 import os
@@ -9,41 +9,41 @@ from governor.errors import StoreError
 from governor.stores.client import StoreClient
 from governor.util.threads import start_daemon
 
-KEY = "holder"
-BEAT_SECONDS = 0.5
-LAPSE_SECONDS = 5.0
-"""A holder that has given no sign for this long is taken for dead."""
+LOCK_KEY = "holder"
+HEARTBEAT_SECONDS = 0.5
+EXPIRY_SECONDS = 5.0
+"""A lock with no heartbeat for this long can be taken over."""
 
 
 class DistributedLock:
     """A key in a space that its holder keeps changing. Every method blocks, and may raise `StoreError`."""
 
-    def __init__(self, link: StoreClient, space: str, ttl: float) -> None:
-        self._link, self._space, self._ttl = link, space, ttl
+    def __init__(self, client: StoreClient, space: str, ttl: float) -> None:
+        self._client, self._space, self._ttl = client, space, ttl
         self._token = os.urandom(8).hex().encode()
-        self._left = threading.Event()
+        self._released = threading.Event()
 
-    def take(self) -> bool:
-        """False if another has it and is alive."""
+    def acquire(self) -> bool:
+        """Returns false if a live process holds it."""
         if not self._swap(None, self._token):
-            seen, deadline = self._read(), time.monotonic() + LAPSE_SECONDS
+            seen, deadline = self._read(), time.monotonic() + EXPIRY_SECONDS
             while (now := self._read()) is not None and now == seen and time.monotonic() < deadline:
-                time.sleep(BEAT_SECONDS / 10)
+                time.sleep(HEARTBEAT_SECONDS / 10)
             if now not in (None, seen) or not self._swap(now, self._token):
                 return False
-        start_daemon("plan", self._beat)
+        start_daemon("lock", self._heartbeat)
         return True
 
-    def holds(self) -> bool:
+    def is_held(self) -> bool:
         return self._is_ours(self._read())
 
-    def leave(self) -> None:
-        self._left.set()
+    def release(self) -> None:
+        self._released.set()
         while self._is_ours(now := self._read()) and not self._swap(now, None):
             pass
 
-    def _beat(self) -> None:
-        while not self._left.wait(BEAT_SECONDS):
+    def _heartbeat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(StoreError):
                 if self._is_ours(now := self._read()):
                     self._swap(now, self._token + os.urandom(8).hex().encode())
@@ -52,7 +52,7 @@ class DistributedLock:
         return value is not None and value.startswith(self._token)
 
     def _read(self) -> bytes | None:
-        return self._link.call(self._link.store.get, self._space, KEY)
+        return self._client.call(self._client.store.get, self._space, LOCK_KEY)
 
     def _swap(self, old: bytes | None, new: bytes | None) -> bool:
-        return self._link.call(self._link.store.swap, self._space, KEY, old, new, self._ttl)
+        return self._client.call(self._client.store.swap, self._space, LOCK_KEY, old, new, self._ttl)

@@ -17,19 +17,19 @@ LIMIT = 50_000
 BATCH = 1_000
 INTERVAL = 0.25
 RETRY_INTERVAL = 1.0
-INSIST_SECONDS = 20.0
-"""The longest that an insistent flush waits for one batch."""
+FORCED_FLUSH_SECONDS = 20.0
+"""The longest that a forced flush waits for one batch."""
 IDLE_ROUNDS = 8
-SLOW_ITEM = 0.01
-"""Seconds. A receiver that takes this long for one item is not waited for."""
+SLOW_ITEM_SECONDS = 0.01
+"""A receiver that takes this long for one item is not waited for."""
 
 
 class BatchQueue(Generic[T]):
-    """A batch that meets a `StoreError` is kept and sent again. Whatever is given up is counted and logged."""
+    """A batch that meets a `StoreError` is kept and sent again. Whatever is dropped is counted and logged."""
 
-    def __init__(self, what: str, deliver: Callable[[list[T]], None], patience: float) -> None:
-        """`patience` is the longest that the end of a run waits for its items."""
-        self._what, self._deliver, self._patience = what, deliver, patience
+    def __init__(self, name: str, deliver: Callable[[list[T]], None], max_wait: float) -> None:
+        """`max_wait` is the longest that the end of a run waits for its items."""
+        self._name, self._deliver, self._max_wait = name, deliver, max_wait
         self.limit = LIMIT
         self._reset()
         after_fork(self, BatchQueue._reset)
@@ -40,7 +40,7 @@ class BatchQueue(Generic[T]):
         self._queue: deque[T] = deque()
         """An item stays here until it is delivered."""
         self._done = self._tries = self._failed_try = 0
-        self._hurry = self._failing = self._slow = self._working = False
+        self._flush_requested = self._failing = self._slow = self._has_thread = False
         self.dropped = self._reported = 0
 
     def put(self, item: T, *, essential: bool = False) -> None:
@@ -48,34 +48,34 @@ class BatchQueue(Generic[T]):
         with self._lock:
             if len(self._queue) < self.limit + (self.limit // 10 if essential else 0):
                 self._queue.append(item)
-                if not self._working:
-                    start_daemon("outbox", self._work)
-                    self._working = True
+                if not self._has_thread:
+                    start_daemon(self._name, self._work)
+                    self._has_thread = True
                 return
             first, self.dropped = self.dropped == self._reported, self.dropped + 1
         if first:
             log.error(
-                "The buffer of %d %s is full. New ones are dropped and counted.", self.limit, self._what
+                "The buffer of %d %s is full. New ones are dropped and counted.", self.limit, self._name
             )
 
-    def flush(self, *, insist: bool = False) -> None:
-        """Wait until what is queued now is delivered. Only `insist` waits for a receiver that is in trouble."""
+    def flush(self, *, force: bool = False) -> None:
+        """Wait until what is queued now is delivered. Only `force` waits for a receiver that is slow or failing."""
         with self._changed:
             target, tries = self._done + len(self._queue), self._tries
-            if not self._queue or (self._failing and not insist):
+            if not self._queue or (self._failing and not force):
                 return
-            deadline = time.monotonic() + (0 if self._slow else self._patience)
+            deadline = time.monotonic() + (0 if self._slow else self._max_wait)
             # A try that was already under way may have begun before the receiver came back.
             while self._done < target and self._failed_try <= tries:
-                self._hurry = True
+                self._flush_requested = True
                 self._changed.notify_all()
-                if not self._wait(INSIST_SECONDS if insist else deadline - time.monotonic()):
+                if not self._wait(FORCED_FLUSH_SECONDS if force else deadline - time.monotonic()):
                     self._slow = True
                     return
-                if self._failing and not insist:
+                if self._failing and not force:
                     return
 
-    def give_up(self) -> None:
+    def drop_all(self) -> None:
         """Drop what a last flush has left."""
         with self._changed:
             self.dropped += len(self._queue)
@@ -92,27 +92,29 @@ class BatchQueue(Generic[T]):
         while True:
             with self._changed:
                 if self._failing or len(self._queue) < BATCH:
-                    self._changed.wait_for(lambda: self._hurry, RETRY_INTERVAL if self._failing else INTERVAL)
-                self._hurry, self._tries = False, self._tries + 1
+                    self._changed.wait_for(
+                        lambda: self._flush_requested, RETRY_INTERVAL if self._failing else INTERVAL
+                    )
+                self._flush_requested, self._tries = False, self._tries + 1
                 queue, batch = self._queue, list(islice(self._queue, BATCH))
                 idle = 0 if batch else idle + 1
                 if idle >= IDLE_ROUNDS:
-                    self._working = False
+                    self._has_thread = False
                     return
             if batch:
                 self._send(batch, queue)
-                batch.clear()  # Or it would live through the next wait, and grow old for the collector.
+                batch.clear()  # Drop references early, to reduce garbage collection.
 
     def _send(self, batch: list[T], queue: deque[T]) -> None:
         began, failing, lost = time.monotonic(), False, 0
         try:
             self._deliver(batch)
-        except StoreError:  # The link to the store reports it.
+        except StoreError:  # The store client reports it.
             failing = True
         except Exception:
-            log.exception("%d %s could not be delivered", lost := len(batch), self._what)
+            log.exception("%d %s could not be delivered", lost := len(batch), self._name)
         with self._changed:
-            if queue is not self._queue:  # They were given up meanwhile.
+            if queue is not self._queue:  # They were dropped meanwhile.
                 return
             if failing:
                 self._failed_try = self._tries
@@ -121,7 +123,7 @@ class BatchQueue(Generic[T]):
                     queue.popleft()
                 self._done += len(batch)
             self._failing, self.dropped = failing, self.dropped + lost
-            self._slow = time.monotonic() - began > max(SLOW_ITEM * len(batch), self._patience / 5)
+            self._slow = time.monotonic() - began > max(SLOW_ITEM_SECONDS * len(batch), self._max_wait / 5)
             caught_up = not failing and len(queue) <= self.limit // 2
             self._changed.notify_all()
         if caught_up:
@@ -131,4 +133,4 @@ class BatchQueue(Generic[T]):
         with self._changed:
             dropped, self._reported = self.dropped - self._reported, self.dropped
         if dropped:
-            log.error("%d %s were dropped, %d in all.", dropped, self._what, self._reported)
+            log.error("%d %s were dropped, %d in all.", dropped, self._name, self._reported)

@@ -7,7 +7,7 @@ from typing import Any
 from governor.records import Cost, Failure
 
 log = logging.getLogger("governor")
-"""Trouble with Governor's own work, such as a store that is down."""
+"""Problems in Governor's own work, such as a store that is down."""
 
 events = logging.getLogger("governor.events")
 """Charges, failures and changes of state. Silent until the application sets up logging."""
@@ -43,5 +43,4 @@ def state_changed(run_id: str, step: str, old: str, new: str) -> None:
 
 
 def status_changed(run_id: str, old: str, new: str) -> None:
-    if events.isEnabledFor(logging.INFO):
-        emit(logging.INFO, "status", run_id, new, previous=old, status=new)
+    emit(logging.INFO, "status", run_id, new, previous=old, status=new)

@@ -9,10 +9,12 @@ from opentelemetry import metrics
 from governor.records import Kind, RunStatus, Step
 from governor.telemetry import attributes
 from governor.telemetry.logs import log
+from governor.telemetry.recorder import StepListener
+from governor.telemetry.step_record import RunEnd, StepRecord
 
 MAX_NAMES = 200
 """For each kind of step, the names that get a series of their own by succeeding."""
-MAX_UNPROVEN_NAMES = 20
+MAX_FAILED_NAMES = 20
 """And those that get one without. A model can invent tools, and they must not crowd out the real ones."""
 MAX_NAME_LENGTH = 128
 OTHER = "_OTHER"
@@ -24,11 +26,11 @@ _TOKENS = [4**power for power in range(14)]
 
 
 class Metrics:
-    """Measuring only adds to sums in memory, so it is done in line. The provider's own thread exports."""
+    """Measuring only adds to sums in memory, and the provider's own thread exports."""
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self._given = provider
-        self._own: Any = None
+        self._provider = provider
+        self._own_provider: Any = None
         self._instruments: _Instruments | None = None
         self._warned = False
 
@@ -56,21 +58,21 @@ class Metrics:
                 self._warn(error)
 
     def close(self) -> None:
-        if self._own is not None:
+        if self._own_provider is not None:
             try:
-                self._own.force_flush(5000)
+                self._own_provider.force_flush(5000)
             except Exception as error:
                 self._warn(error)
 
     def _find_provider(self) -> metrics.MeterProvider | None:
-        provider: metrics.MeterProvider | None = self._given or metrics.get_meter_provider()
+        provider: metrics.MeterProvider | None = self._provider or metrics.get_meter_provider()
         if isinstance(provider, metrics.NoOpMeterProvider):
             return None
-        # Until a provider is set, the API answers with a stand-in of its own, whose class is private.
+        # Until a provider is set, the API returns a proxy, whose class is private.
         if type(provider).__module__.startswith("opentelemetry.metrics."):
             from governor.telemetry.otlp import meter_provider_from_environment
 
-            provider = self._own = meter_provider_from_environment()
+            provider = self._own_provider = meter_provider_from_environment()
         return provider
 
     def _warn(self, error: Exception) -> None:
@@ -79,19 +81,40 @@ class Metrics:
             log.warning("Metrics could not be recorded: %r", error)
 
 
-class _Names:
+class MetricsListener(StepListener):
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self._metrics = Metrics(provider)
+        self._last_run = ""
+
+    def step_ended(self, record: StepRecord, step: Step) -> None:
+        if record.run.id != self._last_run:
+            self._last_run = record.run.id
+            self._metrics.connect()
+        self._metrics.step_ended(record.run.task, step)
+
+    def run_ended(self, end: RunEnd) -> None:
+        self._metrics.connect()
+        self._metrics.run_ended(end.run.task, end.status, end.seconds)
+
+    def close(self) -> None:
+        self._metrics.close()
+
+
+class _BoundedLabel:
     """Keeps the values of one label to a bounded set."""
 
     def __init__(self) -> None:
-        self._proven: set[str] = set()
-        self._unproven: set[str] = set()
+        self._succeeded: set[str] = set()
+        self._never_succeeded: set[str] = set()
         self._lock = threading.Lock()
 
-    def label(self, name: str, *, proven: bool) -> str:
+    def label(self, name: str, *, succeeded: bool) -> str:
         name = name[:MAX_NAME_LENGTH]
-        if name in self._proven or name in self._unproven:
+        if name in self._succeeded or name in self._never_succeeded:
             return name
-        names, limit = (self._proven, MAX_NAMES) if proven else (self._unproven, MAX_UNPROVEN_NAMES)
+        names, limit = (
+            (self._succeeded, MAX_NAMES) if succeeded else (self._never_succeeded, MAX_FAILED_NAMES)
+        )
         with self._lock:
             if len(names) >= limit:
                 return OTHER
@@ -117,10 +140,10 @@ class _Instruments:
         self._tokens = histogram("gen_ai.client.token.usage", "{token}", "Tokens, as reported", _TOKENS)
         self._cost = meter.create_counter("governor.cost", "{USD}", "Money charged")
         self._credits = meter.create_counter("governor.credits", "{credit}", "Credits charged")
-        self._refusals = meter.create_counter("governor.refusals", "{step}", "Steps that were not let run")
+        self._refusals = meter.create_counter("governor.refusals", "{step}", "Steps that were refused")
         self._failures = meter.create_counter("governor.failures", "{failure}", "Failures, by their code")
-        self._names = {kind: _Names() for kind in self._durations}
-        self._answering_models = _Names()
+        self._names = {kind: _BoundedLabel() for kind in self._durations}
+        self._answering_models = _BoundedLabel()
 
     def step_ended(self, task: str, step: Step) -> None:
         labels, cost = self._labels(task, step), step.cost
@@ -141,12 +164,12 @@ class _Instruments:
             self._failures.add(1, labels | attributes.of_failure(failure, content=False))
 
     def _labels(self, task: str, step: Step) -> dict[str, Any]:
-        name = self._names[step.kind].label(step.name, proven=step.status == "ok")
+        name = self._names[step.kind].label(step.name, succeeded=step.status == "ok")
         labels = {"governor.task": task, **attributes.at_start(attributes.OPERATIONS[step.kind], name)}
         if step.provider:
             labels["gen_ai.provider.name"] = attributes.provider_name(step.provider)
         if step.model:
-            labels["gen_ai.response.model"] = self._answering_models.label(step.model, proven=True)
+            labels["gen_ai.response.model"] = self._answering_models.label(step.model, succeeded=True)
         return labels
 
 

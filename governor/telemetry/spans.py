@@ -9,20 +9,19 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, SpanKind, StatusCode, TraceFlags
 
+from governor.records import Kind, RunSummary, Step
 from governor.telemetry import attributes
 from governor.telemetry.logs import log
 
-if TYPE_CHECKING:
-    from governor.records import Kind, RunSummary, Step
-
 _CONTROL = {"governor.edge": "control"}
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 MAX_LINKS = 128
 """The SDK keeps no more. `governor.upstream` lists them all."""
 
@@ -38,10 +37,10 @@ class Span:
         return self.live is None or self.live.get_span_context().trace_flags.sampled
 
 
-class Starter(NamedTuple):
+class SpanStarter(NamedTuple):
     """Starts the spans of one invocation's steps."""
 
-    spans: Spans
+    spans: SpanFactory
     variables: contextvars.Context
     """The caller's, for span processors that read one. A step's own would keep its whole config alive."""
     lock: threading.RLock
@@ -52,18 +51,21 @@ class StepSpan(trace.Span):
 
     _started: Span | None = None
 
-    def __init__(self, starter: Starter, kind: Kind, name: str, parent: Span | StepSpan) -> None:
-        self._starter, self._plan = starter, (kind, name, parent, time.time_ns(), otel_context.get_current())
+    def __init__(self, starter: SpanStarter, kind: Kind, name: str, parent: Span | StepSpan) -> None:
+        self._starter, self._pending = (
+            starter,
+            (kind, name, parent, time.time_ns(), otel_context.get_current()),
+        )
 
     def started(self) -> Span:
         spans, variables, lock = self._starter
         with lock:
             if self._started is None:
-                kind, name, parent, at, context = self._plan
+                kind, name, parent, at, context = self._pending
                 if isinstance(parent, StepSpan):
                     parent = _innermost(parent, trace.get_current_span(context))
                 self._started = variables.run(spans.start_step, kind, name, parent, at, context)
-                del self._plan
+                del self._pending
             return self._started
 
     def __getattr__(self, name: str) -> Any:
@@ -83,34 +85,36 @@ def _innermost(step: StepSpan, current: trace.Span) -> Span:
     return replace(span, live=span.live and current)
 
 
-class Spans:
+class SpanFactory:
     def __init__(self, provider: trace.TracerProvider | None) -> None:
-        self._given = provider
-        self._own: Any = None
+        self._provider = provider
+        self._own_provider: Any = None
         self._tracer: trace.Tracer | None = None
 
-    def start_run(self, title: tuple[str, str], earlier: tuple[str, str] | None, *, sampled: bool) -> Span:
+    def start_run(self, operation: str, name: str, earlier: tuple[str, str] | None, *, sampled: bool) -> Span:
         """A resume joins the trace of the run's first part, unless the caller has a span of its own open."""
         self._tracer = self._tracer or self._find_tracer()
         before = None if earlier is None else context_of(*earlier, sampled=sampled)
         parent = trace.get_current_span()
         if before is not None and not parent.get_span_context().is_valid:
             parent = trace.NonRecordingSpan(before)
-        span = self._start(*title, parent) or Span(earlier[0] if earlier else _new_id(16), _new_id(8))
+        span = self._start(operation, name, parent) or Span(
+            earlier[0] if earlier else _new_id(16), _new_id(8)
+        )
         if before is not None and span.live is not None:
             span.live.add_link(before, {"governor.edge": "resume"})
         return span
 
-    def starter(self) -> Starter:
-        return Starter(self, contextvars.copy_context(), threading.RLock())
+    def starter(self) -> SpanStarter:
+        return SpanStarter(self, contextvars.copy_context(), threading.RLock())
 
     def start_step(self, kind: Kind, name: str, parent: Span, at: int, context: Context) -> Span:
         span = parent.live and self._start(attributes.OPERATIONS[kind], name, parent.live, at, context)
         return span or Span(parent.trace_id, _new_id(8))
 
     def close(self) -> None:
-        if self._own is not None:
-            self._own.force_flush(5000)
+        if self._own_provider is not None:
+            self._own_provider.force_flush(5000)
 
     def _start(
         self,
@@ -134,17 +138,19 @@ class Spans:
             log.exception("A span could not be started")
             return None
         context = live.get_span_context()
-        # A provider that is turned off gives back no span, or the parent's.
+        # A provider that is turned off returns no span, or the parent's.
         if not context.is_valid or context.span_id == parent.get_span_context().span_id:
             return None
         return Span(f"{context.trace_id:032x}", f"{context.span_id:016x}", live)
 
     def _find_tracer(self) -> trace.Tracer | None:
-        provider: trace.TracerProvider | None = self._given or trace.get_tracer_provider()
+        provider: trace.TracerProvider | None = self._provider or trace.get_tracer_provider()
         if isinstance(provider, trace.ProxyTracerProvider):
+            if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
+                return None
             from governor.telemetry.otlp import tracer_provider_from_environment
 
-            provider = self._own = tracer_provider_from_environment()
+            provider = self._own_provider = tracer_provider_from_environment()
         return None if provider is None else provider.get_tracer("governor")
 
 

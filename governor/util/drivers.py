@@ -1,6 +1,4 @@
-"""The step path is one coroutine. These drivers run it with and without an event loop."""
-
-from __future__ import annotations
+"""Code is written once, as a coroutine that takes a driver. The driver runs it with or without an event loop."""
 
 import asyncio
 import contextvars
@@ -8,24 +6,19 @@ import functools
 import os
 import threading
 import time
-import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from governor.clock import Clock
-
-if TYPE_CHECKING:
-    from governor.adapter.calls import Call
-    from governor.engine.attempt import Attempt
 
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
 class Outcome:
-    """A value or an error. Errors travel as data, since a coroutine would rewrite a `StopIteration`."""
+    """A value or an error. Errors are returned as data, since a coroutine would rewrite a `StopIteration`."""
 
     value: Any = None
     error: BaseException | None = None
@@ -36,8 +29,13 @@ class Outcome:
         return self.value
 
 
+class Executable(Protocol):
+    def run(self) -> Any: ...
+    def arun(self) -> Awaitable[Any]: ...
+
+
 class Driver:
-    """Runs the path in the calling thread. Nothing here suspends, so `finish` needs no event loop."""
+    """The sync driver. It works in the calling thread and never suspends, so `run_sync` needs no event loop."""
 
     def monotonic(self) -> float:
         return time.monotonic()
@@ -46,17 +44,20 @@ class Driver:
         clock.sleep(seconds)
 
     async def blocking(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Call a function that may block, such as one that uses the store."""
         return work(*args, **kwargs)
 
-    async def execute(self, call: Call, timeout: float | None) -> Outcome | None:
-        """`None` if the time ran out."""
+    async def execute(self, call: Executable, timeout: float | None) -> Outcome | None:
+        """Returns `None` on a timeout."""
         if timeout is None:
-            return _caught(call.run)
-        # A thread cannot be killed, so one that overruns is left behind and must not hold up the exit.
+            return capture(call.run)
+        # A thread cannot be killed, so one that times out is left running and must not delay the exit.
         future: Future[Outcome] = Future()
         context = contextvars.copy_context()
         threading.Thread(
-            target=lambda: future.set_result(context.run(_caught, call.run)), daemon=True
+            target=lambda: future.set_result(context.run(capture, call.run)),
+            name="governor-call",
+            daemon=True,
         ).start()
         return future.result() if wait([future], timeout).done else None
 
@@ -67,19 +68,19 @@ class AsyncDriver(Driver):
 
     async def blocking(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         job = functools.partial(contextvars.copy_context().run, work, *args, **kwargs)
-        future = asyncio.get_running_loop().run_in_executor(_pool(os.getpid()), job)
+        future = asyncio.get_running_loop().run_in_executor(_thread_pool(os.getpid()), job)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
-            # Clean-up must come after the work, or a release could overtake its hold.
+            # Clean-up must come after the work, or a hold could be released before it is taken.
             await asyncio.wait([future])
             raise
 
-    async def execute(self, call: Call, timeout: float | None) -> Outcome | None:
+    async def execute(self, call: Executable, timeout: float | None) -> Outcome | None:
         if timeout is None:
-            return await _acaught(call)
-        # A task of its own, because a call that ignores cancellation must not outlast the deadline.
-        task = asyncio.ensure_future(_acaught(call))
+            return await _acapture(call)
+        # A separate task, because a call that ignores cancellation must not outlast the deadline.
+        task = asyncio.ensure_future(_acapture(call))
         try:
             done, _ = await asyncio.wait([task], timeout=timeout)
         finally:
@@ -90,94 +91,50 @@ class AsyncDriver(Driver):
 SYNC, ASYNC = Driver(), AsyncDriver()
 
 
-def run_sync(path: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that uses only the sync driver."""
     try:
-        path.send(None)
+        coroutine.send(None)
     except StopIteration as done:
         result: T = done.value
         return result
-    raise RuntimeError("the step path suspended without an event loop")
-
-
-@types.coroutine
-def hand_over(attempt: Attempt) -> Generator[Any, Outcome | None, Outcome | None]:
-    """Suspend the path until its `Handover` brings the attempt's outcome, or `None` if the time ran out."""
-    return (yield _Ready(attempt))
-
-
-class Handover:
-    """Runs a path in halves, for a call that the adapter executes itself: a stream, or an observed call."""
-
-    def __init__(self, path: Coroutine[Any, Any, Outcome]) -> None:
-        self._path = path
-        self.attempt: Attempt | None = None
-        """The attempt to execute now; `None` once the path has ended with `outcome`."""
-        self.outcome = Outcome()
-
-    async def advance(self, driver: Driver, executed: Outcome | None = None) -> Attempt | None:
-        if self.attempt is not None:
-            self.attempt.driver = driver
-        self.attempt = None
-        await self._relay(executed)
-        return self.attempt
-
-    @types.coroutine
-    def _relay(self, sent: Any) -> Generator[Any, Any, None]:
-        resume: Callable[[Any], Any] = self._path.send
-        while True:
-            try:
-                awaited = resume(sent)
-            except StopIteration as done:
-                self.outcome = done.value
-                return
-            if isinstance(awaited, _Ready):
-                self.attempt = awaited.attempt
-                return
-            try:
-                resume, sent = self._path.send, (yield awaited)
-            except BaseException as error:
-                resume, sent = self._path.throw, error
+    raise RuntimeError("a coroutine suspended without an event loop")
 
 
 class Poller:
-    """Waits for calls in flight. They take real time, whatever clock the protocol runs on."""
+    """Sleeps with backoff until a deadline. It uses real time, whichever clock the protocol runs on."""
 
     def __init__(self, driver: Driver, seconds: float) -> None:
         self._driver = driver
         self._deadline = driver.monotonic() + seconds
-        self._pause = 0.002
+        self._interval = 0.002
 
     async def wait(self) -> bool:
-        """Pause a little, or return false if the time is up."""
+        """Sleep for one interval, or return false if the deadline has passed."""
         left = self._deadline - self._driver.monotonic()
         if left <= 0:
             return False
-        await self._driver.sleep(Clock(), min(self._pause, left))
-        self._pause = min(self._pause * 1.5, 0.05)
+        await self._driver.sleep(Clock(), min(self._interval, left))
+        self._interval = min(self._interval * 1.5, 0.05)
         return True
 
 
-@dataclass(slots=True)
-class _Ready:
-    attempt: Attempt
-
-
-@functools.lru_cache(maxsize=1)
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """Apart from the loop's own pool, which sync tools can fill. One for each process, to survive a fork."""
-    return ThreadPoolExecutor(16, thread_name_prefix="governor-store")
-
-
-def _caught(work: Callable[[], Any]) -> Outcome:
+def capture(work: Callable[[], Any]) -> Outcome:
+    """Call `work`, and return its value or its exception."""
     try:
         return Outcome(work())
     except BaseException as error:
         return Outcome(error=error)
 
 
-async def _acaught(call: Call) -> Outcome:
+async def _acapture(call: Executable) -> Outcome:
     try:
         return Outcome(await call.arun())
     except BaseException as error:
         return Outcome(error=error)
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pool(pid: int) -> ThreadPoolExecutor:
+    """Separate from the loop's own pool, which sync tools can fill. Keyed by process, to survive a fork."""
+    return ThreadPoolExecutor(16, thread_name_prefix="governor-store")

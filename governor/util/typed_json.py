@@ -1,10 +1,12 @@
-"""Values as JSON for the tape, with their types.
+"""Values as JSON with their types, for the journal, plan checkpoints and recordings.
 
-Reading imports nothing and calls no constructor: it only fills in data classes that the application has loaded.
+Loading imports nothing and calls none of the application's constructors.
+It only fills in data classes that the application has loaded.
 """
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -12,7 +14,6 @@ from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
 
-from langgraph.types import Send
 from pydantic import BaseModel
 
 from governor.errors import GovernorError
@@ -34,22 +35,30 @@ _TEXTS: dict[str, Any] = {
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
 
 
-class Unwritable(Exception):
-    pass
+_REGISTERED: dict[str, tuple[type, Callable[[Any], list[Any]]]] = {}
 
 
-def write(value: Any) -> Any:
+class Unserializable(Exception):
+    """Its argument is the name of the type."""
+
+
+def register(name: str, kind: type, to_items: Callable[[Any], list[Any]]) -> None:
+    """Add a framework's type. `to_items` returns the arguments that make an equal value."""
+    _REGISTERED[name] = kind, to_items
+
+
+def dump(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (str, int, bool, float):
         return value
     if isinstance(value, list):
-        return [write(item) for item in value]
+        return [dump(item) for item in value]
     if isinstance(value, dict) and TAG not in value and all(type(key) is str for key in value):
-        return {_ESCAPED.get(key, key): write(item) for key, item in value.items()}
+        return {_ESCAPED.get(key, key): dump(item) for key, item in value.items()}
     if isinstance(value, dict):
-        return {TAG: "dict", "items": [write(list(pair)) for pair in value.items()]}
+        return {TAG: "dict", "items": [dump(list(pair)) for pair in value.items()]}
     if kind in (tuple, set, frozenset):
-        return {TAG: kind.__name__, "items": write(list(value))}
+        return {TAG: kind.__name__, "items": dump(list(value))}
     if kind in (Decimal, UUID, date, datetime, time):
         return {TAG: kind.__name__, "text": str(value)}
     if kind is timedelta:
@@ -58,61 +67,63 @@ def write(value: Any) -> Any:
         return {TAG: "bytes", "text": value.decode("latin-1")}  # which leaves ASCII for the redactor to read
     if isinstance(value, Path):
         return {TAG: "Path", "text": str(value)}
-    if isinstance(value, Send):
-        return {TAG: "Send", "items": [value.node, write(value.arg)]}
+    for name, (registered, to_items) in _REGISTERED.items():
+        if isinstance(value, registered):
+            return {TAG: name, "items": dump(to_items(value))}
     if isinstance(value, Enum):
-        return {TAG: _name(kind), "member": value.name}
+        return {TAG: _class_name(kind), "member": value.name}
     if isinstance(value, BaseModel):
-        return {TAG: _name(kind), "fields": write(dict(value))}
+        return {TAG: _class_name(kind), "fields": dump(dict(value))}
     if dataclasses.is_dataclass(kind):
         return {
-            TAG: _name(kind),
-            "fields": {each.name: write(getattr(value, each.name)) for each in dataclasses.fields(kind)},
+            TAG: _class_name(kind),
+            "fields": {each.name: dump(getattr(value, each.name)) for each in dataclasses.fields(kind)},
         }
     if isinstance(value, str):
         return str(value)
     if isinstance(value, float):  # such as NumPy's
         return float(value)
-    raise Unwritable(kind.__name__)
+    raise Unserializable(kind.__name__)
 
 
-def read(data: Any) -> Any:
+def load(data: Any) -> Any:
     if isinstance(data, list):
-        return [read(item) for item in data]
+        return [load(item) for item in data]
     if not isinstance(data, dict):
         return data
     if (name := data.get(TAG)) is None:
-        return {_UNESCAPED.get(key, key): read(item) for key, item in data.items()}
+        return {_UNESCAPED.get(key, key): load(item) for key, item in data.items()}
     if "text" in data:
         return _TEXTS[name](data["text"])
     if "items" in data:
-        return Send(*read(data["items"])) if name == "Send" else _COLLECTIONS[name](read(data["items"]))
-    kind = _loaded(name, object)
+        items = load(data["items"])
+        return _REGISTERED[name][0](*items) if name in _REGISTERED else _COLLECTIONS[name](items)
+    kind = _find_class(name, object)
     if "member" in data and issubclass(kind, Enum):
         return kind[data["member"]]
     if issubclass(kind, BaseModel):
-        return kind.model_construct(**read(data["fields"]))
+        return kind.model_construct(**load(data["fields"]))
     if not dataclasses.is_dataclass(kind):
         raise GovernorError(f"The recording holds a {name}, which is not a data class in this application.")
     made: object = object.__new__(cast(type, kind))
-    for field, item in read(data["fields"]).items():
+    for field, item in load(data["fields"]).items():
         object.__setattr__(made, field, item)
     return made
 
 
-def write_error(error: BaseException, code: str) -> dict[str, Any]:
+def dump_error(error: BaseException, code: str) -> dict[str, Any]:
     return {
-        "error": _name(type(error)),
+        "error": _class_name(type(error)),
         "text": str(error),
         "code": code,
-        "failure": write(getattr(error, "failure", None)),
+        "failure": dump(getattr(error, "failure", None)),
     }
 
 
-def read_error(data: dict[str, Any]) -> BaseException:
-    """An exception that the application's handlers take for the original, with its words but not its details."""
+def load_error(data: dict[str, Any]) -> BaseException:
+    """An exception that the application's handlers take for the original, with its message but not its details."""
     try:
-        base = _loaded(data["error"], Exception)
+        base = _find_class(data["error"], Exception)
     except GovernorError:
         base = Exception
     namespace = {
@@ -122,16 +133,16 @@ def read_error(data: dict[str, Any]) -> BaseException:
     }
     kind: Any = type(data["error"].rpartition(":")[2], (base,), namespace)
     error: Any = kind.__new__(kind)
-    error.args, error.failure = (data["text"],), read(data["failure"])
+    error.args, error.failure = (data["text"],), load(data["failure"])
     raised: BaseException = error
     return raised
 
 
-def _name(kind: type) -> str:
+def _class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _loaded(name: str, base: Any) -> Any:
+def _find_class(name: str, base: Any) -> Any:
     module, _, path = name.partition(":")
     # What was a script when it was recorded is an imported module now.
     for found in list(sys.modules.values()) if module == "__main__" else [sys.modules.get(module)]:

@@ -10,31 +10,28 @@ from uuid import UUID
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
-from governor.adapter.calls import Declared
-from governor.engine.attempt import Attempt
-from governor.engine.engine import Engine
-from governor.engine.scope import SCOPES, Scope
+from governor.adapter import SCOPES, Declared, Driver, Observation, Outcome, Runtime, Scope, StepHandle
 from governor.errors import StepFailed
 from governor.records import Kind
-from governor.util.drivers import Driver, Handover, Outcome
 from governor.util.serialization import fix_surrogates
-from governor_langchain.callbacks.base import GovernorHandler, event
-from governor_langchain.compat import private_api
-from governor_langchain.control_flow import FrameworkCall
-from governor_langchain.entry import step
-from governor_langchain.wrap.model_call import ModelUse
-from governor_langchain.wrap.tool_call import ToolUse
+from governor_langchain.callbacks.base import GovernorHandler
+from governor_langchain.compat.private_api import calling_object, sync_or_async
+from governor_langchain.compat.task import ambient_config
+from governor_langchain.wrap.base import LangChainCall, with_handler
+from governor_langchain.wrap.model_call import ChatModelCall
+from governor_langchain.wrap.tool_call import BaseToolCall
 
-_under_way: dict[UUID, dict[Engine, Handover]] = {}
+_observations: dict[UUID, dict[Runtime, Observation]] = {}
+"""By LangChain's id for each observed call that is in progress."""
 
 
-class Observed(FrameworkCall):
-    observed = handed_over = True
-    watched: tuple[UUID, Engine]
+class ObservedCall(LangChainCall):
+    observed = True
 
     def run(self) -> Any:
         raise NotImplementedError("an observed call is made by its caller")
@@ -42,48 +39,43 @@ class Observed(FrameworkCall):
     async def arun(self) -> Any:
         return self.run()
 
-    def concluded(self, attempt: Attempt) -> None:
-        super().concluded(attempt)
-        run_id, engine = self.watched
-        attempt.invocation.observed.pop(run_id, None)
-        paths = _under_way.get(run_id, {})
-        if paths.pop(engine, None) is not None and not paths:
-            del _under_way[run_id]
+    def on_end(self, step: StepHandle) -> None:
+        by_runtime = _observations.get(cast(UUID, self.run_id), {})
+        if step.concluded and by_runtime.pop(self.runtime, None) is not None and not by_runtime:
+            del _observations[cast(UUID, self.run_id)]
 
 
-class ObservedModel(Observed, ModelUse):
+class ObservedModelCall(ObservedCall, ChatModelCall):
     pass
 
 
-class ObservedTool(Observed, ToolUse):
-    def __init__(self, tool: BaseTool, args: Any, call_id: str | None) -> None:
-        self.meet(tool, args, Declared())
-        self.call_id = call_id
-        self.task = private_api.Task(private_api.ambient_config())
-        self.place = self.task.place
-
-    def halt(self, attempt: Attempt) -> BaseException:
-        """With nothing around it to close the history, the call is answered. The next model call will stop."""
-        stop = attempt.run.stop
+class ObservedToolCall(ObservedCall, BaseToolCall):
+    def stop_error(self, step: StepHandle) -> BaseException:
+        """With nothing around it to repair the history, the call is answered. The next model call will stop."""
+        stop = step.invocation.run.stop
         alone = (
-            attempt.parent is None and not attempt.invocation.opening.tidies_up and self.call_id and self.task
+            step.parent is None and not step.invocation.info.repairs_history and self.call_id and self.task
         )
-        return StepFailed(stop.failure) if alone and stop and stop.failure else super().halt(attempt)
+        return StepFailed(stop.failure) if alone and stop and stop.failure else super().stop_error(step)
 
 
-class ObservedRetriever(Observed):
+class RetrieverCall(LangChainCall):
     kind: Kind = "retriever"
 
-    def __init__(self, name: str, query: str) -> None:
-        self.name, self.args = fix_surrogates(name), {"query": query}
-        self.task = private_api.Task(private_api.ambient_config())
+    def __init__(self, runtime: Runtime, config: RunnableConfig, name: str, query: str) -> None:
+        super().__init__(runtime, config)
+        self.name, self.args, self.namespace = fix_surrogates(name), {"query": query}, ""
 
     def value(self, result: Any) -> Any:
         return [{"page_content": each.page_content, "metadata": each.metadata} for each in result]
 
 
+class ObservedRetrieverCall(ObservedCall, RetrieverCall):
+    pass
+
+
 class ToolCallFailed(StepFailed, ToolInvocationError):
-    """A ToolNode that Governor could not reach hands this to its model, as it does a bad argument."""
+    """A ToolNode that Governor could not wrap reports this to its model, as it does a bad argument."""
 
     def __init__(self, failed: StepFailed) -> None:
         Exception.__init__(self, failure := failed.failure)
@@ -91,130 +83,135 @@ class ToolCallFailed(StepFailed, ToolInvocationError):
         self.message = json.dumps({"status": "error", "code": failure.code, "error_message": failure.message})
 
 
-class GovernorMeter(GovernorHandler):
+class CallObserver(GovernorHandler):
     ignore_chain = ignore_retry = ignore_custom_event = True
 
-    def __init__(self, scopes: Mapping[Engine, Scope]) -> None:
+    def __init__(self, scopes: Mapping[Runtime, Scope]) -> None:
         self.scopes = scopes
 
-    @event
-    async def on_chat_model_start(
-        self, driver: Driver, serialized: Any, messages: Any, **kwargs: Any
-    ) -> None:
-        params, named = kwargs.get("invocation_params") or {}, kwargs.get("metadata") or {}
+    @sync_or_async
+    async def on_chat_model_start(self, driver: Driver, serialized: Any, messages: Any, **event: Any) -> None:
+        params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
 
-        def call() -> Observed:
-            model, config = private_api.calling(BaseChatModel), private_api.ambient_config()
-            return ObservedModel(messages[0], params, named, model, config)
+        def make_call(runtime: Runtime, config: RunnableConfig) -> ObservedCall:
+            return ObservedModelCall(
+                runtime, config, messages[0], params, named, calling_object(BaseChatModel)
+            )
 
-        await self._begin(driver, "model", call, kwargs)
+        await self._start(driver, "model", make_call, event)
 
-    @event
-    async def on_llm_start(self, driver: Driver, serialized: Any, prompts: list[str], **kwargs: Any) -> None:
-        params, named = kwargs.get("invocation_params") or {}, kwargs.get("metadata") or {}
-        await self._begin(
+    @sync_or_async
+    async def on_llm_start(self, driver: Driver, serialized: Any, prompts: list[str], **event: Any) -> None:
+        params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
+        await self._start(
             driver,
             "model",
-            lambda: ObservedModel(prompts, params, named, None, private_api.ambient_config()),
-            kwargs,
+            lambda runtime, config: ObservedModelCall(runtime, config, prompts, params, named, None),
+            event,
         )
 
-    @event
-    async def on_tool_start(self, driver: Driver, serialized: Any, text: str, **kwargs: Any) -> None:
-        def call() -> Observed:
-            # A tool that announces itself without BaseTool.run is known only by its name.
-            tool = private_api.calling(BaseTool) or Tool(serialized["name"], None, "")
-            args = text if kwargs.get("inputs") is None else kwargs["inputs"]
-            return ObservedTool(tool, args, kwargs.get("tool_call_id"))
+    @sync_or_async
+    async def on_tool_start(self, driver: Driver, serialized: Any, text: str, **event: Any) -> None:
+        def make_call(runtime: Runtime, config: RunnableConfig) -> ObservedCall:
+            # A tool that reports itself without BaseTool.run is known only by its name.
+            tool = calling_object(BaseTool) or Tool(serialized["name"], None, "")
+            args = text if event.get("inputs") is None else event["inputs"]
+            return ObservedToolCall(runtime, config, tool, args, Declared(), event.get("tool_call_id"))
 
-        if serialized["name"] not in ("_Exception", "invalid_tool"):  # how AgentExecutor talks to its model
-            await self._begin(driver, "tool", call, kwargs)
+        if serialized["name"] not in ("_Exception", "invalid_tool"):  # AgentExecutor's messages to its model
+            await self._start(driver, "tool", make_call, event)
 
-    @event
-    async def on_retriever_start(self, driver: Driver, serialized: Any, query: str, **kwargs: Any) -> None:
-        name = kwargs.get("name") or "retriever"
-        await self._begin(driver, "retriever", lambda: ObservedRetriever(name, query), kwargs)
+    @sync_or_async
+    async def on_retriever_start(self, driver: Driver, serialized: Any, query: str, **event: Any) -> None:
+        name = event.get("name") or "retriever"
+        await self._start(
+            driver,
+            "retriever",
+            lambda runtime, config: ObservedRetrieverCall(runtime, config, name, query),
+            event,
+        )
 
-    @event
-    async def on_llm_end(self, driver: Driver, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        if run_id in _under_way:
-            await _end(driver, run_id, Outcome(_message_of(response)))
+    @sync_or_async
+    async def on_llm_end(self, driver: Driver, response: LLMResult, *, run_id: UUID, **event: Any) -> None:
+        if run_id in _observations:
+            await _end(driver, run_id, Outcome(_first_message(response)))
 
-    @event
-    async def on_tool_end(self, driver: Driver, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    @sync_or_async
+    async def on_tool_end(self, driver: Driver, output: Any, *, run_id: UUID, **event: Any) -> None:
         await _end(driver, run_id, Outcome(output))
 
-    @event
-    async def on_llm_error(
-        self, driver: Driver, error: BaseException, *, run_id: UUID, **kwargs: Any
-    ) -> None:
+    @sync_or_async
+    async def on_llm_error(self, driver: Driver, error: BaseException, *, run_id: UUID, **event: Any) -> None:
         await _end(driver, run_id, Outcome(error=error))
 
     on_retriever_end = on_tool_end
     on_tool_error = on_retriever_error = on_llm_error
 
-    async def _begin(
-        self, driver: Driver, kind: Kind, make: Callable[[], Observed], event: Mapping[str, Any]
+    async def _start(
+        self, driver: Driver, kind: Kind, make_call: Callable[..., ObservedCall], event: Mapping[str, Any]
     ) -> None:
         run_id = event["run_id"]
-        for engine, scope in {**self.scopes, **SCOPES.get()}.items():
-            if engine in _under_way.get(run_id, ()) or _is_governed(scope.attempt, kind, run_id):
+        for runtime, scope in {**self.scopes, **SCOPES.get()}.items():
+            if runtime in _observations.get(run_id, ()) or _is_governed_call(scope.step, kind, run_id):
                 continue
-            call = make()
-            call.watched = run_id, engine
-            config = {**private_api.ambient_config(), "callbacks": [self]}
-            path = Handover(step(engine, call, cast(Any, config), driver, event.get("parent_run_id")))
-            if (attempt := await path.advance(driver)) is None:
-                refusal = _raised(path.outcome, call.call_id)
+            call = make_call(runtime, {**ambient_config(), "callbacks": [self]})
+            call.run_id, call.parent_run_id = run_id, event.get("parent_run_id")
+            observation = await runtime.observe(call, driver)
+            if observation.step is None:
+                refusal = _error_to_raise(observation.outcome, call.call_id)
                 await _end(driver, run_id, Outcome(error=refusal))
                 raise refusal
-            _under_way.setdefault(run_id, {})[engine] = attempt.invocation.observed[run_id] = path
+            _observations.setdefault(run_id, {})[runtime] = observation
 
 
-def _is_governed(current: Attempt | None, kind: Kind, run_id: UUID) -> bool:
+def with_observer(config: Any) -> Any:
+    """The config with an observer that knows the current steps, since a user's code may take it to a thread."""
+    return with_handler(config, CallObserver(SCOPES.get())) if config else config
+
+
+def _is_governed_call(step: StepHandle | None, kind: Kind, run_id: UUID) -> bool:
     """Whether the event is only that of the governed call which is being made."""
-    if current is None or current.call.kind != kind:
+    if step is None or step.call.kind != kind:
         return False
-    call = cast(FrameworkCall, current.call)
-    if kind == "tool" and call.own_run is None:
-        call.own_run = run_id
-    return kind == "model" or call.own_run == run_id
+    if kind == "tool" and getattr(step.call, "run_id", "") is None:
+        step.call.run_id = run_id
+    return kind == "model" or getattr(step.call, "run_id", None) == run_id
 
 
 async def _end(driver: Driver, run_id: UUID, executed: Outcome) -> None:
-    raised = None
-    for path in _under_way.pop(run_id, {}).values():
-        if (attempt := path.attempt) is not None:
-            await path.advance(driver, executed)
-            if path.outcome.error not in (None, executed.error):
-                raised = _raised(path.outcome, attempt.call.call_id)
-    if raised is not None:
-        raise raised
+    error = None
+    for observation in _observations.pop(run_id, {}).values():
+        if (step := observation.step) is not None:
+            await observation.resume(driver, executed)
+            if observation.outcome.error not in (None, executed.error):
+                error = _error_to_raise(observation.outcome, step.call.call_id)
+    if error is not None:
+        raise error
 
 
-def _raised(outcome: Outcome, call_id: str | None) -> BaseException:
+def _error_to_raise(outcome: Outcome, call_id: str | None) -> BaseException:
     error = outcome.error
     assert error is not None, "an observed call can be given no other result"
     return ToolCallFailed(error) if isinstance(error, StepFailed) and call_id is not None else error
 
 
-def _message_of(response: LLMResult) -> Any:
+def _first_message(response: LLMResult) -> Any:
     first: Any = next((each for choices in response.generations for each in choices), None)
     if hasattr(first, "message"):
         return first.message
     return AIMessage(first.text if first else "", response_metadata=response.llm_output or {})
 
 
-class _WhileGoverned:
-    """Stands in for the context variable of a LangChain hook, so that the meter is only where it is needed."""
+class _ObserverVariable:
+    """Acts as the context variable of a LangChain hook, so that the observer is only added inside a run."""
 
-    meter = GovernorMeter({})
+    observer = CallObserver({})
 
-    def get(self) -> GovernorMeter | None:
+    def get(self) -> CallObserver | None:
         for scope in SCOPES.get().values():
-            if scope.attempt is None or scope.attempt.call.kind != "model":
-                return self.meter
+            if scope.step is None or scope.step.call.kind != "model":
+                return self.observer
         return None
 
 
-register_configure_hook(cast(Any, _WhileGoverned()), False, GovernorMeter)
+register_configure_hook(cast(Any, _ObserverVariable()), False, CallObserver)

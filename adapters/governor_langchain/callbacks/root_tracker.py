@@ -1,4 +1,4 @@
-"""Finds the top-level invocation that a governed part of an unwrapped graph or chain runs in, and its end."""
+"""Finds the top-level run that a governed part of an unwrapped graph or chain is in, and sees it end."""
 
 from __future__ import annotations
 
@@ -13,98 +13,95 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
 
-from governor.engine.engine import Engine
-from governor.engine.invocation import Invocation
-from governor.engine.run_block import RunBlock
-from governor.engine.scope import SCOPES
-from governor.util.drivers import Driver, Outcome
-from governor_langchain.callbacks.base import GovernorHandler, event
-from governor_langchain.compat import private_api
-from governor_langchain.config import answers_in, opening_for
-from governor_langchain.control_flow import Halt, halt, interrupts_in
-from governor_langchain.endings import conclude
-from governor_langchain.replay.turns import GIVEN
+from governor.adapter import SCOPES, Driver, InvocationHandle, Outcome, Runtime, Scope
+from governor_langchain.callbacks.base import GovernorHandler
+from governor_langchain.compat.private_api import sync_or_async
+from governor_langchain.compat.task import GraphTask, ambient_config
+from governor_langchain.control_flow import GraphStop, pause_error, questions_in, stop_error
+from governor_langchain.invocation import LangChainInvocation
 
-_roots: dict[UUID, Root] = {}
-"""By the id of each LangChain run that is under way."""
+_roots: dict[UUID, RootRun] = {}
+"""By the id of each LangChain run that is in progress."""
 _paused: deque[UUID] = deque(maxlen=1024)
-"""The latest of them that ended in a pause."""
+"""The latest runs that ended in a pause."""
 
 
-class Root:
-    def __init__(self, run_id: UUID, name: str, given: Any) -> None:
-        self.run_id, self.name, self.given = run_id, name, given
-        self.invocations: dict[Engine, Invocation] = {}
-        self.resume: Any = None
+class RootRun:
+    def __init__(self, run_id: UUID, name: str, input: Any) -> None:
+        self.run_id, self.name, self.input = run_id, name, input
+        self.invocations: dict[Runtime, InvocationHandle] = {}
+        self.answer: Any = None
         self.interrupts: dict[str, Any] | None = None
-        self._top: private_api.Task | None = None
+        self._top_task: GraphTask | None = None
         self._lock = threading.Lock()
 
-    def invocation(self, engine: Engine, block: RunBlock | None, config: RunnableConfig) -> Invocation:
-        task = private_api.Task(config)
+    def invocation(self, runtime: Runtime, scope: Scope, config: RunnableConfig) -> InvocationHandle:
+        task = GraphTask(config)
         with self._lock:
             if task and not task.graph:
-                self._top = task
-            if engine not in self.invocations:
-                opening = opening_for(engine, config, ("invoke_workflow", self.name))
-                opening.checkpointed, opening.resuming = bool(task.checkpointer), task.resuming
-                opening.notes[GIVEN] = self.given
-                opening.answers = answers_in(self.resume, opening.notes)
-                self.invocations[engine] = Invocation(engine, block, opening)
-            return self.invocations[engine]
+                self._top_task = task
+            if runtime not in self.invocations:
+                info = LangChainInvocation.of(config, "invoke_workflow", self.name, input=self.input)
+                info.checkpointed, info.resuming, info.answer = (
+                    bool(task.checkpointer),
+                    task.resuming,
+                    self.answer,
+                )
+                self.invocations[runtime] = runtime.invocation(info, scope)
+            return self.invocations[runtime]
 
     async def end(self, driver: Driver, error: BaseException | None) -> None:
-        if self.interrupts is None and error is None and self._top is not None and self._top.has_work_left():
+        if self.interrupts is None and error is None and self._top_task and self._top_task.has_work_left():
             self.interrupts = {}
         if isinstance(error, GeneratorExit) and self.interrupts is not None:
             error = None  # The caller stopped reading at the interrupt.
         outcome = Outcome(error=error)
-        for invocation in self.invocations.values():
+        for runtime, invocation in self.invocations.items():
             if invocation.is_open:
                 invocation.interrupts = self.interrupts if error is None else None
-                outcome = await conclude(invocation, outcome, driver)
-        if outcome.error is not error and not isinstance(error, Halt):
+                outcome = await runtime.finish(invocation, outcome, driver)
+        if outcome.error is not error and not isinstance(error, GraphStop):
             outcome.unwrap()
 
 
-class GovernorRoots(GovernorHandler):
+class RootTracker(GovernorHandler):
     ignore_retriever = ignore_retry = ignore_custom_event = ignore_llm = True
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        root = _roots.get(kwargs.get("parent_run_id") or run_id) or Root(
+        root = _roots.get(kwargs.get("parent_run_id") or run_id) or RootRun(
             run_id, kwargs.get("name") or "run", inputs
         )
         _roots[run_id] = root
         if isinstance(inputs, Command) and inputs.resume is not None:
-            root.resume = inputs.resume
+            root.answer = inputs.resume
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         self.on_chain_start(serialized, None, run_id=run_id, parent_run_id=kwargs.get("parent_run_id"))
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
-        """Once a governed tool has stopped the run, a model that is not governed must not carry it on."""
+        """Once a governed tool has stopped the run, a model that is not governed must not continue it."""
         root = _roots.get(kwargs.get("parent_run_id") or kwargs["run_id"])
-        for engine, invocation in list(root.invocations.items()) if root else ():
-            scope = SCOPES.get().get(engine)
-            if invocation.is_open and invocation.run.stop and (scope is None or scope.attempt is None):
-                raise halt(invocation.run, private_api.Task(private_api.ambient_config()), caught=False)
+        for runtime, invocation in list(root.invocations.items()) if root else ():
+            scope = SCOPES.get().get(runtime)
+            if invocation.is_open and invocation.run.stop and (scope is None or scope.step is None):
+                raise stop_error(invocation.run, in_unwrapped_graph=bool(GraphTask(ambient_config())))
 
-    @event
+    @sync_or_async
     async def on_chain_end(self, driver: Driver, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         root = _roots.pop(run_id, None)
         if root is not None and root.run_id == run_id and root.invocations:
             await root.end(driver, None)
 
-    @event
+    @sync_or_async
     async def on_chain_error(
         self, driver: Driver, error: BaseException, *, run_id: UUID, **kwargs: Any
     ) -> None:
         if (root := _roots.pop(run_id, None)) is None:
             return
-        if (ids := interrupts_in(error)) is not None and "graph:step" in "".join(kwargs.get("tags") or ()):
-            root.interrupts = (root.interrupts or {}) | ids
-        if ids is not None:
+        if (questions := questions_in(error)) is not None:
             _paused.append(run_id)
+            if "graph:step" in "".join(kwargs.get("tags") or ()):
+                root.interrupts = (root.interrupts or {}) | questions
         if root.run_id == run_id and root.invocations:
             await root.end(driver, error)
 
@@ -112,18 +109,26 @@ class GovernorRoots(GovernorHandler):
 
 
 @functools.cache
-def track() -> None:
+def install() -> None:
     """The hook sees every chain in the process, so it is only installed once something needs it."""
-    register_configure_hook(ContextVar("governor_roots", default=GovernorRoots()), True)  # noqa: B039
+    register_configure_hook(ContextVar("governor_root_tracker", default=RootTracker()), True)  # noqa: B039
 
 
-def find(config: RunnableConfig, parent_run: UUID | None) -> Root | None:
-    return _roots.get(_parent(config, parent_run))
+def find_root(config: RunnableConfig, parent_run: UUID | None = None) -> RootRun | None:
+    return _roots.get(_parent_run(config, parent_run))
 
 
-def has_paused(config: RunnableConfig, parent_run: UUID | None) -> bool:
-    return (parent := _parent(config, parent_run)) is not None and parent in _paused
+def with_root_invocation(
+    runtime: Runtime, scope: Scope, config: RunnableConfig, parent_run: UUID | None = None
+) -> Scope:
+    """A scope that has no invocation, with that of the unwrapped graph or chain around it, if there is one."""
+    if (root := find_root(config, parent_run)) is not None:
+        return scope._replace(invocation=root.invocation(runtime, scope, config))
+    if _parent_run(config, parent_run) in _paused:
+        # An async ToolNode does not wait for its calls once one has paused. This one will be made on the resume.
+        raise pause_error({})
+    return scope
 
 
-def _parent(config: RunnableConfig, given: UUID | None) -> Any:
+def _parent_run(config: RunnableConfig, given: UUID | None) -> Any:
     return given or getattr(config.get("callbacks"), "parent_run_id", None)

@@ -8,20 +8,23 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
-from governor.engine.engine import Engine
+from governor.adapter import Runtime
 from governor_langchain.compat import private_api
+from governor_langchain.wrap.model import GovernedModel
+from governor_langchain.wrap.proxy import find_binding
 
-_CALLERS = ("model_node", "amodel_node", "call_model", "acall_model")
+_MODEL_NODE_FUNCTIONS = ("model_node", "amodel_node", "call_model", "acall_model")
 
 
 def with_governed_model(
-    engine: Engine, node: Runnable[Any, Any], govern: Callable[[Any], Any]
+    runtime: Runtime, node: Runnable[Any, Any], govern: Callable[[Any], Any]
 ) -> Runnable[Any, Any]:
     def on_request(execute: Any) -> Any:
-        # This is inside all middleware, so it also meets the models that middleware swaps in.
+        # This is inside all middleware, so it also sees the models that middleware swaps in.
         def governed(request: Any) -> Any:
-            model = govern(request.model)
-            return execute(request if model is request.model else request.override(model=model))
+            if find_binding(request.model, runtime, GovernedModel):
+                return execute(request)
+            return execute(request.override(model=govern(request.model)))
 
         return governed
 
@@ -47,11 +50,11 @@ def with_governed_model(
             function, "__code__"
         ):
             continue
-        if (rebuilt := private_api.with_cells(function, changes)) is not None:
+        if (rebuilt := private_api.with_closure_values(function, changes)) is not None:
             node = copy.copy(node)
             setattr(node, attribute, rebuilt)
-        elif function.__name__ in _CALLERS:
-            engine.warn_once(
+        elif function.__name__ in _MODEL_NODE_FUNCTIONS:
+            runtime.warn_once(
                 "Governor cannot reach this agent's model in this version of LangChain. Its calls are metered "
                 "and can be refused, but are not clamped or retried. Build the agent with gov.wrap(model)."
             )

@@ -1,4 +1,4 @@
-"""For the length of a replay, every model, tool and retriever in the process is governed.
+"""During a replay, every model, tool and retriever in the process is governed.
 
 A call that a user's own code makes can otherwise only be observed, and so would really be made.
 """
@@ -16,46 +16,40 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
-from governor.engine.engine import Engine
-from governor.engine.scope import SCOPES
-from governor.replay.replayer import Rehearsal
-from governor_langchain.callbacks.observer import ObservedRetriever
-from governor_langchain.entry import agoverned, governed
+from governor.adapter import SCOPES, Runtime
+from governor_langchain.callbacks.observer import RetrieverCall
 from governor_langchain.wrap.model import govern_model
 from governor_langchain.wrap.tool import govern_tool
 
 
-class _Retrieval(ObservedRetriever):
-    observed = handed_over = False
-
-    def __init__(self, retriever: BaseRetriever, method: str, query: str, *args: Any, **kwargs: Any) -> None:
-        super().__init__(retriever.get_name(), query)
-        self._make = functools.partial(getattr(retriever, method), query, *args, **kwargs)
+class _GovernedRetrieverCall(RetrieverCall):
+    def __init__(
+        self, runtime: Runtime, retriever: BaseRetriever, method: str, query: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(runtime, ensure_config(), retriever.get_name(), query)
+        self._retrieve = functools.partial(getattr(retriever, method), query, *args, **kwargs)
 
     def run(self) -> Any:
-        return self._make()
+        return self._retrieve()
 
     async def arun(self) -> Any:
-        return await self._make()
-
-    def concluded(self, attempt: Any) -> None:
-        pass
+        return await self._retrieve()
 
     def result_of(self, value: Any) -> Any:
         return [Document(each) if isinstance(each, str) else Document(**each) for each in value]
 
 
-def _model(engine: Engine, model: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    return getattr(govern_model(engine, model), method)(*args, **kwargs)
+def _model(runtime: Runtime, model: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(govern_model(runtime, model), method)(*args, **kwargs)
 
 
-def _tool(engine: Engine, tool: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    return getattr(govern_tool(engine, tool), method)(*args, **kwargs)
+def _tool(runtime: Runtime, tool: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(govern_tool(runtime, tool), method)(*args, **kwargs)
 
 
-def _retriever(engine: Engine, retriever: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    call = _Retrieval(retriever, method, *args, **kwargs)
-    return (governed if method == "invoke" else agoverned)(engine, call, ensure_config())
+def _retriever(runtime: Runtime, retriever: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    call = _GovernedRetrieverCall(runtime, retriever, method, *args, **kwargs)
+    return call.govern() if method == "invoke" else call.agovern()
 
 
 _PATCHES: list[tuple[type, tuple[str, ...], Callable[..., Any]]] = [
@@ -66,24 +60,26 @@ _PATCHES: list[tuple[type, tuple[str, ...], Callable[..., Any]]] = [
 
 
 @contextmanager
-def all_calls_intercepted(rehearsal: Rehearsal) -> Iterator[None]:
+def intercept_all_calls(on_ungoverned_call: Callable[[str], None]) -> Iterator[None]:
     with ExitStack() as undo:
         for owner, methods, govern in _PATCHES:
             for method in methods:
                 original = vars(owner)[method]
                 undo.callback(setattr, owner, method, original)
-                setattr(owner, method, _intercepting(rehearsal, original, govern))
+                setattr(owner, method, _intercepting(on_ungoverned_call, original, govern))
         yield
 
 
-def _intercepting(rehearsal: Rehearsal, original: Any, govern: Callable[..., Any]) -> Any:
+def _intercepting(
+    on_ungoverned_call: Callable[[str], None], original: Any, govern: Callable[..., Any]
+) -> Any:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        scopes = [(engine, scope) for engine, scope in SCOPES.get().items() if scope.invocation]
+        scopes = [(runtime, scope) for runtime, scope in SCOPES.get().items() if scope.invocation]
         if not scopes:
-            rehearsal.refuse(self.get_name())
+            on_ungoverned_call(self.get_name())
         # Only a call that is let through live is ever executed, and with it whatever it calls.
-        if not scopes or any(scope.attempt and scope.attempt.call.kind != "node" for _, scope in scopes):
+        if not scopes or any(scope.step and scope.step.call.kind != "node" for _, scope in scopes):
             return original(self, *args, **kwargs)
         return govern(scopes[-1][0], self, original.__name__, *args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import closing
 from typing import Any, NamedTuple
 
 from langchain.agents import create_agent
@@ -42,7 +41,7 @@ def _analyst(messages: list[BaseMessage]) -> Any:
 def run(store: str | None) -> tuple[list[Day], Diagnosis]:
     """Each day's run, and what `why` says of the last."""
     days = []
-    with closing(Governor({"task": "demo_sales"}, store=store)) as gov:
+    with Governor({"task": "demo_sales"}, store=store) as gov:
         agent = gov.wrap(create_agent(ScriptedModel(_analyst), [query_orders]))
         for day in range(1, DAYS + 1):
             with gov.run() as this:

@@ -30,23 +30,27 @@ from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from governor.adapter.calls import Declared
-from governor.engine.engine import Engine
-from governor.engine.unmatched import unmatched
+from governor.adapter import Declared, Runtime
 from governor.errors import ProtocolError
+from governor.operations.tools import tool_if_operation
 from governor_langchain.callbacks import root_tracker
 from governor_langchain.compat import private_api
 from governor_langchain.compat.prebuilt_agents import with_governed_model
-from governor_langchain.inventory import inventory_of
-from governor_langchain.operations import tool_if_operation
-from governor_langchain.wrap.graph import GovernedGraph
+from governor_langchain.wrap.graph import GovernedGraph, tools_and_nodes
 from governor_langchain.wrap.model import GovernedModel, govern_model
-from governor_langchain.wrap.node import GovernedNode, decorated_name, govern_function, govern_node, shielded
-from governor_langchain.wrap.proxy import bare, binding_of, bound_by, recast
+from governor_langchain.wrap.model_call import wrapped_models
+from governor_langchain.wrap.node import (
+    GovernedNode,
+    govern_function,
+    govern_node,
+    is_decorated,
+    prevent_flattening,
+)
+from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, unwrap
 from governor_langchain.wrap.runnable import GovernedRunnable, is_executor
 from governor_langchain.wrap.tool import govern_tool, govern_tool_node
 
-_PARTS: dict[type, tuple[str, ...]] = {
+_COMPOSITE_FIELDS: dict[type, tuple[str, ...]] = {
     RunnableBindingBase: ("bound",),
     RunnableSequence: ("first", "middle", "last"),
     RunnableWithFallbacks: ("runnable", "fallbacks"),
@@ -58,147 +62,143 @@ _PARTS: dict[type, tuple[str, ...]] = {
 """The fields in which LangChain's composites hold other Runnables."""
 
 
-def _governing(method: str) -> Any:
+def _governed_factory(method: str) -> Any:
     def governed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return governed_parts(binding_of(self).engine, getattr(bare(self), method)(*args, **kwargs))
+        return govern_parts(binding_of(self).runtime, getattr(unwrap(self), method)(*args, **kwargs))
 
     return governed
 
 
-_ChosenLater = type("_ChosenLater", (), {name: _governing(name) for name in private_api.MAKES_A_MODEL})
+_GovernedConfigurableModel = type(
+    "_GovernedConfigurableModel",
+    (),
+    {name: _governed_factory(name) for name in private_api.MODEL_FACTORY_METHODS},
+)
 """For `init_chat_model(configurable_fields=...)`, which builds its model anew for each call."""
 
 
-def wrap(engine: Engine, thing: Any) -> Any:
-    private_api.check()
-    if isinstance(thing, list | tuple):
+def wrap(runtime: Runtime, target: Any) -> Any:
+    if isinstance(target, list | tuple):
         # A dict is a tool that the provider runs itself.
-        return type(thing)(each if isinstance(each, dict) else tool(engine, each, None) for each in thing)
-    if isinstance(thing, StateGraph):
+        return type(target)(each if isinstance(each, dict) else tool(runtime, each, None) for each in target)
+    if isinstance(target, StateGraph):
         raise ProtocolError("This graph is not compiled yet. Wrap the result of its .compile().")
-    if not isinstance(thing, Runnable):
+    if not isinstance(target, Runnable):
         raise ProtocolError(
-            f"Cannot wrap {type(thing).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
+            f"Cannot wrap {type(target).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
             "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool. "
             "For an operation, wrap its .as_tool()."
         )
-    core: Any = thing
-    while isinstance(core, RunnableBindingBase | DynamicRunnable) and not bound_by(
-        core, engine, GovernedRunnable
+    inner: Any = target
+    while isinstance(inner, RunnableBindingBase | DynamicRunnable) and not find_binding(
+        inner, runtime, GovernedRunnable
     ):
-        core = core.bound if isinstance(core, RunnableBindingBase) else core.default
-    if bound_by(core, engine, GovernedRunnable):
-        return thing
-    if isinstance(core, Pregel):
-        _warn_of_unmatched(engine, core)
-        if engine.rulebook.asks or engine.follower is not None:
-            root_tracker.track()  # It may be run inside an unwrapped graph, which is then given the answers.
-        return governed_parts(engine, thing)
-    root_tracker.track()
-    if isinstance(core, BaseTool):
-        engine.known_tools[core.name] = govern_tool(engine, core)
-    elif isinstance(core, BaseChatModel):
-        model = bare(core) if bound_by(core, engine, GovernedModel) else core
-        engine.known_models[private_api.model_params(model, {}).get("ls_model_name", "")] = model
-    elif not (isinstance(core, ToolNode) or private_api.is_configurable_model(core)):
-        return _as_step(engine, thing, None, Declared())
-    return governed_parts(engine, thing)
+        inner = inner.bound if isinstance(inner, RunnableBindingBase) else inner.default
+    if find_binding(inner, runtime, GovernedRunnable):
+        return target
+    if isinstance(inner, Pregel):
+        for warning in runtime.add_graph(*tools_and_nodes(inner)):
+            warnings.warn(warning, stacklevel=3)
+        if runtime.may_pause:
+            root_tracker.install()  # It may be run inside an unwrapped graph, which is then given the answers.
+        return govern_parts(runtime, target)
+    root_tracker.install()
+    if isinstance(inner, BaseTool):
+        runtime.add_tool(inner.name, govern_tool(runtime, inner))
+    elif isinstance(inner, BaseChatModel):
+        model = unwrap(inner) if find_binding(inner, runtime, GovernedModel) else inner
+        wrapped_models(runtime)[private_api.ls_params(model, {}).get("ls_model_name", "")] = model
+    elif not (isinstance(inner, ToolNode) or private_api.is_configurable_model(inner)):
+        return make_proxy(
+            prevent_flattening(govern_parts(runtime, target)),
+            GovernedRunnable,
+            runtime,
+            name=target.get_name(),
+        )
+    return govern_parts(runtime, target)
 
 
-def node(engine: Engine, function: Any, name: str | None, declared: Declared) -> Any:
-    private_api.check()
-    root_tracker.track()
+def node(runtime: Runtime, function: Any, name: str | None, declared: Declared) -> Any:
+    root_tracker.install()
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         function = RunnableLambda(function)
     if isinstance(function, Runnable):
-        return govern_node(engine, governed_parts(engine, function), name or function.get_name(), declared)
+        return govern_node(runtime, govern_parts(runtime, function), name or function.get_name(), declared)
     if not callable(function):
         raise ProtocolError(
             f"@gov.node takes a function, not {function!r}. For a name, write @gov.node(name=...)."
         )
-    return govern_function(engine, function, name, declared)
+    return govern_function(runtime, function, name, declared)
 
 
-def tool(engine: Engine, function: Any, declared: Declared | None) -> BaseTool:
-    private_api.check()
-    root_tracker.track()
+def tool(runtime: Runtime, function: Any, declared: Declared | None) -> BaseTool:
+    root_tracker.install()
     function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
         if not callable(function):
             raise ProtocolError(f"A tool is a function or a BaseTool, not {type(function).__name__}.")
         undescribed = None if inspect.getdoc(function) else getattr(function, "__name__", "")
         function = as_tool(function, description=undescribed)
-    governed = engine.known_tools[function.name] = govern_tool(engine, function, declared)
+    runtime.add_tool(function.name, governed := govern_tool(runtime, function, declared))
     return governed
 
 
-def governed_parts(engine: Engine, thing: Any) -> Any:
-    """`thing`, with every model, tool and graph that can be reached in it governed."""
-    if isinstance(thing, BaseChatModel):
-        return govern_model(engine, thing)
-    if isinstance(thing, BaseTool):
-        return govern_tool(engine, thing)
-    if isinstance(thing, Pregel):
-        return _graph(engine, thing)
-    if isinstance(thing, ToolNode):
-        return govern_tool_node(engine, thing)
-    if isinstance(thing, list | tuple):
-        return [governed_parts(engine, each) for each in thing]
-    if isinstance(thing, dict):
-        return {key: governed_parts(engine, each) for key, each in thing.items()}
-    if private_api.is_configurable_model(thing):
-        return thing if bound_by(thing, engine, _ChosenLater) else recast(thing, _ChosenLater, engine)
-    if bound_by(thing, engine, GovernedRunnable) or bound_by(thing, engine, GovernedNode):
-        return thing
-    if is_executor(thing):
-        return _executor(engine, thing)
-    for kind, fields in _PARTS.items():
-        if isinstance(thing, kind):
-            composite: Any = thing
+def govern_parts(runtime: Runtime, target: Any) -> Any:
+    """`target`, with every model, tool and graph that can be reached in it governed."""
+    if isinstance(target, BaseChatModel):
+        return govern_model(runtime, target)
+    if isinstance(target, BaseTool):
+        return govern_tool(runtime, target)
+    if isinstance(target, Pregel):
+        return _govern_graph(runtime, target)
+    if isinstance(target, ToolNode):
+        return govern_tool_node(runtime, target)
+    if isinstance(target, list | tuple):
+        return [govern_parts(runtime, each) for each in target]
+    if isinstance(target, dict):
+        return {key: govern_parts(runtime, each) for key, each in target.items()}
+    if private_api.is_configurable_model(target):
+        return (
+            target
+            if find_binding(target, runtime, _GovernedConfigurableModel)
+            else make_proxy(target, _GovernedConfigurableModel, runtime)
+        )
+    if find_binding(target, runtime, GovernedRunnable) or find_binding(target, runtime, GovernedNode):
+        return target
+    if is_executor(target):
+        return _govern_executor(runtime, target)
+    for kind, fields in _COMPOSITE_FIELDS.items():
+        if isinstance(target, kind):
+            composite: Any = target
             return composite.model_copy(
-                update={name: governed_parts(engine, vars(thing)[name]) for name in fields}
+                update={name: govern_parts(runtime, vars(target)[name]) for name in fields}
             )
-    return thing
+    return target
 
 
-def _as_step(engine: Engine, runnable: Runnable[Any, Any], name: str | None, declared: Declared) -> Any:
-    inner = shielded(governed_parts(engine, runnable))
-    return recast(inner, GovernedRunnable, engine, name=name or runnable.get_name(), declared=declared)
-
-
-def _graph(engine: Engine, graph: Pregel[Any]) -> Pregel[Any]:
-    if bound_by(graph, engine, GovernedGraph):
+def _govern_graph(runtime: Runtime, graph: Pregel[Any]) -> Pregel[Any]:
+    if find_binding(graph, runtime, GovernedGraph):
         return graph
     copied = copy.copy(graph)
     copied.nodes = {
-        name: each if name == START else each.copy({"bound": _node_of(engine, name, each.bound)})
+        name: each if name == START else each.copy({"bound": _govern_graph_node(runtime, name, each.bound)})
         for name, each in graph.nodes.items()
     }
-    return recast(copied, GovernedGraph, engine)
+    return make_proxy(copied, GovernedGraph, runtime)
 
 
-def _node_of(engine: Engine, name: str, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
-    if decorated_name(engine, bound) is not None or bound_by(bound, engine, GovernedNode):
+def _govern_graph_node(runtime: Runtime, name: str, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    if is_decorated(runtime, bound) or find_binding(bound, runtime, GovernedNode):
         return bound
     bound = with_governed_model(
-        engine, governed_parts(engine, bound), functools.partial(governed_parts, engine)
+        runtime, govern_parts(runtime, bound), functools.partial(govern_parts, runtime)
     )
-    return govern_node(engine, bound, name, Declared())
+    return govern_node(runtime, bound, name, Declared())
 
 
-def _executor(engine: Engine, executor: Any) -> Any:
+def _govern_executor(runtime: Runtime, executor: Any) -> Any:
     agent = executor.agent
     if hasattr(agent, "runnable"):
-        agent = agent.model_copy(update={"runnable": governed_parts(engine, agent.runnable)})
-    tools = [govern_tool(engine, each, inline=True) for each in executor.tools]
+        agent = agent.model_copy(update={"runnable": govern_parts(runtime, agent.runnable)})
+    tools = [govern_tool(runtime, each, inline=True) for each in executor.tools]
     return executor.model_copy(update={"agent": agent, "tools": tools})
-
-
-def _warn_of_unmatched(engine: Engine, graph: Pregel[Any]) -> None:
-    parts = inventory_of(graph)
-    tools = {*parts.tools, *engine.known_tools}
-    for warning in unmatched(tools, parts.nodes, engine.rulebook, "this graph"):
-        warnings.warn(warning, stacklevel=4)
-    if engine.follower is not None:
-        engine.follower.tools.update(tools)
-        engine.follower.nodes.update(parts.nodes)

@@ -11,61 +11,61 @@ from governor_langchain.messages import history_of
 INTERRUPT = "__interrupt__"
 
 
-class Chunks:
-    def __init__(self, graph: Any, options: Mapping[str, Any], *, nested: bool, holds: bool) -> None:
+class GraphStream:
+    def __init__(self, graph: Any, options: Mapping[str, Any], *, nested: bool, buffers: bool) -> None:
         modes = options.get("stream_mode") or ("values" if nested else graph.stream_mode)
-        self._named = not isinstance(modes, str)
-        self._modes: list[str] = list(modes) if self._named else [modes]
+        self._has_mode = not isinstance(modes, str)
+        self._modes: list[str] = list(modes) if self._has_mode else [modes]
         self._subgraphs = bool(options.get("subgraphs"))
-        self._parts = options.get("version") == "v2"
+        self._is_v2 = options.get("version") == "v2"
         self.state: Any = None
         """The last state that was streamed."""
-        self.interrupted, self._holds = False, holds
-        self.held: list[Any] = []
+        self.interrupted, self._buffers = False, buffers
+        self.buffered: list[Any] = []
         """From the first interrupt on. Callers stop reading there, and by then the pause must be stored."""
 
-    def passes(self, chunk: Any) -> bool:
-        """Take note of a chunk, and say whether it can be handed out now."""
-        namespace, mode, data = self._opened(chunk)
+    def accept(self, chunk: Any) -> bool:
+        """Read a chunk, and return whether it can be yielded now."""
+        namespace, mode, data = self._unpack(chunk)
         if mode == "values" and not namespace:
             self.state = data
-        self.interrupted = self.interrupted or self._interrupts(chunk, mode, data)
-        if self.interrupted and self._holds:
-            self.held.append(chunk)
-        return not self.held
+        self.interrupted = self.interrupted or self._is_interrupt(chunk, mode, data)
+        if self.interrupted and self._buffers:
+            self.buffered.append(chunk)
+        return not self.buffered
 
     def without_interrupts(self) -> list[Any]:
-        """The held chunks of a run that was stopped, so that nobody is asked anything."""
+        """The buffered chunks of a run that was stopped, so that nobody is asked anything."""
         self.state = _without_interrupt(self.state)
-        return [chunk for chunk in self.held if not self._interrupts(chunk, *self._opened(chunk)[1:])]
+        return [chunk for chunk in self.buffered if not self._is_interrupt(chunk, *self._unpack(chunk)[1:])]
 
-    def closing(self, node: str, state: Any, added: list[BaseMessage]) -> list[Any]:
-        made = [("messages", (message, {"langgraph_node": node})) for message in added]
-        chunks: list[tuple[str, Any]] = [*made, ("updates", {node: {"messages": added}})]
+    def closing_chunks(self, node: str, state: Any, added: list[BaseMessage]) -> list[Any]:
+        messages = [("messages", (message, {"langgraph_node": node})) for message in added]
+        chunks: list[tuple[str, Any]] = [*messages, ("updates", {node: {"messages": added}})]
         if (history := history_of(state)) is not None:
             state = copy.copy(state)
             (state if isinstance(state, dict) else vars(state))["messages"] = [*history, *added]
             chunks.append(("values", state))
-        return [self._shaped(mode, data) for mode, data in chunks if mode in self._modes]
+        return [self._pack(mode, data) for mode, data in chunks if mode in self._modes]
 
-    def _opened(self, chunk: Any) -> tuple[Any, str, Any]:
-        if self._parts:
+    def _unpack(self, chunk: Any) -> tuple[Any, str, Any]:
+        if self._is_v2:
             return chunk["ns"], chunk["type"], chunk["data"]
         if self._subgraphs:
-            return chunk[0], chunk[1] if self._named else self._modes[0], chunk[-1]
-        return ((), chunk[0], chunk[1]) if self._named else ((), self._modes[0], chunk)
+            return chunk[0], chunk[1] if self._has_mode else self._modes[0], chunk[-1]
+        return ((), chunk[0], chunk[1]) if self._has_mode else ((), self._modes[0], chunk)
 
-    def _interrupts(self, chunk: Any, mode: str, data: Any) -> bool:
+    def _is_interrupt(self, chunk: Any, mode: str, data: Any) -> bool:
         if mode not in ("values", "updates"):
             return False
         return (isinstance(data, dict) and INTERRUPT in data) or (
-            self._parts and bool(chunk.get("interrupts"))
+            self._is_v2 and bool(chunk.get("interrupts"))
         )
 
-    def _shaped(self, mode: str, data: Any) -> Any:
-        if self._parts:
+    def _pack(self, mode: str, data: Any) -> Any:
+        if self._is_v2:
             return {"type": mode, "ns": (), "data": data, **({"interrupts": ()} if mode == "values" else {})}
-        head = ((),) * self._subgraphs + (mode,) * self._named
+        head = ((),) * self._subgraphs + (mode,) * self._has_mode
         return (*head, data) if head else data
 
 

@@ -11,59 +11,58 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import RunnableConfig, ensure_config
 
-from governor.engine.engine import Engine
-from governor.engine.run_block import RunBlock
-from governor.engine.scope import SCOPES, Scope
-from governor_langchain.callbacks import root_tracker
-from governor_langchain.callbacks.base import NOWHERE, scope_of, with_handler
-from governor_langchain.callbacks.observer import GovernorMeter
+from governor.adapter import SCOPES, Runtime, Scope
+from governor_langchain.callbacks.observer import CallObserver
+from governor_langchain.callbacks.root_tracker import find_root
 from governor_langchain.compat import private_api
-from governor_langchain.entry import agoverned, astreamed, governed, streamed
-from governor_langchain.wrap.model_call import ChatCall
-from governor_langchain.wrap.proxy import bare, binding_of, bound_by, recast
+from governor_langchain.compat.task import ambient_config
+from governor_langchain.invocation import NO_SCOPE, scope_of
+from governor_langchain.wrap.base import with_handler
+from governor_langchain.wrap.model_call import GovernedModelCall
+from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, unwrap
 
 _CONFIG_KEYWORDS = ("callbacks", "tags", "metadata", "run_name", "run_id")
-_WHOLE_CONFIG = {"callbacks", "configurable", "metadata", "recursion_limit", "tags"}
-"""One with these keys has been through `ensure_config`, as that of a bound model has."""
+_COMPLETE_CONFIG = {"callbacks", "configurable", "metadata", "recursion_limit", "tags"}
+"""A config with these keys has been through `ensure_config`, as that of a bound model has."""
 
 
 class GovernedModel:
     def invoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return governed(*_call(self, input, config, kwargs))
+        return _call(self, input, config, kwargs).govern()
 
     async def ainvoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await agoverned(*_call(self, input, config, kwargs))
+        return await _call(self, input, config, kwargs).agovern()
 
     def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        if private_api.streams(self, kwargs, is_async=False):
-            yield from streamed(*_call(self, input, config, kwargs))
+        if private_api.can_stream(self, kwargs, is_async=False):
+            yield from binding_of(self).runtime.stream(_call(self, input, config, kwargs))
         else:
             yield self.invoke(input, config, **kwargs)
 
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        if not private_api.streams(self, kwargs, is_async=True):
+        if not private_api.can_stream(self, kwargs, is_async=True):
             yield await self.ainvoke(input, config, **kwargs)
             return
-        async with aclosing(astreamed(*_call(self, input, config, kwargs))) as chunks:
+        async with aclosing(binding_of(self).runtime.astream(_call(self, input, config, kwargs))) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     def generate(
         self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
-        calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
-        with _one_run(calls) or nullcontext():
-            return _combined(calls, [governed(call.engine, call, call.config) for call in calls])
+        calls = _generate_calls(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
+        with _shared_run(calls):
+            return _combine(calls, [call.govern() for call in calls])
 
     async def agenerate(
         self: Any, messages: list[Any], stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> LLMResult:
-        calls = _generating(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
-        async with _one_run(calls) or nullcontext():
-            replies = await asyncio.gather(*(agoverned(call.engine, call, call.config) for call in calls))
-        return _combined(calls, replies)
+        calls = _generate_calls(self, messages, {**kwargs, "stop": stop, "callbacks": callbacks})
+        async with _shared_run(calls):
+            replies = await asyncio.gather(*(call.agovern() for call in calls))
+        return _combine(calls, replies)
 
     def stream_events(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return _events(self, "stream_events", input, config, kwargs)
@@ -72,17 +71,14 @@ class GovernedModel:
         return _events(self, "astream_events", input, config, kwargs)
 
 
-def govern_model(engine: Engine, model: BaseChatModel) -> BaseChatModel:
-    return model if bound_by(model, engine, GovernedModel) else recast(model, GovernedModel, engine)
+def govern_model(runtime: Runtime, model: BaseChatModel) -> BaseChatModel:
+    return model if find_binding(model, runtime, GovernedModel) else make_proxy(model, GovernedModel, runtime)
 
 
-def _call(
-    model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
-) -> tuple[Engine, ChatCall, RunnableConfig]:
-    engine = binding_of(model).engine
-    if config is None or not config.keys() >= _WHOLE_CONFIG:
-        config = private_api.ambient_config() if config is None else ensure_config(config)
-    return engine, ChatCall(engine, bare(model), input, config, kwargs), config
+def _call(model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> GovernedModelCall:
+    if config is None or not config.keys() >= _COMPLETE_CONFIG:
+        config = ambient_config() if config is None else ensure_config(config)
+    return GovernedModelCall(binding_of(model).runtime, config, unwrap(model), input, kwargs)
 
 
 def _events(
@@ -91,25 +87,25 @@ def _events(
     binding = binding_of(model)
     if kwargs.get("version") != "v3":
         return getattr(binding.base, method)(model, input, config, **kwargs)
-    # This version goes round `stream`, so the call can only be observed.
-    meter = GovernorMeter({binding.engine: Scope(), **SCOPES.get()})
-    return getattr(bare(model), method)(input, with_handler(ensure_config(config), meter), **kwargs)
+    # This version bypasses `stream`, so the call can only be observed.
+    observer = CallObserver({binding.runtime: Scope(), **SCOPES.get()})
+    return getattr(unwrap(model), method)(input, with_handler(ensure_config(config), observer), **kwargs)
 
 
-class _Generating(ChatCall):
-    """One prompt of `generate`, which gives all of a model's choices and not just the first."""
+class _GenerateCall(GovernedModelCall):
+    """One prompt of `generate`, which returns all of a model's choices and not just the first."""
 
     whole: LLMResult | None = None
 
     def run(self) -> Any:
-        model, config, kwargs = self.prepared()
-        return self._first(model.generate([self.messages], **_keywords(config), **kwargs))
+        model, config, kwargs = self.prepare()
+        return self._first_choice(model.generate([self.messages], **_keywords(config), **kwargs))
 
     async def arun(self) -> Any:
-        model, config, kwargs = self.prepared()
-        return self._first(await model.agenerate([self.messages], **_keywords(config), **kwargs))
+        model, config, kwargs = self.prepare()
+        return self._first_choice(await model.agenerate([self.messages], **_keywords(config), **kwargs))
 
-    def _first(self, whole: Any) -> Any:
+    def _first_choice(self, whole: Any) -> Any:
         self.whole = whole
         return whole.generations[0][0].message
 
@@ -118,26 +114,33 @@ def _keywords(config: Any) -> dict[str, Any]:
     return {key: config.get(key) for key in _CONFIG_KEYWORDS}
 
 
-def _generating(model: Any, prompts: list[Any], kwargs: dict[str, Any]) -> list[_Generating]:
+def _generate_calls(model: Any, prompts: list[Any], kwargs: dict[str, Any]) -> list[_GenerateCall]:
     given: Any = {key: kwargs.pop(key, None) for key in _CONFIG_KEYWORDS}
-    config: Any = {"configurable": private_api.ambient_config().get("configurable", {}), **given}
-    engine = binding_of(model).engine
+    config: Any = {"configurable": ambient_config().get("configurable", {}), **given}
     return [
-        _Generating(engine, bare(model), prompt, config | {"run_id": None} if at else config, kwargs)
+        _GenerateCall(
+            binding_of(model).runtime,
+            config | {"run_id": None} if at else config,
+            unwrap(model),
+            prompt,
+            kwargs,
+        )
         for at, prompt in enumerate(prompts)
     ]
 
 
-def _one_run(calls: list[_Generating]) -> RunBlock | None:
-    """Several prompts that are no part of another run are one run together."""
-    if len(calls) < 2:
-        return None
-    engine, config = calls[0].engine, calls[0].config
-    alone = scope_of(engine, config) is NOWHERE and root_tracker.find(config, None) is None
-    return RunBlock(engine, None, {}) if alone else None
+def _shared_run(calls: list[_GenerateCall]) -> Any:
+    """Several prompts that are not part of another run are one run together."""
+    if (
+        len(calls) > 1
+        and scope_of(calls[0].runtime, calls[0].config) is NO_SCOPE
+        and not find_root(calls[0].config)
+    ):
+        return calls[0].runtime.run_block()
+    return nullcontext()
 
 
-def _combined(calls: list[_Generating], replies: list[Any]) -> LLMResult:
+def _combine(calls: list[_GenerateCall], replies: list[Any]) -> LLMResult:
     parts = [
         call.whole
         if call.whole is not None and call.whole.generations[0][0].message is reply  # type: ignore[union-attr]
@@ -146,10 +149,9 @@ def _combined(calls: list[_Generating], replies: list[Any]) -> LLMResult:
     ]
     if len(parts) == 1:
         return parts[0]
+    outputs = [part.llm_output for part in parts]
     return LLMResult(
         generations=[part.generations[0] for part in parts],
-        llm_output=private_api.combined_output(calls[0].chat, [part.llm_output for part in parts])
-        if calls
-        else None,
+        llm_output=private_api.combine_outputs(calls[0].chat_model, outputs) if calls else None,
         run=[info for part in parts for info in part.run or ()],
     )

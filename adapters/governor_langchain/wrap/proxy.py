@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from governor.adapter.calls import Declared
-from governor.engine.engine import Engine
+from governor.adapter import Declared, Runtime
 
 T = TypeVar("T")
 
@@ -17,54 +16,54 @@ _PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_
 
 
 @dataclass(frozen=True, slots=True)
-class Binding:
+class ProxyBinding:
     """What a governed class knows. It is on the class, so that every kind of copy stays governed."""
 
-    engine: Engine
+    runtime: Runtime
     methods: type
     base: type
-    name: str | None = None
+    name: str = "runnable"
     declared: Declared = field(default_factory=Declared)
-    watch: bool = False
-    """For a node: it is a user's function, whose reads of the state are worth telling apart."""
-    takes_config: bool = False
+    tracks_reads: bool = False
+    """For a node: it is a user's function, whose reads of the state are tracked."""
+    exposes_config: bool = False
     inline: bool = False
     """For a tool: its result goes to the model as it is, with no tool message around it."""
 
 
-def recast(original: T, methods: type, engine: Engine, base: type | None = None, **options: Any) -> T:
-    """A view of `original` that also has the functions of `methods`."""
-    binding = Binding(engine, methods, base or type(original), **options)
-    if (kind := engine.made.get(binding)) is None:
+def make_proxy(original: T, methods: type, runtime: Runtime, base: type | None = None, **options: Any) -> T:
+    """A proxy of `original` that also has the functions of `methods`."""
+    binding = ProxyBinding(runtime, methods, base or type(original), **options)
+    if (kind := runtime.adapter_cache.get(binding)) is None:
         functions = {name: value for name, value in vars(methods).items() if callable(value)}
         functions |= {"__governed__": binding, "__setattr__": _copy_on_write(binding.base)}
-        kind = engine.made[binding] = subclass(binding.base, functions)
-    return view(original, kind)
+        kind = runtime.adapter_cache[binding] = make_subclass(binding.base, functions)
+    return share_state(original, kind)
 
 
-def binding_of(governed: Any) -> Binding:
-    binding: Binding = type(governed).__governed__
+def binding_of(governed: Any) -> ProxyBinding:
+    binding: ProxyBinding = type(governed).__governed__
     return binding
 
 
-def bound_by(thing: Any, engine: Engine, methods: type) -> Binding | None:
-    """The binding by which `engine` already governs `thing`."""
+def find_binding(thing: Any, runtime: Runtime, methods: type) -> ProxyBinding | None:
+    """The binding by which `runtime` already governs `thing`."""
     kind: Any = type(thing)
     while (binding := getattr(kind, "__governed__", None)) is not None:
-        if binding.engine is engine and binding.methods is methods:
-            found: Binding = binding
+        if binding.runtime is runtime and binding.methods is methods:
+            found: ProxyBinding = binding
             return found
         kind = binding.base
     return None
 
 
-def bare(governed: T) -> T:
-    """The object as it was before its last recasting."""
-    return view(governed, binding_of(governed).base)
+def unwrap(governed: T) -> T:
+    """The object as it was before its last `make_proxy`."""
+    return share_state(governed, binding_of(governed).base)
 
 
-def subclass(base: type, functions: dict[str, Any]) -> type:
-    """A subclass that passes for `base` in traces, drawings and cache keys."""
+def make_subclass(base: type, functions: dict[str, Any]) -> type:
+    """A subclass that looks like `base` in traces, drawings and cache keys."""
     namespace = {**functions, "__module__": base.__module__, "__qualname__": base.__qualname__}
     namespace["__doc__"] = base.__doc__
     if issubclass(base, BaseModel):
@@ -73,7 +72,7 @@ def subclass(base: type, functions: dict[str, Any]) -> type:
     return made
 
 
-def view(original: T, kind: type) -> T:
+def share_state(original: T, kind: type) -> T:
     """An instance of `kind` that shares the state of `original`, so a model or tool that keeps count still does."""
     made: T = object.__new__(kind)
     object.__setattr__(made, "__dict__", original.__dict__)

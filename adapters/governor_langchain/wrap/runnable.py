@@ -8,69 +8,59 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
-from governor.adapter.calls import NOTHING
-from governor.engine.attempt import Attempt
-from governor.engine.engine import Engine
-from governor_langchain.callbacks.base import metered
-from governor_langchain.entry import agoverned, astreamed, governed, streamed
-from governor_langchain.node_calls import NodeCall
-from governor_langchain.toolbox import TOOLS
-from governor_langchain.wrap.node import gathered
-from governor_langchain.wrap.proxy import bare, binding_of
+from governor.adapter import NOTHING, Sources, StepHandle, StreamingCall
+from governor_langchain.callbacks.observer import with_observer
+from governor_langchain.wrap.node import NodeCall, join_chunks
+from governor_langchain.wrap.proxy import binding_of, unwrap
 
 
-class RunnableCall(NodeCall):
-    def __init__(self, governed: Any, input: Any, config: RunnableConfig, kwargs: dict[str, Any]) -> None:
-        self._runnable: Runnable[Any, Any] = bare(governed)
-        self._config, self._kwargs = config, kwargs
-        binding = binding_of(governed)
+class RunnableCall(NodeCall, StreamingCall):
+    join_chunks = staticmethod(join_chunks)
+
+    def __init__(
+        self, governed: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> None:
+        self._runnable: Runnable[Any, Any] = unwrap(governed)
+        self._kwargs, binding = kwargs, binding_of(governed)
         super().__init__(
-            binding.name or "runnable",
-            input,
-            config,
-            lambda given: self._runnable.invoke(given, metered(config), **kwargs),
-            declared=binding.declared,
+            binding.runtime, ensure_config(config), binding.name, input, self._invoke, binding.declared
         )
         if is_executor(governed):
             self.operation = "invoke_agent"
 
-    async def arun(self) -> Any:
-        return await self._runnable.ainvoke(self._state(), metered(self._config), **self._kwargs)
+    def _invoke(self, input: Any) -> Any:
+        return self._runnable.invoke(input, with_observer(self.config), **self._kwargs)
 
-    def begun(self, attempt: Attempt) -> None:
-        super().begun(attempt)
-        if is_executor(self._runnable):
-            attempt.invocation.opening.notes.setdefault(
-                TOOLS, {tool.name: tool for tool in vars(self._runnable)["tools"]}
-            )
+    async def arun(self) -> Any:
+        return await self._runnable.ainvoke(self._prepare(), with_observer(self.config), **self._kwargs)
 
     def chunks(self) -> Iterator[Any]:
-        return iter(self._runnable.stream(self.args, metered(self._config), **self._kwargs))
+        return iter(self._runnable.stream(self.args, with_observer(self.config), **self._kwargs))
 
     def achunks(self) -> AsyncIterator[Any]:
-        return aiter(self._runnable.astream(self.args, metered(self._config), **self._kwargs))
+        return aiter(self._runnable.astream(self.args, with_observer(self.config), **self._kwargs))
 
-    gathered = staticmethod(gathered)
+    def on_start(self, step: StepHandle) -> Sources:
+        if is_executor(self._runnable) and not (info := step.invocation.info).tools:
+            info.tools = {tool.name: tool for tool in vars(self._runnable)["tools"]}
+        return super().on_start(step)
 
-    def as_chunk(self, result: Any) -> Any:
-        return result
-
-    def closing(self, attempt: Attempt, reason: str, *, finish: bool) -> Any:
+    def final_result(self, step: StepHandle, reason: str, *, finish: bool) -> Any:
         if not is_executor(self._runnable):
-            return super().closing(attempt, reason, finish=finish)
-        inputs = self.args if isinstance(self.args, dict) and not self.handed_over else {}
+            return super().final_result(step, reason, finish=finish)
+        inputs = self.args if isinstance(self.args, dict) and not self.streamed else {}
         return {**inputs, "output": reason} if finish else NOTHING
 
 
 class GovernedRunnable:
     def invoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return governed(*_call(self, input, config, kwargs))
+        return RunnableCall(self, input, config, kwargs).govern()
 
     async def ainvoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await agoverned(*_call(self, input, config, kwargs))
+        return await RunnableCall(self, input, config, kwargs).agovern()
 
     def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        yield from streamed(*_call(self, input, config, kwargs))
+        yield from binding_of(self).runtime.stream(RunnableCall(self, input, config, kwargs))
 
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
@@ -79,11 +69,13 @@ class GovernedRunnable:
         if binding_of(self).base.astream is Runnable.astream:  # type: ignore[attr-defined]
             yield await self.ainvoke(input, config, **kwargs)
             return
-        async with aclosing(astreamed(*_call(self, input, config, kwargs))) as chunks:
+        async with aclosing(
+            binding_of(self).runtime.astream(RunnableCall(self, input, config, kwargs))
+        ) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    # A class's own versions of these may go round the four above. Runnable's never do.
+    # A class's own versions of these may bypass the four above. Runnable's never do.
     batch, abatch = Runnable.batch, Runnable.abatch
     batch_as_completed, abatch_as_completed = Runnable.batch_as_completed, Runnable.abatch_as_completed
     transform, atransform = Runnable.transform, Runnable.atransform
@@ -93,10 +85,3 @@ class GovernedRunnable:
 def is_executor(thing: Any) -> bool:
     """By name, since `langchain-classic` need not be installed."""
     return any(kind.__name__ == "AgentExecutor" for kind in type(thing).__mro__)
-
-
-def _call(
-    runnable: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]
-) -> tuple[Engine, RunnableCall, RunnableConfig]:
-    config = ensure_config(config)
-    return binding_of(runnable).engine, RunnableCall(runnable, input, config, kwargs), config

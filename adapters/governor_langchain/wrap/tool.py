@@ -4,134 +4,308 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.store.base import BaseStore
+from langgraph.types import Command
 
-from governor.adapter.calls import Declared
-from governor.engine.engine import Engine
+from governor.adapter import NOTHING, Call, Declared, InvocationInfo, Runtime, StepHandle
+from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
+from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
-from governor_langchain.entry import agoverned, governed
-from governor_langchain.toolbox import SERVING
-from governor_langchain.wrap.proxy import bare, binding_of, bound_by, recast, subclass
-from governor_langchain.wrap.tool_call import RETURNED, MissingTool, ToolCall
+from governor_langchain.compat.task import ambient_config
+from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
+from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, make_subclass, unwrap
+from governor_langchain.wrap.tool_call import (
+    BaseToolCall,
+    UnknownToolCall,
+    dump_command,
+    load_result,
+    result_data,
+    tool_message_in,
+)
 
 _RUN_PARAMETERS = ("verbose", "start_color", "color", "callbacks")
+_TOOL_RUNTIME: ContextVar[ToolRuntime[Any, Any] | None] = ContextVar("governor_tool_runtime", default=None)
+"""That of the call which a ToolNode is making."""
+RETURN_VALUES: ContextVar[list[Any] | None] = ContextVar("governor_tool_returned", default=None)
+"""Collects what a tool's function returned, before LangChain turns it into text."""
+
+_takes_config_by_code: dict[CodeType, bool] = {}
 
 
 class GovernedTool:
     def run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _call(self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs))
-        return governed(binding_of(self).engine, call, call.config)
+        return GovernedToolCall(
+            self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
+        ).govern()
 
     async def arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _call(self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs))
-        return await agoverned(binding_of(self).engine, call, call.config)
+        return await GovernedToolCall(
+            self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
+        ).agovern()
+
+
+class GovernedToolCall(BaseToolCall):
+    def __init__(self, governed: BaseTool, tool_input: Any, options: dict[str, Any]) -> None:
+        """`options` are the keywords of the tool's `run`."""
+        binding = binding_of(governed)
+        config: Any = options.get("config") or {**ambient_config(), "callbacks": options.get("callbacks")}
+        super().__init__(
+            binding.runtime,
+            config,
+            unwrap(governed),
+            tool_input,
+            binding.declared,
+            options.get("tool_call_id"),
+        )
+        self.inline = binding.inline
+        self.options, self.message_name, self._input = options, self.name, tool_input
+        self._returned = NOTHING, NOTHING
+        """A result, and the value that it was made from."""
+        given = tool_input if isinstance(tool_input, dict) else {}
+        self._injected = {key: value for key, value in given.items() if key not in self.args}
+
+    # Executing
+
+    def run(self) -> Any:
+        token = RETURN_VALUES.set(returned := list[Any]())
+        try:
+            return self._on_return(self.tool.run(self._prepare_input(), **self._prepare_options()), returned)
+        finally:
+            RETURN_VALUES.reset(token)
+
+    async def arun(self) -> Any:
+        token = RETURN_VALUES.set(returned := list[Any]())
+        try:
+            return self._on_return(
+                await self.tool.arun(self._prepare_input(), **self._prepare_options()), returned
+            )
+        finally:
+            RETURN_VALUES.reset(token)
+
+    def _prepare_input(self) -> Any:
+        if not isinstance(self._input, dict):
+            return self._input
+        runtimes = ((key, each) for key, each in self._injected.items() if isinstance(each, ToolRuntime))
+        return self._input | {key: replace(each, config=with_observer(each.config)) for key, each in runtimes}
+
+    def _prepare_options(self) -> dict[str, Any]:
+        self.run_id = None
+        options, self.options = self.options, {**self.options, "run_id": None}
+        if "config" in options and _takes_config(self.tool):
+            return {**options, "config": with_observer(options["config"])}
+        return options
+
+    def _on_return(self, result: Any, returned: list[Any]) -> Any:
+        if returned:
+            has_artifact = self.tool.response_format == "content_and_artifact"
+            self._returned = result, returned[-1][0] if has_artifact else returned[-1]
+        return result
+
+    def set_args(self, args: Mapping[str, Any]) -> None:
+        injected = private_api.injected_keys(self.tool)
+        self.args = {key: value for key, value in args.items() if key not in injected}
+        self._input = {**self.args, **self._injected}
+
+    # Reading
+
+    def value(self, result: Any) -> Any:
+        if result is not self._returned[0]:
+            return result_data(result)
+        # An operation returns data, even where its rows look like content blocks.
+        return self._returned[1] if self.declared.config else result_data(self._returned[1])
+
+    def caller_identity(self, *, across_threads: bool) -> Any:
+        found = {key: _identity_in(value, across_threads) for key, value in self._injected.items()}
+        return found, self.task.caller_identity() if _takes_config(self.tool) else self.task.context
+
+    # Replacing its result
+
+    def error_result(self, content: Mapping[str, Any]) -> Any:
+        if self.call_id is not None:
+            return error_message(content, self.call_id, self.message_name)
+        return json.dumps(content, ensure_ascii=False) if self.inline else NOTHING
+
+    def result_of(self, value: Any) -> Any:
+        self._returned = load_result({"value": value}, self.call_id, self.message_name), value
+        return self._returned[0]
+
+    def with_value(self, result: Any, value: Any) -> Any:
+        if isinstance(result, ToolMessage):
+            # An artifact is the unfiltered original, so it cannot stay.
+            return result.model_copy(update={"content": as_text(value), "artifact": None})
+        if tool_message_in(result) is not None:
+            return NOTHING
+        return as_text(value) if isinstance(result, str) else value
+
+    def with_note(self, result: Any, note: str) -> Any:
+        if not isinstance(result, ToolMessage):
+            return result
+        old = result.content
+        new = f"{note}\n{old}" if isinstance(old, str) else [{"type": "text", "text": note}, *old]
+        return result.model_copy(update={"content": new})
+
+    def dump_result(self, result: Any) -> Any:
+        if isinstance(result, ToolMessage):
+            artifact = to_jsonable(result.artifact) if is_json(result.artifact) else None
+            return {"content": to_jsonable(result.content), "status": result.status, "artifact": artifact}
+        return dump_command(result) if isinstance(result, Command) else super().dump_result(result)
+
+    def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
+        result = load_result(data, self.call_id, self.message_name)
+        if stale_seconds is None or not (self.inline or isinstance(result, ToolMessage)):
+            return result
+        value = maybe_parse_json(join_text_blocks(result_data(result)))
+        stale = as_text({"stale": True, "age_seconds": round(stale_seconds), "data": value})
+        return result.model_copy(update={"content": stale}) if isinstance(result, ToolMessage) else stale
+
+    def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
+        if (tool := find_tool(self.runtime, step.invocation.info, target)) is None:
+            self.runtime.warn_once(f"use_tool names {target!r}, which is not one of the governed tools.")
+            return None
+        given, tool_runtime = dict(self.args if args is None else args), _TOOL_RUNTIME.get()
+        given = given if tool_runtime is None else private_api.inject_args(tool, given, tool_runtime)
+        call = GovernedToolCall(
+            govern_tool(self.runtime, tool), given, {**self.options, "run_id": None, "run_name": None}
+        )
+        call.inline, call.message_name = self.inline, self.message_name
+        return call
+
+
+def _identity_in(injected: Any, across_threads: bool) -> Any:
+    """The part of an injected value that may say who is calling."""
+    if isinstance(injected, ToolRuntime):
+        injected = injected.state
+    elif history_of(injected) is None:
+        return injected if across_threads or not isinstance(injected, list | BaseStore) else None
+    fields = injected if isinstance(injected, Mapping) else getattr(injected, "__dict__", {})
+    return {key: value for key, value in fields.items() if key not in ("messages", "remaining_steps")}
+
+
+def _takes_config(tool: BaseTool) -> bool:
+    fields = vars(tool)
+    function = (
+        fields.get("func") or fields.get("coroutine") or getattr(type(tool), private_api.TOOL_BODIES[0])
+    )
+    function = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
+    if (code := getattr(function, "__code__", None)) is None:
+        return True
+    if code not in _takes_config_by_code:
+        annotations = " ".join(map(str, inspect.get_annotations(function).values()))
+        _takes_config_by_code[code] = "RunnableConfig" in annotations or "Runtime" in annotations
+    return _takes_config_by_code[code]
+
+
+def find_tool(runtime: Runtime, info: InvocationInfo, name: str) -> BaseTool | None:
+    """The nearest tool of that name, since two agents under one Governor may each have their own."""
+    tool_runtime = _TOOL_RUNTIME.get()
+    siblings = {tool.name: tool for tool in tool_runtime.tools} if tool_runtime else {}
+    found: BaseTool | None = siblings.get(name) or info.tools.get(name) or runtime.tools.get(name)
+    return found
 
 
 def govern_tool(
-    engine: Engine, tool: BaseTool, declared: Declared | None = None, *, inline: bool = False
+    runtime: Runtime, tool: BaseTool, declared: Declared | None = None, *, inline: bool = False
 ) -> BaseTool:
     base = type(tool)
-    if (binding := bound_by(tool, engine, GovernedTool)) is not None:
+    if (binding := find_binding(tool, runtime, GovernedTool)) is not None:
         if (declared is None and not inline) or binding is not binding_of(tool):
             return tool
         base, declared = binding.base, declared or binding.declared
     elif not hasattr(base, "__governed__"):
-        base = _reporting(base)
-    return recast(tool, GovernedTool, engine, base, declared=declared or Declared(), inline=inline)
-
-
-def call_to(engine: Engine, tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> ToolCall:
-    return _call(govern_tool(engine, tool), tool_input, options)
-
-
-def _call(tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> ToolCall:
-    binding = binding_of(tool)
-    return ToolCall(bare(tool), tool_input, options, binding.declared, inline=binding.inline)
+        base = _capturing_subclass(base)
+    return make_proxy(tool, GovernedTool, runtime, base, declared=declared or Declared(), inline=inline)
 
 
 @functools.cache
-def _reporting(base: type) -> type:
+def _capturing_subclass(base: type) -> type:
     """A subclass that also reports what the tool's function returned, which is what its contract is about."""
 
-    def reporting(body: Callable[..., Any]) -> Callable[..., Any]:
+    def capturing(body: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            return _report(body(*args, **kwargs))
+            return _capture(body(*args, **kwargs))
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
-            return _report(await body(*args, **kwargs))
+            return _capture(await body(*args, **kwargs))
 
         return functools.wraps(body)(arun if inspect.iscoroutinefunction(body) else run)
 
-    own = [name for name in private_api.TOOL_BODIES if getattr(base, name) is not getattr(BaseTool, name)]
-    return subclass(base, {name: reporting(getattr(base, name)) for name in own})
+    overridden = [
+        name for name in private_api.TOOL_BODIES if getattr(base, name) is not getattr(BaseTool, name)
+    ]
+    return make_subclass(base, {name: capturing(getattr(base, name)) for name in overridden})
 
 
-def _report(value: Any) -> Any:
-    if (box := RETURNED.get()) is not None:
-        box.append(value)
+def _capture(value: Any) -> Any:
+    if (values := RETURN_VALUES.get()) is not None:
+        values.append(value)
     return value
 
 
-# Requests: how a ToolNode and middleware see a call. A tool may be chosen only now, as an MCP server's is.
+# A request is how a ToolNode and middleware see a call. Its tool may be chosen only now, as an MCP server's is.
 
 
-def serve(engine: Engine, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
-    if request.tool is None:
-        answer = execute(request)
-        call = _missing(request, answer)
-        return answer if call is None else governed(engine, call, request.runtime.config)
-    token = SERVING.set(request.runtime)
-    try:
-        return execute(_governed(engine, request, request.tool))
-    finally:
-        SERVING.reset(token)
-
-
-async def aserve(
-    engine: Engine, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Any]]
+def handle_request(
+    runtime: Runtime, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]
 ) -> Any:
     if request.tool is None:
-        answer = await execute(request)
-        call = _missing(request, answer)
-        return answer if call is None else await agoverned(engine, call, request.runtime.config)
-    token = SERVING.set(request.runtime)
+        call = _unknown_tool_call(runtime, request, answer := execute(request))
+        return answer if call is None else call.govern()
+    token = _TOOL_RUNTIME.set(request.runtime)
     try:
-        return await execute(_governed(engine, request, request.tool))
+        return execute(_with_governed_tool(runtime, request, request.tool))
     finally:
-        SERVING.reset(token)
+        _TOOL_RUNTIME.reset(token)
 
 
-def _governed(engine: Engine, request: ToolCallRequest, tool: BaseTool) -> ToolCallRequest:
-    governed = govern_tool(engine, tool)
+async def ahandle_request(
+    runtime: Runtime, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Any]]
+) -> Any:
+    if request.tool is None:
+        call = _unknown_tool_call(runtime, request, answer := await execute(request))
+        return answer if call is None else await call.agovern()
+    token = _TOOL_RUNTIME.set(request.runtime)
+    try:
+        return await execute(_with_governed_tool(runtime, request, request.tool))
+    finally:
+        _TOOL_RUNTIME.reset(token)
+
+
+def _with_governed_tool(runtime: Runtime, request: ToolCallRequest, tool: BaseTool) -> ToolCallRequest:
+    governed = govern_tool(runtime, tool)
     return request if governed is tool else request.override(tool=governed)
 
 
-def _missing(request: ToolCallRequest, answer: Any) -> MissingTool | None:
-    call = request.tool_call
+def _unknown_tool_call(runtime: Runtime, request: ToolCallRequest, answer: Any) -> UnknownToolCall | None:
     if not isinstance(answer, ToolMessage) or answer.status != "error":
-        return None  # Middleware further in had the tool after all.
-    return MissingTool(call["name"], call["args"], answer.tool_call_id, request.runtime.config, answer)
+        return None  # Inner middleware had the tool after all.
+    return UnknownToolCall(
+        runtime, request.runtime.config, request.tool_call["name"], request.tool_call["args"], answer
+    )
 
 
-def govern_tool_node(engine: Engine, node: ToolNode) -> ToolNode:
+def govern_tool_node(runtime: Runtime, node: ToolNode) -> ToolNode:
     base = type(node)
 
-    def hook(name: str, serving: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(name: str, handle: Callable[..., Any]) -> Callable[..., Any]:
         def execute(self: ToolNode, request: ToolCallRequest, *args: Any) -> Any:
-            return serving(engine, request, lambda governed: getattr(base, name)(self, governed, *args))
+            return handle(runtime, request, lambda governed: getattr(base, name)(self, governed, *args))
 
         return execute
 
-    if (kind := engine.made.get(base)) is None:
-        hooks = {
-            name: hook(name, serving)
-            for name, serving in zip(private_api.TOOL_HOOKS, (serve, aserve), strict=True)
-        }
-        kind = engine.made[base] = subclass(base, hooks)
-    return private_api.tool_node_as(kind, node, functools.partial(govern_tool, engine))
+    if (kind := runtime.adapter_cache.get(base)) is None:
+        handlers = zip(private_api.TOOL_HOOKS, (handle_request, ahandle_request), strict=True)
+        kind = runtime.adapter_cache[base] = make_subclass(
+            base, {name: hook(name, each) for name, each in handlers}
+        )
+    return private_api.copy_tool_node(kind, node, functools.partial(govern_tool, runtime))

@@ -1,113 +1,144 @@
-"""Guards on how often a call is made in one run."""
+"""Guards on how often calls are made, repeated or refused in one run."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from governor.engine.approvals import APPROVAL_NEEDED
+from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
+from governor.engine.policy import Policy
+from governor.engine.run import Run
 from governor.failures.fault import Fault
 
-if TYPE_CHECKING:
-    from governor.engine.policy import Policy
-    from governor.engine.run import Run
+MODEL_CALLS = "taken model"
+
+
+def _counter(policy: Policy) -> str:
+    return MODEL_CALLS if policy.kind == "model" else f"taken {policy.kind} {policy.name}"
 
 
 def calls_left(run: Run, policy: Policy) -> int | None:
-    limit = policy.entry.constraints.max_calls_per_task
-    return None if limit is None else limit - run.tally[f"taken {policy.kind} {policy.name}"]
+    limit = policy.constraints.max_calls_per_task
+    return None if limit is None else limit - run.counters[_counter(policy)]
+
+
+class CallLimitPrecheck(Guard):
+    """Checks `CallLimit` early, so that nobody is asked to approve a call that it would then refuse."""
+
+    id, setting, waived_with = "CallsLeft", "{entry}.constraints.max_calls_per_task", "CallLimit"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        limits = policy.constraints
+        return (
+            limits.approval is not None and limits.max_calls_per_task is not None and policy.protocol.enforces
+        )
+
+    async def admit(self, attempt: Attempt) -> None:
+        _check_calls_left(self, attempt)
 
 
 class CallLimit(Guard):
-    """A call takes its place when admitted, so that parallel ones cannot all pass, and gives it back if unused."""
+    """A call is counted when it is admitted, so that parallel ones cannot all pass, and uncounted if it is unused."""
 
-    id = "CallLimit"
-
-    _taken: str | None = None
+    id, setting = "CallLimit", "{entry}.constraints.max_calls_per_task"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        protocol = policy.rulebook.protocol
+        config = policy.protocol.config
         if policy.kind == "model":
-            return (protocol.execution.max_steps, protocol.budget.allocations.llm.max_calls) != (None, None)
-        return policy.entry.constraints.max_calls_per_task is not None or policy.rulebook.counts
+            return (config.execution.max_steps, config.budget.allocations.llm.max_calls) != (None, None)
+        return policy.constraints.max_calls_per_task is not None or policy.protocol.reads_call_counts
 
-    async def admit(self) -> None:
-        with self.run.lock:
-            self.check()
-            self._taken = (
-                "taken model" if self.call.kind == "model" else f"taken {self.call.kind} {self.call.name}"
-            )
-            self.run.tally[self._taken] += 1
+    async def admit(self, attempt: Attempt) -> None:
+        with attempt.run.lock:
+            if self.kind == "model":
+                _check_model_calls(attempt.run)
+            else:
+                _check_calls_left(self, attempt)
+            counter = attempt.guard_state[self] = _counter(attempt.policy)
+            attempt.run.counters[counter] += 1
 
-    def check(self) -> None:
-        if self.call.kind == "model":
-            protocol, made = self.attempt.rulebook.protocol, self.run.tally["taken model"]
-            if (limit := protocol.execution.max_steps) is not None and made >= limit:
-                key = "execution.max_steps"
-                message = f"The run has made its {limit} model calls ({key})"
-                raise Fault("MAX_ITERATIONS_REACHED", message, setting=key)
-            if (limit := protocol.budget.allocations.llm.max_calls) is not None and made >= limit:
-                key = "budget.allocations.llm.max_calls"
-                message = f"The run has made its {limit} model calls ({key})"
-                raise Fault("BUDGET_EXCEEDED_LLM", message, resource="model calls", setting=key)
-        elif (left := calls_left(self.run, self.attempt.policy)) is not None and left <= 0:
-            limit = self.limits.max_calls_per_task
-            raise self.invalid(
-                f"{self.call.name} has used its max_calls_per_task of {limit}. Go on without it"
-            )
-
-    async def settle(self) -> None:
-        with self.run.lock:
-            if not self.attempt.took_effect:
-                if self._taken is not None:
-                    self.run.tally[self._taken] -= 1
-            elif self.call.kind != "model":
-                self.run.tally[f"calls {self.call.name}"] += 1
+    async def settle(self, attempt: Attempt) -> None:
+        with attempt.run.lock:
+            if not attempt.took_effect:
+                if self in attempt.guard_state:
+                    attempt.run.counters[attempt.guard_state[self]] -= 1
+            elif self.kind != "model":
+                attempt.run.counters[f"calls {self.name}"] += 1
 
 
-class CallsLeft(Guard):
-    """Nobody is asked to approve a call that its limit would then refuse."""
+def _check_calls_left(guard: Guard, attempt: Attempt) -> None:
+    if (left := calls_left(attempt.run, attempt.policy)) is not None and left <= 0:
+        limit = guard.constraints.max_calls_per_task
+        raise guard.invalid_call(f"{guard.name} has used its max_calls_per_task of {limit}. Go on without it")
 
-    id = "CallsLeft"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        limits = policy.entry.constraints
-        return (
-            limits.approval is not None and limits.max_calls_per_task is not None and policy.rulebook.enforces
+def _check_model_calls(run: Run) -> None:
+    config, made = run.protocol.config, run.counters[MODEL_CALLS]
+    if (limit := config.execution.max_steps) is not None and made >= limit:
+        key = "execution.max_steps"
+        raise Fault(
+            "MAX_ITERATIONS_REACHED", f"The run has made its {limit} model calls ({key})", setting=key
         )
+    if (limit := config.budget.allocations.llm.max_calls) is not None and made >= limit:
+        key = "budget.allocations.llm.max_calls"
+        message = f"The run has made its {limit} model calls ({key})"
+        raise Fault("BUDGET_EXCEEDED_LLM", message, resource="model calls", setting=key)
 
-    async def admit(self) -> None:
-        if CallLimit.id not in self.attempt.waived:
-            CallLimit(self.attempt).check()
 
-
-class Repeats(Guard):
-    id = "Repeats"
+class RepeatLimit(Guard):
+    id, setting = "Repeats", "{entry}.constraints.max_repeats"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.entry.constraints.max_repeats is not None
+        return policy.constraints.max_repeats is not None
 
-    @property
-    def _key(self) -> str:
-        return f"{self.call.kind} {self.call.name} {self.attempt.input.hash}"
-
-    async def admit(self) -> None:
-        _, count = self.run.memory.get("repeats", self._key, (None, 0))
-        if count >= (self.limits.max_repeats or 0) and count and self.attempt.count == 1:
+    async def admit(self, attempt: Attempt) -> None:
+        _, count = attempt.run.stored.repeats.get(self._key(attempt), (None, 0))
+        if count >= (self.constraints.max_repeats or 0) and count and attempt.count == 1:
             raise Fault(
                 "LOOP_DETECTED",
-                f"{self.call.name} has given the same result for these arguments {count} times (max_repeats). "
+                f"{self.name} has given the same result for these arguments {count} times (max_repeats). "
                 "Use that result, or try something else",
             )
 
-    async def settle(self) -> None:
-        attempt = self.attempt
+    async def settle(self, attempt: Attempt) -> None:
         if not attempt.took_effect or attempt.input.opaque or (attempt.output and attempt.output.opaque):
             return
-        result = attempt.output.hash if attempt.output else attempt.fault and attempt.fault.code
-        with self.run.lock:
-            last, count = self.run.memory.get("repeats", self._key, (None, 0))
-            repeated = count + (attempt.count == 1) if result == last else 1
-            self.run.memory.set("repeats", self._key, (result, repeated))
+        result = attempt.output.hash if attempt.output else attempt.fault.code if attempt.fault else None
+        repeats, key = attempt.run.stored.repeats, self._key(attempt)
+        with attempt.run.lock:
+            last, count = repeats.get(key, (None, 0))
+            repeats[key] = result, (count + (attempt.count == 1) if result == last else 1)
+
+    def _key(self, attempt: Attempt) -> str:
+        return f"{self.kind} {self.name} {attempt.input.hash}"
+
+
+class RefusalLimit(Guard):
+    """Tool calls count whether they were refused, and each model call checks the turn before it."""
+
+    id, setting = "Refusals", "execution.max_refusals"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind != "node" and policy.protocol.exists
+
+    async def admit(self, attempt: Attempt) -> None:
+        if self.kind != "model":
+            return
+        limit, counters = attempt.run.protocol.config.execution.max_refusals, attempt.run.counters
+        with attempt.run.lock:
+            refused, ran = counters.pop("turn refused", 0), counters.pop("turn ran", 0)
+            if ran or refused:
+                counters["refused turns"] = 0 if ran else counters["refused turns"] + 1
+            if limit is not None and counters["refused turns"] >= limit:
+                turns = counters.pop("refused turns")
+                message = (
+                    f"Every tool call was refused in {turns} model turns in a row (execution.max_refusals)"
+                )
+                raise Fault("TOO_MANY_REFUSALS", message)
+
+    async def settle(self, attempt: Attempt) -> None:
+        if self.kind == "tool" and not (attempt.fault and attempt.fault.code == APPROVAL_NEEDED):
+            refused = attempt.status == "refused" or attempt.would_refuse
+            with attempt.run.lock:
+                attempt.run.counters["turn refused" if refused else "turn ran"] += 1

@@ -1,103 +1,99 @@
 """Guards that the protocol writes as CEL conditions."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from governor.contracts.conditions import ConditionError
-from governor.engine import approvals
-from governor.engine.condition_context import Facts
-from governor.engine.guards.base import Guard
+from governor.engine.approvals import APPROVAL_NEEDED
+from governor.engine.attempt import Attempt
+from governor.engine.condition_context import ConditionContext
+from governor.engine.guards.base import Guard, evaluate
+from governor.engine.policy import Policy
 from governor.failures.fault import Fault
 
-if TYPE_CHECKING:
-    from governor.engine.policy import Policy
 
-
-class Requires(Guard):
-    id = "Requires"
+class Precondition(Guard):
+    id, setting = "Requires", "{entry}.constraints.requires"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.entry.constraints.requires is not None
+        return policy.constraints.requires is not None
 
-    async def admit(self) -> None:
-        source = self.limits.requires or ""
-        if (verdict := self.judge(source)) is not True:
+    async def admit(self, attempt: Attempt) -> None:
+        source = self.constraints.requires or ""
+        if (verdict := evaluate(attempt, source)) is not True:
             reason = verdict or "that is not so. Change the arguments, or do first what it needs"
-            raise self.invalid(f"{self.call.name} requires `{source}`", reason)
+            raise self.invalid_call(f"{self.name} requires `{source}`", reason)
 
 
-class Ensures(Guard):
-    id = "Ensures"
+class Postcondition(Guard):
+    id, setting = "Ensures", "{entry}.constraints.ensures"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.entry.constraints.ensures is not None
+        return policy.constraints.ensures is not None
 
-    def verify(self) -> None:
-        source = self.limits.ensures or ""
-        if (verdict := self.judge(source)) is not True:
+    def verify(self, attempt: Attempt) -> None:
+        source = self.constraints.ensures or ""
+        if (verdict := evaluate(attempt, source)) is not True:
             raise Fault(
-                "OUTPUT_INVALID", f"The result of {self.call.name} breaks `ensures: {source}`", verdict or ""
+                "OUTPUT_INVALID", f"The result of {self.name} breaks `ensures: {source}`", verdict or ""
             )
 
 
-class Approval(Guard):
-    id = "Approval"
+class RequireApproval(Guard):
+    id, setting = "Approval", "{entry}.constraints.approval"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.entry.constraints.approval not in (None, "false")
+        return policy.constraints.approval not in (None, "false")
 
-    async def admit(self) -> None:
-        source = self.limits.approval or ""
-        verdict = self.judge(source)
+    async def admit(self, attempt: Attempt) -> None:
+        source = self.constraints.approval or ""
+        verdict = evaluate(attempt, source)
         if verdict is True:
             because = "" if source == "true" else f", because {source}"
-            raise Fault(approvals.APPROVAL, f"{self.call.name} needs a person's approval{because}.")
+            raise Fault(APPROVAL_NEEDED, f"{self.name} needs a person's approval{because}.")
         if verdict is not False:
-            raise self.invalid(f"{self.call.name} is checked with `approval: {source}`", verdict)
+            raise self.invalid_call(f"{self.name} is checked with `approval: {source}`", verdict)
 
 
-class Consequences(Guard):
-    """What a good result leads to: `sets`, `rules` and `enters`."""
+class ApplyEffects(Guard):
+    """Applies what a good result leads to: `sets`, `rules` and `enters`."""
 
-    id = "Consequences"
+    id, setting = "Consequences", "{entry}.sets"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return bool(policy.entry.sets or policy.entry.enters or policy.rules)
+        return bool(policy.config.sets or policy.config.enters or policy.rules)
 
-    def verify(self) -> None:
-        self._set_variables()
-        self._apply_rules()
-        if self.entry.enters is not None:
-            self.run.move_to(self.entry.enters, self.attempt.id)
+    def verify(self, attempt: Attempt) -> None:
+        self._set_variables(attempt)
+        self._apply_rules(attempt)
+        if self.config.enters is not None:
+            attempt.run.enter_state(self.config.enters, attempt.id)
 
-    def _set_variables(self) -> None:
-        attempt, values = self.attempt, {}
-        for name, source in self.entry.sets.items():
+    def _set_variables(self, attempt: Attempt) -> None:
+        values = {}
+        for name, source in self.config.sets.items():
             try:
-                values[name] = attempt.rulebook.condition(source).value(Facts(attempt))
+                values[name] = attempt.run.protocol.conditions[source].value(ConditionContext(attempt))
             except ConditionError as error:
-                message = f"The result of {self.call.name} cannot give `sets.{name}: {source}`"
+                message = f"The result of {self.name} cannot give `sets.{name}: {source}`"
                 raise Fault("OUTPUT_INVALID", message, str(error)) from None
         for name, value in values.items():
-            attempt.invocation.thread.set("var", name, value)
+            attempt.invocation.thread.variables[name] = value
 
-    def _apply_rules(self) -> None:
-        name, tally = self.call.name, self.run.tally
-        for number, rule in self.attempt.policy.rules:
-            verdict = True if rule.when is None else self.judge(rule.when)
-            setting = f"rules[{number}]"
+    def _apply_rules(self, attempt: Attempt) -> None:
+        counters = attempt.run.counters
+        for number, rule in attempt.policy.rules:
+            verdict = True if rule.when is None else evaluate(attempt, rule.when)
+            setting, key = f"rules[{number}]", f"rule {number}"
             if isinstance(verdict, str):
-                message = f"The result of {name} does not fit `when: {rule.when}`"
+                message = f"The result of {self.name} does not fit `when: {rule.when}`"
                 raise Fault("OUTPUT_INVALID", message, verdict, setting=setting)
-            key = f"rule {number}"
-            with self.run.lock:
-                tally[key] = tally[key] + 1 if verdict else 0
-                if tally[key] >= rule.consecutive:
-                    times = f" {tally.pop(key)} times in a row".replace(" 1 times in a row", "")
+            with attempt.run.lock:
+                counters[key] = counters[key] + 1 if verdict else 0
+                if counters[key] >= rule.consecutive:
+                    times = f" {counters.pop(key)} times in a row".replace(" 1 times in a row", "")
                     found = f"met `{rule.when}`" if rule.when else "was called"
-                    self.attempt.notices.append(Fault(rule.raise_, f"{name} {found}{times}", setting=setting))
+                    attempt.warnings.append(
+                        Fault(rule.raise_, f"{self.name} {found}{times}", setting=setting)
+                    )

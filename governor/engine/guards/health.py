@@ -1,13 +1,11 @@
-"""Guards against tools that have gone bad: down, changed, failing or slow."""
-
-from __future__ import annotations
-
-import functools
-from typing import TYPE_CHECKING
+"""Guards against tools that are down, have changed, or are failing or slow."""
 
 from governor.adapter.calls import ModelCall
 from governor.budget.leases import SharedHold
-from governor.engine.guards.base import Guard
+from governor.engine.attempt import Attempt
+from governor.engine.guards.base import Guard, handle_store_error
+from governor.engine.policy import RECOVERING_ACTIONS, Policy
+from governor.engine.run import Run
 from governor.errors import StoreError
 from governor.failures.classify import blames_caller
 from governor.failures.fault import Fault
@@ -17,183 +15,176 @@ from governor.health.slo import SloWindow
 from governor.stores.base import Claim
 from governor.stores.keys import make_key
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.policy import Policy
-
-OWN_FAILURES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "OUTPUT_INVALID")
+TOOL_FAILURE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "OUTPUT_INVALID")
 MAX_REASONS = 5
 
 
-def is_governed_tool(policy: Policy) -> bool:
-    return policy.kind == "tool" and policy.rulebook.limits
+def is_hidden(run: Run, tool: str) -> bool:
+    """Whether a model should not be offered a tool. One that is down but has a fallback is still of use."""
+    policy = run.protocol.policy("tool", tool)
+    if run.engine.health.outage(tool, has_breaker=policy.config.circuit_breaker is not None) is None:
+        return False
+    rule = policy.on_failure.get("TOOL_UNAVAILABLE")
+    return rule is None or rule.fallback_action not in RECOVERING_ACTIONS
 
 
-def tool_failed(attempt: Attempt) -> bool | None:
+def _is_governed_tool(policy: Policy) -> bool:
+    return policy.kind == "tool" and policy.protocol.exists
+
+
+def _tool_failed(attempt: Attempt) -> bool | None:
     """`None` where the attempt says nothing about the tool: it did not run or end, or its caller was at fault."""
     if not attempt.executed or attempt.would_refuse or attempt.status not in ("ok", "failed"):
         return None
-    if attempt.error is not None and (blames_caller(attempt.error) or attempt.call.own_violation()):
+    if attempt.error is not None and (blames_caller(attempt.error) or attempt.call.schema_violation()):
         return None
-    # In shadow mode a breach of the protocol's is only a notice.
-    faults = [attempt.fault] if attempt.fault else attempt.notices if attempt.rulebook.shadow else []
-    if any(fault.code in OWN_FAILURES for fault in faults):
+    # In shadow mode a rule's fault is only a warning.
+    faults = [attempt.fault] if attempt.fault else attempt.warnings if attempt.run.protocol.shadow else []
+    if any(fault.code in TOOL_FAILURE_CODES for fault in faults):
         return True
-    return False if attempt.status == "ok" and attempt.error is None else None
+    return False if attempt.succeeded else None
 
 
-def unavailable(tool: str, reason: str, retry_after: float | None = None) -> Fault:
+def _unavailable(tool: str, reason: str, retry_after: float | None = None) -> Fault:
     when = "later" if retry_after is None else f"in {retry_after:.3g} seconds"
     message = f"{tool} is unavailable: {reason}. Go on without it, or try it {when}"
     return Fault("TOOL_UNAVAILABLE", message, retry_after=retry_after)
 
 
-class Probed(Guard):
+class RequireHealthyProbe(Guard):
     id = "Probed"
+    applies = staticmethod(_is_governed_tool)
 
-    applies = staticmethod(is_governed_tool)
-
-    async def admit(self) -> None:
-        health, name = self.attempt.engine.health, self.call.name
+    async def admit(self, attempt: Attempt) -> None:
+        health = attempt.run.engine.health
         if not PROBING.get():
             # An observed call is admitted by a sync callback, perhaps on the loop that a probe needs.
-            await health.look(lambda: () if self.call.observed else (name,), self.attempt.driver)
-            if not health.all_well and (reason := health.probe_failure(name)):
-                raise unavailable(name, reason)
+            await health.refresh(lambda: () if attempt.call.observed else (self.name,), attempt.driver)
+            if not health.is_idle and (reason := health.probe_failure(self.name)):
+                raise _unavailable(self.name, reason)
 
-    async def settle(self) -> None:
-        health = self.attempt.engine.health
-        if not health.all_well and (failed := tool_failed(self.attempt)) is not None:
-            await health.called(self.call.name, self.attempt.driver, failed=failed)
+    async def settle(self, attempt: Attempt) -> None:
+        health = attempt.run.engine.health
+        if not health.is_idle and (failed := _tool_failed(attempt)) is not None:
+            await health.note_call(self.name, attempt.driver, failed=failed)
 
 
-class Pinned(Guard):
+class RequirePinnedDefinition(Guard):
     id = "Pinned"
+    applies = staticmethod(_is_governed_tool)
 
-    applies = staticmethod(is_governed_tool)
-
-    async def admit(self) -> None:
-        attempt, call = self.attempt, self.call
-        drift = await attempt.engine.health.drift(
-            call.name, call.definition, attempt.driver, served=call.served
-        )
+    async def admit(self, attempt: Attempt) -> None:
+        call, run = attempt.call, attempt.run
+        drift = await run.engine.health.drift(self.name, call.definition, attempt.driver, remote=call.remote)
         if drift is not None:
-            reasons, mend = (
-                "; ".join(drift.reasons[:MAX_REASONS]),
-                drift.mend(attempt.rulebook.task, call.name),
-            )
-            raise Fault("TOOL_DRIFTED", f"{call.name} has changed: {reasons}. Go on without it. {mend}")
+            reasons, fix = "; ".join(drift.reasons[:MAX_REASONS]), drift.mend(run.task, self.name)
+            raise Fault("TOOL_DRIFTED", f"{self.name} has changed: {reasons}. Go on without it. {fix}")
 
 
-class CircuitBreaker(Guard):
+class CircuitBreakerGuard(Guard):
     """The trial call takes a slot, which is freed when the call ends or its process dies."""
 
-    id = "CircuitBreaker"
-
-    _slot: SharedHold | None = None
-    _trial = False
+    id, setting = "CircuitBreaker", "{entry}.circuit_breaker"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.entry.circuit_breaker is not None
+        return policy.kind == "tool" and policy.config.circuit_breaker is not None
 
-    async def admit(self) -> None:
-        attempt, name = self.attempt, self.call.name
+    async def admit(self, attempt: Attempt) -> None:
+        run = attempt.run
         try:
-            if PROBING.get() or (breaker := await self._awaiting_trial()) is None:
+            if PROBING.get() or (breaker := await self._half_open_breaker(attempt)) is None:
                 return
-            self._slot = SharedHold(attempt.engine.leases, attempt.rulebook.task)
-            claim = Claim(make_key("trial", name), 1, 1, spends=False)
-            if await self._slot.take(attempt.driver, [claim], insist=attempt.rulebook.fails_closed):
-                raise unavailable(name, f"{breaker.reason}, and another call is trying it")
+            slot = SharedHold(run.engine.leases, run.task, fail_closed=run.protocol.fails_closed)
+            attempt.guard_state[self] = slot, False
+            if await slot.take(attempt.driver, [Claim(make_key("trial", self.name), 1, 1, spends=False)]):
+                raise _unavailable(self.name, f"{breaker.reason}, and another call is trying it")
             # Another trial may have ended between the two requests.
-            self._trial = await self._awaiting_trial() is not None
+            attempt.guard_state[self] = slot, await self._half_open_breaker(attempt) is not None
         except StoreError as error:
-            self.store_down("its circuit_breaker", error)
+            handle_store_error(attempt, "its circuit_breaker", error)
 
-    async def _awaiting_trial(self) -> Breaker | None:
+    async def _half_open_breaker(self, attempt: Attempt) -> Breaker | None:
         """`None` if the breaker is closed. Refuses the call if it is too early for a trial."""
-        attempt, engine, name = self.attempt, self.attempt.engine, self.call.name
-        if engine.link.down and not attempt.rulebook.fails_closed:
+        engine = attempt.run.engine
+        if engine.client.down and not attempt.run.protocol.fails_closed:
             raise StoreError(f"The store {engine.store} is down.")
-        breaker = await engine.link.acall(attempt.driver, engine.health.breakers.get, name)
-        engine.health.note_breaker(name, breaker)
+        breaker = await engine.client.acall(attempt.driver, engine.health.breakers.get, self.name)
+        engine.health.note_breaker(self.name, breaker)
         if breaker is None or breaker.open_until is None:
             return None
         if wait := breaker.wait(engine.clock.now()):
-            raise unavailable(name, breaker.reason, wait)
+            raise _unavailable(self.name, breaker.reason, wait)
         return breaker
 
-    async def settle(self) -> None:
+    async def settle(self, attempt: Attempt) -> None:
+        slot, is_trial = attempt.guard_state.get(self, (None, False))
         try:
-            if (failed := tool_failed(self.attempt)) is not None and not PROBING.get():
-                await self.attempt.engine.link.atry_call(self.attempt.driver, self._count, failed)
+            if (failed := _tool_failed(attempt)) is not None and not PROBING.get():
+                await attempt.run.engine.client.atry_call(
+                    attempt.driver, self._count, attempt.run, failed, is_trial
+                )
         finally:
-            if self._slot is not None:
-                await self._slot.end(self.attempt.driver, {})
+            if slot is not None:
+                await slot.settle(attempt.driver, {})
 
-    def _count(self, failed: bool) -> None:
-        engine, settings = self.attempt.engine, self.entry.circuit_breaker
+    def _count(self, run: Run, failed: bool, is_trial: bool) -> None:
+        health, clock, settings = run.engine.health, run.engine.clock, self.config.circuit_breaker
         assert settings is not None
-        _, now = engine.health.breakers.change(
-            self.call.name,
-            lambda was: (was or Breaker()).after(
-                settings, engine.clock.now(), failed=failed, trial=self._trial
-            ),
+        _, breaker = health.breakers.update(
+            self.name,
+            lambda old: (old or Breaker()).after(settings, clock.now(), failed=failed, trial=is_trial),
         )
-        engine.health.note_breaker(self.call.name, now)
+        health.note_breaker(self.name, breaker)
 
 
-class ServiceLevel(Guard):
-    """It comes after the guards that wait, so that it times the tool alone."""
+class TrackServiceLevel(Guard):
+    """It comes after the guards that wait, so that it times only the tool."""
 
-    id = "ServiceLevel"
-
-    _ended: float | None = None
+    id, setting = "ServiceLevel", "{entry}.slo"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.entry.slo is not None
+        return policy.kind == "tool" and policy.config.slo is not None
 
-    async def admit(self) -> None:
-        self._began = self.attempt.engine.clock.now()
+    async def admit(self, attempt: Attempt) -> None:
+        attempt.guard_state[self] = attempt.run.engine.clock.now(), None
 
-    def verify(self) -> None:
-        self._ended = self.attempt.engine.clock.now()
+    def verify(self, attempt: Attempt) -> None:
+        attempt.guard_state[self] = attempt.guard_state[self][0], attempt.run.engine.clock.now()
 
-    async def settle(self) -> None:
-        attempt, engine, slo = self.attempt, self.attempt.engine, self.entry.slo
-        if slo is None or (failed := tool_failed(attempt)) is None:
+    async def settle(self, attempt: Attempt) -> None:
+        engine, slo = attempt.run.engine, self.config.slo
+        if slo is None or (failed := _tool_failed(attempt)) is None:
             return
-        now = self._ended or engine.clock.now()
+        started, ended = attempt.guard_state[self]
+        now = ended or engine.clock.now()
 
-        def counting(was: SloWindow | None) -> SloWindow:
-            return (was or SloWindow()).after(
-                slo, now, milliseconds=(now - self._began) * 1000, failed=failed
-            )
+        def add_call(old: SloWindow | None) -> SloWindow:
+            return (old or SloWindow()).after(slo, now, milliseconds=(now - started) * 1000, failed=failed)
 
-        change = functools.partial(engine.health.windows.change, self.call.name, counting)
-        was, window = await engine.link.atry_call(attempt.driver, change) or (None, None)
-        if was and window and window.told_at not in (None, was.told_at):
-            message = f"{self.call.name} is outside its slo: {'; '.join(window.breaches.values())}"
-            attempt.notices.append(Fault("SLO_BREACHED", message))
+        updated = await engine.client.atry_call(
+            attempt.driver, engine.health.windows.update, self.name, add_call
+        )
+        old, new = updated or (None, None)
+        if old and new and new.told_at not in (None, old.told_at):
+            message = f"{self.name} is outside its slo: {'; '.join(new.breaches.values())}"
+            attempt.warnings.append(Fault("SLO_BREACHED", message))
 
 
-class Withholding(Guard):
+class HideUnavailableTools(Guard):
     """Leaves the tools that are down out of a model's request."""
 
     id = "Withholding"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "model" and policy.rulebook.enforces
+        return policy.kind == "model" and policy.protocol.enforces
 
-    async def admit(self) -> None:
-        call, health = self.call, self.attempt.engine.health
+    async def admit(self, attempt: Attempt) -> None:
+        call, run, health = attempt.call, attempt.run, attempt.run.engine.health
         if isinstance(call, ModelCall) and not PROBING.get():
-            await health.look(call.offered, self.attempt.driver)
-            call.withheld = (
-                ()
-                if health.all_well
-                else [name for name in call.offered() if health.withholds(name, self.attempt.rulebook)]
+            await health.refresh(call.optional_tools, attempt.driver)
+            call.hidden_tools = (
+                () if health.is_idle else [name for name in call.optional_tools() if is_hidden(run, name)]
             )

@@ -1,128 +1,123 @@
-"""Guards on what came earlier in the thread, and the keeping of just as much of it as they need."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Guards on what came earlier in the thread, and those that keep as much of it as they need."""
 
 from governor.adapter.calls import ModelCall
+from governor.engine.attempt import Attempt
 from governor.engine.condition_context import result_data
-from governor.engine.guards.base import Guard
+from governor.engine.guards.base import Guard, handle_store_error
+from governor.engine.policy import Policy
 from governor.engine.recovery import cache
 from governor.errors import StoreError
 from governor.util.serialization import maybe_parse_json, to_jsonable
 from governor.util.text_index import flatten_text, json_leaves
 
-if TYPE_CHECKING:
-    from governor.engine.policy import Policy
 
-
-class ThreadKnown(Guard):
-    """A rule must not be judged on a past that could not be read."""
+class RequireThreadState(Guard):
+    """A rule must not be evaluated on a history that could not be read."""
 
     id = "ThreadKnown"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        limits, condition = policy.entry.constraints, policy.rulebook.condition
+        limits, conditions = policy.constraints, policy.protocol.conditions
         read = {
             name
             for source in (limits.requires, limits.approval)
             if source
-            for name in condition(source).names
+            for name in conditions[source].names
         }
         return bool(limits.after or limits.grounded or read & {"vars", "results"})
 
-    async def admit(self) -> None:
-        invocation = self.attempt.invocation
-        if not invocation.thread.loaded:
+    async def admit(self, attempt: Attempt) -> None:
+        if not (thread := attempt.invocation.thread).loaded:
             try:
-                await invocation.engine.link.acall(self.attempt.driver, invocation.recall_thread)
+                await attempt.run.engine.client.acall(attempt.driver, thread.load)
             except StoreError as error:
-                self.store_down("what came earlier in its thread", error)
+                handle_store_error(attempt, "what came earlier in its thread", error)
 
 
-class After(Guard):
-    id = "After"
+class CallOrder(Guard):
+    id, setting = "After", "{entry}.constraints.after"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return bool(policy.entry.constraints.after)
+        return bool(policy.constraints.after)
 
-    async def admit(self) -> None:
-        thread = self.attempt.invocation.thread
-        if missing := [name for name in self.limits.after or () if not thread.get("succeeded", name)]:
-            names = " and ".join(missing)
-            raise self.invalid(
-                f"{self.call.name} may only come after a successful call to {names}. Call that first"
+    async def admit(self, attempt: Attempt) -> None:
+        succeeded = attempt.invocation.thread.succeeded
+        if missing := " and ".join(name for name in self.constraints.after or () if name not in succeeded):
+            raise self.invalid_call(
+                f"{self.name} may only come after a successful call to {missing}. Call that first"
             )
 
 
-class Grounded(Guard):
-    id = "Grounded"
+class GroundedArguments(Guard):
+    id, setting = "Grounded", "{entry}.constraints.grounded"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return bool(policy.entry.constraints.grounded)
+        return bool(policy.constraints.grounded)
 
-    async def admit(self) -> None:
-        args, origins = to_jsonable(self.call.args) or {}, self.attempt.invocation.origins
-        for path in self.limits.grounded or ():
+    async def admit(self, attempt: Attempt) -> None:
+        args, index = to_jsonable(attempt.call.args) or {}, attempt.invocation.thread.grounding_index()
+        for path in self.constraints.grounded or ():
             if path.split(".")[0] not in args:
-                self._warn_if_unknown(path.split(".")[0])
+                self._warn_if_unknown(attempt, path.split(".")[0])
             values = [args]
             for key in path.split("."):
                 items = (item for value in values for item in (value if isinstance(value, list) else [value]))
                 values = [item.get(key) for item in items if isinstance(item, dict)]
-            if any(value != "" and origins.find(value) is None for value in json_leaves(values)):
-                raise self.invalid(
-                    f"The argument {path} of {self.call.name} is not grounded: its value is in no message from "
+            if any(value != "" and index.find(value) is None for value in json_leaves(values)):
+                raise self.invalid_call(
+                    f"The argument {path} of {self.name} is not grounded: its value is in no message from "
                     "the user and no earlier result. Look it up or ask for it; do not make it up"
                 )
 
-    def _warn_if_unknown(self, argument: str) -> None:
+    def _warn_if_unknown(self, attempt: Attempt, argument: str) -> None:
         """An optional argument may be left out. A misspelt one would turn the rule off."""
-        known = (self.call.definition() or {}).get("parameters", {}).get("properties")
+        definition = attempt.call.definition
+        known = definition().get("parameters", {}).get("properties") if definition else None
         if known is not None and argument not in known:
             others = f"only {', '.join(known)}" if known else "nor any other"
-            self.attempt.engine.warn_once(
-                f"`grounded` checks nothing for {self.call.name}: it has no argument {argument!r}, {others}."
+            attempt.run.engine.warn_once(
+                f"`grounded` checks nothing for {self.name}: it has no argument {argument!r}, {others}."
             )
 
 
-class Listening(Guard):
-    """Learns what the user has said from the prompts that go to the model."""
+class TrackUserInput(Guard):
+    """Collects what the user has said from the prompts that go to the model."""
 
     id = "Listening"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "model" and policy.rulebook.grounds
+        return policy.kind == "model" and policy.protocol.checks_grounding
 
-    async def admit(self) -> None:
-        assert isinstance(self.call, ModelCall)
+    async def admit(self, attempt: Attempt) -> None:
+        assert isinstance(attempt.call, ModelCall) and attempt.prompt is not None
         # The "user" of a subagent is the model that called it.
-        if all(above.call.kind == "node" for above in self.attempt.ancestors):
-            for source, text in self.call.heard(self.run):
-                self.attempt.invocation.hear(source, flatten_text(maybe_parse_json(text)))
+        if all(each.call.kind == "node" for each in attempt.ancestors):
+            for source, text in attempt.call.grounding_texts(attempt.prompt):
+                attempt.invocation.thread.add_grounding_text(source, flatten_text(maybe_parse_json(text)))
 
 
-class Remembering(Guard):
+class TrackResults(Guard):
+    """Keeps what `after`, `results`, `grounded` and the cache need of a good result."""
+
     id = "Remembering"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind != "model" and policy.rulebook.remembers
+        return policy.kind != "model" and policy.protocol.needs_thread_state
 
-    async def settle(self) -> None:
-        if not self.succeeded:
+    async def settle(self, attempt: Attempt) -> None:
+        if not attempt.succeeded:
             return
-        attempt, name = self.attempt, self.call.name
-        rulebook, thread = attempt.rulebook, attempt.invocation.thread
-        if name in rulebook.awaited and not thread.get("succeeded", name):
-            thread.set("succeeded", name, True)
-        if rulebook.reads_result_of(name):
-            thread.set("result", name, result_data(attempt))
-        if rulebook.grounds and self.call.kind != "node":
-            attempt.invocation.hear(attempt.id, flatten_text(result_data(attempt)))
-        if attempt.policy.falls_back_on("use_cached_if_available"):
-            await cache.keep(attempt)
+        protocol, thread = attempt.run.protocol, attempt.invocation.thread
+        if self.name in protocol.prerequisites and self.name not in thread.succeeded:
+            thread.succeeded[self.name] = True
+        if protocol.reads_result_of(self.name):
+            thread.results[self.name] = result_data(attempt)
+        if protocol.checks_grounding and self.kind != "node":
+            thread.add_grounding_text(attempt.id, flatten_text(result_data(attempt)))
+        if attempt.policy.may_take("use_cached_if_available"):
+            await cache.save_result(attempt)

@@ -1,137 +1,122 @@
-"""Guards on which tools may be called, and on where they may reach."""
-
-from __future__ import annotations
+"""Guards on which tools may be called, and on which hosts they may reach."""
 
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from governor.adapter.calls import NOTHING
 from governor.contracts import domains
+from governor.engine.attempt import Attempt
 from governor.engine.condition_context import result_data
 from governor.engine.guards.base import Guard
+from governor.engine.policy import Policy
+from governor.engine.run import Run
 from governor.failures.fault import Fault
 from governor.util.serialization import to_jsonable
 
-if TYPE_CHECKING:
-    from governor.engine.policy import Policy
-    from governor.engine.run import Run
-
-
-def is_unlisted(policy: Policy) -> bool:
-    protocol = policy.rulebook.protocol
-    return (
-        policy.kind == "tool"
-        and protocol.unlisted_tools == "deny"
-        and not protocol.lists("tool", policy.name)
-    )
-
 
 def allowed_in_state(run: Run, name: str) -> bool:
-    allowed = run.rulebook.state(run.state).allow_tools
+    allowed = run.protocol.state(run.state).allow_tools
     return allowed is None or any(name == pattern or fnmatchcase(name, pattern) for pattern in allowed)
 
 
-class Listed(Guard):
-    id = "Listed"
+class ToolAllowlist(Guard):
+    id, setting = "Listed", "unlisted_tools"
 
-    applies = staticmethod(is_unlisted)
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.is_unlisted
 
-    async def admit(self) -> None:
-        raise self.invalid(
-            f"{self.call.name} is not in the protocol (unlisted_tools: deny). Use another tool"
+    async def admit(self, attempt: Attempt) -> None:
+        raise self.invalid_call(
+            f"{self.name} is not in the protocol (unlisted_tools: deny). Use another tool"
         )
 
 
-class OutOfReach(Guard):
-    """Says so, once, where a tool is called in a way that some of its rules cannot reach."""
+class WarnUnenforceable(Guard):
+    """Warns, once, where a tool is called in a way that some of its rules cannot be applied to."""
 
     id = "OutOfReach"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.rulebook.enforces and bool(_needs_wrapping(policy))
+        return policy.kind == "tool" and policy.protocol.enforces and bool(_rules_that_need_wrapping(policy))
 
-    async def admit(self) -> None:
-        if self.call.observed:
-            self.attempt.engine.warn_once(
-                f"{self.call.name} is called inside your own code, so its "
-                f"{' and '.join(_needs_wrapping(self.attempt.policy))} cannot be applied. Call gov.wrap(tool) instead."
+    async def admit(self, attempt: Attempt) -> None:
+        if attempt.call.observed:
+            rules = " and ".join(_rules_that_need_wrapping(attempt.policy))
+            attempt.run.engine.warn_once(
+                f"{self.name} is called inside your own code, so its {rules} cannot be applied. "
+                "Call gov.wrap(tool) instead."
             )
 
 
-def _needs_wrapping(policy: Policy) -> list[str]:
+def _rules_that_need_wrapping(policy: Policy) -> list[str]:
     fallbacks = sorted({rule.fallback_action or "" for rule in policy.on_failure.values()})
-    keys = {"timeout_seconds": policy.entry.constraints.timeout_seconds, "retry_policy": policy.retries}
+    keys = {"timeout_seconds": policy.constraints.timeout_seconds, "retry_policy": policy.has_retries}
     return [key for key, value in keys.items() if value] + [
         each for each in fallbacks if each.startswith("use_")
     ]
 
 
 class AllowedInState(Guard):
-    id = "AllowedInState"
+    id, setting = "AllowedInState", "failure_states.states.*.allow_tools"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        states = policy.rulebook.protocol.failure_states.states.values()
+        states = policy.protocol.config.failure_states.states.values()
         return policy.kind == "tool" and any(state.allow_tools is not None for state in states)
 
-    async def admit(self) -> None:
-        if not allowed_in_state(self.run, self.call.name):
-            state = self.run.state
-            allowed = ", ".join(self.run.rulebook.state(state).allow_tools or ()) or "none"
-            raise self.invalid(
-                f"{self.call.name} is not allowed in the state {state}. Its allow_tools: {allowed}"
+    async def admit(self, attempt: Attempt) -> None:
+        if not allowed_in_state(run := attempt.run, self.name):
+            allowed = ", ".join(run.protocol.state(run.state).allow_tools or ()) or "none"
+            raise self.invalid_call(
+                f"{self.name} is not allowed in the state {run.state}. Its allow_tools: {allowed}"
             )
 
 
-class Reachable(Guard):
-    id = "Reachable"
+class RefuseUnreachable(Guard):
+    id, setting = "Reachable", "{entry}.on_failure"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.falls_back_on("mark_unreachable_and_continue")
+        return policy.kind == "tool" and policy.may_take("mark_unreachable_and_continue")
 
-    async def admit(self) -> None:
-        if step := self.run.memory.get("unreachable", f"{self.call.name} {self.attempt.input.hash}"):
-            message = (
-                f"These arguments to {self.call.name} were marked unreachable at {step}. Use others, or go on"
-            )
-            raise Fault("TOOL_UNAVAILABLE", f"{message} without")
+    async def admit(self, attempt: Attempt) -> None:
+        if step := attempt.run.stored.unreachable.get(f"{self.name} {attempt.input.hash}"):
+            message = f"These arguments to {self.name} were marked unreachable at {step}. Use others, or go on without"
+            raise Fault("TOOL_UNAVAILABLE", message)
 
 
-class Domains(Guard):
+class AllowedDomains(Guard):
     """Checks the URLs in the arguments or, where there are none, filters the result's records."""
 
-    id = "Domains"
-
-    _searching = False
+    id, setting = "Domains", "{entry}.constraints.allowed_domains"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.entry.constraints.allowed_domains is not None
+        return policy.constraints.allowed_domains is not None
 
-    async def admit(self) -> None:
-        allowed = self.limits.allowed_domains or ()
-        urls = domains.urls_in(to_jsonable(self.call.args))
-        self._searching = not urls
+    async def admit(self, attempt: Attempt) -> None:
+        allowed = self.constraints.allowed_domains or ()
+        urls = attempt.guard_state[self] = domains.urls_in(to_jsonable(attempt.call.args))
         for url in urls:
             if not domains.allows(allowed, url):
-                raise self.invalid(f"A URL is outside the allowed_domains ({', '.join(allowed)})", url[:200])
+                raise self.invalid_call(
+                    f"A URL is outside the allowed_domains ({', '.join(allowed)})", url[:200]
+                )
 
-    def verify(self) -> None:
-        if not self._searching:
+    def verify(self, attempt: Attempt) -> None:
+        if attempt.guard_state[self]:
             return
-        attempt, name, data = self.attempt, self.call.name, result_data(self.attempt)
-        kept, checked = domains.filter_records(self.limits.allowed_domains or (), data)
+        call, run, data = attempt.call, attempt.run, result_data(attempt)
+        kept, checked = domains.filter_records(self.constraints.allowed_domains or (), data)
         if not checked and data:
-            attempt.engine.warn_once(
-                f"allowed_domains found nothing to check for {name}: its arguments hold no URL, "
+            run.engine.warn_once(
+                f"allowed_domains found nothing to check for {self.name}: its arguments hold no URL, "
                 "and its result has no records with a url, link or href."
             )
         if kept is data:
             return
-        replaceable = kept is not None and attempt.rulebook.enforces and not self.call.observed
-        if not replaceable or (result := self.call.with_value(attempt.result, kept)) is NOTHING:
-            raise Fault("OUTPUT_INVALID", f"The result of {name} comes from outside its allowed_domains")
-        attempt.returned(result)
-        attempt.marks.append("filtered")
+        replaceable = kept is not None and run.protocol.enforces and not call.observed
+        if not replaceable or (result := call.with_value(attempt.result, kept)) is NOTHING:
+            raise Fault("OUTPUT_INVALID", f"The result of {self.name} comes from outside its allowed_domains")
+        attempt.set_result(result, "filtered")

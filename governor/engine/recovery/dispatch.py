@@ -1,145 +1,137 @@
-"""What follows an attempt: retries, then the fallback, then transitions, then the code's action."""
-
-from __future__ import annotations
+"""Chooses what follows an attempt: a retry, then the fallback, then transitions, then the code's action."""
 
 from governor.adapter.calls import NOTHING
-from governor.engine import approvals
+from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
-from governor.engine.policy import ActionSpec
-from governor.engine.recovery import actions, retry
-from governor.engine.recovery.actions import ACTIONS, Case, TakeStep
-from governor.engine.recovery.retry import Again
+from governor.engine.policy import RECOVERING_ACTIONS, ActionSpec
+from governor.engine.recovery import ask
+from governor.engine.recovery.actions import ACTIONS, act_keeping_result, stopped_outcome
+from governor.engine.recovery.context import FailureContext, TakeStep
+from governor.engine.recovery.forced_calls import FORCED_CALL_PENDING, inject_forced_call
+from governor.engine.recovery.retry import Retry, protocol_retry, sdk_retry
 from governor.errors import GovernorError
 from governor.failures.fault import Fault
 from governor.util.drivers import Outcome
 
-RECOVERING = ("use_cached_if_available", "use_tool", "use_model", "use_value", "ask_human")
-PREPARING = ("pause_and_continue", "mark_unreachable_and_continue")
-"""These hand the failure to the model, unless its code has an action of its own."""
-BESIDE_A_RESULT = ("continue_with_log", "stop_and_report", "finish", "call_tool", "ask_human")
-"""These leave a good result standing."""
+PREPARATORY_ACTIONS = ("pause_and_continue", "mark_unreachable_and_continue")
+"""These report the failure to the model, unless its code has an action of its own."""
+RESULT_KEEPING_ACTIONS = ("continue_with_log", "stop_and_report", "finish", "call_tool", "ask_human")
 
 
-async def follow(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
-    for notice in attempt.notices:
-        _notice(Case(attempt, notice, take_step))
-    if attempt.status == "ok" and attempt.fault is None and attempt.error is None:
-        return Outcome(approvals.as_told(attempt))
-    outcome = await _conclude(attempt, take_step)
-    if isinstance(outcome, Outcome) and attempt.parent is not None and outcome.error is not None:
-        attempt.parent.passed_on = outcome.error
-    return outcome
-
-
-async def _conclude(attempt: Attempt, take_step: TakeStep) -> Outcome | Again:
+async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep) -> Outcome | Retry:
+    for warning in attempt.warnings:
+        _handle_warning(FailureContext(attempt, warning, journal_key, take_step))
     fault, run = attempt.fault, attempt.run
     if fault is None:
-        halted = attempt.error is None or isinstance(attempt.error, GovernorError)
-        return actions.stopped(attempt) if halted and run.stop else Outcome(error=attempt.error)
-    if fault.code == approvals.APPROVAL:
-        if not approvals.nobody_to_ask(attempt):
-            return approvals.ask(attempt, fault)
-        attempt.fault = fault = approvals.unasked(fault)
-    if fault.code == actions.OWED:
-        return await actions.settle_debt(attempt, take_step)
-    case = Case(attempt, fault, take_step)
-    if again := retry.by_sdk(attempt, fault):
-        case.note("retry")
-        return again
-    if attempt.rulebook.shadow or not _is_ours(attempt, fault):
-        return _let_be(case)
-    if again := retry.by_protocol(attempt, fault):
-        case.note("retry")
-        return again
-    outcome = await _escalate(case)
+        if attempt.status == "ok" and attempt.error is None:
+            return Outcome(ask.with_reviewer_note(attempt))
+        stopped = run.stop is not None and isinstance(attempt.error, GovernorError | None)
+        return stopped_outcome(attempt) if stopped else Outcome(error=attempt.error)
+    if fault.code == APPROVAL_NEEDED:
+        if not ask.must_refuse_unasked(attempt):
+            return ask.ask(attempt, journal_key, fault)
+        attempt.set_status(attempt.status, fault := ask.unasked_fault(fault))
+    if fault.code == FORCED_CALL_PENDING:
+        return await inject_forced_call(attempt, take_step)
+    context = FailureContext(attempt, fault, journal_key, take_step)
+    handled = not run.protocol.shadow and _is_handled(attempt, fault)
+    if retry := sdk_retry(attempt, fault) or (protocol_retry(attempt, fault) if handled else None):
+        context.record("retry")
+        return retry
+    if not handled:
+        return _propagate(context)
+    outcome = await _escalate(context)
     if run.stop is not None and isinstance(outcome, Outcome) and outcome.error is not None:
-        return actions.stopped(attempt)
+        return stopped_outcome(attempt)
     return outcome
 
 
-async def _escalate(case: Case) -> Outcome | Again:
-    attempt, code = case.attempt, case.fault.code
-    fallback = attempt.policy.fallback(code)
-    if fallback and fallback.action in RECOVERING:
-        if outcome := await _act(case, fallback):
+async def _escalate(context: FailureContext) -> Outcome | Retry:
+    policy, code = context.attempt.policy, context.fault.code
+    fallback = policy.fallback(code)
+    if fallback and fallback.action in RECOVERING_ACTIONS:
+        if outcome := await _act(context, fallback):
             return outcome
         fallback = None
-    _transit(case)
-    for choice in ([fallback] if fallback else []) + attempt.policy.choices(code):
-        outcome = await _act(case, choice)
-        if outcome and not (
-            choice is fallback and choice.action in PREPARING and attempt.rulebook.acts_on(code)
-        ):
+    _apply_transition(context)
+    for spec in ([fallback] if fallback else []) + policy.actions(code):
+        outcome = await _act(context, spec)
+        only_prepares = (
+            spec is fallback and spec.action in PREPARATORY_ACTIONS and policy.protocol.has_action_for(code)
+        )
+        if outcome and not only_prepares:
             return outcome
-    raise AssertionError("the last choice always gives an outcome")
+    raise AssertionError("the last action always returns an outcome")
 
 
-async def _act(case: Case, choice: ActionSpec) -> Outcome | Again | None:
-    case.note(choice.action)
-    return await ACTIONS[choice.action](case, choice)
+async def _act(context: FailureContext, spec: ActionSpec) -> Outcome | Retry | None:
+    context.record(spec.action)
+    return await ACTIONS[spec.action](context, spec)
 
 
-def _is_ours(attempt: Attempt, fault: Fault) -> bool:
-    """Whether the protocol handles a failure. An exception that it does not name goes on as it would."""
+def _is_handled(attempt: Attempt, fault: Fault) -> bool:
+    """Whether the protocol handles a failure. An exception that it does not name propagates as it would."""
     if not fault.native or fault.code in attempt.policy.on_failure:
         return True
-    return not _passing_through(attempt) and attempt.rulebook.names(
+    return not _raised_by_child(attempt) and attempt.run.protocol.handles(
         fault.code, raised=attempt.error is not None
     )
 
 
-def _passing_through(attempt: Attempt) -> bool:
-    return attempt.error is not None and attempt.error is attempt.passed_on
+def _raised_by_child(attempt: Attempt) -> bool:
+    return attempt.error is not None and attempt.error is attempt.child_error
 
 
-def _let_be(case: Case) -> Outcome:
-    attempt = case.attempt
-    if not _passing_through(attempt):
-        if _is_ours(attempt, case.fault):
-            case.note(_would(case), shadow=True)
+def _propagate(context: FailureContext) -> Outcome:
+    """Record the failure, and let the call's own result or error through."""
+    attempt, run = context.attempt, context.run
+    if not _raised_by_child(attempt):
+        if _is_handled(attempt, context.fault):
+            context.record(_shadow_action(context), shadow=True)
         else:
-            case.note("continue_with_log" if attempt.error is None else "raise")
-        _transit(case)
-        if attempt.run.stop is not None and attempt.run.stop.failure is None:
-            return actions.stopped(attempt)  # The failure led to a final state.
+            context.record("continue_with_log" if attempt.error is None else "raise")
+        _apply_transition(context)
+        if run.stop is not None and run.stop.failure is None:
+            return stopped_outcome(attempt)  # The failure led to a final state.
     return Outcome(None if attempt.result is NOTHING else attempt.result, attempt.error)
 
 
-def _notice(case: Case) -> None:
-    """A failure beside the step's result: a warning, a rule's finding, or a breach in shadow mode."""
-    attempt, fault = case.attempt, case.fault
-    if attempt.rulebook.shadow:
-        if fault.code != actions.OWED:
-            case.note(_would(case), shadow=True)
-            _transit(case)
+def _handle_warning(context: FailureContext) -> None:
+    """A fault that came with a result: a warning, a rule's finding, or any rule's fault in shadow mode."""
+    attempt, fault = context.attempt, context.fault
+    if context.run.protocol.shadow:
+        if fault.code != FORCED_CALL_PENDING:
+            context.record(_shadow_action(context), shadow=True)
+            _apply_transition(context)
         return
-    choice = _first_choice(case)
-    if choice.action in BESIDE_A_RESULT and not retry.by_protocol(attempt, fault):
-        case.note(choice.action)
-        _transit(case)
-        actions.beside_result(case, choice)
+    spec = _first_action(context)
+    if spec.action in RESULT_KEEPING_ACTIONS and not protocol_retry(attempt, fault):
+        context.record(spec.action)
+        _apply_transition(context)
+        act_keeping_result(context, spec)
     elif attempt.fault is None and attempt.error is None:
-        attempt.breach(fault)
+        attempt.fail(fault)
     else:
-        case.note("continue_with_log")
+        context.record("continue_with_log")
 
 
-def _first_choice(case: Case) -> ActionSpec:
-    code = case.fault.code
-    return case.attempt.policy.fallback(code) or case.attempt.policy.choices(code)[0]
+def _first_action(context: FailureContext) -> ActionSpec:
+    policy, code = context.attempt.policy, context.fault.code
+    return policy.fallback(code) or policy.actions(code)[0]
 
 
-def _would(case: Case) -> str:
-    if case.fault.code == approvals.APPROVAL:
+def _shadow_action(context: FailureContext) -> str:
+    """What would have followed under enforcement."""
+    if context.fault.code == APPROVAL_NEEDED:
         return "ask_human"
-    return "retry" if retry.by_protocol(case.attempt, case.fault) else _first_choice(case).action
+    return "retry" if protocol_retry(context.attempt, context.fault) else _first_action(context).action
 
 
-def _transit(case: Case) -> None:
-    run = case.attempt.run
-    if case.fault.transited or case.attempt.call.stands_for:
-        return  # For a stand-in, the call that it stands for fires them.
-    case.fault.transited = True
+def _apply_transition(context: FailureContext) -> None:
+    run, fault = context.run, context.fault
+    if fault.transitioned or context.attempt.replaces:
+        return  # For a fallback, the call that it replaces applies the transition.
+    fault.transitioned = True
     with run.lock:
-        if (state := run.rulebook.transition(run.state, case.fault.code)) is not None:
-            run.move_to(state, case.attempt.id)
+        if (state := run.protocol.next_state(run.state, fault.code)) is not None:
+            run.enter_state(state, context.attempt.id)

@@ -1,18 +1,22 @@
 """A plan's checkpoint: working records of what has begun and what has finished. All here blocks on the store."""
 
 import contextlib
+import json
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from typing import Any
 
-from governor.errors import PlanError, StoreError
+from governor.adapter.calls import NOTHING
+from governor.errors import GovernorError, PlanError, StoreError
 from governor.records import Failure, Record
-from governor.stores import lock
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
 from governor.stores.common import decoding
 from governor.stores.keys import make_key
+from governor.stores.lock import LOCK_KEY, DistributedLock
 from governor.stores.lookup import find_run
+from governor.util import typed_json
+from governor.util.serialization import MAX_BYTES
 
 FORMAT = "1"
 _HEADER = "header"
@@ -23,16 +27,16 @@ class CheckpointEntry(Record):
     """A step that has finished, or that began and may have had its effect."""
 
     mark: str
-    """Stands for the call and for all that fed it."""
+    """A hash of the call and of all that fed it."""
     step: str
     operation: str
     key: str = ""
     output: str | None = None
     call: str | None = None
-    """Stands for the operation and its arguments' values, under whatever name."""
+    """A hash of the operation and its arguments' values, whatever the step is named."""
     run: str = ""
     by: str = ""
-    """The id that the run's record knows it by."""
+    """Its step id in that run."""
     idempotent: bool = False
     finished: bool = False
     order: int = 0
@@ -59,44 +63,44 @@ class CheckpointHeader(Record):
     failed: str | None = None
     failure: Failure | None = None
     undone_in: str | None = None
-    """Once it has been given up: the run that its undos are steps of."""
+    """Once it has been abandoned: the run that its undos are steps of."""
 
 
 class Checkpoint:
-    def __init__(self, link: StoreClient, run_id: str, name: str, ttl: float) -> None:
+    def __init__(self, client: StoreClient, run_id: str, name: str, ttl: float) -> None:
         self.run_id, self.name = run_id, name
         self.header: CheckpointHeader | None = None
         self.entries: dict[str, CheckpointEntry] = {}
-        self._link, self._store, self._ttl = link, link.store, ttl
+        self._client, self._store, self._ttl = client, client.store, ttl
         self._space = _entries_space(run_id, name)
-        self._holder = lock.DistributedLock(link, self._space, ttl)
+        self._lock = DistributedLock(client, self._space, ttl)
         self._stored: dict[str, bytes] = {}
         self._unsaved: dict[str, bytes | None] = {}
         self._order = 0
 
-    def take(self) -> None:
-        """Become the one caller that may go on with the plan, and read how far it has come."""
-        if not self._holder.take():
+    def lock(self) -> None:
+        """Become the one caller that may continue the plan, and read its progress."""
+        if not self._lock.acquire():
             raise PlanError(f"The plan of the run {self.run_id} is running now. Wait until that has ended.")
-        self._stored = self._link.call(self._store.get_all, self._space)
+        self._stored = self._client.call(self._store.get_all, self._space)
         self.header = _header(self._store, self._stored.get(_HEADER))
         self.entries = _entries(self._store, self._stored)
         self._order = max((entry.order for entry in self.entries.values()), default=0)
 
-    def describe(self, header: CheckpointHeader) -> None:
-        self._must_hold()
+    def save_header(self, header: CheckpointHeader) -> None:
+        self._require_lock()
         self.header = header.model_copy(update={"at": time.time()})
         self._put(_names_space(self.run_id), {self.name: b""})
-        self._put(self._space, {_HEADER: _encoded(self.header)})
+        self._put(self._space, {_HEADER: _encode(self.header)})
 
     def begin(self, entry: CheckpointEntry) -> None:
         """Before a call that must not be made twice. Whoever takes over later is sure to see this."""
-        old, new = self._stored.get(entry.mark), _encoded(entry)
-        if not self._link.call(self._store.swap, self._space, entry.mark, old, new, self._ttl):
-            raise _taken_over()
-        if not self._holder.holds():
-            self._link.call(self._store.swap, self._space, entry.mark, new, old, self._ttl)
-            raise _taken_over()
+        old, new = self._stored.get(entry.mark), _encode(entry)
+        if not self._client.call(self._store.swap, self._space, entry.mark, old, new, self._ttl):
+            raise _lock_lost_error()
+        if not self._lock.is_held():
+            self._client.call(self._store.swap, self._space, entry.mark, new, old, self._ttl)
+            raise _lock_lost_error()
         self._stored[entry.mark], self.entries[entry.mark] = new, entry
 
     def next_order(self) -> int:
@@ -111,11 +115,11 @@ class Checkpoint:
             self._stored.pop(mark, None)
         for entry in entries:
             self.entries[entry.mark] = entry
-            values[entry.mark] = self._stored[entry.mark] = _encoded(entry)
+            values[entry.mark] = self._stored[entry.mark] = _encode(entry)
         try:
-            # That a step has finished is true whoever says it, but a removal could hide another's call.
+            # That a step has finished is true whoever stores it, but a removal could hide another's call.
             if without:
-                self._must_hold()
+                self._require_lock()
             self._put(self._space, values)
         except StoreError:
             self._unsaved.update(values)
@@ -124,70 +128,74 @@ class Checkpoint:
     def discard(self) -> None:
         self._unsaved = {}
         with contextlib.suppress(StoreError):
-            self._must_hold()
-            self._link.call(self._store.drop, self._space)
+            self._require_lock()
+            self._client.call(self._store.drop, self._space)
             self._put(_names_space(self.run_id), {self.name: None})
 
-    def leave(self) -> None:
+    def unlock(self) -> None:
         with contextlib.suppress(StoreError):
             try:
-                if self._unsaved and self._holder.holds():
+                if self._unsaved and self._lock.is_held():
                     self._put(self._space, self._unsaved)
             finally:
-                self._holder.leave()
+                self._lock.release()
 
     def _put(self, name: str, values: Mapping[str, bytes | None]) -> None:
-        self._link.call(self._store.put, name, values, self._ttl)
+        self._client.call(self._store.put, name, values, self._ttl)
 
-    def _must_hold(self) -> None:
-        if not self._holder.holds():
-            raise _taken_over()
-
-
-@dataclass(frozen=True, slots=True)
-class Unfinished:
-    """What planning again starts from."""
-
-    run_id: str
-    dot: str
-    inputs: tuple[str, ...]
-    finished: list[CheckpointEntry]
-    failed: str | None
-    failure: Failure | None
+    def _require_lock(self) -> None:
+        if not self._lock.is_held():
+            raise _lock_lost_error()
 
 
-def unfinished(store: Store, run_id: str) -> Unfinished:
-    """The run's plan that was last left unfinished."""
-    run_id, plans = plans_of(store, run_id)
+def last_unfinished_plan(store: Store, run_id: str) -> tuple[str, CheckpointHeader, list[CheckpointEntry]]:
+    """A run's whole id, and the header and finished steps of the plan that it last left unfinished."""
+    run_id, plans = unfinished_plans(store, run_id)
     name, header = next(iter(plans.items()))
     if header.undone_in is not None:
-        raise given_up(run_id)
+        raise abandoned_error(run_id)
     entries = _entries(store, store.get_all(_entries_space(run_id, name))).values()
-    finished = [entry for entry in entries if entry.finished]
-    return Unfinished(run_id, header.dot, tuple(header.inputs), finished, header.failed, header.failure)
+    return run_id, header, [entry for entry in entries if entry.finished]
 
 
-def plans_of(store: Store, run: str) -> tuple[str, dict[str, CheckpointHeader]]:
+def unfinished_plans(store: Store, run: str) -> tuple[str, dict[str, CheckpointHeader]]:
     """A run's whole id, and its unfinished plans by name, the latest first."""
     if isinstance(run, str) and (plans := _headers(store, run)):
         return run, plans
     report = find_run(store, run)[0]
     if not (plans := _headers(store, report.id)):
-        raise nothing_left(report.id)
+        raise no_plan_error(report.id)
     return report.id, plans
 
 
-def nothing_left(run_id: str) -> PlanError:
+def dump_value(value: Any) -> str | None:
+    """As JSON with its types, or `None` if it cannot be stored."""
+    try:
+        text = json.dumps(typed_json.dump(value), separators=(",", ":"))
+    except (typed_json.Unserializable, RecursionError, ValueError):
+        return None
+    return text if len(text) <= MAX_BYTES else None
+
+
+def load_value(text: str | None) -> Any:
+    """`NOTHING` if it was not stored, or this process does not have its class."""
+    try:
+        return NOTHING if text is None else typed_json.load(json.loads(text))
+    except (GovernorError, KeyError):
+        return NOTHING
+
+
+def no_plan_error(run_id: str) -> PlanError:
     return PlanError(f"The run {run_id} has no unfinished plan: it completed, was given up, or had none.")
 
 
-def given_up(run_id: str) -> PlanError:
+def abandoned_error(run_id: str) -> PlanError:
     return PlanError(
         f"The plan of the run {run_id} was given up. Call abandon again for what is left to undo."
     )
 
 
-def _taken_over() -> StoreError:
+def _lock_lost_error() -> StoreError:
     return StoreError("Another process has taken the plan over, since this one gave no sign of life.")
 
 
@@ -211,12 +219,12 @@ def _entries(store: Store, stored: dict[str, bytes]) -> dict[str, CheckpointEntr
         found = [
             CheckpointEntry.model_validate_json(stored[key])
             for key in stored
-            if key not in (lock.KEY, _HEADER)
+            if key not in (LOCK_KEY, _HEADER)
         ]
     return {entry.mark: entry for entry in sorted(found, key=lambda entry: entry.order)}
 
 
-def _encoded(record: CheckpointEntry | CheckpointHeader) -> bytes:
+def _encode(record: CheckpointEntry | CheckpointHeader) -> bytes:
     return record.model_dump_json(exclude_defaults=True).encode()
 
 

@@ -1,60 +1,62 @@
-"""Which of a plan's steps an earlier go has finished, and what the finished ones gave."""
+"""Which of a plan's steps an earlier execution has finished, and their outputs."""
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from governor.adapter.calls import NOTHING
 from governor.plan_format.references import references_in
-from governor.planning.execution.checkpoint import CheckpointEntry
+from governor.planning.execution.checkpoint import CheckpointEntry, load_value
 from governor.planning.validation import CheckedStep
 from governor.util.serialization import to_payload
-
-Thaw = Callable[[str | None], Any]
-"""Gives a kept value back, or `NOTHING`."""
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-class Progress:
-    """A step is known by its mark: its call as written, the inputs that it uses, and the marks that feed it.
+class PlanProgress:
+    """A step is identified by its mark: a hash of its call as written, its inputs and the marks that feed it.
 
     So a change to a step changes all that it feeds, and nothing else.
     """
 
-    def __init__(
-        self, entries: Mapping[str, CheckpointEntry], own: Collection[str | None], thaw: Thaw
-    ) -> None:
-        """`own` are the plan's outputs. Any other that an earlier plan gave is there for it to use."""
-        self._entries, self._thaw = dict(entries), thaw
+    def __init__(self, entries: Mapping[str, CheckpointEntry], own_outputs: Collection[str | None]) -> None:
+        """An output of an earlier plan is available to this one, unless it is among `own_outputs`."""
+        self._entries = dict(entries)
         self.outputs: dict[str, Any] = {}
-        self.givers: dict[str, CheckpointEntry] = {}
+        self.producers: dict[str, CheckpointEntry] = {}
         """By output."""
         self.finished: dict[str, CheckpointEntry] = {}
         """By step."""
         self.marks: dict[str, str] = {}
         self._written: dict[str, str] = {}
-        self._spare: dict[str | None, dict[str, CheckpointEntry]] = defaultdict(dict)
+        self._unmatched: dict[str | None, dict[str, CheckpointEntry]] = defaultdict(dict)
         """By call and mark, the calls with an effect that no step of this plan is known to be."""
         latest = {entry.output: entry for entry in entries.values() if entry.finished}
         for name, entry in latest.items():
-            if name is not None and name not in own and (value := thaw(entry.value)) is not NOTHING:
-                self.outputs[name], self.givers[name] = value, entry
+            if (
+                name is not None
+                and name not in own_outputs
+                and (value := load_value(entry.value)) is not NOTHING
+            ):
+                self.outputs[name], self.producers[name] = value, entry
 
-    def follow(
+    def match(
         self, steps: Sequence[CheckedStep], inputs: Mapping[str, str], versions: Iterable[Iterable[str]]
     ) -> None:
         """`steps` are in dependency order, `inputs` are hashes, and `versions` the marks of earlier plans."""
         self._versions, self._uses = list(map(set, versions)), Counter(step.operation for step in steps)
-        self._mark(steps, inputs)
+        self._compute_marks(steps, inputs)
         read = {name for step in steps for name in step.reads}
-        claimed = {*self.marks.values(), *(self.givers[name].mark for name in read & self.givers.keys())}
+        claimed = {
+            *self.marks.values(),
+            *(self.producers[name].mark for name in read & self.producers.keys()),
+        }
         for entry in self._entries.values():
             if entry.call is not None and (entry.undo or not entry.idempotent) and entry.mark not in claimed:
-                self._spare[entry.call][entry.mark] = entry
+                self._unmatched[entry.call][entry.mark] = entry
         wanted: set[str] = set()
         for step in reversed(steps):
             found = self._entries.get(self.marks[step.id])
@@ -66,8 +68,8 @@ class Progress:
                     continue
             wanted.update(step.reads)
 
-    def _mark(self, steps: Sequence[CheckedStep], inputs: Mapping[str, str]) -> None:
-        by_output = {name: entry.mark for name, entry in self.givers.items()}
+    def _compute_marks(self, steps: Sequence[CheckedStep], inputs: Mapping[str, str]) -> None:
+        by_output = {name: entry.mark for name, entry in self.producers.items()}
         for step in steps:
             used = sorted({each.name for each in references_in(step.template) if each.source == "input"})
             fed = [inputs[name] for name in used], sorted(by_output[name] for name in step.reads)
@@ -78,29 +80,29 @@ class Progress:
                 by_output[step.output] = mark
 
     def value_of(self, step: CheckedStep, entry: CheckpointEntry) -> Any:
-        return None if step.output is None else self._thaw(entry.value)
+        return None if step.output is None else load_value(entry.value)
 
-    def call(self, step: CheckedStep, args: Mapping[str, Any]) -> str:
+    def call_hash(self, step: CheckedStep, args: Mapping[str, Any]) -> str:
         """By the arguments' values or, where no hash covers those, by where they come from."""
         content = to_payload(args)
         return self._written[step.id] if content.opaque else digest(step.operation, content.hash)
 
-    def earlier(self, step: CheckedStep, call: str | None) -> CheckpointEntry | None:
-        """The entry that says that this very call has been made, whatever name it had, if that matters."""
+    def earlier_call(self, step: CheckedStep, call: str | None) -> CheckpointEntry | None:
+        """The entry that says that this call has been made, whatever name it had, if that matters."""
         mark = self.marks[step.id]
         if mark in self._entries:
             return self._entries[mark]
-        spare = self._spare.get(call, {})
-        for other in list(spare):
+        unmatched = self._unmatched.get(call, {})
+        for other in list(unmatched):
             # Two steps that have stood in one plan are two calls, however equal.
-            beside = any(mark in each and other in each for each in self._versions)
-            if not beside and (entry := spare.pop(other, None)):
+            in_same_plan = any(mark in each and other in each for each in self._versions)
+            if not in_same_plan and (entry := unmatched.pop(other, None)):
                 return entry
         return None
 
     def finish(self, step: CheckedStep, entry: CheckpointEntry, value: Any) -> None:
         if step.output is not None and value is not NOTHING:
-            self.outputs[step.output], self.givers[step.output] = value, entry
+            self.outputs[step.output], self.producers[step.output] = value, entry
         self.finished[step.id] = entry
 
     def role(self, step: CheckedStep) -> str:

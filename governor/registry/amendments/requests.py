@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import ValidationError
 
+from governor.engine.run import Run
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
 from governor.registry.amendments.keys import Key, Value, changed, key_for, shown
@@ -19,9 +20,6 @@ from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import quoted
 from governor.util.serialization import fix_surrogates
-
-if TYPE_CHECKING:
-    from governor.engine.run import Run
 
 TOOL = "request_protocol_change"
 MAX_CHARACTERS = 1000
@@ -67,9 +65,9 @@ class _Stored(Record):
     amendments: tuple[Amendment, ...] = ()
 
 
-def request(run: Run, tools: Collection[str], key: str, value: Value, reason: str) -> Amendment:
+def submit(run: Run, tools: Collection[str], key: str, value: Value, reason: str) -> Amendment:
     """Store a request, or find the same one waiting. What it raises is written for the model."""
-    rulebook, reason = run.rulebook, fix_surrogates(reason).strip()
+    protocol, reason = run.protocol, fix_surrogates(reason).strip()
     if isinstance(value, str | list):
         value = fix_surrogates(value) if isinstance(value, str) else [fix_surrogates(each) for each in value]
     for name, text in (("key", key), ("value", str(value)), ("reason", reason)):
@@ -77,40 +75,42 @@ def request(run: Run, tools: Collection[str], key: str, value: Value, reason: st
             raise ProtocolError(f"The {name} is longer than {MAX_CHARACTERS} characters. Shorten it.")
     if not reason or not all(str(each).strip() for each in (value if isinstance(value, list) else [value])):
         raise ProtocolError("Give the new value, and a reason that a person can judge it by.")
-    if rulebook.hash is None:
+    if protocol.hash is None:
         raise ProtocolError("This run has no protocol, and so no limit to change.")
-    path = key_for(key, rulebook.protocol, tools)
-    was = shown(rulebook.protocol, path)
-    if shown(changed(rulebook.protocol, path, value), path) == was:
+    path = key_for(key, protocol.config, tools)
+    was = shown(protocol.config, path)
+    if shown(changed(protocol.config, path, value), path) == was:
         raise ProtocolError(f"{'.'.join(path)} is {was} already. Ask for the value that you need.")
     now = datetime.now(UTC)
-    asked = Amendment(
+    amendment = Amendment(
         id=os.urandom(4).hex(),
-        task=rulebook.task,
+        task=protocol.task,
         path=path,
         value=value,
         was=was,
-        reason=rulebook.redactor.text(reason),
+        reason=protocol.redactor.text(reason),
         run=run.id,
-        base=rulebook.hash,
+        base=protocol.hash,
         asked_at=now,
-        expires_at=now + timedelta(seconds=min(rulebook.retention, _LONGEST.total_seconds())),
+        expires_at=now + timedelta(seconds=min(protocol.retention, _LONGEST.total_seconds())),
     )
 
     def added(known: list[Amendment]) -> list[Amendment]:
         pending = [each for each in known if each.status == "pending"]
-        if any(each.change == asked.change for each in pending):
+        if any(each.change == amendment.change for each in pending):
             return known
         if sum(each.run == run.id for each in known) >= MAX_PER_RUN:
             raise ProtocolError(f"A run can make {MAX_PER_RUN} requests, and this one has. Go on without it.")
         if len(pending) >= MAX_PENDING:
             raise ProtocolError(f"{MAX_PENDING} requests already wait for a person. Go on without it.")
-        return [*known, asked]
+        return [*known, amendment]
 
-    if run.rehearsal is not None:
-        return asked
-    stored = run.engine.link.call(_change, run.engine.store, rulebook.task, added)
-    return next((each for each in stored if (each.status, each.change) == ("pending", asked.change)), asked)
+    if run.sandboxed:
+        return amendment
+    stored = run.engine.client.call(_change, run.engine.store, protocol.task, added)
+    return next(
+        (each for each in stored if (each.status, each.change) == ("pending", amendment.change)), amendment
+    )
 
 
 def amendments(store: Store) -> list[Amendment]:

@@ -1,28 +1,31 @@
-"""What a protocol would have done to past runs, found by taking them through the real step path.
+"""What a protocol would have done to past runs, found by taking them through the real pipeline.
 
-It happens on an engine of its own, with a store in memory and a clock that follows the recordings.
+It happens on an engine of its own, with a store in memory and a clock that follows the past_runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
-from typing import Self, cast
+from typing import NoReturn, Self
 
-from governor.engine.attempt import Attempt
+from governor.adapter import InvocationInfo
 from governor.engine.engine import Engine
+from governor.engine.policy import CompiledProtocol
+from governor.engine.policy_provider import PolicyProvider
+from governor.engine.run_manager import RunManager
+from governor.engine.runtime import EngineRuntime
 from governor.protocol import Protocol
 from governor.protocol.base import matching
 from governor.stores import open_store
+from governor.stores.client import StoreClient
 from governor.telemetry import logs
-from governor.telemetry.recorder import Recorder
-from governor.tuning.audit.calls import RecordedCall
-from governor.tuning.audit.guards import AuditedRulebook
-from governor.tuning.audit.missing_data import MissingData
+from governor.tuning.audit.guards import AuditedProtocol, audited_guards
+from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.report import RunAudit
-from governor.tuning.audit.simulation import Play, is_timed
-from governor.tuning.audit.unknown_facts import STATE, Thread, written_by
-from governor.tuning.audit.virtual_clock import Task, Timeline
+from governor.tuning.audit.simulation import RunSimulation, is_timed
+from governor.tuning.audit.unknown_facts import STATE, SimulatedThread, written_by
+from governor.tuning.audit.virtual_clock import SimulatedTask, VirtualClock
 from governor.tuning.history.model import UNKNOWN, PastRun
 
 _AUDITING = ContextVar("governor_auditing", default=False)
@@ -34,14 +37,14 @@ for _logger in (logs.log, logs.events):
     _logger.addFilter(lambda record: not _AUDITING.get())
 
 
-def audit(protocol: Protocol, recordings: Iterable[PastRun], *, partial: bool = False) -> Iterator[RunAudit]:
+def audit(protocol: Protocol, past_runs: Iterable[PastRun], *, partial: bool = False) -> Iterator[RunAudit]:
     """One for each recording, as it ends. They must come oldest first."""
     with Auditor(protocol, partial=partial) as auditor:
-        yield from auditor.audit(recordings)
+        yield from auditor.audit(past_runs)
 
 
 class Auditor:
-    """Keeps only the runs that are in flight, and what stored threads have learned."""
+    """Keeps only the runs that are in flight, and the state of stored threads."""
 
     def __init__(self, protocol: Protocol, *, partial: bool = False) -> None:
         """`partial` says that the oldest stored runs were left out, so that a thread may have an unseen past."""
@@ -49,15 +52,16 @@ class Auditor:
         self._protocol = protocol.model_copy(update={"mode": "enforce", "telemetry": telemetry})
         self._partial = partial
         (context := Context()).run(_AUDITING.set, True)
-        self._timeline = Timeline(context)
-        self._engine = _Bench(self._protocol, self._timeline)
+        self._clock = VirtualClock(context)
+        self._engine = AuditEngine(self._protocol, self._clock)
+        self._runtime = AuditRuntime(RunManager(self._engine), guards=audited_guards())
         self._timed, self._untimed = (
-            AuditedRulebook(self._protocol),
-            AuditedRulebook(_timeless(self._protocol)),
+            AuditedProtocol(self._protocol),
+            AuditedProtocol(_without_timed_limits(self._protocol)),
         )
-        self._threads: dict[str | None, Thread] = {}
+        self._threads: dict[str | None, SimulatedThread] = {}
         self._done: list[RunAudit] = []
-        self._unmet = [("tool", each) for each in protocol.tools] + [
+        self._unmatched = [("tool", each) for each in protocol.tools] + [
             ("node", each) for each in protocol.nodes
         ]
 
@@ -65,110 +69,111 @@ class Auditor:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._timeline.close()
+        self._clock.close()
         self._engine.close()
 
     @property
     def notes(self) -> list[str]:
-        """What Governor would have warned of, and the entries that were never put to the test."""
-        unmet = ", ".join(f"{kind}s.{pattern}" for kind, pattern in self._unmet)
-        return [*self._engine.notes, *([f"No recorded step matches {unmet}."] if unmet else [])]
+        """What Governor would have warned of, and the entries that were never tested."""
+        unmatched = ", ".join(f"{kind}s.{pattern}" for kind, pattern in self._unmatched)
+        return [*self._engine.warnings, *([f"No recorded step matches {unmatched}."] if unmatched else [])]
 
-    def audit(self, recordings: Iterable[PastRun]) -> Iterator[RunAudit]:
-        for recording in recordings:
-            yield from self.add(recording)
+    def audit(self, past_runs: Iterable[PastRun]) -> Iterator[RunAudit]:
+        for past_run in past_runs:
+            yield from self.add(past_run)
         yield from self.finish()
 
-    def add(self, recording: PastRun) -> list[RunAudit]:
-        """Gives the runs that have ended by the time this one starts. One without times ends at once."""
-        timed = is_timed(recording)
-        self._tick_off(recording)
-        thread = self._threads.get(recording.thread) or self._new_thread(recording, timed)
-        play = Play(self._engine, self._timed if timed else self._untimed, recording, thread)
-        started = _start_of(recording) if timed else self._timeline.now() + _BETWEEN_CONVERSATIONS
-        self._timeline.run(until=started)
-        thread.latest = self._timeline.start(self._play(play, thread.latest, started))
+    def add(self, past_run: PastRun) -> list[RunAudit]:
+        """Returns the runs that have ended by the time this one starts. One without times ends at once."""
+        timed = is_timed(past_run)
+        self._mark_matched(past_run)
+        thread = self._threads.get(past_run.thread) or self._new_thread(past_run, timed)
+        simulation = RunSimulation(self._runtime, self._timed if timed else self._untimed, past_run, thread)
+        started = _start_of(past_run) if timed else self._clock.now() + _BETWEEN_CONVERSATIONS
+        self._clock.run(until=started)
+        thread.latest = self._clock.start(self._simulate(simulation, thread.latest, started))
         if not timed:
-            self._note_what_files_lack(play)
-            self._timeline.run()
-        return self._taken()
+            self._note_what_files_lack(simulation)
+            self._clock.run()
+        return self._pop_finished()
 
     def finish(self) -> list[RunAudit]:
-        self._timeline.run()
-        return self._taken()
+        self._clock.run()
+        return self._pop_finished()
 
-    def _tick_off(self, recording: PastRun) -> None:
-        for kind, name in {(step.kind, step.name) for step in recording.steps} if self._unmet else ():
+    def _mark_matched(self, past_run: PastRun) -> None:
+        for kind, name in {(step.kind, step.name) for step in past_run.steps} if self._unmatched else ():
             if kind in ("tool", "node"):
                 met = matching(self._protocol.entries(kind), name)
-                self._unmet = [each for each in self._unmet if each[0] != kind or each[1] not in met]
+                self._unmatched = [each for each in self._unmatched if each[0] != kind or each[1] not in met]
 
-    def _taken(self) -> list[RunAudit]:
+    def _pop_finished(self) -> list[RunAudit]:
         done, self._done = self._done, []
         return done
 
-    async def _play(self, play: Play, earlier: Task | None, started: float) -> None:
+    async def _simulate(
+        self, simulation: RunSimulation, earlier: SimulatedTask | None, started: float
+    ) -> None:
         if earlier is not None:
             await earlier
-        if play.recording.after_a_gap:
-            play.thread.doubt(self._timed.thread_facts(), MissingData.EARLIER)
-        audited = await play.play(started)
+        if simulation.past_run.after_a_gap:
+            simulation.thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER)
+        audited = await simulation.run(started)
         self._done.append(audited)
 
-    def _new_thread(self, recording: PastRun, timed: bool) -> Thread:
-        thread, rulebook = Thread(), self._timed
+    def _new_thread(self, past_run: PastRun, timed: bool) -> SimulatedThread:
+        thread, protocol = SimulatedThread(), self._timed
         if not timed:
             self._threads.clear()  # A conversation's turns come one after another.
             for name in self._protocol.nodes:
-                thread.doubt(written_by(rulebook.policy("node", name)), MissingData.NODES)
-        elif recording.thread is not None and self._has_a_past(recording):
-            thread.doubt(rulebook.thread_facts(), MissingData.EARLIER)
-        if recording.thread is not None:
-            self._threads[recording.thread] = thread
+                thread.mark_unknown(written_by(protocol.policy("node", name)), MissingData.NODES)
+        elif past_run.thread is not None and self._has_a_past(past_run):
+            thread.mark_unknown(protocol.thread_facts(), MissingData.EARLIER)
+        if past_run.thread is not None:
+            self._threads[past_run.thread] = thread
         return thread
 
-    def _has_a_past(self, recording: PastRun) -> bool:
+    def _has_a_past(self, past_run: PastRun) -> bool:
         """Whether the first run that is seen of a thread may not be its first."""
-        prompt = next((step.args for step in recording.steps if step.kind == "model"), UNKNOWN)
+        prompt = next((step.args for step in past_run.steps if step.kind == "model"), UNKNOWN)
         if prompt is UNKNOWN:
             return self._partial
         return any(isinstance(message, dict) and message.get("role") == "ai" for message in prompt)
 
-    def _note_what_files_lack(self, play: Play) -> None:
+    def _note_what_files_lack(self, simulation: RunSimulation) -> None:
         protocol = self._protocol
         if protocol.execution.timeout_seconds is not None:
-            play.undecided(["execution.timeout_seconds"], MissingData.TIMES)
+            simulation.undecided(["execution.timeout_seconds"], MissingData.TIMES)
         for number, cap in enumerate(protocol.budget.shared):
-            if cap not in self._untimed.protocol.budget.shared:
-                play.undecided(
+            if cap not in self._untimed.config.budget.shared:
+                simulation.undecided(
                     [f"budget.shared[{number}]"], MissingData.TIMES if cap.window else MissingData.OWNERS
                 )
-        play.undecided([f"nodes.{name}" for name in protocol.nodes], MissingData.NODES)
+        simulation.undecided([f"nodes.{name}" for name in protocol.nodes], MissingData.NODES)
         watched = {rule.after for rule in protocol.rules}
         if any(entry.enters or name in watched for name, entry in protocol.nodes.items()):
-            play.doubts[STATE] = MissingData.NODES
+            simulation.unknown_facts[STATE] = MissingData.NODES
 
 
-class _Bench(Engine):
-    """An engine that records nothing, and hands each attempt to the run that it is replayed for."""
+class AuditEngine(Engine):
+    """Records nothing, and keeps its warnings."""
 
-    def __init__(self, protocol: Protocol, timeline: Timeline) -> None:
-        super().__init__(protocol, open_store("memory://", clock=timeline), clock=timeline)
-        self.recorder = _Unrecorded(self.store)
+    def __init__(self, protocol: Protocol, clock: VirtualClock) -> None:
+        client = StoreClient(open_store("memory://", clock=clock))
+        super().__init__(PolicyProvider(CompiledProtocol(protocol)), client, clock)
         self.leases.seconds = _NEVER  # They are renewed in real time, which does not pass here.
-        self.notes: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
 
     def warn_once(self, message: str) -> None:
-        self.notes[message] = None
+        self.warnings[message] = None
 
 
-class _Unrecorded(Recorder):
-    def step_ended(self, attempt: Attempt) -> None:
-        call = cast(RecordedCall, attempt.call)
-        call.play.ended(attempt, call)
+class AuditRuntime(EngineRuntime):
+    def tool_call(self, info: InvocationInfo, name: str, args: object) -> NoReturn:
+        raise Undecidable(MissingData.RECOVERY)
 
 
-def _timeless(protocol: Protocol) -> Protocol:
+def _without_timed_limits(protocol: Protocol) -> Protocol:
     """Without the limits on whole runs that conversations cannot be held to."""
     shared = tuple(cap for cap in protocol.budget.shared if not cap.window and cap.per in ("task", "thread"))
     budget = protocol.budget.model_copy(update={"shared": shared})
@@ -176,7 +181,7 @@ def _timeless(protocol: Protocol) -> Protocol:
     return protocol.model_copy(update={"budget": budget, "execution": execution})
 
 
-def _start_of(recording: PastRun) -> float:
-    if recording.summary is not None:
-        return recording.summary.started_at.timestamp()
-    return min((step.started or 0.0 for step in recording.steps), default=0.0)
+def _start_of(past_run: PastRun) -> float:
+    if past_run.summary is not None:
+        return past_run.summary.started_at.timestamp()
+    return min((step.started or 0.0 for step in past_run.steps), default=0.0)

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
+from governor.adapter import PromptEstimator, StateCall, StepHandle
 from governor.adapter.calls import NOTHING, Call, ModelCall, Reply
 from governor.budget.estimates import Prompt
 from governor.budget.prices import Usage
+from governor.engine.attempt import Attempt
+from governor.records import StepStatus
 from governor.tuning.audit.missing_data import MissingData, Undecidable
-from governor.tuning.history.model import UNKNOWN, PastStep
+from governor.tuning.audit.unknown_facts import SimulatedThread, UnknownFacts
+from governor.tuning.history.model import UNKNOWN, PastRun, PastStep
 from governor.util.drivers import Outcome
-from governor.util.hashing import HashChain
+from governor.util.hashing import HashChain, StateHasher
 from governor.util.serialization import Payload, to_payload
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.run import Run
-    from governor.records import StepStatus
-    from governor.tuning.audit.simulation import Play
-
 _OWN_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
-_STOOD_IN = {"replaced", "stale", "answered", "filtered"}
+_REPLACED_MARKS = {"replaced", "stale", "answered", "filtered"}
 """Marks of a step whose stored output is not the call's own."""
 _RECORDED = object()
 """The result that the recording has, which is only looked up when a guard reads it."""
 _USAGE = [field.name for field in fields(Usage)]
 
 
-class Raised(Exception):
+class RecordedError(Exception):
     """The call's own error, with the attributes that `failures.classify` goes by."""
 
     is_retryable = True
@@ -39,41 +38,71 @@ class Raised(Exception):
         self.status_code = None if billed else 429
 
 
-class Left(Raised):
+class NoOutcome(RecordedError):
     """The call gave no outcome: it paused, a stop passed through it, or it never ran."""
 
 
-class RecordedCall(Call):
-    doubt: MissingData | None = None
+class SimulationView:
+    """What calls and guards can see of the run that is being simulated."""
+
+    past_run: PastRun
+    thread: SimulatedThread
+    timed: bool
+    """The recording has the times of its steps."""
+    unknown_facts: UnknownFacts
+    """Those that end with the run."""
+    retried: set[str]
+    """The steps whose next attempt is in the recording."""
+    malformed_replies: set[str | None]
+    """In a file, the replies that ask for a call with arguments that are not JSON."""
+
+    @abstractmethod
+    def attempt_ended(self, call: RecordedCall) -> None: ...
+
+    @abstractmethod
+    def undecided(self, rules: Iterable[str], missing: MissingData) -> None: ...
+
+    @abstractmethod
+    def parallel_calls(self, step: PastStep) -> list[PastStep]: ...
+
+    @abstractmethod
+    def unknown_facts_for(self, call: RecordedCall) -> UnknownFacts: ...
+
+
+class RecordedCall(StateCall):
+    result_unknown: MissingData | None = None
     """Why it is not known whether its result would have been accepted."""
     last: Attempt | None = None
     """Its latest attempt that has ended."""
 
-    def __init__(self, play: Play, step: PastStep, only: tuple[str, ...] | None = None) -> None:
-        """With `only`, it meets no guards but those."""
-        self.play, self.step, self.only = play, step, only
+    def __init__(
+        self, simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
+    ) -> None:
+        """With `only`, only those guards apply to it."""
+        self.simulation, self.step, self.only = simulation, step, only
         self.kind, self.name = step.kind, step.name
         self.metered: Mapping[str, Any] = step.stored.metered if step.stored else {}
         self._failures = [each for each in step.stored.failures if not each.shadow] if step.stored else []
-        self._stood_in = step.stored is not None and not _STOOD_IN.isdisjoint(step.stored.marks)
+        self._was_replaced = step.stored is not None and not _REPLACED_MARKS.isdisjoint(step.stored.marks)
         self._code = step.error if step.error in _OWN_CODES else None
 
-    def begun(self, attempt: Attempt) -> None:
-        self.attempt, self.began_in = attempt, attempt.run.state
-        attempt.count = max(attempt.count, self.step.attempt)
-        attempt.may_be_retried = False  # Nothing really runs, so nothing needs the journal.
-        if self.only is not None:
-            names = (guard.id for guard in attempt.policy.guards)
-            attempt.waived = tuple(name for name in names if name not in self.only)
+    def on_start(self, step: StepHandle) -> None:
+        attempt = self.attempt = cast(Attempt, step)
+        self.began_in, attempt.count = attempt.run.state, max(attempt.count, self.step.attempt)
+        attempt.retry.possible = False  # Nothing really runs, so nothing needs the journal.
 
-    # How it came out
+    def on_end(self, step: StepHandle) -> None:
+        self.last = self.attempt
+        self.simulation.attempt_ended(self)
+
+    # Its outcome
 
     @property
     def has_outcome(self) -> bool:
         step = self.step
-        if step.status not in ("ok", "failed") or (self._stood_in and self._code is None):
+        if step.status not in ("ok", "failed") or (self._was_replaced and self._code is None):
             return False
-        if step.error is None or self._gave_a_result:
+        if step.error is None or self._has_result:
             return True
         # A limit of the time that cut the call short was no failure of its own.
         return self._code is not None and not any(
@@ -81,20 +110,20 @@ class RecordedCall(Call):
         )
 
     @property
-    def _gave_a_result(self) -> bool:
+    def _has_result(self) -> bool:
         stored = self.step.stored
-        return not self._stood_in and (
+        return not self._was_replaced and (
             stored.output_hash is not None if stored else self.step.result is not UNKNOWN
         )
 
     def outcome(self) -> Outcome:
         if not self.has_outcome:
-            return Outcome(error=Left())
-        if self.step.error is None or self._gave_a_result:
+            return Outcome(error=NoOutcome())
+        if self.step.error is None or self._has_result:
             return Outcome(_RECORDED)
         if self.step.stored is not None and not self._failures:  # The error came from a step inside it.
-            return Outcome(error=self.attempt.passed_on or Left())
-        return Outcome(error=Raised(self.step.text or "", billed=not self.metered.get("unbilled")))
+            return Outcome(error=self.attempt.child_error or NoOutcome())
+        return Outcome(error=RecordedError(self.step.text or "", billed=not self.metered.get("unbilled")))
 
     def run(self) -> Any:
         return self.outcome().unwrap()
@@ -102,10 +131,10 @@ class RecordedCall(Call):
     async def arun(self) -> Any:
         return self.run()
 
-    def signal(self, error: BaseException) -> StepStatus | None:
-        return "interrupted" if isinstance(error, Left) else None
+    def control_flow_status(self, error: BaseException) -> StepStatus | None:
+        return "interrupted" if isinstance(error, NoOutcome) else None
 
-    def code_for(self, error: BaseException) -> str:
+    def failure_code(self, error: BaseException) -> str:
         return self._code or "EXECUTION_ERROR"
 
     # Reading
@@ -125,16 +154,16 @@ class RecordedCall(Call):
         reports = result is _RECORDED and self.kind == "tool" and self._code == "EXECUTION_ERROR"
         return self.step.text or "" if reports else None
 
-    def own_violation(self) -> str | None:
+    def schema_violation(self) -> str | None:
         # The guards that count failures ask this too, once the call has run.
         if self.kind == "tool" and not self.attempt.executed:
             raise Undecidable(MissingData.SCHEMA)
         return None
 
-    def input_payload(self, run: Run) -> Payload:
+    def hash_input(self, hasher: StateHasher) -> Payload:
         return _hashed(self.step.input_hash)
 
-    def output_payload(self, run: Run, result: Any) -> Payload:
+    def hash_output(self, hasher: StateHasher, result: Any) -> Payload:
         return _hashed(self.step.output_hash) if result is _RECORDED else to_payload(result)
 
     def _content(self, content: Any, side: str) -> Any:
@@ -147,44 +176,46 @@ class RecordedCall(Call):
             raise Undecidable(MissingData.MESSAGES)
         return content
 
-    # Giving something else in a result's place
+    # Replacing its result
 
-    def error_answer(self, content: Mapping[str, Any]) -> Any:
+    def error_result(self, content: Mapping[str, Any]) -> Any:
         return content if self.kind == "tool" else NOTHING
 
     def result_of(self, value: Any) -> Any:
         return value
 
-    def skipped(self) -> Any:
+    def skipped_result(self) -> Any:
         return None if self.kind == "node" else NOTHING
 
-    def freeze(self, result: Any) -> Any:
+    def dump_result(self, result: Any) -> Any:
         return True  # Only whether the cache has a result matters here.
 
-    def thaw(self, data: Any, *, stale_seconds: float | None = None) -> Any:
+    def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
         return data
 
-    def stand_in(self, attempt: Attempt, target: str, args: Mapping[str, Any] | None) -> Call | None:
+    def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         raise Undecidable(MissingData.RECOVERY)
 
-    def halt(self, attempt: Attempt) -> BaseException:
-        return Left()
+    def stop_error(self, step: StepHandle) -> BaseException:
+        return NoOutcome()
 
-    def pause(self, question_id: str, request: Mapping[str, Any]) -> BaseException:
-        return Left()
+    def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
+        return NoOutcome()
 
 
 class RecordedModelCall(RecordedCall, ModelCall):
-    def __init__(self, play: Play, step: PastStep, only: tuple[str, ...] | None = None) -> None:
-        super().__init__(play, step, only)
+    def __init__(
+        self, simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
+    ) -> None:
+        super().__init__(simulation, step, only)
         known = self.metered
         self.provider, self.usage = step.provider, step.usage
         self.exact = "bound" in known
         """The recording has all that its hold was worked out from."""
-        self.own_retries = step.attempt if step.id in play.retried else 0
+        self.sdk_retries = step.attempt if step.id in simulation.retried else 0
         if self.exact:
             self.model, self.tier = known.get("asked_model"), known.get("asked_tier")
-            self.max_tokens, self.most_tokens = known.get("max_tokens"), known.get("most_tokens")
+            self.max_tokens, self.model_max_output_tokens = known.get("max_tokens"), known.get("most_tokens")
             self.clampable, self.choices = known.get("clampable", False), known.get("choices", 1)
             counts = {name: known[name] for name in _USAGE if name in known}
             self.usage = Usage(**{"input": 0, "output": 0, **counts}) if counts else None
@@ -193,32 +224,34 @@ class RecordedModelCall(RecordedCall, ModelCall):
             self.model = None if step.name == "model" else step.name
             self.max_tokens, self.clampable = max(self.usage.output, 1), True
 
-    def prompt(self, run: Run) -> Prompt:
+    def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         used = self.usage.input if self.usage else 0
         bound, typical = self.metered.get("bound", used), self.metered.get("typical", used)
-        return Prompt(self.input_payload(run), (), bound, typical, HashChain(), (), (0, 0, 0))
+        return Prompt(_hashed(self.step.input_hash), (), bound, typical, HashChain(), (), (0, 0, 0))
 
-    def reply(self, result: Any) -> Reply:
+    def parse_reply(self, result: Any) -> Reply:
         stored, usage = self.step.stored, self.usage
         reply = Reply(usage, stored.model if stored else None, free=self.metered.get("free", False))
         if usage is not None and self.clamp is not None:
             was_cut = any(each.code == "OUTPUT_CLAMPED" for each in self._failures)
             if usage.output + was_cut > self.clamp * self.choices:
-                reply.usage, reply.cut_short = replace(usage, output=self.clamp * self.choices), True
-        if self._code == "LLM_RESPONSE_MALFORMED" or self.step.place in self.play.garbled:
+                reply.usage, reply.truncated = replace(usage, output=self.clamp * self.choices), True
+        if self._code == "LLM_RESPONSE_MALFORMED" or self.step.place in self.simulation.malformed_replies:
             reply.malformed = ""
         return reply
 
     def reply_in(self, error: BaseException) -> Reply | None:
-        return Reply(self.usage) if self.usage and not isinstance(error, Left) else None
+        return Reply(self.usage) if self.usage and not isinstance(error, NoOutcome) else None
 
-    def heard(self, run: Run) -> Iterable[tuple[str, str]]:
+    def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
         self._content(self.step.args, "input")
         return self.step.heard or ()
 
 
-def call_of(play: Play, step: PastStep, only: tuple[str, ...] | None = None) -> RecordedCall:
-    return (RecordedModelCall if step.kind == "model" else RecordedCall)(play, step, only)
+def make_call(
+    simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
+) -> RecordedCall:
+    return (RecordedModelCall if step.kind == "model" else RecordedCall)(simulation, step, only)
 
 
 def _hashed(digest: str | None) -> Payload:

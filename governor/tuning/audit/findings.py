@@ -3,49 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from governor.budget.caps import from_units
 from governor.budget.estimates import BYTES_A_TOKEN
 from governor.budget.prices import Usage
+from governor.engine.attempt import Attempt
+from governor.engine.policy import CompiledProtocol
+from governor.failures.fault import Fault
 from governor.tuning.audit.calls import RecordedCall, RecordedModelCall
-from governor.tuning.audit.guards import entry_of, rule_named, rule_of
+from governor.tuning.audit.guards import entry_path, setting_for, setting_of_fault
 from governor.tuning.audit.report import Effect, Finding, Saved
 from governor.util.serialization import to_payload
+from governor.util.units import from_units
 
-if TYPE_CHECKING:
-    from governor.engine.attempt import Attempt
-    from governor.engine.policy import CompiledProtocol
-    from governor.failures.fault import Fault
-
-_STEERING = ("stop_and_report", "finish", "ask_human", "call_tool")
+_REDIRECTING_ACTIONS = ("stop_and_report", "finish", "ask_human", "call_tool")
 
 
 def findings_in(attempt: Attempt, call: RecordedCall) -> Iterator[Finding]:
     """A call's own failure happened with or without the protocol, so it counts only by what would follow."""
-    faults = {fault.code: fault for fault in (*attempt.notices, attempt.fault) if fault is not None}
+    faults = {fault.code: fault for fault in (*attempt.warnings, attempt.fault) if fault is not None}
     if "filtered" in attempt.marks:
         message = (
             f"The result of {call.name} has records from outside its allowed_domains, which are dropped."
         )
-        yield finding(call, rule_named("Domains", call), "filtered", "OUTPUT_INVALID", message, "filter")
+        yield finding(call, setting_for("Domains", call), "filtered", "OUTPUT_INVALID", message, "filter")
     for failure in attempt.failures:
         if (fault := faults.get(failure.code)) is None:
             continue
         if not _is_own(fault):
-            rule, effect = rule_of(fault, call), _effect(attempt, fault, failure.action)
-        elif failure.action in _STEERING:
+            rule, effect = setting_of_fault(fault, call), _effect(attempt, fault, failure.action)
+        elif failure.action in _REDIRECTING_ACTIONS:
             fallback = attempt.policy.fallback(fault.code)
             own = fallback is not None and fallback.action == failure.action
-            rule, effect = f"{entry_of(call)}.on_failure" if own else "failure_states", "escalated"
+            rule, effect = f"{entry_path(call)}.on_failure" if own else "failure_states", "escalated"
         else:
             continue
-        message = failure.message.replace(f"{call.name} raised Raised", f"{call.name} failed")
+        message = failure.message.replace(f"{call.name} raised RecordedError", f"{call.name} failed")
         yield finding(call, rule, effect, failure.code, message, failure.action)
 
 
 def finding(call: RecordedCall, rule: str, effect: Effect, code: str, message: str, action: str) -> Finding:
-    step, first = call.step, not call.play.thread.diverged
+    step, first = call.step, not call.simulation.thread.diverged
     return Finding(step.id, step.name, step.place, rule, effect, code, message, action, first)
 
 
@@ -63,23 +60,23 @@ def _effect(attempt: Attempt, fault: Fault, action: str) -> Effect:
     return "rejected" if fault is attempt.fault else "escalated"
 
 
-def cost_of(call: RecordedCall, rulebook: CompiledProtocol) -> Saved:
+def savings_of(call: RecordedCall, protocol: CompiledProtocol) -> Saved:
     """At the audited protocol's prices, or else at those of the time."""
     step = call.step
     if not step.ran or step.kind not in ("tool", "model"):
         return Saved()
     if not isinstance(call, RecordedModelCall):
         return Saved(
-            tool_calls=1, usd=rulebook.protocol.tool_pool(step.name).cost_per_call or step.usd or Saved().usd
+            tool_calls=1, usd=protocol.config.tool_pool(step.name).cost_per_call or step.usd or Saved().usd
         )
     if call.metered.get("unbilled") or call.metered.get("free"):
         return Saved(model_calls=1)
     written = step.stored.output_size if step.stored else to_payload(step.result).size
     usage = call.usage or Usage((step.input_size or 0) // BYTES_A_TOKEN, written // BYTES_A_TOKEN)
     saved = Saved(model_calls=1, tokens=usage.input + usage.output, estimated_calls=int(call.usage is None))
-    pool = rulebook.protocol.budget.allocations.llm
+    pool = protocol.config.budget.allocations.llm
     model = pool.model if step.name == "model" else step.name
-    if model and (price := rulebook.prices.find(step.provider or pool.provider, model)):
+    if model and (price := protocol.prices.find(step.provider or pool.provider, model)):
         saved.usd = from_units("usd", price.cost(usage))
     elif step.usd is not None:
         saved.usd = step.usd

@@ -1,4 +1,4 @@
-"""What a recording can lack, and what would mend it."""
+"""What a recording can lack, and how to get it."""
 
 from enum import Enum
 
@@ -54,8 +54,8 @@ class MissingData(Enum):
         "Test it with governor.testing.inject.",
     )
 
-    def __init__(self, reason: str, mend: str) -> None:
-        self.reason, self.mend = reason, mend
+    def __init__(self, reason: str, fix: str) -> None:
+        self.reason, self.fix = reason, fix
 
 
 class Undecidable(BaseException):
@@ -64,5 +64,5 @@ class Undecidable(BaseException):
     It is no `Exception`, because the engine would take one for a condition that fails, and so for a refusal.
     """
 
-    def __init__(self, gap: MissingData) -> None:
-        self.gap = gap
+    def __init__(self, missing: MissingData) -> None:
+        self.missing = missing

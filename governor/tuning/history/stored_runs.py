@@ -8,7 +8,7 @@ from typing import Any
 from governor.attribution.baselines import stored_output_shape
 from governor.budget.prices import Usage
 from governor.records import RunReport, RunSummary, Step
-from governor.replay.recording import tape_of
+from governor.replay.recording import Recording
 from governor.stores.base import Store
 from governor.tuning.history.model import UNKNOWN, PastRun, PastStep, content_text
 
@@ -31,11 +31,10 @@ def run_ids(store: Store, task: str | None, last: int | None) -> list[str]:
 def report_to_run(store: Store, report: RunReport) -> PastRun:
     steps = [_to_past_step(each) for each in report.steps]
     if any(step.kind == "tool" and not isinstance(step.result, str) for step in steps):
-        tape = tape_of(store, report.id)
-        tape.load()
+        calls = Recording.read(store, report.id).calls
         for step in steps:
             if step.kind == "tool":
-                _add_recorded_text(step, tape.get("call", step.id))
+                _add_recorded_text(step, calls.get(step.id))
     _add_outlines(store, report, steps)
     summary = RunSummary.model_construct(**{name: getattr(report, name) for name in RunSummary.model_fields})
     return PastRun(report.id, "store", steps, report.thread, report.labels, report.status, summary)

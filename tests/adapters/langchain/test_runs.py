@@ -202,14 +202,14 @@ def test_nothing_is_kept_of_a_run_however_it_ends(drive):
         with suppress(RunStopped, KeyError):
             drive.invoke(agent, question(), {"configurable": {"thread_id": len(gov.runs(100))}})
 
-    tables = {*root_tracker._roots, *observer._under_way}
+    tables = {*root_tracker._roots, *observer._observations}
     for way in WAYS:
         run(way, call("add", a=1, b=2), "done")
         run(way, call("add", a=1, b=2))
         run(way, call("confirm"))
         run(way, lambda messages: {}["missing"])
     assert [run.status for run in gov.runs(100)] == ["failed", "waiting", "stopped", "completed"] * len(WAYS)
-    assert {*root_tracker._roots, *observer._under_way} <= tables
+    assert {*root_tracker._roots, *observer._observations} <= tables
     ids = {run.id for run in gov.runs(100)}
     gov.close()
     for _ in range(3):  # A traceback's generators are closed in one pass, and freed in the next.

@@ -23,7 +23,7 @@ from typing_extensions import TypedDict
 
 from governor import Governor, ProtocolError, RunStopped, StepFailed, testing
 from governor.operations import AtomicOperation, http_get
-from governor_langchain.operations import parts_of
+from governor_langchain.plans.tools import plan_tool
 
 
 class Order(BaseModel):
@@ -340,10 +340,10 @@ def test_an_undo_is_a_tool_that_gets_the_result_and_the_arguments(drive, is_asyn
     async def aundo(result, sku, count):
         return undo(result, sku, count)
 
-    parts = parts_of(Reserve(undo=aundo if is_async else undo))
+    parts = plan_tool(Reserve(undo=aundo if is_async else undo))
     assert (parts.undo.name, parts.output_schema["items"]) == ("undo_reserve", {"type": "integer"})
-    assert drive.invoke(parts.undo, {"result": [4], "args": {"sku": "a"}}) == [[4], "a", 1]
-    assert parts_of(Reserve().as_tool()).undo is None
+    assert drive.invoke(parts.undo.tool, {"result": [4], "args": {"sku": "a"}}) == [[4], "a", 1]
+    assert plan_tool(Reserve().as_tool()).undo is None
 
 
 async def _async(self):

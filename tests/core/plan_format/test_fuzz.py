@@ -10,8 +10,8 @@ import pytest
 from governor import PlanError
 from governor.plan_format.reader import read_plan
 from governor.plan_format.writer import write_plan
+from governor.planning.catalog import catalog
 from governor.planning.validation import check
-from governor_langchain.plans.catalog import catalog
 from tests.core.plan_format.test_reader import EQUIVALENT_PLANS
 from tests.core.planning.samples import OPERATIONS, graph
 

@@ -7,8 +7,8 @@ import pytest
 
 from governor import PlanError
 from governor.plan_format.reader import read_plan
+from governor.planning.catalog import catalog
 from governor.planning.validation import check
-from governor_langchain.plans.catalog import catalog
 
 CLEAN = r"""digraph G {
   A [label="fetch_sales\ninput: {user_id}\noutput: sales"];

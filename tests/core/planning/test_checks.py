@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from governor import Governor, PlanError, ProtocolError
 from governor.operations import AtomicOperation
+from governor.planning.catalog import catalog
 from governor.protocol import load
-from governor_langchain.plans.catalog import catalog
 from tests.core.planning.samples import CLEAN, OPERATIONS, checked, echo, graph, problems, step
 
 SALES, RATES = step("A", "fetch_sales", "{user_id}", "sales"), step("B", "fetch_rates", output="rates")

@@ -14,7 +14,7 @@ from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.store.memory import InMemoryStore
 
 from governor import Governor, PlanError, ProtocolError, RunStopped, StepFailed
-from governor_langchain.plans import lanes
+from governor.planning.execution import scheduler
 from tests.core.planning.running import ORDER, PEN, Runner, Shop, dot, wait_for
 
 
@@ -101,7 +101,7 @@ def test_a_wide_plan_is_not_starved_of_threads(drive):
 
 
 def test_the_steps_in_flight_are_bounded(drive, monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_LANES", 3)
+    monkeypatch.setattr(scheduler, "MAX_WORKERS", 3)
     running, most = [], []
 
     def work():

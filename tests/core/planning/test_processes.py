@@ -24,7 +24,7 @@ BOOKED = ["book flight", "book room", "book car"]
 
 @pytest.fixture(autouse=True)
 def _short_lapse(monkeypatch):
-    monkeypatch.setattr(lock, "LAPSE_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.1)
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -79,7 +79,7 @@ def test_no_undo_runs_twice_when_the_process_dies_among_them(url):
 
 
 def test_a_process_that_was_taken_for_dead_begins_no_further_step(url, monkeypatch):
-    monkeypatch.setattr(lock.DistributedLock, "_beat", lambda self: None)
+    monkeypatch.setattr(lock.DistributedLock, "_heartbeat", lambda self: None)
     shop, began, go, ended = Shop(), threading.Event(), threading.Event(), []
 
     def price(item):
@@ -105,17 +105,17 @@ def test_a_process_that_was_taken_for_dead_begins_no_further_step(url, monkeypat
 
 
 def test_a_process_that_was_taken_for_dead_changes_nothing_that_the_next_relies_on(url, monkeypatch):
-    monkeypatch.setattr(lock.DistributedLock, "_beat", lambda self: None)
+    monkeypatch.setattr(lock.DistributedLock, "_heartbeat", lambda self: None)
     frozen, next_one, last = (Checkpoint(StoreClient(open_store(url)), "run", "plan", 60) for _ in range(3))
     pay, ship = (CheckpointEntry(mark=name, step=name, operation=name) for name in ("pay", "ship"))
-    frozen.take()
+    frozen.lock()
     frozen.begin(pay)
-    next_one.take()
+    next_one.lock()
     next_one.put([paid := pay.model_copy(update={"finished": True})])
     with pytest.raises(StoreError, match="taken the plan over"):
         frozen.put(without=["pay"])
     with pytest.raises(StoreError, match="taken the plan over"):
         frozen.begin(ship)
-    frozen.leave()
-    last.take()
+    frozen.unlock()
+    last.lock()
     assert last.entries == {"pay": paid}

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from governor import Governor, GovernorError, PlanError, PlanFailed, PlanPaused, ProtocolError, StoreError
 from governor.engine.approvals import pending_approvals
-from governor.planning.execution.checkpoint import plans_of
+from governor.planning.execution.checkpoint import unfinished_plans
 from governor.testing import FakeClock, ScriptedModel
 from tests.core.planning.running import ORDER, PEN, Runner, Shop, dot, wait_for
 
@@ -333,7 +333,9 @@ def test_a_plan_does_not_outlive_what_it_knew_of_its_finished_steps():
         with pytest.raises(PlanFailed), gov.run(id="order"):
             gov.execute(plan, shop.operations, PEN)
         clock.sleep(2000)
-    assert [each.dot.count("label") for each in plans_of(gov._engine.store, "order")[1].values()] == [1]
+    assert [each.dot.count("label") for each in unfinished_plans(gov._engine.store, "order")[1].values()] == [
+        1
+    ]
 
 
 # People

@@ -33,16 +33,16 @@ def push(text, url=None, *followers):
 
 def arrived(gov, text):
     wanted = hash_of(text)
-    wait_until(lambda: gov._engine.rulebook.hash == wanted, "the new version", 30)
+    wait_until(lambda: gov._engine.policies.current.hash == wanted, "the new version", 30)
 
 
 def looked(gov):
     """Waits until the follower has begun and ended a look."""
-    follower, looks = gov._engine.follower, []
-    look = follower.look
-    follower.look = lambda: (look(), looks.append(None))
+    follower, looks = gov._engine.policies, []
+    look = follower.poll
+    follower.poll = lambda: (look(), looks.append(None))
     wait_until(lambda: len(looks) >= 2, "a look", 30)
-    del follower.look
+    del follower.poll
 
 
 def parts(body=lambda: None, calls=3):

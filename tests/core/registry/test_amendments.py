@@ -163,7 +163,7 @@ def test_the_agents_text_stays_text(cli, follow):
         out = cli("protocol", *command).out
         assert out.isascii()
         assert not any(text in out for text in ("\x1b", "\nStatus", "\nmode"))
-    protocol = follow()._engine.rulebook.protocol
+    protocol = follow()._engine.policies.current.config
     assert (protocol.mode, protocol.tools["pay"].constraints.requires) == ("enforce", condition)
 
 

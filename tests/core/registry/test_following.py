@@ -32,7 +32,7 @@ WAYS = {
 
 
 def followers():
-    return [thread for thread in threading.enumerate() if thread.name == "governor-follow"]
+    return [thread for thread in threading.enumerate() if thread.name == "governor-watcher"]
 
 
 def push_from_the_future(url=None):
@@ -277,12 +277,12 @@ def test_no_run_asks_the_store_for_the_version(follow, drive, monkeypatch):
     )
     drive.invoke(agent, HELLO)
     looked(gov)
-    assert askers == {"governor-follow"}
+    assert askers == {"governor-watcher"}
 
 
 def test_close_ends_the_thread_and_a_later_run_looks_at_once(follow, monkeypatch):
     """Else a worker that closes after each short job would never see a change."""
-    monkeypatch.setattr("governor.registry.watcher.LOOK_SECONDS", 3600)
+    monkeypatch.setattr("governor.registry.watcher.POLL_SECONDS", 3600)
     push(rules(1))
     agent = payer(gov := follow())
     gov.close()

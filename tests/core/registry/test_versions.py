@@ -93,7 +93,7 @@ def test_concurrent_pushes_lose_no_version(cli, url):
 def test_versions_outlast_retention(follow):
     push(text := rules(1) + "telemetry: {retention: 1 minute}\n")
     (clock := FakeClock()).sleep(10**9)
-    assert follow(clock=clock)._engine.rulebook.hash == hash_of(text)
+    assert follow(clock=clock)._engine.policies.current.hash == hash_of(text)
 
 
 def test_a_plan_file_is_stored_with_its_version(cli, follow):
@@ -105,5 +105,5 @@ def test_a_plan_file_is_stored_with_its_version(cli, follow):
         assert cli("protocol", "push", file, "--json").json["changed"]
     expected = load(file).hash
     plan.unlink()
-    protocol = follow()._engine.rulebook.protocol
+    protocol = follow()._engine.policies.current.config
     assert (protocol.hash, "refund" in protocol.planning.macros[0].plan) == (expected, True)

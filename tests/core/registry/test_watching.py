@@ -23,7 +23,7 @@ class Watcher:
         """Gives the hash that a new run would record."""
         for _ in range(round(seconds * 4)):
             self._time.now += 0.25
-            self.gov._engine.follower.look()
+            self.gov._engine.policies.poll()
         with self.gov.run() as run:
             return run.report.protocol_hash
 
@@ -37,7 +37,7 @@ def _quick():
 def watch(monkeypatch, closed):
     time = SimpleNamespace(now=0.0, monotonic=lambda: time.now)
     monkeypatch.setattr("governor.registry.sources.time", time)
-    monkeypatch.setattr("governor.registry.watcher.LOOK_SECONDS", 3600)
+    monkeypatch.setattr("governor.registry.watcher.POLL_SECONDS", 3600)
     FILE.write_text(FIRST)
     return lambda path=FILE: Watcher(closed(Governor(path, watch=True, store="memory://")), time)
 

@@ -16,7 +16,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from governor import Governor
 from governor.records import Cost
-from governor.telemetry.metrics import MAX_NAMES, MAX_UNPROVEN_NAMES, OTHER, Metrics
+from governor.telemetry.metrics import MAX_FAILED_NAMES, MAX_NAMES, OTHER, Metrics
 from governor.telemetry.otlp import meter_provider_from_environment
 from governor.testing import ScriptedModel, call
 from tests.conformance.stores import samples
@@ -108,10 +108,10 @@ def test_a_paused_run_and_its_call_count_once(measured, drive):
 
 def test_invented_tools_are_capped_across_governors_and_leave_room_for_real_ones(measured):
     for batch in "ab":
-        measured.agent(script=[[call(f"{batch}{n}") for n in range(MAX_UNPROVEN_NAMES)], "Done"])
+        measured.agent(script=[[call(f"{batch}{n}") for n in range(MAX_FAILED_NAMES)], "Done"])
     measured.agent(script=[call("add", a=1, b=2), "Done"])
     names = {point.attributes.get("gen_ai.tool.name") for point in measured.points()} - {None}
-    assert names == {"add", OTHER, *(f"a{n}" for n in range(MAX_UNPROVEN_NAMES))}
+    assert names == {"add", OTHER, *(f"a{n}" for n in range(MAX_FAILED_NAMES))}
 
 
 def test_names_that_work_are_capped_too(measured):

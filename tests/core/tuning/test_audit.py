@@ -6,11 +6,11 @@ from decimal import Decimal
 
 import pytest
 
-from governor.engine import policy
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.run import Run
 from governor.protocol import load
+from governor.tuning.audit import guards
 from governor.tuning.audit.auditor import Auditor, audit
 from governor.tuning.audit.missing_data import MissingData
 from tests.core.tuning.chats import chat, exchange, order, refund, runs_of
@@ -242,11 +242,11 @@ def test_a_guard_that_is_added_later_is_audited(monkeypatch):
         id = "RoundSums"
         applies = staticmethod(lambda policy: policy.name == "refund")
 
-        async def admit(self):
-            if self.call.args["amount"] % 5:
-                raise self.invalid("Not a round sum")
+        async def admit(self, attempt):
+            if attempt.call.args["amount"] % 5:
+                raise self.invalid_call("Not a round sum")
 
-    monkeypatch.setattr(policy, "GUARDS", (*policy.GUARDS, RoundSums))
+    monkeypatch.setattr(guards, "GUARDS", (*guards.GUARDS, RoundSums))
     assert found(audited({}, chat(refund(1, 5), refund(1, 7)))[0]) == [("refund#2", "round_sums", "refused")]
 
 

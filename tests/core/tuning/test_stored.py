@@ -25,7 +25,7 @@ LONG = {"total": 5, "lines": ["x" * 300]}
 
 
 def recorded(gov, **options):
-    gov._engine.recorder.flush(insist=True)
+    gov._engine.recorder.flush(force=True)
     return list(from_store(gov._engine.store, **options))
 
 

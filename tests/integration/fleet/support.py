@@ -12,9 +12,9 @@ from langchain_core.tools import StructuredTool
 from langgraph.types import Command
 
 from governor import RunStopped
-from governor.budget.caps import from_units
 from governor.stores import open_store
 from governor.testing import ScriptedModel, call
+from governor.util.units import from_units
 
 # Forked, so that a worker is a closure and imports nothing.
 FORK = multiprocessing.get_context("fork")

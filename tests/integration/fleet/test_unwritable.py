@@ -30,7 +30,7 @@ NOBODY = 65534
 def assert_reported_once(govern, url, cause, caplog):
     gov = govern(protocol(), url)
     assert [outcome(shopper(gov).invoke, HELLO) for _ in range(3)] == ["ok"] * 3
-    gov._engine.recorder.flush(insist=True)
+    gov._engine.recorder.flush(force=True)
     (line,) = logged(caplog)
     assert cause in line and url in line
     assert not any(record.exc_info for record in caplog.records)

@@ -1,0 +1,97 @@
+"""What a config and an input say about the invocation that they start or belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command, Send
+
+from governor.adapter import SCOPES, InvocationHandle, InvocationInfo, Runtime, Scope
+from governor.util import typed_json
+from governor.util.serialization import fix_surrogates, is_json, to_jsonable
+from governor_langchain.callbacks.base import GovernorHandler
+from governor_langchain.compat.task import NO_TASK, GraphTask, ambient_config
+from governor_langchain.control_flow import questions_in
+from governor_langchain.messages import grounding_texts
+from governor_langchain.state import fields_of
+
+NO_SCOPE = Scope()
+
+typed_json.register("Send", Send, lambda send: [send.node, send.arg])
+
+
+def scope_of(runtime: Runtime, config: RunnableConfig) -> Scope:
+    """From the context or, in a thread that was given only the config, from its callbacks."""
+    if (scope := SCOPES.get().get(runtime)) is not None:
+        return scope
+    callbacks: Any = config.get("callbacks") or ()
+    for handler in reversed(getattr(callbacks, "handlers", callbacks)):  # the innermost first
+        if isinstance(handler, GovernorHandler) and runtime in handler.scopes:
+            return handler.scopes[runtime]
+    return NO_SCOPE
+
+
+@dataclass
+class LangChainInvocation(InvocationInfo):
+    from_user: bool = True
+    """False for a lone tool call, a lone model call or a plan, whose input is not a user's words."""
+    last_task: GraphTask = NO_TASK
+    """That of the top-level node that was last started or refused."""
+    closers: list[Any] = field(default_factory=list)
+    """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
+
+    @classmethod
+    def of(cls, config: RunnableConfig, operation: str, name: str, **known: Any) -> LangChainInvocation:
+        configurable = config.get("configurable") or {}
+        thread, labels = configurable.get("thread_id"), configurable.get("governor_labels")
+        thread = None if thread is None else fix_surrogates(str(thread))
+        return cls(operation, name, labels=labels, config=config, thread=thread, **known)
+
+    def questions_in(self, error: BaseException) -> Mapping[str, Any] | None:
+        return questions_in(error)
+
+    def user_input(self) -> Iterator[Any]:
+        """All that the caller put into the graph, except replies that a model wrote."""
+        given = self.input.update if isinstance(self.input, Command) else self.input
+        for key, value in (fields_of(given) or {"": given}).items() if self.from_user else ():
+            if key == "messages":
+                yield from (
+                    text for _, text in grounding_texts(value if isinstance(value, list) else [value])
+                )
+            else:
+                yield to_jsonable(value)
+
+    def on_first_step(self, invocation: InvocationHandle, call: Any) -> None:
+        if not (task := self._task_of(call)):
+            return
+        if invocation.used_single_answer:
+            invocation.answered_at = task.superstep
+        # The checkpoint keeps the answer, and offers it again if this superstep is run again with no input.
+        if invocation.used_single_answer or (self.input is None and invocation.answered_at == task.superstep):
+            task.consume_resume()
+        if invocation.resumable and not self.resuming and not task.graph and task.superstep <= 1:
+            invocation.reset_thread()
+
+    def replay_input(self, invocation: InvocationHandle, call: Any) -> dict[str, Any]:
+        task, given = self._task_of(call), self.input
+        if self.resuming:
+            return {"resume": given.resume if isinstance(given, Command) else None}
+        if invocation.resumable and not task.graph and task.superstep > 1:
+            start = {"state": task.state()}  # which has the thread's past
+        elif not task.graph and task.superstep == 1 and isinstance(given, dict) and "messages" in given:
+            start = {
+                "input": {**given, "messages": task.state().get("messages", given["messages"])}
+            }  # with their ids
+        else:
+            start = {"input": given}
+        settings = {key: value for key, value in task.user_settings().items() if is_json(value)}
+        return {**start, "context": task.context, "configurable": settings}
+
+    def _task_of(self, call: Any) -> GraphTask:
+        if self.durable:
+            return NO_TASK
+        task: GraphTask = call.task if hasattr(call, "task") else GraphTask(ambient_config())
+        return task

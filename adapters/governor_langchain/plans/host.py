@@ -1,0 +1,150 @@
+"""Runs a plan's workers as LangGraph tasks, so that its steps are streamed and traced like those of any graph.
+
+Nodes would wait for their superstep, and a task for each step would cost time with the square of their number.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import convert_to_messages
+from langchain_core.runnables import RunnableConfig
+from langgraph.config import get_config
+from langgraph.func import entrypoint, task
+from langgraph.store.base import BaseStore, GetOp, SearchOp
+from langgraph.store.memory import InMemoryStore
+
+from governor.adapter import SYNC, Driver, InvocationInfo, Runtime, Scope, run_sync
+from governor.errors import ProtocolError
+from governor.planning.host import PlanCall, PlanHost, Scheduler, StepContext, StepInput
+from governor_langchain.callbacks.root_tracker import find_root
+from governor_langchain.compat.task import GraphTask, ambient_config
+from governor_langchain.control_flow import GraphStop, pause_error
+from governor_langchain.invocation import LangChainInvocation, scope_of
+from governor_langchain.llm import resolve_model
+from governor_langchain.plans.call import PlanToolCall
+from governor_langchain.plans.tools import plan_tool
+from governor_langchain.wrap.model import govern_model
+from governor_langchain.wrap.model_call import LIMIT_KEYS, GovernedModelCall
+from governor_langchain.wrap.node import NodeCall
+
+_SCHEDULER = "__governor_scheduler"
+
+
+class LangGraphPlanHost(PlanHost):
+    plan_tool, pause_error, stop_error = (
+        staticmethod(plan_tool),
+        staticmethod(pause_error),
+        staticmethod(GraphStop),
+    )
+
+    def __init__(self) -> None:
+        self._config = ambient_config()
+        """The caller's."""
+
+    def plan_call(self, context: StepContext, tool: Any, step: StepInput) -> PlanCall:
+        worker = ambient_config()
+        configurable = {**worker["configurable"], "checkpoint_ns": context.namespace}
+        config: RunnableConfig = {
+            **worker,
+            "max_concurrency": self._config.get("max_concurrency"),
+            "configurable": configurable,
+        }
+        return PlanToolCall(context, config, tool, step)
+
+    def find_scope(self, runtime: Runtime) -> tuple[Scope, str]:
+        scope = scope_of(runtime, self._config)
+        if scope.invocation is None and (root := find_root(self._config)) is not None:
+            scope = scope._replace(invocation=root.invocation(runtime, scope, self._config))
+        return scope, GraphTask(self._config).namespace
+
+    def invocation_info(self, runtime: Runtime, **known: Any) -> InvocationInfo:
+        return LangChainInvocation.of(self._config, "invoke_workflow", "plan", from_user=False, **known)
+
+    async def run_workers(self, scheduler: Scheduler, memory: Any, driver: Driver) -> None:
+        graph: Any = copy.copy(_graph if driver is SYNC else _agraph)
+        graph.name, graph.store, graph.checkpointer = "plan", memory, False
+        graph.stream_eager = (
+            False  # Otherwise `dispatch` runs on another thread, where Ctrl-C does not reach it.
+        )
+        config: RunnableConfig = {
+            "configurable": {_SCHEDULER: scheduler},
+            "max_concurrency": scheduler.max_workers + 1,
+        }
+        if driver is SYNC:
+            graph.invoke({}, config)
+        else:
+            await graph.ainvoke({}, config)
+
+    async def read_memory(
+        self, memory: Any, namespace: tuple[str, ...], keys: Collection[str] | int, driver: Driver
+    ) -> dict[str, Any]:
+        if not isinstance(memory, BaseStore | None):
+            raise ProtocolError(f"memory must be a LangGraph store, not a {type(memory).__name__}.")
+        if memory is None or not keys:
+            return {}
+        if isinstance(keys, int):
+            search = [SearchOp(namespace, limit=keys)]
+            found: Any = (memory.batch(search) if driver is SYNC else await memory.abatch(search))[0]
+            return {
+                item.key: item.value for item in found if item.namespace == namespace
+            }  # not those below it
+        reads = [GetOp(namespace, key) for key in keys]
+        found = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
+        return {key: item.value for key, item in zip(keys, found, strict=True) if item is not None}
+
+    def temporary_memory(self, namespace: tuple[str, ...], values: Mapping[str, Any]) -> Any:
+        memory = InMemoryStore()
+        for key, value in values.items():
+            memory.put(namespace, key, value)
+        return memory
+
+    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Any:
+        if not isinstance(model := resolve_model(model), BaseChatModel):
+            raise ProtocolError(f"A planner needs a chat model or its name, not {type(model).__name__}.")
+        call, governed = GovernedModelCall(runtime, {}, model, [], {}), govern_model(runtime, model)
+        if call.max_tokens:
+            return governed
+        limit = min(call.model_max_output_tokens or max_tokens, max_tokens)
+        if field := next((name for name in LIMIT_KEYS if name in type(model).model_fields), None):
+            return governed.model_copy(update={field: limit})
+        return governed.bind(max_tokens=limit) if call.clampable else governed
+
+    async def ask(self, model: Any, messages: Sequence[tuple[str, str]], driver: Driver) -> str:
+        prompt = convert_to_messages(messages)
+        return str((model.invoke(prompt) if driver is SYNC else await model.ainvoke(prompt)).text)
+
+    async def as_step(
+        self, runtime: Runtime, name: str, input: Any, body: Callable[[Any], Any], driver: Driver
+    ) -> Any:
+        return (await runtime.step(NodeCall(runtime, ambient_config(), name, input, body), driver)).unwrap()
+
+
+def _scheduler() -> Scheduler:
+    scheduler: Scheduler = get_config()["configurable"][_SCHEDULER]
+    return scheduler
+
+
+def _worker() -> None:
+    run_sync(_scheduler().work())
+
+
+async def _aworker() -> None:
+    await _scheduler().work()
+
+
+# Not as decorators: LangGraph builds a task again at each use unless its function is found under its own name.
+_start_worker, _start_aworker = task(_worker), task(_aworker)
+
+
+@entrypoint()
+def _graph(_: Any) -> None:
+    for worker in run_sync(_scheduler().dispatch(_start_worker)):
+        worker.result()
+
+
+@entrypoint()
+async def _agraph(_: Any) -> None:
+    for worker in await _scheduler().dispatch(_start_aworker):
+        await worker

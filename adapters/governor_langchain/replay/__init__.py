@@ -1,1 +1,0 @@
-"""The part of replay that knows LangChain."""

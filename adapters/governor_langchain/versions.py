@@ -1,0 +1,53 @@
+"""Checks that the installed LangChain and LangGraph have the private parts that `compat` uses."""
+
+import pkgutil
+from importlib import metadata
+
+from governor.errors import ProtocolError
+
+FRAMEWORKS = ("langchain", "langchain-core", "langgraph")
+PRIVATE_PARTS = {
+    "langchain_core.language_models:BaseChatModel": (
+        "_get_ls_params _generate _should_stream _combine_llm_outputs _resolve_model_profile _serialized"
+    ),
+    "langchain_core.tools:BaseTool": "_injected_args_keys _run _arun",
+    "langchain_core.tools.base": "_is_injected_arg_type get_all_basemodel_annotations",
+    "langchain_core.tracers.event_stream": "_AstreamEventsCallbackHandler",
+    "langgraph._internal._config": "ensure_config",
+    "langgraph._internal._constants": (
+        "CONFIG_KEY_CHECKPOINTER CONFIG_KEY_READ CONFIG_KEY_RESUMING CONFIG_KEY_RUNTIME CONFIG_KEY_SCRATCHPAD "
+        "CONFIG_KEY_SEND CONFIG_KEY_TASK_ID NS_SEP PUSH TASKS"
+    ),
+    "langgraph._internal._runnable": "RunnableCallable RunnableSeq",
+    "langgraph._internal._scratchpad:PregelScratchpad": "get_null_resume interrupt_counter",
+    "langgraph.prebuilt:ToolNode": "_execute_tool_sync _execute_tool_async _inject_tool_args _func _afunc",
+    "langgraph.pregel._algo": "LazyAtomicCounter",
+}
+
+
+def check_versions() -> None:
+    """Raises `ProtocolError` if a part is missing. It needs none of them itself, so it runs before their import."""
+    missing = [
+        f"{owner.replace(':', '.')}.{name}"
+        for owner, names in PRIVATE_PARTS.items()
+        for name in names.split()
+        if not _exists(owner, name)
+    ]
+    if missing:
+        installed = ", ".join(f"{name} {metadata.version(name)}" for name in FRAMEWORKS)
+        required = metadata.requires("langgraph-governor") or ()
+        supported = " ".join(
+            f'"{each}"' for each in required if each.partition("<")[0].partition(">")[0] in FRAMEWORKS
+        )
+        raise ProtocolError(
+            f"Governor cannot govern calls with {installed}, which lack {', '.join(missing)}. "
+            f"Upgrade Governor, or install earlier versions in the range that it supports: {supported}."
+        )
+
+
+def _exists(owner: str, name: str) -> bool:
+    try:
+        found = pkgutil.resolve_name(owner)
+    except (ImportError, AttributeError):
+        return False
+    return hasattr(found, name) or name in getattr(found, "__annotations__", ())

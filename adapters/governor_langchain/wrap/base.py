@@ -1,0 +1,90 @@
+"""What all of this adapter's calls share, and how one is passed to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import OutputParserException
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
+
+from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, StepHandle, run_sync
+from governor.errors import RunStopped
+from governor.records import StepStatus
+from governor_langchain import control_flow
+from governor_langchain.callbacks.root_tracker import with_root_invocation
+from governor_langchain.compat.task import GraphTask
+from governor_langchain.invocation import LangChainInvocation, scope_of
+
+_MALFORMED_REPLY_ERRORS = {"StructuredOutputError", "LengthFinishReasonError"}
+
+
+class LangChainCall(Call):
+    operation = "invoke_workflow"
+    """Of the root span, where this call is a run of its own."""
+    run_id: UUID | None = None
+    """LangChain's id for the call, by which the observer tells it from calls made inside it."""
+    parent_run_id: UUID | None = None
+
+    def __init__(self, runtime: Runtime, config: RunnableConfig) -> None:
+        self.runtime, self.config, self.task = runtime, config, GraphTask(config)
+        self.namespace = self.task.namespace
+
+    def govern(self) -> Any:
+        """Take the call through the pipeline, and return its result."""
+        return run_sync(self.runtime.step(self, SYNC)).unwrap()
+
+    async def agovern(self) -> Any:
+        return (await self.runtime.step(self, ASYNC)).unwrap()
+
+    @property
+    def input(self) -> Any:
+        """What it was invoked with."""
+        return self.args
+
+    def find_scope(self) -> Scope:
+        scope = scope_of(self.runtime, self.config)
+        return (
+            scope
+            if scope.invocation
+            else with_root_invocation(self.runtime, scope, self.config, self.parent_run_id)
+        )
+
+    def invocation_info(self) -> InvocationInfo:
+        return LangChainInvocation.of(
+            self.config, self.operation, self.name, input=self.input, from_user=self.kind == "node"
+        )
+
+    def control_flow_status(self, error: BaseException) -> StepStatus | None:
+        if isinstance(error, ParentCommand):
+            return "ok"
+        if not isinstance(error, RunStopped) and (
+            isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
+        ):
+            return "interrupted"
+        return super().control_flow_status(error)
+
+    def failure_code(self, error: BaseException) -> str:
+        names = {kind.__name__ for kind in type(error).__mro__}
+        malformed = isinstance(error, OutputParserException) or names & _MALFORMED_REPLY_ERRORS
+        return "LLM_RESPONSE_MALFORMED" if malformed else super().failure_code(error)
+
+    def stop_error(self, step: StepHandle) -> BaseException:
+        caught = step.invocation.info.repairs_history or step.parent is not None
+        return control_flow.stop_error(step.invocation.run, in_unwrapped_graph=bool(self.task) and not caught)
+
+    def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
+        return control_flow.pause_error(questions)
+
+
+def with_handler(config: RunnableConfig | None, handler: BaseCallbackHandler) -> RunnableConfig:
+    callbacks = (config or {}).get("callbacks") or []
+    if isinstance(callbacks, list):
+        callbacks = [*callbacks, handler]
+    else:
+        callbacks = callbacks.copy()
+        callbacks.add_handler(handler, inherit=True)
+    return {**(config or {}), "callbacks": callbacks}

@@ -1,0 +1,75 @@
+"""What the core asks of an adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from governor.adapter.calls import Call, Declared
+from governor.adapter.context import InvocationInfo
+from governor.adapter.runtime import Runtime
+from governor.health.check_tools import ToolDescription
+from governor.util.drivers import Driver
+
+
+class Adapter(ABC):
+    """One is made for the process. If it observes calls through hooks, it installs them then."""
+
+    @abstractmethod
+    def accepts(self, target: Any) -> bool:
+        """Whether `target` belongs to this adapter's framework."""
+
+    @abstractmethod
+    def wrap(self, runtime: Runtime, target: Any) -> Any:
+        """A governed copy of `target`."""
+
+    def tool_call(
+        self, runtime: Runtime, info: InvocationInfo, name: str, args: Mapping[str, Any]
+    ) -> Call | None:
+        """For `call_tool`: a call to the application's tool of this name, if it is one of this framework's."""
+        return None
+
+
+class ToolkitAdapter(Adapter):
+    """The one adapter whose framework also supplies the tools, agents and models that Governor itself builds."""
+
+    @abstractmethod
+    def node(self, runtime: Runtime, function: Any, name: str | None, declared: Declared) -> Any: ...
+
+    @abstractmethod
+    def tool(self, runtime: Runtime, function: Any, declared: Declared) -> Any: ...
+
+    @abstractmethod
+    def middleware(self, runtime: Runtime) -> Any: ...
+
+    @abstractmethod
+    def agent(self, runtime: Runtime, model: Any, tools: Sequence[Any], options: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def builtin_tool(self, runtime: Runtime, function: Callable[..., str], name: str, schema: type) -> Any:
+        """A governed tool that reports a `GovernorError` from `function` to the model."""
+
+    @abstractmethod
+    def is_tool(self, thing: Any) -> bool: ...
+
+    @abstractmethod
+    def describe_tool(self, runtime: Runtime, tool: Any) -> ToolDescription: ...
+
+    @abstractmethod
+    def operation_tool(self, spec: Any) -> Any:
+        """The tool for an `OperationSpec`."""
+
+    @abstractmethod
+    async def call_tool(self, runtime: Runtime, tool: Any, args: Mapping[str, Any], driver: Driver) -> Any:
+        """Call a tool as a step of the current run."""
+
+    @abstractmethod
+    def ask_model(self, model: Any, instructions: str, question: str, *, role: str) -> tuple[str, str]:
+        """One ungoverned call to a model, or to the model of a name. Returns its name and its answer."""
+
+    @abstractmethod
+    def plan_host(self) -> Any:
+        """A `governor.planning.host.PlanHost`."""
+
+    @abstractmethod
+    def replay_host(self) -> Any:
+        """A `governor.replay.host.ReplayHost`."""

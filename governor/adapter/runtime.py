@@ -1,0 +1,100 @@
+"""All that the core offers to an adapter."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+
+from governor.adapter.calls import Call, StreamingCall
+from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
+from governor.util.drivers import Driver, Outcome
+
+
+class Observation:
+    """A step that is suspended while its call is made outside the pipeline."""
+
+    step: StepHandle | None
+    """The attempt to execute now, or `None` once the step has ended with `outcome`."""
+    outcome: Outcome
+
+    @abstractmethod
+    async def resume(self, driver: Driver, executed: Outcome | None = None) -> None:
+        """Continue with what the call returned or raised. `None` means that it timed out."""
+
+
+class Runtime:
+    """One Governor. A coroutine that takes a driver is awaited with `ASYNC`, or given to `run_sync` with `SYNC`."""
+
+    has_protocol: bool
+    may_pause: bool
+    """A thread may be waiting for a person, under this version of the protocol or another."""
+    tools: Mapping[str, Any]
+    """What `add_tool` was given, by name."""
+    adapter_cache: dict[Any, Any]
+    """For whatever an adapter builds for this Governor."""
+
+    # Steps
+
+    @abstractmethod
+    async def step(self, call: Call, driver: Driver) -> Outcome:
+        """Take a call through the pipeline, with its retries and fallbacks."""
+
+    @abstractmethod
+    def stream(self, call: StreamingCall) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def astream(self, call: StreamingCall) -> AsyncGenerator[Any, None]: ...
+
+    @abstractmethod
+    async def observe(self, call: Call, driver: Driver) -> Observation:
+        """Admit an `observed` call. If the result has no `step`, the call is refused with its `outcome`."""
+
+    # Invocations
+
+    @abstractmethod
+    def invocation(self, info: InvocationInfo, scope: Scope) -> InvocationHandle:
+        """A new invocation. Open it, take its steps, and pass it to `finish`."""
+
+    @abstractmethod
+    async def drain(self, invocation: InvocationHandle, outcome: Outcome, driver: Driver) -> Outcome:
+        """Complete the steps that are still due. Only needed before repairing the history; `finish` does it too."""
+
+    @abstractmethod
+    async def finish(self, invocation: InvocationHandle, outcome: Outcome, driver: Driver) -> Outcome:
+        """End an invocation, and return what its caller should get."""
+
+    @abstractmethod
+    def run_block(self) -> Any:
+        """A `gov.run()` block, which makes several invocations one run."""
+
+    # What has been wrapped
+
+    @abstractmethod
+    def add_tool(self, name: str, tool: Any) -> None:
+        """Make a tool known, so that an action can name it as its target."""
+
+    @abstractmethod
+    def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
+        """A call to the application's tool of this name, made by whichever adapter has it."""
+
+    @abstractmethod
+    def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:
+        """Make a graph's names known. Returns a warning for each name in the protocol that matches none."""
+
+    @abstractmethod
+    def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:
+        """The current step runs a graph that cannot pause. Raises `ProtocolError` if it may have to."""
+
+    @abstractmethod
+    def budget_notice(self, tools: Sequence[str]) -> str | None:
+        """A message that tells a model what the current run has left, if it has limits."""
+
+    @abstractmethod
+    def warn_once(self, message: str) -> None: ...
+
+
+SCOPES: ContextVar[Mapping[Runtime, Scope]] = ContextVar("governor_scopes", default=MappingProxyType({}))
+"""The current scope of each Governor that has one. Adapters only read it."""

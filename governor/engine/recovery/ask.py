@@ -1,0 +1,126 @@
+"""Pauses a call with a question to a person, and applies their decision when the call is made again."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from governor.adapter.calls import NOTHING
+from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP, apply_approvals
+from governor.engine.attempt import Attempt
+from governor.engine.policy_provider import NO_CHECKPOINTER
+from governor.engine.state import Question
+from governor.errors import ProtocolError
+from governor.failures.fault import Fault
+from governor.records import Failure
+from governor.util.drivers import Outcome
+from governor.util.serialization import to_jsonable
+from governor.util.text_index import flatten_text
+from governor.util.units import from_units
+
+_NOT_APPROVABLE = ("RUN_TIMEOUT", "PRICE_UNKNOWN", "LABEL_MISSING", "STORE_UNAVAILABLE")
+
+
+def person_can_resolve(attempt: Attempt, fault: Fault) -> bool:
+    if fault.declined or fault.code in _NOT_APPROVABLE or must_refuse_unasked(attempt):
+        return False
+    return fault.shortfall is not None or not fault.code.startswith("BUDGET_EXCEEDED")
+
+
+def must_refuse_unasked(attempt: Attempt) -> bool:
+    """Whether a live protocol needs a person where nothing can pause. Under a fixed protocol, `ask` raises."""
+    run = attempt.run
+    if not run.engine.policies.live:
+        return False
+    if attempt.invocation.resumable and not any(
+        each.id in run.unpausable_steps for each in attempt.ancestors
+    ):
+        return False
+    run.engine.policies.report_cannot_pause(attempt.call.name)
+    return True
+
+
+def unasked_fault(fault: Fault) -> Fault:
+    why = "Nobody can be asked, as the graph has no checkpointer or no thread_id, so it did not run"
+    return Fault("APPROVAL_DENIED", f"{fault.message} {why}", declined=True)
+
+
+def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None = None) -> Outcome:
+    call, run = attempt.call, attempt.run
+    if not attempt.invocation.resumable or key is None:
+        return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
+    why = f"{failure.code}: {failure.message}" if failure else fault.message
+    name, args, decisions = call.name, {}, ["approve", "reject"]
+    if fault.shortfall is not None:
+        unit, amount = fault.shortfall
+        name, decisions = TOP_UP, ["approve", "edit", "reject"]
+        args = {"amount": amount if unit == "tokens" else float(from_units(unit, amount))}
+        why += f" Approve to add this amount of {'USD' if unit == 'usd' else unit} to the run's budget."
+    elif call.kind == "tool":
+        args = to_jsonable(call.args) or {}
+        decisions = decisions if call.observed else ["approve", "edit", "reject", "respond"]
+    elif call.kind == "model" and not call.observed:
+        decisions.append("respond")
+    earlier = run.stored.questions.get(key) or Question(waived=[], args=None)
+    question = run.stored.questions[key] = Question(
+        id=hashlib.sha256(f"{run.id} {attempt.id} {key}".encode()).hexdigest()[:32],
+        step=attempt.id,
+        at=attempt.timer.started,
+        fault={"code": fault.code, "message": (failure or fault).message, "transited": fault.transitioned},
+        guard=fault.guard,
+        shortfall=fault.shortfall,
+        request={
+            "action_requests": [{"name": name, "args": args, "description": why}],
+            "review_configs": [{"action_name": name, "allowed_decisions": decisions}],
+        },
+        waived=earlier["waived"],
+        args=earlier["args"],
+    )
+    if not attempt.executed:
+        attempt.set_status("interrupted")
+    return Outcome(error=call.pause_error({question["id"]: question["request"]}))
+
+
+def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
+    """The guards that a person has waived for this call, or `None` if their decision ends the attempt."""
+    run, call = attempt.run, attempt.call
+    if run.stored.has_new_answers.value:
+        apply_approvals(run)
+    if (question := run.stored.questions.get(key)) is None:
+        return ()
+    decision = question.get("decision")
+    if question["args"] is not None:
+        attempt.set_args(question["args"])
+    if run.protocol.checks_grounding:
+        text = flatten_text([question["args"], (decision or {}).get("message")])
+        attempt.invocation.thread.add_grounding_text("user", text)
+    if "request" not in question:
+        return question["waived"]
+    if decision is None:
+        attempt.set_error(call.pause_error({question["id"]: question["request"]}))
+    elif decision["type"] == "respond" and (result := call.result_of(decision["message"])) is not NOTHING:
+        attempt.set_result(result, "answered")
+    else:
+        attempt.set_status("refused", _rejection_fault(call.name, question, decision.get("message") or ""))
+    return None
+
+
+def with_reviewer_note(attempt: Attempt) -> Any:
+    """A good result. After an edit, the model must not believe that its own arguments ran."""
+    if "edited" not in attempt.marks:
+        return attempt.result
+    note = (
+        f"A person changed the arguments to {json.dumps(to_jsonable(attempt.call.args), ensure_ascii=False)}."
+    )
+    return attempt.call.with_note(attempt.result, note)
+
+
+def _rejection_fault(name: str, question: Question, comment: str) -> Fault:
+    cause = question["fault"]
+    if cause["code"] == APPROVAL_NEEDED:
+        message = f"A person rejected this call to {name}, so it did not run. Do not make it again"
+        return Fault(
+            "APPROVAL_DENIED", f"{message}. They said" if comment else message, comment, declined=True
+        )
+    message = f"{cause['message']} A person declined to go on"
+    return Fault(cause["code"], message, comment, transitioned=cause["transited"], declined=True)

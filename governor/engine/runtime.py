@@ -1,0 +1,188 @@
+"""The engine's implementation of the interface that adapters use."""
+
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from governor.adapter import registry
+from governor.adapter.calls import Call, StreamingCall
+from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StopSignal
+from governor.adapter.runtime import SCOPES, Runtime
+from governor.engine import streaming
+from governor.engine.attempt import Attempt
+from governor.engine.budget_notice import budget_notice
+from governor.engine.guards import GUARDS
+from governor.engine.guards.base import Guard
+from governor.engine.invocation import Invocation
+from governor.engine.pipeline import Pipeline
+from governor.engine.policy import CompiledProtocol
+from governor.engine.policy_provider import unmatched_names
+from governor.engine.recovery.forced_calls import run_forced_calls
+from governor.engine.run import Run
+from governor.engine.run_block import RunBlock
+from governor.engine.run_manager import RunManager
+from governor.engine.streaming import SuspendedStep
+from governor.errors import ProtocolError, RunStopped
+from governor.util.drivers import ASYNC, SYNC, Driver, Outcome
+from governor.util.serialization import fix_surrogates
+
+NO_SCOPE = Scope()
+
+
+class EngineRuntime(Runtime):
+    tools: dict[str, Any]
+
+    def __init__(
+        self,
+        runs: RunManager,
+        *,
+        labels: Callable[[Any], Mapping[str, Any] | None] | None = None,
+        guards: Sequence[type[Guard]] = GUARDS,
+    ) -> None:
+        self.engine, self.runs, self.pipeline = runs.engine, runs, Pipeline(guards)
+        self._labels_from_config = labels
+        policies = self.engine.policies
+        self.has_protocol = policies.current.exists
+        self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
+        self.tools, self.adapter_cache = {}, {}
+
+    def current_run(self) -> Run | None:
+        invocation = SCOPES.get().get(self, NO_SCOPE).invocation
+        return cast(Run, invocation.run) if invocation else None
+
+    # Steps
+
+    async def step(self, call: Call, driver: Driver) -> Outcome:
+        scope = call.find_scope() or SCOPES.get().get(self, NO_SCOPE)
+        if scope.invocation is not None:
+            return await self._step_in(cast(Invocation, scope.invocation), call, scope, driver)
+        invocation = self.invocation(call.invocation_info(), scope)
+        await invocation.open(driver)
+        try:
+            outcome = await self._step_in(invocation, call, scope, driver)
+        except BaseException as error:
+            outcome = Outcome(error=error)
+        return await self.finish(invocation, outcome, driver)
+
+    async def _step_in(self, invocation: Invocation, call: Call, scope: Scope, driver: Driver) -> Outcome:
+        if not invocation.is_open:
+            await invocation.open(driver)
+        if invocation.is_too_late(scope.step):
+            # A framework may not wait for its other calls once one has paused. This one is made on the resume.
+            return Outcome(error=call.pause_error({}))
+        nodes = invocation.run.protocol.config.nodes
+        if call.alias is not None and call.alias in nodes and call.name not in nodes:
+            call.name = call.alias
+        if not invocation.has_steps:
+            invocation.before_first_step(call, is_async=driver is ASYNC)
+        return await self.pipeline.take_step(call, invocation, cast(Attempt | None, scope.step), driver)
+
+    def stream(self, call: StreamingCall) -> Iterator[Any]:
+        call.streamed = True
+        return streaming.stream(call, SuspendedStep(self.step(call, SYNC)))
+
+    def astream(self, call: StreamingCall) -> AsyncGenerator[Any, None]:
+        call.streamed = True
+        return streaming.astream(call, SuspendedStep(self.step(call, ASYNC)))
+
+    async def observe(self, call: Call, driver: Driver) -> SuspendedStep:
+        await (suspended := SuspendedStep(self.step(call, driver))).resume(driver)
+        return suspended
+
+    # Invocations
+
+    def invocation(self, info: InvocationInfo, scope: Scope) -> Invocation:
+        labels = {**scope.labels, **parse_labels(info.labels, "governor_labels")}
+        if self._labels_from_config is not None and info.config is not None:
+            # The application's own function overrides what a client may have put in the config.
+            labels |= parse_labels(
+                self._labels_from_config(info.config), "The result of Governor(labels=...)"
+            )
+        invocation = Invocation(self, self.runs, info, scope.block, labels)
+        if info.nodes and not (invocation.resumable or invocation.sandbox):
+            self._check_nobody_is_asked(self.engine.policies.current, info.tools, info.nodes)
+        return invocation
+
+    async def drain(self, invocation: InvocationHandle, outcome: Outcome, driver: Driver) -> Outcome:
+        assert isinstance(invocation, Invocation)
+        # The agent may have ended before a model call could make the tool call that `call_tool` queued.
+        if invocation.run.stored.forced_calls and outcome.error is None and invocation.interrupts is None:
+            try:
+                await run_forced_calls(invocation, None, driver, self.pipeline.take_step)
+            except BaseException as error:
+                outcome = Outcome(error=error)
+        await invocation.drain(driver)
+        return outcome
+
+    async def finish(self, invocation: InvocationHandle, outcome: Outcome, driver: Driver) -> Outcome:
+        assert isinstance(invocation, Invocation)
+        outcome = await self.drain(invocation, outcome, driver)
+        run, error = invocation.run, outcome.error
+        if (questions := None if error is None else invocation.info.questions_in(error)) is not None:
+            invocation.interrupts = questions
+        await invocation.close(driver, error if questions is None else None)
+        signalled = isinstance(error, StopSignal) and error.run is run
+        if run.stop is not None and (
+            signalled or (not run.stop.finish and isinstance(error, Exception | None))
+        ):
+            # A plain error, which a graph around this one may handle like any other.
+            stopped = RunStopped(StopSignal(run).failure, run.report())
+            stopped.__cause__ = None if signalled else error
+            return Outcome(error=stopped)
+        return outcome
+
+    def run_block(self, run_id: str | None = None, labels: Mapping[str, str] | None = None) -> RunBlock:
+        return RunBlock(self, self.runs, run_id, labels or {})
+
+    # What has been wrapped
+
+    def add_tool(self, name: str, tool: Any) -> None:
+        self.tools[name] = tool
+        self.engine.policies.tools.add(name)
+
+    def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
+        return next(
+            filter(None, (each.tool_call(self, info, name, args) for each in registry.load_adapters())), None
+        )
+
+    def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:
+        policies = self.engine.policies
+        policies.tools.update(tools)
+        policies.nodes.update(nodes)
+        return list(unmatched_names(policies.current, {*tools, *self.tools}, nodes, "this graph"))
+
+    def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:
+        run = cast(Invocation, scope.invocation).run
+        if not run.sandboxed:
+            self._check_nobody_is_asked(run.protocol, tools, nodes)
+            run.unpausable_steps.update([scope.step.id] if scope.step else ())
+
+    def _check_nobody_is_asked(
+        self, protocol: CompiledProtocol, tools: Collection[str], nodes: Collection[str]
+    ) -> None:
+        if protocol.asks_human:
+            named = [*(("tool", name) for name in tools), *(("node", name) for name in sorted(nodes))]
+            for kind, name in [*named, ("model", "A model call")]:
+                if protocol.policy(kind, name).may_ask:
+                    self.engine.policies.report_cannot_pause(name)
+                    return
+
+    def budget_notice(self, tools: Sequence[str]) -> str | None:
+        return None if (run := self.current_run()) is None else budget_notice(run, tools)
+
+    def warn_once(self, message: str) -> None:
+        self.engine.warn_once(message)
+
+
+def parse_labels(given: object, origin: str) -> dict[str, str]:
+    """Values become text, so that the tenant 7 and the tenant "7" share one cap. `None` is no label."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ProtocolError(
+            f'{origin} must be a mapping such as {{"tenant": "acme"}}, not {type(given).__name__}.'
+        )
+    return {
+        fix_surrogates(str(name)): fix_surrogates(str(value))
+        for name, value in given.items()
+        if value is not None
+    }
