@@ -8,7 +8,7 @@ from contextlib import suppress
 from governor import PlanError
 from governor.plan_format.reader import read_plan
 from governor.planning.catalog import catalog
-from governor.planning.validation import check
+from governor.planning.validation import validate_plan
 from governor.protocol import load
 
 
@@ -43,7 +43,7 @@ def main() -> None:
     def milliseconds(text: str) -> float:
         start = time.process_time()
         with suppress(PlanError):
-            check(read_plan(text), signatures, inputs={}, protocol=protocol)
+            validate_plan(read_plan(text), signatures, inputs={}, protocol=protocol)
         return 1000 * (time.process_time() - start)
 
     def best(text: str) -> float:

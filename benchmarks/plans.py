@@ -24,7 +24,7 @@ from governor import Governor, PlanError
 from governor.plan_format.model import MAX_BYTES, MAX_STEPS
 from governor.plan_format.reader import read_plan
 from governor.planning.catalog import catalog
-from governor.planning.validation import check
+from governor.planning.validation import validate_plan
 
 Shape = list[tuple[float, Sequence[int]]]
 """For each step, the seconds that it takes and the steps that it reads."""
@@ -116,7 +116,7 @@ def run(gov: Governor, shape: Shape, mode: str) -> Callable[[], None]:
 
 
 def checked(dot: str) -> Any:
-    return check(read_plan(dot), catalog(OPERATIONS).signatures)
+    return validate_plan(read_plan(dot), catalog(OPERATIONS).signatures)
 
 
 def beside_the_critical_path(gov: Governor, unit: float) -> bool:

@@ -1,7 +1,7 @@
 """A node's edges, from which node wrote which channel of its graph, superstep by superstep."""
 
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,10 +84,10 @@ class ChannelLog:
     def _read_writes(self) -> None:
         for superstep, step, writes in self._unread:
             channels = {""}  # stands for the node having run at all
-            for channel, value in writes:
-                if channel.startswith(SEND_PREFIX):
-                    self._senders[id(value)] = value, step
-                channels.add(channel)
+            for channel, value in list(writes):
+                if isinstance(value, Send):
+                    self._senders[id(value.arg)] = value.arg, step
+                channels.add(SEND_PREFIX + value.node if isinstance(value, Send) else channel)
             for channel in channels:
                 self._log.setdefault(channel, []).append((superstep, step))
         self._unread.clear()
@@ -134,9 +134,4 @@ class NodeSources(Sources):
 
     def publish(self, step_id: str) -> None:
         log = self.invocation.graph_lineage(self.task.graph, ChannelLog)
-        log.add_node_run(self.task.superstep, self.task.node, step_id, _by_channel(self.writes))
-
-
-def _by_channel(writes: Collection[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for channel, value in list(writes):
-        yield (SEND_PREFIX + value.node, value.arg) if isinstance(value, Send) else (channel, value)
+        log.add_node_run(self.task.superstep, self.task.node, step_id, self.writes)

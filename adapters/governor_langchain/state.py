@@ -119,7 +119,7 @@ def _hash_value(hasher: StateHasher, key: str, value: Any, written: bool) -> Pay
     if type(value) is list and value and isinstance(value[-1], BaseMessage):
         if len(value) <= SHORT_HISTORY:
             return to_payload(list(map(as_data, value)))
-        return hasher.histories.follow(value, as_data)[0].payload
+        return hasher.histories.update(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return hash_state(hasher, value, written=written)  # as a prebuilt agent sends it to each tool call
     if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):

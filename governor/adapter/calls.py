@@ -12,7 +12,7 @@ from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.contracts import Contract
 from governor.errors import ProtocolError, RunStopped
-from governor.failures.classify import code_for
+from governor.failures.classify import classify_error
 from governor.protocol.model import StepConfig
 from governor.records import Kind, StepStatus
 from governor.util.hashing import StateHasher
@@ -103,7 +103,7 @@ class Call:  # Not an ABC, whose isinstance is slow.
         return None if isinstance(error, Exception) and not isinstance(error, ProtocolError) else "cancelled"
 
     def failure_code(self, error: BaseException) -> str:
-        return getattr(error, "recorded_code", None) or code_for(error)
+        return getattr(error, "recorded_code", None) or classify_error(error)
 
     # Finding its place in a run
 

@@ -22,24 +22,24 @@ _ERROR_RESULT = Deviation(kind="error", strength=0.7, message="its result reads 
 
 
 @dataclass(slots=True)
-class Content:
+class StepContent:
     """A step's payloads as JSON, and its context. A payload is `None` if it is absent or too large."""
 
-    inside: str
+    parent_name: str
     """The name of the enclosing step."""
     has_children: bool
-    given: bytes | None = None
+    input: bytes | None = None
     """A tool's arguments, or the new messages in a model's prompt."""
     output: bytes | None = None
-    opening: bytes | None = None
+    graph_input: bytes | None = None
     """The graph's input. Only the first step of an invocation has it."""
     definition: Callable[[], Mapping[str, Any] | None] | None = None
     origins: Mapping[str, tuple[str, ...]] | None = None
-    cut: bool = False
+    truncated: bool = False
     """Whether a payload was too large."""
 
 
-class Schemas(dict[str, TextIndex]):
+class ToolSchemaCache(dict[str, TextIndex]):
     """A cache of the values in each tool's definition, such as defaults and enums, by tool name."""
 
     def add(self, name: str, definition: Mapping[str, Any] | None) -> None:
@@ -47,11 +47,17 @@ class Schemas(dict[str, TextIndex]):
             self[name] = TextIndex([flatten_text(dict(definition))])
 
 
-class Analysis:
+class RunAnalyzer:
     """Finds the deviations and argument origins of one run's steps."""
 
     def __init__(
-        self, run_id: str, baselines: Baselines, profiler: Profiler, schemas: Schemas, *, resumed: bool
+        self,
+        run_id: str,
+        baselines: Baselines,
+        profiler: Profiler,
+        schemas: ToolSchemaCache,
+        *,
+        resumed: bool,
     ) -> None:
         self._run_key = run_key(run_id)
         self._baselines, self._profiler, self._schemas = baselines, profiler, schemas
@@ -61,7 +67,7 @@ class Analysis:
         self._model_steps: set[str] = set()
         """The ids of model steps, and of the steps that contain one."""
 
-    def judge(self, step: Step, content: Content, now: float) -> Step:
+    def analyze(self, step: Step, content: StepContent, now: float) -> Step:
         """Return the step with its deviations and the origins of its arguments."""
         try:
             return self._analyze(step, content, now)
@@ -71,22 +77,22 @@ class Analysis:
                 return step
             raise
 
-    def _analyze(self, step: Step, content: Content, now: float) -> Step:
+    def _analyze(self, step: Step, content: StepContent, now: float) -> Step:
         self._track_inputs(step, content)
         output = _load_json(content.output)
         if step.kind == "node" and content.has_children and isinstance(output, dict) and "messages" in output:
             del output["messages"]  # They come from the calls inside it, which are analysed already.
             if not output:
                 return step
-        name = f"{content.inside}/{step.name}"
+        name = f"{content.parent_name}/{step.name}"
         self._baselines.refresh(now)
         baseline, profile = self._baselines.for_step(name), Profile()
         update: dict[str, Any] = {}
         deviations: list[Deviation] = []
         if content.origins is not None:
             update["origins"] = dict(content.origins)
-        elif step.kind == "tool" and content.given is not None:
-            arguments = _load_json(content.given)
+        elif step.kind == "tool" and content.input is not None:
+            arguments = _load_json(content.input)
             update["origins"] = self._trace_arguments(step, arguments, baseline, profile, deviations)
         if step.status == "ok" and step.output_hash is not None:
             sample = self._sample_for(name, now)
@@ -111,14 +117,14 @@ class Analysis:
         # An abandoned call may still end. Treat the run as resumed, so that its arguments are not flagged.
         self._samples, self._sources, self._resumed = {}, ArgumentSources(resumed=True), True
 
-    def _track_inputs(self, step: Step, content: Content) -> None:
-        self._sources.has_gaps |= content.cut
-        if content.opening is not None:
-            self._sources.add_input(_load_json(content.opening))
+    def _track_inputs(self, step: Step, content: StepContent) -> None:
+        self._sources.has_gaps |= content.truncated
+        if content.graph_input is not None:
+            self._sources.add_input(_load_json(content.graph_input))
         if step.kind == "model":
             self._model_steps.add(step.id)
-            if content.given is not None:
-                self._sources.add_prompt(orjson.loads(content.given))
+            if content.input is not None:
+                self._sources.add_prompt(orjson.loads(content.input))
         if step.parent is not None and step.id in self._model_steps and step.kind != "tool":
             self._model_steps.add(step.parent)
         if content.definition is not None and step.name not in self._schemas:
@@ -149,7 +155,7 @@ class Analysis:
                     deviations.append(found)
         return {argument: tuple(sources) for argument, sources in origins.items()}
 
-    def _measure(self, step: Step, content: Content, output: Any, profile: Profile, now: float) -> None:
+    def _measure(self, step: Step, content: StepContent, output: Any, profile: Profile, now: float) -> None:
         profile.amounts["latency "] = round(step.duration_ms)
         if step.kind == "model":
             # A reply that calls tools is covered by the tool steps' arguments.
@@ -161,7 +167,7 @@ class Analysis:
                 self._profiler.measure(output, now, profile)
 
     def _compare(
-        self, step: Step, content: Content, profile: Profile, baseline: Baseline, sample: BaselineSample
+        self, step: Step, content: StepContent, profile: Profile, baseline: Baseline, sample: BaselineSample
     ) -> list[Deviation]:
         deviations = compare_with_baseline(profile, baseline, free_text=step.id in self._model_steps)
         # A parent step repeats when its children do, and the hash of an opaque value is incomplete.

@@ -164,8 +164,8 @@ class Baselines:
             if None in batch:
                 fetched[:] = [client.call(client.store.get_all, space)]
 
-        self.outbox: BatchQueue[_Changes | None] = BatchQueue("baselines", sync, FIRST_READ_SECONDS)
-        self.outbox.limit = 1_000
+        self.queue: BatchQueue[_Changes | None] = BatchQueue("baselines", sync, FIRST_READ_SECONDS)
+        self.queue.limit = 1_000
 
     def for_step(self, step: str) -> Baseline:
         if (baseline := self._cache.get(step)) is None:
@@ -179,9 +179,9 @@ class Baselines:
         first = self._requested_at is None
         if self._requested_at is None or abs(now - self._requested_at) >= REFRESH_SECONDS:
             self._requested_at = now
-            self.outbox.put(None)
+            self.queue.put(None)
             if first:
-                self.outbox.flush()
+                self.queue.flush()
             self._save({}, list(self._samples), now)
         while self._fetched:
             known = {key for samples in self._samples.values() for key in samples}
@@ -219,7 +219,7 @@ class Baselines:
                 changes.update(dict.fromkeys(self._samples.pop(step)))
                 self._cache.pop(step, None)
         if changes:
-            self.outbox.put(changes)
+            self.queue.put(changes)
 
 
 def baseline_space(task: str, *, private: bool) -> str:

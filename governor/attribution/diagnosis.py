@@ -12,7 +12,7 @@ from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures
 from governor.errors import GovernorError
 from governor.records import STRONG, Deviation, Diagnosis, Failure, RunReport, Step, Suspect
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 
 FAILURE_STRENGTH = 1.0
 WORKED_AROUND_STRENGTH = 0.4
@@ -148,7 +148,7 @@ def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) 
     too_few = {name: number for name, number in runs.items() if number < RELIABLE_RUNS}
     if too_few:
         least, most = min(too_few.values()), max(too_few.values())
-        had = f"{least} to {most} earlier runs" if least < most else count(most, "earlier run")
+        had = f"{least} to {most} earlier runs" if least < most else pluralize(most, "earlier run")
         where = "" if len(too_few) == len(runs) else f" of {_list_some(too_few)}"
         effect = "are not detected" if most < MIN_RUNS else "may be missed"
         yield f"The baselines{where} had {had}, and {RELIABLE_RUNS} are needed: silent faults {effect}."
@@ -171,7 +171,7 @@ def _explain_limit(failure: Failure, graph: UpstreamGraph) -> Iterator[str]:
     name = max(spent, key=lambda each: spent[each][2] if by_time else spent[each])
     usd, tokens, ms, made = spent[name]
     amount = f"{ms / 1000:.1f} s" if by_time else f"${usd.normalize():f}" if usd else f"{tokens:,} tokens"
-    yield f"most went to {name}: {amount} in {count(made, 'call')}"
+    yield f"most went to {name}: {amount} in {pluralize(made, 'call')}"
     same = Counter((s.name, s.input_hash) for s in calls if s.kind == "tool" and s.attempt == 1)
     for (name, _), repeats in same.most_common(1):
         if repeats >= 3:

@@ -99,7 +99,7 @@ def _key_layout(
     if 2 * len(plain) < len(keys) or len(keys) > MAX_KEYS:
         return None
     names = {key: f"{zlib.crc32(key.encode()):08x}" if private else key for key in plain}
-    readable = [(key, name) for key, name in names.items() if redactor.text(f"{key}=0") == f"{key}=0"]
+    readable = [(key, name) for key, name in names.items() if redactor.redact_text(f"{key}=0") == f"{key}=0"]
     return ",".join(names.values()), readable
 
 

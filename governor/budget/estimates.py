@@ -8,16 +8,16 @@ from typing import Any
 from governor.util.hashing import HashChain, HashChains
 from governor.util.serialization import Payload, to_payload
 
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 """Typical of English. The bound is one token a byte, which no byte-level tokenizer passes."""
-TEMPLATE = 48
+CHAT_TEMPLATE_TOKENS = 48
 """What a chat template adds to a prompt. Its marks around each message are fewer than our JSON's."""
-TOOL_TEMPLATE = {"anthropic": 600}
+TOOL_PREAMBLE_TOKENS = {"anthropic": 600}
 """Providers that explain tools to the model in a long preamble of their own."""
-IMAGE = (6_000, 1_000)
-FILE = (100_000, 10_000)
+IMAGE_TOKENS = (6_000, 1_000)
+FILE_TOKENS = (100_000, 10_000)
 """The bound and the typical figure allowed for an attachment, whose size says little about its tokens."""
-COSTLY_IMAGES = {"gpt-4o-mini": 34}
+IMAGE_MULTIPLIERS = {"gpt-4o-mini": 34}
 """Models that count an image as many times more tokens."""
 
 
@@ -34,7 +34,7 @@ class Prompt:
 
     def set_actual_tokens(self, tokens: int) -> None:
         """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
-        self._chain.notes["counted"] = self._setting, tokens, self._totals
+        self._chain.metadata["counted"] = self._setting, tokens, self._totals
 
 
 class PromptEstimator:
@@ -57,24 +57,24 @@ class PromptEstimator:
         `extras` are the tools and formats sent along, and `transient_bytes` is the size of a last
         message that the next prompt will not have.
         """
-        chain, grown = self._chains.follow(messages, as_data)
-        totals = chain.notes.get("uncounted", (0, 0, 0))
-        for message in chain.fresh if grown else ():
+        chain, grown = self._chains.update(messages, as_data)
+        totals = chain.metadata.get("uncounted", (0, 0, 0))
+        for message in chain.new_items if grown else ():
             totals = tuple(map(operator.add, totals, uncounted(message)))
-        chain.notes["uncounted"] = totals
+        chain.metadata["uncounted"] = totals
         images, files, size = current = totals[0], totals[1], totals[2] + chain.size
         sent = to_payload(extras)
         setting = (provider, model, sent.hash)
-        counted = chain.notes.get("counted")
+        counted = chain.metadata.get("counted")
         if counted is not None and counted[0] == setting:
             base, preamble = counted[1], 0
             images, files, size = map(operator.sub, current, counted[2])
         else:
             base, size = 0, size + (sent.size if extras else 0)
-            preamble = TEMPLATE + (TOOL_TEMPLATE.get(provider, 0) if extras else 0)
+            preamble = CHAT_TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS.get(provider, 0) if extras else 0)
         size += transient_bytes
         if images:
-            images *= next((times for name, times in COSTLY_IMAGES.items() if name in model), 1)
-        bound = base + preamble + size + images * IMAGE[0] + files * FILE[0]
-        typical = base + -(-size // BYTES_A_TOKEN) + images * IMAGE[1] + files * FILE[1]
-        return Prompt(chain.payload, chain.fresh, bound, typical, chain, setting, current)
+            images *= next((times for name, times in IMAGE_MULTIPLIERS.items() if name in model), 1)
+        bound = base + preamble + size + images * IMAGE_TOKENS[0] + files * FILE_TOKENS[0]
+        typical = base + -(-size // BYTES_PER_TOKEN) + images * IMAGE_TOKENS[1] + files * FILE_TOKENS[1]
+        return Prompt(chain.payload, chain.new_items, bound, typical, chain, setting, current)

@@ -98,7 +98,7 @@ class Price:
         )
         return -(-total // _NANO)
 
-    def worst(self, input_tokens: int, tier: str | None = None) -> tuple[int, int]:
+    def upper_bound(self, input_tokens: int, tier: str | None = None) -> tuple[int, int]:
         """Upper bounds on the cost of this text input (nano-dollars) and of one output token (pico-dollars).
 
         They cover a price rise within the next hour, and a call that is served at the standard tier instead.
@@ -110,7 +110,7 @@ class Price:
                 output_rate = max(output_rate, token_out)
         return -(-input_cost // _NANO), -(-output_rate // _PICO)
 
-    def usual(self, input_tokens: int) -> int:
+    def input_cost(self, input_tokens: int) -> int:
         """Nano-dollars for this much input at the plain rate, with the request fee if there is one."""
         return self.cost(Usage(input_tokens, 0))
 
@@ -174,7 +174,7 @@ def _band_above(above: int, price_list: _PriceList) -> _RateBand:
     )
 
 
-class Prices:
+class PriceTable:
     """Finds a model's price. It never uses the network."""
 
     def __init__(self, overrides: Mapping[str, Rates], clock: Clock | None = None) -> None:

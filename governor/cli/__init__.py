@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from governor.cli.output import print_error, say
+from governor.cli.output import print_error, print_line
 from governor.errors import GovernorError
 
 COMMANDS = {
@@ -66,7 +66,7 @@ def _hide_flag_types(command: Any) -> None:
 
 def _print_version(requested: bool) -> None:
     if requested:
-        say(f"governor {metadata.version('langgraph-governor')}")
+        print_line(f"governor {metadata.version('langgraph-governor')}")
         raise typer.Exit
 
 

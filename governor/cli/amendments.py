@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from governor.cli.options import JsonOption, StoreOption, opened
-from governor.cli.output import print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.output import print_json, print_line, print_table
 from governor.errors import GovernorError
 from governor.records import Record
 from governor.registry.amendments import requests
@@ -16,7 +16,7 @@ from governor.registry.amendments.review import Review
 from governor.registry.amendments.yaml_edit import as_yaml
 from governor.stores import Store
 from governor.tuning.audit.report import Finding
-from governor.util.formatting import ago, count
+from governor.util.formatting import format_ago, pluralize
 from governor.util.serialization import fix_surrogates
 
 MAX_NOTE_LENGTH = 1000
@@ -51,17 +51,17 @@ def amendments(
     as_json: JsonOption = False,
 ) -> None:
     """List the changes that agents have asked for."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         found = [each for each in requests.amendments(source) if decided or each.status == "pending"]
     if as_json:
         print_json([json_fields(each) for each in found])
     elif not found:
-        say("No request waits for a decision.")
+        print_line("No request waits for a decision.")
     else:
         for each in found:
             _print_request(each)
         command = f"governor protocol review {found[0].id}"
-        say(f"{count(len(found), 'request')}. To see what one would do: {command}")
+        print_line(f"{pluralize(len(found), 'request')}. To see what one would do: {command}")
 
 
 def review(
@@ -76,7 +76,7 @@ def review(
     from governor.tuning.comparison import compare_protocols
     from governor.tuning.history.sources import from_store
 
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         change = Review(source, requests.find(source, id), file)
         if not as_json:
             _print_request(change.amendment)
@@ -87,8 +87,8 @@ def review(
         details = {"diff": _diff(change), "remarks": change.remarks(), "audit": effect}
         print_json(json_fields(change.amendment) | details)
         return
-    say(
-        f"Of {count(effect.runs, 'stored run')}, the protocol refuses something in {effect.with_findings_now:,} "
+    print_line(
+        f"Of {pluralize(effect.runs, 'stored run')}, the protocol refuses something in {effect.with_findings_now:,} "
         f"now, and would in {effect.with_findings_after:,} with this change."
     )
     if rows := [
@@ -97,9 +97,9 @@ def review(
     ]:
         print_table(("Run", "No longer refused", "Newly refused"), rows[-MAX_RUNS_LISTED:])
     if len(rows) > MAX_RUNS_LISTED:
-        say(f"{count(len(rows) - MAX_RUNS_LISTED, 'older run')} differ too. --json lists them.")
+        print_line(f"{pluralize(len(rows) - MAX_RUNS_LISTED, 'older run')} differ too. --json lists them.")
     for rule in effect.undecided:
-        say(("undecided: ", "yellow"), rule)
+        print_line(("undecided: ", "yellow"), rule)
 
 
 def accept(
@@ -110,27 +110,29 @@ def accept(
     store: StoreOption = None,
 ) -> None:
     """Make the change that a request asks for, in the current version."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         change = Review(source, _find_pending(source, id), file)
         _print_change(change)
         if not (yes or typer.confirm("Accept this change?")):
-            say("Nothing was changed, and the request still waits.")
+            print_line("Nothing was changed, and the request still waits.")
             raise typer.Exit(1)
         version = change.accept(note)
     if file is not None:
-        say(f"Accepted, and written to {file}.")
+        print_line(f"Accepted, and written to {file}.")
     elif version is None:
-        say("Accepted. The current version says so already.")
+        print_line("Accepted. The current version says so already.")
     else:
-        say(f"Accepted, and pushed as {version.name}.")
-        say("Bring your own file up to date, or its next push undoes this: governor protocol show > FILE")
+        print_line(f"Accepted, and pushed as {version.name}.")
+        print_line(
+            "Bring your own file up to date, or its next push undoes this: governor protocol show > FILE"
+        )
 
 
 def reject(id: IdArgument, note: NoteOption = "", store: StoreOption = None) -> None:
     """Reject a request."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         requests.reject(source, amendment := _find_pending(source, id), note)
-    say(f"Rejected the request {amendment.id}.")
+    print_line(f"Rejected the request {amendment.id}.")
 
 
 def _find_pending(store: Store, id: str) -> Amendment:
@@ -139,15 +141,15 @@ def _find_pending(store: Store, id: str) -> Amendment:
 
 
 def _print_request(amendment: Amendment) -> None:
-    say((amendment.id, "bold"), f" {amendment.key}: {amendment.was} -> {as_yaml(amendment.value)}")
+    print_line((amendment.id, "bold"), f" {amendment.key}: {amendment.was} -> {as_yaml(amendment.value)}")
     facts = {
         "Agent says": amendment.reason,
-        "Asked": f"{ago(amendment.asked_at)}, under {amendment.base[:19]}",
+        "Asked": f"{format_ago(amendment.asked_at)}, under {amendment.base[:19]}",
         "Run": f"{amendment.run} ({amendment.task})",
         "Status": f"{amendment.status}: {amendment.note}".removesuffix(": "),
     }
     print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items()])
-    say()
+    print_line()
 
 
 def _summarize_findings(findings: list[Finding]) -> str:
@@ -162,7 +164,7 @@ def _diff(change: Review) -> list[str]:
 
 def _print_change(change: Review) -> None:
     for line in _diff(change):
-        say((line, {"+": "green", "-": "red", "@": "dim"}.get(line[0], "")), wrap=False)
+        print_line((line, {"+": "green", "-": "red", "@": "dim"}.get(line[0], "")), wrap=False)
     for remark in change.remarks():
-        say(("note: ", "yellow"), remark)
-    say()
+        print_line(("note: ", "yellow"), remark)
+    print_line()

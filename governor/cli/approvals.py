@@ -5,45 +5,45 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from governor.cli.options import JsonOption, StoreOption, opened
-from governor.cli.output import print_fields, print_json, say
+from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.output import print_fields, print_json, print_line
 from governor.engine.approvals import pending_approvals
-from governor.util.formatting import ago, count
+from governor.util.formatting import format_ago, pluralize
 
 
 def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List pending approvals, and why each is needed."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         questions = [
             each | {"since": datetime.fromtimestamp(each["since"], UTC)} for each in pending_approvals(source)
         ]
     if as_json:
         print_json(questions)
     elif not questions:
-        say("There are no pending approvals.")
+        print_line("There are no pending approvals.")
     else:
         for question in questions:
             _print_question(question)
         owner = "plan" if questions[0]["thread"] is None else "thread"  # Only a plan waits without a thread.
-        waiting = count(len(questions), "question")
-        say(f"{waiting} waiting. To answer, resume its {owner} in your application:")
-        say()
+        waiting = pluralize(len(questions), "question")
+        print_line(f"{waiting} waiting. To answer, resume its {owner} in your application:")
+        print_line()
         for line in _resume_code(questions[0]):
-            say((line, "cyan"), indent=2, wrap=False)
+            print_line((line, "cyan"), indent=2, wrap=False)
 
 
 def _print_question(question: Mapping[str, Any]) -> None:
-    say((question["name"], "bold"), " ", json.dumps(question["args"], ensure_ascii=False))
+    print_line((question["name"], "bold"), " ", json.dumps(question["args"], ensure_ascii=False))
     fields = {
         "Why": question["description"],
-        "Asked": f"{ago(question['since'])}, at {question['step']}",
+        "Asked": f"{format_ago(question['since'])}, at {question['step']}",
         "Run": f"{question['run']} ({question['task']})",
         "Thread": question["thread"],
         "Interrupt": question["interrupt"],
         "Decisions": ", ".join(question["decisions"]),
     }
     print_fields(*((f"  {name}", value) for name, value in fields.items()))
-    say()
+    print_line()
 
 
 def _resume_code(question: Mapping[str, Any]) -> list[str]:

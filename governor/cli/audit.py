@@ -12,11 +12,11 @@ from pydantic_core import to_json
 
 from governor.cli import sources
 from governor.cli.options import JsonOption, StoreOption
-from governor.cli.output import print_table, say
+from governor.cli.output import print_line, print_table
 from governor.protocol import load
 from governor.tuning.audit.auditor import Auditor
-from governor.tuning.audit.report import Finding, RunAudit, Saved, Summary
-from governor.util.formatting import count, duration, money
+from governor.tuning.audit.report import Finding, RunAudit, Savings, Summary
+from governor.util.formatting import format_duration, format_usd, pluralize
 from governor.util.messages import shorten
 
 MAX_RUNS_SHOWN = 10
@@ -59,30 +59,32 @@ def audit(
 
 
 def print_summary(summary: Summary) -> None:
-    runs = count(summary.runs, "run")
+    runs = pluralize(summary.runs, "run")
     if summary.runs_with_findings:
         stopped = f", and stopped {summary.runs_stopped:,}" if summary.runs_stopped else ""
         affected = f"{summary.runs_with_findings:,} of {runs}"
-        say((f"The protocol would have stepped in on {affected}{stopped}.", "bold"))
-        say()
+        print_line((f"The protocol would have stepped in on {affected}{stopped}.", "bold"))
+        print_line()
         ranked = sorted(summary.rules.items(), key=lambda item: (-item[1].runs, item[0]))
         rows = [(rule, f"{each.runs:,}", f"{each.first:,}", f"{each.steps:,}") for rule, each in ranked]
         print_table(("Rule", "Runs", "First in", "Steps"), rows, right=("Runs", "First in", "Steps"))
         if saved := _format_savings(summary.saved):
-            say()
-            say(f"Saved, had the agent otherwise gone on as recorded: {saved}.")
+            print_line()
+            print_line(f"Saved, had the agent otherwise gone on as recorded: {saved}.")
     else:
         caveat = ", by the rules that could be decided" if summary.undecided else ""
-        say((f"The protocol would have refused nothing in {runs}{caveat}.", "bold green"))
+        print_line((f"The protocol would have refused nothing in {runs}{caveat}.", "bold green"))
     if summary.waited_seconds:
-        say(f"Calls would have waited {duration(summary.waited_seconds)} in all for their turn.")
+        print_line(
+            f"Calls would have waited {format_duration(summary.waited_seconds)} in all for their turn."
+        )
     for rule, each in summary.warnings.items():
-        say(f"{rule} would have recorded a warning in {count(each.runs, 'run')}.")
+        print_line(f"{rule} would have recorded a warning in {pluralize(each.runs, 'run')}.")
     for reason, group in summary.undecided.items():
-        say()
-        say(("Not decided. ", "yellow"), f"{reason} {group.hint}")
+        print_line()
+        print_line(("Not decided. ", "yellow"), f"{reason} {group.hint}")
         for rule, each in group.rules.items():
-            say(rule, (f"  in {count(each.runs, 'run')}", "dim"), indent=2)
+            print_line(rule, (f"  in {pluralize(each.runs, 'run')}", "dim"), indent=2)
 
 
 def _print_notes(notes: list[str], summary: Summary, *, whole_conversations: bool) -> None:
@@ -92,35 +94,37 @@ def _print_notes(notes: list[str], summary: Summary, *, whole_conversations: boo
             "once for each user turn, its limits reset with each: add --per-turn."
         )
     for note in notes:
-        say()
-        say(("Note. ", "yellow"), note)
+        print_line()
+        print_line(("Note. ", "yellow"), note)
 
 
 def _print_runs(runs: Iterable[RunAudit], summary: Summary, show_all: bool) -> None:
     later = False
     for run in islice(runs, None if show_all else MAX_RUNS_SHOWN):
-        say()
-        say((run.run, "bold"))
+        print_line()
+        print_line((run.run, "bold"))
         shown = run.findings if show_all else run.findings[:MAX_FINDINGS_SHOWN]
         for finding in shown:
             _print_finding(finding, in_full=show_all)
             later |= not finding.first
         if more := len(run.findings) - len(shown):
-            say((f"and {more:,} more", "dim"), indent=2)
+            print_line((f"and {more:,} more", "dim"), indent=2)
         if run.stopped and (saved := _format_savings(run.saved)):
-            say((f"The run would have ended early. Saved: {saved}.", "dim"), indent=2)
+            print_line((f"The run would have ended early. Saved: {saved}.", "dim"), indent=2)
     if later:
-        say()
+        print_line()
         note = "A later finding follows an earlier one, after which the agent might have acted otherwise."
-        say((note, "dim"))
+        print_line((note, "dim"))
     if not show_all and (more := summary.runs_with_findings - MAX_RUNS_SHOWN) > 0:
-        say()
-        say(f"There {'is' if more == 1 else 'are'} {count(more, 'more run')}. --all or --json lists them.")
+        print_line()
+        print_line(
+            f"There {'is' if more == 1 else 'are'} {pluralize(more, 'more run')}. --all or --json lists them."
+        )
 
 
 def _print_finding(finding: Finding, *, in_full: bool) -> None:
     step = finding.step + (f" ({finding.place})" if finding.place else "")
-    say(
+    print_line(
         ("" if finding.first else "later: ", "dim"),
         f"{step} ",
         (finding.effect, "red"),
@@ -130,20 +134,20 @@ def _print_finding(finding: Finding, *, in_full: bool) -> None:
     )
     if finding.first or in_full:
         message = " ".join(finding.message.split())
-        say(message if in_full else shorten(message, MAX_MESSAGE_LENGTH), indent=4)
+        print_line(message if in_full else shorten(message, MAX_MESSAGE_LENGTH), indent=4)
 
 
-def _format_savings(saved: Saved) -> str:
+def _format_savings(saved: Savings) -> str:
     estimated = "an estimated " if saved.estimated_calls else ""
     parts = [
-        (saved.tool_calls, count(saved.tool_calls, "tool call")),
-        (saved.model_calls, count(saved.model_calls, "model call")),
-        (saved.tokens, estimated + count(saved.tokens, "token")),
-        (saved.usd, estimated + money(saved.usd)),
+        (saved.tool_calls, pluralize(saved.tool_calls, "tool call")),
+        (saved.model_calls, pluralize(saved.model_calls, "model call")),
+        (saved.tokens, estimated + pluralize(saved.tokens, "token")),
+        (saved.usd, estimated + format_usd(saved.usd)),
     ]
     text = ", ".join(part for amount, part in parts if amount)
     if saved.unpriced_calls:
-        text += f" (cost unknown for {count(saved.unpriced_calls, 'model call')})"
+        text += f" (cost unknown for {pluralize(saved.unpriced_calls, 'model call')})"
     return text
 
 

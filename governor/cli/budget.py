@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
-from governor.cli.output import Part, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, TaskFilter, open_existing_store
+from governor.cli.output import Part, print_json, print_line, print_table
 from governor.stores.base import Balance
-from governor.util.formatting import money, until
+from governor.util.formatting import format_until, format_usd
 from governor.util.units import from_units
 
 
@@ -30,7 +30,7 @@ class CapStatus:
 
 def budget(task: TaskFilter = None, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Show how much of each shared cap is spent and held."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         balances = source.balances()
     by_task = {
         name: sorted((_cap_status(name, balance) for balance in balances[name]), key=_fullest_first)
@@ -42,15 +42,15 @@ def budget(task: TaskFilter = None, store: StoreOption = None, as_json: JsonOpti
         return
     if not by_task:
         of_task = "" if task is None else f" of the task {task!r}"
-        say(f"No shared cap{of_task} has been used in its current window.")
-        say(
+        print_line(f"No shared cap{of_task} has been used in its current window.")
+        print_line(
             "Caps across runs go under budget.shared in the protocol. `governor runs` shows what each run spent."
         )
     headers = ("CAP", "WINDOW", "LIMIT", "SPENT", "HELD", "LEFT", "RESETS")
     for index, (name, caps) in enumerate(by_task.items()):
         if index:
-            say()
-        say("Task ", (name, "bold"))
+            print_line()
+        print_line("Task ", (name, "bold"))
         print_table(headers, map(_row, caps), right=headers[2:6])
 
 
@@ -68,7 +68,7 @@ def _fullest_first(cap: CapStatus) -> tuple[Decimal, str, str]:
 
 def _row(cap: CapStatus) -> list[Part]:
     def format_amount(amount: Decimal) -> str:
-        return money(amount) if cap.unit == "usd" else f"{amount:,f}"
+        return format_usd(amount) if cap.unit == "usd" else f"{amount:,f}"
 
     return [
         "whole task" if cap.per == "task" else f"{cap.per}={cap.owner}",
@@ -77,5 +77,5 @@ def _row(cap: CapStatus) -> list[Part]:
         format_amount(cap.spent),
         format_amount(cap.held),
         (format_amount(cap.left), "" if cap.left else "red"),
-        "never" if cap.resets_at is None else until(cap.resets_at),
+        "never" if cap.resets_at is None else format_until(cap.resets_at),
     ]

@@ -9,10 +9,10 @@ import typer
 
 from governor.cli.init import DEFAULT_FILE
 from governor.cli.options import JsonOption
-from governor.cli.output import print_json, safe, say
+from governor.cli.output import escape_controls, print_json, print_line
 from governor.errors import ProtocolError
 from governor.protocol import load, warnings_for
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 
 
 @dataclass
@@ -45,23 +45,25 @@ def check(
 
 
 def _check_file(file: str, strict: bool) -> ProtocolCheckResult:
-    name = safe(file)
+    name = escape_controls(file)
     try:
-        warnings = [f"{name}: {safe(warning)}" for warning in warnings_for(load(file))]
+        warnings = [f"{name}: {escape_controls(warning)}" for warning in warnings_for(load(file))]
     except ProtocolError as error:
-        return ProtocolCheckResult(name, False, [safe(line) for line in str(error).split("\n")], [])
+        return ProtocolCheckResult(
+            name, False, [escape_controls(line) for line in str(error).split("\n")], []
+        )
     return ProtocolCheckResult(name, not (strict and warnings), [], warnings)
 
 
 def _print_result(result: ProtocolCheckResult) -> None:
     for error in result.errors:
-        say(("error: ", "red"), error)
+        print_line(("error: ", "red"), error)
     for warning in result.warnings:
-        say(("warning: ", "yellow"), warning)
+        print_line(("warning: ", "yellow"), warning)
     if result.errors:
-        verdict = count(len(result.errors), "error"), "red"
+        verdict = pluralize(len(result.errors), "error"), "red"
     elif result.warnings:
-        verdict = f"valid, with {count(len(result.warnings), 'warning')}", "yellow"
+        verdict = f"valid, with {pluralize(len(result.warnings), 'warning')}", "yellow"
     else:
         verdict = "valid", "green"
-    say((result.file, "bold"), ": ", verdict)
+    print_line((result.file, "bold"), ": ", verdict)

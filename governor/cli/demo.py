@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from governor.budget.prices import Prices, Usage
+from governor.budget.prices import PriceTable, Usage
 from governor.cli.options import StoreOption
-from governor.cli.output import print_table, say
+from governor.cli.output import print_line, print_table
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
-from governor.util.formatting import count, money, status
+from governor.util.formatting import format_usd, pluralize, styled_status
 from governor.util.units import from_units
 
 _ALLOWANCE = Usage(input=2000, output=400)
@@ -46,8 +46,8 @@ def demo(
     report = _forecasts(model, base_url, key_env, store)
     if model is None:
         _sales(store)
-    say()
-    say(("What to type next", "bold"), "" if store is None else " (with the same --store)")
+    print_line()
+    print_line(("What to type next", "bold"), "" if store is None else " (with the same --store)")
     commands = {
         "why last": "where the last run first went wrong",
         f"show {report.id}": "each step of the forecast run",
@@ -62,15 +62,19 @@ def _forecasts(name: str | None, base_url: str | None, key_env: str | None, stor
 
     model = forecasts.scripted_model() if name is None else models.real_model(name, base_url, key_env)
     budget = _budget_for(*forecasts.provider_and_name(model), scripted=name is None)
-    cap = money(Decimal(budget["total"])) if "total" in budget else count(budget["max_tokens"], "token")
-    say(("An agent meets a bad argument, a flaky tool and its budget", "bold"))
-    say()
-    say(f'A LangGraph agent on {name or "a scripted model"} is asked: "{forecasts.QUESTION}"')
-    say(
+    cap = (
+        format_usd(Decimal(budget["total"]))
+        if "total" in budget
+        else pluralize(budget["max_tokens"], "token")
+    )
+    print_line(("An agent meets a bad argument, a flaky tool and its budget", "bold"))
+    print_line()
+    print_line(f'A LangGraph agent on {name or "a scripted model"} is asked: "{forecasts.QUESTION}"')
+    print_line(
         f"Its protocol allows {forecasts.MAX_DAYS} days in a forecast, "
         f"{forecasts.ATTEMPTS} attempts on a network error, and {cap} in all."
     )
-    say()
+    print_line()
     try:
         report = forecasts.run(model, budget, store)
     except Exception as error:
@@ -83,9 +87,9 @@ def _forecasts(name: str | None, base_url: str | None, key_env: str | None, stor
     for step in report.steps:
         if step.kind == "tool" or step.failures:
             _print_step(step)
-    say()
-    spent = money(report.spent.usd) if "total" in budget else f"{report.spent.tokens:,}"
-    say("The run is ", status(report.status), f", having spent {spent} of its {cap}.")
+    print_line()
+    spent = format_usd(report.spent.usd) if "total" in budget else f"{report.spent.tokens:,}"
+    print_line("The run is ", styled_status(report.status), f", having spent {spent} of its {cap}.")
     return report
 
 
@@ -94,7 +98,7 @@ def _budget_for(provider: str | None, model: str, *, scripted: bool) -> dict[str
     caps: dict[str, Any]
     if scripted:
         caps, output = {"total": "0.002", "prices": {model: {"input": 2.5, "output": 10}}}, 20
-    elif (price := Prices({}).find(provider, model)) and (cost := price.cost(_ALLOWANCE)):
+    elif (price := PriceTable({}).find(provider, model)) and (cost := price.cost(_ALLOWANCE)):
         caps, output = {"total": Context(prec=1, rounding=ROUND_CEILING).plus(from_units("usd", cost))}, 1000
     else:  # Most likely a local model, which may write slowly.
         caps, output = {"max_tokens": _ALLOWANCE.input + _ALLOWANCE.output}, 200
@@ -105,12 +109,14 @@ def _budget_for(provider: str | None, model: str, *, scripted: bool) -> dict[str
 
 
 def _print_step(step: Step) -> None:
-    word, style = status(step.status)
-    say((f"{word:8}", style), (step.id, "bold"), f" {step.input}" if step.kind == "tool" else "", indent=2)
+    word, style = styled_status(step.status)
+    print_line(
+        (f"{word:8}", style), (step.id, "bold"), f" {step.input}" if step.kind == "tool" else "", indent=2
+    )
     for failure in step.failures:
-        say((failure.code, "red"), f": {failure.message}", indent=10)
+        print_line((failure.code, "red"), f": {failure.message}", indent=10)
         if followed := _describe_action(step, failure):
-            say((followed, "cyan"), indent=10)
+            print_line((followed, "cyan"), indent=10)
 
 
 def _describe_action(step: Step, failure: Failure) -> str:
@@ -122,21 +128,25 @@ def _describe_action(step: Step, failure: Failure) -> str:
 def _sales(store: str | None) -> None:
     from governor_langchain.demo import sales
 
-    say()
-    say(("A run goes wrong, and nothing raises", "bold"))
-    say()
-    say(f"Another scripted agent reports the day's sales, {sales.DAYS} days in a row. The last of them:")
-    say()
+    print_line()
+    print_line(("A run goes wrong, and nothing raises", "bold"))
+    print_line()
+    print_line(
+        f"Another scripted agent reports the day's sales, {sales.DAYS} days in a row. The last of them:"
+    )
+    print_line()
     days, diagnosis = sales.run(store)
     for day in days[-3:]:
-        failures = count(len(day.report.failures), "failure")
-        say(f"day {day.number}  ", status(day.report.status), f", {failures}  {day.answer}", indent=2)
-    say()
+        failures = pluralize(len(day.report.failures), "failure")
+        print_line(
+            f"day {day.number}  ", styled_status(day.report.status), f", {failures}  {day.answer}", indent=2
+        )
+    print_line()
     if not diagnosis.suspects:
-        say("`governor why` finds no suspect in the last run.")
+        print_line("`governor why` finds no suspect in the last run.")
     for suspect in diagnosis.suspects[:1]:
-        say(
+        print_line(
             "`governor why` compares the last run with the others, and names ", (suspect.step.id, "bold"), ":"
         )
         for evidence in suspect.evidence:
-            say((evidence, "cyan"), indent=2)
+            print_line((evidence, "cyan"), indent=2)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from governor.attribution.diagnosis import diagnose, find_step
-from governor.cli.options import RunArgument, StoreOption, opened
-from governor.cli.output import say
+from governor.cli.options import RunArgument, StoreOption, open_existing_store
+from governor.cli.output import print_line
 from governor.errors import GovernorError
 from governor.export import SIGNATURE, graph, html, otlp, without_content
 from governor.records import RunReport, Step
@@ -60,7 +60,7 @@ def export(
 ) -> None:
     """Write a run as one offline HTML page, DOT, Mermaid or OTLP JSON."""
     export_format = export_format or _infer_format(output)
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         report, span_step = find_run(source, run)
     report = report if content else without_content(report)
     step_name = span_step if step is None else step
@@ -76,7 +76,7 @@ def export(
         output.write_bytes(_render(export_format, report, selected))
     except OSError as error:
         raise GovernorError(f"Cannot write {output}: {error.strerror}. Name another file with -o.") from None
-    say(f"Wrote run {report.id} to ", (str(output), "bold"))
+    print_line(f"Wrote run {report.id} to ", (str(output), "bold"))
 
 
 def _infer_format(output: Path | None) -> ExportFormat:

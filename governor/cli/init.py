@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.output import say
+from governor.cli.output import print_line
 from governor.errors import GovernorError
 
 DEFAULT_FILE = Path("protocol.yaml")
@@ -28,10 +28,10 @@ def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = DEFA
         raise GovernorError(
             f"Cannot write {file}: {error.strerror}. Name a file in a folder that you can write to."
         ) from None
-    say("Wrote ", (str(file), "bold"), ". Next, wrap your agent:")
-    say()
-    say("from governor import Governor", indent=4)
-    say(f"agent = Governor({str(file)!r}).wrap(agent)", indent=4)
-    say()
-    say("After an edit:  ", (f"governor check {shlex.quote(str(file))}", "cyan"))
-    say("After a run:    ", ("governor show last", "cyan"))
+    print_line("Wrote ", (str(file), "bold"), ". Next, wrap your agent:")
+    print_line()
+    print_line("from governor import Governor", indent=4)
+    print_line(f"agent = Governor({str(file)!r}).wrap(agent)", indent=4)
+    print_line()
+    print_line("After an edit:  ", (f"governor check {shlex.quote(str(file))}", "cyan"))
+    print_line("After a run:    ", ("governor show last", "cyan"))

@@ -10,7 +10,7 @@ from governor.errors import GovernorError
 from governor.util.serialization import maybe_parse_json
 
 
-def imported(flag: str, name: str, example: str, *, call: bool = False) -> Any:
+def import_object(flag: str, name: str, example: str, *, call: bool = False) -> Any:
     """Import `module:attribute` or `file.py:attribute`. With `call`, a function is called for its result."""
     module, colon, attribute = name.rpartition(":")
     if not colon:
@@ -26,7 +26,7 @@ def imported(flag: str, name: str, example: str, *, call: bool = False) -> Any:
         raise GovernorError(f"Cannot load {flag} {name}: {type(error).__name__}: {error}") from None
 
 
-def named_value(flag: str, option: str, example: str) -> tuple[str, Any]:
+def parse_assignment(flag: str, option: str, example: str) -> tuple[str, Any]:
     """Parse `name=value`, where the value is JSON, text or @FILE."""
     name, equals, text = option.partition("=")
     if not equals:

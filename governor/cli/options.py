@@ -17,6 +17,6 @@ TaskFilter = Annotated[str | None, typer.Option("--task", metavar="NAME", help="
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", callback=fix_surrogates, help=_RUN_HELP)]
 
 
-def opened(store: str | None) -> closing[Store]:
+def open_existing_store(store: str | None) -> closing[Store]:
     """Open the store that `--store` names, for a `with` block. A missing store is an error, and is not created."""
     return closing(open_store(store, create=False))

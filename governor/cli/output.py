@@ -17,7 +17,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 _UNLIMITED_WIDTH = 100_000
 
 
-def safe(text: object) -> str:
+def escape_controls(text: object) -> str:
     """The text as one line, with each control character replaced by its escape sequence."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
@@ -29,11 +29,14 @@ def console(*, stderr: bool = False, width: int | None = None) -> Console:
 
 def _join_escaped(*parts: Part) -> Text:
     return Text.assemble(
-        *(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts)
+        *(
+            escape_controls(part) if isinstance(part, str) else (escape_controls(part[0]), part[1])
+            for part in parts
+        )
     )
 
 
-def say(*parts: Part, indent: int = 0, wrap: bool = True) -> None:
+def print_line(*parts: Part, indent: int = 0, wrap: bool = True) -> None:
     """Print one line. It is word-wrapped on a terminal, and never in a pipe."""
     out, text = console(), _join_escaped(*parts)
     if not out.is_terminal:
@@ -46,7 +49,7 @@ def say(*parts: Part, indent: int = 0, wrap: bool = True) -> None:
 
 def print_error(message: str) -> None:
     """Print an error, which may have several lines."""
-    console(stderr=True).print("\n".join(map(safe, message.split("\n"))), soft_wrap=True)
+    console(stderr=True).print("\n".join(map(escape_controls, message.split("\n"))), soft_wrap=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Part]], *, right: Sequence[str] = ()) -> None:

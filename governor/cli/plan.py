@@ -8,7 +8,7 @@ import typer
 
 from governor.cli.export import _check_replaceable
 from governor.cli.options import JsonOption
-from governor.cli.output import print_json, print_table, say
+from governor.cli.output import print_json, print_line, print_table
 from governor.cli.plan_options import (
     InputOption,
     OperationsOption,
@@ -25,7 +25,7 @@ from governor.plan_format.reader import read_plan
 from governor.plan_format.structure import check_structure
 from governor.planning import validation
 from governor.protocol import load
-from governor.util.formatting import count, money
+from governor.util.formatting import format_usd, pluralize
 
 plan = typer.Typer(help="Check, draw and run plans.", no_args_is_help=True)
 
@@ -53,7 +53,7 @@ def check(
     values, rules = parse_inputs(inputs) or None, None if protocol is None else load(protocol)
     checked, problems = None, tuple[PlanProblem, ...]()
     try:
-        checked = validation.check(read_plan(text), signatures, inputs=values, protocol=rules)
+        checked = validation.validate_plan(read_plan(text), signatures, inputs=values, protocol=rules)
     except PlanError as error:
         problems = error.problems
     given = {"operations": signatures, "inputs": values, "protocol": rules}
@@ -66,8 +66,8 @@ def check(
         _print_summary(file, checked, unchecked)
     else:
         for problem in problems:
-            say(("error: ", "red"), f"{file}: {problem}")
-        say((file, "bold"), ": ", (count(len(problems), "error"), "red"))
+            print_line(("error: ", "red"), f"{file}: {problem}")
+        print_line((file, "bold"), ": ", (pluralize(len(problems), "error"), "red"))
     if problems:
         raise typer.Exit(1)
 
@@ -111,7 +111,7 @@ def draw(
         output.write_bytes(data)
     except OSError as error:
         raise GovernorError(f"Cannot write {output}: {error.strerror}. Name another file with -o.") from None
-    say(f"Drew {count(len(parsed.steps), 'step')} in ", (str(output), "bold"))
+    print_line(f"Drew {pluralize(len(parsed.steps), 'step')} in ", (str(output), "bold"))
 
 
 plan.command()(run)
@@ -141,9 +141,11 @@ def _print_summary(file: str, checked: validation.CheckedPlan, unchecked: list[s
     rows = ([step.id, step.operation, ", ".join(step.needs), step.output or ""] for step in checked.steps)
     print_table(["step", "operation", "after", "output"], rows)
     if needed := [*checked.inputs, *(f"memory.{key}" for key in checked.memory)]:
-        say(f"It needs: {', '.join(needed)}")
+        print_line(f"It needs: {', '.join(needed)}")
     if checked.cost:
-        say(f"Its known cost is {money(checked.cost)}")
+        print_line(f"Its known cost is {format_usd(checked.cost)}")
     if "operations" in unchecked:
-        say("Only its syntax and structure were checked. For operations and arguments, give --operations.")
-    say((file, "bold"), ": ", (f"valid, {count(len(checked.steps), 'step')}", "green"))
+        print_line(
+            "Only its syntax and structure were checked. For operations and arguments, give --operations."
+        )
+    print_line((file, "bold"), ": ", (f"valid, {pluralize(len(checked.steps), 'step')}", "green"))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from governor.cli.loading import imported, named_value
+from governor.cli.loading import import_object, parse_assignment
 from governor.plan_format.model import MAX_BYTES
 from governor.plan_format.reader import decode_plan, read_plan_file
 
@@ -30,8 +30,8 @@ def plan_text(file: str) -> str:
 
 
 def load_operations(name: str) -> Any:
-    return imported("--operations", name, "my_tools:operations", call=True)
+    return import_object("--operations", name, "my_tools:operations", call=True)
 
 
 def parse_inputs(options: list[str] | None) -> dict[str, Any]:
-    return dict(named_value("--input", each, "user_id=7") for each in options or ())
+    return dict(parse_assignment("--input", each, "user_id=7") for each in options or ())

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from governor.api import Governor
-from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
-from governor.cli.output import print_json, print_table, say
+from governor.cli.options import JsonOption, RunArgument, StoreOption, open_existing_store
+from governor.cli.output import print_json, print_line, print_table
 from governor.cli.plan_options import (
     InputOption,
     OperationsOption,
@@ -24,7 +24,7 @@ from governor.engine.approvals import pending_approvals
 from governor.errors import GovernorError, PlanError, PlanFailed, PlanPaused, RunStopped
 from governor.records import RunReport
 from governor.util.drivers import SYNC, run_sync
-from governor.util.formatting import amounts, count, status
+from governor.util.formatting import format_amounts, pluralize, styled_status
 from governor.util.messages import quoted, shorten
 from governor.util.serialization import to_jsonable
 
@@ -99,7 +99,7 @@ def abandon(
                 undone = [
                     each.id for each in report.steps if each.name.startswith("undo_") and each.status == "ok"
                 ]
-                say(f"The plan was given up. Undos that ran: {', '.join(undone) or 'none'}")
+                print_line(f"The plan was given up. Undos that ran: {', '.join(undone) or 'none'}")
             _tell(report, {}, None, as_json)
 
 
@@ -111,7 +111,7 @@ def _operations(name: str | None) -> Any:
 
 def _check_exists(store: str | None) -> None:
     """A Governor would create it."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         source.summaries(1)
 
 
@@ -136,8 +136,8 @@ def _refuse(file: str, error: PlanError, as_json: bool) -> None:
         )
     else:
         for line in str(error).split("\n"):
-            say(("error: ", "red"), f"{file}: {line}")
-        say("Nothing was run.")
+            print_line(("error: ", "red"), f"{file}: {line}")
+        print_line("Nothing was run.")
     raise typer.Exit(1)
 
 
@@ -146,12 +146,12 @@ def _tell_unfinished(gov: Governor, error: _Unfinished, as_json: bool, *, resumi
     _tell(report, getattr(error, "outputs", {}), error, as_json)
     again = f"the same command{f' with --resume {report.id}' if resuming else ''}"
     if isinstance(error, PlanPaused) and not as_json:
-        say(f"To answer, run {again}, and --approve ID or --reject ID.")
+        print_line(f"To answer, run {again}, and --approve ID or --reject ID.")
     elif resuming and not as_json:
-        say(f"To see why: governor why {report.id}")
+        print_line(f"To see why: governor why {report.id}")
         if isinstance(error, PlanFailed):
-            say(f"To go on, run {again}.")
-        say(
+            print_line(f"To go on, run {again}.")
+        print_line(
             f"To undo what has finished: governor plan abandon {report.id}, with the same operations and protocol."
         )
     raise typer.Exit(1)
@@ -171,12 +171,12 @@ def _tell(report: RunReport, outputs: Mapping[str, Any], error: _Unfinished | No
         )
         print_table(["output", "value"], rows)
     if failure is not None:
-        say(("error: ", "red"), f"step {step}: " if step else "", str(failure))
+        print_line(("error: ", "red"), f"step {step}: " if step else "", str(failure))
     for id, question in questions.items():
         asked = question["action_requests"][0]
-        say(
+        print_line(
             (id, "bold"),
             f" {asked['name']} {json.dumps(asked['args'], ensure_ascii=False)}: {asked['description']}",
         )
-    facts = ", ".join([count(len(report.steps), "step"), *amounts(report.spent)])
-    say("Run ", (report.id, "bold"), ": ", status(report.status), f", {facts}")
+    facts = ", ".join([pluralize(len(report.steps), "step"), *format_amounts(report.spent)])
+    print_line("Run ", (report.id, "bold"), ": ", styled_status(report.status), f", {facts}")

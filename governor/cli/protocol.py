@@ -10,8 +10,8 @@ import typer
 from governor.cli import amendments
 from governor.cli.amendments import NoteOption, json_fields
 from governor.cli.init import DEFAULT_FILE
-from governor.cli.options import JsonOption, StoreOption, opened
-from governor.cli.output import print_json, print_table, safe, say
+from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.output import escape_controls, print_json, print_line, print_table
 from governor.errors import GovernorError
 from governor.protocol import warnings_for
 from governor.registry.document import ProtocolDocument
@@ -39,7 +39,7 @@ def push(
     """Make a file the current version of its task, for every Governor.from_store."""
     document = ProtocolDocument.read(Path(file), file)
     for warning in () if as_json else warnings_for(document.protocol):
-        say(("warning: ", "yellow"), f"{file}: {warning}")
+        print_line(("warning: ", "yellow"), f"{file}: {warning}")
     with closing(open_store(store)) as target:
         if str(target) == "memory://":
             raise GovernorError("No other process can read memory://. Push to SQLite or Redis.")
@@ -55,15 +55,15 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Print a version as it was written."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         versions = _versions_for(source, task)
         found = versions.get(version)
         text = versions.text(found)
     if as_json:
         print_json(json_fields(found) | {"text": text})
     elif sys.stdout.isatty():
-        say((f"# {found.name}, pushed {local_time(found.pushed_at)}", "dim"))
-        typer.echo("\n".join(map(safe, text.removesuffix("\n").split("\n"))))
+        print_line((f"# {found.name}, pushed {local_time(found.pushed_at)}", "dim"))
+        typer.echo("\n".join(map(escape_controls, text.removesuffix("\n").split("\n"))))
     else:
         typer.echo(text.encode(), nl=False)
 
@@ -71,7 +71,7 @@ def show(
 @protocol.command()
 def history(task: TaskArgument = None, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List a task's versions, the current one first."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         found = _versions_for(source, task).history()
     if as_json:
         print_json([json_fields(each) for each in found])
@@ -91,7 +91,7 @@ def rollback(
     as_json: JsonOption = False,
 ) -> None:
     """Push an earlier version again."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         versions = _versions_for(source, task)
         _print_push_result(source, versions, versions.roll_back(to, note), as_json)
 
@@ -123,7 +123,7 @@ def _print_push_result(store: Store, versions: Versions, pushed: Version | None,
     if as_json:
         print_json(json_fields(version) | {"changed": pushed is not None})
     elif pushed is None:
-        say(f"That is {version.name} in {store} already. Nothing was changed.")
+        print_line(f"That is {version.name} in {store} already. Nothing was changed.")
     else:
         same = "" if version.restores is None else f", the same as version {version.restores}"
-        say(f"Pushed {version.name} to {store}{same}. Runs under it record {version.hash[:19]}.")
+        print_line(f"Pushed {version.name} to {store}{same}. Runs under it record {version.hash[:19]}.")

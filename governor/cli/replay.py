@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.loading import imported, named_value
-from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
-from governor.cli.output import print_json, say
+from governor.cli.loading import import_object, parse_assignment
+from governor.cli.options import JsonOption, RunArgument, StoreOption, open_existing_store
+from governor.cli.output import print_json, print_line
 from governor.replay.result import Replay
 from governor.stores.lookup import find_run
 from governor.util.serialization import to_jsonable
@@ -30,12 +30,12 @@ def replay(
     """Run the application again on a run's recorded model and tool results."""
     from governor.replay.player import replay as play
 
-    values = dict(named_value("--set", each, "'search#2=[]'") for each in changes or ())
-    with opened(store) as source:
+    values = dict(parse_assignment("--set", each, "'search#2=[]'") for each in changes or ())
+    with open_existing_store(store) as source:
         result = play(
             source,
             find_run(source, run)[0],
-            lambda: imported("--app", app, "my_agent:graph"),
+            lambda: import_object("--app", app, "my_agent:graph"),
             values,
             live=live,
         )
@@ -49,23 +49,27 @@ def replay(
 
 def _print_result(result: Replay) -> None:
     replayed = sum("replayed" in step.marks for step in result.steps)
-    say(
+    print_line(
         f"Replayed run {result.run_id}: {replayed} calls came from the recording, {len(result.live)} were made."
     )
     for change in result.changes:
         step, recorded = change.step, change.recorded
-        say((step.id, "bold"), " was set" if "set" in step.marks else " changed" if recorded else " is new")
+        print_line(
+            (step.id, "bold"), " was set" if "set" in step.marks else " changed" if recorded else " is new"
+        )
         if recorded is not None:
-            say((f"- {_short(recorded.output)}", "red"), indent=2)
-        say((f"+ {_short(step.output)}", "green"), indent=2)
+            print_line((f"- {_short(recorded.output)}", "red"), indent=2)
+        print_line((f"+ {_short(step.output)}", "green"), indent=2)
     if result.redacted:
-        say("Secrets are not recorded, so the application saw [redacted] in their place.")
+        print_line("Secrets are not recorded, so the application saw [redacted] in their place.")
     if result.stopped:
-        say((f"{result.stopped}.", "yellow"), " With --live, such calls are really made, and paid for.")
+        print_line(
+            (f"{result.stopped}.", "yellow"), " With --live, such calls are really made, and paid for."
+        )
     elif result.error:
-        say(f"The application raised {result.error}")
+        print_line(f"The application raised {result.error}")
     if not result.changes and not result.stopped:
-        say("Every step returned what it returned in the recorded run.")
+        print_line("Every step returned what it returned in the recorded run.")
 
 
 def _short(text: str | None) -> str:

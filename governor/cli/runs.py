@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
-from governor.cli.output import Part, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, TaskFilter, open_existing_store
+from governor.cli.output import Part, print_json, print_line, print_table
 from governor.records import RunSummary
-from governor.util.formatting import ago, amounts, status
+from governor.util.formatting import format_ago, format_amounts, styled_status
 
 
 def runs(
@@ -19,18 +19,18 @@ def runs(
     as_json: JsonOption = False,
 ) -> None:
     """List the newest runs."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         summaries = source.summaries(limit + 1, task=task)
     if as_json:
         print_json(summaries[:limit])
     elif summaries:
         print_runs(summaries[:limit])
         if len(summaries) > limit:
-            say((f"There are older runs: --limit {limit * 5} lists more.", "dim"))
+            print_line((f"There are older runs: --limit {limit * 5} lists more.", "dim"))
     elif task is not None:
-        say(f"There are no runs of the task {task!r} in {source}.")
+        print_line(f"There are no runs of the task {task!r} in {source}.")
     else:
-        say(f"There are no runs in {source} yet. Run a governed agent, or `governor demo`.")
+        print_line(f"There are no runs in {source} yet. Run a governed agent, or `governor demo`.")
 
 
 def print_runs(summaries: list[RunSummary]) -> None:
@@ -39,7 +39,7 @@ def print_runs(summaries: list[RunSummary]) -> None:
 
 
 def _row(run: RunSummary) -> list[Part]:
-    spent = next(iter(amounts(run.spent)), "-")
+    spent = next(iter(format_amounts(run.spent)), "-")
     failures = sum(run.failure_counts.values())
     failure_count = f"{failures:,}" if failures else "-"
-    return [run.id, run.task, status(run.status), ago(run.started_at), spent, failure_count]
+    return [run.id, run.task, styled_status(run.status), format_ago(run.started_at), spent, failure_count]

@@ -8,11 +8,18 @@ import typer
 from rich.cells import cell_len
 
 from governor.attribution.diagnosis import find_step
-from governor.cli.options import JsonOption, RunArgument, StoreOption, opened
-from governor.cli.output import print_fields, print_json, safe, say
+from governor.cli.options import JsonOption, RunArgument, StoreOption, open_existing_store
+from governor.cli.output import escape_controls, print_fields, print_json, print_line
 from governor.records import Failure, RunReport, Step
 from governor.stores.lookup import find_run
-from governor.util.formatting import ago, amounts, count, duration, local_time, status
+from governor.util.formatting import (
+    format_ago,
+    format_amounts,
+    format_duration,
+    local_time,
+    pluralize,
+    styled_status,
+)
 
 _MAX_EDGES_SHOWN = 2
 _MAX_NAME_WIDTH = 32
@@ -35,7 +42,7 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run's steps, or one step in full."""
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         report, span_step = find_run(source, run)
     step_name = span_step if step is None else step
     selected = None if step_name is None else find_step(report, step_name)
@@ -45,7 +52,7 @@ def show(
         _print_step(report, selected)
     else:
         _print_summary(report)
-        say()
+        print_line()
         rows = (
             [("", each) for each in report.steps if each.failures]
             if failures
@@ -54,24 +61,28 @@ def show(
         if rows:
             _print_tree(rows, limit or len(rows), {each.id: each.parent for each in report.steps})
         else:
-            say("No step had a failure." if failures else "No step has been recorded.")
+            print_line("No step had a failure." if failures else "No step has been recorded.")
 
 
 def _print_summary(report: RunReport) -> None:
-    elapsed = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
+    elapsed = report.ended_at and format_duration((report.ended_at - report.started_at).total_seconds())
     pools = report.spent.pools if len(report.spent.pools) > 1 else {}
     print_fields(
         ("Run", (report.id, "bold")),
         ("Task", report.task),
-        ("Status", status(report.status)),
+        ("Status", styled_status(report.status)),
         ("Stopped by", str(report.stopped_by or "")),
         ("States", " > ".join(("RUNNING", *report.states)) if report.states else None),
         ("Labels", ", ".join(f"{name}={value}" for name, value in report.labels.items())),
         ("Thread", report.thread),
-        ("Started", f"{local_time(report.started_at)} ({ago(report.started_at)})"),
+        ("Started", f"{local_time(report.started_at)} ({format_ago(report.started_at)})"),
         ("Steps", f"{len(report.steps):,} in {elapsed}" if elapsed else f"{len(report.steps):,} so far"),
-        ("Spent", ", ".join(amounts(report.spent)) or "nothing"),
-        *(("", f"{name}: {', '.join(amounts(pool))}") for name, pool in pools.items() if amounts(pool)),
+        ("Spent", ", ".join(format_amounts(report.spent)) or "nothing"),
+        *(
+            ("", f"{name}: {', '.join(format_amounts(pool))}")
+            for name, pool in pools.items()
+            if format_amounts(pool)
+        ),
         ("Failures", ", ".join(f"{number:,} {code}" for code, number in report.failure_counts.items())),
     )
 
@@ -94,40 +105,42 @@ def _tree_rows(steps: Sequence[Step]) -> Iterator[TreeRow]:
 def _print_tree(rows: list[TreeRow], limit: int, parents: dict[str, str | None]) -> None:
     omitted = rows[limit // 2 : limit // 2 + max(len(rows) - limit, 0)]
     first, last = rows[: limit // 2], rows[limit // 2 + len(omitted) :]
-    width = min(max(cell_len(prefix + safe(step.id)) for prefix, step in first + last), _MAX_NAME_WIDTH)
+    width = min(
+        max(cell_len(prefix + escape_controls(step.id)) for prefix, step in first + last), _MAX_NAME_WIDTH
+    )
     width = max(width, len("STEP"))
-    say((f"{'STEP':{width}}  {'STATUS':11} {'TIME':>7} {'COST':>12}  FED BY", "dim"))
+    print_line((f"{'STEP':{width}}  {'STATUS':11} {'TIME':>7} {'COST':>12}  FED BY", "dim"))
     for prefix, step in first:
         _print_row(prefix, step, width, parents)
     if omitted:
         failed = sum(bool(step.failures) for _, step in omitted)
-        summary = f"{count(len(omitted), 'more step')}, {failed:,} with a failure"
-        say((f"... {summary}. See --limit 0 and --failures.", "dim"))
+        summary = f"{pluralize(len(omitted), 'more step')}, {failed:,} with a failure"
+        print_line((f"... {summary}. See --limit 0 and --failures.", "dim"))
     for prefix, step in last:
         _print_row(prefix, step, width, parents)
 
 
 def _print_row(prefix: str, step: Step, width: int, parents: dict[str, str | None]) -> None:
-    status_text, style = status(step.status)
-    cost = "~" * step.cost.estimated + next(iter(amounts(step.cost)), "")
+    status_text, style = styled_status(step.status)
+    cost = "~" * step.cost.estimated + next(iter(format_amounts(step.cost)), "")
     # The tree already shows that a node is fed by the steps inside it.
     edges = [source for source in step.upstream if parents.get(source) != step.id]
     names = [f"({source})" if source in step.control else source for source in edges[-_MAX_EDGES_SHOWN:]]
     more = f" +{len(edges) - len(names):,}" if len(edges) > len(names) else ""
-    say(
+    print_line(
         (prefix, "dim"),
         (step.id, "" if step.kind == "node" else "bold"),
-        " " * (width - cell_len(prefix + safe(step.id))),
+        " " * (width - cell_len(prefix + escape_controls(step.id))),
         (f"  {status_text:11}", style),
-        f" {duration(step.duration_ms / 1000):>7} {cost:>12}  ",
+        f" {format_duration(step.duration_ms / 1000):>7} {cost:>12}  ",
         (" ".join(names) + more, "dim"),
         wrap=False,
     )
     for failure in step.failures:
-        say((failure.code, "red"), f": {_describe_failure(failure)}", indent=len(prefix) + 2)
+        print_line((failure.code, "red"), f": {_describe_failure(failure)}", indent=len(prefix) + 2)
     # A cost in tokens already says that the model has no price.
     if marks := [mark for mark in step.marks if mark != "unpriced"]:
-        say((f"Marked {', '.join(marks)}.", "dim"), indent=len(prefix) + 2)
+        print_line((f"Marked {', '.join(marks)}.", "dim"), indent=len(prefix) + 2)
 
 
 def _describe_failure(failure: Failure) -> str:
@@ -145,7 +158,7 @@ def _print_step(report: RunReport, step: Step) -> None:
         ("Step", (step.id, "bold")),
         ("Run", report.id),
         ("Kind", step.kind),
-        ("Status", status(step.status)),
+        ("Status", styled_status(step.status)),
         ("Attempt", str(step.attempt) if step.attempt > 1 else ""),
         *(("Failure", f"{failure.code}: {_describe_failure(failure)}") for failure in step.failures),
         ("Marks", ", ".join(step.marks)),
@@ -155,9 +168,12 @@ def _print_step(report: RunReport, step: Step) -> None:
         ("Triggered by", _join_ids(step.control)),
         ("Feeds", _join_ids(fed)),
         ("Started", local_time(step.started_at)),
-        ("Took", f"{duration(step.duration_ms / 1000)}, with {duration(step.cpu_ms / 1000)} of CPU"),
+        (
+            "Took",
+            f"{format_duration(step.duration_ms / 1000)}, with {format_duration(step.cpu_ms / 1000)} of CPU",
+        ),
         ("Memory", f"{step.memory_bytes / 1e6:,.0f} MB"),
-        ("Cost", ", ".join(amounts(cost)) + (f" ({'; '.join(notes)})" if notes else "")),
+        ("Cost", ", ".join(format_amounts(cost)) + (f" ({'; '.join(notes)})" if notes else "")),
         ("Trace", step.trace_id),
         ("Span", step.span_id),
     )
@@ -167,10 +183,10 @@ def _print_step(report: RunReport, step: Step) -> None:
 
 
 def _print_content(title: str, digest: str, size: int, preview: str | None) -> None:
-    say()
-    say((title, "bold"), f", {count(size, 'byte')}")
-    say((digest, "dim"), indent=2)
-    say(("Its content was not captured.", "dim") if preview is None else preview, indent=2)
+    print_line()
+    print_line((title, "bold"), f", {pluralize(size, 'byte')}")
+    print_line((digest, "dim"), indent=2)
+    print_line(("Its content was not captured.", "dim") if preview is None else preview, indent=2)
 
 
 def _join_ids(ids: Sequence[str], limit: int = 20) -> str:

@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 from rich.progress import Progress as Bar
 
-from governor.cli.options import opened
+from governor.cli.options import open_existing_store
 from governor.cli.output import console
 from governor.errors import GovernorError
 from governor.tuning.history.model import PastRun
 from governor.tuning.history.sources import LabelFilter, from_files, from_store
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 
 PROGRESS_DELAY_SECONDS = 1.0
 PROGRESS_INTERVAL_SECONDS = 5.0
@@ -81,7 +81,7 @@ class RunSource:
                 )
                 missing = f"no conversation with a reply in {', '.join(map(str, self.files))}"
             else:
-                store = stack.enter_context(opened(self.store))
+                store = stack.enter_context(open_existing_store(self.store))
                 runs = from_store(store, self.task, last=self.last, where=where, progress=progress)
                 missing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
             yield self._require_runs(progress.counted(runs), missing)
@@ -113,7 +113,7 @@ class _ProgressDisplay:
     def __call__(self, done: float) -> None:
         if (now := time.monotonic()) < self._due:
             return
-        text = f"{self._activity}: {count(self._runs, 'run')}"
+        text = f"{self._activity}: {pluralize(self._runs, 'run')}"
         if self._stderr.is_terminal:
             self._bar.update(self._task, description=text, completed=done, total=1 if done else None)
             self._bar.start()

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.options import JsonOption, StoreOption, opened
-from governor.cli.output import print_json, say
+from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.output import print_json, print_line
 from governor.cli.runs import print_runs
 from governor.engine.stop_requests import request_stop
 from governor.errors import GovernorError
 from governor.records import RunSummary
 from governor.stores import Store
 from governor.stores.lookup import find_run
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 from governor.util.serialization import fix_surrogates
 
 _OPEN_STATUSES = ("running", "waiting")
@@ -41,7 +41,7 @@ def stop(
         )
     labels = _parse_labels(label or [])
     message = "An operator stopped the run" + (f": {fix_surrogates(reason)}" if reason else ".")
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         if run is None:
             requested_at = datetime.now(UTC)
             request_stop(source, run_id=None, labels=labels, reason=message)
@@ -56,10 +56,12 @@ def stop(
     if as_json:
         print_json(affected)
     elif affected:
-        say(f"Asked {count(len(affected), 'run')} to stop. A run ends at its next step, or when resumed.")
+        print_line(
+            f"Asked {pluralize(len(affected), 'run')} to stop. A run ends at its next step, or when resumed."
+        )
         print_runs(affected)
     else:
-        say(no_match)
+        print_line(no_match)
 
 
 def _parse_labels(pairs: list[str]) -> dict[str, str]:

@@ -4,19 +4,19 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.options import JsonOption, StoreOption, TaskFilter, opened
-from governor.cli.output import Part, print_json, print_table, say
+from governor.cli.options import JsonOption, StoreOption, TaskFilter, open_existing_store
+from governor.cli.output import Part, print_json, print_line, print_table
 from governor.errors import GovernorError
-from governor.health.circuit_breaker import breakers_of, failed_probes_of
-from governor.health.pins import accept_command, pins_of
-from governor.health.repository import tasks_in
-from governor.health.slo import windows_of
+from governor.health.circuit_breaker import breaker_repository, failed_probe_repository
+from governor.health.pins import accept_command, pin_repository
+from governor.health.repository import tasks_with_records
+from governor.health.slo import window_repository
 from governor.health.summary import ToolHealth, overview
 from governor.stores import Store
 from governor.util.messages import did_you_mean
 
 _STYLES = {"degraded": "yellow", "compatible": "yellow", "down": "red", "breaking": "red"}
-_REPOSITORIES = (pins_of, breakers_of, failed_probes_of, windows_of)
+_REPOSITORIES = (pin_repository, breaker_repository, failed_probe_repository, window_repository)
 
 
 def tools(
@@ -33,7 +33,7 @@ def tools(
     """Show each tool's health, p95, failure rate and drift, or accept a changed definition."""
     if accept is not None and forget is not None:
         raise GovernorError("Give --accept or --forget, not both.")
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         if accept is not None:
             _accept(source, _find_task(source, accept, task), accept, as_json)
         elif forget is not None:
@@ -50,17 +50,19 @@ def tools(
 
 def _print_health(health_rows: list[ToolHealth], task: str | None) -> None:
     if not health_rows:
-        say("No tool has been called or checked" + (" yet." if task is None else f" for the task {task}."))
+        print_line(
+            "No tool has been called or checked" + (" yet." if task is None else f" for the task {task}.")
+        )
         return
     headers = ("Task", "Tool", "Health", "Calls", "p95 ms", "Failed", "Drift")
     print_table(headers, map(_row, health_rows), right=("Calls", "p95 ms", "Failed"))
     for tool in (each for each in health_rows if each.reasons):
-        say()
-        say((tool.name, "bold"), f" ({tool.task})")
+        print_line()
+        print_line((tool.name, "bold"), f" ({tool.task})")
         for reason in tool.reasons:
-            say(reason, indent=2)
+            print_line(reason, indent=2)
         if tool.drift == "breaking":
-            say(f"To accept the change: {accept_command(tool.task, tool.name)}", indent=2)
+            print_line(f"To accept the change: {accept_command(tool.task, tool.name)}", indent=2)
 
 
 def _row(tool: ToolHealth) -> list[Part]:
@@ -74,7 +76,7 @@ def _find_task(store: Store, tool: str, task: str | None) -> str:
     """The one task that has a record of the tool."""
     names = {
         each: {name for repository in _REPOSITORIES for name in repository(store, each).names()}
-        for each in (sorted(tasks_in(store)) if task is None else [task])
+        for each in (sorted(tasks_with_records(store)) if task is None else [task])
     }
     tasks = [each for each in names if tool in names[each]]
     if len(tasks) > 1:
@@ -87,16 +89,16 @@ def _find_task(store: Store, tool: str, task: str | None) -> str:
 
 
 def _accept(store: Store, task: str, tool: str, as_json: bool) -> None:
-    previous, _ = pins_of(store, task).update(tool, lambda pin: pin and pin.accepting())
+    previous, _ = pin_repository(store, task).update(tool, lambda pin: pin and pin.accept_latest())
     changes = previous.verdict.reasons if previous else ()
     if as_json:
         print_json({"task": task, "name": tool, "accepted": changes})
     elif not changes:
-        say(f"{tool} ({task}) has no change to accept.")
+        print_line(f"{tool} ({task}) has no change to accept.")
     else:
-        say(f"Accepted the change to {tool} ({task}):")
+        print_line(f"Accepted the change to {tool} ({task}):")
         for change in changes:
-            say(change, indent=2)
+            print_line(change, indent=2)
 
 
 def _forget(store: Store, task: str, tool: str, as_json: bool) -> None:
@@ -105,4 +107,4 @@ def _forget(store: Store, task: str, tool: str, as_json: bool) -> None:
     if as_json:
         print_json({"task": task, "name": tool})
     else:
-        say(f"Forgot {tool} ({task}). It counts as a new tool the next time it is seen.")
+        print_line(f"Forgot {tool} ({task}). It counts as a new tool the next time it is seen.")

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.options import StoreOption, opened
-from governor.cli.output import say
+from governor.cli.options import StoreOption, open_existing_store
+from governor.cli.output import print_line
 from governor.errors import GovernorError, StoreError
 
 _UI_PACKAGES = ("jinja2", "starlette", "uvicorn")
@@ -32,16 +32,16 @@ def ui(
             f"pip install {' '.join(_UI_PACKAGES)}\n"
             "`governor export RUN -o run.html` works without them."
         ) from None
-    with opened(store) as source, listen(port) as listener:
+    with open_existing_store(store) as source, listen(port) as listener:
         try:
             source.summaries(1)
         except StoreError as error:
             # The first run creates the default store, so wait for it. An explicit URL may be a typo.
             if store is not None or os.environ.get("GOVERNOR_STORE"):
                 raise
-            say((str(error), "yellow"))
+            print_line((str(error), "yellow"))
         url = f"http://{HOST}:{listener.getsockname()[1]}/"
-        say("The viewer is at ", (url, "bold"), f" and shows {source}. Ctrl+C stops it.")
+        print_line("The viewer is at ", (url, "bold"), f" and shows {source}. Ctrl+C stops it.")
         if open_browser:
             webbrowser.open(url)
         with contextlib.suppress(KeyboardInterrupt):

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from governor.attribution.diagnosis import diagnose
-from governor.cli.options import JsonOption, StoreOption, opened
-from governor.cli.output import print_json, say
+from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.output import print_json, print_line
 from governor.errors import GovernorError
 from governor.records import Diagnosis, RunReport
 from governor.stores.lookup import find_run
@@ -58,33 +58,33 @@ def why(
 
 
 def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
-    say("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
-    say()
+    print_line("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
+    print_line()
     if not diagnosis.suspects:
-        say("No suspect: no step has an unrecovered failure, and none deviates from its earlier runs.")
+        print_line("No suspect: no step has an unrecovered failure, and none deviates from its earlier runs.")
     for rank, suspect in enumerate(diagnosis.suspects[:MAX_SUSPECTS_SHOWN], 1):
         step = suspect.step
         location = f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"
-        say(f"{rank}. ", (step.id, "bold red" if rank == 1 else "bold"), (location, "dim"))
+        print_line(f"{rank}. ", (step.id, "bold red" if rank == 1 else "bold"), (location, "dim"))
         for line in suspect.evidence:
-            say(line, indent=3)
+            print_line(line, indent=3)
     if (more := len(diagnosis.suspects) - MAX_SUSPECTS_SHOWN) > 0:
-        say(f"And {more} more, which --json lists.")
+        print_line(f"And {more} more, which --json lists.")
     if len(path := diagnosis.path) > 1:
         half = MAX_PATH_SHOWN // 2
         if len(path) > MAX_PATH_SHOWN + 1:
             path = (*path[:half], f"({len(path) - MAX_PATH_SHOWN} steps)", *path[-half:])
-        say()
-        say(("Path: ", "dim"), " -> ".join(path))
+        print_line()
+        print_line(("Path: ", "dim"), " -> ".join(path))
     if (opinion := diagnosis.opinion) is not None:
-        say()
+        print_line()
         blamed = opinion.step.id if opinion.step else "no step is at fault"
-        say(f"Opinion of {opinion.model}, not evidence: ", (blamed, "bold"))
-        say(opinion.reason, indent=3)
+        print_line(f"Opinion of {opinion.model}, not evidence: ", (blamed, "bold"))
+        print_line(opinion.reason, indent=3)
     if diagnosis.notes:
-        say()
+        print_line()
     for note in diagnosis.notes:
-        say((note, "dim"))
+        print_line((note, "dim"))
 
 
 def _find_run(name: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
@@ -93,7 +93,7 @@ def _find_run(name: str, pick: str | None, store: str | None) -> tuple[RunReport
         return _find_in_file(path, pick)
     if pick is not None:
         raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
-    with opened(store) as source:
+    with open_existing_store(store) as source:
         return find_run(source, name)
 
 

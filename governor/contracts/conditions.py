@@ -16,7 +16,7 @@ from governor.util.messages import (
 
 BEFORE_CALL = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
 AFTER_CALL = BEFORE_CALL | {"result", "text"}
-IN_ACTION = AFTER_CALL | {"failure"}
+ACTION_VARIABLES = AFTER_CALL | {"failure"}
 
 MAX_LENGTH = 2000
 """The parser recurses along a chain of operators, and a much longer one would overflow its stack."""

@@ -27,7 +27,7 @@ class Contract:
     def violation(self, value: object) -> str | None:
         """Return None if `value` is valid, else a short description that does not quote it."""
         try:
-            found = list(islice(self._check.faults(value), _MAX_REPORTED + 1))
+            found = list(islice(self._check.violations(value), _MAX_REPORTED + 1))
         except Exception as error:  # A type's own validators can raise anything.
             return f"the contract could not be checked: its validator raised {type(error).__name__}"
         if not found:

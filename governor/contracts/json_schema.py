@@ -49,7 +49,7 @@ class SchemaCheck:
         # Only a reference lets the validator follow a value to any depth, which would overflow its stack.
         self._ref_free = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
 
-    def faults(self, value: object) -> Iterable[Violation]:
+    def violations(self, value: object) -> Iterable[Violation]:
         try:
             if self._ref_free and self._validator.is_valid(value):
                 return []

@@ -32,7 +32,7 @@ class TypeCheck:
         except PydanticUserError:
             return True
 
-    def faults(self, value: object) -> Iterable[Violation]:
+    def violations(self, value: object) -> Iterable[Violation]:
         try:
             self._adapter.validate_python(value, strict=True)
         except ValidationError as error:

@@ -10,9 +10,9 @@ from typing import Any
 
 from governor.adapter.calls import Call, Declared
 from governor.budget.caps import StepCaps
-from governor.budget.prices import Prices
+from governor.budget.prices import PriceTable
 from governor.contracts import Contract
-from governor.contracts.conditions import IN_ACTION, Condition
+from governor.contracts.conditions import ACTION_VARIABLES, Condition
 from governor.failures.codes import LEVELS, expand_code
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
@@ -117,7 +117,7 @@ class CompiledProtocol:
         self.shadow = config.mode == "shadow"
         self.enforces = self.exists and not self.shadow
         self.fails_closed = self.enforces and config.budget.on_store_error == "deny"
-        self.prices = Prices(config.budget.prices)
+        self.prices = PriceTable(config.budget.prices)
         self.redactor = Redactor(config.telemetry.redact)
         # The definition of one budget code overrides a definition of both.
         ordered = sorted(config.failure_states.definitions, key=lambda each: -len(expand_code(each.code)))
@@ -125,7 +125,9 @@ class CompiledProtocol:
             code: each for each in ordered for code in expand_code(each.code)
         }
         self.policy = functools.lru_cache(maxsize=4096)(functools.partial(Policy, self))
-        self.conditions = {source: Condition(source, IN_ACTION) for source in _condition_sources(config)}
+        self.conditions = {
+            source: Condition(source, ACTION_VARIABLES) for source in _condition_sources(config)
+        }
         self._reading_results = [
             source for source, each in self.conditions.items() if "results" in each.names
         ]
@@ -192,7 +194,7 @@ class CompiledProtocol:
         """As much of an error's own text as `capture` lets a record keep."""
         if self.config.telemetry.capture == "none":
             return ""
-        return self.redactor.text(detail[: MAX_RECORDED_DETAIL * 10])[:MAX_RECORDED_DETAIL]
+        return self.redactor.redact_text(detail[: MAX_RECORDED_DETAIL * 10])[:MAX_RECORDED_DETAIL]
 
     # States
 

@@ -69,7 +69,7 @@ _UNBILLED_ERRORS = _CONNECT_ERRORS | {
 _SDK_MAX_WAIT_SECONDS = 120  # The OpenAI SDK does not retry if asked to wait longer.
 
 
-def code_for(error: BaseException) -> str:
+def classify_error(error: BaseException) -> str:
     """The failure code for an exception: NETWORK_ERROR, TIMEOUT, RATE_LIMITED or EXECUTION_ERROR."""
     if _out_of_quota(error):
         return "EXECUTION_ERROR"
@@ -128,7 +128,7 @@ def may_be_billed(error: BaseException) -> bool:
     return not any(_direct_status(cause) or _class_names(cause) & _UNBILLED_ERRORS for cause in causes)
 
 
-def blames_caller(error: BaseException) -> bool:
+def is_client_error(error: BaseException) -> bool:
     """Whether the server answered that the request itself was wrong."""
     rpc_codes = (_attr(_attr(cause, "error"), "code") for cause in _causes(error))
     return _http_status(error) in (400, 404, 409, 422) or -32602 in rpc_codes  # JSON-RPC: invalid params

@@ -32,7 +32,7 @@ LEVELS: dict[str, Level] = {
 GROUPS = {"BUDGET_EXCEEDED": ("BUDGET_EXCEEDED_LLM", "BUDGET_EXCEEDED_TOOL")}
 """Names that a protocol can use for several codes at once."""
 
-SPELLINGS = {f"TOOL_CALL_{code}": code for code in ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")}
+ALIASES = {f"TOOL_CALL_{code}": code for code in ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")}
 """Aliases of codes. The protocol loader replaces them, so no other code sees them."""
 
 

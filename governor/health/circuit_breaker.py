@@ -8,7 +8,7 @@ from governor.records import Record
 from governor.stores.base import Store
 
 
-class Breaker(Record):
+class BreakerState(Record):
     """The state of one tool's circuit breaker."""
 
     failures: int = 0
@@ -20,16 +20,20 @@ class Breaker(Record):
     def reason(self) -> str:
         return f"its circuit breaker is open after {self.failures} failures in a row"
 
-    def wait(self, now: float) -> float:
+    def seconds_until_trial(self, now: float) -> float:
         return 0.0 if self.open_until is None else max(self.open_until - now, 0.0)
 
-    def after(self, settings: CircuitBreaker, now: float, *, failed: bool, trial: bool) -> Breaker | None:
+    def with_call(
+        self, settings: CircuitBreaker, now: float, *, failed: bool, trial: bool
+    ) -> BreakerState | None:
         if self.open_until is not None and not trial:
             return self  # The call began before the breaker opened.
         if not failed:
             return None
         opens = trial or self.failures + 1 >= settings.failures
-        return Breaker(failures=self.failures + 1, open_until=now + settings.reset_seconds if opens else None)
+        return BreakerState(
+            failures=self.failures + 1, open_until=now + settings.reset_seconds if opens else None
+        )
 
 
 class FailedProbe(Record):
@@ -38,9 +42,9 @@ class FailedProbe(Record):
     """Until this time, a process with no probe of its own trusts this result."""
 
 
-def breakers_of(store: Store, task: str, ttl: float | None = None) -> Repository[Breaker]:
-    return Repository(store, task, Breaker, "breakers", ttl)
+def breaker_repository(store: Store, task: str, ttl: float | None = None) -> Repository[BreakerState]:
+    return Repository(store, task, BreakerState, "breakers", ttl)
 
 
-def failed_probes_of(store: Store, task: str, ttl: float | None = None) -> Repository[FailedProbe]:
+def failed_probe_repository(store: Store, task: str, ttl: float | None = None) -> Repository[FailedProbe]:
     return Repository(store, task, FailedProbe, "probes", ttl)

@@ -1,12 +1,13 @@
 """What one Governor knows of its tools' health. It caches the store's records, so that a call need not read them."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from governor.clock import Clock
 from governor.health import circuit_breaker, pins, slo
-from governor.health.circuit_breaker import Breaker, FailedProbe
+from governor.health.circuit_breaker import BreakerState, FailedProbe
 from governor.health.definitions import ToolDefinition
 from governor.health.pins import Drift, Pin
 from governor.health.probes import Probe, run_due_probes
@@ -18,17 +19,14 @@ from governor.util.serialization import to_payload
 MIN_FAILED_PROBE_SECONDS = 30.0
 """How long, at least, other processes rely on a failed probe."""
 MAX_CACHED_PINS = 4096
-
-
-def cache_epoch(clock: Clock) -> tuple[int, int]:
-    """Changes each second, real or by the clock. A cached record is used for as long as it stays the same."""
-    return int(time.monotonic()), int(clock.now())
+CACHE_SECONDS = 1.0
+_NEVER = (-math.inf, -math.inf)
 
 
 class CachedPin:
     """A pin as it was last read, and the verdicts that have been worked out from it."""
 
-    def __init__(self, pin: Pin | None, read_at: object) -> None:
+    def __init__(self, pin: Pin | None, read_at: tuple[float, float]) -> None:
         self.pin, self.read_at = pin, read_at
         self.drifts: dict[tuple[str, bool], Drift | None] = {}
 
@@ -41,23 +39,29 @@ class HealthMonitor:
         self, client: StoreClient, clock: Clock, protocol: Protocol, redact: Callable[[str], str]
     ) -> None:
         self.client, self.clock = client, clock
-        self.pins = pins.pins_of(client.store, protocol.task)
+        self.pins = pins.pin_repository(client.store, protocol.task)
         self.configure(protocol, redact)
         self.listings: dict[str, Probe] = {}
         """By tool, the function that lists it. This and `probes` are what `check_tools` was given."""
         self.probes: dict[str, Probe] = {}
         self._pins: dict[str, CachedPin] = {}
-        self._breakers: dict[str, Breaker] = {}
+        self._breakers: dict[str, BreakerState] = {}
         self._failed: dict[str, FailedProbe] = {}
-        self._read_at: object = None
+        self._read_at = _NEVER
 
     def configure(self, protocol: Protocol, redact: Callable[[str], str]) -> None:
         """The records belong to the task, so a new version of its protocol finds them as they were."""
         self.protocol, self.redact = protocol, redact
         where = self.client.store, protocol.task, protocol.telemetry.retention
-        self.breakers = circuit_breaker.breakers_of(*where)
-        self.failed_probes = circuit_breaker.failed_probes_of(*where)
-        self.windows = slo.windows_of(*where)
+        self.breakers = circuit_breaker.breaker_repository(*where)
+        self.failed_probes = circuit_breaker.failed_probe_repository(*where)
+        self.windows = slo.window_repository(*where)
+
+    def _now_if_stale(self, read_at: tuple[float, float]) -> tuple[float, float] | None:
+        """A cached record expires in real time or by the protocol's clock, whichever comes first."""
+        now = time.monotonic(), self.clock.now()
+        fresh = now[0] - read_at[0] < CACHE_SECONDS and abs(now[1] - read_at[1]) < CACHE_SECONDS
+        return None if fresh else now
 
     # Outages
 
@@ -65,7 +69,7 @@ class HealthMonitor:
         """Bring up to date what `outage` returns for some tools."""
         if self.listings or self.probes:
             await run_due_probes({probe for tool in tools() for probe in self._probes_of(tool)}, driver)
-        if (now := cache_epoch(self.clock)) != self._read_at:
+        if now := self._now_if_stale(self._read_at):
             await self.client.atry_call(driver, self.read_outages)
             self._read_at = now
 
@@ -80,7 +84,7 @@ class HealthMonitor:
     def outage(self, tool: str, *, has_breaker: bool) -> str | None:
         """Why a call to the tool would be refused now, as far as this process knows."""
         breaker = self._breakers.get(tool)
-        if has_breaker and breaker is not None and breaker.wait(self.clock.now()) > 0:
+        if has_breaker and breaker is not None and breaker.seconds_until_trial(self.clock.now()) > 0:
             return breaker.reason
         return self.probe_failure(tool)
 
@@ -90,7 +94,7 @@ class HealthMonitor:
         failed = self._failed.get(tool)
         return failed.reason if failed and self.clock.now() < failed.until else None
 
-    def note_breaker(self, tool: str, breaker: Breaker | None) -> None:
+    def note_breaker(self, tool: str, breaker: BreakerState | None) -> None:
         if breaker is None:
             self._breakers.pop(tool, None)
         else:
@@ -125,11 +129,11 @@ class HealthMonitor:
         self, tool: str, describe: Callable[[], Mapping[str, Any]] | None, driver: Driver, *, remote: bool
     ) -> Drift | None:
         """While the store is down, the cached pin is used."""
-        cached, now = self._pins.get(tool), cache_epoch(self.clock)
-        if cached is None or cached.read_at != now:
+        cached = self._pins.get(tool)
+        if (now := self._now_if_stale(cached.read_at if cached else _NEVER)) or cached is None:
             await self.client.atry_call(driver, lambda: self._cache(tool, self.pins.get(tool)))
             cached = self._pins.get(tool) or self._cache(tool, None)
-            cached.read_at = now
+            cached.read_at = now or cached.read_at
         if describe is None or not (remote or (cached.pin and cached.pin.checked)):
             return None
         key = to_payload(described := describe()).hash, remote
@@ -141,18 +145,18 @@ class HealthMonitor:
                 await self.client.atry_call(driver, self.note_definition, tool, definition, checked=False)
                 or cached
             )
-        drift = cached.pin.drift(definition, served=remote) if cached.pin else None
+        drift = cached.pin.drift(definition, remote=remote) if cached.pin else None
         if cached.has_seen(definition):
             cached.drifts[key] = drift
         return drift
 
     def note_definition(self, tool: str, definition: ToolDefinition, *, checked: bool) -> CachedPin:
-        return self._cache(tool, pins.sight(self.pins, tool, definition, checked=checked))
+        return self._cache(tool, pins.record_definition(self.pins, tool, definition, checked=checked))
 
     def _cache(self, tool: str, pin: Pin | None) -> CachedPin:
         cached = self._pins.get(tool)
         if cached is None or pin is None or cached.pin != pin:
             if len(self._pins) >= MAX_CACHED_PINS:
                 self._pins.clear()
-            cached = self._pins[tool] = CachedPin(pin, cache_epoch(self.clock))
+            cached = self._pins[tool] = CachedPin(pin, (time.monotonic(), self.clock.now()))
         return cached

@@ -19,7 +19,7 @@ class Drift(NamedTuple):
     accepted: bool = False
     """The change is acceptable, but the tool object was loaded before it."""
 
-    def mend(self, task: str, tool: str) -> str:
+    def hint(self, task: str, tool: str) -> str:
         if self.accepted:
             return "The application must load its tools again"
         return f"An operator can accept the change with `{accept_command(task, tool)}`"
@@ -51,20 +51,20 @@ class Pin(Record):
         since = self.since if latest is None else _most_recent(*self.since, observed.digest)
         return self.model_copy(update={"latest": latest, "since": since, "checked": self.checked or checked})
 
-    def accepting(self) -> Pin:
+    def accept_latest(self) -> Pin:
         if self.latest is None:
             return self
         former = _most_recent(*self.former, *self.since, self.pinned.digest)
         return Pin(pinned=self.latest, checked=self.checked, former=former)
 
-    def drift(self, loaded: ToolDefinition, *, served: bool) -> Drift | None:
+    def drift(self, loaded: ToolDefinition, *, remote: bool) -> Drift | None:
         """Return why a tool object with the definition `loaded` must not be called, or None if it may be."""
         allowed = loaded.digest in self.former and loaded.digest not in self.since
         if not allowed and (reasons := _breaking_reasons(self.pinned, loaded)):
             return Drift(reasons)
-        if not served:
+        if not remote:
             return None
-        # A served tool's object is only a copy of an earlier answer from its server.
+        # A remote tool's object is only a copy of an earlier answer from its server.
         current = self.latest if self.checked and self.latest else self.pinned
         if reasons := _breaking_reasons(self.pinned, current):
             return Drift(reasons)
@@ -74,11 +74,11 @@ class Pin(Record):
         return None
 
 
-def pins_of(store: Store, task: str) -> Repository[Pin]:
+def pin_repository(store: Store, task: str) -> Repository[Pin]:
     return Repository(store, task, Pin, "pins")
 
 
-def sight(pins: Repository[Pin], tool: str, observed: ToolDefinition, *, checked: bool) -> Pin:
+def record_definition(pins: Repository[Pin], tool: str, observed: ToolDefinition, *, checked: bool) -> Pin:
     """Store an observed definition and return the updated pin. The first definition is pinned."""
 
     def update(pin: Pin | None) -> Pin:

@@ -17,7 +17,7 @@ R = TypeVar("R", bound=Record)
 _TASKS = "tool tasks"
 
 
-def tasks_in(store: Store) -> list[str]:
+def tasks_with_records(store: Store) -> list[str]:
     """The tasks that have ever had such a record."""
     return list(store.get_all(_TASKS))
 

@@ -30,7 +30,7 @@ class SloWindow(Record):
     told_at: float | None = None
     """When the last warning was issued."""
 
-    def after(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> SloWindow:
+    def with_call(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> SloWindow:
         p95 = None if slo.p95_ms is None else float(slo.p95_ms)
         slow = p95 is not None and milliseconds > p95
         slow_calls = _append(self.slow if p95 == self.p95_ms else "", slow)
@@ -58,7 +58,7 @@ class SloWindow(Record):
         return key in self.breaches or sum(probabilities) < SIGNIFICANCE
 
 
-def windows_of(store: Store, task: str, ttl: float | None = None) -> Repository[SloWindow]:
+def window_repository(store: Store, task: str, ttl: float | None = None) -> Repository[SloWindow]:
     return Repository(store, task, SloWindow, "slo", ttl)
 
 

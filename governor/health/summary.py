@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from typing import Literal
 
-from governor.health.circuit_breaker import breakers_of, failed_probes_of
-from governor.health.pins import pins_of
-from governor.health.repository import tasks_in
-from governor.health.slo import windows_of
+from governor.health.circuit_breaker import breaker_repository, failed_probe_repository
+from governor.health.pins import pin_repository
+from governor.health.repository import tasks_with_records
+from governor.health.slo import window_repository
 from governor.records import Record, Step
 from governor.stores.base import Store
 
@@ -34,7 +34,7 @@ class ToolHealth(Record):
 def overview(store: Store, *, task: str | None = None) -> list[ToolHealth]:
     """The health of every known tool, sorted by task and name."""
     calls = _recent_calls(store, task)
-    tasks = sorted({*calls, *tasks_in(store)}) if task is None else [task]
+    tasks = sorted({*calls, *tasks_with_records(store)}) if task is None else [task]
     return [tool for each in tasks for tool in _task_health(store, each, calls[each])]
 
 
@@ -51,8 +51,8 @@ def _recent_calls(store: Store, task: str | None) -> dict[str, dict[str, list[St
 
 
 def _task_health(store: Store, task: str, calls: dict[str, list[Step]]) -> list[ToolHealth]:
-    pins, windows = pins_of(store, task).all(), windows_of(store, task).all()
-    probes, breakers = failed_probes_of(store, task).all(), breakers_of(store, task).all()
+    pins, windows = pin_repository(store, task).all(), window_repository(store, task).all()
+    probes, breakers = failed_probe_repository(store, task).all(), breaker_repository(store, task).all()
     tools = []
     for name in sorted({*calls, *pins, *windows, *probes, *breakers}):
         down = [probes[name].reason] if name in probes else []

@@ -12,7 +12,7 @@ from governor.failures.classify import retry_after
 
 T = TypeVar("T")
 
-GRACE = 0.05
+GRACE_SECONDS = 0.05
 """Seconds. A body times out this much later than the pipeline does, so that the pipeline names the failure."""
 
 _ATTEMPT: ContextVar[Attempt] = ContextVar("governor_operation_attempt")

@@ -19,7 +19,7 @@ from governor.adapter import Declared, StepHandle
 from governor.contracts import Contract
 from governor.contracts.data import JsonView
 from governor.errors import ProtocolError
-from governor.operations.execution import GRACE, RunningBody, on_own_thread, seconds_allowed
+from governor.operations.execution import GRACE_SECONDS, RunningBody, on_own_thread, seconds_allowed
 from governor.protocol import load
 from governor.protocol.model import StepConfig
 
@@ -87,7 +87,7 @@ class OperationSpec:
         async def timed() -> Any:
             assert self._arun is not None
             seconds = seconds_allowed()
-            async with asyncio.timeout(None if seconds is None else seconds + GRACE):
+            async with asyncio.timeout(None if seconds is None else seconds + GRACE_SECONDS):
                 return await self._arun(**args)
 
         # On another thread, since the caller's may have a loop of its own.

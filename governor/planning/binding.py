@@ -20,7 +20,7 @@ class Signature:
     description: str
     input: SchemaView
     output: SchemaView
-    faults: Callable[[Mapping[str, Any]], Iterable[Violation]]
+    violations: Callable[[Mapping[str, Any]], Iterable[Violation]]
     """Validates arguments as the operation itself would."""
 
 
@@ -47,7 +47,7 @@ class ArgumentChecker:
         known = self._fill(accepted, schema, ())
         # A violation at, above or below an unresolved value may be due to its placeholder.
         ancestors = {path[:length] for path in self.unresolved for length in range(len(path))}
-        for violation in signature.faults(known):
+        for violation in signature.violations(known):
             path = violation.location
             inside = any(path[:length] in self.unresolved for length in range(len(path) + 1))
             if not inside and path not in ancestors:

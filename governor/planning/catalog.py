@@ -43,9 +43,9 @@ def catalog(operations: Any) -> Catalog:
 def _signature(tool: PlanTool) -> Signature:
     """Its arguments are checked as they will be when it runs, so that no plan is refused that would have worked."""
     try:
-        validate = tool.validate or SchemaCheck(tool.input_schema).faults
+        validate = tool.validate or SchemaCheck(tool.input_schema).violations
     except ProtocolError:
-        validate = SchemaCheck({}).faults
+        validate = SchemaCheck({}).violations
     return Signature(
         tool.description, SchemaView(tool.input_schema), SchemaView(tool.output_schema), validate
     )

@@ -7,7 +7,7 @@ from decimal import Decimal
 from governor.errors import PlanProblem
 from governor.plan_format.model import PlanStep
 from governor.protocol import Protocol
-from governor.util.formatting import money
+from governor.util.formatting import format_usd
 from governor.util.messages import quoted
 
 
@@ -25,13 +25,15 @@ def limit_problems(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal
     totals = [(budget.total, "budget.total"), *((each.total, "budget.shared") for each in budget.shared)]
     for total, setting in totals:
         if total is not None and cost and cost > total - spent:
-            cap = f"{money(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
-            yield PlanProblem(f"The plan costs {money(cost)}, above the {cap}. Use fewer or cheaper steps.")
+            cap = f"{format_usd(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
+            yield PlanProblem(
+                f"The plan costs {format_usd(cost)}, above the {cap}. Use fewer or cheaper steps."
+            )
     by_operation: dict[str, list[PlanStep]] = {}
     for step in steps:
         by_operation.setdefault(step.operation, []).append(step)
     for name, uses in by_operation.items():
-        if name and not allows(protocol, name):
+        if name and not is_operation_allowed(protocol, name):
             yield uses[0].problem(f"The protocol does not list {quoted(name)}, and `unlisted_tools` is deny.")
         limit = protocol.entry("tool", name).constraints.max_calls_per_task
         if limit is not None and len(uses) > limit:
@@ -41,9 +43,9 @@ def limit_problems(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal
         pool = protocol.tool_pool(name)
         if pool.total is not None and (price := pool.cost_per_call * len(uses)) > pool.total:
             yield uses[int(pool.total / pool.cost_per_call)].problem(
-                f"The calls of {quoted(name)} cost {money(price)}, above its `total` of {money(pool.total)}."
+                f"The calls of {quoted(name)} cost {format_usd(price)}, above its `total` of {format_usd(pool.total)}."
             )
 
 
-def allows(protocol: Protocol, operation: str) -> bool:
+def is_operation_allowed(protocol: Protocol, operation: str) -> bool:
     return protocol.unlisted_tools == "allow" or protocol.lists("tool", operation)

@@ -18,11 +18,11 @@ from governor.planning import prompts
 from governor.planning.catalog import catalog
 from governor.planning.execution.checkpoint import last_unfinished_plan, load_value
 from governor.planning.host import PlanHost
-from governor.planning.limits import allows
-from governor.planning.validation import Given, check
+from governor.planning.limits import is_operation_allowed
+from governor.planning.validation import ValuesOrNames, validate_plan
 from governor.protocol.model import Macro
 from governor.telemetry.logs import log
-from governor.util.formatting import money
+from governor.util.formatting import format_usd
 from governor.util.messages import shorten
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ MAX_MEMORY_KEYS = 100
 class PlanningContext:
     """What a plan can start from."""
 
-    inputs: Given
+    inputs: ValuesOrNames
     memory: Mapping[str, Any]
     shares_run: bool
     """The plan is made inside a run, and so will be executed on what that has left."""
@@ -92,7 +92,7 @@ class Planner:
         self,
         driver: Driver,
         request: str,
-        inputs: Given | None,
+        inputs: ValuesOrNames | None,
         memory: Any,
         namespace: Any,
         resume: str | None,
@@ -131,7 +131,7 @@ class Planner:
             try:
                 return await driver.blocking(self._check, run, text, context)
             except PlanError as error:
-                problems, messages = error.problems, [*prompt, *prompts.repair(text, error)]
+                problems, messages = error.problems, [*prompt, *prompts.repair_messages(text, error)]
         if macro and macro.plan:
             log.warning("run %s: the model's plan was rejected, so the macro's stored plan is tried", run.id)
             try:
@@ -142,7 +142,7 @@ class Planner:
 
     def _check(self, run: Run, text: str, context: PlanningContext) -> str:
         plan = read_plan(text)
-        check(
+        validate_plan(
             plan,
             self._signatures,
             inputs=context.inputs,
@@ -159,21 +159,27 @@ class Planner:
     ) -> list[tuple[str, str]]:
         protocol, enforces = run.protocol.config, run.protocol.enforces
         offered = {
-            name: each for name, each in self._signatures.items() if not enforces or allows(protocol, name)
+            name: each
+            for name, each in self._signatures.items()
+            if not enforces or is_operation_allowed(protocol, name)
         }
         values = context.inputs if isinstance(context.inputs, Mapping) else {}
-        inputs = {f"{{{name}}}": prompts.outline(values[name]) if values else "" for name in context.inputs}
-        inputs |= {f"{{memory.{key}}}": prompts.outline(value) for key, value in context.memory.items()}
+        inputs = {
+            f"{{{name}}}": prompts.describe_value(values[name]) if values else "" for name in context.inputs
+        }
+        inputs |= {
+            f"{{memory.{key}}}": prompts.describe_value(value) for key, value in context.memory.items()
+        }
         notes = [f"At most {protocol.planning.max_steps} steps."] if enforces else []
         prices = {name: protocol.tool_pool(name).cost_per_call for name in offered}
         if enforces and protocol.budget.total is not None and any(prices.values()):
-            listed = ", ".join(f"{name} {money(price)}" for name, price in prices.items() if price)
+            listed = ", ".join(f"{name} {format_usd(price)}" for name, price in prices.items() if price)
             notes.append(
-                f"Budget: {money(protocol.budget.total - context.spent(run))}. One call costs: {listed}."
+                f"Budget: {format_usd(protocol.budget.total - context.spent(run))}. One call costs: {listed}."
             )
         if macro and macro.tasks:
             notes.append(f"Write the steps for each of these tasks, in one graph: {', '.join(macro.tasks)}.")
-        return prompts.question(request, offered, inputs, notes=[*notes, *context.notes])
+        return prompts.planning_messages(request, offered, inputs, notes=[*notes, *context.notes])
 
     def _add_earlier_plan(self, run_id: str, context: PlanningContext) -> None:
         engine = self._runtime.engine
@@ -190,7 +196,7 @@ class Planner:
         context.notes.append(f"This plan was tried:\n{header.dot.strip()}")
         for each in finished:
             name = each.output or ""
-            gave = f", and gave {name}: {prompts.outline(produced[name])}" if name in produced else ""
+            gave = f", and gave {name}: {prompts.describe_value(produced[name])}" if name in produced else ""
             context.notes.append(f"Step {each.step} ({each.operation}) finished{gave}.")
         if header.failure:
             context.notes.append(f"Step {header.failed} failed: {shorten(header.failure.message, 500)}")

@@ -77,7 +77,7 @@ recalls [label="recalls\ninput: car.model\noutput: found"];
 """Each leaves most of its operations unused. Otherwise a small model calls every operation that it sees."""
 
 
-def question(
+def planning_messages(
     request: str,
     signatures: Mapping[str, Signature],
     inputs: Mapping[str, str],
@@ -97,7 +97,7 @@ def _user_message(operations: str, inputs: str, request: str) -> Message:
     return "user", f"{operations}\nInputs: {inputs}\nRequest: {request}"
 
 
-def repair(reply: str, error: PlanError) -> list[Message]:
+def repair_messages(reply: str, error: PlanError) -> list[Message]:
     problems = "\n".join(f"- {problem}" for problem in error.problems[:_MAX_LISTED])
     request = f"That plan was rejected:\n{problems}\nWrite the whole plan again, with these mended."
     return [("assistant", reply.strip() or "(nothing)"), ("user", request)]
@@ -114,14 +114,14 @@ def missing_context(reply: str) -> str | None:
     return shorten(" ".join(reason.split()).strip(" :-.,*`/"), 300)
 
 
-def outline(value: Any, depth: int = 2) -> str:
+def describe_value(value: Any, depth: int = 2) -> str:
     """Describe a value's type and keys, without its content."""
     value = fields_as_dict(value)
     if isinstance(value, Mapping) and depth:
-        parts = (f"{shorten(str(key), 40)}: {outline(item, depth - 1)}" for key, item in value.items())
+        parts = (f"{shorten(str(key), 40)}: {describe_value(item, depth - 1)}" for key, item in value.items())
         return f"{{{_join_truncated(parts)}}}"
     if isinstance(value, list | tuple):
-        return f"[{outline(value[0], depth - 1)}]" if value and depth else "array"
+        return f"[{describe_value(value[0], depth - 1)}]" if value and depth else "array"
     named = (name for kind, name in (*_TYPES, (Mapping, "object")) if isinstance(value, kind))
     return next(named, type(value).__name__)
 

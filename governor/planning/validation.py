@@ -18,7 +18,7 @@ from governor.planning.limits import limit_problems, plan_cost
 from governor.protocol import Protocol
 from governor.util.messages import did_you_mean, quoted
 
-Given = Mapping[str, Any] | Collection[str]
+ValuesOrNames = Mapping[str, Any] | Collection[str]
 """Values by name, or only their names."""
 
 
@@ -62,13 +62,13 @@ class CheckedPlan:
     cost: Decimal
 
 
-def check(
+def validate_plan(
     plan: Plan,
     signatures: Mapping[str, Signature] | None = None,
     *,
-    inputs: Given | None = None,
-    memory: Given | None = None,
-    produced: Given = (),
+    inputs: ValuesOrNames | None = None,
+    memory: ValuesOrNames | None = None,
+    produced: ValuesOrNames = (),
     finished: Collection[str] = (),
     protocol: Protocol | None = None,
     spent: Decimal = Decimal(0),
@@ -112,14 +112,14 @@ class _PlanChecker(StructureChecker):
         self,
         plan: Plan,
         signatures: Mapping[str, Signature] | None,
-        inputs: Given,
-        memory: Given,
-        produced: Given,
+        inputs: ValuesOrNames,
+        memory: ValuesOrNames,
+        produced: ValuesOrNames,
         protocol: Protocol | None,
     ) -> None:
         super().__init__(plan, inputs, memory, produced)
         self.signatures, self.protocol = signatures, protocol
-        self.values: dict[str | None, Given] = {"input": inputs, "memory": memory, "output": produced}
+        self.values: dict[str | None, ValuesOrNames] = {"input": inputs, "memory": memory, "output": produced}
         self.contracts: dict[str, SchemaCheck | None] = {}
 
     def signature_of(self, step: PlanStep) -> Signature | None:
@@ -146,7 +146,7 @@ class _PlanChecker(StructureChecker):
             self.contracts[name] = SchemaCheck(spec) if spec else None
         if (contract := self.contracts[name]) is None:
             return []
-        signature = Signature("", ANY_VALUE, ANY_VALUE, contract.faults)
+        signature = Signature("", ANY_VALUE, ANY_VALUE, contract.violations)
         return list(checker.errors(args, signature, f"the protocol's `spec.input` of {quoted(name)}"))
 
     def check_path(self, step: PlanStep, reference: Reference) -> None:

@@ -17,13 +17,13 @@ from governor.protocol.base import Section
 from governor.protocol.diagnostics import KeyPath, Problems
 from governor.protocol.model import Protocol
 from governor.protocol.scalars import Verbatim
-from governor.protocol.tree import Node, UnquotedNumber, duplicate_key_error
+from governor.protocol.tree import UnquotedNumber, ValueNode, duplicate_key_error
 from governor.util.messages import did_you_mean, nearest, quoted
 
 _ABSENT: Any = object()
 
 
-def build_protocol(root: Node, problems: Problems) -> Protocol:
+def build_protocol(root: ValueNode, problems: Problems) -> Protocol:
     protocol: Protocol = _ProtocolBuilder(problems).read_section(Protocol, root, ())
     return protocol
 
@@ -32,7 +32,7 @@ class _ProtocolBuilder:
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
 
-    def read(self, kind: Any, node: Node, path: KeyPath) -> Any:
+    def read(self, kind: Any, node: ValueNode, path: KeyPath) -> Any:
         if self.problems.full:
             raise self.problems.error()
         self.problems.lines[path] = node.line
@@ -61,7 +61,7 @@ class _ProtocolBuilder:
                 self.problems.add_invalid(path, message, line)
             return _ABSENT
 
-    def members(self, node: Node, path: KeyPath, example: str) -> dict[str, Node]:
+    def members(self, node: ValueNode, path: KeyPath, example: str) -> dict[str, ValueNode]:
         if isinstance(node.value, dict):
             return node.value
         if not _is_empty(node):
@@ -70,9 +70,9 @@ class _ProtocolBuilder:
             self.problems.add_invalid(path, f"Expected a mapping of keys, not {found}. {hint}", node.line)
         return {}
 
-    def read_section(self, model: type[Section], node: Node, path: KeyPath) -> Any:
+    def read_section(self, model: type[Section], node: ValueNode, path: KeyPath) -> Any:
         keys = _keys_of(model)
-        seen: dict[str, Node] = {}
+        seen: dict[str, ValueNode] = {}
         values: dict[str, Any] = {}
         for raw_name, child in self.members(node, path, next(iter(keys))).items():
             name = raw_name.lower()
@@ -93,7 +93,7 @@ class _ProtocolBuilder:
                     self.problems.add_invalid(key_path, f"This key is required. Add it: {field.description}")
         return model.model_construct(**values)
 
-    def report_unknown_key(self, name: str, node: Node, model: type[Section], path: KeyPath) -> None:
+    def report_unknown_key(self, name: str, node: ValueNode, model: type[Section], path: KeyPath) -> None:
         if self.problems.full:
             raise self.problems.error()
         keys = _keys_of(model)
@@ -108,7 +108,7 @@ class _ProtocolBuilder:
                 self.problems.mark_invalid((*path, suggestion))
         self.problems.add((*path, name), f"Unknown key. {hint}", node.line)
 
-    def read_mapping(self, name_kind: Any, kind: Any, *, node: Node, path: KeyPath) -> dict[str, Any]:
+    def read_mapping(self, name_kind: Any, kind: Any, *, node: ValueNode, path: KeyPath) -> dict[str, Any]:
         lines: dict[str, int] = {}
         table: dict[str, Any] = {}
         for raw_name, child in self.members(node, path, "name").items():
@@ -120,12 +120,12 @@ class _ProtocolBuilder:
             lines[name] = child.line
             # A name with no value still declares a tool or a state.
             if _is_empty(child) and _is_section(kind) and not _has_required(kind):
-                child = Node({}, child.line)
+                child = ValueNode({}, child.line)
             if (value := self.read(kind, child, (*path, name))) is not _ABSENT:
                 table[name] = value
         return table
 
-    def read_list(self, kind: Any, node: Node, path: KeyPath) -> Any:
+    def read_list(self, kind: Any, node: ValueNode, path: KeyPath) -> Any:
         if _is_section(kind) and not isinstance(node.value, list):
             self.problems.add_invalid(path, "Expected a list. Start each item with `- `.")
             return _ABSENT
@@ -136,7 +136,7 @@ class _ProtocolBuilder:
         items = [self.read(kind, child, (*path, index)) for index, child in enumerate(children)]
         return tuple(item for item in items if item is not _ABSENT)
 
-    def read_json(self, node: Node, path: KeyPath) -> Any:
+    def read_json(self, node: ValueNode, path: KeyPath) -> Any:
         self.problems.lines[path] = node.line
         value = node.value
         if isinstance(value, dict):
@@ -163,13 +163,13 @@ def _json_scalar(value: object) -> object:
     raise ValueError(f"{quoted(value)} is not JSON data. Write it with dicts, lists, text and numbers.")
 
 
-def _plain_value(node: Node) -> Any:
+def _plain_value(node: ValueNode) -> Any:
     if isinstance(node.value, dict):
         return {name: _plain_value(child) for name, child in node.value.items()}
     return [_plain_value(child) for child in node.value] if isinstance(node.value, list) else node.value
 
 
-def _is_empty(node: Node) -> bool:
+def _is_empty(node: ValueNode) -> bool:
     return node.value is None or (isinstance(node.value, str) and not node.value.strip())
 
 

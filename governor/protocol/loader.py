@@ -10,7 +10,7 @@ from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.builder import build_protocol
 from governor.protocol.diagnostics import Problems
-from governor.protocol.macros import PlanFileReader, inline_plans, plans_in
+from governor.protocol.macros import PlanFileReader, inline_plans, plan_file_reader
 from governor.protocol.model import Protocol
 from governor.protocol.validation import validate_protocol
 from governor.util.messages import shorten
@@ -26,7 +26,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Proto
     if not isinstance(source, str | os.PathLike):
         raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
     name = shorten(os.fspath(source), 1000)
-    return parse(read_text(Path(source), name), name=name, read_plan=plans_in(Path(source).parent))
+    return parse(read_text(Path(source), name), name=name, read_plan=plan_file_reader(Path(source).parent))
 
 
 def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> Protocol:
@@ -40,7 +40,7 @@ def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> P
 
 def _validate(protocol: Protocol, problems: Problems, read_plan: PlanFileReader | None = None) -> Protocol:
     validate_protocol(protocol, problems)
-    protocol = inline_plans(protocol, problems, read_plan or plans_in(Path()))
+    protocol = inline_plans(protocol, problems, read_plan or plan_file_reader(Path()))
     problems.raise_any()
     return protocol
 

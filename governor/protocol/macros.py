@@ -13,7 +13,7 @@ from governor.protocol.model import Macro, Protocol
 PlanFileReader = Callable[[str], str]
 
 
-def plans_in(folder: Path) -> PlanFileReader:
+def plan_file_reader(folder: Path) -> PlanFileReader:
     """Return a function that reads a plan file by its path relative to `folder`."""
     return lambda path: read_plan_file(folder / path)
 

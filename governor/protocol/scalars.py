@@ -77,7 +77,7 @@ def _parse_word(value: object) -> str:
 
 def _parse_code(value: object) -> str:
     text = _parse_word(value)
-    return codes.SPELLINGS.get(text, text)
+    return codes.ALIASES.get(text, text)
 
 
 def _parse_scope(value: object) -> str:
@@ -272,7 +272,7 @@ Period = Annotated[
 
 CelBefore = Annotated[str, parsed_by(_condition_parser(conditions.BEFORE_CALL), *_SCALARS)]
 CelAfter = Annotated[str, parsed_by(_condition_parser(conditions.AFTER_CALL), *_SCALARS)]
-CelInAction = Annotated[str, parsed_by(_condition_parser(conditions.IN_ACTION), *_SCALARS)]
+CelInAction = Annotated[str, parsed_by(_condition_parser(conditions.ACTION_VARIABLES), *_SCALARS)]
 
 
 class Verbatim:

@@ -35,7 +35,7 @@ class UnquotedNumber(str):
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class ValueNode:
     value: Any
     """A scalar, a list of nodes, or a dict of nodes by name."""
     line: int = 0
@@ -67,7 +67,7 @@ class _TreeReader:
 
 
 class _DictReader(_TreeReader):
-    def read_node(self, value: object, path: KeyPath) -> Node:
+    def read_node(self, value: object, path: KeyPath) -> ValueNode:
         if isinstance(value, Section):
             value = value.model_dump(by_alias=True, exclude_unset=True)
         elif isinstance(value, set | frozenset):
@@ -76,14 +76,14 @@ class _DictReader(_TreeReader):
             value = Decimal(value)  # Python refuses to print an int of thousands of digits.
         self.check_limits(value, len(path))
         if isinstance(value, list | tuple):
-            return Node([self.read_node(item, (*path, index)) for index, item in enumerate(value)])
+            return ValueNode([self.read_node(item, (*path, index)) for index, item in enumerate(value)])
         if not isinstance(value, Mapping):
-            return Node(value)
+            return ValueNode(value)
         # A dict that came from a YAML 1.1 loader has True where its file had `on`.
         names = ["on" if name is True else name if isinstance(name, str) else str(name) for name in value]
         self.characters += sum(map(len, names))
         items = zip(names, value.values(), strict=True)
-        return Node({name: self.read_node(item, (*path, name)) for name, item in items})
+        return ValueNode({name: self.read_node(item, (*path, name)) for name, item in items})
 
 
 class _YamlReader(_TreeReader):
@@ -91,10 +91,10 @@ class _YamlReader(_TreeReader):
         super().__init__(problems)
         self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
         self.events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        self.anchors: dict[str, Node] = {}
+        self.anchors: dict[str, ValueNode] = {}
 
-    def read_document(self) -> Node:
-        found = Node(None)
+    def read_document(self) -> ValueNode:
+        found = ValueNode(None)
         for event in self.events:
             if isinstance(event, yaml.DocumentStartEvent):
                 node = self.read_node(next(self.events), ())
@@ -103,7 +103,7 @@ class _YamlReader(_TreeReader):
                 found = found if node.value is None else node
         return found
 
-    def read_node(self, event: Any, path: KeyPath) -> Node:
+    def read_node(self, event: Any, path: KeyPath) -> ValueNode:
         line = _line(event)
         if isinstance(event, yaml.AliasEvent):
             return self.read_alias(str(event.anchor), len(path), line)
@@ -112,16 +112,16 @@ class _YamlReader(_TreeReader):
         self.anchors.pop(event.anchor, None)
         if isinstance(event, yaml.ScalarEvent):
             self.check_limits(event.value, len(path), line)
-            node = Node(_scalar(event), line, self.has_bad_characters(event, path))
+            node = ValueNode(_scalar(event), line, self.has_bad_characters(event, path))
         else:
             self.check_limits([], len(path), line)
             read = self.read_mapping if isinstance(event, yaml.MappingStartEvent) else self.read_sequence
-            node = Node(read(path), line)
+            node = ValueNode(read(path), line)
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
 
-    def read_alias(self, anchor: str, depth: int, line: int) -> Node:
+    def read_alias(self, anchor: str, depth: int, line: int) -> ValueNode:
         if anchor not in self.anchors:
             self.reject(
                 f"The alias {quoted('*' + anchor)} is recursive, or has no anchor above it. "
@@ -141,12 +141,12 @@ class _YamlReader(_TreeReader):
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def read_sequence(self, path: KeyPath) -> list[Node]:
+    def read_sequence(self, path: KeyPath) -> list[ValueNode]:
         return [self.read_node(event, (*path, index)) for index, event in enumerate(self.members())]
 
-    def read_mapping(self, path: KeyPath) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+    def read_mapping(self, path: KeyPath) -> dict[str, ValueNode]:
+        own: dict[str, ValueNode] = {}
+        merged: dict[str, ValueNode] = {}
         for key in self.members():
             line = _line(key)
             if not isinstance(key, yaml.ScalarEvent):
@@ -156,16 +156,16 @@ class _YamlReader(_TreeReader):
             if node.value is None and own and self.is_decimal_comma(key):
                 last = next(reversed(own))
                 self.problems.add((*path, last), f"A comma splits this number. {COMMA_HINT}", line)
-                own[last] = Node(own[last].value, line, invalid=True)
+                own[last] = ValueNode(own[last].value, line, invalid=True)
             elif name == "<<" and not key.style:
                 merged = self.merge(node, line) | merged
             elif name in own:
                 self.problems.add((*path, name), duplicate_key_error(own[name].line), line)
             elif not bad_key:
-                own[name] = Node(node.value, line, node.invalid)
+                own[name] = ValueNode(node.value, line, node.invalid)
         return {name: node for name, node in merged.items() if name not in own} | own
 
-    def merge(self, node: Node, line: int) -> dict[str, Node]:
+    def merge(self, node: ValueNode, line: int) -> dict[str, ValueNode]:
         sources = node.value if isinstance(node.value, list) else [node]
         if not all(isinstance(source.value, dict) for source in sources):
             self.reject("`<<` merges mappings. Give it an alias of one, or a list of such aliases.", line)
@@ -210,7 +210,7 @@ class _YamlReader(_TreeReader):
         self.reject(f"This is not valid YAML: {error.problem}{context}. {hint}", lines[0])
 
 
-def from_yaml(text: str, problems: Problems) -> Node:
+def from_yaml(text: str, problems: Problems) -> ValueNode:
     reader = _YamlReader(text, problems)
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, bad.start()) + 1
@@ -221,7 +221,7 @@ def from_yaml(text: str, problems: Problems) -> Node:
         reader.reject_syntax(error)
 
 
-def from_dict(data: Mapping[Any, Any], problems: Problems) -> Node:
+def from_dict(data: Mapping[Any, Any], problems: Problems) -> ValueNode:
     return _DictReader(problems).read_node(data, ())
 
 

@@ -14,14 +14,14 @@ from governor.errors import ProtocolError
 from governor.protocol import Protocol, parse, tree
 from governor.protocol.diagnostics import Problems
 from governor.protocol.loader import read_text
-from governor.protocol.macros import plans_in
+from governor.protocol.macros import plan_file_reader
 from governor.util.messages import shorten
 
-LOADING = threading.Lock()
+LOAD_LOCK = threading.Lock()
 """Held while loading, which imports libraries. A child forked during an import would deadlock on its lock."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=LOADING.acquire, after_in_parent=LOADING.release, after_in_child=LOADING.release
+        before=LOAD_LOCK.acquire, after_in_parent=LOAD_LOCK.release, after_in_child=LOAD_LOCK.release
     )
 
 
@@ -48,7 +48,7 @@ class ProtocolDocument:
     @classmethod
     def _parse(cls, name: str, text: str, read_plan: Callable[[str], str]) -> ProtocolDocument:
         files: dict[str, str] = {}
-        with LOADING:
+        with LOAD_LOCK:
             protocol = parse(text, name=name, read_plan=lambda plan: files.setdefault(plan, read_plan(plan)))
         return cls(name, text, files, protocol)
 
@@ -57,7 +57,7 @@ class ProtocolDocument:
         """Read a protocol file and its plans. An empty protocol is a `ProtocolError`."""
         name = shorten(name, 1000)
         text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
-        document = cls._parse(name, text, read_plan or plans_in(path.parent))
+        document = cls._parse(name, text, read_plan or plan_file_reader(path.parent))
         if document.tree.value is None:
             raise ProtocolError(
                 f"{name}: The file has no keys, which would lift every limit. If you mean that, write `mode: enforce`."
@@ -65,7 +65,7 @@ class ProtocolDocument:
         return document
 
     @property
-    def tree(self) -> tree.Node:
+    def tree(self) -> tree.ValueNode:
         return tree.from_yaml(self.text, Problems(self.name))
 
     def dump(self) -> bytes:
@@ -84,9 +84,9 @@ def parse_stored(data: bytes, name: str) -> tuple[str, dict[str, str]]:
                 return text, files
     except ValueError:
         pass
-    raise unreadable(name)
+    raise unreadable_error(name)
 
 
-def unreadable(name: str) -> ProtocolError:
+def unreadable_error(name: str) -> ProtocolError:
     """The error for stored data that cannot be parsed."""
     return ProtocolError(f"{name}: It is damaged, or was stored by a newer Governor. Upgrade Governor here.")

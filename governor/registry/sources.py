@@ -11,7 +11,7 @@ from pathlib import Path
 from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.diagnostics import KeyPath
-from governor.protocol.macros import plans_in
+from governor.protocol.macros import plan_file_reader
 from governor.registry.document import ProtocolDocument
 from governor.registry.versions import Version, Versions
 from governor.stores.base import Store
@@ -81,7 +81,7 @@ class WatchedFile(ProtocolSource):
     def _read_plan(self, plan: str) -> str:
         path = self._path.parent / plan
         self._seen[path] = _bytes_of(path)
-        return plans_in(self._path.parent)(plan)
+        return plan_file_reader(self._path.parent)(plan)
 
 
 class PushedVersions(ProtocolSource):
@@ -99,7 +99,7 @@ class PushedVersions(ProtocolSource):
         versions, errors = Versions(store, self._task), []
         for version in versions.history():
             try:
-                document = versions.edition(version)
+                document = versions.document(version)
             except ProtocolError as error:
                 errors.append(error)
             else:
@@ -110,10 +110,10 @@ class PushedVersions(ProtocolSource):
     def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
         versions = Versions(store, self._task)
         if (latest := versions.current()) is None:
-            raise versions.none_pushed()
+            raise versions.not_pushed_error()
         if latest != self._seen:
             try:
-                document = versions.edition(latest)
+                document = versions.document(latest)
             except ProtocolError as error:
                 self._seen, self._error = latest, f"{error}\nIf it loads elsewhere, upgrade Governor here."
             else:
@@ -132,7 +132,7 @@ def _bytes_of(path: Path) -> bytes | None:
         return None
 
 
-def _keys(node: tree.Node, path: KeyPath = ()) -> Iterator[KeyPath]:
+def _keys(node: tree.ValueNode, path: KeyPath = ()) -> Iterator[KeyPath]:
     """The path of each value that is written."""
     if isinstance(node.value, dict | list):
         for key, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):

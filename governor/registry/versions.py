@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
-from governor.registry.document import ProtocolDocument, parse_stored, unreadable
+from governor.registry.document import ProtocolDocument, parse_stored, unreadable_error
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import did_you_mean, quoted
@@ -58,7 +58,7 @@ class Versions:
         """All versions, newest first. Raises `ProtocolError` if there are none."""
         entries = self._store.get_all(self._versions_space)
         if _CURRENT_KEY not in entries:
-            raise self.none_pushed()
+            raise self.not_pushed_error()
         by_number = {version.number: version for version in map(self._parse_version, entries.values())}
         return [by_number[number] for number in sorted(by_number, reverse=True)]
 
@@ -73,7 +73,7 @@ class Versions:
     def text(self, version: Version) -> str:
         return parse_stored(self._stored_document(version), version.name)[0]
 
-    def edition(self, version: Version) -> ProtocolDocument:
+    def document(self, version: Version) -> ProtocolDocument:
         return ProtocolDocument.load(self._stored_document(version), version.name)
 
     def push(
@@ -125,9 +125,9 @@ class Versions:
                     number = version.restores
             if not (number := number - 1):
                 raise GovernorError(f"{self.task} is as it was first pushed. To choose a version, give --to.")
-        return self.push(self.edition(self.get(number)), note, expected=history[0], restores=number)
+        return self.push(self.document(self.get(number)), note, expected=history[0], restores=number)
 
-    def none_pushed(self) -> ProtocolError:
+    def not_pushed_error(self) -> ProtocolError:
         others = [task for task in pushed_tasks(self._store) if task != self.task]
         return ProtocolError(
             f"No protocol for the task {quoted(self.task)} has been pushed to {self._store}. "
@@ -146,4 +146,4 @@ class Versions:
         try:
             return Version.model_validate_json(data)
         except ValidationError:
-            raise unreadable(f"A version of {self.task}") from None
+            raise unreadable_error(f"A version of {self.task}") from None

@@ -8,7 +8,7 @@ from governor.clock import Clock
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import NO_CHECKPOINTER, PolicyProvider, unmatched_names
 from governor.errors import GovernorError, ProtocolError
-from governor.registry.document import LOADING, ProtocolDocument
+from governor.registry.document import LOAD_LOCK, ProtocolDocument
 from governor.registry.sources import ProtocolSource
 from governor.stores.base import Store
 from governor.stores.keys import make_key
@@ -94,7 +94,7 @@ class ProtocolWatcher(PolicyProvider):
                 log.warning("%s: %s", document.name, warning)
 
     def _compile(self, document: ProtocolDocument) -> CompiledProtocol:
-        with LOADING:
+        with LOAD_LOCK:
             protocol = self._by_hash[document.protocol.hash] = CompiledProtocol(document.protocol)
         self._in_use[protocol] = VersionInUse(document)
         return protocol

@@ -75,4 +75,4 @@ class RecordingInterceptor(CallInterceptor):
     def _redact(self, data: Any) -> Any:
         # Not canonical JSON: the order of a result's keys shows in whatever the application prints of it.
         text = json.dumps(data, separators=(",", ":"), ensure_ascii=False, default=to_jsonable)
-        return json.loads(self._run.redactor.show(text.encode(errors="replace"), None))
+        return json.loads(self._run.redactor.redact_json(text.encode(errors="replace"), None))

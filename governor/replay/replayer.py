@@ -99,7 +99,7 @@ class Replayer(Sandbox):
         with self._lock:
             if not self._queues.get(key) and self.redacted:
                 # A result with a secret taken out changes the hashes after it, but not their redacted text.
-                text = run.redactor.show(input.data or b"null", None)
+                text = run.redactor.redact_json(input.data or b"null", None)
                 heads = ((each, queue[0]) for each, queue in self._queues.items() if queue)
                 key = next(
                     (each for each, step in heads if (step.name, step.input) == (call.name, text)), key

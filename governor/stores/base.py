@@ -76,7 +76,7 @@ class Store(ABC):
         """A page of run summaries, most recently started first."""
 
     @abstractmethod
-    def run_of_span(self, span_id: str) -> str | None:
+    def find_run_by_span(self, span_id: str) -> str | None:
         """The id of the run that this span belongs to. It may be the run's span or a step's."""
 
     # Working records: bytes by key, grouped in spaces (namespaces) that expire as a whole
@@ -142,7 +142,7 @@ class Store(ABC):
     # Rate limits
 
     @abstractmethod
-    def take_turn(
+    def reserve_turn(
         self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
         """Reserve the next slot under a rate limit of `calls` per `period`, and return the seconds until it.

@@ -1,6 +1,7 @@
 """Store access with outage detection. It stays off the event loop, and fails open or closed as the caller needs."""
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 
 from governor.errors import StoreError
 from governor.stores.base import Store
-from governor.telemetry.logs import log
 from governor.util.drivers import SYNC, Driver, run_sync
 from governor.util.threads import after_fork, start_daemon
 
@@ -100,7 +100,7 @@ class StoreClient:
                 start_daemon("probe", self._probe, self._outage)
             self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
         if is_new:
-            log.warning(
+            logging.getLogger("governor").warning(
                 "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
                 reason,
             )

@@ -25,7 +25,7 @@ def check_format(found: int | str, store: object) -> None:
 
 
 @contextmanager
-def decoding(store: object) -> Iterator[None]:
+def translate_decode_errors(store: object) -> Iterator[None]:
     """Turn an error in parsing a stored run into a `StoreError`."""
     try:
         yield

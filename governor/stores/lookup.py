@@ -21,7 +21,9 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     if (report := store.report(name)) is not None:
         return report, None
     span_id = name.lower().removeprefix("0x")
-    if (run_id := store.run_of_span(span_id)) is not None and (report := store.report(run_id)) is not None:
+    if (run_id := store.find_run_by_span(span_id)) is not None and (
+        report := store.report(run_id)
+    ) is not None:
         return report, next((step.id for step in report.steps if step.span_id == span_id), None)
     recent = store.summaries(_MAX_RUNS_SEARCHED) if len(name) >= 4 else []
     matches = [run.id for run in recent if run.id.startswith(name)]

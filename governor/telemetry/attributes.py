@@ -65,12 +65,12 @@ def provider_name(provider: str) -> str:
     return _PROVIDERS.get(provider, provider)
 
 
-def at_start(operation: str, name: str) -> dict[str, Any]:
+def start_attributes(operation: str, name: str) -> dict[str, Any]:
     """The attributes that are set when a span starts, so that a sampler can use them."""
     return {"gen_ai.operation.name": operation, _NAME_KEYS[operation]: name}
 
 
-def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
+def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
     cost = step.cost
     values = {
         "governor.run.id": run_id,
@@ -97,19 +97,19 @@ def of_step(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def of_failure(failure: Failure, *, content: bool) -> dict[str, Any]:
+def failure_attributes(failure: Failure, *, content: bool) -> dict[str, Any]:
     """The message is included only with `content`, since it can quote a tool's error."""
     fields = failure.model_dump(exclude={"step"} if content else {"step", "message"}, exclude_defaults=True)
     return {f"governor.failure.{key}": value for key, value in fields.items()}
 
 
-def of_deviation(deviation: Deviation, *, content: bool) -> dict[str, Any]:
+def deviation_attributes(deviation: Deviation, *, content: bool) -> dict[str, Any]:
     """The field name is included only with `content`, since it comes from the data's keys."""
     fields = deviation.model_dump(exclude=None if content else {"field"}, exclude_none=True)
     return {f"governor.deviation.{key}": value for key, value in fields.items()}
 
 
-def of_run(run: RunSummary) -> dict[str, Any]:
+def run_attributes(run: RunSummary) -> dict[str, Any]:
     stopped_by = run.stopped_by and run.stopped_by.model_copy(update={"message": ""}).model_dump_json()
     values = {
         **{key: getattr(run, field) for field, key in RUN_ATTRIBUTES.items()},

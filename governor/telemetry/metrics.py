@@ -161,11 +161,14 @@ class _Instruments:
             if amount:
                 counter.add(float(amount), labels | {"governor.cost.estimated": cost.estimated})
         for failure in step.failures:
-            self._failures.add(1, labels | attributes.of_failure(failure, content=False))
+            self._failures.add(1, labels | attributes.failure_attributes(failure, content=False))
 
     def _labels(self, task: str, step: Step) -> dict[str, Any]:
         name = self._names[step.kind].label(step.name, succeeded=step.status == "ok")
-        labels = {"governor.task": task, **attributes.at_start(attributes.OPERATIONS[step.kind], name)}
+        labels = {
+            "governor.task": task,
+            **attributes.start_attributes(attributes.OPERATIONS[step.kind], name),
+        }
         if step.provider:
             labels["gen_ai.provider.name"] = attributes.provider_name(step.provider)
         if step.model:

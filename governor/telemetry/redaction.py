@@ -43,7 +43,7 @@ class Redactor:
         self._assignment = re.compile(f"(?:{word}|{_HEADERS}){_REST_OF_KEY}")
         self._hints = {"bearer", "headers", "://", *(max(parts, key=len).lower() for parts in names)}
 
-    def show(self, data: bytes, limit: int | None) -> str:
+    def redact_json(self, data: bytes, limit: int | None) -> str:
         """The redacted JSON text. With a `limit`, it is truncated to that many characters and an ellipsis."""
         if limit is None:
             return self._redact_json(data.decode())
@@ -54,7 +54,7 @@ class Redactor:
         shown = self._redact_json(_CUT_URL_PASSWORD.sub(r"\1", read[: 2 * limit]) if cut else read)
         return shown[:limit] + "…" if cut or len(shown) > limit else shown
 
-    def text(self, text: str) -> str:
+    def redact_text(self, text: str) -> str:
         """Redact free-form text."""
         if not self._may_hold_secret(text):
             return text
@@ -79,7 +79,10 @@ class Redactor:
                 continue
             string = orjson.loads(f'"{body}"')
             if not (match["key"] and string.isidentifier()):  # a plain name holds no secret itself
-                pieces += [text[copied : match.start("body")], orjson.dumps(self.text(string))[1:-1].decode()]
+                pieces += [
+                    text[copied : match.start("body")],
+                    orjson.dumps(self.redact_text(string))[1:-1].decode(),
+                ]
                 copied = match.end("body")
             are_headers = string == "headers" and text.startswith("{", position)
             if match["key"] and (are_headers or self._is_secret(string[:256])):

@@ -131,7 +131,7 @@ class SpanFactory:
                 f"{operation} {name}",
                 trace.set_span_in_context(parent, around),
                 SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
-                attributes.at_start(operation, name),
+                attributes.start_attributes(operation, name),
                 start_time=at,
             )
         except Exception:
@@ -158,21 +158,23 @@ def end_step(
     live: trace.Span, run_id: str, step: Step, ids: Mapping[str, SpanContext], content: bool
 ) -> None:
     ended = int(step.ended_at.timestamp() * 1e9)
-    live.set_attributes(attributes.of_step(run_id, step, content=content))
+    live.set_attributes(attributes.step_attributes(run_id, step, content=content))
     for source in step.upstream[-MAX_LINKS:]:
         if source in ids:
             live.add_link(ids[source], _CONTROL if source in step.control else None)
     for failure in step.failures:
-        live.add_event("governor.failure", attributes.of_failure(failure, content=content), ended)
+        live.add_event("governor.failure", attributes.failure_attributes(failure, content=content), ended)
     for deviation in step.deviations:
-        live.add_event("governor.deviation", attributes.of_deviation(deviation, content=content), ended)
+        live.add_event(
+            "governor.deviation", attributes.deviation_attributes(deviation, content=content), ended
+        )
     if step.status in ("failed", "refused"):
         _fail(live, step.failures[-1].code if step.failures else step.status)
     live.end(ended)
 
 
 def end_run(live: trace.Span, run: RunSummary, error_type: str | None, ended: int) -> None:
-    live.set_attributes(attributes.of_run(run))
+    live.set_attributes(attributes.run_attributes(run))
     if run.stopped_by is not None or run.status == "failed":
         _fail(live, run.stopped_by.code if run.stopped_by else error_type or "failed")
     live.end(ended)

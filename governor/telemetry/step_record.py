@@ -141,7 +141,7 @@ class StepRecord(NamedTuple):
         """As much redacted JSON as `capture` allows."""
         if capture == "none" or content is None or content.data is None:
             return None
-        return self.run.redactor.show(content.data, None if capture == "full" else PREVIEW_CHARACTERS)
+        return self.run.redactor.redact_json(content.data, None if capture == "full" else PREVIEW_CHARACTERS)
 
 
 class RunEnd(NamedTuple):

@@ -18,40 +18,44 @@ _STATUS_STYLES = {
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
-def status(word: str) -> tuple[str, str]:
+def styled_status(word: str) -> tuple[str, str]:
     """A status and its Rich style."""
     return word, _STATUS_STYLES.get(word, "dim")
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def money(usd: Decimal) -> str:
+def format_usd(usd: Decimal) -> str:
     """Cents, or three significant digits of less than a dollar, so that a small cost is never shown as 0."""
     whole, _, fraction = f"{usd:,.{max(2, 2 - usd.adjusted())}f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
-def amounts(spent: Amounts) -> list[str]:
+def format_amounts(spent: Amounts) -> list[str]:
     """Each unit that is not zero, money first."""
-    parts = (money(spent.usd), count(spent.tokens, "token"), f"{spent.credits.normalize():,f} credits")
+    parts = (
+        format_usd(spent.usd),
+        pluralize(spent.tokens, "token"),
+        f"{spent.credits.normalize():,f} credits",
+    )
     values = (spent.usd, spent.tokens, spent.credits)
     return [part for part, value in zip(parts, values, strict=True) if value]
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
     return f"{seconds:.1f} s" if seconds < 59.95 else _largest_units(round(seconds), parts=2)
 
 
-def ago(moment: datetime) -> str:
+def format_ago(moment: datetime) -> str:
     seconds = int((datetime.now(UTC) - moment).total_seconds())
     return f"{_largest_units(seconds, parts=1)} ago" if seconds > 0 else "now"
 
 
-def until(moment: datetime) -> str:
+def format_until(moment: datetime) -> str:
     seconds = int((moment - datetime.now(UTC)).total_seconds())
     return f"in {_largest_units(seconds, parts=2)}" if seconds > 0 else "now"
 

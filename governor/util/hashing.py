@@ -25,9 +25,9 @@ class HashChain:
     items: list[Any] = field(default_factory=list)
     hasher: Any = field(default_factory=lambda: hashlib.sha256(b"["))
     size: int = 1
-    fresh: Sequence[Any] = ()
+    new_items: Sequence[Any] = ()
     payload: Payload = field(default_factory=lambda: to_payload([]))
-    notes: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     """The caller's own data, copied to the chain that extends this one."""
 
     contents: list[Any] | None = None
@@ -37,21 +37,21 @@ class HashChain:
         count = len(self.items)
         if not 0 < count <= len(items):
             return None
-        fresh = items[count:]
+        new_items = items[count:]
         try:
             same_last_item = items[count - 1 : count] == self.items[-1:]
             if same_last_item and (self.contents is None or self.contents == _contents(self.items)):
                 # Whole lists compare by identity first: no copy, quick for the same messages, right for equal ones.
-                self.items += fresh
+                self.items += new_items
                 if items == self.items:
-                    return fresh
+                    return new_items
         except Exception:  # A copy's artifact may be an array, which has no plain equality.
             pass
         del self.items[count:]
         return None
 
-    def grown(self, fresh: list[Any], as_data: Callable[[Any], Any]) -> "HashChain":
-        encoded = canonical_json(list(map(as_data, fresh))) or b"[null]"
+    def extended(self, new_items: list[Any], as_data: Callable[[Any], Any]) -> "HashChain":
+        encoded = canonical_json(list(map(as_data, new_items))) or b"[null]"
         added = (b"," if self.size > 1 else b"") + encoded[1:-1]
         hasher = self.hasher.copy()
         hasher.update(added)
@@ -59,7 +59,7 @@ class HashChain:
         closed.update(b"]")
         size = self.size + len(added)
         digest = Payload(f"sha256:{closed.hexdigest()}", size + 1, encoded, False)
-        return HashChain(self.items, hasher, size, fresh, digest, dict(self.notes))
+        return HashChain(self.items, hasher, size, new_items, digest, dict(self.metadata))
 
 
 class HashChains:
@@ -71,16 +71,16 @@ class HashChains:
         self._recent: list[HashChain] = []
         self._lock = threading.Lock()
 
-    def follow(self, items: list[Any], as_data: Callable[[Any], Any]) -> tuple[HashChain, bool]:
+    def update(self, items: list[Any], as_data: Callable[[Any], Any]) -> tuple[HashChain, bool]:
         """Return the chain for `items`, and whether it has just grown."""
         with self._lock:
             for at in range(len(self._recent) - 1, -1, -1):
-                if (fresh := self._recent[at].catch_up(items)) is not None:
+                if (new_items := self._recent[at].catch_up(items)) is not None:
                     start = self._recent.pop(at)
                     break
             else:
-                start, fresh = HashChain(list(items)), list(items)
-            chain = start.grown(fresh, as_data) if fresh else start
+                start, new_items = HashChain(list(items)), list(items)
+            chain = start.extended(new_items, as_data) if new_items else start
             if self._watch_edits and chain is not start:
                 chain.contents = _contents(items)
             self._recent.append(chain)

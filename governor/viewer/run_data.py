@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from governor.records import Diagnosis, Failure, RunReport, Step
-from governor.util.formatting import amounts, count, duration, local_time
+from governor.util.formatting import format_amounts, format_duration, local_time, pluralize
 
 Json = dict[str, Any]
 
@@ -16,14 +16,20 @@ _MAX_NOTE_LENGTH = 60
 
 def run_overview(report: RunReport, diagnosis: Diagnosis) -> Json:
     """The run's summary and diagnosis, and a brief entry for each step."""
-    took = report.ended_at and duration((report.ended_at - report.started_at).total_seconds())
+    took = report.ended_at and format_duration((report.ended_at - report.started_at).total_seconds())
     return {
         "id": report.id,
         "task": report.task,
         "status": report.status,
-        "summary": [count(len(report.steps), "step"), *([took] if took else []), *amounts(report.spent)],
+        "summary": [
+            pluralize(len(report.steps), "step"),
+            *([took] if took else []),
+            *format_amounts(report.spent),
+        ],
         "stopped_by": report.stopped_by and _failure(report.stopped_by),
-        "pools": _non_empty({name: ", ".join(amounts(pool)) for name, pool in report.spent.pools.items()}),
+        "pools": _non_empty(
+            {name: ", ".join(format_amounts(pool)) for name, pool in report.spent.pools.items()}
+        ),
         "labels": list(report.labels.items()),
         "facts": _non_empty(
             {
@@ -55,14 +61,16 @@ def step_details(step: Step) -> Json:
         "output": step.output_hash and _content(step.output, step.output_hash, step.output_size),
         "facts": _non_empty(
             {
-                "Cost": ", ".join([*amounts(cost), *remarks]),
+                "Cost": ", ".join([*format_amounts(cost), *remarks]),
                 "Tokens": f"{cost.input_tokens:,} in, {cost.output_tokens:,} out" if cost.tokens else None,
                 "Model": step.model,
                 "Attempt": str(step.attempt) if step.attempt > 1 else None,
                 "Marks": ", ".join(step.marks),
-                "Baseline": None if step.baseline_runs is None else count(step.baseline_runs, "earlier run"),
+                "Baseline": None
+                if step.baseline_runs is None
+                else pluralize(step.baseline_runs, "earlier run"),
                 "Started": local_time(step.started_at),
-                "CPU": f"{duration(step.cpu_ms / 1000)}, {step.cpu_percent:.0f}%",
+                "CPU": f"{format_duration(step.cpu_ms / 1000)}, {step.cpu_percent:.0f}%",
                 "Memory": f"{step.memory_bytes / 1e6:,.0f} MB",
                 "Span": step.span_id,
             }
@@ -75,7 +83,7 @@ def _step_card(step: Step) -> Json:
     outcome = " · ".join(codes if step.status == "ok" else [step.status, *codes])
     return {
         **step.model_dump(include={"id", "kind", "status", "number", "parent", "upstream", "control"}),
-        "took": duration(step.duration_ms / 1000),
+        "took": format_duration(step.duration_ms / 1000),
         "outcome": outcome,
         "note": _output_summary(step)[:_MAX_NOTE_LENGTH],
     }
@@ -101,7 +109,7 @@ def _failure(failure: Failure) -> Json:
 def _content(preview: str | None, digest: str, size: int) -> Json:
     if preview is not None and len(preview) > MAX_PREVIEW_LENGTH:
         preview = preview[:MAX_PREVIEW_LENGTH] + "…"
-    return {"preview": preview, "hash": digest, "size": count(size, "byte")}
+    return {"preview": preview, "hash": digest, "size": pluralize(size, "byte")}
 
 
 def _non_empty(facts: dict[str, str | None]) -> list[tuple[str, str]]:

@@ -37,6 +37,8 @@ def describe_api():
             name: "class" if inspect.isclass(value) else "function" for name, value in exports.items()
         }
         for name, value in exports.items():
+            if hasattr(value, "__origin__"):  # a type alias
+                continue
             if not inspect.isclass(value):
                 snapshot[f"{name}()"] = _describe_signature(value)
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,7 @@ from langchain_core.runnables import Runnable
 
 from governor.adapter import Runtime
 from governor_langchain.compat import private_api
-from governor_langchain.wrap.model import GovernedModel
-from governor_langchain.wrap.proxy import find_binding
+from governor_langchain.wrap.model import with_governed_request
 
 _MODEL_NODE_FUNCTIONS = ("model_node", "amodel_node", "call_model", "acall_model")
 
@@ -19,14 +19,8 @@ _MODEL_NODE_FUNCTIONS = ("model_node", "amodel_node", "call_model", "acall_model
 def with_governed_model(
     runtime: Runtime, node: Runnable[Any, Any], govern: Callable[[Any], Any]
 ) -> Runnable[Any, Any]:
-    def on_request(execute: Any) -> Any:
-        # This is inside all middleware, so it also sees the models that middleware swaps in.
-        def governed(request: Any) -> Any:
-            if find_binding(request.model, runtime, GovernedModel):
-                return execute(request)
-            return execute(request.override(model=govern(request.model)))
-
-        return governed
+    # This is inside all middleware, so it also sees the models that middleware swaps in.
+    on_request = functools.partial(with_governed_request, runtime, govern)
 
     def on_resolved(resolve: Any) -> Any:
         return lambda *args: govern(resolve(*args))
@@ -37,7 +31,7 @@ def with_governed_model(
 
         return resolved
 
-    changes = {
+    changes: dict[str, Callable[[Any], Any]] = {
         "_execute_model_sync": on_request,
         "_execute_model_async": on_request,
         "model": govern,

@@ -11,7 +11,7 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
 
-from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, StepHandle, run_sync
+from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, Sources, StepHandle, run_sync
 from governor.errors import RunStopped
 from governor.records import StepStatus
 from governor_langchain import control_flow
@@ -57,6 +57,14 @@ class LangChainCall(Call):
         return LangChainInvocation.of(
             self.config, self.operation, self.name, input=self.input, from_user=self.kind == "node"
         )
+
+    def on_start(self, step: StepHandle) -> Sources | None:
+        self.run_id = self.run_id if self.observed else None
+        return None
+
+    def on_end(self, step: StepHandle) -> None:
+        if not step.concluded:
+            self.config = {**self.config, "run_id": None}  # A retry is another LangChain run.
 
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         if isinstance(error, ParentCommand):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, nullcontext
 from typing import Any
 
@@ -73,6 +73,18 @@ class GovernedModel:
 
 def govern_model(runtime: Runtime, model: BaseChatModel) -> BaseChatModel:
     return model if find_binding(model, runtime, GovernedModel) else make_proxy(model, GovernedModel, runtime)
+
+
+def with_governed_request(
+    runtime: Runtime, govern: Callable[[Any], Any], execute: Callable[[Any], Any]
+) -> Any:
+    """Wraps the function that a prebuilt agent passes each `ModelRequest` to."""
+
+    def governed(request: Any) -> Any:
+        is_governed = find_binding(request.model, runtime, GovernedModel)
+        return execute(request if is_governed else request.override(model=govern(request.model)))
+
+    return governed
 
 
 def _call(model: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> GovernedModelCall:

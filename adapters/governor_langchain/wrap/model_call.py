@@ -219,16 +219,16 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
             kwargs["tools"] = [tool for tool in kwargs["tools"] if _tool_name(tool) not in self.hidden_tools]
             for key in () if kwargs["tools"] else ("tools", "tool_choice", "parallel_tool_calls"):
                 kwargs.pop(key, None)
-        config, self.config = self.config.copy(), {**self.config, "run_id": None}
         if not update:
-            return self.chat_model, config, kwargs
+            return self.chat_model, self.config.copy(), kwargs
         model = self.chat_model.model_copy(update=update)
         model.__pydantic_private__ = self.chat_model.__pydantic_private__
         self._copy = model, dict(vars(model))
-        return model, config, kwargs
+        return model, self.config.copy(), kwargs
 
     def on_end(self, step: StepHandle) -> None:
         """A model that keeps a count in a field did so in the copy that was called."""
+        super().on_end(step)
         if self._copy is not None:
             (model, before), self._copy = self._copy, None
             changed = {

@@ -100,7 +100,6 @@ class GovernedToolCall(BaseToolCall):
         return self._input | {key: replace(each, config=with_observer(each.config)) for key, each in runtimes}
 
     def _prepare_options(self) -> dict[str, Any]:
-        self.run_id = None
         options, self.options = self.options, {**self.options, "run_id": None}
         if "config" in options and _takes_config(self.tool):
             return {**options, "config": with_observer(options["config"])}

@@ -8,7 +8,7 @@ from typing import cast
 
 from governor.adapter.calls import ModelCall
 from governor.budget.caps import Cap
-from governor.budget.estimates import BYTES_A_TOKEN, Prompt
+from governor.budget.estimates import BYTES_PER_TOKEN, Prompt
 from governor.budget.holds import AMPLE_TOKENS, BudgetHold, LinearCost, OverBudget
 from governor.budget.leases import SharedHold
 from governor.budget.prices import Price, Usage
@@ -201,7 +201,7 @@ class ModelBudget(BudgetGuard):
         fewest = min(pool.min_output_tokens, most) if call.clampable else most
         costs = {"tokens": LinearCost(input_tokens, 1000 * call.choices)}
         if price is not None:
-            fixed, per_token = price.worst(input_tokens, call.tier)
+            fixed, per_token = price.upper_bound(input_tokens, call.tier)
             costs["usd"] = LinearCost(fixed, per_token * call.choices)
         elif "usd" in self.units:
             raise Fault("PRICE_UNKNOWN", _no_price_message(call.model or pool.model or self.name))
@@ -211,7 +211,7 @@ class ModelBudget(BudgetGuard):
             )
         if pool.max_per_call is not None and price is not None:
             limit = to_units("usd", pool.max_per_call)
-            cost = LinearCost(price.usual(held.prompt.typical), costs["usd"].per_token)
+            cost = LinearCost(price.input_cost(held.prompt.typical), costs["usd"].per_token)
             if (most := min(most, cost.tokens_within(limit))) < fewest:
                 raise Fault(
                     "BUDGET_EXCEEDED_LLM",
@@ -298,7 +298,7 @@ class ModelBudget(BudgetGuard):
 def _estimate_usage(attempt: Attempt, call: ModelCall, held: ModelHold) -> Usage:
     if held.input_tokens is not None:
         return Usage(held.input_tokens, held.output_tokens * call.choices, tier=call.tier)
-    return Usage(held.prompt.typical, -(-attempt.output.size // BYTES_A_TOKEN) if attempt.output else 0)
+    return Usage(held.prompt.typical, -(-attempt.output.size // BYTES_PER_TOKEN) if attempt.output else 0)
 
 
 def _no_price_message(model: str) -> str:

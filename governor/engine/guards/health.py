@@ -7,9 +7,9 @@ from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import RECOVERING_ACTIONS, Policy
 from governor.engine.run import Run
 from governor.errors import StoreError
-from governor.failures.classify import blames_caller
+from governor.failures.classify import is_client_error
 from governor.failures.fault import Fault
-from governor.health.circuit_breaker import Breaker
+from governor.health.circuit_breaker import BreakerState
 from governor.health.probes import PROBING
 from governor.health.slo import SloWindow
 from governor.stores.base import Claim
@@ -36,7 +36,7 @@ def _tool_failed(attempt: Attempt) -> bool | None:
     """`None` where the attempt says nothing about the tool: it did not run or end, or its caller was at fault."""
     if not attempt.executed or attempt.would_refuse or attempt.status not in ("ok", "failed"):
         return None
-    if attempt.error is not None and (blames_caller(attempt.error) or attempt.call.schema_violation()):
+    if attempt.error is not None and (is_client_error(attempt.error) or attempt.call.schema_violation()):
         return None
     # In shadow mode a rule's fault is only a warning.
     faults = [attempt.fault] if attempt.fault else attempt.warnings if attempt.run.protocol.shadow else []
@@ -77,7 +77,7 @@ class RequirePinnedDefinition(Guard):
         call, run = attempt.call, attempt.run
         drift = await run.engine.health.drift(self.name, call.definition, attempt.driver, remote=call.remote)
         if drift is not None:
-            reasons, fix = "; ".join(drift.reasons[:MAX_REASONS]), drift.mend(run.task, self.name)
+            reasons, fix = "; ".join(drift.reasons[:MAX_REASONS]), drift.hint(run.task, self.name)
             raise Fault("TOOL_DRIFTED", f"{self.name} has changed: {reasons}. Go on without it. {fix}")
 
 
@@ -104,7 +104,7 @@ class CircuitBreakerGuard(Guard):
         except StoreError as error:
             handle_store_error(attempt, "its circuit_breaker", error)
 
-    async def _half_open_breaker(self, attempt: Attempt) -> Breaker | None:
+    async def _half_open_breaker(self, attempt: Attempt) -> BreakerState | None:
         """`None` if the breaker is closed. Refuses the call if it is too early for a trial."""
         engine = attempt.run.engine
         if engine.client.down and not attempt.run.protocol.fails_closed:
@@ -113,7 +113,7 @@ class CircuitBreakerGuard(Guard):
         engine.health.note_breaker(self.name, breaker)
         if breaker is None or breaker.open_until is None:
             return None
-        if wait := breaker.wait(engine.clock.now()):
+        if wait := breaker.seconds_until_trial(engine.clock.now()):
             raise _unavailable(self.name, breaker.reason, wait)
         return breaker
 
@@ -133,7 +133,9 @@ class CircuitBreakerGuard(Guard):
         assert settings is not None
         _, breaker = health.breakers.update(
             self.name,
-            lambda old: (old or Breaker()).after(settings, clock.now(), failed=failed, trial=is_trial),
+            lambda old: (old or BreakerState()).with_call(
+                settings, clock.now(), failed=failed, trial=is_trial
+            ),
         )
         health.note_breaker(self.name, breaker)
 
@@ -161,7 +163,9 @@ class TrackServiceLevel(Guard):
         now = ended or engine.clock.now()
 
         def add_call(old: SloWindow | None) -> SloWindow:
-            return (old or SloWindow()).after(slo, now, milliseconds=(now - started) * 1000, failed=failed)
+            return (old or SloWindow()).with_call(
+                slo, now, milliseconds=(now - started) * 1000, failed=failed
+            )
 
         updated = await engine.client.atry_call(
             attempt.driver, engine.health.windows.update, self.name, add_call

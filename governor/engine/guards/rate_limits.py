@@ -58,7 +58,7 @@ class RateLimitGuard(Guard):
         try:
             wait = await engine.client.acall(
                 attempt.driver,
-                engine.store.take_turn,
+                engine.store.reserve_turn,
                 *turn,
                 calls=rate.calls,
                 period=rate.period,

@@ -51,7 +51,7 @@ class _JsonSpan(trace.NonRecordingSpan):
             "name": f"{operation} {name}",
             "kind": _CLIENT if operation == "chat" else _INTERNAL,
             "startTimeUnixNano": str(to_nanoseconds(start)),
-            "attributes": encode_attributes(attributes.at_start(operation, name)),
+            "attributes": encode_attributes(attributes.start_attributes(operation, name)),
         }
         # A resume under the caller's own span is in another trace, and a parent must be in the same.
         if parent is not None and parent[0] == ids[0]:

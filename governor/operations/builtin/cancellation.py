@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from governor.operations.execution import GRACE
+from governor.operations.execution import GRACE_SECONDS
 from governor.util.threads import start_daemon
 
 _REPEAT_INTERVAL_SECONDS = 0.05
@@ -37,7 +37,7 @@ class Canceller:
         done = threading.Event()
 
         def watch() -> None:
-            self._wake.wait(min(self.seconds_left + GRACE, threading.TIMEOUT_MAX))
+            self._wake.wait(min(self.seconds_left + GRACE_SECONDS, threading.TIMEOUT_MAX))
             while not done.is_set():  # Repeat, since an interrupt between two requests is lost.
                 with suppress(Exception):
                     interrupt()

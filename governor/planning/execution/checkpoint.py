@@ -11,7 +11,7 @@ from governor.errors import GovernorError, PlanError, StoreError
 from governor.records import Failure, Record
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
-from governor.stores.common import decoding
+from governor.stores.common import translate_decode_errors
 from governor.stores.keys import make_key
 from governor.stores.lock import LOCK_KEY, DistributedLock
 from governor.stores.lookup import find_run
@@ -209,13 +209,13 @@ def _headers(store: Store, run_id: str) -> dict[str, CheckpointHeader]:
 
 
 def _header(store: Store, data: bytes | None) -> CheckpointHeader | None:
-    with decoding(store):
+    with translate_decode_errors(store):
         return None if data is None else CheckpointHeader.model_validate_json(data)
 
 
 def _entries(store: Store, stored: dict[str, bytes]) -> dict[str, CheckpointEntry]:
     """In the order in which they finished."""
-    with decoding(store):
+    with translate_decode_errors(store):
         found = [
             CheckpointEntry.model_validate_json(stored[key])
             for key in stored

@@ -25,7 +25,7 @@ from governor.planning.execution.progress import PlanProgress, digest
 from governor.planning.execution.scheduler import Scheduler
 from governor.planning.execution.session import PlanSession
 from governor.planning.execution.step import call_id_prefix, run_step
-from governor.planning.validation import CheckedStep, check
+from governor.planning.validation import CheckedStep, validate_plan
 from governor.util.messages import did_you_mean, quoted
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
 from governor.util.text_index import flatten_text
@@ -144,11 +144,11 @@ class PlanExecution:
             {} if self.earlier and self.earlier.dot == self.dot else await session.limits(self.resumed_run)
         )
         # Finished steps cost nothing, and which they are is known only after a first check.
-        steps = check(plan, self.signatures, **given, **({} if self._entries else limits)).steps
+        steps = validate_plan(plan, self.signatures, **given, **({} if self._entries else limits)).steps
         self.steps = {step.id: step for step in steps}
         progress.match(steps, self.input_hashes, self.earlier.versions if self.earlier else ())
         if limits and self._entries:
-            check(
+            validate_plan(
                 plan,
                 self.signatures,
                 finished={self.steps[each].key for each in progress.finished},

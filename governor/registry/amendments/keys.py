@@ -14,7 +14,7 @@ from governor.util.messages import nearest, quoted, shorten
 
 Key = tuple[str, ...]
 """A path in the protocol. A shared cap is named by its `per` and `window`, since its list index can change."""
-Value = bool | int | float | str | list[str]
+LimitValue = bool | int | float | str | list[str]
 
 _RUN_LIMITS = (
     "execution.max_steps",
@@ -34,7 +34,7 @@ _SHARED, _POOLS = ("budget", "shared"), ("budget", "allocations", "tool")
 _MAX_LISTED = 30
 
 
-def key_for(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
+def resolve_key(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
     """Resolve what a model wrote to a key. Short forms such as `search.max_calls` work, as refusals use them."""
     keys = list(_amendable_keys(protocol, tools))
     full_names = {".".join(key): key for key in keys}
@@ -49,7 +49,7 @@ def key_for(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
     partial_matches = [text for text in set_limits if written.strip() in text]
     closest = partial_matches[0] if partial_matches else nearest(written, set_limits or full_names)
     set_limits.sort(key=lambda text: text != closest)
-    listed = [f"{text} = {shown(protocol, full_names[text])}" for text in set_limits]
+    listed = [f"{text} = {format_limit(protocol, full_names[text])}" for text in set_limits]
     raise ProtocolError(
         f"{quoted(written)} is not a limit that you can ask about. "
         + (f"Did you mean `{closest}`? " if closest else "")
@@ -114,7 +114,7 @@ def _is_set(protocol: Protocol, key: Key) -> bool:
     return key[:2] == _SHARED or bool(_effective_value(protocol, key) != _effective_value(Protocol(), key))
 
 
-def shown(protocol: Protocol, key: Key) -> str:
+def format_limit(protocol: Protocol, key: Key) -> str:
     """The limit's value as text."""
     match value := _effective_value(protocol, key):
         case None:
@@ -128,7 +128,7 @@ def shown(protocol: Protocol, key: Key) -> str:
     return str(value)
 
 
-def changed(protocol: Protocol, key: Key, value: Value) -> Protocol:
+def with_value(protocol: Protocol, key: Key, value: LimitValue) -> Protocol:
     """A copy of the protocol with one value changed. Raises `ProtocolError` if that is invalid."""
     at: Any
     data = at = protocol.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from governor.engine.run import Run
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
-from governor.registry.amendments.keys import Key, Value, changed, key_for, shown
+from governor.registry.amendments.keys import Key, LimitValue, format_limit, resolve_key, with_value
 from governor.registry.amendments.yaml_edit import as_yaml
-from governor.registry.document import unreadable
+from governor.registry.document import unreadable_error
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import quoted
@@ -36,7 +36,7 @@ class Amendment(Record):
     id: str
     task: str
     path: Key
-    value: Value
+    value: LimitValue
     was: str
     """The limit under the run's protocol."""
     reason: str
@@ -65,7 +65,7 @@ class _Stored(Record):
     amendments: tuple[Amendment, ...] = ()
 
 
-def submit(run: Run, tools: Collection[str], key: str, value: Value, reason: str) -> Amendment:
+def submit(run: Run, tools: Collection[str], key: str, value: LimitValue, reason: str) -> Amendment:
     """Store a request, or find the same one waiting. What it raises is written for the model."""
     protocol, reason = run.protocol, fix_surrogates(reason).strip()
     if isinstance(value, str | list):
@@ -77,9 +77,9 @@ def submit(run: Run, tools: Collection[str], key: str, value: Value, reason: str
         raise ProtocolError("Give the new value, and a reason that a person can judge it by.")
     if protocol.hash is None:
         raise ProtocolError("This run has no protocol, and so no limit to change.")
-    path = key_for(key, protocol.config, tools)
-    was = shown(protocol.config, path)
-    if shown(changed(protocol.config, path, value), path) == was:
+    path = resolve_key(key, protocol.config, tools)
+    was = format_limit(protocol.config, path)
+    if format_limit(with_value(protocol.config, path, value), path) == was:
         raise ProtocolError(f"{'.'.join(path)} is {was} already. Ask for the value that you need.")
     now = datetime.now(UTC)
     amendment = Amendment(
@@ -88,7 +88,7 @@ def submit(run: Run, tools: Collection[str], key: str, value: Value, reason: str
         path=path,
         value=value,
         was=was,
-        reason=protocol.redactor.text(reason),
+        reason=protocol.redactor.redact_text(reason),
         run=run.id,
         base=protocol.hash,
         asked_at=now,
@@ -178,5 +178,5 @@ def _read(data: bytes | None) -> list[Amendment]:
     try:
         stored = _Stored() if data is None else _Stored.model_validate_json(data)
     except ValidationError:
-        raise unreadable("The list of requests") from None
+        raise unreadable_error("The list of requests") from None
     return [each for each in stored.amendments if each.expires_at > datetime.now(UTC)]

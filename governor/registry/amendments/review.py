@@ -6,7 +6,7 @@ from pathlib import Path
 
 from governor.errors import GovernorError
 from governor.protocol import warnings_for
-from governor.registry.amendments.keys import shown
+from governor.registry.amendments.keys import format_limit
 from governor.registry.amendments.requests import Amendment, accepting
 from governor.registry.amendments.yaml_edit import apply_change
 from governor.registry.document import ProtocolDocument
@@ -25,7 +25,7 @@ class Review:
         if file is not None:
             self.current = ProtocolDocument.read(file, str(file))
         elif self._version is not None:
-            self.current = self._versions.edition(self._version)
+            self.current = self._versions.document(self._version)
         else:
             raise GovernorError(
                 f"No protocol for the task {quoted(amendment.task)} has been pushed to this store. "
@@ -41,7 +41,7 @@ class Review:
         """Effects of the change that the text diff does not show."""
         request, old, new = self.amendment, self.current.protocol, self.amended.protocol
         found = [warning for warning in warnings_for(new) if warning not in warnings_for(old)]
-        if (now := shown(old, request.path)) != request.was:
+        if (now := format_limit(old, request.path)) != request.was:
             found.append(f"{request.key} was {request.was} when the agent asked, and is {now} now.")
         section, name = request.path[:2]
         if section == "tools" and old.unlisted_tools == "deny" and not old.lists("tool", name):

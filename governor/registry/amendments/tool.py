@@ -9,7 +9,7 @@ from governor.adapter import SCOPES, registry
 from governor.engine.invocation import Invocation
 from governor.engine.runtime import EngineRuntime
 from governor.errors import GovernorError, ProtocolError, StoreError
-from governor.registry.amendments.keys import Value
+from governor.registry.amendments.keys import LimitValue
 from governor.registry.amendments.requests import TOOL, submit
 
 _DESCRIPTION = (
@@ -23,12 +23,12 @@ class AmendmentArguments(BaseModel):
         description="The limit, such as tools.search.constraints.max_calls_per_task for a tool named search, "
         "or budget.total."
     )
-    value: Value = Field(description="Its new value, such as 10.")
+    value: LimitValue = Field(description="Its new value, such as 10.")
     reason: str = Field(description="What you could not do under the limit, and why this value is enough.")
 
 
 def amendment_tool(runtime: EngineRuntime) -> Any:
-    def request_change(key: str, value: Value, reason: str) -> str:
+    def request_change(key: str, value: LimitValue, reason: str) -> str:
         invocation = cast(Invocation, SCOPES.get()[runtime].invocation)
         tools = {*runtime.tools, *invocation.info.tools} - {TOOL}
         try:

@@ -10,19 +10,19 @@ import yaml
 from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.diagnostics import KeyPath
-from governor.registry.amendments.keys import Key, Value, changed, protocol_path
+from governor.registry.amendments.keys import Key, LimitValue, protocol_path, with_value
 from governor.registry.document import ProtocolDocument
 
 _KEY_ALIASES = {"max_calls": "max_calls_per_task", "rate_limit_seconds": "rate_limit"}
 _CASE_SENSITIVE_SECTIONS = (("tools",), ("nodes",), ("budget", "allocations", "tool"))
 
 
-def apply_change(document: ProtocolDocument, key: Key, value: Value) -> ProtocolDocument:
+def apply_change(document: ProtocolDocument, key: Key, value: LimitValue) -> ProtocolDocument:
     """The document with one value changed. The new text is loaded to verify that nothing else changed.
 
     If an anchor would spread the change to other keys, the aliases are expanded first and comments are lost.
     """
-    expected, path = changed(document.protocol, key, value), protocol_path(document.protocol, key)
+    expected, path = with_value(document.protocol, key, value), protocol_path(document.protocol, key)
     for text in (document.text, _expand_aliases(document.tree)):
         with contextlib.suppress(ProtocolError, yaml.YAMLError, IndexError):
             edited = _set_value(text, path, as_yaml(value))
@@ -32,7 +32,7 @@ def apply_change(document: ProtocolDocument, key: Key, value: Value) -> Protocol
     raise ProtocolError(f"This change cannot be written into {document.name}. Make it in the file yourself.")
 
 
-def as_yaml(value: Value) -> str:
+def as_yaml(value: LimitValue) -> str:
     """The value as one line of ASCII YAML. Text is quoted, so it cannot inject structure."""
     if isinstance(value, list):
         return f"[{', '.join(map(as_yaml, value))}]"
@@ -106,7 +106,7 @@ def _end_index(node: yaml.Node) -> int:
     return int(node.end_mark.index) - (node.end_mark.column == 0)
 
 
-def _expand_aliases(root: tree.Node) -> str:
+def _expand_aliases(root: tree.ValueNode) -> str:
     def node_of(value: object) -> yaml.Node:
         if isinstance(value, dict):
             pairs = [(scalar(key), node_of(child.value)) for key, child in value.items()]

@@ -11,7 +11,13 @@ import orjson
 from governor.clock import Clock
 from governor.records import RunReport, RunSummary
 from governor.stores.base import Balance, Claim, RunWrite, Store
-from governor.stores.common import FORMAT_VERSION, IDEMPOTENCY_SECONDS, check_format, decoding, reset_time
+from governor.stores.common import (
+    FORMAT_VERSION,
+    IDEMPOTENCY_SECONDS,
+    check_format,
+    reset_time,
+    translate_decode_errors,
+)
 from governor.stores.redis import keys, run_hash
 from governor.stores.redis.connection import Argument, Command, RedisConnection
 from governor.stores.redis.url import address_from_client, address_from_url
@@ -81,7 +87,7 @@ class RedisStore(Store):
         return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), b"format", b"run"))
 
     def _parse_summary(self, version: bytes | None, text: bytes | None) -> RunSummary | None:
-        with decoding(self):
+        with translate_decode_errors(self):
             if version is not None:
                 check_format(version.decode(), self)
             return RunSummary.model_validate_json(text) if text else None
@@ -89,7 +95,7 @@ class RedisStore(Store):
     def report(self, run_id: str) -> RunReport | None:
         if not (summary := self.summary(run_id)):
             return None
-        with decoding(self):
+        with translate_decode_errors(self):
             return RunReport.of(summary, run_hash.decode(self._server.read_hash(keys.run(run_id))))
 
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
@@ -112,7 +118,7 @@ class RedisStore(Store):
             self._server.call("ZREM", index[0], *(set(ids) - found.keys()))
         return []
 
-    def run_of_span(self, span_id: str) -> str | None:
+    def find_run_by_span(self, span_id: str) -> str | None:
         found: bytes | None = self._server.call("GET", keys.span(span_id))
         if found is None or not self._server.call("EXISTS", keys.run(found.decode())):
             return None
@@ -192,7 +198,7 @@ class RedisStore(Store):
     def _ledger_script(self, script: str, ledger: Sequence[bytes], *args: Argument) -> Any:
         return self._server.run_script(f"clock ledger {script}", ledger, IDEMPOTENCY_SECONDS, *args)
 
-    def take_turn(
+    def reserve_turn(
         self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
         args = IDEMPOTENCY_SECONDS, turn_id.encode(), calls, period, max_wait

@@ -100,7 +100,7 @@ def balances(db: Connection, now: float) -> dict[str, list[Balance]]:
     return by_task
 
 
-def take_turn(
+def reserve_turn(
     db: Connection, now: float, task: str, key: str, turn_id: str, calls: int, period: float, max_wait: float
 ) -> float:
     turns = "SELECT moment FROM turns WHERE task = ? AND key = ?"

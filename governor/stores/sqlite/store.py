@@ -9,7 +9,7 @@ from typing import Self
 from governor.clock import Clock
 from governor.records import RunReport, RunSummary, Step
 from governor.stores.base import Balance, Claim, RunWrite, Store
-from governor.stores.common import decoding
+from governor.stores.common import translate_decode_errors
 from governor.stores.sqlite import ledger
 from governor.stores.sqlite.connection import SqliteDatabase, SqliteFileDatabase
 
@@ -66,7 +66,7 @@ class SqliteStore(Store):
     def summary(self, run_id: str) -> RunSummary | None:
         with self._database.transaction(write=False) as db:
             row = self._find_run_row(db, run_id)
-        with decoding(self):
+        with translate_decode_errors(self):
             return RunSummary.model_validate_json(row[1]) if row else None
 
     def report(self, run_id: str) -> RunReport | None:
@@ -74,7 +74,7 @@ class SqliteStore(Store):
             if not (row := self._find_run_row(db, run_id)):
                 return None
             texts = db.execute("SELECT step FROM steps WHERE run = ?", (row[0],)).fetchall()
-        with decoding(self):
+        with translate_decode_errors(self):
             steps = [Step.model_validate_json(text) for (text,) in texts]
             return RunReport.of(RunSummary.model_validate_json(row[1]), steps)
 
@@ -90,10 +90,10 @@ class SqliteStore(Store):
                 "ORDER BY started_at DESC, id DESC LIMIT ?3 OFFSET ?4",
                 (task, self._clock.now(), max(limit, 0), offset),
             ).fetchall()
-        with decoding(self):
+        with translate_decode_errors(self):
             return [RunSummary.model_validate_json(text) for (text,) in texts]
 
-    def run_of_span(self, span_id: str) -> str | None:
+    def find_run_by_span(self, span_id: str) -> str | None:
         with self._database.transaction(write=False) as db:
             row = db.execute(
                 "SELECT id FROM runs WHERE +expires_at > ?2 AND "
@@ -158,11 +158,11 @@ class SqliteStore(Store):
         with self._ledger_transaction() as (db, now):
             return ledger.balances(db, now)
 
-    def take_turn(
+    def reserve_turn(
         self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
         with self._ledger_transaction() as (db, now):
-            return ledger.take_turn(db, now, task, key, turn_id, calls, period, max_wait)
+            return ledger.reserve_turn(db, now, task, key, turn_id, calls, period, max_wait)
 
     @contextmanager
     def _ledger_transaction(self) -> Iterator[tuple[Connection, float]]:

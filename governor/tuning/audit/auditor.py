@@ -116,7 +116,7 @@ class Auditor:
     ) -> None:
         if earlier is not None:
             await earlier
-        if simulation.past_run.after_a_gap:
+        if simulation.past_run.follows_skipped_run:
             simulation.thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER)
         audited = await simulation.run(started)
         self._done.append(audited)

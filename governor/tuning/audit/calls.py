@@ -245,7 +245,7 @@ class RecordedModelCall(RecordedCall, ModelCall):
 
     def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
         self._content(self.step.args, "input")
-        return self.step.heard or ()
+        return self.step.new_messages or ()
 
 
 def make_call(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from governor.budget.estimates import BYTES_A_TOKEN
+from governor.budget.estimates import BYTES_PER_TOKEN
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt
 from governor.engine.policy import CompiledProtocol
 from governor.failures.fault import Fault
 from governor.tuning.audit.calls import RecordedCall, RecordedModelCall
 from governor.tuning.audit.guards import entry_path, setting_for, setting_of_fault
-from governor.tuning.audit.report import Effect, Finding, Saved
+from governor.tuning.audit.report import Effect, Finding, Savings
 from governor.util.serialization import to_payload
 from governor.util.units import from_units
 
@@ -60,20 +60,20 @@ def _effect(attempt: Attempt, fault: Fault, action: str) -> Effect:
     return "rejected" if fault is attempt.fault else "escalated"
 
 
-def savings_of(call: RecordedCall, protocol: CompiledProtocol) -> Saved:
+def savings_of(call: RecordedCall, protocol: CompiledProtocol) -> Savings:
     """At the audited protocol's prices, or else at those of the time."""
     step = call.step
     if not step.ran or step.kind not in ("tool", "model"):
-        return Saved()
+        return Savings()
     if not isinstance(call, RecordedModelCall):
-        return Saved(
-            tool_calls=1, usd=protocol.config.tool_pool(step.name).cost_per_call or step.usd or Saved().usd
+        return Savings(
+            tool_calls=1, usd=protocol.config.tool_pool(step.name).cost_per_call or step.usd or Savings().usd
         )
     if call.metered.get("unbilled") or call.metered.get("free"):
-        return Saved(model_calls=1)
+        return Savings(model_calls=1)
     written = step.stored.output_size if step.stored else to_payload(step.result).size
-    usage = call.usage or Usage((step.input_size or 0) // BYTES_A_TOKEN, written // BYTES_A_TOKEN)
-    saved = Saved(model_calls=1, tokens=usage.input + usage.output, estimated_calls=int(call.usage is None))
+    usage = call.usage or Usage((step.input_size or 0) // BYTES_PER_TOKEN, written // BYTES_PER_TOKEN)
+    saved = Savings(model_calls=1, tokens=usage.input + usage.output, estimated_calls=int(call.usage is None))
     pool = protocol.config.budget.allocations.llm
     model = pool.model if step.name == "model" else step.name
     if model and (price := protocol.prices.find(step.provider or pool.provider, model)):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
-from governor.contracts.conditions import IN_ACTION, Condition
+from governor.contracts.conditions import ACTION_VARIABLES, Condition
 from governor.engine import approvals
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
@@ -78,7 +78,7 @@ def setting_of_fault(fault: Fault, call: RecordedCall) -> str:
 class AuditedProtocol(CompiledProtocol):
     def __init__(self, protocol: Protocol) -> None:
         super().__init__(protocol)
-        self.conditions = {source: AuditedCondition(source, IN_ACTION) for source in self.conditions}
+        self.conditions = {source: AuditedCondition(source, ACTION_VARIABLES) for source in self.conditions}
 
     def thread_facts(self) -> list[Fact]:
         """All that its rules can read of a thread's past."""

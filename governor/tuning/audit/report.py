@@ -29,7 +29,7 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Undecided:
+class UndecidedRule:
     """A rule that the recording lacks the data to check. `mend` is a hint on how to get that data."""
 
     rule: str
@@ -39,7 +39,7 @@ class Undecided:
 
 
 @dataclass(slots=True)
-class Saved:
+class Savings:
     """The recorded calls that would not have been made: the refused ones, and all after a stop."""
 
     model_calls: int = 0
@@ -51,7 +51,7 @@ class Saved:
     unpriced_calls: int = 0
     """Model calls without a price, which are missing from `usd`."""
 
-    def add(self, other: Saved) -> None:
+    def add(self, other: Savings) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
@@ -64,9 +64,9 @@ class RunAudit:
     findings: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
     """Failures that would only have been recorded."""
-    undecided: tuple[Undecided, ...]
+    undecided: tuple[UndecidedRule, ...]
     stopped: bool
-    saved: Saved
+    saved: Savings
     waited_seconds: float
     """The total time that its calls would have waited for rate and concurrency limits."""
 
@@ -106,7 +106,7 @@ class Summary:
     warnings: dict[str, RunStepCount] = field(default_factory=dict)
     undecided: dict[str, UndecidedRules] = field(default_factory=dict)
     """By reason."""
-    saved: Saved = field(default_factory=Saved)
+    saved: Savings = field(default_factory=Savings)
     waited_seconds: float = 0.0
 
     def add(self, run: RunAudit) -> None:

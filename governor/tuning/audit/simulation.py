@@ -18,7 +18,7 @@ from governor.tuning.audit.calls import NoOutcome, RecordedCall, SimulationView,
 from governor.tuning.audit.findings import finding, findings_in, savings_of
 from governor.tuning.audit.guards import THREAD_STATE_GUARDS, entry_path, setting_for
 from governor.tuning.audit.missing_data import MissingData, Undecidable
-from governor.tuning.audit.report import Finding, RunAudit, Saved, Undecided
+from governor.tuning.audit.report import Finding, RunAudit, Savings, UndecidedRule
 from governor.tuning.audit.unknown_facts import (
     STATE,
     SimulatedThread,
@@ -44,7 +44,7 @@ class RunSimulation(SimulationView):
         self._asked: dict[str | None, list[PastStep]] = defaultdict(list)
         self._findings: list[Finding] = []
         self._undecided: Counter[tuple[str, MissingData]] = Counter()
-        self._saved = Saved()
+        self._saved = Savings()
         self._after_final_state = False
         self._arrange(past_run.steps)
 
@@ -73,11 +73,11 @@ class RunSimulation(SimulationView):
             findings=findings,
             warnings=tuple(each for each in self._findings if each.effect == "warned"),
             undecided=tuple(
-                Undecided(rule, missing.reason, missing.fix, n)
+                UndecidedRule(rule, missing.reason, missing.fix, n)
                 for (rule, missing), n in self._undecided.items()
             ),
             stopped=bool(findings) and stop is not None,
-            saved=self._saved if findings else Saved(),
+            saved=self._saved if findings else Savings(),
             waited_seconds=round(self.waited, 3),
         )
 

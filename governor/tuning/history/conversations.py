@@ -18,7 +18,7 @@ def conversation_to_runs(
     items: Sequence[Any], name: str, origin: str, labels: Mapping[str, str], *, per_turn: bool
 ) -> Iterator[PastRun]:
     """One run, or with `per_turn` one for each user turn, all on one thread."""
-    messages, prompt = _parse_messages(items), _Prompt()
+    messages, prompt = _parse_messages(items), _PendingPrompt()
     for number, turn in enumerate(_split_turns(messages) if per_turn else [messages], 1):
         if steps := _build_steps(turn, prompt):
             run = f"{name}, turn {number}" if per_turn else name
@@ -68,7 +68,7 @@ def _split_turns(messages: _Numbered) -> list[_Numbered]:
     return turns
 
 
-class _Prompt:
+class _PendingPrompt:
     """The size of the conversation so far, and the messages that are new to the next model call."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class _Prompt:
         self.new_messages.append(data)
 
 
-def _build_steps(messages: _Numbered, prompt: _Prompt) -> list[PastStep]:
+def _build_steps(messages: _Numbered, prompt: _PendingPrompt) -> list[PastStep]:
     steps: list[PastStep] = []
     counts: Counter[str] = Counter()
     pending: list[tuple[SavedToolCall, PastStep]] = []
@@ -105,7 +105,7 @@ def _build_steps(messages: _Numbered, prompt: _Prompt) -> list[PastStep]:
     return steps
 
 
-def _model_call(message: SavedMessage, data: dict[str, Any], prompt: _Prompt) -> PastStep:
+def _model_call(message: SavedMessage, data: dict[str, Any], prompt: _PendingPrompt) -> PastStep:
     step = PastStep("", "model", message.model or "model", args=prompt.new_messages, result=data)
     step.input_size, step.provider, step.usage = prompt.size, message.provider, message.usage
     prompt.new_messages = []

@@ -61,7 +61,7 @@ class PastStep:
         return self.status not in ("refused", "interrupted")
 
     @property
-    def heard(self) -> list[tuple[str, str]] | None:
+    def new_messages(self) -> list[tuple[str, str]] | None:
         """The messages that were new to a model, each as (`user` or `result`, text)."""
         if self.args is UNKNOWN:
             return None
@@ -86,7 +86,7 @@ class PastRun:
     """A stored run's labels, or the short fields beside a record's messages."""
     status: RunStatus | None = None
     summary: RunSummary | None = None
-    after_a_gap: bool = False
+    follows_skipped_run: bool = False
     """The previous run on its thread was filtered out."""
 
 

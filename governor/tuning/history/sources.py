@@ -73,7 +73,7 @@ def from_store(
         report = store.report(run_id)  # It may have expired since.
         if report is not None and all(condition.matches(report.labels) for condition in where):
             run = stored_runs.report_to_run(store, report)
-            yield replace(run, after_a_gap=report.thread in skipped_threads)
+            yield replace(run, follows_skipped_run=report.thread in skipped_threads)
             skipped_threads.discard(report.thread)
         elif report is not None and report.thread is not None:
             skipped_threads.add(report.thread)

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from governor.budget.estimates import TEMPLATE
-from governor.budget.prices import Prices, Usage
+from governor.budget.estimates import CHAT_TEMPLATE_TOKENS
+from governor.budget.prices import PriceTable, Usage
 from governor.tuning.history.model import PastRun, PastStep
 from governor.tuning.suggest.load_limits import MAX_TIMED_CALLS, TimedCall, load_levels
 from governor.tuning.suggest.margins import Distribution
@@ -52,7 +52,7 @@ class Evidence:
         """The largest `max_tokens` of a call that cannot be clamped, and so is held in full."""
         self.models: set[tuple[str | None, str]] = set()
         self.unpriced_model: str | None = None
-        self.prices = Prices({})
+        self.prices = PriceTable({})
         self._succeeded: dict[str, set[str]] = {}
 
     def add(self, run: PastRun) -> None:
@@ -125,7 +125,9 @@ class Evidence:
         for step in replies:
             metered, usage = step.stored.metered if step.stored else {}, step.usage
             size = max(MAX_BYTES_PER_TOKEN * usage.input if usage else 0, step.input_size or 0)
-            self.largest_prompt = max(self.largest_prompt, int(metered.get("bound") or TEMPLATE + size))
+            self.largest_prompt = max(
+                self.largest_prompt, int(metered.get("bound") or CHAT_TEMPLATE_TOKENS + size)
+            )
             if not metered.get("clampable"):
                 self.largest_unclampable = max(self.largest_unclampable, int(metered.get("max_tokens", 0)))
             if (price := self.prices.find(step.provider, step.name)) is None:

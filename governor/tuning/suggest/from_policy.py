@@ -17,7 +17,7 @@ from governor.tuning.audit.report import RunAudit
 from governor.tuning.history.model import PastRun
 from governor.tuning.suggest.draft import Draft, SuggestedValue, tool_pattern
 from governor.tuning.suggest.evidence import Evidence, is_completed
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 from governor.util.messages import quoted, shorten
 
 MAX_RULES = 50
@@ -112,7 +112,7 @@ def add_proposals(
     if len(items) > MAX_RULES:
         draft.left_out.append(f"The rules from {model} after the first {MAX_RULES}.")
     _audit(proposals, runs, partial)
-    draft.heading.append(f"{model} proposed {count(len(items), 'rule')}. Read each against the policy.")
+    draft.heading.append(f"{model} proposed {pluralize(len(items), 'rule')}. Read each against the policy.")
     proposed = [_to_suggested_value(each, model) for each in proposals]
     for path in dict.fromkeys(each.path for each in proposed):
         try:
@@ -162,7 +162,9 @@ def _single_rule_protocol(pattern: str, key: str, value: Any, errors: dict[str, 
 
 def _to_suggested_value(proposal: ProposedRule, model: str) -> SuggestedValue:
     verb = "ask a person in" if proposal.key == "approval" else "refuse"
-    verdict = f"it would {verb} {proposal.refused:,} of the {count(proposal.runs, 'run')} that call the tool"
+    verdict = (
+        f"it would {verb} {proposal.refused:,} of the {pluralize(proposal.runs, 'run')} that call the tool"
+    )
     verdict += f", first at {proposal.first_refusal}" if proposal.refused else ""
     verdict += f", and cannot be decided in {proposal.undecided:,}" if proposal.undecided else ""
     path = ("tools", tool_pattern(proposal.tool), "constraints", proposal.key)

@@ -8,7 +8,7 @@ from typing import Any
 from governor.tuning.history.model import UNKNOWN, PastStep
 from governor.tuning.suggest.draft import SuggestedValue, tool_pattern
 from governor.tuning.suggest.margins import MIN_SAMPLES
-from governor.util.formatting import count
+from governor.util.formatting import pluralize
 from governor.util.serialization import maybe_parse_json
 
 MIN_RUNS_FOR_TYPE = 3
@@ -201,7 +201,7 @@ class OutputContracts:
     def for_tool(self, name: str) -> Iterator[SuggestedValue]:
         entry, results, contract = ("tools", tool_pattern(name)), self._tools[name], self._contracts[name]
         if contract is not None:
-            text = f"It fits {count(results.count, 'result')} from {count(results.runs, 'run')}."
+            text = f"It fits {pluralize(results.count, 'result')} from {pluralize(results.runs, 'run')}."
             if results.runs < MIN_RUNS_FOR_TYPE:
                 text += f" No tool changed its type, in {self._repeat_results:,} later results."
             if results.outline_only:

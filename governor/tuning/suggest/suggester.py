@@ -10,7 +10,7 @@ from governor.tuning.suggest.evidence import MAX_TOOLS, Evidence, ToolEvidence
 from governor.tuning.suggest.load_limits import find_load_limit
 from governor.tuning.suggest.margins import MIN_SAMPLES, Distribution, round_up
 from governor.tuning.suggest.schema_inference import OutputContracts
-from governor.util.formatting import count, duration, money
+from governor.util.formatting import format_duration, format_usd, pluralize
 
 DEFAULT_MAX_REPEATS = 3
 """A call, a retry and a final check are not a loop."""
@@ -38,7 +38,7 @@ def suggest(runs: Iterable[PastRun], task: str | None = None) -> Draft:
 def build_draft(evidence: Evidence, task: str | None) -> Draft:
     others = ", ".join(f"{number:,} {status}" for status, number in evidence.skipped.most_common())
     heading = [
-        f"Suggested from {count(evidence.runs, 'run')}{f', skipping {others}' if others else ''}. "
+        f"Suggested from {pluralize(evidence.runs, 'run')}{f', skipping {others}' if others else ''}. "
         "Limits are above the largest value seen, with a wider margin for fewer runs.",
         "Try it on other runs with `governor audit`, then with `mode: shadow`.",
     ]
@@ -63,9 +63,9 @@ def _sorted_tools(evidence: Evidence) -> list[tuple[str, ToolEvidence]]:
 
 
 def _describe(values: Distribution, what: str, formatter: Callable[[float], str] = "{:,.0f}".format) -> str:
-    outliers = f", ignoring {count(values.outliers, 'outlier')}" if values.outliers else ""
+    outliers = f", ignoring {pluralize(values.outliers, 'outlier')}" if values.outliers else ""
     median, maximum = formatter(values.median), formatter(values.maximum)
-    return f"{what} in {count(values.runs, 'run')}: median {median}, max {maximum}{outliers}."
+    return f"{what} in {pluralize(values.runs, 'run')}: median {median}, max {maximum}{outliers}."
 
 
 def _timeout(values: Distribution, minimum: int) -> int:
@@ -81,7 +81,7 @@ def _execution_limits(evidence: Evidence, *, has_load_limits: bool) -> Suggestio
     if has_load_limits:
         yield "execution.timeout_seconds: the suggested load limits will make runs take longer than these did."
     elif (times := evidence.seconds).has_enough:
-        text = _describe(times, "Time", duration)
+        text = _describe(times, "Time", format_duration)
         yield SuggestedValue(("execution", "timeout_seconds"), _timeout(times, MIN_RUN_TIMEOUT), text)
     elif not any(tool.timed_calls for tool in evidence.tools.values()):
         yield "Timeouts, rates and concurrency: they need the times of stored runs."
@@ -101,7 +101,7 @@ def _budget_limits(evidence: Evidence) -> Suggestions:
         yield f"budget.total: no price is known for {evidence.unpriced_model}. Add one under budget.prices."
     else:
         prices = filter(None, (evidence.prices.find(*model) for model in evidence.models))
-        worst = (price.worst(prompt) for price in prices)
+        worst = (price.upper_bound(prompt) for price in prices)
         hold = holds * max(fixed / 1e9 + each * reply / 1e12 for fixed, each in worst)
         total = min(round_up(max(usd.maximum * usd.safety_factor**2 + hold, 0.01)), Decimal(MAX_AMOUNT))
         text = f"{_describe(usd, 'Cost', _money)} {hold_note.format(_money(hold))}"
@@ -116,7 +116,7 @@ def _budget_limits(evidence: Evidence) -> Suggestions:
 
 
 def _money(usd: float) -> str:
-    return money(Decimal(f"{usd:.3g}"))
+    return format_usd(Decimal(f"{usd:.3g}"))
 
 
 def _tool_rules(evidence: Evidence) -> Suggestions:
@@ -130,10 +130,8 @@ def _tool_rules(evidence: Evidence) -> Suggestions:
     text = _describe(busiest_tool_calls, "Calls to a run's busiest tool")
     yield SuggestedValue((*path, "max_calls"), busiest_tool_calls.count_limit, text)
     repeating = sum(_max_repeats(tool) > DEFAULT_MAX_REPEATS for _, tool in tools if tool.calls.runs)
-    subject = f"Apart from {count(repeating, 'tool')} below, no" if repeating else "No"
-    text = (
-        f"{subject} tool repeated a result for the same arguments in {count(busiest_tool_calls.runs, 'run')}."
-    )
+    subject = f"Apart from {pluralize(repeating, 'tool')} below, no" if repeating else "No"
+    text = f"{subject} tool repeated a result for the same arguments in {pluralize(busiest_tool_calls.runs, 'run')}."
     yield SuggestedValue((*path, "max_repeats"), DEFAULT_MAX_REPEATS, text)
     used = {name: tool for name, tool in tools if tool.calls.runs}
     outputs = OutputContracts({name: tool.results for name, tool in used.items()})
@@ -160,11 +158,11 @@ def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Suggestions:
         text = _describe(tool.repeats, "Equal results for equal arguments")
         yield SuggestedValue((*path, "max_repeats"), repeats, text)
     if (slowest := tool.slowest).has_enough:
-        text = _describe(slowest, "The slowest call", duration)
+        text = _describe(slowest, "The slowest call", format_duration)
         yield SuggestedValue((*path, "timeout_seconds"), _timeout(slowest, MIN_CALL_TIMEOUT), text)
     after = sorted(name for name in tool.after or () if tool_pattern(name) == name)
     if after and tool.calls.has_enough:
-        text = f"This order held in all {count(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
+        text = f"This order held in all {pluralize(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
         yield SuggestedValue((*path, "after"), after, text, live=False)
 
 
@@ -175,7 +173,7 @@ def _load_limits(name: str, tool: ToolEvidence) -> Iterator[SuggestedValue]:
     (bad, above), (few, within) = limit.above, limit.within
     unit = {None: None, 1: "second", 60: "minute"}[limit.period]
     text = (
-        f"Above {count(limit.level, 'call')} {f'a {unit}' if unit else 'at once'}, "
+        f"Above {pluralize(limit.level, 'call')} {f'a {unit}' if unit else 'at once'}, "
         f"{bad:,} of {above:,} {limit.symptom}. Up to that, {few:,} of {within:,}."
     )
     if unit:

@@ -12,7 +12,7 @@ def ids(summaries):
 
 def test_an_empty_store_finds_nothing(store):
     store.write([])
-    assert [store.summary("r"), store.report("r"), store.run_of_span("s")] == [None] * 3
+    assert [store.summary("r"), store.report("r"), store.find_run_by_span("s")] == [None] * 3
     assert (store.summaries(5), store.balances()) == ([], {})
 
 
@@ -62,7 +62,7 @@ def test_an_id_used_again_leaves_its_old_task(store):
 def test_a_run_is_found_by_span_id(store):
     store.write([run("a", [step(1)]), run("b", [step(2)])])
     spans = map(span_of, ["run a", "step 1", "step 2", "step 3"])
-    assert [store.run_of_span(span) for span in spans] == ["a", "a", "b", None]
+    assert [store.find_run_by_span(span) for span in spans] == ["a", "a", "b", None]
 
 
 def test_special_characters_in_names_are_preserved(store):
@@ -72,13 +72,15 @@ def test_special_characters_in_names_are_preserved(store):
     for name in AWKWARD:
         assert store.report(name).steps == steps
         assert ids(store.summaries(99, task=name)) == [name]
-        assert store.run_of_span(span_of(f"run {name}")) == name
+        assert store.find_run_by_span(span_of(f"run {name}")) == name
 
 
 def test_an_expired_run_is_gone_and_leaves_no_gap_in_a_page(store, advance_past):
     store.write([run("kept", second=1), run("oldest"), run("brief", [step(1)], second=2, retention=0.02)])
     advance_past(0.02)
-    assert [store.summary("brief"), store.report("brief"), store.run_of_span(span_of("step 1"))] == [None] * 3
+    assert [store.summary("brief"), store.report("brief"), store.find_run_by_span(span_of("step 1"))] == [
+        None
+    ] * 3
     assert ids(store.summaries(1, offset=1)) == ["oldest"]
     assert ids(store.summaries(1, task="brief")) == ["kept"]
     store.write([run("brief", [step(2)])])
@@ -89,7 +91,11 @@ def test_the_last_write_sets_the_retention(store, advance_past):
     store.write([run(steps=[step(1)])])
     store.write([run(retention=0.02)])
     advance_past(0.02)
-    assert (store.report("r"), store.run_of_span(span_of("step 1")), store.summaries(5)) == (None, None, [])
+    assert (store.report("r"), store.find_run_by_span(span_of("step 1")), store.summaries(5)) == (
+        None,
+        None,
+        [],
+    )
 
 
 def test_a_closed_store_opens_again(store):

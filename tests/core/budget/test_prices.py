@@ -11,7 +11,7 @@ from genai_prices.data import providers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from governor.budget.prices import Prices, Usage
+from governor.budget.prices import PriceTable, Usage
 from governor.clock import Clock
 from governor.protocol.model import Rates
 
@@ -41,7 +41,7 @@ def clock():
 @pytest.fixture(scope="module")
 def table(clock):
     """Each entry of the bundled table that is priced by the token, with our price for it."""
-    prices = Prices({}, clock)
+    prices = PriceTable({}, clock)
     found = [
         (seller, entry, prices.find(seller.id, entry.id))
         for seller in providers
@@ -109,7 +109,7 @@ counts = st.integers(-5, 2_000) | st.integers(0, 2_000_000)
 def test_no_text_call_costs_more_than_the_worst_case(unusual, clock, usage, spare, held_at, took):
     for price in unusual:
         clock.when = NOON + timedelta(minutes=held_at)
-        first, second = price.worst(usage.input + spare, usage.tier)
+        first, second = price.upper_bound(usage.input + spare, usage.tier)
         clock.when += timedelta(minutes=took)
         bound = first - (-max(usage.output, 0) * second // 1000)
         assert 0 <= price.cost(usage) <= bound
@@ -118,14 +118,14 @@ def test_no_text_call_costs_more_than_the_worst_case(unusual, clock, usage, spar
 
 def test_an_override_prices_each_part_and_its_worst_case_is_tight():
     rates = Rates(input=Decimal(2), output=Decimal(8), cache_read=Decimal("0.5"), cache_write=Decimal(3))
-    price = Prices({"mine": rates}).find(None, "mine")
+    price = PriceTable({"mine": rates}).find(None, "mine")
     assert price.cost(Usage(100, 10, cache_read=40, cache_write=20, reasoning=5)) == 240_000
-    assert price.worst(100) == (300_000, 8_000_000)
-    assert price.usual(100) == 200_000
+    assert price.upper_bound(100) == (300_000, 8_000_000)
+    assert price.input_cost(100) == 200_000
 
 
 def test_a_part_of_a_nano_dollar_is_rounded_up_and_a_missing_cache_rate_is_the_input_rate():
-    price = Prices({"mine": Rates(input=Decimal("0.0001"), output=Decimal(0))}).find(None, "mine")
+    price = PriceTable({"mine": Rates(input=Decimal("0.0001"), output=Decimal(0))}).find(None, "mine")
     assert [price.cost(Usage(n, 5, cache_read=n)) for n in (0, 1, 10, 11)] == [0, 1, 1, 2]
 
 
@@ -148,15 +148,15 @@ def test_a_part_of_a_nano_dollar_is_rounded_up_and_a_missing_cache_rate_is_the_i
     ],
 )
 def test_which_names_an_override_covers(key, provider, model, applies):
-    price = Prices({key: Rates(input=Decimal(777), output=Decimal(1))}).find(provider, model)
-    assert (price.usual(1) == 777_000) is applies
+    price = PriceTable({key: Rates(input=Decimal(777), output=Decimal(1))}).find(provider, model)
+    assert (price.input_cost(1) == 777_000) is applies
 
 
 def test_the_most_exact_override_wins():
     names = ["gpt-4o", "openai:gpt-4o", "gpt-4o-2024-05-13"]
-    prices = Prices({name: Rates(input=Decimal(n), output=Decimal(0)) for n, name in enumerate(names)})
+    prices = PriceTable({name: Rates(input=Decimal(n), output=Decimal(0)) for n, name in enumerate(names)})
     asked = [("azure", "gpt-4o"), ("openai", "gpt-4o"), ("openai", "gpt-4o-2024-05-13")]
-    assert [prices.find(*each).usual(1) for each in asked] == [0, 1000, 2000]
+    assert [prices.find(*each).input_cost(1) for each in asked] == [0, 1000, 2000]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_the_most_exact_override_wins():
 )
 def test_langchains_names_find_the_right_entry(provider, model, seller, name):
     theirs = genai_prices.calc_price(genai_prices.Usage(input_tokens=1000), name, provider_id=seller)
-    assert Prices({}).find(provider, model).usual(1000) == theirs.total_price * 10**9
+    assert PriceTable({}).find(provider, model).input_cost(1000) == theirs.total_price * 10**9
 
 
 @pytest.mark.parametrize(
@@ -191,17 +191,17 @@ def test_langchains_names_find_the_right_entry(provider, model, seller, name):
     ],
 )
 def test_an_unknown_price_is_none(provider, model):
-    assert Prices({}).find(provider, model) is None
+    assert PriceTable({}).find(provider, model) is None
 
 
 def test_a_free_model_costs_nothing():
-    assert Prices({}).find("google_genai", "gemma-3").worst(1000) == (0, 0)
+    assert PriceTable({}).find("google_genai", "gemma-3").upper_bound(1000) == (0, 0)
 
 
 def test_the_table_is_not_imported_for_an_overridden_model():
     code = (
         "import sys; from governor.budget.prices import Prices; from governor.protocol.model import Rates;"
-        "assert Prices({'m': Rates(input=1, output=1)}).find('openai', 'm').usual(1) == 1000;"
+        "assert Prices({'m': Rates(input=1, output=1)}).find('openai', 'm').input_cost(1) == 1000;"
         "assert 'genai_prices' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,7 +8,7 @@ from governor import Governor, RunReport, Step
 from governor.stores import open_store
 from governor.stores.base import RunWrite
 from governor.testing import call
-from governor.util.formatting import duration, money
+from governor.util.formatting import format_duration, format_usd
 from tests.core.cli.agents import HOSTILE, HOSTILE_SHOWN, PRICES, adder, ask, line_with
 
 
@@ -124,7 +124,7 @@ def test_control_characters_in_user_text_are_escaped(cli, monkeypatch, terminal,
     ],
 )
 def test_money(usd, shown):
-    assert money(Decimal(usd)) == shown
+    assert format_usd(Decimal(usd)) == shown
 
 
 @pytest.mark.parametrize(
@@ -139,4 +139,4 @@ def test_money(usd, shown):
     ],
 )
 def test_durations(seconds, shown):
-    assert duration(seconds) == shown
+    assert format_duration(seconds) == shown

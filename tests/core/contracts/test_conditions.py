@@ -1,6 +1,6 @@
 import pytest
 
-from governor.contracts.conditions import AFTER_CALL, BEFORE_CALL, IN_ACTION, Condition, ConditionError
+from governor.contracts.conditions import ACTION_VARIABLES, AFTER_CALL, BEFORE_CALL, Condition, ConditionError
 from governor.errors import ProtocolError
 
 CONTEXT = {"args": {"n": 100, "x": 99.5, "items": [1, 2], "s": "Error: no", "none": None}}
@@ -36,7 +36,7 @@ def test_conditions_that_hold(source):
     ],
 )
 def test_names_are_the_variables_that_it_reads(source, names):
-    assert Condition(source, IN_ACTION).names == names
+    assert Condition(source, ACTION_VARIABLES).names == names
 
 
 def test_only_those_variables_are_touched():

@@ -19,7 +19,7 @@ import requests
 from langchain_core import exceptions as lc
 
 from governor.errors import ProtocolError
-from governor.failures.classify import code_for, may_be_billed, retry_after, sdk_would_retry
+from governor.failures.classify import classify_error, may_be_billed, retry_after, sdk_would_retry
 from tests.support.openai_server import Reply
 
 
@@ -81,7 +81,7 @@ ANSWERS = pytest.mark.parametrize(
 @ANSWERS
 def test_an_http_clients_errors(client, openai_server, reply, code, billed):
     error = raised(client, openai_server([reply]).url, 0.1 if reply.delay else 30)
-    assert (code_for(error), may_be_billed(error)) == (code, billed)
+    assert (classify_error(error), may_be_billed(error)) == (code, billed)
 
 
 @ANSWERS
@@ -89,17 +89,21 @@ def test_an_http_clients_errors(client, openai_server, reply, code, billed):
 def test_a_chat_models_errors(drive, method, openai_server, reply, code, billed):
     model = openai_server([reply]).model(max_retries=0, timeout=0.2 if reply.delay else 30)
     error = raised(getattr(drive, method), model, "Go.")
-    assert (code_for(error), may_be_billed(error)) == (code, billed)
+    assert (classify_error(error), may_be_billed(error)) == (code, billed)
 
 
 def test_a_refused_connection(client, refusing_url):
     error = raised(client, refusing_url, 30)
-    assert (code_for(error), may_be_billed(error)) == ("NETWORK_ERROR", False)
+    assert (classify_error(error), may_be_billed(error)) == ("NETWORK_ERROR", False)
 
 
 def test_a_chat_models_refused_connection(drive, openai_server, refusing_url):
     error = raised(drive.invoke, openai_server([]).model(base_url=refusing_url, max_retries=0), "Go.")
-    assert (code_for(error), may_be_billed(error), sdk_would_retry(error)) == ("NETWORK_ERROR", False, True)
+    assert (classify_error(error), may_be_billed(error), sdk_would_retry(error)) == (
+        "NETWORK_ERROR",
+        False,
+        True,
+    )
 
 
 def test_retry_after_is_read_from_each_client(client, openai_server):
@@ -155,7 +159,7 @@ def test_it_retries_what_the_openai_sdk_does(openai_server, status, headers):
 def test_an_exhausted_quota_is_not_a_rate_limit(openai_server):
     model = openai_server([Reply(status=429, code="insufficient_quota")]).model(max_retries=0)
     error = raised(model.invoke, "Go.")
-    assert (code_for(error), sdk_would_retry(error), may_be_billed(error)) == (
+    assert (classify_error(error), sdk_would_retry(error), may_be_billed(error)) == (
         "EXECUTION_ERROR",
         False,
         False,
@@ -178,7 +182,7 @@ def test_an_exhausted_quota_is_not_a_rate_limit(openai_server):
     ],
 )
 def test_errors_that_carry_no_response(kind, code, retried, billed):
-    assert (code_for(kind()), sdk_would_retry(kind()), may_be_billed(kind())) == (code, retried, billed)
+    assert (classify_error(kind()), sdk_would_retry(kind()), may_be_billed(kind())) == (code, retried, billed)
 
 
 class McpError(Exception):
@@ -220,14 +224,14 @@ class Awkward(Exception):
     ],
 )
 def test_other_errors(error, code):
-    assert (code_for(error), retry_after(error)) == (code, None)
+    assert (classify_error(error), retry_after(error)) == (code, None)
 
 
 def test_a_cause_counts_even_in_a_cycle_but_an_error_being_handled_does_not():
     wrapper, bug = RuntimeError(), KeyError()
     wrapper.__cause__ = bug.__context__ = TimeoutError()
     wrapper.__cause__.__cause__ = wrapper
-    assert (code_for(wrapper), code_for(bug)) == ("TIMEOUT", "EXECUTION_ERROR")
+    assert (classify_error(wrapper), classify_error(bug)) == ("TIMEOUT", "EXECUTION_ERROR")
 
 
 def test_a_group_may_be_billed_if_any_part_may():

@@ -128,7 +128,7 @@ def test_a_healthy_tool_does_not_ask_the_store_on_each_call(drive, gov, service,
     search = gov.wrap(service.tool())
     code(drive, search)
     asked = []
-    monkeypatch.setattr("governor.health.monitor.cache_epoch", lambda clock: 0)
+    monkeypatch.setattr("governor.health.monitor.CACHE_SECONDS", 3600)
     for method in ("get", "get_all"):
         real = getattr(gov._engine.store, method)
         spy = lambda *args, real=real: asked.append(args[0]) or real(*args)  # noqa: E731

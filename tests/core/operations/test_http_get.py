@@ -293,9 +293,9 @@ def test_no_header_is_in_the_record(serve, governor, drive, capture):
 def test_previews_hide_request_headers_in_any_text_but_not_a_tables():
     redactor, headers = Redactor([]), {"headers": {"X-Odd": "hunter2"}, "url": "kept"}
     for value in (headers, json.dumps(headers), repr(headers), json.dumps({"args": json.dumps(headers)})):
-        shown = redactor.show(canonical_json(value), None)
+        shown = redactor.redact_json(canonical_json(value), None)
         assert ("hunter2" in shown, "kept" in shown) == (False, True)
-    assert "price" in redactor.show(canonical_json({"headers": ["price"]}), None)
+    assert "price" in redactor.redact_json(canonical_json({"headers": ["price"]}), None)
 
 
 # Limits

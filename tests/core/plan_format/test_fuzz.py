@@ -11,7 +11,7 @@ from governor import PlanError
 from governor.plan_format.reader import read_plan
 from governor.plan_format.writer import write_plan
 from governor.planning.catalog import catalog
-from governor.planning.validation import check
+from governor.planning.validation import validate_plan
 from tests.core.plan_format.test_reader import EQUIVALENT_PLANS
 from tests.core.planning.samples import OPERATIONS, graph
 
@@ -70,7 +70,7 @@ def fuzz(seed, rounds):
         random_tokens = "digraph {" + " ".join(rng.choices(PIECES, k=rng.randrange(9))) + "}"
         text = random_tokens if rng.random() < 0.1 else mutate(rng, rng.choice(texts))
         try:
-            check(plan := read_plan(text), signatures, inputs={"user_id": 7})
+            validate_plan(plan := read_plan(text), signatures, inputs={"user_id": 7})
         except PlanError as error:
             assert error.problems and str(error).replace("\n", "").isprintable(), ascii(text)
             outcomes["error"] += 1

@@ -8,7 +8,7 @@ import pytest
 from governor import PlanError
 from governor.plan_format.reader import read_plan
 from governor.planning.catalog import catalog
-from governor.planning.validation import check
+from governor.planning.validation import validate_plan
 
 CLEAN = r"""digraph G {
   A [label="fetch_sales\ninput: {user_id}\noutput: sales"];
@@ -62,7 +62,7 @@ def step(id, operation, inputs="", output="", args=""):
 
 
 def checked(text, operations=OPERATIONS, **options):
-    return check(read_plan(text), catalog(operations).signatures if operations else None, **options)
+    return validate_plan(read_plan(text), catalog(operations).signatures if operations else None, **options)
 
 
 def problems(text, operations=OPERATIONS, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from governor.protocol import tree
 from governor.protocol.diagnostics import Problems
-from governor.registry.amendments.keys import shown
+from governor.registry.amendments.keys import format_limit
 from governor.registry.amendments.yaml_edit import apply_change, as_yaml
 from governor.registry.document import ProtocolDocument
 from tests.support.paths import ROOT
@@ -76,7 +76,7 @@ def test_shipped_protocols_keep_their_comments(file):
     keys = [("tools", name, "constraints", "max_repeats") for name in [*old.protocol.tools, "new"]]
     for key in [*keys, ("execution", "max_steps"), ("budget", "allocations", "llm", "max_calls")]:
         new = apply_change(old, key, 77)
-        assert (shown(new.protocol, key), new.text.count("#")) == ("77", old.text.count("#"))
+        assert (format_limit(new.protocol, key), new.text.count("#")) == ("77", old.text.count("#"))
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -11,7 +11,7 @@ REDACTOR = Redactor(["password", "token", "authorization", "api_key", "secret"])
 
 
 def shown(value):
-    return json.loads(REDACTOR.show(canonical_json(value), None))
+    return json.loads(REDACTOR.redact_json(canonical_json(value), None))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_secrets_in_text(template):
         return template.replace("@", secret).replace("\0", "@")
 
     expected = fill("[redacted]")
-    assert REDACTOR.text(fill("hunter2")) == expected
+    assert REDACTOR.redact_text(fill("hunter2")) == expected
     assert shown([fill("hunter2")]) == [expected]
 
 
@@ -84,13 +84,13 @@ def test_secrets_in_text(template):
     ],
 )
 def test_awkward_secrets_in_text(text):
-    assert "hunter2" not in REDACTOR.text(text)
+    assert "hunter2" not in REDACTOR.redact_text(text)
     assert "hunter2" not in str(shown({text: text}))
 
 
 @pytest.mark.parametrize("text", ["https://example.org:8443/ann@home", "The token has expired.", "password:"])
 def test_harmless_text_is_left_alone(text):
-    assert REDACTOR.text(text) == text
+    assert REDACTOR.redact_text(text) == text
 
 
 def test_no_cut_shows_any_part_of_a_secret():
@@ -102,22 +102,22 @@ def test_no_cut_shows_any_part_of_a_secret():
     ]
     data = canonical_json([{"password": secret}, {"token": {"a": secret}}, *texts, "Bearer " + "Z" * 60])
     for limit in range(len(data)):
-        preview = REDACTOR.show(data, limit)
+        preview = REDACTOR.redact_json(data, limit)
         assert not {"§", "Z"} & set(preview)
         assert len(preview) <= limit + 1
-    assert preview == REDACTOR.show(data, None)
+    assert preview == REDACTOR.redact_json(data, None)
 
 
 def test_only_a_cut_preview_ends_in_an_ellipsis():
-    assert REDACTOR.show(canonical_json("😀" * 8), 10) == '"' + "😀" * 8 + '"'
-    assert REDACTOR.show(canonical_json("😀" * 99), 10) == '"' + "😀" * 9 + "…"
+    assert REDACTOR.redact_json(canonical_json("😀" * 8), 10) == '"' + "😀" * 8 + '"'
+    assert REDACTOR.redact_json(canonical_json("😀" * 99), 10) == '"' + "😀" * 9 + "…"
 
 
 def test_the_words_are_the_users_own():
     data = canonical_json({"cardNumber": 1, "token": 2, "Contraseña": 3})
-    hidden = json.loads(Redactor(["card number", "contraseña", ""]).show(data, None))
+    hidden = json.loads(Redactor(["card number", "contraseña", ""]).redact_json(data, None))
     assert hidden == {"cardNumber": "[redacted]", "token": 2, "Contraseña": "[redacted]"}
-    assert Redactor([]).show(data, None) == data.decode()
+    assert Redactor([]).redact_json(data, None) == data.decode()
 
 
 pieces = st.lists(st.sampled_from(["token", "Bearer ", "://", *"\"'\\:=@{}[] ,u\n\x01é"])).map("".join)
@@ -130,4 +130,4 @@ pieces = st.lists(st.sampled_from(["token", "Bearer ", "://", *"\"'\\:=@{}[] ,u\
 )
 def test_any_json_stays_json_and_can_be_cut_anywhere(value, limit):
     assert type(shown(value)) is type(value)
-    assert len(REDACTOR.show(canonical_json(value), limit)) <= limit + 1
+    assert len(REDACTOR.redact_json(canonical_json(value), limit)) <= limit + 1

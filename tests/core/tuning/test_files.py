@@ -94,8 +94,8 @@ def test_every_form_in_every_layout_gives_the_same_steps(form, layout):
     write, conversations = LAYOUTS[layout]
     runs = read(write(FORMS[form]))
     assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
-    assert runs[0].steps[0].heard == [("user", CHAT[1]["content"])]
-    assert runs[0].steps[2].heard == [("result", EXPECTED[1][2])]
+    assert runs[0].steps[0].new_messages == [("user", CHAT[1]["content"])]
+    assert runs[0].steps[2].new_messages == [("result", EXPECTED[1][2])]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -105,7 +105,7 @@ def test_encodings_line_ends_and_blank_lines(encoding, layout):
     text = ("\n" + write(CHAT).replace("\n", "\n \n")).replace("\n", "\r\n")
     runs = read(text.encode(encoding))
     assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
-    assert runs[0].steps[0].heard == [("user", CHAT[1]["content"])]
+    assert runs[0].steps[0].new_messages == [("user", CHAT[1]["content"])]
 
 
 @pytest.mark.parametrize("write", [lines, json.dumps])

@@ -10,7 +10,7 @@ from governor.util.serialization import to_payload
 def test_a_conversations_hash_does_not_depend_on_what_was_seen_before(conversations):
     chains = HashChains(watch_edits=True)
     for messages in conversations:
-        chain, _ = chains.follow(messages, lambda message: message)
+        chain, _ = chains.update(messages, lambda message: message)
         assert (chain.payload.hash, chain.payload.size) == (
             to_payload(messages).hash,
             to_payload(messages).size,

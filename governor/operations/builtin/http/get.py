@@ -22,7 +22,7 @@ from governor.operations.builtin.common import (
 )
 from governor.operations.builtin.http import ssrf
 from governor.operations.builtin.http.response import read_data
-from governor.operations.execution import GRACE, on_own_thread, protocol_domains
+from governor.operations.execution import GRACE_SECONDS, on_own_thread, protocol_domains
 from governor.util.messages import quoted
 
 MAX_TIMEOUT_SECONDS = 30
@@ -117,7 +117,7 @@ class http_get(BuiltinOperation):
         """There is no sync version: only a task can be cancelled at any point, as when headers arrive slowly."""
         target, all_headers = _build_url(url, params), _validate_headers(headers or {}) | self._headers
         try:
-            async with asyncio.timeout(MAX_TIMEOUT_SECONDS + GRACE):  # A protocol cannot extend this.
+            async with asyncio.timeout(MAX_TIMEOUT_SECONDS + GRACE_SECONDS):  # A protocol cannot extend this.
                 return await self._fetch(target, all_headers)
         except TimeoutError:
             raise TimeoutError(f"No complete response arrived within {MAX_TIMEOUT_SECONDS} seconds") from None
