@@ -215,7 +215,9 @@ class Governor:
 
         An `id` that is in the store continues that run. Raises `ProtocolError` if `id` is blank or `last`.
         """
-        registry.load_adapters()  # Calls made straight from the block are observed too.
+        # Loading an adapter installs its hooks. The toolkit's framework may yet be imported inside the block.
+        registry.toolkit()
+        registry.adapters_in_use()
         run_id = None if id is None else fix_surrogates(str(id))
         if run_id is not None and run_id.strip() in ("", "last"):
             raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")

@@ -28,10 +28,7 @@ PRIVATE_PARTS = {
 def check_versions() -> None:
     """Raises `ProtocolError` if a part is missing. It needs none of them itself, so it runs before their import."""
     missing = [
-        f"{owner.replace(':', '.')}.{name}"
-        for owner, names in PRIVATE_PARTS.items()
-        for name in names.split()
-        if not _exists(owner, name)
+        f"{owner.replace(':', '.')}.{name}" for owner in PRIVATE_PARTS for name in _missing_from(owner)
     ]
     if missing:
         installed = ", ".join(f"{name} {metadata.version(name)}" for name in FRAMEWORKS)
@@ -45,9 +42,10 @@ def check_versions() -> None:
         )
 
 
-def _exists(owner: str, name: str) -> bool:
+def _missing_from(owner: str) -> list[str]:
     try:
         found = pkgutil.resolve_name(owner)
     except (ImportError, AttributeError):
-        return False
-    return hasattr(found, name) or name in getattr(found, "__annotations__", ())
+        found = None
+    fields = getattr(found, "__dataclass_fields__", ())
+    return [name for name in PRIVATE_PARTS[owner].split() if not hasattr(found, name) and name not in fields]

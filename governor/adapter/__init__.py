@@ -18,6 +18,7 @@ from governor.adapter.calls import (
 from governor.adapter.context import (
     InvocationHandle,
     InvocationInfo,
+    PauseSignal,
     RunHandle,
     Scope,
     StepHandle,
@@ -43,6 +44,7 @@ __all__ = [
     "ModelCall",
     "Observation",
     "Outcome",
+    "PauseSignal",
     "Prompt",
     "PromptEstimator",
     "Reply",

@@ -13,6 +13,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -158,6 +159,10 @@ class InvocationHandle:
     @abstractmethod
     async def open(self, driver: Driver) -> None:
         """Start or restore the run. Calling it again does nothing."""
+
+    @abstractmethod
+    def activate(self, step: StepHandle | None = None) -> AbstractContextManager[None]:
+        """Steps taken in this block belong to the invocation, inside `step`. Never keep it open across a `yield`."""
 
     @abstractmethod
     def iterate(self, chunks: Iterator[Any], step: StepHandle | None = None) -> Generator[Any, None, None]:

@@ -20,16 +20,12 @@ def toolkit() -> ToolkitAdapter:
 
 def adapter_for(target: Any) -> Adapter:
     """The adapter that accepts `target`, or else the toolkit, whose error says what can be wrapped."""
-    return next((adapter for adapter in load_adapters() if adapter.accepts(target)), None) or toolkit()
+    return next((adapter for adapter in adapters_in_use() if adapter.accepts(target)), None) or toolkit()
 
 
-def load_adapters() -> list[Adapter]:
-    """Those whose frameworks are in use, and the toolkit, whose framework may yet be imported inside a run."""
-    return [
-        _load(path)
-        for framework, path in ADAPTERS.items()
-        if framework == TOOLKIT or framework in sys.modules
-    ]
+def adapters_in_use() -> list[Adapter]:
+    """Those whose frameworks the application has imported."""
+    return [_load(path) for framework, path in ADAPTERS.items() if framework in sys.modules]
 
 
 @functools.cache

@@ -53,7 +53,7 @@ class Invocation(InvocationHandle):
         self.resumable = (info.durable or on_a_thread) and self.sandbox is None
         self.persists = self.resumable or info.thread is not None
         """It has state to save after each step."""
-        self.observations: set[Observation] = set()
+        self.observations: dict[Observation, bool] = {}
         """The observed calls that have started and not ended."""
         self.in_flight: set[str] = set()
         self.has_steps = self.has_records = False
@@ -147,6 +147,9 @@ class Invocation(InvocationHandle):
 
     # During steps
 
+    def activate(self, step: StepHandle | None = None) -> ActiveScope:
+        return ActiveScope(self, step)
+
     def iterate(self, chunks: Iterator[Any], step: StepHandle | None = None) -> Generator[Any, None, None]:
         with ActiveScope(self, step):
             context = contextvars.copy_context()
@@ -211,7 +214,11 @@ class Invocation(InvocationHandle):
     async def cancel_observed(self, driver: Driver, parent: StepHandle | None) -> None:
         """End the observed calls under `parent`, or all of them, whose end was never reported."""
         for each in list(self.observations):
-            if each.step is not None and parent in (None, each.step.parent):
+            if (
+                each.step is not None
+                and parent in (None, each.step.parent)
+                and self.observations.pop(each, False)
+            ):
                 await each.resume(driver, Outcome(error=asyncio.CancelledError()))
 
     # Closing
@@ -268,7 +275,7 @@ def _supersedes(new: str, old: str) -> bool:
 
 
 class ActiveScope:
-    """Makes a step, or else an invocation, the current one, with its span. Never keep it open across a `yield`."""
+    """Makes a step, or else an invocation, the current one, with its span."""
 
     __slots__ = ("_runtime", "_scope", "_span", "_span_token", "_token")
 

@@ -17,7 +17,7 @@ from governor.adapter.context import Stop
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.interceptor import InjectedFault, Interception
-from governor.engine.invocation import ActiveScope, Invocation
+from governor.engine.invocation import Invocation
 from governor.engine.journal import Journal
 from governor.engine.policy import Policy
 from governor.engine.recovery import ask, dispatch
@@ -150,7 +150,7 @@ async def _make_call(attempt: Attempt, timeout: float | None) -> Outcome | None:
     """Returns `None` on a timeout."""
     if attempt.call.observed or attempt.call.streamed:
         return await _suspend(attempt)
-    with ActiveScope(attempt.invocation, attempt):
+    with attempt.invocation.activate(attempt):
         return await attempt.driver.execute(attempt.call, timeout)
 
 

@@ -141,7 +141,8 @@ class EngineRuntime(Runtime):
 
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
         return next(
-            filter(None, (each.tool_call(self, info, name, args) for each in registry.load_adapters())), None
+            filter(None, (each.tool_call(self, info, name, args) for each in registry.adapters_in_use())),
+            None,
         )
 
     def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:

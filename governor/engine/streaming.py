@@ -9,7 +9,7 @@ from typing import Any
 from governor.adapter.calls import StreamingCall
 from governor.adapter.runtime import Observation
 from governor.engine.attempt import Attempt
-from governor.engine.invocation import END_OF_STREAM, ActiveScope
+from governor.engine.invocation import END_OF_STREAM
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
 
 
@@ -25,10 +25,10 @@ class SuspendedStep(Observation):
         step, self.step = self.step, None
         if step is not None:
             step.use_driver(driver)
-            step.invocation.observations.discard(self)
+            step.invocation.observations.pop(self, None)
         await self._advance(executed)
         if self.step is not None and self.step.call.observed:
-            self.step.invocation.observations.add(self)
+            self.step.invocation.observations[self] = True
 
     @types.coroutine
     def _advance(self, sent: Any) -> Generator[Any, Any, None]:
@@ -56,7 +56,7 @@ def stream(call: StreamingCall, suspended: SuspendedStep) -> Iterator[Any]:
     while (attempt := suspended.step) is not None:
         seen, executed = [], None
         try:
-            with ActiveScope(attempt.invocation, attempt):
+            with attempt.invocation.activate(attempt):
                 source = call.chunks()
             with closing(attempt.invocation.iterate(source, attempt)) as chunks:
                 for chunk in chunks:
@@ -79,7 +79,7 @@ async def astream(call: StreamingCall, suspended: SuspendedStep) -> AsyncGenerat
     while (attempt := suspended.step) is not None:
         seen, deadline = [], asyncio.timeout(None)
         try:
-            with ActiveScope(attempt.invocation, attempt):
+            with attempt.invocation.activate(attempt):
                 source = call.achunks()
             async with aclosing(attempt.invocation.aiterate(source, attempt)) as chunks:
                 while True:

@@ -2,4 +2,4 @@
 
 from governor_langchain.versions import check_versions
 
-check_versions()  # The adapter is imported by the first `wrap`, so that is what raises.
+check_versions()  # Before an import of a missing part could fail with a less helpful error.

@@ -36,6 +36,7 @@ from governor.operations.tools import tool_if_operation
 from governor_langchain.callbacks import root_tracker
 from governor_langchain.compat import private_api
 from governor_langchain.compat.prebuilt_agents import with_governed_model
+from governor_langchain.versions import check_versions
 from governor_langchain.wrap.graph import GovernedGraph, tools_and_nodes
 from governor_langchain.wrap.model import GovernedModel, govern_model
 from governor_langchain.wrap.model_call import wrapped_models
@@ -78,6 +79,7 @@ _GovernedConfigurableModel = type(
 
 
 def wrap(runtime: Runtime, target: Any) -> Any:
+    check_versions()
     if isinstance(target, list | tuple):
         # A dict is a tool that the provider runs itself.
         return type(target)(each if isinstance(each, dict) else tool(runtime, each, None) for each in target)

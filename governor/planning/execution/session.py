@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from governor.adapter import SYNC, Driver, Outcome, StopSignal, registry
 from governor.engine.attempt import Attempt
-from governor.engine.invocation import ActiveScope, Invocation
+from governor.engine.invocation import Invocation
 from governor.engine.policy import CompiledProtocol
 from governor.engine.run import Run, stored_protocol_hash
 from governor.engine.run_manager import SANDBOX
@@ -143,7 +143,7 @@ class PlanSession:
     # The steps
 
     async def run_steps(self, scheduler: Scheduler, memory: Any = None) -> None:
-        with ActiveScope(self.invocation, self.parent):
+        with self.invocation.activate(self.parent):
             await self.host.run_workers(scheduler, memory, self.driver)
         Outcome(error=scheduler.error).unwrap()
 

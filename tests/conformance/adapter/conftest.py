@@ -1,0 +1,17 @@
+import functools
+
+import pytest
+
+from governor.adapter import registry
+from tests.conformance.adapter.langchain_harness import LangChainHarness
+from tests.conformance.adapter.loop_harness import LoopHarness
+
+HARNESSES = {"langchain": LangChainHarness, "loop": LoopHarness}
+
+
+@pytest.fixture(params=HARNESSES)
+def conversation(request, drive, monkeypatch):
+    """`conversation(gov, replies, tools)`, for each adapter, sync and async."""
+    folder = "tests.conformance.adapter"
+    monkeypatch.setitem(registry.ADAPTERS, f"{folder}.loop_framework", f"{folder}.loop_adapter:LoopAdapter")
+    return functools.partial(HARNESSES[request.param], drive)
