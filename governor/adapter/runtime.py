@@ -1,7 +1,5 @@
 """All that the core offers to an adapter."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar

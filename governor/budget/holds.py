@@ -31,6 +31,10 @@ class LinearCost(NamedTuple):
         return (room - self.fixed) * 1000 // self.per_token if self.per_token else UNLIMITED
 
 
+Costs = Mapping[str, LinearCost]
+"""By unit."""
+
+
 class OverBudget(Exception):
     def __init__(self, cap: Cap, balance: Balance) -> None:
         self.cap, self.balance = cap, balance
@@ -49,9 +53,7 @@ class BudgetHold:
         self._ledger, self._id, self._pool, self._fixed = ledger, hold_id, pool, fixed
         self.caps = caps
 
-    async def take(
-        self, driver: Driver, costs: Mapping[str, LinearCost], tokens: range, max_wait: float
-    ) -> int:
+    async def take(self, driver: Driver, costs: Costs, tokens: range, max_wait: float) -> int:
         """Hold for the most output in `tokens` that is affordable, and return it. Raises `OverBudget`."""
         fewest, most = tokens.start, tokens.stop - 1
         trying, poller, timed_out = most, None, False
@@ -89,9 +91,7 @@ class BudgetHold:
         finally:
             self._ledger.fixed_holds.pop(self._id, None)
 
-    async def _try(
-        self, driver: Driver, costs: Mapping[str, LinearCost], tokens: int
-    ) -> dict[Cap, Balance] | None:
+    async def _try(self, driver: Driver, costs: Costs, tokens: int) -> dict[Cap, Balance] | None:
         """`None` if the hold is granted, else the balances of the caps that refused it."""
         amounts = {unit: cost.at(tokens) for unit, cost in costs.items()}
         if (balances := self._ledger.hold(self._id, self._pool, amounts, self.caps)) is not None:

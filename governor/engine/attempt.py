@@ -308,9 +308,8 @@ class Attempt(StepHandle):
         self.invocation.has_records = True
         outermost = (self, *self.ancestors)[-1]
         # What a resumed node is given may have been written by a model.
-        return (
-            outermost.input if outermost.call.kind == "node" and not self.invocation.info.resuming else None
-        )
+        is_new_input = outermost.call.kind == "node" and not self.invocation.info.resuming
+        return outermost.input if is_new_input else None
 
     def _metered(self) -> dict[str, Any]:
         """What an audit needs in order to work out the wait and the hold again. The keys are stored data."""

@@ -26,25 +26,16 @@ class ConditionContext(Mapping[str, Any]):
 
 
 def result_data(attempt: Attempt) -> Any:
-    return (
-        None
-        if attempt.result is NOTHING
-        else to_jsonable(maybe_parse_json(attempt.call.value(attempt.result)))
-    )
+    value = None if attempt.result is NOTHING else attempt.call.value(attempt.result)
+    return to_jsonable(maybe_parse_json(value))
 
 
 def _call_counts(attempt: Attempt) -> dict[str, int]:
     run, config = attempt.run, attempt.run.protocol.config
     with run.lock:
-        made = {
-            key.removeprefix("calls "): count
-            for key, count in run.counters.items()
-            if key.startswith("calls ")
-        }
-    return (
-        dict.fromkeys((*config.tools, *config.nodes, *run.protocol.counted_names, attempt.call.name), 0)
-        | made
-    )
+        made = {key.removeprefix("calls "): n for key, n in run.counters.items() if key.startswith("calls ")}
+    names = (*config.tools, *config.nodes, *run.protocol.counted_names, attempt.call.name)
+    return dict.fromkeys(names, 0) | made
 
 
 def _spent(attempt: Attempt) -> dict[str, Any]:

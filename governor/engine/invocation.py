@@ -37,16 +37,9 @@ class Invocation(InvocationHandle):
     thread: ThreadState
     """The thread's state, or the run's own where there is no thread."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        runs: RunManager,
-        info: InvocationInfo,
-        block: RunBlock | None,
-        labels: Mapping[str, str],
-    ) -> None:
+    def __init__(self, runtime: Runtime, runs: RunManager, info: InvocationInfo, scope: Scope) -> None:
         self.runtime, self.engine, self.info = runtime, runs.engine, info
-        self.block = None if block is None or block._ended else block
+        self.block: RunBlock | None = None if scope.block is None or scope.block._ended else scope.block
         self.sandbox = SANDBOX.get()
         self.span_starter = self.engine.spans.starter()
         on_a_thread = info.checkpointed and info.thread is not None
@@ -57,7 +50,7 @@ class Invocation(InvocationHandle):
         """The observed calls that have started and not ended."""
         self.in_flight: set[str] = set()
         self.has_steps = self.has_records = False
-        self._runs, self._labels = runs, labels
+        self._runs, self._labels = runs, scope.labels
         self._lock = threading.Lock()
         self._owns_run = self._drained = False
         self._graphs: dict[str, Any] = {}
@@ -214,11 +207,8 @@ class Invocation(InvocationHandle):
     async def cancel_observed(self, driver: Driver, parent: StepHandle | None) -> None:
         """End the observed calls under `parent`, or all of them, whose end was never reported."""
         for each in list(self.observations):
-            if (
-                each.step is not None
-                and parent in (None, each.step.parent)
-                and self.observations.pop(each, False)
-            ):
+            step = each.step
+            if step is not None and parent in (None, step.parent) and self.observations.pop(each, False):
                 await each.resume(driver, Outcome(error=asyncio.CancelledError()))
 
     # Closing

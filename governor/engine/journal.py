@@ -78,11 +78,7 @@ class Journal:
             self._entries[self.key] = {"step": attempt.id, "ended": False}
         for outer in attempt.ancestors:
             # A retry finds this entry only if it makes the call again in the same namespace.
-            if (
-                self._has_entry
-                and outer.call.namespace == attempt.call.namespace
-                and outer.call.kind == "node"
-            ):
+            if self._has_entry and (outer.call.kind, outer.call.namespace) == ("node", self._call.namespace):
                 outer.retry.effects.setdefault(attempt.call.name, {})[self.key] = attempt.id
             else:
                 outer.retry.forbidden = True
@@ -91,22 +87,14 @@ class Journal:
         if not self._has_entry:
             return
         entries, key, idempotent = self._entries, self.key, attempt.policy.idempotent
-        ran = attempt.took_effect or attempt.count > 1
+        harmless = idempotent or not (attempt.took_effect or attempt.count > 1)
+        had_effect = attempt.took_effect and not idempotent
         result = self._call.dump_result(outcome.value) if outcome.error is None else NOTHING
         if result is not NOTHING:
-            entries[key] = {
-                "step": attempt.id,
-                "ended": True,
-                "result": result,
-                "harmless": idempotent or not ran,
-            }
-        elif outcome.error is None and ran and not idempotent:
+            entries[key] = {"step": attempt.id, "ended": True, "result": result, "harmless": harmless}
+        elif outcome.error is None and not harmless:
             entries[key] = {"step": attempt.id, "ended": True}
-        elif (
-            attempt.took_effect
-            and not idempotent
-            and (raised := dump_outcome(self._call, outcome)) is not NOTHING
-        ):
+        elif had_effect and (raised := dump_outcome(self._call, outcome)) is not NOTHING:
             entries[key] = {"step": attempt.id, "raised": raised}
             attempt.forbid_enclosing_retries()
         elif (fault := attempt.fault) and fault.fallback_interrupted and (attempt.took_effect or self.fault):
@@ -118,11 +106,8 @@ class Journal:
 def dump_outcome(call: Call, outcome: Outcome) -> Any:
     """An outcome as JSON data with its types, or `NOTHING` for control flow and for what cannot be serialised."""
     if (error := outcome.error) is not None:
-        return (
-            NOTHING
-            if call.control_flow_status(error)
-            else typed_json.dump_error(error, call.failure_code(error))
-        )
+        is_failure = call.control_flow_status(error) is None
+        return typed_json.dump_error(error, call.failure_code(error)) if is_failure else NOTHING
     try:
         return {"value": typed_json.dump(outcome.value)}
     except (typed_json.Unserializable, RecursionError):
@@ -130,8 +115,6 @@ def dump_outcome(call: Call, outcome: Outcome) -> Any:
 
 
 def load_outcome(data: Any) -> Outcome:
-    return (
-        Outcome(typed_json.load(data["value"]))
-        if "value" in data
-        else Outcome(error=typed_json.load_error(data))
-    )
+    if "value" in data:
+        return Outcome(typed_json.load(data["value"]))
+    return Outcome(error=typed_json.load_error(data))

@@ -57,11 +57,8 @@ class Lineage:
     def restore(self, dumped: Mapping[str, Any] | None, steps: Sequence[Step]) -> None:
         self.last_step = next((step.id for step in reversed(steps) if step.parent is None), None)
         if dumped is not None:
-            self._writers, self._answers, self.graphs = (
-                dumped["writers"],
-                dumped["answers"],
-                dict(dumped["graphs"]),
-            )
+            self._writers, self._answers = dumped["writers"], dumped["answers"]
+            self.graphs = dict(dumped["graphs"])
 
 
 class EdgeQuery(NamedTuple):

@@ -126,16 +126,13 @@ class Pipeline:
 
 
 async def _execute(attempt: Attempt) -> None:
-    call, invocation, run = attempt.call, attempt.invocation, attempt.run
+    call, invocation = attempt.call, attempt.invocation
     if invocation.persists and call.kind != "node":
         # The hold is stored first, so that a process that dies in the call still pays for it.
         await invocation.save(attempt.driver)
     timeout = attempt.start_executing()
-    faults = (each.before_execute(call) for each in list(run.engine.interceptors) if not call.observed)
-    injected = next(filter(None, faults), None) if run.engine.interceptors else None
-    outcome = await (
-        _make_call(attempt, timeout) if injected is None else _inject(attempt, injected, timeout)
-    )
+    make_call = _make_call_with_faults if attempt.run.engine.interceptors else _make_call
+    outcome = await make_call(attempt, timeout)
     if invocation.observations:
         await invocation.cancel_observed(attempt.driver, attempt)
     if outcome is None:
@@ -231,7 +228,9 @@ def _intercept(attempt: Attempt) -> Interception:
     return _NOT_INTERCEPTED
 
 
-async def _inject(attempt: Attempt, fault: InjectedFault, timeout: float | None) -> Outcome | None:
+async def _make_call_with_faults(attempt: Attempt, timeout: float | None) -> Outcome | None:
+    interceptors = () if attempt.call.observed else list(attempt.run.engine.interceptors)
+    fault = next(filter(None, (each.before_execute(attempt.call) for each in interceptors)), InjectedFault())
     if fault.delay:
         await attempt.sleep(fault.delay if timeout is None else min(fault.delay, timeout))
         if timeout is not None and (timeout := timeout - fault.delay) <= 0:

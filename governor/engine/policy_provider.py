@@ -11,6 +11,7 @@ NO_CHECKPOINTER = (
     "{what} may need a person, so the graph must be able to pause. Compile it with a checkpointer "
     "(checkpointer=InMemorySaver() to try it out) and invoke it with a thread_id."
 )
+_ONLY_IN_OWN_CODE = "It applies only if your own code calls one so named."
 
 
 class PolicyProvider:
@@ -60,9 +61,5 @@ def unmatched_names(
         for pattern in patterns:
             if pattern != "*" and not any(name == pattern or fnmatchcase(name, pattern) for name in names):
                 near = get_close_matches(pattern, list(names), 1)
-                hint = (
-                    f"Did you mean {near[0]!r}?"
-                    if near
-                    else "It applies only if your own code calls one so named."
-                )
+                hint = f"Did you mean {near[0]!r}?" if near else _ONLY_IN_OWN_CODE
                 yield f"{section}: {pattern!r} matches nothing in {where}. {hint}"

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 from governor.adapter.context import RunHandle, Stop
 from governor.budget.estimates import PromptEstimator
+from governor.budget.leases import SharedHold
 from governor.budget.ledger import Ledger
 from governor.engine import stop_requests
 from governor.engine.engine import Engine
@@ -106,6 +107,9 @@ class Run(RunHandle, RecordedRun):
     def tool_call_ran(self, call_id: str) -> bool:
         return self.lineage.tool_call_ran(call_id)
 
+    def new_shared_hold(self) -> SharedHold:
+        return SharedHold(self.engine.leases, self.task, fail_closed=self.protocol.fails_closed)
+
     # Time
 
     @property
@@ -198,11 +202,8 @@ class Run(RunHandle, RecordedRun):
         if report.protocol_hash != self.protocol.hash:
             message = "The run %s began under the protocol %s, and goes on under %s."
             logs.log.warning(message, self.id, report.protocol_hash, self.protocol.hash)
-        self.resumed, self.started_at, self.first_span = (
-            True,
-            report.started_at,
-            (report.trace_id, report.span_id),
-        )
+        self.resumed, self.started_at = True, report.started_at
+        self.first_span = report.trace_id, report.span_id
         self.labels = {**self.labels, **report.labels}
         self.steps = {step.id: step for step in report.steps}
         self.ledger.restore_from(report.spent)

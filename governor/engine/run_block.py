@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Mapping
 from contextvars import Token
-from types import TracebackType
 from typing import Any, Self, cast
 
 from governor.adapter.context import Scope
 from governor.adapter.runtime import SCOPES, Runtime
 from governor.engine.run import Run
-from governor.engine.run_manager import RunManager
+from governor.engine.run_manager import RunManager, Title
 from governor.errors import PlanPaused, ProtocolError
 from governor.records import RunReport
 from governor.util.drivers import ASYNC
@@ -54,26 +53,19 @@ class RunBlock:
         self._token = SCOPES.set({**SCOPES.get(), self._runtime: scope})
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         self._end(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         await ASYNC.blocking(self._end, error)
 
     def _join(
-        self,
-        resumed_id: str | None = None,
-        labels: Mapping[str, str] = {},
-        title: tuple[str, str] | None = None,
+        self, resumed_id: str | None = None, labels: Mapping[str, str] = {}, title: Title | None = None
     ) -> Run:
         """The block's run, which is the resumed one if nothing has run in the block yet."""
         with self._lock:

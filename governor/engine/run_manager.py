@@ -22,6 +22,8 @@ from governor.telemetry import logs
 from governor.telemetry.step_record import RunEnd
 
 T = TypeVar("T")
+Title = tuple[str, str]
+"""The operation and the name of a run's root span."""
 
 
 class Sandbox(ABC):
@@ -50,13 +52,7 @@ class RunManager:
         return os.urandom(8).hex()
 
     def start(
-        self,
-        run_id: str,
-        labels: Mapping[str, str],
-        title: tuple[str, str],
-        *,
-        restore: bool,
-        must_exist: bool,
+        self, run_id: str, labels: Mapping[str, str], title: Title, *, restore: bool, must_exist: bool
     ) -> Run:
         """`restore` continues the stored run of this id. With `must_exist`, its limits must not start afresh."""
         engine, protocol = self.engine, None

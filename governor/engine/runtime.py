@@ -97,7 +97,7 @@ class EngineRuntime(Runtime):
             labels |= parse_labels(
                 self._labels_from_config(info.config), "The result of Governor(labels=...)"
             )
-        invocation = Invocation(self, self.runs, info, scope.block, labels)
+        invocation = Invocation(self, self.runs, info, scope._replace(labels=labels))
         if info.nodes and not (invocation.resumable or invocation.sandbox):
             self._check_nobody_is_asked(self.engine.policies.current, info.tools, info.nodes)
         return invocation
@@ -140,10 +140,8 @@ class EngineRuntime(Runtime):
         self.engine.policies.tools.add(name)
 
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
-        return next(
-            filter(None, (each.tool_call(self, info, name, args) for each in registry.adapters_in_use())),
-            None,
-        )
+        calls = (adapter.tool_call(self, info, name, args) for adapter in registry.adapters_in_use())
+        return next(filter(None, calls), None)
 
     def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:
         policies = self.engine.policies
@@ -182,8 +180,5 @@ def parse_labels(given: object, origin: str) -> dict[str, str]:
         raise ProtocolError(
             f'{origin} must be a mapping such as {{"tenant": "acme"}}, not {type(given).__name__}.'
         )
-    return {
-        fix_surrogates(str(name)): fix_surrogates(str(value))
-        for name, value in given.items()
-        if value is not None
-    }
+    present = ((str(name), str(value)) for name, value in given.items() if value is not None)
+    return {fix_surrogates(name): fix_surrogates(value) for name, value in present}

@@ -66,9 +66,7 @@ class StopRequests:
                 try:
                     self._index(self._client.store.get_all(SPACE))
                 except StoreError:
-                    began = (
-                        time.monotonic()
-                    )  # so that the callers who wait for the lock do not each try again
+                    began = time.monotonic()  # so that those who wait for the lock do not each try again
                     raise
                 finally:
                     self._read_at = began

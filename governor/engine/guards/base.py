@@ -1,5 +1,7 @@
 """A guard is one rule of the protocol, built once for each name that it applies to."""
 
+from operator import attrgetter
+
 from governor.contracts.conditions import ConditionError
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
@@ -15,6 +17,8 @@ class Guard:
     """Stored with pending approvals, so it never changes once released."""
     setting = ""
     """The protocol's key for it, as an audit reports it. `{entry}` stands for, say, `tools.search`."""
+    unset: object = ()
+    """The value of `setting` that, like `None`, turns the rule off."""
     waived_with = ""
     """The id of another guard, whose waiver also waives this one."""
     admits = verifies = settles = False
@@ -30,9 +34,12 @@ class Guard:
         self.kind, self.name = policy.kind, policy.name
         self.config, self.constraints = policy.config, policy.constraints
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        raise NotImplementedError
+    @classmethod
+    def applies(cls, policy: Policy) -> bool:
+        """By default, wherever the protocol sets `setting`."""
+        read = attrgetter(cls.setting.removeprefix("{entry}."))
+        value = read(policy.config if cls.setting.startswith("{entry}.") else policy.protocol.config)
+        return value is not None and value != cls.unset
 
     async def admit(self, attempt: Attempt) -> None:
         """Before the call. Raises a `Fault` to refuse it."""

@@ -9,8 +9,7 @@ from typing import cast
 from governor.adapter.calls import ModelCall
 from governor.budget.caps import Cap
 from governor.budget.estimates import BYTES_PER_TOKEN, Prompt
-from governor.budget.holds import AMPLE_TOKENS, BudgetHold, LinearCost, OverBudget
-from governor.budget.leases import SharedHold
+from governor.budget.holds import AMPLE_TOKENS, BudgetHold, Costs, LinearCost, OverBudget
 from governor.budget.prices import Price, Usage
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, handle_store_error
@@ -51,10 +50,6 @@ class RequireLabels(Guard):
 
     id, setting = "Labelled", "budget.shared"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return bool(policy.protocol.config.budget.shared)
-
     async def admit(self, attempt: Attempt) -> None:
         for cap in () if attempt.call.closes_history else attempt.run.protocol.config.budget.shared:
             _owner(attempt, cap.per)
@@ -75,7 +70,7 @@ class BudgetGuard(Guard):
         self,
         attempt: Attempt,
         hold: BudgetHold,
-        costs: Mapping[str, LinearCost],
+        costs: Costs,
         tokens: range,
         advice: str = "",
     ) -> int:
@@ -88,7 +83,7 @@ class BudgetGuard(Guard):
                 )
                 for cap in self.caps.shared
             ]
-            hold.shared_hold = SharedHold(run.engine.leases, run.task, fail_closed=run.protocol.fails_closed)
+            hold.shared_hold = run.new_shared_hold()
         while True:
             try:
                 return await hold.take(attempt.driver, costs, tokens, attempt.max_wait)
@@ -229,11 +224,8 @@ class ModelBudget(BudgetGuard):
         return granted
 
     async def settle(self, attempt: Attempt) -> None:
-        call, reply, held = (
-            cast(ModelCall, attempt.call),
-            attempt.reply,
-            cast(ModelHold, attempt.guard_state[self]),
-        )
+        call, reply = cast(ModelCall, attempt.call), attempt.reply
+        held: ModelHold = attempt.guard_state[self]
         self._warn_if_truncated(attempt, call, held)
         billed = attempt.executed and (attempt.error is None or may_be_billed(attempt.error))
         if not billed or (reply is not None and reply.free):

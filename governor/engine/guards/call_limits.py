@@ -87,10 +87,6 @@ def _check_model_calls(run: Run) -> None:
 class RepeatLimit(Guard):
     id, setting = "Repeats", "{entry}.constraints.max_repeats"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.max_repeats is not None
-
     async def admit(self, attempt: Attempt) -> None:
         _, count = attempt.run.stored.repeats.get(self._key(attempt), (None, 0))
         if count >= (self.constraints.max_repeats or 0) and count and attempt.count == 1:

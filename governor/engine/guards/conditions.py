@@ -12,10 +12,6 @@ from governor.failures.fault import Fault
 class Precondition(Guard):
     id, setting = "Requires", "{entry}.constraints.requires"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.requires is not None
-
     async def admit(self, attempt: Attempt) -> None:
         source = self.constraints.requires or ""
         if (verdict := evaluate(attempt, source)) is not True:
@@ -26,10 +22,6 @@ class Precondition(Guard):
 class Postcondition(Guard):
     id, setting = "Ensures", "{entry}.constraints.ensures"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.ensures is not None
-
     def verify(self, attempt: Attempt) -> None:
         source = self.constraints.ensures or ""
         if (verdict := evaluate(attempt, source)) is not True:
@@ -39,11 +31,7 @@ class Postcondition(Guard):
 
 
 class RequireApproval(Guard):
-    id, setting = "Approval", "{entry}.constraints.approval"
-
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.approval not in (None, "false")
+    id, setting, unset = "Approval", "{entry}.constraints.approval", "false"
 
     async def admit(self, attempt: Attempt) -> None:
         source = self.constraints.approval or ""

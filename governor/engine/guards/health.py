@@ -1,7 +1,6 @@
 """Guards against tools that are down, have changed, or are failing or slow."""
 
 from governor.adapter.calls import ModelCall
-from governor.budget.leases import SharedHold
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import RECOVERING_ACTIONS, Policy
@@ -86,16 +85,12 @@ class CircuitBreakerGuard(Guard):
 
     id, setting = "CircuitBreaker", "{entry}.circuit_breaker"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.config.circuit_breaker is not None
-
     async def admit(self, attempt: Attempt) -> None:
         run = attempt.run
         try:
             if PROBING.get() or (breaker := await self._half_open_breaker(attempt)) is None:
                 return
-            slot = SharedHold(run.engine.leases, run.task, fail_closed=run.protocol.fails_closed)
+            slot = run.new_shared_hold()
             attempt.guard_state[self] = slot, False
             if await slot.take(attempt.driver, [Claim(make_key("trial", self.name), 1, 1, spends=False)]):
                 raise _unavailable(self.name, f"{breaker.reason}, and another call is trying it")
@@ -144,10 +139,6 @@ class TrackServiceLevel(Guard):
     """It comes after the guards that wait, so that it times only the tool."""
 
     id, setting = "ServiceLevel", "{entry}.slo"
-
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.kind == "tool" and policy.config.slo is not None
 
     async def admit(self, attempt: Attempt) -> None:
         attempt.guard_state[self] = attempt.run.engine.clock.now(), None

@@ -19,12 +19,8 @@ class RequireThreadState(Guard):
     @staticmethod
     def applies(policy: Policy) -> bool:
         limits, conditions = policy.constraints, policy.protocol.conditions
-        read = {
-            name
-            for source in (limits.requires, limits.approval)
-            if source
-            for name in conditions[source].names
-        }
+        sources = filter(None, (limits.requires, limits.approval))
+        read = {name for source in sources for name in conditions[source].names}
         return bool(limits.after or limits.grounded or read & {"vars", "results"})
 
     async def admit(self, attempt: Attempt) -> None:
@@ -38,10 +34,6 @@ class RequireThreadState(Guard):
 class CallOrder(Guard):
     id, setting = "After", "{entry}.constraints.after"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return bool(policy.constraints.after)
-
     async def admit(self, attempt: Attempt) -> None:
         succeeded = attempt.invocation.thread.succeeded
         if missing := " and ".join(name for name in self.constraints.after or () if name not in succeeded):
@@ -52,10 +44,6 @@ class CallOrder(Guard):
 
 class GroundedArguments(Guard):
     id, setting = "Grounded", "{entry}.constraints.grounded"
-
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return bool(policy.constraints.grounded)
 
     async def admit(self, attempt: Attempt) -> None:
         args, index = to_jsonable(attempt.call.args) or {}, attempt.invocation.thread.grounding_index()

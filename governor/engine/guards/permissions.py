@@ -90,10 +90,7 @@ class AllowedDomains(Guard):
     """Checks the URLs in the arguments or, where there are none, filters the result's records."""
 
     id, setting = "Domains", "{entry}.constraints.allowed_domains"
-
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.allowed_domains is not None
+    unset = None  # An empty list allows no host.
 
     async def admit(self, attempt: Attempt) -> None:
         allowed = self.constraints.allowed_domains or ()

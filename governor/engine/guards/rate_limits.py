@@ -2,10 +2,8 @@
 
 import os
 
-from governor.budget.leases import SharedHold
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, handle_store_error
-from governor.engine.policy import Policy
 from governor.errors import StoreError
 from governor.failures.fault import Fault
 from governor.stores.base import Claim
@@ -16,15 +14,9 @@ from governor.util.drivers import Poller
 class ConcurrencyLimit(Guard):
     id, setting = "Concurrency", "{entry}.constraints.max_concurrent"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.max_concurrent is not None
-
     async def admit(self, attempt: Attempt) -> None:
         run, limit = attempt.run, self.constraints.max_concurrent or 0
-        slot = attempt.guard_state[self] = SharedHold(
-            run.engine.leases, run.task, fail_closed=run.protocol.fails_closed
-        )
+        slot = attempt.guard_state[self] = run.new_shared_hold()
         claim = Claim(make_key("slots", self.kind, self.name), 1, limit, spends=False)
         held_by_ancestors = sum(each.policy is attempt.policy for each in attempt.ancestors)
         poller = Poller(attempt.driver, attempt.max_wait if held_by_ancestors < limit else 0)
@@ -44,10 +36,6 @@ class ConcurrencyLimit(Guard):
 
 class RateLimitGuard(Guard):
     id, setting = "RateLimit", "{entry}.constraints.rate_limit"
-
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.constraints.rate_limit is not None
 
     async def admit(self, attempt: Attempt) -> None:
         run, rate = attempt.run, self.constraints.rate_limit

@@ -11,10 +11,6 @@ from governor.failures.fault import Fault
 class RunDeadline(Guard):
     id, setting = "Deadline", "execution.timeout_seconds"
 
-    @staticmethod
-    def applies(policy: Policy) -> bool:
-        return policy.protocol.config.execution.timeout_seconds is not None
-
     async def admit(self, attempt: Attempt) -> None:
         if attempt.run.seconds_left() <= 0 and not attempt.call.closes_history:
             raise attempt.run.timeout_fault()

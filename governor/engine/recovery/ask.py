@@ -32,9 +32,8 @@ def must_refuse_unasked(attempt: Attempt) -> bool:
     run = attempt.run
     if not run.engine.policies.live:
         return False
-    if attempt.invocation.resumable and not any(
-        each.id in run.unpausable_steps for each in attempt.ancestors
-    ):
+    inside_unpausable = any(each.id in run.unpausable_steps for each in attempt.ancestors)
+    if attempt.invocation.resumable and not inside_unpausable:
         return False
     run.engine.policies.report_cannot_pause(attempt.call.name)
     return True
@@ -109,10 +108,8 @@ def with_reviewer_note(attempt: Attempt) -> Any:
     """A good result. After an edit, the model must not believe that its own arguments ran."""
     if "edited" not in attempt.marks:
         return attempt.result
-    note = (
-        f"A person changed the arguments to {json.dumps(to_jsonable(attempt.call.args), ensure_ascii=False)}."
-    )
-    return attempt.call.with_note(attempt.result, note)
+    args = json.dumps(to_jsonable(attempt.call.args), ensure_ascii=False)
+    return attempt.call.with_note(attempt.result, f"A person changed the arguments to {args}.")
 
 
 def _rejection_fault(name: str, question: Question, comment: str) -> Fault:

@@ -1,34 +1,24 @@
 """One fault of one attempt, while the protocol's response to it is worked out."""
 
-from collections.abc import Awaitable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from governor.adapter.calls import NOTHING, Call
+from governor.adapter.calls import NOTHING
 from governor.contracts.conditions import ConditionError
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
-from governor.engine.invocation import Invocation
 from governor.engine.policy import ActionSpec
 from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.telemetry.logs import log
-from governor.util.drivers import Driver, Outcome
+from governor.util.drivers import Outcome
 from governor.util.serialization import fix_surrogates
 
 MAX_DETAIL_FOR_MODEL = 2000
 
 
-class TakeStep(Protocol):
-    """`Pipeline.take_step`, for the actions that make another call."""
-
-    def __call__(
-        self,
-        call: Call,
-        invocation: Invocation,
-        parent: Attempt | None,
-        driver: Driver,
-        replaces: Attempt | None = None,
-    ) -> Awaitable[Outcome]: ...
+TakeStep = Callable[..., Awaitable[Outcome]]
+"""`Pipeline.take_step`, for the actions that make another call."""
 
 
 class FailureContext:
@@ -42,15 +32,11 @@ class FailureContext:
 
     def record(self, action: str, *, shadow: bool = False) -> None:
         """Record the action that follows. A later action for the same fault replaces an earlier one."""
-        attempt, protocol, code = self.attempt, self.run.protocol, self.fault.code
-        message = self._message(protocol.redact_detail(self.fault.detail))
+        attempt, code = self.attempt, self.fault.code
+        message = self._message(self.run.protocol.redact_detail(self.fault.detail))
+        level = self.run.protocol.level(code)
         self.failure = Failure(
-            code=code,
-            level=protocol.level(code),
-            message=message,
-            step=attempt.id,
-            action=action,
-            shadow=shadow,
+            code=code, level=level, message=message, step=attempt.id, action=action, shadow=shadow
         )
         if self._index is None:
             self._index = len(attempt.failures)

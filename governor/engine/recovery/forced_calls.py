@@ -33,11 +33,8 @@ def queue_forced_call(context: FailureContext, spec: ActionSpec) -> bool:
 async def inject_forced_call(attempt: Attempt, take_step: TakeStep) -> Outcome | Retry:
     """Make the queued call in place of a model call."""
     call, forced = attempt.call, _dequeue(attempt.run)
-    if (
-        forced is not None
-        and isinstance(call, ModelCall)
-        and (reply := call.tool_call_reply(*forced)) is not NOTHING
-    ):
+    reply = call.tool_call_reply(*forced) if forced and isinstance(call, ModelCall) else NOTHING
+    if reply is not NOTHING:
         attempt.set_result(reply, "forced")
         return Outcome(reply)
     if forced is not None:
