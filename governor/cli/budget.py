@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from itertools import groupby
 
 from governor.cli.options import JsonOption, StoreOption, TaskFilter, open_existing_store
 from governor.cli.output import Part, print_json, print_line, print_table
@@ -32,26 +33,23 @@ def budget(task: TaskFilter = None, store: StoreOption = None, as_json: JsonOpti
     """Show how much of each shared cap is spent and held."""
     with open_existing_store(store) as source:
         balances = source.balances()
-    by_task = {
-        name: sorted((_cap_status(name, balance) for balance in balances[name]), key=_fullest_first)
-        for name in sorted(balances)
-        if task in (None, name) and balances[name]
-    }
+    tasks = balances if task is None else balances.keys() & {task}
+    caps = sorted((_cap_status(name, each) for name in tasks for each in balances[name]), key=_sort_key)
     if as_json:
-        print_json([cap for caps in by_task.values() for cap in caps])
+        print_json(caps)
         return
-    if not by_task:
+    if not caps:
         of_task = "" if task is None else f" of the task {task!r}"
         print_line(f"No shared cap{of_task} has been used in its current window.")
         print_line(
             "Caps across runs go under budget.shared in the protocol. `governor runs` shows what each run spent."
         )
     headers = ("CAP", "WINDOW", "LIMIT", "SPENT", "HELD", "LEFT", "RESETS")
-    for index, (name, caps) in enumerate(by_task.items()):
+    for index, (name, task_caps) in enumerate(groupby(caps, key=lambda cap: cap.task)):
         if index:
             print_line()
         print_line("Task ", (name, "bold"))
-        print_table(headers, map(_row, caps), right=headers[2:6])
+        print_table(headers, map(_row, task_caps), right=headers[2:6])
 
 
 def _cap_status(task: str, balance: Balance) -> CapStatus:
@@ -62,8 +60,9 @@ def _cap_status(task: str, balance: Balance) -> CapStatus:
     return CapStatus(task, per, owner, window, unit, limit, spent, held, remaining, balance.resets_at)
 
 
-def _fullest_first(cap: CapStatus) -> tuple[Decimal, str, str]:
-    return cap.left / (cap.limit or 1), cap.per, cap.owner
+def _sort_key(cap: CapStatus) -> tuple[str, Decimal, str, str]:
+    """By task, and then the fullest first."""
+    return cap.task, cap.left / (cap.limit or 1), cap.per, cap.owner
 
 
 def _row(cap: CapStatus) -> list[Part]:

@@ -49,9 +49,7 @@ def _check_file(file: str, strict: bool) -> ProtocolCheckResult:
     try:
         warnings = [f"{name}: {escape_controls(warning)}" for warning in warnings_for(load(file))]
     except ProtocolError as error:
-        return ProtocolCheckResult(
-            name, False, [escape_controls(line) for line in str(error).split("\n")], []
-        )
+        return ProtocolCheckResult(name, False, list(map(escape_controls, str(error).split("\n"))), [])
     return ProtocolCheckResult(name, not (strict and warnings), [], warnings)
 
 

@@ -1,4 +1,4 @@
-"""`governor demo`. All that it says of a run is read from that run's report."""
+"""`governor demo`. Everything that it prints about a run comes from that run's report."""
 
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Annotated, Any
@@ -9,11 +9,11 @@ from governor.budget.prices import PriceTable, Usage
 from governor.cli.options import StoreOption
 from governor.cli.output import print_line, print_table
 from governor.errors import GovernorError
-from governor.records import Failure, RunReport, Step
+from governor.records import RunReport, Step
 from governor.util.formatting import format_usd, pluralize, styled_status
 from governor.util.units import from_units
 
-_ALLOWANCE = Usage(input=2000, output=400)
+_MAX_USAGE = Usage(input=2000, output=400)
 """What a real model may use: a few calls, which fit a small context."""
 _ACTION_DESCRIPTIONS = {
     "retry": "Governor tried again.",
@@ -43,9 +43,9 @@ def demo(
         raise GovernorError("Name the model too, with --model NAME.")
     if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
         raise GovernorError("--base-url must start with http:// or https://, as in http://127.0.0.1:8080/v1.")
-    report = _forecasts(model, base_url, key_env, store)
+    report = _show_forecasts(model, base_url, key_env, store)
     if model is None:
-        _sales(store)
+        _show_sales(store)
     print_line()
     print_line(("What to type next", "bold"), "" if store is None else " (with the same --store)")
     commands = {
@@ -57,17 +57,16 @@ def demo(
     print_table(("", ""), [((f"  governor {command}", "cyan"), what) for command, what in commands.items()])
 
 
-def _forecasts(name: str | None, base_url: str | None, key_env: str | None, store: str | None) -> RunReport:
+def _show_forecasts(
+    name: str | None, base_url: str | None, key_env: str | None, store: str | None
+) -> RunReport:
     from governor_langchain.demo import forecasts, models
 
     model = forecasts.scripted_model() if name is None else models.real_model(name, base_url, key_env)
     budget = _budget_for(*forecasts.provider_and_name(model), scripted=name is None)
-    cap = (
-        format_usd(Decimal(budget["total"]))
-        if "total" in budget
-        else pluralize(budget["max_tokens"], "token")
-    )
-    print_line(("An agent meets a bad argument, a flaky tool and its budget", "bold"))
+    priced = "total" in budget
+    cap = format_usd(Decimal(budget["total"])) if priced else pluralize(budget["max_tokens"], "token")
+    print_line(("An agent with a bad argument, a flaky tool and a budget", "bold"))
     print_line()
     print_line(f'A LangGraph agent on {name or "a scripted model"} is asked: "{forecasts.QUESTION}"')
     print_line(
@@ -88,7 +87,7 @@ def _forecasts(name: str | None, base_url: str | None, key_env: str | None, stor
         if step.kind == "tool" or step.failures:
             _print_step(step)
     print_line()
-    spent = format_usd(report.spent.usd) if "total" in budget else f"{report.spent.tokens:,}"
+    spent = format_usd(report.spent.usd) if priced else f"{report.spent.tokens:,}"
     print_line("The run is ", styled_status(report.status), f", having spent {spent} of its {cap}.")
     return report
 
@@ -98,34 +97,26 @@ def _budget_for(provider: str | None, model: str, *, scripted: bool) -> dict[str
     caps: dict[str, Any]
     if scripted:
         caps, output = {"total": "0.002", "prices": {model: {"input": 2.5, "output": 10}}}, 20
-    elif (price := PriceTable({}).find(provider, model)) and (cost := price.cost(_ALLOWANCE)):
+    elif (price := PriceTable({}).find(provider, model)) and (cost := price.cost(_MAX_USAGE)):
         caps, output = {"total": Context(prec=1, rounding=ROUND_CEILING).plus(from_units("usd", cost))}, 1000
     else:  # Most likely a local model, which may write slowly.
-        caps, output = {"max_tokens": _ALLOWANCE.input + _ALLOWANCE.output}, 200
-    return {
-        **caps,
-        "allocations": {"llm": {"max_output_tokens": output, "min_output_tokens": min(output, 64)}},
-    }
+        caps, output = {"max_tokens": _MAX_USAGE.input + _MAX_USAGE.output}, 200
+    allocation = {"max_output_tokens": output, "min_output_tokens": min(output, 64)}
+    return {**caps, "allocations": {"llm": allocation}}
 
 
 def _print_step(step: Step) -> None:
-    word, style = styled_status(step.status)
-    print_line(
-        (f"{word:8}", style), (step.id, "bold"), f" {step.input}" if step.kind == "tool" else "", indent=2
-    )
+    status, style = styled_status(step.status)
+    is_tool = step.kind == "tool"
+    print_line((f"{status:8}", style), (step.id, "bold"), f" {step.input}" if is_tool else "", indent=2)
     for failure in step.failures:
         print_line((failure.code, "red"), f": {failure.message}", indent=10)
-        if followed := _describe_action(step, failure):
-            print_line((followed, "cyan"), indent=10)
+        # Only a tool's failure goes to the model.
+        if failure.action in _ACTION_DESCRIPTIONS and (is_tool or failure.action != "retry_or_degrade"):
+            print_line((_ACTION_DESCRIPTIONS[failure.action], "cyan"), indent=10)
 
 
-def _describe_action(step: Step, failure: Failure) -> str:
-    if failure.action == "retry_or_degrade" and step.kind != "tool":
-        return ""  # Only a tool's failure goes to the model.
-    return _ACTION_DESCRIPTIONS.get(failure.action, "")
-
-
-def _sales(store: str | None) -> None:
+def _show_sales(store: str | None) -> None:
     from governor_langchain.demo import sales
 
     print_line()

@@ -26,11 +26,18 @@ def import_object(flag: str, name: str, example: str, *, call: bool = False) -> 
         raise GovernorError(f"Cannot load {flag} {name}: {type(error).__name__}: {error}") from None
 
 
-def parse_assignment(flag: str, option: str, example: str) -> tuple[str, Any]:
-    """Parse `name=value`, where the value is JSON, text or @FILE."""
-    name, equals, text = option.partition("=")
-    if not equals:
-        raise GovernorError(f"{flag} {option} needs a value, as in {flag} {example}.")
+def parse_assignments(flag: str, options: list[str] | None, example: str) -> dict[str, Any]:
+    """Parse each `name=value`, where the value is JSON, text or @FILE."""
+    values = {}
+    for option in options or ():
+        name, equals, text = option.partition("=")
+        if not equals:
+            raise GovernorError(f"{flag} {option} needs a value, as in {flag} {example}.")
+        values[name.strip()] = _parse_value(name, text)
+    return values
+
+
+def _parse_value(name: str, text: str) -> Any:
     if text.startswith("@"):
         try:
             text = Path(text[1:]).read_text(encoding="utf-8-sig")
@@ -46,4 +53,4 @@ def parse_assignment(flag: str, option: str, example: str) -> tuple[str, Any]:
             f"The value for {name} starts like JSON but is not valid JSON. Fix it (JSON needs straight "
             "double quotes), or put it in double quotes if it is text."
         )
-    return name.strip(), value
+    return value

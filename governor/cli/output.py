@@ -28,12 +28,8 @@ def console(*, stderr: bool = False, width: int | None = None) -> Console:
 
 
 def _join_escaped(*parts: Part) -> Text:
-    return Text.assemble(
-        *(
-            escape_controls(part) if isinstance(part, str) else (escape_controls(part[0]), part[1])
-            for part in parts
-        )
-    )
+    styled = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((escape_controls(text), style) for text, style in styled))
 
 
 def print_line(*parts: Part, indent: int = 0, wrap: bool = True) -> None:

@@ -53,11 +53,8 @@ def show(
     else:
         _print_summary(report)
         print_line()
-        rows = (
-            [("", each) for each in report.steps if each.failures]
-            if failures
-            else list(_tree_rows(report.steps))
-        )
+        failed = [("", each) for each in report.steps if each.failures]
+        rows = failed if failures else list(_tree_rows(report.steps))
         if rows:
             _print_tree(rows, limit or len(rows), {each.id: each.parent for each in report.steps})
         else:
@@ -67,6 +64,7 @@ def show(
 def _print_summary(report: RunReport) -> None:
     elapsed = report.ended_at and format_duration((report.ended_at - report.started_at).total_seconds())
     pools = report.spent.pools if len(report.spent.pools) > 1 else {}
+    by_pool = {name: format_amounts(pool) for name, pool in pools.items()}
     print_fields(
         ("Run", (report.id, "bold")),
         ("Task", report.task),
@@ -78,11 +76,7 @@ def _print_summary(report: RunReport) -> None:
         ("Started", f"{local_time(report.started_at)} ({format_ago(report.started_at)})"),
         ("Steps", f"{len(report.steps):,} in {elapsed}" if elapsed else f"{len(report.steps):,} so far"),
         ("Spent", ", ".join(format_amounts(report.spent)) or "nothing"),
-        *(
-            ("", f"{name}: {', '.join(format_amounts(pool))}")
-            for name, pool in pools.items()
-            if format_amounts(pool)
-        ),
+        *(("", f"{name}: {', '.join(amounts)}") for name, amounts in by_pool.items() if amounts),
         ("Failures", ", ".join(f"{number:,} {code}" for code, number in report.failure_counts.items())),
     )
 
@@ -105,10 +99,8 @@ def _tree_rows(steps: Sequence[Step]) -> Iterator[TreeRow]:
 def _print_tree(rows: list[TreeRow], limit: int, parents: dict[str, str | None]) -> None:
     omitted = rows[limit // 2 : limit // 2 + max(len(rows) - limit, 0)]
     first, last = rows[: limit // 2], rows[limit // 2 + len(omitted) :]
-    width = min(
-        max(cell_len(prefix + escape_controls(step.id)) for prefix, step in first + last), _MAX_NAME_WIDTH
-    )
-    width = max(width, len("STEP"))
+    widest = max(cell_len(prefix + escape_controls(step.id)) for prefix, step in first + last)
+    width = max(min(widest, _MAX_NAME_WIDTH), len("STEP"))
     print_line((f"{'STEP':{width}}  {'STATUS':11} {'TIME':>7} {'COST':>12}  FED BY", "dim"))
     for prefix, step in first:
         _print_row(prefix, step, width, parents)
@@ -152,6 +144,7 @@ def _print_step(report: RunReport, step: Step) -> None:
     cost = step.cost
     notes = [f"{cost.input_tokens:,} in, {cost.output_tokens:,} out"] if cost.tokens else []
     notes += ["an estimate"] * cost.estimated + ["above its hold"] * cost.over_hold
+    elapsed, cpu_time = format_duration(step.duration_ms / 1000), format_duration(step.cpu_ms / 1000)
     control = set(step.control)
     fed = [each.id for each in report.steps if step.id in each.upstream and step.id not in each.control]
     print_fields(
@@ -168,10 +161,7 @@ def _print_step(report: RunReport, step: Step) -> None:
         ("Triggered by", _join_ids(step.control)),
         ("Feeds", _join_ids(fed)),
         ("Started", local_time(step.started_at)),
-        (
-            "Took",
-            f"{format_duration(step.duration_ms / 1000)}, with {format_duration(step.cpu_ms / 1000)} of CPU",
-        ),
+        ("Took", f"{elapsed}, with {cpu_time} of CPU"),
         ("Memory", f"{step.memory_bytes / 1e6:,.0f} MB"),
         ("Cost", ", ".join(format_amounts(cost)) + (f" ({'; '.join(notes)})" if notes else "")),
         ("Trace", step.trace_id),

@@ -25,17 +25,26 @@ _MERMAID_SHAPES = {"node": ("[", "]"), "tool": ("{{", "}}"), "model": ("([", "])
 _MERMAID_SPECIAL = re.compile(r"[^\w ,.]|(?<![^\W_])_|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) |^ ")
 
 
+def dot_graph(name: str, statements: list[str]) -> str:
+    """A DOT file that a later export may replace."""
+    return "\n  ".join([f"digraph {name} {{", f"// {SIGNATURE}", *statements]) + "\n}\n"
+
+
+def dot_node(name: str, label_lines: list[str], status: str, *attributes: str) -> str:
+    """The DOT statement for a node, in the colours of its `status`."""
+    fill, border = _COLOURS[status]
+    style = ", ".join([*attributes, f'fillcolor="{fill}", color="{border}"'])
+    return f"{name} [label={_dot_text(label_lines)}, {style}]"
+
+
 def to_dot(report: RunReport, diagnosis: Diagnosis) -> str:
     layout = _GraphLayout(report, diagnosis)
 
     def box(step: Step) -> str:
-        fill, border = _COLOURS[layout.style_class(step)]
-        label = _dot_text(layout.label_lines(step))
-        style = f'shape={_DOT_SHAPES[step.kind]}, fillcolor="{fill}", color="{border}"'
-        return f"{layout.names[step.id]} [label={label}, {style}]"
+        shape = f"shape={_DOT_SHAPES[step.kind]}"
+        return dot_node(layout.names[step.id], layout.label_lines(step), layout.style_class(step), shape)
 
     lines = [
-        f"// {SIGNATURE}",
         f"label={_dot_text([report.task, report.id])}; labelloc=t; fontname=Helvetica",
         "node [style=filled, fontname=Helvetica, fontsize=11]",
         'edge [color="#64748b"]',
@@ -44,7 +53,7 @@ def to_dot(report: RunReport, diagnosis: Diagnosis) -> str:
     for source, target, control, on_path in layout.edges():
         styles = ["style=dashed"] * control + [f'color="{_PATH_COLOUR}", penwidth=2.5'] * on_path
         lines.append(f"{source} -> {target}" + (f" [{', '.join(styles)}]" if styles else ""))
-    return "digraph run {\n" + _indented(lines) + "}\n"
+    return dot_graph("run", lines)
 
 
 def to_mermaid(report: RunReport, diagnosis: Diagnosis) -> str:
@@ -63,7 +72,7 @@ def to_mermaid(report: RunReport, diagnosis: Diagnosis) -> str:
             lines.append(f"linkStyle {number} stroke:{_PATH_COLOUR},stroke-width:3px")
     for style_class, (fill, border) in _COLOURS.items():
         lines.append(f"classDef {style_class} fill:{fill},stroke:{border},color:#0f172a")
-    return "flowchart TD\n" + _indented(lines)
+    return "\n  ".join(["flowchart TD", *lines]) + "\n"
 
 
 class _GraphLayout:
@@ -124,7 +133,3 @@ def _dot_text(lines: list[str]) -> str:
 
 def _mermaid_text(line: str) -> str:
     return _MERMAID_SPECIAL.sub(lambda found: f"#{ord(found[0])};", _truncate(line))
-
-
-def _indented(lines: list[str]) -> str:
-    return "".join(f"  {line}\n" for line in lines)

@@ -14,6 +14,9 @@ from governor.viewer import RUN_SCRIPTS, RUN_STYLES, STATIC, run_data
 MAX_FULLY_DIAGNOSED_STEPS = 2_500
 """Each diagnosis reads the whole run, so in a longer run only some steps get one."""
 
+_Trie = dict[tuple[int, Hashable], int]
+"""Maps (previous entry's number, item) to this entry's number. The paths along a chain share prefixes."""
+
 _PAGE = """<!doctype html>
 <!-- {signature} -->
 <html lang="en">
@@ -37,15 +40,15 @@ _PAGE = """<!doctype html>
 
 def render(report: RunReport, selected: Step | None) -> str:
     """Return the page. It opens with the step `selected` highlighted."""
-    lists = _SharedPrefixLists()
+    trie: _Trie = {}
     details = {step.id: run_data.step_details(step) for step in report.steps}
     for step in _steps_to_diagnose(report, selected):
         parts = run_data.diagnosis_data(diagnose(report, step.id))
-        details[step.id]["diagnosis"] = {part: lists.add(items) for part, items in parts.items()}
+        details[step.id]["diagnosis"] = {part: _add_list(trie, items) for part, items in parts.items()}
     data = {
         "run": run_data.run_overview(report, diagnose(report)),
         "details": list(details.items()),
-        "lists": list(lists.entries),
+        "lists": list(trie),
         "selected": selected and selected.id,
     }
     style, script = _read_static(RUN_STYLES), _read_static(RUN_SCRIPTS)
@@ -60,18 +63,12 @@ def render(report: RunReport, selected: Step | None) -> str:
     )
 
 
-class _SharedPrefixLists:
-    """Stores lists as a trie, since the paths along a chain share prefixes. A list's id is its last entry's."""
-
-    def __init__(self) -> None:
-        self.entries: dict[tuple[int, Hashable], int] = {}
-        """Maps (previous entry's number, item) to this entry's number."""
-
-    def add(self, items: Iterable[Hashable]) -> int:
-        last = -1
-        for item in items:
-            last = self.entries.setdefault((last, item), len(self.entries))
-        return last
+def _add_list(trie: _Trie, items: Iterable[Hashable]) -> int:
+    """Store a list, and return its id: the number of its last entry."""
+    last = -1
+    for item in items:
+        last = trie.setdefault((last, item), len(trie))
+    return last
 
 
 def _steps_to_diagnose(report: RunReport, selected: Step | None) -> list[Step]:

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from governor.errors import GovernorError, PlanProblem
 from governor.export import SIGNATURE
-from governor.export.graph import _COLOURS, _dot_text, _indented
+from governor.export.graph import dot_graph, dot_node
 from governor.plan_format.model import Plan
 from governor.plan_format.writer import label_lines
 
@@ -23,7 +23,6 @@ def to_dot(plan: Plan, problems: Sequence[PlanProblem]) -> str:
     names = {step.id: f"s{number}" for number, step in enumerate(plan.steps, 1)}
     errors = {problem.step: problem.message for problem in reversed(problems)}
     lines = [
-        f"// {SIGNATURE}",
         'size="200,200"; nslimit=4; mclimit=0.5',
         'node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=11]',
         'edge [color="#64748b"]',
@@ -33,12 +32,11 @@ def to_dot(plan: Plan, problems: Sequence[PlanProblem]) -> str:
         items = (step.args or {}).items()
         args = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in items]
         text = [f"{step.id}: {operation}", *fields, *args[:_MAX_ARGS], *["..."] * (len(args) > _MAX_ARGS)]
-        fill, border = _COLOURS["failed" if step.id in errors else "ok"]
-        label = _dot_text([*text, errors[step.id]] if step.id in errors else text)
-        lines.append(f'{names[step.id]} [label={label}, fillcolor="{fill}", color="{border}"]')
+        error = [errors[step.id]] if step.id in errors else []
+        lines.append(dot_node(names[step.id], text + error, "failed" if error else "ok"))
     for tail, head, explicit in _dependencies(plan):
         lines.append(f"{names[tail]} -> {names[head]}{'' if explicit else ' [style=dashed]'}")
-    return "digraph plan {\n" + _indented(lines) + "}\n"
+    return dot_graph("plan", lines)
 
 
 def to_image(plan: Plan, problems: Sequence[PlanProblem], image_format: str) -> bytes:

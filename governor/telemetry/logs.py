@@ -29,13 +29,8 @@ def step_ended(run_id: str, step: str, cost: Cost, failures: Sequence[Failure]) 
         text = f"{step} cost ${cost.usd:f} and {cost.tokens} tokens{', above its hold' if cost.over_hold else ''}"
         emit(level, "charge", run_id, text, step=step, **cost.model_dump(mode="json"))
     for failure in failures:
-        emit(
-            _LEVELS[failure.level],
-            "failure",
-            run_id,
-            f"{failure} Action: {failure.action}",
-            **failure.model_dump(),
-        )
+        text = f"{failure} Action: {failure.action}"
+        emit(_LEVELS[failure.level], "failure", run_id, text, **failure.model_dump())
 
 
 def state_changed(run_id: str, step: str, old: str, new: str) -> None:

@@ -2,11 +2,13 @@
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry import metrics
 
-from governor.records import Kind, RunStatus, Step
+from governor.records import Kind, Step
 from governor.telemetry import attributes
 from governor.telemetry.logs import log
 from governor.telemetry.recorder import StepListener
@@ -25,79 +27,60 @@ _WORKFLOW_SECONDS = [1, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200]
 _TOKENS = [4**power for power in range(14)]
 
 
-class Metrics:
+class MetricsListener(StepListener):
     """Measuring only adds to sums in memory, and the provider's own thread exports."""
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
         self._provider = provider
         self._own_provider: Any = None
-        self._instruments: _Instruments | None = None
+        self._instruments: Instruments | None = None
+        self._last_run = ""
         self._warned = False
 
-    def connect(self) -> None:
-        """Called for each run, since an application may set its provider after it makes its Governor."""
-        if self._instruments is None:
-            try:
-                provider = self._find_provider()
-                self._instruments = None if provider is None else _instruments_of(provider)
-            except Exception as error:
-                self._warn(error)
+    def step_ended(self, record: StepRecord, step: Step) -> None:
+        with self._warning_once():
+            if record.run.id != self._last_run:
+                self._last_run = record.run.id
+                self._connect()
+            if self._instruments:
+                self._instruments.step_ended(record.run.task, step)
 
-    def step_ended(self, task: str, step: Step) -> None:
-        if self._instruments is not None:
-            try:
-                self._instruments.step_ended(task, step)
-            except Exception as error:
-                self._warn(error)
-
-    def run_ended(self, task: str, status: RunStatus, seconds: float) -> None:
-        if self._instruments is not None and status != "waiting":
-            try:
-                self._instruments.runs.record(seconds, {"governor.task": task, "governor.run.status": status})
-            except Exception as error:
-                self._warn(error)
+    def run_ended(self, end: RunEnd) -> None:
+        with self._warning_once():
+            self._connect()
+            if self._instruments and end.status != "waiting":
+                labels = {"governor.task": end.run.task, "governor.run.status": end.status}
+                self._instruments.runs.record(end.seconds, labels)
 
     def close(self) -> None:
         if self._own_provider is not None:
-            try:
+            with self._warning_once():
                 self._own_provider.force_flush(5000)
-            except Exception as error:
-                self._warn(error)
 
-    def _find_provider(self) -> metrics.MeterProvider | None:
+    def _connect(self) -> None:
+        """Called for each run, since an application may set its provider after it makes its Governor."""
+        if self._instruments:
+            return
         provider: metrics.MeterProvider | None = self._provider or metrics.get_meter_provider()
         if isinstance(provider, metrics.NoOpMeterProvider):
-            return None
+            return
         # Until a provider is set, the API returns a proxy, whose class is private.
         if type(provider).__module__.startswith("opentelemetry.metrics."):
-            from governor.telemetry.otlp import meter_provider_from_environment
+            from governor.telemetry.otlp import provider_from_environment
 
-            provider = self._own_provider = meter_provider_from_environment()
-        return provider
+            provider = self._own_provider = provider_from_environment("METRICS")
+        if provider is not None:
+            instruments = _by_provider.get(provider) or Instruments(provider.get_meter("governor"))
+            self._instruments = _by_provider.setdefault(provider, instruments)
 
-    def _warn(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning("Metrics could not be recorded: %r", error)
-
-
-class MetricsListener(StepListener):
-    def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self._metrics = Metrics(provider)
-        self._last_run = ""
-
-    def step_ended(self, record: StepRecord, step: Step) -> None:
-        if record.run.id != self._last_run:
-            self._last_run = record.run.id
-            self._metrics.connect()
-        self._metrics.step_ended(record.run.task, step)
-
-    def run_ended(self, end: RunEnd) -> None:
-        self._metrics.connect()
-        self._metrics.run_ended(end.run.task, end.status, end.seconds)
-
-    def close(self) -> None:
-        self._metrics.close()
+    @contextmanager
+    def _warning_once(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                self._warned = True
+                log.warning("Metrics could not be recorded: %r", error)
 
 
 class _BoundedLabel:
@@ -112,17 +95,17 @@ class _BoundedLabel:
         name = name[:MAX_NAME_LENGTH]
         if name in self._succeeded or name in self._never_succeeded:
             return name
-        names, limit = (
-            (self._succeeded, MAX_NAMES) if succeeded else (self._never_succeeded, MAX_FAILED_NAMES)
-        )
+        names = self._succeeded if succeeded else self._never_succeeded
         with self._lock:
-            if len(names) >= limit:
+            if len(names) >= (MAX_NAMES if succeeded else MAX_FAILED_NAMES):
                 return OTHER
             names.add(name)
         return name
 
 
-class _Instruments:
+class Instruments:
+    """The counters and histograms of one meter."""
+
     def __init__(self, meter: metrics.Meter) -> None:
         def histogram(name: str, unit: str, description: str, boundaries: Any) -> metrics.Histogram:
             return meter.create_histogram(
@@ -165,10 +148,7 @@ class _Instruments:
 
     def _labels(self, task: str, step: Step) -> dict[str, Any]:
         name = self._names[step.kind].label(step.name, succeeded=step.status == "ok")
-        labels = {
-            "governor.task": task,
-            **attributes.start_attributes(attributes.OPERATIONS[step.kind], name),
-        }
+        labels = {"governor.task": task} | attributes.start_attributes(attributes.OPERATIONS[step.kind], name)
         if step.provider:
             labels["gen_ai.provider.name"] = attributes.provider_name(step.provider)
         if step.model:
@@ -176,11 +156,5 @@ class _Instruments:
         return labels
 
 
-_by_provider: weakref.WeakKeyDictionary[metrics.MeterProvider, _Instruments] = weakref.WeakKeyDictionary()
-
-
-def _instruments_of(provider: metrics.MeterProvider) -> _Instruments:
-    """One set for each provider, so that the bounds on names hold however many Governors there are."""
-    return _by_provider.get(provider) or _by_provider.setdefault(
-        provider, _Instruments(provider.get_meter("governor"))
-    )
+_by_provider: weakref.WeakKeyDictionary[metrics.MeterProvider, Instruments] = weakref.WeakKeyDictionary()
+"""One set for each provider, so that the bounds on names hold however many Governors there are."""

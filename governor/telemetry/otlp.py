@@ -3,70 +3,51 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-from opentelemetry import metrics, trace
+from typing import Any, Literal
 
 from governor.telemetry.logs import log
 from governor.util.threads import after_closers
 
-P = TypeVar("P")
-_Settings = tuple[tuple[str, str], ...]
 
-
-def tracer_provider_from_environment() -> trace.TracerProvider | None:
-    return _built(_tracer_provider, _settings()) if _is_asked_for("TRACES") else None
-
-
-def meter_provider_from_environment() -> metrics.MeterProvider | None:
-    return _built(_meter_provider, _settings()) if _is_asked_for("METRICS") else None
-
-
-def _is_asked_for(signal: str) -> bool:
-    return bool(_setting(signal, "ENDPOINT")) and os.environ.get(f"OTEL_{signal}_EXPORTER") != "none"
+def provider_from_environment(signal: Literal["TRACES", "METRICS"]) -> Any:
+    """The tracer or meter provider that the variables ask for, or None."""
+    if not _setting(signal, "ENDPOINT") or os.environ.get(f"OTEL_{signal}_EXPORTER") == "none":
+        return None
+    variables = frozenset(item for item in os.environ.items() if item[0].startswith("OTEL_"))
+    return _build_provider(signal, variables)
 
 
 def _setting(signal: str, name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(
-        f"OTEL_EXPORTER_OTLP_{name}"
-    )
-
-
-def _settings() -> _Settings:
-    """There is one provider for each set of these, however many Governors there are."""
-    return tuple(sorted(item for item in os.environ.items() if item[0].startswith("OTEL_")))
-
-
-def _exporters(signal: str, module: str) -> Any:
-    transport = "grpc" if _setting(signal, "PROTOCOL") == "grpc" else "http"
-    return importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}")
+    return os.getenv(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
 
 @functools.cache
-def _built(build: Callable[[], P], settings: _Settings) -> P | None:
+def _build_provider(signal: str, variables: frozenset[tuple[str, str]]) -> Any:
+    """There is one provider for each set of `variables`, however many Governors there are."""
+    transport = "grpc" if _setting(signal, "PROTOCOL") == "grpc" else "http"
+    build = _tracer_provider if signal == "TRACES" else _meter_provider
     try:
-        return build()
+        provider = build(f"opentelemetry.exporter.otlp.proto.{transport}")
     except Exception as error:
         log.error("Nothing is exported, because the OTEL_ variables cannot be used: %s", error)
         return None
-
-
-def _tracer_provider() -> trace.TracerProvider:
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    provider = TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporters("TRACES", "trace_exporter").OTLPSpanExporter()))
     after_closers(provider.shutdown)  # Governors flush into it at exit, so it must outlast them.
     return provider
 
 
-def _meter_provider() -> metrics.MeterProvider:
+def _tracer_provider(package: str) -> Any:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    exporter = importlib.import_module(f"{package}.trace_exporter").OTLPSpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+def _meter_provider(package: str) -> Any:
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
-    exporter = _exporters("METRICS", "metric_exporter").OTLPMetricExporter()
-    provider = MeterProvider([PeriodicExportingMetricReader(exporter)], shutdown_on_exit=False)
-    after_closers(provider.shutdown)
-    return provider
+    exporter = importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter()
+    return MeterProvider([PeriodicExportingMetricReader(exporter)], shutdown_on_exit=False)

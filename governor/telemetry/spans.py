@@ -52,10 +52,8 @@ class StepSpan(trace.Span):
     _started: Span | None = None
 
     def __init__(self, starter: SpanStarter, kind: Kind, name: str, parent: Span | StepSpan) -> None:
-        self._starter, self._pending = (
-            starter,
-            (kind, name, parent, time.time_ns(), otel_context.get_current()),
-        )
+        self._starter = starter
+        self._pending = kind, name, parent, time.time_ns(), otel_context.get_current()
 
     def started(self) -> Span:
         spans, variables, lock = self._starter
@@ -98,9 +96,8 @@ class SpanFactory:
         parent = trace.get_current_span()
         if before is not None and not parent.get_span_context().is_valid:
             parent = trace.NonRecordingSpan(before)
-        span = self._start(operation, name, parent) or Span(
-            earlier[0] if earlier else _new_id(16), _new_id(8)
-        )
+        span = self._start(operation, name, parent, at=None, around=None)
+        span = span or Span(earlier[0] if earlier else _new_id(16), _new_id(8))
         if before is not None and span.live is not None:
             span.live.add_link(before, {"governor.edge": "resume"})
         return span
@@ -117,12 +114,7 @@ class SpanFactory:
             self._own_provider.force_flush(5000)
 
     def _start(
-        self,
-        operation: str,
-        name: str,
-        parent: trace.Span,
-        at: int | None = None,
-        around: Context | None = None,
+        self, operation: str, name: str, parent: trace.Span, at: int | None, around: Context | None
     ) -> Span | None:
         if self._tracer is None:
             return None
@@ -148,9 +140,9 @@ class SpanFactory:
         if isinstance(provider, trace.ProxyTracerProvider):
             if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
                 return None
-            from governor.telemetry.otlp import tracer_provider_from_environment
+            from governor.telemetry.otlp import provider_from_environment
 
-            provider = self._own_provider = tracer_provider_from_environment()
+            provider = self._own_provider = provider_from_environment("TRACES")
         return None if provider is None else provider.get_tracer("governor")
 
 

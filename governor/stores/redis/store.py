@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -20,25 +20,19 @@ from governor.stores.common import (
 )
 from governor.stores.redis import keys, run_hash
 from governor.stores.redis.connection import Argument, Command, RedisConnection
-from governor.stores.redis.url import address_from_client, address_from_url
+from governor.stores.redis.url import RedisAddress, address_from_url
 
 _STEPS_PER_BATCH = 250
 _RECEIPT_SECONDS = 120
 
 
 class RedisStore(Store):
-    def __init__(self, server: RedisConnection) -> None:
-        self._server = server
+    def __init__(self, address: RedisAddress, *, create: bool) -> None:
+        self._server = RedisConnection(address, create=create)
 
     @classmethod
     def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
-        return cls(RedisConnection(address_from_url(scheme, rest), create=create))
-
-    @classmethod
-    def from_client(cls, client: object, *, create: bool) -> Self | None:
-        """A store that uses the caller's client, or None if it is not a redis-py client."""
-        address = address_from_client(client)
-        return cls(RedisConnection(address, create=create)) if address else None
+        return cls(address_from_url(scheme, rest), create=create)
 
     def __str__(self) -> str:
         return str(self._server)
@@ -64,17 +58,10 @@ class RedisStore(Store):
         key, run_id, ttl_ms = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
         fields = run_hash.encode(steps)
         spans = [summary.span_id, *(step.span_id for step in steps)]
-        pairs: Iterable[bytes] = chain.from_iterable(fields.items())
-        commands: list[Command] = [("HSET", key, *pairs)] if steps else []
+        summary_json = summary.model_dump_json(exclude_defaults=True).encode()
+        commands: list[Command] = [("HSET", key, *chain.from_iterable(fields.items()))] if steps else []
         commands += [
-            (
-                "HSET",
-                key,
-                b"format",
-                FORMAT_VERSION,
-                b"run",
-                summary.model_dump_json(exclude_defaults=True).encode(),
-            ),
+            ("HSET", key, b"format", FORMAT_VERSION, b"run", summary_json),
             ("PEXPIRE", key, ttl_ms),
             *(("PSETEX", keys.span(span_id), ttl_ms, run_id) for span_id in spans),
         ]
@@ -142,13 +129,8 @@ class RedisStore(Store):
         self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
     ) -> bool:
         name = keys.space(space)
-        args = (
-            _milliseconds(ttl),
-            _RECEIPT_SECONDS,
-            _encode_optional(old),
-            key.encode(),
-            _encode_optional(new),
-        )
+        change = _encode_optional(old), key.encode(), _encode_optional(new)
+        args = _milliseconds(ttl), _RECEIPT_SECONDS, *change
         return bool(self._server.run_script("space swap", [name, keys.receipt(name)], *args))
 
     def drop(self, space: str) -> None:

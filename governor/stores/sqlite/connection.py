@@ -18,16 +18,19 @@ _EMPTY_IDENTITY = (0, 0, 0)
 
 
 class SqliteDatabase:
-    """A SQLite database in memory."""
+    """A SQLite database in a file, which processes can share, or without a `path` in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path | None = None, *, create: bool = True, git_ignored: bool = False) -> None:
+        self.path = path
+        self._create = create
+        self._git_ignored = git_ignored
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         with _fork_lock:
             _databases.add(self)
 
     def __str__(self) -> str:
-        return "memory://"
+        return f"sqlite:///{self.path}" if self.path else "memory://"
 
     def __del__(self) -> None:
         if self._connection:
@@ -49,39 +52,17 @@ class SqliteDatabase:
             self._lock.release()
 
     def close(self) -> None:
-        """Does nothing: closing the connection would lose the data."""
-
-    def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        _create_tables(db)
-        return db
-
-
-class SqliteFileDatabase(SqliteDatabase):
-    """A SQLite database in a file, which processes can share."""
-
-    def __init__(self, path: Path, *, create: bool, git_ignored: bool = False) -> None:
-        self._path = path
-        self._create = create
-        self._git_ignored = git_ignored
-        super().__init__()
-
-    def __str__(self) -> str:
-        return f"sqlite:///{self._path}"
-
-    def close(self) -> None:
         with self._lock:
-            if self._connection:
+            if self._connection and self.path:  # A database in memory would lose its data.
                 self._connection.close()
                 self._connection = None
 
     def _connect(self) -> sqlite3.Connection:
-        if self._path.is_dir():
-            raise StoreError(f"The store {self} is a folder. Name a file in it, such as governor.db.")
-        if not self._path.exists():
-            self._make_folder()
+        if self.path:
+            self._prepare_path(self.path)
+        name = self.path or ":memory:"
         db = sqlite3.connect(
-            self._path, timeout=_BUSY_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
+            name, timeout=_BUSY_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             self._initialize(db)
@@ -90,27 +71,32 @@ class SqliteFileDatabase(SqliteDatabase):
             raise
         return db
 
-    def _make_folder(self) -> None:
+    def _prepare_path(self, path: Path) -> None:
+        if path.is_dir():
+            raise StoreError(f"The store {self} is a folder. Name a file in it, such as governor.db.")
+        if path.exists():
+            return
         if not self._create:
             raise StoreError(
-                f"There is no store at {self._path}. Run a governed agent first, "
+                f"There is no store at {path}. Run a governed agent first, "
                 "or name its store with --store or GOVERNOR_STORE."
             )
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        ignore = self._path.with_name(".gitignore")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ignore = path.with_name(".gitignore")
         if self._git_ignored and not ignore.exists():
             ignore.write_text("*\n")
 
     def _initialize(self, db: sqlite3.Connection) -> None:
         # SQLite treats any one-byte file as an empty database.
-        if self._create and _read_identity(db) == _EMPTY_IDENTITY and self._path.stat().st_size != 1:
+        one_byte = self.path and self.path.stat().st_size == 1
+        if self._create and not one_byte and _read_identity(db) == _EMPTY_IDENTITY:
             db.execute("BEGIN IMMEDIATE")
             with db:
                 if _read_identity(db) == _EMPTY_IDENTITY:  # Another process may have created them.
                     _create_tables(db)
         application, version, _ = _read_identity(db)
         if application != _APPLICATION_ID:
-            raise StoreError(f"The file {self._path} is not a Governor store. Name another file.")
+            raise StoreError(f"The file {self.path} is not a Governor store. Name another file.")
         check_format(version, self)
         _switch_to_wal(db)
         db.execute("PRAGMA synchronous = NORMAL")

@@ -1,26 +1,28 @@
 """The SQLite implementation of `Store`. schema.sql has its tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Self
+from typing import Any, Self
 
 from governor.clock import Clock
 from governor.records import RunReport, RunSummary, Step
-from governor.stores.base import Balance, Claim, RunWrite, Store
+from governor.stores.base import RunWrite
 from governor.stores.common import translate_decode_errors
-from governor.stores.sqlite import ledger
-from governor.stores.sqlite.connection import SqliteDatabase, SqliteFileDatabase
+from governor.stores.sqlite.connection import SqliteDatabase
+from governor.stores.sqlite.ledger import SqliteLedger, expire_ledger
 
 _CLEANUP_INTERVAL_SECONDS = 60
 _CLEANUP_ROWS = 1000
-_WHERE_LIVE_SPACE = "space = ?1 AND NOT EXISTS (SELECT 1 FROM spaces WHERE space = ?1 AND expires_at <= ?2)"
+# In these, ?1 is the current time.
+_WHERE_LIVE_SPACE = "space = ?2 AND NOT EXISTS (SELECT 1 FROM spaces WHERE space = ?2 AND expires_at <= ?1)"
+_SELECT_RUN = "SELECT number, summary FROM runs WHERE id = ?2 AND expires_at > ?1"
+_SELECT_VALUE = f"SELECT value FROM records WHERE {_WHERE_LIVE_SPACE} AND key = ?3"
 
 
-class SqliteStore(Store):
+class SqliteStore(SqliteLedger):
     def __init__(self, database: SqliteDatabase, clock: Clock) -> None:
-        self.blocking = isinstance(database, SqliteFileDatabase)
+        self.blocking = database.path is not None
         self._database = database
         self._clock = clock
         self._next_cleanup = 0.0
@@ -28,7 +30,7 @@ class SqliteStore(Store):
     @classmethod
     def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
         if scheme == "sqlite" and rest != "/:memory:":
-            return cls(SqliteFileDatabase(_parse_path(rest), create=create), clock)
+            return cls(SqliteDatabase(_parse_path(rest), create=create), clock)
         if rest:
             raise ValueError("write just memory:// for a store in memory.")
         return cls(SqliteDatabase(), clock)
@@ -37,13 +39,18 @@ class SqliteStore(Store):
     def default(cls, *, clock: Clock, create: bool) -> Self:
         """The store that is used when none is configured."""
         path = Path(".governor/governor.db").absolute()
-        return cls(SqliteFileDatabase(path, create=create, git_ignored=True), clock)
+        return cls(SqliteDatabase(path, create=create, git_ignored=True), clock)
 
     def __str__(self) -> str:
         return str(self._database)
 
     def close(self) -> None:
         self._database.close()
+
+    def _select(self, query: str, *params: object) -> list[Any]:
+        """Run a query whose parameters are the current time and then `params`."""
+        with self._database.transaction(write=False) as db:
+            return db.execute(query, (self._clock.now(), *params)).fetchall()
 
     # Run graphs
 
@@ -64,54 +71,41 @@ class SqliteStore(Store):
                 self._next_cleanup = now + _CLEANUP_INTERVAL_SECONDS if finished else now
 
     def summary(self, run_id: str) -> RunSummary | None:
-        with self._database.transaction(write=False) as db:
-            row = self._find_run_row(db, run_id)
+        rows = self._select(_SELECT_RUN, run_id)
         with translate_decode_errors(self):
-            return RunSummary.model_validate_json(row[1]) if row else None
+            return RunSummary.model_validate_json(rows[0][1]) if rows else None
 
     def report(self, run_id: str) -> RunReport | None:
         with self._database.transaction(write=False) as db:
-            if not (row := self._find_run_row(db, run_id)):
+            if not (row := db.execute(_SELECT_RUN, (self._clock.now(), run_id)).fetchone()):
                 return None
             texts = db.execute("SELECT step FROM steps WHERE run = ?", (row[0],)).fetchall()
         with translate_decode_errors(self):
             steps = [Step.model_validate_json(text) for (text,) in texts]
             return RunReport.of(RunSummary.model_validate_json(row[1]), steps)
 
-    def _find_run_row(self, db: Connection, run_id: str) -> tuple[int, str] | None:
-        query = "SELECT number, summary FROM runs WHERE id = ? AND expires_at > ?"
-        row: tuple[int, str] | None = db.execute(query, (run_id, self._clock.now())).fetchone()
-        return row
-
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
-        with self._database.transaction(write=False) as db:
-            texts = db.execute(
-                f"SELECT summary FROM runs WHERE {'' if task is None else 'task = ?1 AND'} +expires_at > ?2 "
-                "ORDER BY started_at DESC, id DESC LIMIT ?3 OFFSET ?4",
-                (task, self._clock.now(), max(limit, 0), offset),
-            ).fetchall()
+        query = (
+            f"SELECT summary FROM runs WHERE {'' if task is None else 'task = ?2 AND'} +expires_at > ?1 "
+            "ORDER BY started_at DESC, id DESC LIMIT ?3 OFFSET ?4"
+        )
+        texts = self._select(query, task, max(limit, 0), offset)
         with translate_decode_errors(self):
             return [RunSummary.model_validate_json(text) for (text,) in texts]
 
     def find_run_by_span(self, span_id: str) -> str | None:
-        with self._database.transaction(write=False) as db:
-            row = db.execute(
-                "SELECT id FROM runs WHERE +expires_at > ?2 AND "
-                "(span_id = ?1 OR number IN (SELECT run FROM steps WHERE span_id = ?1))",
-                (span_id, self._clock.now()),
-            ).fetchone()
-        return row[0] if row else None
+        has_span = "span_id = ?2 OR number IN (SELECT run FROM steps WHERE span_id = ?2)"
+        rows = self._select(f"SELECT id FROM runs WHERE +expires_at > ?1 AND ({has_span}) LIMIT 1", span_id)
+        return rows[0][0] if rows else None
 
     # Working records
 
     def get(self, space: str, key: str) -> bytes | None:
-        with self._database.transaction(write=False) as db:
-            return _get(db, self._clock.now(), space, key)
+        rows = self._select(_SELECT_VALUE, space, key)
+        return rows[0][0] if rows else None
 
     def get_all(self, space: str) -> dict[str, bytes]:
-        with self._database.transaction(write=False) as db:
-            query = f"SELECT key, value FROM records WHERE {_WHERE_LIVE_SPACE}"
-            return dict(db.execute(query, (space, self._clock.now())))
+        return dict(self._select(f"SELECT key, value FROM records WHERE {_WHERE_LIVE_SPACE}", space))
 
     def put(self, space: str, values: Mapping[str, bytes | None], ttl: float | None = None) -> None:
         with self._database.transaction(write=True) as db:
@@ -122,9 +116,10 @@ class SqliteStore(Store):
     ) -> bool:
         with self._database.transaction(write=True) as db:
             now = self._clock.now()
-            if unchanged := _get(db, now, space, key) == old:
+            (current,) = db.execute(_SELECT_VALUE, (now, space, key)).fetchone() or (None,)
+            if current == old:
                 _put(db, now, space, {key: new}, ttl)
-            return unchanged
+            return bool(current == old)
 
     def drop(self, space: str) -> None:
         with self._database.transaction(write=True) as db:
@@ -132,44 +127,11 @@ class SqliteStore(Store):
             db.execute("DELETE FROM spaces WHERE space = ?", (space,))
 
     def spaces(self, prefix: str) -> list[str]:
-        with self._database.transaction(write=False) as db:
-            rows = db.execute(
-                "SELECT DISTINCT space FROM records WHERE space >= ?1 AND space < ?1 || x'ff' AND NOT EXISTS "
-                "(SELECT 1 FROM spaces WHERE spaces.space = records.space AND expires_at <= ?2) ORDER BY space",
-                (prefix, self._clock.now()),
-            )
-            return [name for (name,) in rows]
-
-    # The ledger and rate limits
-
-    def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:
-        with self._ledger_transaction() as (db, now):
-            return ledger.hold(db, now, task, hold_id, claims, lease)
-
-    def settle(self, task: str, hold_id: str, amounts: Mapping[str, int]) -> bool:
-        with self._ledger_transaction() as (db, now):
-            return ledger.settle(db, now, task, hold_id, amounts)
-
-    def renew(self, task: str, hold_ids: Sequence[str], lease: float) -> None:
-        with self._ledger_transaction() as (db, now):
-            ledger.renew(db, now, task, hold_ids, lease)
-
-    def balances(self) -> dict[str, list[Balance]]:
-        with self._ledger_transaction() as (db, now):
-            return ledger.balances(db, now)
-
-    def reserve_turn(
-        self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
-    ) -> float:
-        with self._ledger_transaction() as (db, now):
-            return ledger.reserve_turn(db, now, task, key, turn_id, calls, period, max_wait)
-
-    @contextmanager
-    def _ledger_transaction(self) -> Iterator[tuple[Connection, float]]:
-        with self._database.transaction(write=True) as db:
-            now = self._clock.now()
-            ledger.expire(db, now)
-            yield db, now
+        query = (
+            "SELECT DISTINCT space FROM records WHERE space >= ?2 AND space < ?2 || x'ff' AND NOT EXISTS "
+            "(SELECT 1 FROM spaces WHERE spaces.space = records.space AND expires_at <= ?1) ORDER BY space"
+        )
+        return [name for (name,) in self._select(query, prefix)]
 
 
 def _parse_path(rest: str) -> Path:
@@ -195,12 +157,6 @@ def _write_summary(db: Connection, now: float, summary: RunSummary, retention: f
     return cursor.lastrowid
 
 
-def _get(db: Connection, now: float, space: str, key: str) -> bytes | None:
-    query = f"SELECT value FROM records WHERE {_WHERE_LIVE_SPACE} AND key = ?3"
-    row = db.execute(query, (space, now, key)).fetchone()
-    return row[0] if row else None
-
-
 def _put(
     db: Connection, now: float, space: str, values: Mapping[str, bytes | None], ttl: float | None
 ) -> None:
@@ -219,7 +175,7 @@ def _put(
 
 def _delete_expired(db: Connection, now: float, rows: int) -> bool:
     """Delete up to `rows` expired rows from each table. Returns whether none remain."""
-    ledger.expire(db, now)
+    expire_ledger(db, now)
     finished = True
     for parents, key, children, foreign_key in (
         ("runs", "number", "steps", "run"),

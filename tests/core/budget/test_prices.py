@@ -200,8 +200,8 @@ def test_a_free_model_costs_nothing():
 
 def test_the_table_is_not_imported_for_an_overridden_model():
     code = (
-        "import sys; from governor.budget.prices import Prices; from governor.protocol.model import Rates;"
-        "assert Prices({'m': Rates(input=1, output=1)}).find('openai', 'm').input_cost(1) == 1000;"
+        "import sys; from governor.budget.prices import PriceTable; from governor.protocol.model import Rates;"
+        "assert PriceTable({'m': Rates(input=1, output=1)}).find('openai', 'm').input_cost(1) == 1000;"
         "assert 'genai_prices' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

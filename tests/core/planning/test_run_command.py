@@ -70,7 +70,7 @@ def test_an_approval(governor, shop):
     id = re.search(r'^(\w{32}) pay \{"amount": 3\}', waiting.out, re.M)[1]
     assert waiting.code == 1
     assert re.search(rf"gov.execute\(.*answer=.*{id}", governor("approvals").out)
-    assert "No question `0` waits" in governor(*run, "--resume", "last", "--approve", "0").err
+    assert "No question `0` is pending" in governor(*run, "--resume", "last", "--approve", "0").err
     for forgetful in ((*RUN, "--resume", "last", "--reject", id), ("plan", "abandon", "last", *RUN[3:5])):
         assert "Give the protocol again" in governor(*forgetful).err
     assert shop.calls == ["book van", "price pen"]

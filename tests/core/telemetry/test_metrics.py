@@ -16,8 +16,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from governor import Governor
 from governor.records import Cost
-from governor.telemetry.metrics import MAX_FAILED_NAMES, MAX_NAMES, OTHER, Metrics
-from governor.telemetry.otlp import meter_provider_from_environment
+from governor.telemetry.metrics import MAX_FAILED_NAMES, MAX_NAMES, OTHER, Instruments
+from governor.telemetry.otlp import provider_from_environment
 from governor.testing import ScriptedModel, call
 from tests.conformance.stores import samples
 from tests.core.viewer import runs
@@ -88,9 +88,8 @@ def test_credits_and_a_failed_call_are_measured(measured):
 
 
 def test_an_estimate_is_a_cost_but_no_token_usage(measured):
-    recorder = Metrics(measured.provider)
-    recorder.connect()
-    recorder.step_ended("t", samples.step(1, kind="model", cost=Cost(usd=2, tokens=9, estimated=True)))
+    instruments = Instruments(measured.provider.get_meter("governor"))
+    instruments.step_ended("t", samples.step(1, kind="model", cost=Cost(usd=2, tokens=9, estimated=True)))
     assert measured.by("governor.cost", "governor.cost.estimated") == {True: 2}
     assert not measured.points("gen_ai.client.token.usage")
 
@@ -115,10 +114,9 @@ def test_invented_tools_are_capped_across_governors_and_leave_room_for_real_ones
 
 
 def test_names_that_work_are_capped_too(measured):
-    recorder = Metrics(measured.provider)
-    recorder.connect()
+    instruments = Instruments(measured.provider.get_meter("governor"))
     for number in range(MAX_NAMES + 5):
-        recorder.step_ended("t", samples.step(number, name=f"{number}{'x' * 500}"))
+        instruments.step_ended("t", samples.step(number, name=f"{number}{'x' * 500}"))
     counts = measured.by("gen_ai.execute_tool.duration", "gen_ai.tool.name", "count")
     assert (len(counts), counts[OTHER], max(map(len, counts))) == (MAX_NAMES + 1, 5, 128)
 
@@ -135,13 +133,19 @@ def test_the_global_provider_is_found_even_when_it_is_set_late():
 from opentelemetry import metrics
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from governor.telemetry.metrics import Metrics
+from governor import Governor
 
-recorder, reader = Metrics(None), InMemoryMetricReader()
-for status in ("failed", "completed"):
-    recorder.connect()
-    recorder.run_ended("t", status, 1)
-    metrics.set_meter_provider(MeterProvider([reader])) if status == "failed" else print(reader.get_metrics_data())
+reader = InMemoryMetricReader()
+with Governor(store="memory://") as gov:
+    try:
+        with gov.run():
+            1 / 0
+    except ZeroDivisionError:
+        assert gov.report("last").status == "failed"
+    metrics.set_meter_provider(MeterProvider([reader]))
+    with gov.run():
+        pass
+print(reader.get_metrics_data())
 """
     printed = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
@@ -171,7 +175,7 @@ def test_the_otlp_variables_alone_send_metrics_and_leave_the_global_provider(mon
         monkeypatch.setenv("OTEL_METRICS_EXPORTER", exporter)
         runs.agent("memory://")
         assert ("governor.cost" in names) == sent
-        if provider := meter_provider_from_environment():
+        if provider := provider_from_environment("METRICS"):
             provider.shutdown()  # or it would go on sending for the rest of the tests
         server.shutdown()
     assert metrics.get_meter_provider() is before
