@@ -1,10 +1,8 @@
 """What a config and an input say about the invocation that they start or belong to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Send
@@ -44,7 +42,7 @@ class LangChainInvocation(InvocationInfo):
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
 
     @classmethod
-    def of(cls, config: RunnableConfig, operation: str, name: str, **known: Any) -> LangChainInvocation:
+    def of(cls, config: RunnableConfig, operation: str, name: str, **known: Any) -> Self:
         configurable = config.get("configurable") or {}
         thread, labels = configurable.get("thread_id"), configurable.get("governor_labels")
         thread = None if thread is None else fix_surrogates(str(thread))
@@ -58,9 +56,8 @@ class LangChainInvocation(InvocationInfo):
         given = self.input.update if isinstance(self.input, Command) else self.input
         for key, value in (fields_of(given) or {"": given}).items() if self.from_user else ():
             if key == "messages":
-                yield from (
-                    text for _, text in grounding_texts(value if isinstance(value, list) else [value])
-                )
+                messages = value if isinstance(value, list) else [value]
+                yield from (text for _, text in grounding_texts(messages))
             else:
                 yield to_jsonable(value)
 
@@ -82,9 +79,8 @@ class LangChainInvocation(InvocationInfo):
         if invocation.resumable and not task.graph and task.superstep > 1:
             start = {"state": task.state()}  # which has the thread's past
         elif not task.graph and task.superstep == 1 and isinstance(given, dict) and "messages" in given:
-            start = {
-                "input": {**given, "messages": task.state().get("messages", given["messages"])}
-            }  # with their ids
+            with_ids = task.state().get("messages", given["messages"])
+            start = {"input": {**given, "messages": with_ids}}
         else:
             start = {"input": given}
         settings = {key: value for key, value in task.user_settings().items() if is_json(value)}
@@ -93,5 +89,4 @@ class LangChainInvocation(InvocationInfo):
     def _task_of(self, call: Any) -> GraphTask:
         if self.durable:
             return NO_TASK
-        task: GraphTask = call.task if hasattr(call, "task") else GraphTask(ambient_config())
-        return task
+        return call.task if hasattr(call, "task") else GraphTask(ambient_config())

@@ -66,12 +66,9 @@ class ChannelLog:
 
     def sender(self, node: str, superstep: int, argument: Any) -> list[str]:
         """The step whose `Send` gave a node its input."""
-        found = self._senders.get(id(argument))
-        return (
-            [found[1]]
-            if found
-            else self._latest(SEND_PREFIX + node, superstep) or self._latest("", superstep)
-        )
+        if found := self._senders.get(id(argument)):
+            return [found[1]]
+        return self._latest(SEND_PREFIX + node, superstep) or self._latest("", superstep)
 
     def dump(self) -> dict[str, Any]:
         with self._lock:
@@ -128,9 +125,8 @@ class NodeSources(Sources):
             return log.sender(node, superstep, self.input), ()
         keys = self.input if self.reads is None else list(self.reads)[:read_count]
         reduced = {key for key in keys if has_reducer(self.channels.get(key))}
-        return log.data_sources(node, superstep, keys, reduced), log.control_sources(
-            node, superstep, task.triggers
-        )
+        data = log.data_sources(node, superstep, keys, reduced)
+        return data, log.control_sources(node, superstep, task.triggers)
 
     def publish(self, step_id: str) -> None:
         log = self.invocation.graph_lineage(self.task.graph, ChannelLog)

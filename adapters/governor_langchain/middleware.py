@@ -1,8 +1,7 @@
-"""`gov.middleware()`, for `create_agent`."""
+"""Middleware for `create_agent`: that of `gov.middleware()`, and its base class."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
@@ -15,30 +14,36 @@ from governor_langchain.wrap.dispatch import govern_parts
 from governor_langchain.wrap.tool import ahandle_request, handle_request
 
 
-class GovernorMiddleware(AgentMiddleware[Any, Any]):
+class ModelRequestMiddleware(AgentMiddleware[Any, Any]):
+    """Changes each request to the model, sync or async."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @abstractmethod
+    def change_request(self, request: ModelRequest[Any]) -> ModelRequest[Any]: ...
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        return handler(self.change_request(request))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        return await handler(self.change_request(request))
+
+
+class GovernorMiddleware(ModelRequestMiddleware):
     """Swaps in a governed model and tool, so it also sees the retries of middleware that comes after it."""
 
     def __init__(self, runtime: Runtime) -> None:
         root_tracker.install()
-        self._runtime = runtime
+        super().__init__(runtime)
 
-    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        return handler(self._with_governed_model(request))
-
-    async def awrap_model_call(
-        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
-    ) -> Any:
-        return await handler(self._with_governed_model(request))
-
-    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         return handle_request(self._runtime, request, handler)
 
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
-    ) -> Any:
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         return await ahandle_request(self._runtime, request, handler)
 
-    def _with_governed_model(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def change_request(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         for tool in request.tools:
             if isinstance(tool, BaseTool):
                 self._runtime.add_tool(tool.name, tool)

@@ -1,7 +1,5 @@
 """An atomic operation as a LangChain tool."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 from langchain_core.messages import ToolMessage
@@ -15,7 +13,6 @@ from governor_langchain.wrap.tool import govern_tool
 
 class OperationTool(BaseTool):
     spec: Any = Field(exclude=True, repr=False)
-    declared: Any = Field(exclude=True, repr=False)
 
     def run(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         if (runtime := runtime_to_wrap_with(self)) is not None:
@@ -41,8 +38,7 @@ class OperationTool(BaseTool):
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         """A copy is of the same operation, whose connections and validators cannot be copied."""
-        shared = {id(each): each for each in (self.spec, self.declared)}
-        return super().__deepcopy__({**(memo or {}), **shared})
+        return super().__deepcopy__({**(memo or {}), id(self.spec): self.spec})
 
     def _as_dict(self, tool_input: Any) -> Any:
         return tool_input if isinstance(tool_input, dict) else {next(iter(self.args), "input"): tool_input}
@@ -55,11 +51,7 @@ class OperationTool(BaseTool):
 
 def operation_tool(spec: Any) -> BaseTool:
     return OperationTool(
-        name=spec.name,
-        description=spec.description,
-        args_schema=spec.input_schema,
-        spec=spec,
-        declared=spec.declared,
+        name=spec.name, description=spec.description, args_schema=spec.input_schema, spec=spec
     )
 
 

@@ -1,9 +1,7 @@
 """Reading graph state: which keys a node reads, what it writes, and their hashes."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -20,7 +18,7 @@ _SEQUENCES = (list, tuple)
 
 
 def _reads_all(name: str) -> Any:
-    def method(self: TrackedState, *args: Any) -> Any:
+    def method(self: Any, *args: Any) -> Any:
         self.reads.update(dict.fromkeys(dict.keys(self)))
         return getattr(dict, name)(self, *args)
 
@@ -28,7 +26,7 @@ def _reads_all(name: str) -> Any:
 
 
 def _reads_one(name: str) -> Any:
-    def method(self: TrackedState, key: Any, *args: Any) -> Any:
+    def method(self: Any, key: Any, *args: Any) -> Any:
         self.reads[key] = None
         return getattr(dict, name)(self, key, *args)
 
@@ -90,7 +88,7 @@ def update_of(result: Any) -> Any:
         if len(result) == 1 and isinstance(result[0], Command):
             return update_of(result[0])
         if any(isinstance(part, Command) for part in result):
-            return dict(_merged([update_of(part) for part in result]))
+            return _merge_updates(map(update_of, result))
     return result
 
 
@@ -98,13 +96,13 @@ def _are_pairs(items: Any) -> bool:
     return all(isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in items)
 
 
-def _merged(updates: list[Any]) -> Iterator[tuple[str, Any]]:
+def _merge_updates(updates: Iterable[Any]) -> dict[str, Any]:
     seen: dict[str, Any] = {}
     for update in updates:
         for key, value in (fields_of(update) or {}).items():
             both_lists = isinstance(value, list) and isinstance(seen.get(key), list)
             seen[key] = seen[key] + value if both_lists else value
-    return iter(seen.items())
+    return seen
 
 
 def hash_state(hasher: StateHasher, state: Any, *, written: bool) -> Payload:

@@ -27,8 +27,8 @@ def builtin_tool(runtime: Runtime, function: Callable[..., str], name: str, sche
     return dispatch.tool(runtime, tool, None)
 
 
-def describe_tool(runtime: Runtime, given: Any) -> ToolDescription:
-    tool = given if isinstance(given, BaseTool) else dispatch.tool(runtime, given, None)
+def describe_tool(runtime: Runtime, tool: Any) -> ToolDescription:
+    tool = tool if isinstance(tool, BaseTool) else dispatch.tool(runtime, tool, None)
     declared = Declared()
     while hasattr(tool, "__governed__"):
         tool, declared = unwrap(tool), binding_of(tool).declared

@@ -1,12 +1,14 @@
 """Checks that the installed LangChain and LangGraph have the private parts that `compat` uses."""
 
 import pkgutil
+import re
 from importlib import metadata
 
 from governor.errors import ProtocolError
 
 FRAMEWORKS = ("langchain", "langchain-core", "langgraph")
 PRIVATE_PARTS = {
+    "langchain.chat_models.base:_ConfigurableModel": "_model",
     "langchain_core.language_models:BaseChatModel": (
         "_get_ls_params _generate _should_stream _combine_llm_outputs _resolve_model_profile _serialized"
     ),
@@ -27,15 +29,11 @@ PRIVATE_PARTS = {
 
 def check_versions() -> None:
     """Raises `ProtocolError` if a part is missing. It needs none of them itself, so it runs before their import."""
-    missing = [
-        f"{owner.replace(':', '.')}.{name}" for owner in PRIVATE_PARTS for name in _missing_from(owner)
-    ]
+    missing = [name for owner in PRIVATE_PARTS for name in _missing_from(owner)]
     if missing:
         installed = ", ".join(f"{name} {metadata.version(name)}" for name in FRAMEWORKS)
         required = metadata.requires("langgraph-governor") or ()
-        supported = " ".join(
-            f'"{each}"' for each in required if each.partition("<")[0].partition(">")[0] in FRAMEWORKS
-        )
+        supported = " ".join(f'"{each}"' for each in required if re.split("[<>]", each)[0] in FRAMEWORKS)
         raise ProtocolError(
             f"Governor cannot govern calls with {installed}, which lack {', '.join(missing)}. "
             f"Upgrade Governor, or install earlier versions in the range that it supports: {supported}."
@@ -47,5 +45,6 @@ def _missing_from(owner: str) -> list[str]:
         found = pkgutil.resolve_name(owner)
     except (ImportError, AttributeError):
         found = None
-    fields = getattr(found, "__dataclass_fields__", ())
-    return [name for name in PRIVATE_PARTS[owner].split() if not hasattr(found, name) and name not in fields]
+    present = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    prefix = owner.replace(":", ".")
+    return [f"{prefix}.{name}" for name in PRIVATE_PARTS[owner].split() if name not in present]

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from governor.adapter.calls import Call, Declared
 from governor.adapter.context import InvocationInfo
 from governor.adapter.runtime import Runtime
 from governor.health.check_tools import ToolDescription
-from governor.util.drivers import Driver
 
 
 class Adapter(ABC):
@@ -59,10 +59,6 @@ class ToolkitAdapter(Adapter):
         """The tool for an `OperationSpec`."""
 
     @abstractmethod
-    async def call_tool(self, runtime: Runtime, tool: Any, args: Mapping[str, Any], driver: Driver) -> Any:
-        """Call a tool as a step of the current run."""
-
-    @abstractmethod
     def ask_model(self, model: Any, instructions: str, question: str, *, role: str) -> tuple[str, str]:
         """One ungoverned call to a model, or to the model of a name. Returns its name and its answer."""
 
@@ -71,5 +67,12 @@ class ToolkitAdapter(Adapter):
         """A `governor.planning.host.PlanHost`."""
 
     @abstractmethod
-    def replay_host(self) -> Any:
-        """A `governor.replay.host.ReplayHost`."""
+    def intercept_all_calls(self, on_ungoverned_call: Callable[[str], None]) -> AbstractContextManager[None]:
+        """While it lasts, calls that could only be observed are governed, so that a replay can answer them too."""
+
+    @abstractmethod
+    def replay_turn(self, app: Any, turn: Mapping[str, Any], thread: str | None, answers: Any) -> Any:
+        """Repeat one invocation and its resumes. `turn` is its `replay_input`, and says whether it was `async`.
+
+        At each pause, `answers(questions)` returns what to resume with, by id (empty at a breakpoint), or `None`.
+        """

@@ -76,10 +76,11 @@ class AtomicOperation(metaclass=_OperationMeta):
         return tool
 
     async def _step(self, args: dict[str, Any], driver: Driver) -> dict[str, Any]:
-        if (runtime := enclosing_runtime()) is None:
+        if enclosing_runtime() is None:
             return await call_standalone(self._definition, args, driver)
+        tool = AtomicOperation.as_tool(self)  # Inside a run, a call to it is a step of that run.
         try:
-            data = await registry.toolkit().call_tool(runtime, self.as_tool(), args, driver)
+            data = tool.invoke(args) if driver is SYNC else await tool.ainvoke(args)
         except StepFailed as failed:
             return {"status": "error", "code": failed.failure.code, "error_message": failed.failure.message}
         return {"status": "success", "data": data}

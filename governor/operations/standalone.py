@@ -71,7 +71,6 @@ def _create_runtime() -> EngineRuntime:
     with _lock:
         if _runtime is None:
             policies, client = PolicyProvider(CompiledProtocol(None)), StoreClient(open_store("memory://"))
-            _runtime = EngineRuntime(
-                RunManager(Engine(policies, client, Clock(), tracer_provider=NoOpTracerProvider()))
-            )
+            engine = Engine(policies, client, Clock(), tracer_provider=NoOpTracerProvider())
+            _runtime = EngineRuntime(RunManager(engine))
         return _runtime

@@ -1,11 +1,9 @@
 """What planning and executing a plan need from a framework."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from governor.adapter import Declared, Driver, InvocationInfo, RunHandle, Runtime, Scope
 from governor.contracts.data import Violation
@@ -27,7 +25,7 @@ class PlanTool:
     """The tool's own check of its arguments, where that is not `input_schema`."""
     declared: Declared
     async_only: bool
-    undo: PlanTool | None
+    undo: Self | None
     tool: Any
     """The framework's own object."""
 
@@ -48,7 +46,7 @@ class PlanHost(ABC):
         """Where the plan is being executed, and the namespace there."""
 
     @abstractmethod
-    def invocation_info(self, runtime: Runtime, **known: Any) -> InvocationInfo:
+    def invocation_info(self, **known: Any) -> InvocationInfo:
         """For a plan that is an invocation of its own. `known` are fields of the result."""
 
     @abstractmethod
@@ -75,14 +73,9 @@ class PlanHost(ABC):
     # Planning
 
     @abstractmethod
-    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Any:
-        """The model, governed, with `max_tokens` unless it has a limit of its own."""
+    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Callable[..., Awaitable[str]]:
+        """`ask(messages, driver)`, which calls the model, governed, with `max_tokens` unless it has its own limit."""
 
     @abstractmethod
-    async def ask(self, model: Any, messages: Sequence[tuple[str, str]], driver: Driver) -> str: ...
-
-    @abstractmethod
-    async def as_step(
-        self, runtime: Runtime, name: str, input: Any, body: Callable[[Any], Any], driver: Driver
-    ) -> Any:
+    async def as_step(self, runtime: Runtime, name: str, input: Any, body: Any, driver: Driver) -> Any:
         """Run `body(input)` as a node. With the async driver, it returns an awaitable."""

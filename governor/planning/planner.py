@@ -58,7 +58,7 @@ class Planner:
         if not self._signatures:
             raise ProtocolError("A planner needs at least one operation.")
         self._host: PlanHost = registry.toolkit().plan_host()
-        self._model = self._host.planning_model(runtime, model, MAX_PLAN_TOKENS)
+        self._ask = self._host.planning_model(runtime, model, MAX_PLAN_TOKENS)
 
     def plan(
         self,
@@ -89,19 +89,13 @@ class Planner:
         return await self._plan(ASYNC, request, inputs, memory, namespace, resume)
 
     async def _plan(
-        self,
-        driver: Driver,
-        request: str,
-        inputs: ValuesOrNames | None,
-        memory: Any,
-        namespace: Any,
-        resume: str | None,
+        self, driver: Driver, request: str, inputs: Any, memory: Any, namespace: Any, resume: str | None
     ) -> str:
         if not isinstance(request, str) or not request.strip():
             raise PlanError("A request is text that says what is wanted.")
         if isinstance(inputs, str):
             raise PlanError("`inputs` is a dict of values by name, or a list of names.")
-        namespace = (namespace,) if isinstance(namespace, str) else tuple(namespace)
+        namespace = (namespace,) if isinstance(namespace, str) else tuple(namespace or ())
         remembered = await self._host.read_memory(memory, namespace, MAX_MEMORY_KEYS, driver)
         context = PlanningContext(inputs or (), remembered, self._runtime in SCOPES.get())
         if resume is not None:
@@ -124,7 +118,7 @@ class Planner:
         macro = next((each for each in planning.macros if re.search(each.match, request)), None)
         messages = prompt = self._prompt(run, request, macro, context)
         for _ in range(planning.max_repairs + 1):
-            text = await self._host.ask(self._model, messages, driver)
+            text = await self._ask(messages, driver)
             if (missing := prompts.missing_context(text)) is not None:
                 detail = f": {missing}." if missing else "."
                 raise PlanError(f"The model answered insufficient_context{detail} Give it what it lacks.")
@@ -164,19 +158,15 @@ class Planner:
             if not enforces or is_operation_allowed(protocol, name)
         }
         values = context.inputs if isinstance(context.inputs, Mapping) else {}
-        inputs = {
-            f"{{{name}}}": prompts.describe_value(values[name]) if values else "" for name in context.inputs
-        }
-        inputs |= {
-            f"{{memory.{key}}}": prompts.describe_value(value) for key, value in context.memory.items()
-        }
+        values = {**values, **{f"memory.{key}": value for key, value in context.memory.items()}}
+        inputs = {f"{{{name}}}": "" for name in context.inputs}
+        inputs |= {f"{{{name}}}": prompts.describe_value(value) for name, value in values.items()}
         notes = [f"At most {protocol.planning.max_steps} steps."] if enforces else []
         prices = {name: protocol.tool_pool(name).cost_per_call for name in offered}
         if enforces and protocol.budget.total is not None and any(prices.values()):
             listed = ", ".join(f"{name} {format_usd(price)}" for name, price in prices.items() if price)
-            notes.append(
-                f"Budget: {format_usd(protocol.budget.total - context.spent(run))}. One call costs: {listed}."
-            )
+            left = format_usd(protocol.budget.total - context.spent(run))
+            notes.append(f"Budget: {left}. One call costs: {listed}.")
         if macro and macro.tasks:
             notes.append(f"Write the steps for each of these tasks, in one graph: {', '.join(macro.tasks)}.")
         return prompts.planning_messages(request, offered, inputs, notes=[*notes, *context.notes])
@@ -187,10 +177,8 @@ class Planner:
         run_id, header, finished = last_unfinished_plan(engine.store, run_id)
         values = {each.output: load_value(each.value) for each in finished if each.output}
         context.produced = produced = {name: value for name, value in values.items() if value is not NOTHING}
-        context.inputs, context.finished = (
-            context.inputs or tuple(header.inputs),
-            {each.key for each in finished},
-        )
+        context.inputs = context.inputs or tuple(header.inputs)
+        context.finished = {each.key for each in finished}
         if summary := engine.store.summary(run_id):
             context.spent_before = summary.spent.usd
         context.notes.append(f"This plan was tried:\n{header.dot.strip()}")

@@ -13,7 +13,6 @@ from governor.engine.run_manager import SANDBOX, RunManager
 from governor.engine.runtime import EngineRuntime
 from governor.errors import GovernorError
 from governor.records import RunReport
-from governor.replay.host import ReplayHost
 from governor.replay.plans import is_plan, replay_plans
 from governor.replay.replayer import Replayer
 from governor.replay.result import Replay, compare_runs
@@ -36,21 +35,18 @@ def replay(
 ) -> Replay:
     """`load_app` is called once the recording has been found usable. For a plan, it returns the operations."""
     replayer = Replayer(store, report, changes, live=live)
-    app = load_app()
-    host: ReplayHost = registry.toolkit().replay_host()
+    app, toolkit = load_app(), registry.toolkit()
     turns = [turn for _, turn in sorted(replayer.recording.turns.items())]
     if kind := next((turn["unwritable"] for turn in turns if "unwritable" in turn), None):
         raise GovernorError(f"The input of run {report.id} held a {kind}, which cannot be recorded.")
     answers = [pair for turn in turns if "resume" in turn for pair in _recorded_answers(turn)]
-    starts = [
-        {key: typed_json.load(value) for key, value in turn.items()} for turn in turns if "resume" not in turn
-    ]
+    starts = [typed_json.load(turn) for turn in turns if "resume" not in turn]
     plans, starts = list(filter(is_plan, starts)), [turn for turn in starts if not is_plan(turn)]
-    if plans and not (starts and host.is_application(app)):
+    if plans and not (starts and toolkit.accepts(app)):
         steps = [functools.partial(replay_plans, _plan_runtime(store, app, runtime, live=live), app, plans)]
-    elif host.is_application(app):
+    elif toolkit.accepts(app):
         answer = functools.partial(_take_answers, replayer, answers)
-        steps = [functools.partial(host.invoke, app, turn, report.thread, answer) for turn in starts]
+        steps = [functools.partial(toolkit.replay_turn, app, turn, report.thread, answer) for turn in starts]
     else:
         raise GovernorError(
             f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
@@ -58,7 +54,7 @@ def replay(
     output, error = None, None
     token = SANDBOX.set(replayer)
     try:
-        with host.intercept_all_calls(replayer.on_ungoverned_call):
+        with toolkit.intercept_all_calls(replayer.on_ungoverned_call):
             for step in steps:
                 output = step()
     except Exception as raised:
@@ -114,9 +110,8 @@ def _take_answers(
         at = next((at for at, (question, _) in enumerate(recorded) if question == wanted), None)
         return None if at is None else recorded.pop(at)[1]
 
-    found = {
-        key: answer for key, each in questions.items() if (answer := take(to_payload(each).hash)) is not None
-    }
+    taken = {key: take(to_payload(question).hash) for key, question in questions.items()}
+    found = {key: answer for key, answer in taken.items() if answer is not None}
     if not found and (questions or take(_BREAKPOINT) is None):
         return None
     replayer.resumed = True

@@ -63,9 +63,8 @@ class Replayer(Sandbox):
     def on_ungoverned_call(self, name: str) -> None:
         """A call that no Governor sees was not recorded either."""
         if not self.live:
-            self.stop_reason = (
-                self.stop_reason or f"{name} is called outside any governed step, so it was not recorded"
-            )
+            reason = f"{name} is called outside any governed step, so it was not recorded"
+            self.stop_reason = self.stop_reason or reason
             raise GovernorError(self.stop_reason)
         self.live_calls.append(name)
 
@@ -83,9 +82,7 @@ class Replayer(Sandbox):
             return self._changed(call, found)
         entry = self.recording.calls[found.id] if found else {}
         if found is None or not ("outcome" in entry or "stop" in entry):
-            self._on_miss(
-                run, step_id, "its result was not kept" if found else "no recorded call had this input"
-            )
+            self._on_miss(run, step_id, found)
             return None
         self.redacted = self.redacted or _REDACTED in (found.output or "")
         if "stop" in entry:
@@ -110,10 +107,11 @@ class Replayer(Sandbox):
             # A node that is resumed makes its calls again, and the journal answered those.
             return self._last_served.get(key) if self.resumed else None
 
-    def _on_miss(self, run: Run, step_id: str, why: str) -> None:
+    def _on_miss(self, run: Run, step_id: str, found: Step | None) -> None:
         if self.live:
             self.live_calls.append(step_id)
             return
+        why = "its result was not kept" if found else "no recorded call had this input"
         reason = f"The recording cannot answer {step_id}: {why}"
         self.stop_reason = self.stop_reason or reason
         failure = Failure(
@@ -131,14 +129,9 @@ class Replayer(Sandbox):
         step = next((each for each in named if each.kind == "node" or each.id in self.recording.calls), None)
         if step is None or (name != step.id and sum(each.attempt == 1 for each in named) > 1):
             options = ", ".join(each.id for each in named or list(self._steps.values())[:20])
-            problem = (
-                "was retried or paused; set the attempt that ended it"
-                if step is None
-                else "ran more than once"
-            )
-            raise GovernorError(
-                f"{name!r} {problem if named else 'is not a step of this run'}. Steps: {options}."
-            )
+            problem = "ran more than once" if step else "was retried or paused; set the attempt that ended it"
+            problem = problem if named else "is not a step of this run"
+            raise GovernorError(f"{name!r} {problem}. Steps: {options}.")
         outer = step
         while outer.parent is not None and (outer := self._steps[outer.parent]):
             if outer.kind != "node":

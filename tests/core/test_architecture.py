@@ -25,7 +25,6 @@ INTERFACE = {
     "governor.operations.tools",
     "governor.planning.host",
     "governor.records",
-    "governor.replay.host",
     "governor.util.hashing",
     "governor.util.serialization",
     "governor.util.typed_json",

@@ -1,9 +1,7 @@
 """Sees the model, tool and retriever calls that a user's own code makes, to meter or refuse them."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 from uuid import UUID
 
@@ -46,17 +44,25 @@ class ObservedCall(LangChainCall):
 
 
 class ObservedModelCall(ObservedCall, ChatModelCall):
-    pass
+    def __init__(self, runtime: Runtime, config: RunnableConfig, event: Any, prompt: Any, chat: bool) -> None:
+        params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
+        model = calling_object(BaseChatModel) if chat else None
+        super().__init__(runtime, config, prompt, params, named, model)
 
 
 class ObservedToolCall(ObservedCall, BaseToolCall):
+    def __init__(self, runtime: Runtime, config: RunnableConfig, event: Any, name: str, text: str) -> None:
+        # A tool that reports itself without BaseTool.run is known only by its name.
+        tool = calling_object(BaseTool) or Tool(name, None, "")
+        args = text if event.get("inputs") is None else event["inputs"]
+        super().__init__(runtime, config, tool, args, Declared(), event.get("tool_call_id"))
+
     def stop_error(self, step: StepHandle) -> BaseException:
         """With nothing around it to repair the history, the call is answered. The next model call will stop."""
         stop = step.invocation.run.stop
-        alone = (
-            step.parent is None and not step.invocation.info.repairs_history and self.call_id and self.task
-        )
-        return StepFailed(stop.failure) if alone and stop and stop.failure else super().stop_error(step)
+        if stop and stop.failure and self.call_id and self._is_in_unwrapped_graph(step):
+            return StepFailed(stop.failure)
+        return super().stop_error(step)
 
 
 class RetrieverCall(LangChainCall):
@@ -91,45 +97,20 @@ class CallObserver(GovernorHandler):
 
     @sync_or_async
     async def on_chat_model_start(self, driver: Driver, serialized: Any, messages: Any, **event: Any) -> None:
-        params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
-
-        def make_call(runtime: Runtime, config: RunnableConfig) -> ObservedCall:
-            return ObservedModelCall(
-                runtime, config, messages[0], params, named, calling_object(BaseChatModel)
-            )
-
-        await self._start(driver, "model", make_call, event)
+        await self._start(driver, event, ObservedModelCall, event, messages[0], chat=True)
 
     @sync_or_async
     async def on_llm_start(self, driver: Driver, serialized: Any, prompts: list[str], **event: Any) -> None:
-        params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
-        await self._start(
-            driver,
-            "model",
-            lambda runtime, config: ObservedModelCall(runtime, config, prompts, params, named, None),
-            event,
-        )
+        await self._start(driver, event, ObservedModelCall, event, prompts, chat=False)
 
     @sync_or_async
     async def on_tool_start(self, driver: Driver, serialized: Any, text: str, **event: Any) -> None:
-        def make_call(runtime: Runtime, config: RunnableConfig) -> ObservedCall:
-            # A tool that reports itself without BaseTool.run is known only by its name.
-            tool = calling_object(BaseTool) or Tool(serialized["name"], None, "")
-            args = text if event.get("inputs") is None else event["inputs"]
-            return ObservedToolCall(runtime, config, tool, args, Declared(), event.get("tool_call_id"))
-
         if serialized["name"] not in ("_Exception", "invalid_tool"):  # AgentExecutor's messages to its model
-            await self._start(driver, "tool", make_call, event)
+            await self._start(driver, event, ObservedToolCall, event, serialized["name"], text)
 
     @sync_or_async
     async def on_retriever_start(self, driver: Driver, serialized: Any, query: str, **event: Any) -> None:
-        name = event.get("name") or "retriever"
-        await self._start(
-            driver,
-            "retriever",
-            lambda runtime, config: ObservedRetrieverCall(runtime, config, name, query),
-            event,
-        )
+        await self._start(driver, event, ObservedRetrieverCall, event.get("name") or "retriever", query)
 
     @sync_or_async
     async def on_llm_end(self, driver: Driver, response: LLMResult, *, run_id: UUID, **event: Any) -> None:
@@ -147,14 +128,13 @@ class CallObserver(GovernorHandler):
     on_retriever_end = on_tool_end
     on_tool_error = on_retriever_error = on_llm_error
 
-    async def _start(
-        self, driver: Driver, kind: Kind, make_call: Callable[..., ObservedCall], event: Mapping[str, Any]
-    ) -> None:
-        run_id = event["run_id"]
+    async def _start(self, driver: Driver, event: Any, call_class: Any, *args: Any, **kwargs: Any) -> None:
+        """Have each Governor admit a `call_class` with these arguments. Raises if one refuses it."""
+        run_id, kind = event["run_id"], call_class.kind
         for runtime, scope in {**self.scopes, **SCOPES.get()}.items():
             if runtime in _observations.get(run_id, ()) or _is_governed_call(scope.step, kind, run_id):
                 continue
-            call = make_call(runtime, {**ambient_config(), "callbacks": [self]})
+            call = call_class(runtime, {**ambient_config(), "callbacks": [self]}, *args, **kwargs)
             call.run_id, call.parent_run_id = run_id, event.get("parent_run_id")
             observation = await runtime.observe(call, driver)
             if observation.step is None:

@@ -42,11 +42,8 @@ class RootRun:
                 self._top_task = task
             if runtime not in self.invocations:
                 info = LangChainInvocation.of(config, "invoke_workflow", self.name, input=self.input)
-                info.checkpointed, info.resuming, info.answer = (
-                    bool(task.checkpointer),
-                    task.resuming,
-                    self.answer,
-                )
+                info.answer = self.answer
+                info.checkpointed, info.resuming = bool(task.checkpointer), task.resuming
                 self.invocations[runtime] = runtime.invocation(info, scope)
             return self.invocations[runtime]
 
@@ -68,10 +65,8 @@ class RootTracker(GovernorHandler):
     ignore_retriever = ignore_retry = ignore_custom_event = ignore_llm = True
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        root = _roots.get(kwargs.get("parent_run_id") or run_id) or RootRun(
-            run_id, kwargs.get("name") or "run", inputs
-        )
-        _roots[run_id] = root
+        outer = _roots.get(kwargs.get("parent_run_id") or run_id)
+        root = _roots[run_id] = outer or RootRun(run_id, kwargs.get("name") or "run", inputs)
         if isinstance(inputs, Command) and inputs.resume is not None:
             root.answer = inputs.resume
 
@@ -114,21 +109,20 @@ def install() -> None:
     register_configure_hook(ContextVar("governor_root_tracker", default=RootTracker()), True)  # noqa: B039
 
 
-def find_root(config: RunnableConfig, parent_run: UUID | None = None) -> RootRun | None:
-    return _roots.get(_parent_run(config, parent_run))
+def find_root(config: RunnableConfig) -> RootRun | None:
+    return _roots.get(_parent_run(config))
 
 
-def with_root_invocation(
-    runtime: Runtime, scope: Scope, config: RunnableConfig, parent_run: UUID | None = None
-) -> Scope:
+def with_root_invocation(runtime: Runtime, scope: Scope, config: RunnableConfig, parent_run: Any) -> Scope:
     """A scope that has no invocation, with that of the unwrapped graph or chain around it, if there is one."""
-    if (root := find_root(config, parent_run)) is not None:
+    parent_run = parent_run or _parent_run(config)
+    if (root := _roots.get(parent_run)) is not None:
         return scope._replace(invocation=root.invocation(runtime, scope, config))
-    if _parent_run(config, parent_run) in _paused:
+    if parent_run in _paused:
         # An async ToolNode does not wait for its calls once one has paused. This one will be made on the resume.
         raise pause_error({})
     return scope
 
 
-def _parent_run(config: RunnableConfig, given: UUID | None) -> Any:
-    return given or getattr(config.get("callbacks"), "parent_run_id", None)
+def _parent_run(config: RunnableConfig) -> Any:
+    return getattr(config.get("callbacks"), "parent_run_id", None)

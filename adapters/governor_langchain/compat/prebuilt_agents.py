@@ -1,7 +1,5 @@
 """Reaches the model of a prebuilt agent, which sits in the closure of its node's functions."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable
@@ -40,9 +38,8 @@ def with_governed_model(
         "_aresolve_model": on_awaited,
     }
     for attribute, function in private_api.functions_of(node).items():
-        if getattr(function, "__module__", None) not in private_api.PREBUILT_MODULES or not hasattr(
-            function, "__code__"
-        ):
+        is_prebuilt = getattr(function, "__module__", None) in private_api.PREBUILT_MODULES
+        if not (is_prebuilt and hasattr(function, "__code__")):
             continue
         if (rebuilt := private_api.with_closure_values(function, changes)) is not None:
             node = copy.copy(node)

@@ -1,15 +1,14 @@
 """Private parts of LangChain, LangGraph and the providers' SDKs. `versions.py` checks that they exist."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
 import sys
+import traceback
 import types
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import ToolCall
@@ -24,11 +23,6 @@ from langgraph.pregel import Pregel
 
 from governor.adapter import ASYNC, SYNC, run_sync
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-TOOL_HOOKS = ("_execute_tool_sync", "_execute_tool_async")
-"""Where a ToolNode calls a tool, inside all its middleware."""
-TOOL_BODIES = ("_run", "_arun")
 PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 MODEL_FACTORY_METHODS = ("_model", "with_config", "bind_tools", "with_structured_output")
 """The methods of a configurable model that return a model, or another like it."""
@@ -57,7 +51,7 @@ def would_be_flattened(runnable: Runnable[Any, Any]) -> bool:
     return isinstance(runnable, RunnableSequence | RunnableSeq)
 
 
-def with_closure_values(function: F, changes: Mapping[str, Callable[[Any], Any]]) -> F | None:
+def with_closure_values(function: Any, changes: Mapping[str, Callable[[Any], Any]]) -> Any:
     """A copy of `function` with changed closure variables; `None` if it has none of them."""
     names = function.__code__.co_freevars
     if changes.keys().isdisjoint(names):
@@ -66,12 +60,21 @@ def with_closure_values(function: F, changes: Mapping[str, Callable[[Any], Any]]
         types.CellType(changes[name](cell.cell_contents)) if name in changes else cell
         for name, cell in zip(names, function.__closure__ or (), strict=True)
     )
-    copied: Any = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, cells
-    )
+    copied = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     copied.__annotations__, copied.__kwdefaults__ = function.__annotations__, function.__kwdefaults__
-    result: F = copied
-    return result
+    return copied
+
+
+def tool_hooks(kind: type[ToolNode], handle: Any, ahandle: Any) -> dict[str, Any]:
+    """Methods that pass each tool call of a ToolNode, inside all its middleware, to `handle(request, execute)`."""
+
+    def hook(original: Any, handle: Any) -> Any:
+        return lambda self, request, *args: handle(request, lambda changed: original(self, changed, *args))
+
+    return {
+        "_execute_tool_sync": hook(kind._execute_tool_sync, handle),
+        "_execute_tool_async": hook(kind._execute_tool_async, ahandle),
+    }
 
 
 def copy_tool_node(kind: type[ToolNode], node: ToolNode, govern: Callable[[BaseTool], BaseTool]) -> ToolNode:
@@ -92,15 +95,28 @@ def without_routers(graph: Pregel[Any], node: str) -> Pregel[Any]:
 # Tools
 
 
+def tool_function(tool: BaseTool) -> Any:
+    """The function that the tool was made from, or else its class's own body."""
+    return vars(tool).get("func") or vars(tool).get("coroutine") or type(tool)._run
+
+
+def overridden_bodies(kind: type[BaseTool]) -> dict[str, Any]:
+    """The methods in which a tool's class does its work, by name."""
+    bodies = {"_run": kind._run, "_arun": kind._arun}
+    return {name: body for name, body in bodies.items() if body is not getattr(BaseTool, name)}
+
+
+def is_sync_only(tool: BaseTool) -> bool:
+    return vars(tool).get("coroutine", True) is None or type(tool)._arun is BaseTool._arun
+
+
 def injected_keys(tool: BaseTool) -> frozenset[str]:
     schema = tool.args_schema
     if not isinstance(schema, type):
         return tool._injected_args_keys
     if schema not in _injected:
-        annotations = get_all_basemodel_annotations(schema)
-        _injected[schema] = frozenset(
-            name for name, kind in annotations.items() if _is_injected_arg_type(kind)
-        )
+        hints = get_all_basemodel_annotations(schema)
+        _injected[schema] = frozenset(name for name, kind in hints.items() if _is_injected_arg_type(kind))
     return _injected[schema] | tool._injected_args_keys
 
 
@@ -169,17 +185,10 @@ def without_sdk_retries(model: BaseChatModel) -> tuple[dict[str, Any], int]:
 
 def calling_object(kind: Any) -> Any:
     """The model or tool whose callback is running. Callbacks are told its name, but not its profile or schema."""
-    callers = (
-        frame.f_locals.get("self") for frame in _frames() if "langchain_core" in frame.f_code.co_filename
-    )
-    return next((each for each in callers if isinstance(each, kind)), None)
-
-
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if "langchain_core" in frame.f_code.co_filename and isinstance(frame.f_locals.get("self"), kind):
+            return frame.f_locals["self"]
+    return None
 
 
 # Callbacks

@@ -3,8 +3,6 @@
 A call that a user's own code makes can otherwise only be observed, and so would really be made.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,10 +1,7 @@
 """A LangChain tool's call as a step of a plan."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -27,20 +24,18 @@ from governor_langchain.wrap.tool_call import load_result, result_data, tool_mes
 
 class PlanToolCall(PlanCall, GovernedToolCall):
     def __init__(self, context: StepContext, config: RunnableConfig, tool: BaseTool, step: StepInput) -> None:
-        governed, given = govern_tool(context.runtime, tool), step.args
+        governed, given, problem = govern_tool(context.runtime, tool), step.args, step.problem
         options = {key: config.get(key) for key in ("callbacks", "tags", "metadata")}
         # Only with a call id does LangChain mark an error that the tool has handled itself.
         options |= {"config": config, "tool_call_id": context.call_id}
         try:
             given = _with_injected_args(tool, given, context, config)
         except (KeyError, ValueError) as error:
-            step = replace(
-                step, problem=f"it takes an injected argument that neither inputs nor memory gives: {error}"
-            )
+            problem = f"it takes an injected argument that neither inputs nor memory gives: {error}"
         super().__init__(governed, given, options)
         self.undoable = isinstance(tool, OperationTool) and undo_tool(tool.spec) is not None
-        self.sync_only = _is_sync_only(self.tool)
-        self.join_plan(context, step)
+        self.sync_only = private_api.is_sync_only(self.tool)
+        self.join_plan(context, step, problem)
 
     def run_tool(self) -> Any:
         return asyncio.run(self.arun_tool()) if is_async_only(self.tool) else GovernedToolCall.run(self)
@@ -77,16 +72,7 @@ def is_async_only(tool: BaseTool) -> bool:
     return vars(tool).get("func", NOTHING) is None
 
 
-def _is_sync_only(tool: BaseTool) -> bool:
-    body = private_api.TOOL_BODIES[1]
-    return vars(tool).get("coroutine", NOTHING) is None or getattr(type(tool), body) is getattr(
-        BaseTool, body
-    )
-
-
-def _with_injected_args(
-    tool: BaseTool, args: dict[str, Any], context: StepContext, config: RunnableConfig
-) -> Any:
+def _with_injected_args(tool: BaseTool, args: Any, context: StepContext, config: RunnableConfig) -> Any:
     if not private_api.injected_keys(tool):
         return args
     outer = get_runtime()

@@ -4,15 +4,14 @@ Nodes would wait for their superstep, and a task for each step would cost time w
 """
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import convert_to_messages
-from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph.func import entrypoint, task
-from langgraph.store.base import BaseStore, GetOp, SearchOp
+from langgraph.store.base import BaseStore, GetOp
 from langgraph.store.memory import InMemoryStore
 
 from governor.adapter import SYNC, Driver, InvocationInfo, Runtime, Scope, run_sync
@@ -33,24 +32,17 @@ _SCHEDULER = "__governor_scheduler"
 
 
 class LangGraphPlanHost(PlanHost):
-    plan_tool, pause_error, stop_error = (
-        staticmethod(plan_tool),
-        staticmethod(pause_error),
-        staticmethod(GraphStop),
-    )
+    plan_tool = staticmethod(plan_tool)
+    pause_error, stop_error = staticmethod(pause_error), staticmethod(GraphStop)
 
     def __init__(self) -> None:
         self._config = ambient_config()
         """The caller's."""
 
     def plan_call(self, context: StepContext, tool: Any, step: StepInput) -> PlanCall:
-        worker = ambient_config()
-        configurable = {**worker["configurable"], "checkpoint_ns": context.namespace}
-        config: RunnableConfig = {
-            **worker,
-            "max_concurrency": self._config.get("max_concurrency"),
-            "configurable": configurable,
-        }
+        config = ambient_config().copy()  # the worker's
+        config["configurable"] = {**config["configurable"], "checkpoint_ns": context.namespace}
+        config["max_concurrency"] = self._config.get("max_concurrency")
         return PlanToolCall(context, config, tool, step)
 
     def find_scope(self, runtime: Runtime) -> tuple[Scope, str]:
@@ -59,19 +51,14 @@ class LangGraphPlanHost(PlanHost):
             scope = scope._replace(invocation=root.invocation(runtime, scope, self._config))
         return scope, GraphTask(self._config).namespace
 
-    def invocation_info(self, runtime: Runtime, **known: Any) -> InvocationInfo:
+    def invocation_info(self, **known: Any) -> InvocationInfo:
         return LangChainInvocation.of(self._config, "invoke_workflow", "plan", from_user=False, **known)
 
     async def run_workers(self, scheduler: Scheduler, memory: Any, driver: Driver) -> None:
         graph: Any = copy.copy(_graph if driver is SYNC else _agraph)
         graph.name, graph.store, graph.checkpointer = "plan", memory, False
-        graph.stream_eager = (
-            False  # Otherwise `dispatch` runs on another thread, where Ctrl-C does not reach it.
-        )
-        config: RunnableConfig = {
-            "configurable": {_SCHEDULER: scheduler},
-            "max_concurrency": scheduler.max_workers + 1,
-        }
+        graph.stream_eager = False  # Else `dispatch` runs on another thread, where Ctrl-C does not reach it.
+        config = {"configurable": {_SCHEDULER: scheduler}, "max_concurrency": scheduler.max_workers + 1}
         if driver is SYNC:
             graph.invoke({}, config)
         else:
@@ -85,13 +72,14 @@ class LangGraphPlanHost(PlanHost):
         if memory is None or not keys:
             return {}
         if isinstance(keys, int):
-            search = [SearchOp(namespace, limit=keys)]
-            found: Any = (memory.batch(search) if driver is SYNC else await memory.abatch(search))[0]
-            return {
-                item.key: item.value for item in found if item.namespace == namespace
-            }  # not those below it
+            if driver is SYNC:
+                items = memory.search(namespace, limit=keys)
+            else:
+                items = await memory.asearch(namespace, limit=keys)
+            # A search also finds what is in the namespaces below.
+            return {item.key: item.value for item in items if item.namespace == namespace}
         reads = [GetOp(namespace, key) for key in keys]
-        found = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
+        found: Any = memory.batch(reads) if driver is SYNC else await memory.abatch(reads)
         return {key: item.value for key, item in zip(keys, found, strict=True) if item is not None}
 
     def temporary_memory(self, namespace: tuple[str, ...], values: Mapping[str, Any]) -> Any:
@@ -103,21 +91,22 @@ class LangGraphPlanHost(PlanHost):
     def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Any:
         if not isinstance(model := resolve_model(model), BaseChatModel):
             raise ProtocolError(f"A planner needs a chat model or its name, not {type(model).__name__}.")
-        call, governed = GovernedModelCall(runtime, {}, model, [], {}), govern_model(runtime, model)
-        if call.max_tokens:
-            return governed
-        limit = min(call.model_max_output_tokens or max_tokens, max_tokens)
-        if field := next((name for name in LIMIT_KEYS if name in type(model).model_fields), None):
-            return governed.model_copy(update={field: limit})
-        return governed.bind(max_tokens=limit) if call.clampable else governed
+        call = GovernedModelCall(runtime, {}, model, [], {})
+        governed: Any = govern_model(runtime, model)
+        if not call.max_tokens:
+            limit = min(call.model_max_output_tokens or max_tokens, max_tokens)
+            if field := next((name for name in LIMIT_KEYS if name in type(model).model_fields), None):
+                governed = governed.model_copy(update={field: limit})
+            elif call.clampable:
+                governed = governed.bind(max_tokens=limit)
 
-    async def ask(self, model: Any, messages: Sequence[tuple[str, str]], driver: Driver) -> str:
-        prompt = convert_to_messages(messages)
-        return str((model.invoke(prompt) if driver is SYNC else await model.ainvoke(prompt)).text)
+        async def ask(messages: Sequence[tuple[str, str]], driver: Driver) -> str:
+            prompt = convert_to_messages(messages)
+            return str((governed.invoke(prompt) if driver is SYNC else await governed.ainvoke(prompt)).text)
 
-    async def as_step(
-        self, runtime: Runtime, name: str, input: Any, body: Callable[[Any], Any], driver: Driver
-    ) -> Any:
+        return ask
+
+    async def as_step(self, runtime: Runtime, name: str, input: Any, body: Any, driver: Driver) -> Any:
         return (await runtime.step(NodeCall(runtime, ambient_config(), name, input, body), driver)).unwrap()
 
 

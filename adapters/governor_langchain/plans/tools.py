@@ -1,7 +1,5 @@
 """Describes operations, LangChain tools and plain functions for a plan."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import typing
@@ -28,14 +26,10 @@ def plan_tool(operation: Any, name: str | None = None) -> PlanTool:
     tool = _as_tool(tool_if_operation(operation), name)
     validate = functools.partial(_model_violations, tool) if _is_model(tool.args_schema) else None
     if isinstance(tool, OperationTool):
-        schemas, undo, declared = (
-            (tool.spec.input_schema, tool.spec.output_schema),
-            undo_tool(tool.spec),
-            tool.declared,
-        )
+        schemas, declared = (tool.spec.input_schema, tool.spec.output_schema), tool.spec.declared
+        undo = (reverse := undo_tool(tool.spec)) and plan_tool(reverse)
     else:
-        schemas, undo, declared = (_input_schema(tool), _output_schema(tool)), None, Declared()
-    undo = undo and plan_tool(undo)
+        schemas, declared, undo = (_input_schema(tool), _output_schema(tool)), Declared(), None
     return PlanTool(
         tool.name, tool.description, *schemas, validate, declared, is_async_only(tool), undo, tool
     )
@@ -109,9 +103,8 @@ def _model_violations(tool: BaseTool, args: Mapping[str, Any]) -> Iterator[Viola
 def _existing_path(value: Any, location: tuple[Any, ...]) -> tuple[Any, ...]:
     """As much of the location as is in the value. pydantic continues with the name of a union's branch."""
     for depth, part in enumerate(location):
-        if not (
-            part in value if isinstance(value, dict) else isinstance(value, list) and isinstance(part, int)
-        ):
+        is_index = isinstance(value, list) and isinstance(part, int)
+        if not (is_index or (isinstance(value, dict) and part in value)):
             return location[:depth]
         value = value[part]
     return location

@@ -1,7 +1,5 @@
 """What all of this adapter's calls share, and how one is passed to the runtime."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
@@ -47,11 +45,9 @@ class LangChainCall(Call):
 
     def find_scope(self) -> Scope:
         scope = scope_of(self.runtime, self.config)
-        return (
-            scope
-            if scope.invocation
-            else with_root_invocation(self.runtime, scope, self.config, self.parent_run_id)
-        )
+        if scope.invocation is not None:
+            return scope
+        return with_root_invocation(self.runtime, scope, self.config, self.parent_run_id)
 
     def invocation_info(self) -> InvocationInfo:
         return LangChainInvocation.of(
@@ -69,9 +65,8 @@ class LangChainCall(Call):
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         if isinstance(error, ParentCommand):
             return "ok"
-        if not isinstance(error, RunStopped) and (
-            isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
-        ):
+        pauses = isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
+        if pauses and not isinstance(error, RunStopped):
             return "interrupted"
         return super().control_flow_status(error)
 
@@ -81,8 +76,12 @@ class LangChainCall(Call):
         return "LLM_RESPONSE_MALFORMED" if malformed else super().failure_code(error)
 
     def stop_error(self, step: StepHandle) -> BaseException:
-        caught = step.invocation.info.repairs_history or step.parent is not None
-        return control_flow.stop_error(step.invocation.run, in_unwrapped_graph=bool(self.task) and not caught)
+        unwrapped = self._is_in_unwrapped_graph(step)
+        return control_flow.stop_error(step.invocation.run, in_unwrapped_graph=unwrapped)
+
+    def _is_in_unwrapped_graph(self, step: StepHandle) -> bool:
+        """Whether it is made in a graph, with nothing of Governor's around it to catch a stop."""
+        return bool(self.task) and step.parent is None and not step.invocation.info.repairs_history
 
     def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
         return control_flow.pause_error(questions)

@@ -1,7 +1,5 @@
 """`gov.wrap`, `@gov.node` and `@gov.tool`: deciding what an object is, and governing its parts."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
@@ -51,7 +49,7 @@ from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, 
 from governor_langchain.wrap.runnable import GovernedRunnable, is_executor
 from governor_langchain.wrap.tool import govern_tool, govern_tool_node
 
-_COMPOSITE_FIELDS: dict[type, tuple[str, ...]] = {
+_COMPOSITE_FIELDS: dict[type[Any], tuple[str, ...]] = {
     RunnableBindingBase: ("bound",),
     RunnableSequence: ("first", "middle", "last"),
     RunnableWithFallbacks: ("runnable", "fallbacks"),
@@ -70,11 +68,8 @@ def _governed_factory(method: str) -> Any:
     return governed
 
 
-_GovernedConfigurableModel = type(
-    "_GovernedConfigurableModel",
-    (),
-    {name: _governed_factory(name) for name in private_api.MODEL_FACTORY_METHODS},
-)
+_FACTORIES = {name: _governed_factory(name) for name in private_api.MODEL_FACTORY_METHODS}
+_GovernedConfigurableModel = type("_GovernedConfigurableModel", (), _FACTORIES)
 """For `init_chat_model(configurable_fields=...)`, which builds its model anew for each call."""
 
 
@@ -111,12 +106,8 @@ def wrap(runtime: Runtime, target: Any) -> Any:
         model = unwrap(inner) if find_binding(inner, runtime, GovernedModel) else inner
         wrapped_models(runtime)[private_api.ls_params(model, {}).get("ls_model_name", "")] = model
     elif not (isinstance(inner, ToolNode) or private_api.is_configurable_model(inner)):
-        return make_proxy(
-            prevent_flattening(govern_parts(runtime, target)),
-            GovernedRunnable,
-            runtime,
-            name=target.get_name(),
-        )
+        parts = prevent_flattening(govern_parts(runtime, target))
+        return make_proxy(parts, GovernedRunnable, runtime, name=target.get_name())
     return govern_parts(runtime, target)
 
 
@@ -159,22 +150,17 @@ def govern_parts(runtime: Runtime, target: Any) -> Any:
         return [govern_parts(runtime, each) for each in target]
     if isinstance(target, dict):
         return {key: govern_parts(runtime, each) for key, each in target.items()}
-    if private_api.is_configurable_model(target):
-        return (
-            target
-            if find_binding(target, runtime, _GovernedConfigurableModel)
-            else make_proxy(target, _GovernedConfigurableModel, runtime)
-        )
-    if find_binding(target, runtime, GovernedRunnable) or find_binding(target, runtime, GovernedNode):
+    proxies = (GovernedRunnable, GovernedNode, _GovernedConfigurableModel)
+    if any(find_binding(target, runtime, methods) for methods in proxies):
         return target
+    if private_api.is_configurable_model(target):
+        return make_proxy(target, _GovernedConfigurableModel, runtime)
     if is_executor(target):
         return _govern_executor(runtime, target)
     for kind, fields in _COMPOSITE_FIELDS.items():
         if isinstance(target, kind):
-            composite: Any = target
-            return composite.model_copy(
-                update={name: govern_parts(runtime, vars(target)[name]) for name in fields}
-            )
+            parts = {name: govern_parts(runtime, vars(target)[name]) for name in fields}
+            return target.model_copy(update=parts)
     return target
 
 
@@ -192,9 +178,8 @@ def _govern_graph(runtime: Runtime, graph: Pregel[Any]) -> Pregel[Any]:
 def _govern_graph_node(runtime: Runtime, name: str, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
     if is_decorated(runtime, bound) or find_binding(bound, runtime, GovernedNode):
         return bound
-    bound = with_governed_model(
-        runtime, govern_parts(runtime, bound), functools.partial(govern_parts, runtime)
-    )
+    govern = functools.partial(govern_parts, runtime)
+    bound = with_governed_model(runtime, govern(bound), govern)
     return govern_node(runtime, bound, name, Declared())
 
 

@@ -1,7 +1,6 @@
 """A governed graph. Every way of running one passes through `stream` or `astream`."""
 
-from __future__ import annotations
-
+import functools
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing
@@ -11,7 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.constants import START
+from langgraph.constants import END, START
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
@@ -25,7 +24,6 @@ from governor_langchain.invocation import LangChainInvocation, scope_of
 from governor_langchain.messages import SUPERSEDED, closing_messages, history_of
 from governor_langchain.wrap.base import with_handler
 from governor_langchain.wrap.graph_stream import GraphStream
-from governor_langchain.wrap.history import repair_thread
 from governor_langchain.wrap.node import MARKER
 from governor_langchain.wrap.proxy import binding_of, unwrap
 
@@ -53,17 +51,15 @@ class GovernedGraph:
     ) -> AsyncIterator[Any]:
         turn = GraphTurn(self, input, config, kwargs)
         if (outer := turn.scope.invocation) is not None:
-            async with aclosing(
-                outer.aiterate(unwrap(self).astream(input, config, **kwargs), turn.scope.step)
-            ) as chunks:
+            source = unwrap(self).astream(input, config, **kwargs)
+            async with aclosing(outer.aiterate(source, turn.scope.step)) as chunks:
                 async for chunk in chunks:
                     yield chunk
             return
         config, error = await turn.open(ASYNC), None
         try:
-            async with aclosing(
-                turn.invocation.aiterate(unwrap(self).astream(input, config, **kwargs))
-            ) as chunks:
+            source = unwrap(self).astream(input, config, **kwargs)
+            async with aclosing(turn.invocation.aiterate(source)) as chunks:
                 async for chunk in chunks:
                     if turn.stream.accept(chunk):
                         yield chunk
@@ -83,9 +79,8 @@ def tools_and_nodes(graph: Pregel[Any]) -> tuple[dict[str, BaseTool], set[str]]:
         functions = private_api.functions_of(node.bound).values()
         nodes.update(getattr(each, MARKER)[1] for each in functions if hasattr(each, MARKER))
         tools = {**getattr(node.bound, "tools_by_name", {}), **tools}
-        for inner_tools, inner_nodes in (
-            tools_and_nodes(each) for each in node.subgraphs if isinstance(each, Pregel)
-        ):
+        for subgraph in (each for each in node.subgraphs if isinstance(each, Pregel)):
+            inner_tools, inner_nodes = tools_and_nodes(subgraph)
             tools, nodes = {**inner_tools, **tools}, nodes | inner_nodes
     return tools, nodes
 
@@ -150,11 +145,8 @@ class GraphTurn:
     async def close(self, driver: Driver, error: BaseException | None) -> Outcome:
         """End the invocation. The value is the stream's last chunks, which come before any error."""
         invocation = self.invocation
-        if (
-            self.stream.interrupted
-            and invocation.interrupts is None
-            and not (invocation.resumable or self.task)
-        ):
+        cannot_resume = not (invocation.resumable or self.task)
+        if self.stream.interrupted and invocation.interrupts is None and cannot_resume:
             invocation.interrupts = {}
         error = (await self.runtime.drain(invocation, Outcome(error=error), driver)).error
         stop = invocation.run.stop
@@ -175,21 +167,32 @@ class GraphTurn:
         """Answer the open tool calls. Returns the chunks that a `finish` adds to the stream."""
         run, nodes, state = self.invocation.run, self.graph.nodes, self.stream.state
         node = self.info.last_task.node if self.info.last_task.node in nodes else list(nodes)[-1]
+        close = functools.partial(closing_messages, run=run, code=code, reason=reason, finish=finish)
         added: list[Any] = []
         if self.invocation.resumable and not self.task:
-            saved, added = await repair_thread(
-                unwrap(self.graph),
-                self.config,
-                node,
-                lambda history: closing_messages(history, run, code, reason, finish=finish),
-                driver,
-                stopped=run.stop is not None,
-            )
-            state = (
-                {key: saved.get(key, value) for key, value in state.items()}
-                if isinstance(state, dict)
-                else state
-            )
+            saved, added = await self._repair_thread(driver, node, close)
+            if isinstance(state, dict):
+                state = {key: saved.get(key, value) for key, value in state.items()}
         elif (history := history_of(state)) is not None or "messages" in self.graph.channels:
-            added = closing_messages(history or [], run, code, reason, finish=finish)
+            added = close(history or [])
         return self.stream.closing_chunks(node, state, added) if finish and added else []
+
+    async def _repair_thread(self, driver: Driver, node: str, close: Any) -> tuple[Any, list[Any]]:
+        """Add the messages `close(history)` to the checkpointed thread. Returns its state before them, and them.
+
+        A thread that has only failed, and needs none, is left as it is so that it can be resumed.
+        """
+        graph, stopped = private_api.without_routers(unwrap(self.graph), node), self.invocation.run.stop
+        latest = {key: value for key, value in self.config["configurable"].items() if key != "checkpoint_id"}
+        config: RunnableConfig = {"configurable": latest}
+        state = graph.get_state(config) if driver is SYNC else await graph.aget_state(config)
+        added = [] if (history := history_of(state.values)) is None else close(history)
+        updates: list[tuple[Any, str]] = [({"messages": added}, node)] if added else []
+        if (stopped or added) and any(task.result is not None or task.interrupts for task in state.tasks):
+            updates.insert(0, (None, END))  # keeps the work of the nodes that finished beside the stopped one
+        for values, as_node in updates:
+            if driver is SYNC:
+                graph.update_state(config, values, as_node)
+            else:
+                await graph.aupdate_state(config, values, as_node)
+        return state.values, added

@@ -36,7 +36,8 @@ class GraphStream:
 
     def without_interrupts(self) -> list[Any]:
         """The buffered chunks of a run that was stopped, so that nobody is asked anything."""
-        self.state = _without_interrupt(self.state)
+        if isinstance(self.state, dict):
+            self.state = {key: value for key, value in self.state.items() if key != INTERRUPT}
         return [chunk for chunk in self.buffered if not self._is_interrupt(chunk, *self._unpack(chunk)[1:])]
 
     def closing_chunks(self, node: str, state: Any, added: list[BaseMessage]) -> list[Any]:
@@ -58,18 +59,11 @@ class GraphStream:
     def _is_interrupt(self, chunk: Any, mode: str, data: Any) -> bool:
         if mode not in ("values", "updates"):
             return False
-        return (isinstance(data, dict) and INTERRUPT in data) or (
-            self._is_v2 and bool(chunk.get("interrupts"))
-        )
+        in_data = isinstance(data, dict) and INTERRUPT in data
+        return in_data or (self._is_v2 and bool(chunk.get("interrupts")))
 
     def _pack(self, mode: str, data: Any) -> Any:
         if self._is_v2:
             return {"type": mode, "ns": (), "data": data, **({"interrupts": ()} if mode == "values" else {})}
         head = ((),) * self._subgraphs + (mode,) * self._has_mode
         return (*head, data) if head else data
-
-
-def _without_interrupt(state: Any) -> Any:
-    return (
-        {key: value for key, value in state.items() if key != INTERRUPT} if isinstance(state, dict) else state
-    )

@@ -1,7 +1,5 @@
 """Governed chat models."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, nullcontext
@@ -129,27 +127,19 @@ def _keywords(config: Any) -> dict[str, Any]:
 def _generate_calls(model: Any, prompts: list[Any], kwargs: dict[str, Any]) -> list[_GenerateCall]:
     given: Any = {key: kwargs.pop(key, None) for key in _CONFIG_KEYWORDS}
     config: Any = {"configurable": ambient_config().get("configurable", {}), **given}
+    runtime, without_id = binding_of(model).runtime, config | {"run_id": None}
     return [
-        _GenerateCall(
-            binding_of(model).runtime,
-            config | {"run_id": None} if at else config,
-            unwrap(model),
-            prompt,
-            kwargs,
-        )
+        _GenerateCall(runtime, without_id if at else config, unwrap(model), prompt, kwargs)
         for at, prompt in enumerate(prompts)
     ]
 
 
 def _shared_run(calls: list[_GenerateCall]) -> Any:
     """Several prompts that are not part of another run are one run together."""
-    if (
-        len(calls) > 1
-        and scope_of(calls[0].runtime, calls[0].config) is NO_SCOPE
-        and not find_root(calls[0].config)
-    ):
-        return calls[0].runtime.run_block()
-    return nullcontext()
+    if len(calls) < 2 or find_root(calls[0].config):
+        return nullcontext()
+    runtime = calls[0].runtime
+    return runtime.run_block() if scope_of(runtime, calls[0].config) is NO_SCOPE else nullcontext()
 
 
 def _combine(calls: list[_GenerateCall], replies: list[Any]) -> LLMResult:

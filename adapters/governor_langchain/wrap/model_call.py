@@ -1,7 +1,5 @@
 """A chat model's request and reply, translated for the pipeline."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from json import JSONDecodeError
@@ -101,9 +99,8 @@ class ChatModelCall(LangChainCall, ModelCall):
         return grounding_texts(prompt.new_messages)
 
     def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:
-        return [
-            str(each.id) for each in prompt.new_messages[-_MAX_REPLIES_LINKED:] if isinstance(each, AIMessage)
-        ]
+        recent = prompt.new_messages[-_MAX_REPLIES_LINKED:]
+        return [str(each.id) for each in recent if isinstance(each, AIMessage)]
 
     # The reply
 
@@ -116,9 +113,8 @@ class ChatModelCall(LangChainCall, ModelCall):
     def requests_in(self, result: Any) -> tuple[str, Iterable[str]] | None:
         if not isinstance(result, AIMessage):
             return None
-        return str(result.id), [
-            key for call in result.tool_calls for key in (call["id"], call["name"]) if key
-        ]
+        keys = [key for call in result.tool_calls for key in (call["id"], call["name"]) if key]
+        return str(result.id), keys
 
     def parse_reply(self, result: Any) -> Reply:
         metadata, counts = result.response_metadata, getattr(result, "usage_metadata", None) or {}
@@ -139,9 +135,7 @@ class ChatModelCall(LangChainCall, ModelCall):
         if not hasattr(completion, "choices"):
             return None
         usage = _parse_usage({}, {"token_usage": completion.usage and completion.usage.model_dump()})
-        return Reply(
-            usage, truncated=any(choice.finish_reason in _TRUNCATED for choice in completion.choices)
-        )
+        return Reply(usage, truncated=any(each.finish_reason in _TRUNCATED for each in completion.choices))
 
     def failure_code(self, error: BaseException) -> str:
         unparsed = isinstance(error, ValidationError | JSONDecodeError) and self._sent.get("response_format")
@@ -149,6 +143,7 @@ class ChatModelCall(LangChainCall, ModelCall):
 
 
 class GovernedModelCall(ChatModelCall, StreamingCall):
+    _clients: Mapping[str, Any] = {}
     _copy: tuple[BaseChatModel, dict[str, Any]] | None = None
 
     def __init__(
@@ -162,18 +157,17 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         """`model` is not governed itself."""
         if isinstance(given, PromptValue):
             messages: list[Any] = given.to_messages()
+        elif isinstance(given, str):
+            messages = [given]
         else:
-            messages = (
-                given if isinstance(given, list) else [given] if isinstance(given, str) else list(given)
-            )
+            messages = given if isinstance(given, list) else list(given)
         if runtime.may_pause and not _history_is_repaired(runtime):
             messages = answer_superseded_calls(messages)
         super().__init__(runtime, config, messages, kwargs, private_api.ls_params(model, kwargs), model)
         self.chat_model, self._input = model, given if isinstance(given, str | PromptValue) else messages
         self.clampable = private_api.accepts_max_tokens(type(model))
-        self._clients, self.sdk_retries = (
-            private_api.without_sdk_retries(model) if runtime.has_protocol else ({}, 0)
-        )
+        if runtime.has_protocol:
+            self._clients, self.sdk_retries = private_api.without_sdk_retries(model)
 
     # Executing
 
@@ -206,9 +200,8 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         if self.clamp is not None:
             field = next(filter(fields.__contains__, LIMIT_KEYS), "max_tokens")
             if field == "max_tokens":
-                kwargs = {key: value for key, value in kwargs.items() if key not in LIMIT_KEYS} | {
-                    field: self.clamp
-                }
+                kwargs = {key: value for key, value in kwargs.items() if key not in LIMIT_KEYS}
+                kwargs[field] = self.clamp
             if field != "max_tokens" or "use_responses_api" in fields:  # There a field overrides the keyword.
                 update[field] = self.clamp
             if limits := self._extra_body.keys() & LIMIT_KEYS:
@@ -231,19 +224,15 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         super().on_end(step)
         if self._copy is not None:
             (model, before), self._copy = self._copy, None
-            changed = {
-                key: value for key, value in vars(model).items() if before.get(key, value) is not value
-            }
-            vars(self.chat_model).update(changed)
+            for key, value in vars(model).items():
+                if before.get(key, value) is not value:
+                    vars(self.chat_model)[key] = value
 
     def optional_tools(self) -> Sequence[str]:
         # A call that is told which tool to use must keep it.
         chosen = as_text(self.params.get("tool_choice") or "")
-        return [
-            name
-            for tool in self.params.get("tools") or ()
-            if (name := _tool_name(tool)) and name not in chosen
-        ]
+        names = map(_tool_name, self.params.get("tools") or ())
+        return [name for name in names if name and name not in chosen]
 
     # Replacing its result
 
@@ -254,9 +243,8 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         return _reply(reason) if finish else super().final_result(step, reason, finish=finish)
 
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
-        return _reply(
-            "", tool_calls=[{"name": tool, "args": dict(args), "id": f"call_{uuid.uuid4().hex[:24]}"}]
-        )
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        return _reply("", tool_calls=[{"name": tool, "args": dict(args), "id": call_id}])
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         provider, _, name = target.partition(":") if target.split(":")[0].isidentifier() else ("", "", target)
@@ -269,9 +257,8 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         other = other or resolve_model(target)
         if type(other).__name__ != type(self.chat_model).__name__:
             # Another provider has its own format for tools, and would reject this one's other keywords.
-            kwargs = (
-                dict(getattr(other.bind_tools(kwargs["tools"]), "kwargs", {})) if kwargs.get("tools") else {}
-            )
+            tools = kwargs.get("tools")
+            kwargs = dict(getattr(other.bind_tools(tools), "kwargs", {})) if tools else {}
         return GovernedModelCall(self.runtime, {**self.config, "run_id": None}, other, self.messages, kwargs)
 
 
@@ -291,16 +278,12 @@ def _reply(content: str, **fields: Any) -> BaseMessage:
 
 
 def _as_schema(value: Any) -> Any:
-    return (
-        value.model_json_schema()
-        if isinstance(value, type) and hasattr(value, "model_json_schema")
-        else value
-    )
+    is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
+    return value.model_json_schema() if is_model else value
 
 
 def _tool_name(tool: Any) -> str | None:
-    name: str | None = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
-    return name
+    return tool.get("function", tool).get("name") if isinstance(tool, dict) else None
 
 
 def _why_malformed(message: Any, response_format: Any) -> str | None:

@@ -1,7 +1,5 @@
 """Governed nodes: those of a wrapped graph, and functions under `@gov.node`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
@@ -37,19 +35,12 @@ class NodeCall(LangChainCall, StateCall):
     _has_run = False
 
     def __init__(
-        self,
-        runtime: Runtime,
-        config: RunnableConfig,
-        name: str,
-        state: Any,
-        body: Callable[[Any], Any],
-        declared: Declared = LangChainCall.declared,
-        *,
-        tracks_reads: bool = False,
+        self, runtime: Runtime, config: RunnableConfig, name: str, state: Any, body: Any, tracks: bool = False
     ) -> None:
+        """`body` is called with the state. With `tracks`, the keys that it reads are recorded."""
         super().__init__(runtime, config)
-        self.name, self.args, self.declared, self._body = fix_surrogates(name), state, declared, body
-        self._reads: dict[str, None] | None = {} if tracks_reads and type(state) is dict else None
+        self.name, self.args, self._body = fix_surrogates(name), state, body
+        self._reads: dict[str, None] | None = {} if tracks and type(state) is dict else None
 
     def run(self) -> Any:
         return _untracked(self._body(self._prepare()))
@@ -76,17 +67,9 @@ class NodeCall(LangChainCall, StateCall):
             return Sources()
         # What was sent is found by its identity. Of any other input, only the keys are needed.
         given = self.args if task.was_sent else tuple(fields_of(self.args) or ("__root__",))
-        return NodeSources(
-            (),
-            (),
-            True,
-            self._reads,
-            step.invocation,
-            task.without_config(),
-            task.channels,
-            task.writes,
-            given,
-        )
+        sources = NodeSources(complete=True, reads=self._reads, invocation=step.invocation, input=given)
+        sources.task, sources.channels, sources.writes = task.without_config(), task.channels, task.writes
+        return sources
 
     def value(self, result: Any) -> Any:
         return update_of(result)
@@ -127,9 +110,8 @@ class GovernedNode:
         return _call(self, input, config, lambda state: unwrap(self).invoke(state, config, **kwargs)).govern()
 
     async def ainvoke(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await _call(
-            self, input, config, lambda state: unwrap(self).ainvoke(state, config, **kwargs)
-        ).agovern()
+        call = _call(self, input, config, lambda state: unwrap(self).ainvoke(state, config, **kwargs))
+        return await call.agovern()
 
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
@@ -144,15 +126,8 @@ class GovernedNode:
 
 def _call(node: Any, state: Any, config: RunnableConfig | None, body: Any) -> NodeCall:
     binding, config = binding_of(node), config or ensure_config()
-    call = NodeCall(
-        binding.runtime,
-        config,
-        binding.name,
-        state,
-        body,
-        binding.declared,
-        tracks_reads=binding.tracks_reads,
-    )
+    call = NodeCall(binding.runtime, config, binding.name, state, body, binding.tracks_reads)
+    call.declared = binding.declared
     call.closes_history, call.exposes_config = isinstance(node, ToolNode), binding.exposes_config
     return call
 
@@ -206,8 +181,8 @@ def govern_function(
         config, state = ambient_config(), args[at] if len(args) > at else kwargs.get(key)
         in_graph = None if name else _name_in_graph(runtime, GraphTask(config))
         step_name = name or (unnamed and in_graph) or own_name
-        call = NodeCall(runtime, config, step_name, state, body, declared, tracks_reads=True)
-        call.exposes_config, call.alias = True, in_graph
+        call = NodeCall(runtime, config, step_name, state, body, tracks=True)
+        call.declared, call.exposes_config, call.alias = declared, True, in_graph
         return call
 
     def run(*args: Any, **kwargs: Any) -> Any:

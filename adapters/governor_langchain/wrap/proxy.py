@@ -1,7 +1,5 @@
 """Gives an object governed methods while it stays what it was: the same class name, fields and state."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """A governed Runnable or AgentExecutor: one step, with the calls that it makes inside it."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from typing import Any
@@ -22,9 +20,7 @@ class RunnableCall(NodeCall, StreamingCall):
     ) -> None:
         self._runnable: Runnable[Any, Any] = unwrap(governed)
         self._kwargs, binding = kwargs, binding_of(governed)
-        super().__init__(
-            binding.runtime, ensure_config(config), binding.name, input, self._invoke, binding.declared
-        )
+        super().__init__(binding.runtime, ensure_config(config), binding.name, input, self._invoke)
         if is_executor(governed):
             self.operation = "invoke_agent"
 
@@ -69,9 +65,8 @@ class GovernedRunnable:
         if binding_of(self).base.astream is Runnable.astream:  # type: ignore[attr-defined]
             yield await self.ainvoke(input, config, **kwargs)
             return
-        async with aclosing(
-            binding_of(self).runtime.astream(RunnableCall(self, input, config, kwargs))
-        ) as chunks:
+        call = RunnableCall(self, input, config, kwargs)
+        async with aclosing(call.runtime.astream(call)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -1,11 +1,9 @@
 """Governed tools and ToolNodes."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from types import CodeType
@@ -45,29 +43,20 @@ _takes_config_by_code: dict[CodeType, bool] = {}
 
 class GovernedTool:
     def run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        return GovernedToolCall(
-            self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
-        ).govern()
+        options = dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
+        return GovernedToolCall(self, tool_input, options).govern()
 
     async def arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        return await GovernedToolCall(
-            self, tool_input, dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
-        ).agovern()
+        options = dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
+        return await GovernedToolCall(self, tool_input, options).agovern()
 
 
 class GovernedToolCall(BaseToolCall):
     def __init__(self, governed: BaseTool, tool_input: Any, options: dict[str, Any]) -> None:
         """`options` are the keywords of the tool's `run`."""
-        binding = binding_of(governed)
+        binding, call_id = binding_of(governed), options.get("tool_call_id")
         config: Any = options.get("config") or {**ambient_config(), "callbacks": options.get("callbacks")}
-        super().__init__(
-            binding.runtime,
-            config,
-            unwrap(governed),
-            tool_input,
-            binding.declared,
-            options.get("tool_call_id"),
-        )
+        super().__init__(binding.runtime, config, unwrap(governed), tool_input, binding.declared, call_id)
         self.inline = binding.inline
         self.options, self.message_name, self._input = options, self.name, tool_input
         self._returned = NOTHING, NOTHING
@@ -87,9 +76,8 @@ class GovernedToolCall(BaseToolCall):
     async def arun(self) -> Any:
         token = RETURN_VALUES.set(returned := list[Any]())
         try:
-            return self._on_return(
-                await self.tool.arun(self._prepare_input(), **self._prepare_options()), returned
-            )
+            result = await self.tool.arun(self._prepare_input(), **self._prepare_options())
+            return self._on_return(result, returned)
         finally:
             RETURN_VALUES.reset(token)
 
@@ -174,9 +162,8 @@ class GovernedToolCall(BaseToolCall):
             return None
         given, tool_runtime = dict(self.args if args is None else args), _TOOL_RUNTIME.get()
         given = given if tool_runtime is None else private_api.inject_args(tool, given, tool_runtime)
-        call = GovernedToolCall(
-            govern_tool(self.runtime, tool), given, {**self.options, "run_id": None, "run_name": None}
-        )
+        options = {**self.options, "run_id": None, "run_name": None}
+        call = GovernedToolCall(govern_tool(self.runtime, tool), given, options)
         call.inline, call.message_name = self.inline, self.message_name
         return call
 
@@ -192,10 +179,7 @@ def _identity_in(injected: Any, across_threads: bool) -> Any:
 
 
 def _takes_config(tool: BaseTool) -> bool:
-    fields = vars(tool)
-    function = (
-        fields.get("func") or fields.get("coroutine") or getattr(type(tool), private_api.TOOL_BODIES[0])
-    )
+    function = private_api.tool_function(tool)
     function = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
     if (code := getattr(function, "__code__", None)) is None:
         return True
@@ -227,7 +211,7 @@ def govern_tool(
 
 
 @functools.cache
-def _capturing_subclass(base: type) -> type:
+def _capturing_subclass(base: type[BaseTool]) -> type:
     """A subclass that also reports what the tool's function returned, which is what its contract is about."""
 
     def capturing(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -239,10 +223,8 @@ def _capturing_subclass(base: type) -> type:
 
         return functools.wraps(body)(arun if inspect.iscoroutinefunction(body) else run)
 
-    overridden = [
-        name for name in private_api.TOOL_BODIES if getattr(base, name) is not getattr(BaseTool, name)
-    ]
-    return make_subclass(base, {name: capturing(getattr(base, name)) for name in overridden})
+    bodies = private_api.overridden_bodies(base)
+    return make_subclass(base, {name: capturing(body) for name, body in bodies.items()})
 
 
 def _capture(value: Any) -> Any:
@@ -254,12 +236,10 @@ def _capture(value: Any) -> Any:
 # A request is how a ToolNode and middleware see a call. Its tool may be chosen only now, as an MCP server's is.
 
 
-def handle_request(
-    runtime: Runtime, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]
-) -> Any:
+def handle_request(runtime: Runtime, request: ToolCallRequest, execute: Callable[..., Any]) -> Any:
     if request.tool is None:
-        call = _unknown_tool_call(runtime, request, answer := execute(request))
-        return answer if call is None else call.govern()
+        answer = execute(request)
+        return UnknownToolCall(runtime, request, answer).govern() if _is_error(answer) else answer
     token = _TOOL_RUNTIME.set(request.runtime)
     try:
         return execute(_with_governed_tool(runtime, request, request.tool))
@@ -267,12 +247,10 @@ def handle_request(
         _TOOL_RUNTIME.reset(token)
 
 
-async def ahandle_request(
-    runtime: Runtime, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Any]]
-) -> Any:
+async def ahandle_request(runtime: Runtime, request: ToolCallRequest, execute: Callable[..., Any]) -> Any:
     if request.tool is None:
-        call = _unknown_tool_call(runtime, request, answer := await execute(request))
-        return answer if call is None else await call.agovern()
+        answer = await execute(request)
+        return await UnknownToolCall(runtime, request, answer).agovern() if _is_error(answer) else answer
     token = _TOOL_RUNTIME.set(request.runtime)
     try:
         return await execute(_with_governed_tool(runtime, request, request.tool))
@@ -285,26 +263,13 @@ def _with_governed_tool(runtime: Runtime, request: ToolCallRequest, tool: BaseTo
     return request if governed is tool else request.override(tool=governed)
 
 
-def _unknown_tool_call(runtime: Runtime, request: ToolCallRequest, answer: Any) -> UnknownToolCall | None:
-    if not isinstance(answer, ToolMessage) or answer.status != "error":
-        return None  # Inner middleware had the tool after all.
-    return UnknownToolCall(
-        runtime, request.runtime.config, request.tool_call["name"], request.tool_call["args"], answer
-    )
+def _is_error(answer: Any) -> bool:
+    """If the answer to a request with no tool is not an error, inner middleware had the tool after all."""
+    return isinstance(answer, ToolMessage) and answer.status == "error"
 
 
 def govern_tool_node(runtime: Runtime, node: ToolNode) -> ToolNode:
-    base = type(node)
-
-    def hook(name: str, handle: Callable[..., Any]) -> Callable[..., Any]:
-        def execute(self: ToolNode, request: ToolCallRequest, *args: Any) -> Any:
-            return handle(runtime, request, lambda governed: getattr(base, name)(self, governed, *args))
-
-        return execute
-
-    if (kind := runtime.adapter_cache.get(base)) is None:
-        handlers = zip(private_api.TOOL_HOOKS, (handle_request, ahandle_request), strict=True)
-        kind = runtime.adapter_cache[base] = make_subclass(
-            base, {name: hook(name, each) for name, each in handlers}
-        )
+    if (kind := runtime.adapter_cache.get(base := type(node))) is None:
+        handlers = (functools.partial(each, runtime) for each in (handle_request, ahandle_request))
+        kind = runtime.adapter_cache[base] = make_subclass(base, private_api.tool_hooks(base, *handlers))
     return private_api.copy_tool_node(kind, node, functools.partial(govern_tool, runtime))

@@ -1,7 +1,5 @@
 """Reads a tool's arguments, schema and result."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -12,6 +10,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
+from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
@@ -42,7 +41,7 @@ class BaseToolCall(LangChainCall):
         super().__init__(runtime, config)
         self.tool, self.name, self.call_id = tool, fix_surrogates(tool.name), call_id
         self.definition = functools.partial(definition_of, tool)
-        own = vars(tool).get("declared")
+        own = getattr(vars(tool).get("spec"), "declared", None)
         self.remote = isinstance(tool.args_schema, dict) and not isinstance(own, Declared)
         # An operation's contracts are enforced by the one step that runs its body.
         if isinstance(own, Declared) and not (self.observed or hasattr(type(tool), "__governed__")):
@@ -86,11 +85,9 @@ class UnknownToolCall(LangChainCall):
     kind: Kind = "tool"
     value, text, error_in = BaseToolCall.value, BaseToolCall.text, BaseToolCall.error_in
 
-    def __init__(
-        self, runtime: Runtime, config: RunnableConfig, name: str, args: Any, answer: ToolMessage
-    ) -> None:
-        super().__init__(runtime, config)
-        self.name, self.args = fix_surrogates(name)[:100], args
+    def __init__(self, runtime: Runtime, request: ToolCallRequest, answer: ToolMessage) -> None:
+        super().__init__(runtime, request.runtime.config)
+        self.name, self.args = fix_surrogates(request.tool_call["name"])[:100], request.tool_call["args"]
         self.call_id, self.unknown_tool_result = answer.tool_call_id, answer
 
     def run(self) -> Any:
@@ -128,18 +125,15 @@ def result_data(result: Any) -> Any:
 def load_result(data: dict[str, Any], call_id: str | None, name: str) -> Any:
     if "command" in data:
         fields, messages = data["command"], messages_from_dict(data["messages"])
-        for message in messages if call_id is not None else ():
+        for message in messages:
             if isinstance(message, ToolMessage) and message.tool_call_id == data["call_id"]:
-                message.tool_call_id = call_id or ""
-        return Command(
-            **{**fields, "update": {**fields["update"], **({"messages": messages} if messages else {})}}
-        )
+                message.tool_call_id = message.tool_call_id if call_id is None else call_id
+        update = fields["update"] | ({"messages": messages} if messages else {})
+        return Command(**fields | {"update": update})
+    if call_id is None and "value" in data:
+        return to_jsonable(data["value"])
     if call_id is None:
-        return (
-            to_jsonable(data["value"])
-            if "value" in data
-            else maybe_parse_json(join_text_blocks(data["content"]))
-        )
+        return maybe_parse_json(join_text_blocks(data["content"]))
     fields = {"content": as_text(data["value"])} if "value" in data else data
     return ToolMessage(**fields, tool_call_id=call_id, name=name)
 
@@ -150,9 +144,8 @@ def dump_command(command: Command[Any]) -> Any:
     messages = (update := dict(command.update)).pop("messages", [])
     goto = list(command.goto) if isinstance(command.goto, tuple) else command.goto
     fields = {"update": update, "goto": goto, "graph": command.graph}
-    if not (
-        is_json(fields) and isinstance(messages, list) and all(isinstance(m, BaseMessage) for m in messages)
-    ):
+    only_messages = isinstance(messages, list) and all(isinstance(each, BaseMessage) for each in messages)
+    if not (only_messages and is_json(fields)):
         return NOTHING
     answer, dumped = tool_message_in(command), to_jsonable([message_to_dict(message) for message in messages])
     return {"command": to_jsonable(fields), "messages": dumped, "call_id": answer and answer.tool_call_id}

@@ -55,10 +55,12 @@ class PlanCall(Call):
     _checkpoint_error: StoreError | None = None
     _earlier_in_doubt = False
 
-    def join_plan(self, context: StepContext, step: StepInput) -> None:
+    def join_plan(self, context: StepContext, step: StepInput, problem: str | None) -> None:
+        """`problem` is that of `step`, or one of this tool's own, which a fallback does not inherit."""
         self.context, self._input_step, self.origins, self.role = context, step, step.origins, step.role
-        if step.problem is not None:
-            self.declared = replace(self.declared, input=_FailingContract(step.problem))
+        self._problem = problem
+        if problem is not None:
+            self.declared = replace(self.declared, input=_FailingContract(problem))
 
     @abstractmethod
     def run_tool(self) -> Any: ...
@@ -104,13 +106,13 @@ class PlanCall(Call):
         if self.sync_only:
             # An error comes back as data, since a future that is given a `StopIteration` never ends.
             return (await on_own_thread(lambda: capture(self.run))).unwrap()
-        if self._input_step.problem is not None or self._has_effect:
+        if self._problem is not None or self._has_effect:
             await ASYNC.blocking(self._before_run)
         return await self.arun_tool()
 
     def _before_run(self) -> None:
-        if self._input_step.problem is not None:
-            raise PlanError(self._input_step.problem)  # In shadow mode nothing has refused it.
+        if self._problem is not None:
+            raise PlanError(self._problem)  # In shadow mode nothing has refused it.
         try:
             if self._has_effect:
                 self.context.checkpoint_start(self)
@@ -122,6 +124,7 @@ class PlanCall(Call):
         return "cancelled" if error is self._checkpoint_error else super().control_flow_status(error)
 
     def on_start(self, step: StepHandle) -> Sources:
+        super().on_start(step)
         self._earlier_in_doubt = hasattr(self, "attempt") and self.in_doubt
         self.attempt = cast(Attempt, step)
         return Sources(self._input_step.data, self._input_step.control, complete=True)
@@ -138,13 +141,10 @@ class PlanCall(Call):
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         given = dict(self.args if args is None else args)
-        other = self.call_to(
-            target, replace(self._input_step, args=given, origins=self._planned_origins(given))
-        )
-        if other is None:
-            self.context.runtime.warn_once(
-                f"use_tool names {target!r}, which is not one of the plan's operations."
-            )
+        changed = replace(self._input_step, args=given, origins=self._planned_origins(given))
+        if (other := self.call_to(target, changed)) is None:
+            warning = f"use_tool names {target!r}, which is not one of the plan's operations."
+            self.context.runtime.warn_once(warning)
         self._fallback = other or self._fallback
         return other
 

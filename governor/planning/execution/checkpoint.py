@@ -215,12 +215,9 @@ def _header(store: Store, data: bytes | None) -> CheckpointHeader | None:
 
 def _entries(store: Store, stored: dict[str, bytes]) -> dict[str, CheckpointEntry]:
     """In the order in which they finished."""
+    encoded = [data for key, data in stored.items() if key not in (LOCK_KEY, _HEADER)]
     with translate_decode_errors(store):
-        found = [
-            CheckpointEntry.model_validate_json(stored[key])
-            for key in stored
-            if key not in (LOCK_KEY, _HEADER)
-        ]
+        found = list(map(CheckpointEntry.model_validate_json, encoded))
     return {entry.mark: entry for entry in sorted(found, key=lambda entry: entry.order)}
 
 

@@ -1,8 +1,10 @@
 """`gov.execute`: checks a plan, and runs the steps that have not finished yet."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from governor.adapter import NOTHING, Driver
@@ -12,10 +14,10 @@ from governor.plan_format.model import Plan
 from governor.plan_format.reader import read_plan
 from governor.plan_format.references import Reference, Splice, references_in
 from governor.plan_format.writer import write_plan
-from governor.planning.catalog import Catalog, catalog
+from governor.planning.binding import Signature
+from governor.planning.catalog import catalog
 from governor.planning.execution.call import StepInput
 from governor.planning.execution.checkpoint import (
-    Checkpoint,
     CheckpointEntry,
     CheckpointHeader,
     abandoned_error,
@@ -63,7 +65,7 @@ async def execute(
     session = PlanSession(runtime, driver, known.tools)
     session.inputs = dict(inputs or {})
     remembered = await session.host.read_memory(memory, namespace, plan.memory_keys, driver)
-    execution = PlanExecution(session, plan, known, namespace, remembered, rerun)
+    execution = PlanExecution(session, plan, known.signatures, namespace, remembered, set(rerun))
     async with session.releasing_locks():
         await execution.load_checkpoint(resume)
         await execution.check()
@@ -71,26 +73,20 @@ async def execute(
     return PlanResult(session.run.id, outputs)
 
 
+@dataclass
 class PlanExecution:
-    checkpoint: Checkpoint
-    progress: PlanProgress
-    steps: dict[str, CheckedStep]
+    session: PlanSession
+    plan: Plan
+    signatures: dict[str, Signature]
+    namespace: tuple[str, ...]
+    remembered: dict[str, Any]
+    rerun: set[str]
 
-    def __init__(
-        self,
-        session: PlanSession,
-        plan: Plan,
-        known: Catalog,
-        namespace: tuple[str, ...],
-        remembered: dict[str, Any],
-        rerun: Collection[str],
-    ) -> None:
-        self.session, self.plan, self.signatures = session, plan, known.signatures
-        self.remembered, self.rerun = remembered, set(rerun)
-        self.dot, self.namespace = fix_surrogates(write_plan(plan)), tuple(map(fix_surrogates, namespace))
-        self.input_hashes = {
-            fix_surrogates(name): to_payload(value).hash for name, value in session.inputs.items()
-        }
+    def __post_init__(self) -> None:
+        self.dot, inputs = fix_surrogates(write_plan(self.plan)), self.session.inputs
+        self.namespace = tuple(map(fix_surrogates, self.namespace))
+        self.input_hashes = {fix_surrogates(name): to_payload(value).hash for name, value in inputs.items()}
+        self.given: dict[str, Any] = {"inputs": inputs, "memory": self.remembered}
         self.earlier: CheckpointHeader | None = None
         self.resumed_run: str | None = None
         self.in_resumable_node = False
@@ -112,13 +108,11 @@ class PlanExecution:
             key = outer.journal_key(session.namespace, f"plan {digest(self.dot)}")
             self.checkpoint = await session.lock_checkpoint(outer.run.id, digest(outer.run.id, key))
             self.in_resumable_node = True
-            completed = map(
-                CheckpointEntry.model_validate, outer.run.stored.completed_plans.get(self.checkpoint.name, ())
-            )
+            stored = outer.run.stored.completed_plans.get(self.checkpoint.name, ())
+            completed = map(CheckpointEntry.model_validate, stored)
             # A retry may well be for a better result.
-            retried = session.parent and any(
-                each.count > 1 for each in (session.parent, *session.parent.ancestors)
-            )
+            enclosing = (session.parent, *session.parent.ancestors) if session.parent else ()
+            retried = any(each.count > 1 for each in enclosing)
             kept = {each.mark: each for each in completed if not (retried and each.idempotent)}
             self._entries = kept | self.checkpoint.entries
         else:
@@ -134,27 +128,17 @@ class PlanExecution:
     async def check(self) -> None:
         session, plan = self.session, self.plan
         self.progress = progress = PlanProgress(self._entries, {step.output for step in plan.steps})
-        given: dict[str, Any] = {
-            "inputs": session.inputs,
-            "memory": self.remembered,
-            "produced": progress.outputs,
-        }
+        given = {**self.given, "produced": progress.outputs}
+        validate = functools.partial(validate_plan, plan, self.signatures, **given)
         # The same plan has passed the protocol's limits before, and the pipeline still enforces them.
-        limits = (
-            {} if self.earlier and self.earlier.dot == self.dot else await session.limits(self.resumed_run)
-        )
+        is_same_plan = self.earlier is not None and self.earlier.dot == self.dot
+        limits = {} if is_same_plan else await session.limits(self.resumed_run)
         # Finished steps cost nothing, and which they are is known only after a first check.
-        steps = validate_plan(plan, self.signatures, **given, **({} if self._entries else limits)).steps
+        steps = validate(**({} if self._entries else limits)).steps
         self.steps = {step.id: step for step in steps}
         progress.match(steps, self.input_hashes, self.earlier.versions if self.earlier else ())
         if limits and self._entries:
-            validate_plan(
-                plan,
-                self.signatures,
-                finished={self.steps[each].key for each in progress.finished},
-                **given,
-                **limits,
-            )
+            validate(finished={self.steps[each].key for each in progress.finished}, **limits)
         for name in sorted(self.rerun - self.steps.keys()):
             raise PlanError(f"rerun names {quoted(name)}, which is no step. {did_you_mean(name, self.steps)}")
         remaining = {step.operation for step in steps if step.id not in progress.finished}
@@ -164,17 +148,11 @@ class PlanExecution:
 
     async def run(self, answer: Any, memory: Any) -> dict[str, Any]:
         session = self.session
-        given = {"inputs": session.inputs, "memory": self.remembered}
-        recorded = {
-            PLAN_KEY: self.dot,
-            "resumes": self.resumed_run is not None,
-            "rerun": sorted(self.rerun),
-            **given,
-        }
-        await session.open(self.resumed_run, answer, recorded)
+        recorded = {PLAN_KEY: self.dot, "resumes": self.resumed_run is not None, "rerun": sorted(self.rerun)}
+        await session.open(self.resumed_run, answer, recorded | self.given)
         run_id = self.resumed_run or session.run.id
         if session.outer is None and session.run.protocol.checks_grounding:
-            session.invocation.thread.add_grounding_text("user", flatten_text(to_jsonable(given)))
+            session.invocation.thread.add_grounding_text("user", flatten_text(to_jsonable(self.given)))
         try:
             await self._write_header()
             await self._run_steps(memory)
@@ -209,10 +187,8 @@ class PlanExecution:
 
     async def _run_steps(self, memory: Any) -> None:
         session, needs = self.session, {step.id: step.needs for step in self.steps.values()}
-        by_operation = {
-            name: session.queue_for(session.tools[name])
-            for name in {s.operation for s in self.steps.values()}
-        }
+        operations = {step.operation for step in self.steps.values()}
+        by_operation = {name: session.queue_for(session.tools[name]) for name in operations}
         queues = {id: queue for id, step in self.steps.items() if (queue := by_operation[step.operation])}
         if (sandbox := session.invocation.sandbox) is not None:
             # Which steps had started when one failed was a matter of timing, so those of a recording go first.
@@ -234,12 +210,7 @@ class PlanExecution:
             return True
         given, mark = self._step_input(step), progress.marks[id]
         call = None if given.problem else progress.call_hash(step, given.args)
-        named: dict[str, Any] = {
-            "mark": mark,
-            "step": fix_surrogates(id),
-            "key": step.key,
-            "output": step.output,
-        }
+        named: Any = {"mark": mark, "step": fix_surrogates(id), "key": step.key, "output": step.output}
         if (earlier := progress.earlier_call(step, call)) is not None:
             value = progress.value_of(step, earlier) if earlier.finished else NOTHING
             if value is NOTHING and not (earlier.idempotent or id in self.rerun):
@@ -283,11 +254,9 @@ class PlanExecution:
             await session.discard(checkpoint)
             return None
         failed, failure, _ = next(iter(session.failures), (None, stop and stop.failure, None))
-        header = self._header.model_copy(
-            update={"failed": failed and fix_surrogates(failed), "failure": failure}
-        )
+        ending = {"failed": failed and fix_surrogates(failed), "failure": failure}
         with contextlib.suppress(StoreError):
-            await session.blocking(checkpoint.save_header, header)
+            await session.blocking(checkpoint.save_header, self._header.model_copy(update=ending))
         return session.unfinished_error(run_id, self._outputs())
 
     def _outputs(self) -> dict[str, Any]:

@@ -34,13 +34,9 @@ class PlanProgress:
         self._written: dict[str, str] = {}
         self._unmatched: dict[str | None, dict[str, CheckpointEntry]] = defaultdict(dict)
         """By call and mark, the calls with an effect that no step of this plan is known to be."""
-        latest = {entry.output: entry for entry in entries.values() if entry.finished}
+        latest = {each.output: each for each in entries.values() if each.finished and each.output is not None}
         for name, entry in latest.items():
-            if (
-                name is not None
-                and name not in own_outputs
-                and (value := load_value(entry.value)) is not NOTHING
-            ):
+            if name not in own_outputs and (value := load_value(entry.value)) is not NOTHING:
                 self.outputs[name], self.producers[name] = value, entry
 
     def match(
@@ -50,10 +46,8 @@ class PlanProgress:
         self._versions, self._uses = list(map(set, versions)), Counter(step.operation for step in steps)
         self._compute_marks(steps, inputs)
         read = {name for step in steps for name in step.reads}
-        claimed = {
-            *self.marks.values(),
-            *(self.producers[name].mark for name in read & self.producers.keys()),
-        }
+        claimed = {entry.mark for name, entry in self.producers.items() if name in read}
+        claimed.update(self.marks.values())
         for entry in self._entries.values():
             if entry.call is not None and (entry.undo or not entry.idempotent) and entry.mark not in claimed:
                 self._unmatched[entry.call][entry.mark] = entry

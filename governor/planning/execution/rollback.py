@@ -76,9 +76,8 @@ class Rollback:
     async def run(self, run_id: str) -> BaseException | None:
         session = self._session
         for checkpoint, header in self._headers.items():
-            await session.blocking(
-                checkpoint.save_header, header.model_copy(update={"undone_in": session.run.id})
-            )
+            abandoned = header.model_copy(update={"undone_in": session.run.id})
+            await session.blocking(checkpoint.save_header, abandoned)
             session.register(checkpoint)
         in_sequence = {str(at): [str(at - 1)] if at else [] for at in range(len(self._to_undo))}
         await session.run_steps(Scheduler(in_sequence, {}, self._undo, session.driver))
@@ -97,9 +96,8 @@ class Rollback:
             self._previous = session.edges_from(earlier)
         elif earlier is not None or not done.finished:
             by = (earlier or done).by
-            session.fail(
-                done.step, by, f"The outcome of {by} is unknown, so {undo.name} was not run. {_CHECK_BY_HAND}"
-            )
+            message = f"The outcome of {by} is unknown, so {undo.name} was not run."
+            session.fail(done.step, by, f"{message} {_CHECK_BY_HAND}")
         elif any(each is NOTHING for each in args.values()):
             message = f"What {done.by} took or gave could not be kept or read, so {undo.name} was not run."
             session.fail(done.step, done.by, f"{message} {_CHECK_BY_HAND}")

@@ -41,12 +41,8 @@ class Scheduler:
         driver: Driver,
     ) -> None:
         """`needs` and `queues` are by step."""
-        self._order, self._queues, self._run_step, self._driver = (
-            TopologicalSorter(needs),
-            queues,
-            run_step,
-            driver,
-        )
+        self._order, self._queues = TopologicalSorter(needs), queues
+        self._run_step, self._driver = run_step, driver
         kind: Any = queue.SimpleQueue if driver is SYNC else asyncio.Queue
         self._ready, self._ended = kind(), kind()
         self._open = True
@@ -72,9 +68,8 @@ class Scheduler:
                     self._order.done(ended)
         finally:
             self._open = False
-            for _ in range(
-                len(workers) + 1
-            ):  # One more, in case an interrupt came as a worker was being started.
+            # One more than there are workers, in case an interrupt came as one was being started.
+            for _ in range(len(workers) + 1):
                 self._ready.put_nowait(None)
 
     async def work(self) -> None:

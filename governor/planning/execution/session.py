@@ -43,7 +43,7 @@ class PlanSession:
         self.failures: list[tuple[str, Failure, BaseException | None]] = []
         """Each with its step in the plan, and its cause."""
         self.questions: dict[str, Any] = {}
-        self._locked: list[Checkpoint] = []
+        self._locks = contextlib.ExitStack()
 
     # Before the steps
 
@@ -55,18 +55,13 @@ class PlanSession:
                 await self.outer.open(self.driver)
             yield
         finally:
-            await self.blocking(self._unlock_all)
-
-    def _unlock_all(self) -> None:
-        for checkpoint in self._locked:
-            checkpoint.unlock()
+            await self.blocking(self._locks.close)
 
     async def unfinished_plans(self, run: str) -> tuple[str, dict[str, CheckpointHeader]]:
         run_id, plans = await self.blocking(unfinished_plans, self.client.store, run)
-        if (
-            not self.protocol.exists
-            and await self.blocking(stored_protocol_hash, self.client.store, run_id) is not None
-        ):
+        if self.protocol.exists:
+            return run_id, plans
+        if await self.blocking(stored_protocol_hash, self.client.store, run_id) is not None:
             raise ProtocolError(
                 f"The run {run_id} began under a protocol, whose limits and approvals would be skipped. "
                 "Give the protocol again, to Governor or with --protocol."
@@ -74,7 +69,8 @@ class PlanSession:
         return run_id, plans
 
     async def lock_checkpoint(self, run_id: str, name: str) -> Checkpoint:
-        self._locked.append(checkpoint := Checkpoint(self.client, run_id, name, self.protocol.retention))
+        checkpoint = Checkpoint(self.client, run_id, name, self.protocol.retention)
+        self._locks.callback(checkpoint.unlock)
         await self.driver.blocking(checkpoint.lock)  # It may wait, whatever the store.
         return checkpoint
 
@@ -120,7 +116,7 @@ class PlanSession:
         """Join the enclosing invocation, or else start one: in the run `run_id`, or in a new run."""
         if (invocation := self.outer) is None:
             known = {"run_id": run_id, "answer": answer, "input": input, "tools": self.native_tools}
-            info = self.host.invocation_info(self.runtime, durable=True, repairs_history=True, **known)
+            info = self.host.invocation_info(durable=True, repairs_history=True, **known)
             scope = self._scope._replace(labels={**(labels or {}), **self._scope.labels})
             invocation = self.runtime.invocation(info, scope)
             await invocation.open(self.driver)
@@ -168,20 +164,13 @@ class PlanSession:
             await self.blocking(checkpoint.put, entries, without=[without.mark] if without else ())
         except StoreError as error:
             entry = without or entries[0]
-            self.fail(entry.step, entry.by, str(error), "STORE_UNAVAILABLE", error)
+            self.fail(entry.step, entry.by, str(error), error)
 
-    def fail(
-        self,
-        step: str,
-        step_id: str,
-        message: str,
-        code: str = "EXECUTION_ERROR",
-        cause: BaseException | None = None,
-    ) -> None:
+    def fail(self, step: str, step_id: str, message: str, cause: BaseException | None = None) -> None:
         """`step` is its id in the plan, and `step_id` its id in the run."""
-        failure = Failure(
-            code=code, level=self.run.protocol.level(code), message=message, step=step_id, action="raise"
-        )
+        code = "STORE_UNAVAILABLE" if isinstance(cause, StoreError) else "EXECUTION_ERROR"
+        level = self.run.protocol.level(code)
+        failure = Failure(code=code, level=level, message=message, step=step_id, action="raise")
         self.failures.append((step, failure, cause))
 
     # After the steps
@@ -206,12 +195,8 @@ class PlanSession:
         if isinstance(error, StopSignal) and self.run.stop is not None and self.run.stop.finish:
             error = None
         outcome = await self.runtime.finish(self.invocation, Outcome(error=error), self.driver)
-        if (
-            outcome.error is not None
-            and (questions := self.invocation.info.questions_in(outcome.error)) is not None
-        ):
-            return Outcome(error=PlanPaused(run_id, dict(questions), outputs))
-        return outcome
+        questions = None if outcome.error is None else self.invocation.info.questions_in(outcome.error)
+        return outcome if questions is None else Outcome(error=PlanPaused(run_id, dict(questions), outputs))
 
 
 def _loop_is_running() -> bool:

@@ -86,15 +86,13 @@ def _note_unfinished(session: PlanSession, step: str, call: PlanCall, error: Bas
         else:
             session.fail(step, attempt.id, _CANNOT_PAUSE.format(name=call.name))
     elif isinstance(error, StoreError):
-        session.fail(step, attempt.id, str(error), "STORE_UNAVAILABLE", error)
+        session.fail(step, attempt.id, str(error), error)
     elif isinstance(error, StepFailed):
         session.failures.append((step, error.failure, error.__cause__))
     elif attempt.failures:
         session.failures.append((step, attempt.failures[-1], error))
     else:
-        session.fail(
-            step, attempt.id, f"{call.name} failed: {run.protocol.redact_detail(str(error))}", cause=error
-        )
+        session.fail(step, attempt.id, f"{call.name} failed: {run.protocol.redact_detail(str(error))}", error)
 
 
 def _can_be_answered(run: Run, ids: Collection[str]) -> bool:

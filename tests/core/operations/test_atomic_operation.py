@@ -409,3 +409,21 @@ def test_a_direct_call_imports_neither_langchain_nor_sqlalchemy():
         "print([name for name in ('langchain_core', 'sqlalchemy') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_direct_call_in_a_run_does_not_use_a_subclass_s_own_as_tool():
+    class Double(AtomicOperation):
+        """Doubles a number."""
+
+        name, input_schema, output_schema = "double", {"properties": {"n": {}}}, int
+
+        def run(self, n=0):
+            return 2 * n
+
+        def as_tool(self):
+            return super().as_tool().model_copy(update={"name": "name_for_the_model"})
+
+    gov = Governor(store="memory://")
+    with gov.run() as run:
+        assert Double()(n=2) == {"status": "success", "data": 4}
+    assert [step.id for step in gov.report(run.id).steps] == ["double#1"]

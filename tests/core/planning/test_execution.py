@@ -318,6 +318,25 @@ def test_a_fallback_gives_the_output(drive, fallback, parcel, giver):
     assert (outputs["out"], runner.steps["echo#1"].upstream) == (parcel, (giver,))
 
 
+def test_a_retried_step_is_not_also_observed_as_a_call_inside_itself(drive):
+    retry = {"code": "EXECUTION_ERROR", "retry_policy": {"max_attempts": 2, "backoff_seconds": 0}}
+    runner = Runner(drive, {"tools": {"price": {"on_failure": [retry]}}})
+    runner.fails(dot("A: price"), Shop("price pen").operations)
+    assert [(step.id, step.parent) for step in runner.report.steps] == [("price#1", None), ("price#2", None)]
+
+
+def test_a_fallback_runs_for_a_tool_whose_injected_argument_is_missing(drive):
+    def greet(user: Annotated[str, InjectedState("user")]):
+        return f"Hello, {user}"
+
+    def greet_anyone():
+        return "Hello"
+
+    rule = {"code": "TOOL_CALL_INVALID", "fallback_action": "use_tool", "target": "greet_anyone"}
+    runner = Runner(drive, {"tools": {"greet": {"on_failure": [rule]}}})
+    assert runner.execute(dot("A: greet -> text"), [greet, greet_anyone]) == {"text": "Hello"}
+
+
 def test_a_cached_result_stands_in_as_a_bare_value(drive):
     rule = {"code": "EXECUTION_ERROR", "fallback_action": "use_cached_if_available"}
     runner, shop = (

@@ -40,6 +40,27 @@ def test_a_reply_becomes_a_clean_plan_that_runs(plan, openai_server):
     assert gov.execute(dot, OPERATIONS, INPUTS)["report"] == [20.0, 40.0]
 
 
+def test_reading_the_memory_follows_the_ttl_settings_of_its_store(plan):
+    refreshed = []
+
+    class Memory(InMemoryStore):
+        def batch(self, ops):
+            refreshed.extend(op.refresh_ttl for op in ops)
+            return super().batch(ops)
+
+        async def abatch(self, ops):
+            return self.batch(ops)
+
+    memory = Memory()
+    memory.ttl_config = {"refresh_on_read": False}
+    plan(governor(), ScriptedModel([CLEAN]), memory=memory)
+    assert refreshed == [False]
+
+
+def test_without_a_memory_the_namespace_may_be_none(plan):
+    assert plan(governor(), ScriptedModel([CLEAN]), namespace=None) == WRITTEN
+
+
 def test_the_model_is_told_the_signatures_and_the_names_but_no_values(plan):
     memory, model = InMemoryStore(), ScriptedModel([graph(step("A", "echo", "{memory.home.city}"))])
     memory.put(("user",), "home", {"city": "Tromsø"})
