@@ -168,21 +168,18 @@ def _compare_bounds(old: Variant, new: Variant) -> _Changes:
         if high < min([math.inf, *old.get_all(f"max{size}")]):
             yield BreakingChange(f"now has `max{size}` {high}")
         return
-    for sign, keywords in ((1, ("minimum", "exclusiveMinimum")), (-1, ("maximum", "exclusiveMaximum"))):
-        was = max((bound for bound, _ in _limits(old, sign, *keywords)), default=(-math.inf, False))
-        for bound, text in _limits(new, sign, *keywords):
-            if bound > was:
-                yield BreakingChange(f"now has {text}")
+    for sign in (1, -1):
+        was = max((bound for bound, _ in _limits(old, sign)), default=(-math.inf, False))
+        yield from (BreakingChange(f"now has {text}") for bound, text in _limits(new, sign) if bound > was)
     steps = [Decimal(str(step)) for step in old.get_all("multipleOf") + [1] * (old.type == "integer")]
     for step in new.get_all("multipleOf"):
         if all(each % Decimal(str(step)) for each in steps):
             yield BreakingChange(f"now has `multipleOf` {step}")
 
 
-def _limits(
-    variant: Variant, sign: int, closed: str, strict: str
-) -> Iterator[tuple[tuple[float, bool], str]]:
+def _limits(variant: Variant, sign: int) -> Iterator[tuple[tuple[float, bool], str]]:
     """Each lower bound, or with `sign` -1 each upper one, as a pair that is greater the tighter it is."""
+    closed, strict = ("minimum", "exclusiveMinimum") if sign > 0 else ("maximum", "exclusiveMaximum")
     for part in variant.parts:
         for keyword in (closed, strict):
             if keyword in part and not isinstance(part[keyword], bool):

@@ -42,10 +42,6 @@ _SCOPES_AND_NAMES = re.compile(
 class ConditionError(GovernorError):
     """A condition could not be evaluated."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
 
 class Condition:
     """A CEL expression over `variables`. Raises ProtocolError for bad syntax or another variable."""
@@ -122,9 +118,7 @@ def _syntax_hint(code: str, error: ValueError) -> str:
         return "Write `&&`, `||` and `!` for and, or and not."
     if re.search(r"(?<![=!<>])=(?!=)", code):
         return "Compare with `==`."
-    if found := re.search(
-        r"<input>:\d+:(\d+): (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.M
-    ):
+    if found := re.search(r"(?m)<input>:\d+:(\d+): (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error)):
         return f"Look at column {found[1]}: {shorten(found[2], 120)}."
     return "Check its brackets and quotes."
 

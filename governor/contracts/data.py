@@ -3,24 +3,29 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Mapping, Set
-from datetime import date, time, timedelta
+from collections.abc import Mapping, Set, Sized
+from datetime import date, time
 from decimal import Decimal
 from enum import Enum
-from ipaddress import IPv4Address, IPv6Address
-from pathlib import PurePath
 from typing import Any, NamedTuple
-from uuid import UUID
 
-from pydantic import AnyUrl, BaseModel
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from governor.util.serialization import dataclass_fields
+from governor.util.serialization import TEXT_TYPES, fields_as_dict, to_builtin
 
 Location = tuple[str | int, ...]
 
 _MAX_DEPTH = 128
-_TEXT_TYPES = (date, time, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
+_DESCRIPTIONS: dict[Any, str] = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "an integer",
+    float | Decimal: "a number",
+    str: "a string of length {}",
+    list | tuple: "an array of length {}",
+    dict: "an object of size {}",
+}
 
 
 class Violation(NamedTuple):
@@ -38,27 +43,23 @@ class JsonView:
         self._ancestors: set[int] = set()
         self.value = self._convert(value, ())
 
+    def at(self, location: Location) -> Any:
+        """The converted value at `location`."""
+        value = self.value
+        for part in location:
+            if isinstance(value, dict | list):
+                value = value.get(str(part)) if isinstance(value, dict) else value[int(part)]
+        return value
+
     def describe(self, location: Location, value: object) -> str:
         """Describe the type and size of the `value` at `location`, never its content."""
-        match value:
-            case _ if location in self.opaque:
-                return f"a Python {self.opaque[location]}"
-            case None:
-                return "null"
-            case bool():
-                return "a boolean"
-            case int():
-                return "an integer"
-            case float() if not math.isfinite(value):
-                return "a number that is not finite"
-            case float() | Decimal():
-                return "a number"
-            case str():
-                return f"a string of length {len(value)}"
-            case list() | tuple():
-                return f"an array of length {len(value)}"
-            case dict():
-                return f"an object of size {len(value)}"
+        if location in self.opaque:
+            return f"a Python {self.opaque[location]}"
+        if isinstance(value, float) and not math.isfinite(value):
+            return "a number that is not finite"
+        for kinds, text in _DESCRIPTIONS.items():
+            if isinstance(value, kinds):
+                return text.format(len(value)) if isinstance(value, Sized) else text
         return f"a Python {type(value).__name__}"
 
     def _convert(self, value: Any, location: Location) -> Any:
@@ -86,22 +87,21 @@ class JsonView:
             return [self._convert(item, (*location, index)) for index, item in enumerate(value)]
         if isinstance(value, Decimal):
             return value if value.is_finite() else math.nan
-        return self._convert(_to_builtin(value), location)
+        return self._convert(_as_pydantic_writes(value), location)
 
 
-def _to_builtin(value: Any) -> Any:
-    if isinstance(value, Enum):
-        return value.value
+def _as_pydantic_writes(value: Any) -> Any:
+    """Unlike canonical JSON, this runs a model's serializers, writes times in ISO 8601 and refuses bytes."""
+    if isinstance(value, Enum | int | float):
+        return to_builtin(value)
     if isinstance(value, BaseModel):
         return value.model_dump(warnings=False)
     if dataclasses.is_dataclass(type(value)):
-        return dataclass_fields(value)
-    if isinstance(value, _TEXT_TYPES):
+        return fields_as_dict(value)
+    if isinstance(value, (date, time, *TEXT_TYPES)):
         return to_jsonable_python(value)
-    for scalar in (str, int, float):
-        if isinstance(value, scalar):
-            return scalar(value)
-    return value.tolist()  # Arrays and their scalars: numpy's, pandas' and the standard library's.
+    # Arrays and their scalars have `tolist`: numpy's, pandas' and the standard library's.
+    return str(value) if isinstance(value, str) else value.tolist()
 
 
 def _strip_surrogates(value: str) -> str:

@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,7 +43,8 @@ def pattern(text: str) -> str:
 def allows(patterns: Iterable[str], url: str) -> bool:
     """Whether the host of `url` is allowed. A URL with no host, or one that parsers disagree on, is not."""
     host = _parse_host(url)
-    return host is not None and any(_host_matches(pattern(each), host) for each in patterns)
+    globs = map(pattern, patterns)  # `*.host` includes the host itself.
+    return host is not None and any(fnmatchcase(host, each) or each == f"*.{host}" for each in globs)
 
 
 def urls_in(args: object) -> list[str]:
@@ -52,37 +54,32 @@ def urls_in(args: object) -> list[str]:
 
 def filter_records(patterns: Iterable[str], result: Any) -> tuple[Any, int]:
     """Return `result` without the records that link to other hosts, and how many records had a link."""
-    record_filter = _RecordFilter(tuple(patterns))
-    return None if record_filter.rejects(result) else record_filter.apply(result), record_filter.checked
+    patterns, checked, ancestors = tuple(patterns), 0, set[int]()
 
-
-class _RecordFilter:
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self.patterns = patterns
-        self.checked = 0
-        self._ancestors: set[int] = set()
-
-    def rejects(self, record: object) -> bool:
+    def rejects(record: object) -> bool:
+        nonlocal checked
         if not isinstance(record, Mapping):
             return False
         links = [link for key, link in record.items() if str(key).lower() in _RECORD_KEYS]
         links = [link for link in links if isinstance(link, str) and not _RELATIVE.match(link.strip())]
-        self.checked += bool(links)
-        return not all(allows(self.patterns, link) for link in links)
+        checked += bool(links)
+        return not all(allows(patterns, link) for link in links)
 
-    def apply(self, value: Any) -> Any:
+    def without_rejected(value: Any) -> Any:
         """Return a copy without the rejected records, or `value` itself if it has none."""
-        if not isinstance(value, Mapping | list | tuple) or id(value) in self._ancestors:
+        if not isinstance(value, Mapping | list | tuple) or id(value) in ancestors:
             return value
-        self._ancestors.add(id(value))
+        ancestors.add(id(value))
         items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
-        kept = {key: self.apply(item) for key, item in items.items() if not self.rejects(item)}
-        self._ancestors.remove(id(value))
+        kept = {key: without_rejected(item) for key, item in items.items() if not rejects(item)}
+        ancestors.remove(id(value))
         if len(kept) == len(items) and all(kept[key] is item for key, item in items.items()):
             return value
         if isinstance(value, Mapping):
             return kept
         return tuple(kept.values()) if isinstance(value, tuple) else list(kept.values())
+
+    return None if rejects(result) else without_rejected(result), checked
 
 
 def _find_urls(value: Any, under_url_key: bool) -> Iterator[str]:
@@ -105,12 +102,6 @@ def _find_urls(value: Any, under_url_key: bool) -> Iterator[str]:
 def _trim_url(url: str) -> str:
     """Remove trailing punctuation that belongs to the surrounding sentence."""
     return url.rstrip(_PUNCTUATION if "://[" in url else _PUNCTUATION + "]")
-
-
-def _host_matches(allowed: str, host: str) -> bool:
-    if allowed.startswith("*."):
-        return f".{host}".endswith(allowed[1:])
-    return allowed in ("*", host)
 
 
 def _parse_host(url: str) -> str | None:

@@ -3,20 +3,18 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any, NoReturn
 
 import jsonschema_rs
 
 from governor.contracts.data import JsonView, Location, Violation
-from governor.contracts.schema_view import follow_ref
+from governor.contracts.schema_model import TYPES, SchemaDocument
+from governor.contracts.schema_view import has_plain_ref
 from governor.errors import ProtocolError
 from governor.util.messages import COMMA_HINT, did_you_mean, quoted, shorten
 
 # The library computes every error before it yields one, so a value larger than this gets only its first.
 _LARGE_VALUE_SIZE = 10_000
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _EXPECTED = {
     "const": "exactly {}",
     "enum": "one of {}",
@@ -92,8 +90,8 @@ def expects_string(schema: Any) -> bool:
         if any(isinstance(option, str) for option in (part.get("const"), *part.get("enum", ()))):
             return True
         pending += [option for keyword in ("anyOf", "oneOf", "allOf") for option in part.get(keyword, ())]
-        if part.get("$ref", "").startswith("#/"):
-            pending.append(follow_ref(schema, part["$ref"]))
+        if has_plain_ref(part):
+            pending.append(SchemaDocument(schema).resolve_ref(part))
     return False
 
 
@@ -118,26 +116,27 @@ def _describe_schema_error(error: ValueError) -> Violation:
     elif location[-1:] == ("type",) and error.instance is None:
         message = 'a type is text. Write "null" in quotes.'
     elif location[-1:] == ("type",) and isinstance(error.instance, str):
-        message = f"{quoted(error.instance)} is not a type. {did_you_mean(error.instance, _TYPES)}"
+        message = f"{quoted(error.instance)} is not a type. {did_you_mean(error.instance, TYPES)}"
     return Violation(location, f"This is not a valid JSON Schema: {message}")
 
 
 def _violations(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterator[Violation]:
     location: Location = tuple(error.instance_path)
     keyword, detail = error.kind.name, error.kind.value
+    if keyword == "falseSchema" and error.schema_path[-1:] == ["additionalProperties"]:
+        keyword, detail = "additionalProperties", data.at(location)  # how older versions report it
     if keyword == "required":
         yield Violation((*location, detail), "is required, but missing")
     elif keyword in ("additionalProperties", "unevaluatedProperties"):
         yield from (Violation((*location, name), "is not allowed; leave it out") for name in detail)
-    elif keyword == "falseSchema" and error.schema_path[-1:] == ["additionalProperties"]:
-        parent = reduce(getitem, location, data.value)  # how older versions report it
-        yield from (Violation((*location, name), "is not allowed; leave it out") for name in parent)
     elif len(near := _same_type_options(error)) == 1:
         yield from (violation for inner in near[0] for violation in _violations(inner, data))
     elif keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"):
         yield Violation(location, f"expected {_expected(error)}")
     else:
-        actual = data.describe(location, _invalid_value(error, data))
+        # The error's own copy of the value is ambiguous if null, since NaN becomes null too.
+        is_nan = error.instance is None and isinstance(data.at(location), float)
+        actual = data.describe(location, data.at(location) if is_nan else error.instance)
         yield Violation(location, f"expected {_expected(error)}, got {actual}")
 
 
@@ -168,16 +167,3 @@ def _expected(error: jsonschema_rs.ValidationError) -> str:
     if keyword == "required":
         return f"the key {quoted(error.kind.value)}"
     return f"a value that passes the schema's `{keyword}`"
-
-
-def _invalid_value(error: jsonschema_rs.ValidationError, data: JsonView) -> Any:
-    """Return the invalid value. The error's own copy is ambiguous if null, since NaN becomes null too."""
-    if error.instance is not None:
-        return error.instance
-    value = data.value
-    for part in error.instance_path:
-        if isinstance(value, dict):
-            value = value.get(str(part))
-        elif isinstance(value, list):
-            value = value[int(part)]
-    return value if isinstance(value, float) else None

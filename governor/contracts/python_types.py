@@ -55,6 +55,5 @@ def _to_violation(error: ErrorDetails, data: JsonView) -> Violation:
         return Violation(location, "is required, but missing")
     if error["type"] == "union_tag_invalid":  # Its own message quotes the value.
         message = "{discriminator} should be one of {expected_tags}".format_map(error["ctx"])
-    return Violation(
-        location, f"{message.removeprefix('Input ')}, got {data.describe(location, error['input'])}"
-    )
+    actual = data.describe(location, error["input"])
+    return Violation(location, f"{message.removeprefix('Input ')}, got {actual}")

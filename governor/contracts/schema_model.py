@@ -1,13 +1,12 @@
-"""Expands a JSON Schema exactly into variants of one type each, with no `$ref` or union left."""
-
-from __future__ import annotations
+"""Normalizes a JSON Schema: expands it into alternatives with no `$ref` or union left."""
 
 import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import combinations, product
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import jsonschema_rs
@@ -27,19 +26,26 @@ _SUBSCHEMA_KEYWORDS = (
 )
 _SUBSCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _ENUMERABLE_TYPES: dict[str, list[Any]] = {"null": [None], "boolean": [False, True]}
+_is_valid = partial(jsonschema_rs.is_valid, validate_formats=True)
 MAX_WORK, MAX_PAIRS = 200_000, 100_000
 """Limits on complexity: total work, and pairs of variants in one intersection."""
+SCHEMA_ERRORS = (RecursionError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What a malformed or too complex schema raises."""
 
 
-class SchemaTooComplex(Exception):
-    """The schema is past `MAX_WORK` or `MAX_PAIRS`."""
+class Alternative(NamedTuple):
+    """One way to match a schema: have one of the types, and match all the parts, outermost first."""
+
+    types: frozenset[str] = frozenset(TYPES)
+    parts: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
+    """An alternative, narrowed to one of its types."""
+
     type: str
-    parts: tuple[dict[str, Any], ...] = ()
-    """Schemas that all apply."""
+    parts: tuple[dict[str, Any], ...]
 
     def get_all(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
@@ -73,7 +79,7 @@ class Variant:
     def accepts(self, value: Any) -> bool:
         """Whether a value has the type, and passes the keywords that do not look inside it."""
         rules = ({key: part[key] for key in _SCALAR_KEYWORDS if key in part} for part in self.parts)
-        return type_of(value) == self.type and all(_is_valid(rule, value) for rule in rules if rule)
+        return _type_of(value) == self.type and all(_is_valid(rule, value) for rule in rules if rule)
 
 
 class SchemaDocument:
@@ -84,33 +90,39 @@ class SchemaDocument:
         self._work = 0
 
     def variants(self, schemas: Sequence[Any]) -> list[Variant]:
-        """Expand the intersection of `schemas`. A `oneOf` stays in the parts, since it also excludes values."""
-        found = [Variant(kind) for kind in TYPES]
-        for schema in schemas:
-            found = self._intersect(found, self._expand(schema))
-        return found
+        return _variants(self.alternatives(schemas), TYPES)
 
-    def _expand(self, schema: Any) -> list[Variant]:
+    def alternatives(self, schemas: Sequence[Any]) -> list[Alternative]:
+        """Expand the intersection of `schemas`. A `oneOf` stays in the parts, since it also excludes values."""
+        return reduce(self._intersect, map(self._expand, schemas), [Alternative()])
+
+    def _expand(self, schema: Any) -> list[Alternative]:
         if not isinstance(schema, dict):
-            return [] if schema is False else self.variants(())
+            return [] if schema is False else [Alternative()]
         named = schema.get("type", TYPES)
         named = [named] if isinstance(named, str) else named
-        kinds = [kind for kind in TYPES if kind in named or (kind == "integer" and "number" in named)]
-        found = [Variant(kind, (schema,)) for kind in kinds]
-        found = self._intersect(found, self.variants([self.resolve_ref(schema), *schema.get("allOf", ())]))
+        kinds = frozenset(
+            kind for kind in TYPES if kind in named or (kind == "integer" and "number" in named)
+        )
+        inherited = self.alternatives([self.resolve_ref(schema), *schema.get("allOf", ())])
+        found = self._intersect([Alternative(kinds, (schema,))], inherited)
         for union in (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema):
-            found = self._intersect(found, [variant for option in union for variant in self._expand(option)])
+            found = self._intersect(found, [each for option in union for each in self._expand(option)])
         return found
 
-    def _intersect(self, left: list[Variant], right: list[Variant]) -> list[Variant]:
-        pairs = len(left) * len(right)
+    def _intersect(self, left: list[Alternative], right: list[Alternative]) -> list[Alternative]:
+        pairs = sum(len(each.types) for each in left) * sum(len(each.types) for each in right)
         self.count_work(MAX_WORK if pairs > MAX_PAIRS else 1 + pairs // len(TYPES) ** 2)
-        return [Variant(a.type, a.parts + b.parts) for a, b in product(left, right) if a.type == b.type]
+        return [
+            Alternative(a.types & b.types, a.parts + b.parts)
+            for a, b in product(left, right)
+            if a.types & b.types
+        ]
 
     def count_work(self, work: int) -> None:
         self._work += work
         if self._work > MAX_WORK:
-            raise SchemaTooComplex
+            raise ValueError("The schema is too complex.")
 
     def resolve_ref(self, schema: dict[str, Any]) -> Any:
         """Return the target of the schema's `$ref`, or None if it has no valid local one."""
@@ -149,7 +161,7 @@ class SchemaDocument:
 
     def are_exclusive(self, options: list[Any], kind: str) -> bool:
         """Whether no value of a type can match two of the options, which makes a `oneOf` an `anyOf`."""
-        each = [[variant for variant in self._expand(option) if variant.type == kind] for option in options]
+        each = [_variants(self._expand(option), [kind]) for option in options]
         return all(self._are_disjoint(*pair) for two in combinations(each, 2) for pair in product(*two))
 
     def _are_disjoint(self, one: Variant, other: Variant, *, deep: bool = True) -> bool:
@@ -166,7 +178,11 @@ class SchemaDocument:
         return False
 
 
-def type_of(value: Any) -> str:
+def _variants(found: list[Alternative], kinds: Sequence[str]) -> list[Variant]:
+    return [Variant(kind, each.parts) for kind in kinds for each in found if kind in each.types]
+
+
+def _type_of(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return "integer"
     return dict(zip((type(None), bool, int, float, str, list, dict), TYPES, strict=True))[type(value)]
@@ -187,10 +203,6 @@ def _item_schemas(part: dict[str, Any]) -> tuple[list[Any], Any]:
     if isinstance(items, list):  # a tuple, as drafts before 2020 write it
         return items, part.get("additionalItems", True)
     return part.get("prefixItems", []), items
-
-
-def _is_valid(rule: dict[str, Any], value: Any) -> bool:
-    return jsonschema_rs.is_valid(rule, value, validate_formats=True)
 
 
 def _as_json_text(value: Any, *, ordered: bool) -> Any:

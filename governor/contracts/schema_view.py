@@ -1,10 +1,13 @@
 """Lenient questions about a JSON Schema: its types, keys and children. What is not explicit allows anything."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any
+
+from governor.contracts.schema_model import SCHEMA_ERRORS, SchemaDocument
 
 
 class SchemaView:
@@ -15,27 +18,17 @@ class SchemaView:
 
     @cached_property
     def options(self) -> list[dict[str, Any]]:
-        """Each alternative, with references followed."""
-        pending, seen = list(self._schemas)[::-1], set()
-        options: list[dict[str, Any]] = []
-        while pending:
-            schema = pending.pop()
-            if not isinstance(schema, dict):
-                options.append({})
-            elif id(schema) not in seen:
-                seen.add(id(schema))
-                inner = list(self._alternatives(schema))
-                pending += inner[::-1]
-                options += [] if inner else [schema]
-        return options or [{}]
+        """For each alternative, the outermost part that describes the value."""
+        by_identity = {id(each): each for schema in self._schemas for each in self._options_of(schema)}
+        return list(by_identity.values())
 
-    def _alternatives(self, schema: dict[str, Any]) -> Iterator[Any]:
-        if "type" in schema or "properties" in schema:
-            return
-        if isinstance(pointer := schema.get("$ref"), str):
-            yield follow_ref(self._root, pointer) if pointer.startswith("#") else None
-        for keyword in ("anyOf", "oneOf"):
-            yield from _as_list(schema.get(keyword))
+    def _options_of(self, schema: Any) -> list[dict[str, Any]]:
+        if not _delegates(schema):
+            return [schema if isinstance(schema, dict) else {}]
+        with suppress(*SCHEMA_ERRORS):
+            if alternatives := SchemaDocument(self._root).alternatives([schema]):
+                return [next(filterfalse(_delegates, each.parts), {}) for each in alternatives]
+        return [{}]
 
     @cached_property
     def types(self) -> tuple[str, ...]:
@@ -60,7 +53,7 @@ class SchemaView:
         """An object that lists its properties has no others, unless it says so."""
         return any(_allows_key(option, key) for option in self.options)
 
-    def child(self, key: str) -> SchemaView:
+    def child(self, key: str) -> "SchemaView":
         parts = [_child_schema(option, key) for option in self.options if _allows_key(option, key)]
         return SchemaView(*parts or [True], root=self._root)
 
@@ -74,11 +67,16 @@ class SchemaView:
 ANY_VALUE = SchemaView(True)
 
 
-def follow_ref(root: Any, reference: str) -> Any:
-    """Return the subschema that a local `$ref` names by plain keys, or None."""
-    for name in reference.split("/")[1:]:
-        root = root.get(name) if isinstance(root, dict) else None
-    return root
+def has_plain_ref(schema: dict[str, Any]) -> bool:
+    """Whether the schema has a local `$ref` with no escape or array index in it."""
+    return bool(re.fullmatch(r"#(/(?!\d+(/|$))[^/~%]*)*", str(schema.get("$ref"))))
+
+
+def _delegates(schema: Any) -> bool:
+    """Whether the schema leaves the description of the value to one reference or union."""
+    if not isinstance(schema, dict) or not schema.keys().isdisjoint(("type", "properties", "allOf")):
+        return False
+    return has_plain_ref(schema) + ("anyOf" in schema) + ("oneOf" in schema) == 1
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from governor.errors import GovernorError, ProtocolError
 from governor.health.definitions import ToolDefinition, ToolVerdict
@@ -14,6 +14,7 @@ from governor.util.messages import did_you_mean
 
 Probes = Mapping[str, Callable[[], Any] | Mapping[str, Any]]
 """By tool, a function that checks its health, or sample arguments to call it with."""
+_NEW = ToolVerdict(verdict="new", reasons=("pinned at first sight",))
 
 
 class ToolDescription(NamedTuple):
@@ -36,17 +37,13 @@ class ToolProbe(Probe):
     ) -> None:
         super().__init__(check, schedule, monitor.clock)
         self._monitor, self._tool = monitor, tool
-        self._failure: str | None = None
-
-    def failure_of(self, tool: str) -> str | None:
-        return self._failure
 
     def on_result(self, outcome: Outcome) -> None:
         if outcome.error is not None:
-            self._failure = f"its probe failed ({_format_error(self._monitor, outcome.error)})"
+            self.failures[self._tool] = f"its probe failed ({_format_error(self._monitor, outcome.error)})"
         else:
-            self._failure = "its probe returned False" if outcome.value is False else None
-        self._monitor.client.try_call(self._monitor.publish, [self._tool])
+            self.failures[self._tool] = "its probe returned False" if outcome.value is False else None
+        self._monitor.client.try_call(self._monitor.publish, self.failures)
 
 
 class ListingProbe(Probe):
@@ -58,26 +55,21 @@ class ListingProbe(Probe):
         super().__init__(check, schedule, monitor.clock)
         self._monitor, self._describe = monitor, describe
         self.tools: dict[str, ToolDescription] = {}
-        self.names: dict[str, None] = {}
-        """Of all the tools that it has ever listed."""
         self.error: BaseException | None = None
 
-    def failure_of(self, tool: str) -> str | None:
-        if self.error is not None:
-            return f"its server's tools cannot be listed ({_format_error(self._monitor, self.error)})"
-        return None if tool in self.tools else "its server no longer lists it"
-
     def on_result(self, outcome: Outcome) -> None:
+        """`failures` keeps a key for every tool that has ever been listed."""
         try:
             self.tools, self.error = _describe_all(outcome.unwrap(), self._describe), None
         except BaseException as error:
-            self.error = error
+            reason = f"its server's tools cannot be listed ({_format_error(self._monitor, error)})"
+            self.error, self.failures = error, dict.fromkeys(self.failures, reason)
         else:
-            added = [name for name in self.tools if name not in self.names]
-            self.names = self.names | dict.fromkeys(added)
-            self._monitor.listings.update(dict.fromkeys(added, self))
+            self._monitor.listings.update({name: self for name in self.tools if name not in self.failures})
+            unlisted = dict.fromkeys(self.failures, "its server no longer lists it")
+            self.failures = unlisted | dict.fromkeys(self.tools)
             self._monitor.client.try_call(_note_definitions, self._monitor, self.tools.values())
-        self._monitor.client.try_call(self._monitor.publish, self.names)
+        self._monitor.client.try_call(self._monitor.publish, self.failures)
 
 
 async def check_tools(
@@ -92,8 +84,11 @@ async def check_tools(
     tools = {} if callable(given) else _describe_all(given, describe)
     names, pinned = list(tools), await monitor.client.acall(driver, monitor.pins.all)
     if callable(given):
-        listing = await _list_tools(monitor, given, describe, schedule, driver)
-        names, tools = list(listing.names), listing.tools
+        known = (each for each in list(monitor.listings.values()) if each.check == given)
+        listing = cast(ListingProbe, next(known, None) or ListingProbe(monitor, given, describe, schedule))
+        listing.schedule, listing.due_at = schedule, 0.0
+        await _run_listing(listing, monitor, driver)
+        names, tools = list(listing.failures), listing.tools
     checks = _probe_functions(monitor, probes or {}, names, tools)
     monitor.probes |= {name: ToolProbe(monitor, name, check, schedule) for name, check in checks}
     # Where a function lists a tool, what it returns is newer than any tool object.
@@ -125,28 +120,12 @@ def _describe_all(tools: Any, describe: Describe) -> dict[str, ToolDescription]:
     return found
 
 
-async def _list_tools(
-    monitor: HealthMonitor,
-    check: Callable[[], Any],
-    describe: Describe,
-    schedule: ProbeSchedule,
-    driver: Driver,
-) -> ListingProbe:
-    known = (
-        each
-        for each in list(monitor.listings.values())
-        if isinstance(each, ListingProbe) and each.check == check
-    )
-    listing = next(known, None) or ListingProbe(monitor, check, describe, schedule)
-    listing.schedule, listing.due_at = schedule, 0.0
+async def _run_listing(listing: ListingProbe, monitor: HealthMonitor, driver: Driver) -> None:
     await run_due_probes([listing], driver)
-    if isinstance(listing.error, ProtocolError):
-        raise listing.error
-    if listing.error is not None and not listing.names:
-        raise GovernorError(
-            f"The tools cannot be listed: {_format_error(monitor, listing.error)}"
-        ) from listing.error
-    return listing
+    if isinstance(error := listing.error, ProtocolError):
+        raise error
+    if error is not None and not listing.failures:
+        raise GovernorError(f"The tools cannot be listed: {_format_error(monitor, error)}") from error
 
 
 def _validate(probes: object, schedule: ProbeSchedule) -> None:
@@ -191,13 +170,9 @@ def _verdicts(monitor: HealthMonitor, names: list[str], pinned: set[str]) -> dic
     monitor.read_outages()
     pins, verdicts = monitor.pins.all(), {}
     for name in names:
-        known = name in pinned and name in pins
-        found = (
-            pins[name].verdict if known else ToolVerdict(verdict="new", reasons=("pinned at first sight",))
-        )
-        if outage := monitor.outage(
-            name, has_breaker=bool(monitor.protocol.entry("tool", name).circuit_breaker)
-        ):
+        found = pins[name].verdict if name in pinned and name in pins else _NEW
+        has_breaker = bool(monitor.protocol.entry("tool", name).circuit_breaker)
+        if outage := monitor.outage(name, has_breaker=has_breaker):
             found = ToolVerdict(verdict="unhealthy", reasons=(outage, *found.reasons))
         verdicts[name] = found
     return verdicts

@@ -1,11 +1,11 @@
 """Circuit breaker and probe state, shared by all processes of a task. A healthy tool has no record."""
 
-from __future__ import annotations
+from functools import partial
+from typing import Self
 
 from governor.health.repository import Repository
 from governor.protocol.model import CircuitBreaker
 from governor.records import Record
-from governor.stores.base import Store
 
 
 class BreakerState(Record):
@@ -23,17 +23,14 @@ class BreakerState(Record):
     def seconds_until_trial(self, now: float) -> float:
         return 0.0 if self.open_until is None else max(self.open_until - now, 0.0)
 
-    def with_call(
-        self, settings: CircuitBreaker, now: float, *, failed: bool, trial: bool
-    ) -> BreakerState | None:
+    def with_call(self, settings: CircuitBreaker, now: float, *, failed: bool, trial: bool) -> Self | None:
         if self.open_until is not None and not trial:
             return self  # The call began before the breaker opened.
         if not failed:
             return None
         opens = trial or self.failures + 1 >= settings.failures
-        return BreakerState(
-            failures=self.failures + 1, open_until=now + settings.reset_seconds if opens else None
-        )
+        open_until = now + settings.reset_seconds if opens else None
+        return self.model_copy(update={"failures": self.failures + 1, "open_until": open_until})
 
 
 class FailedProbe(Record):
@@ -42,9 +39,5 @@ class FailedProbe(Record):
     """Until this time, a process with no probe of its own trusts this result."""
 
 
-def breaker_repository(store: Store, task: str, ttl: float | None = None) -> Repository[BreakerState]:
-    return Repository(store, task, BreakerState, "breakers", ttl)
-
-
-def failed_probe_repository(store: Store, task: str, ttl: float | None = None) -> Repository[FailedProbe]:
-    return Repository(store, task, FailedProbe, "probes", ttl)
+breaker_repository = partial(Repository[BreakerState], BreakerState, "breakers")
+failed_probe_repository = partial(Repository[FailedProbe], FailedProbe, "probes")

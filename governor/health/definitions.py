@@ -1,19 +1,16 @@
 """A tool's definition, and what a change to it means for its callers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from governor.contracts.compatibility import NEW_DEFAULT, REMOVED, REQUIRED, BreakingChange, breaking_changes
-from governor.contracts.schema_model import SchemaTooComplex
+from governor.contracts.schema_model import SCHEMA_ERRORS
 from governor.records import Record
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
 
 _RELAXED = {REMOVED: "is a new optional parameter", REQUIRED: "is no longer required"}
 """How to describe a change that is breaking only from the new definition to the old one."""
-_SCHEMA_ERRORS = (RecursionError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class ToolVerdict(Record):
@@ -26,7 +23,7 @@ class ToolDefinition(Record):
     parameters: Any = None
 
     @classmethod
-    def of(cls, data: Mapping[str, Any]) -> ToolDefinition:
+    def of(cls, data: Mapping[str, Any]) -> Self:
         return cls.model_validate(to_jsonable(data) or {})
 
     @cached_property
@@ -45,7 +42,7 @@ def compare(old: ToolDefinition, new: ToolDefinition) -> ToolVerdict:
                 reasons = [_describe(change, change.message) for change in broken]
                 return ToolVerdict(verdict="breaking", reasons=tuple(reasons))
             backwards = breaking_changes(new.parameters, old.parameters)
-        except (SchemaTooComplex, *_SCHEMA_ERRORS):
+        except SCHEMA_ERRORS:
             reason = "the parameters have changed, and their schema is malformed or too complex to compare"
             return ToolVerdict(verdict="breaking", reasons=(reason,))
         relaxed = (change for change in backwards if NEW_DEFAULT not in change.message)

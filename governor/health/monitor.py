@@ -90,7 +90,7 @@ class HealthMonitor:
 
     def probe_failure(self, tool: str) -> str | None:
         if probes := self._probes_of(tool):
-            return next(filter(None, (probe.failure_of(tool) for probe in probes)), None)
+            return next(filter(None, (probe.failures.get(tool) for probe in probes)), None)
         failed = self._failed.get(tool)
         return failed.reason if failed and self.clock.now() < failed.until else None
 
@@ -105,10 +105,9 @@ class HealthMonitor:
         stored = self.failed_probes.all()
         for tool in tools:
             if reason := self.probe_failure(tool):
-                seconds = max(
-                    MIN_FAILED_PROBE_SECONDS, *(probe.schedule.every for probe in self._probes_of(tool))
-                )
-                self.failed_probes.put(tool, FailedProbe(reason=reason, until=self.clock.now() + seconds))
+                intervals = (probe.schedule.every for probe in self._probes_of(tool))
+                until = self.clock.now() + max(MIN_FAILED_PROBE_SECONDS, *intervals)
+                self.failed_probes.put(tool, FailedProbe(reason=reason, until=until))
             elif tool in stored:
                 self.failed_probes.put(tool, None)
 
@@ -141,17 +140,20 @@ class HealthMonitor:
             return cached.drifts[key]
         definition = ToolDefinition.of(described)
         if not cached.has_seen(definition):
-            cached = (
-                await self.client.atry_call(driver, self.note_definition, tool, definition, checked=False)
-                or cached
-            )
+            noted = await self.client.atry_call(driver, self.note_definition, tool, definition, checked=False)
+            cached = noted or cached
         drift = cached.pin.drift(definition, remote=remote) if cached.pin else None
         if cached.has_seen(definition):
             cached.drifts[key] = drift
         return drift
 
     def note_definition(self, tool: str, definition: ToolDefinition, *, checked: bool) -> CachedPin:
-        return self._cache(tool, pins.record_definition(self.pins, tool, definition, checked=checked))
+        """Store an observed definition. A tool's first one is pinned."""
+
+        def observe(pin: Pin | None) -> Pin:
+            return (pin or Pin(pinned=definition)).with_observed(definition, checked=checked)
+
+        return self._cache(tool, observe(self.pins.update(tool, observe)[1]))
 
     def _cache(self, tool: str, pin: Pin | None) -> CachedPin:
         cached = self._pins.get(tool)

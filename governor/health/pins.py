@@ -1,14 +1,12 @@
 """A tool's pinned definition, and the other definitions that have been observed since."""
 
-from __future__ import annotations
-
 import shlex
+from functools import partial
 from typing import NamedTuple
 
 from governor.health.definitions import ToolDefinition, ToolVerdict, compare
 from governor.health.repository import Repository
 from governor.records import Record
-from governor.stores.base import Store
 
 MAX_DIGESTS = 32
 """The length limit of `Pin.since` and `Pin.former`."""
@@ -43,7 +41,7 @@ class Pin(Record):
     def knows(self, digest: str) -> bool:
         return digest == self.pinned.digest or digest in self.since or digest in self.former
 
-    def with_observed(self, observed: ToolDefinition, *, checked: bool) -> Pin:
+    def with_observed(self, observed: ToolDefinition, *, checked: bool) -> "Pin":
         """Record a definition. A call may use a stale tool object, so without `checked` a known one is ignored."""
         if not checked and self.knows(observed.digest):
             return self
@@ -51,7 +49,7 @@ class Pin(Record):
         since = self.since if latest is None else _most_recent(*self.since, observed.digest)
         return self.model_copy(update={"latest": latest, "since": since, "checked": self.checked or checked})
 
-    def accept_latest(self) -> Pin:
+    def accept_latest(self) -> "Pin":
         if self.latest is None:
             return self
         former = _most_recent(*self.former, *self.since, self.pinned.digest)
@@ -74,17 +72,7 @@ class Pin(Record):
         return None
 
 
-def pin_repository(store: Store, task: str) -> Repository[Pin]:
-    return Repository(store, task, Pin, "pins")
-
-
-def record_definition(pins: Repository[Pin], tool: str, observed: ToolDefinition, *, checked: bool) -> Pin:
-    """Store an observed definition and return the updated pin. The first definition is pinned."""
-
-    def update(pin: Pin | None) -> Pin:
-        return (pin or Pin(pinned=observed)).with_observed(observed, checked=checked)
-
-    return update(pins.update(tool, update)[1])
+pin_repository = partial(Repository[Pin], Pin, "pins")
 
 
 def accept_command(task: str, tool: str) -> str:

@@ -1,7 +1,5 @@
 """Runs the application's own checks on a tool: apart from any run, within a timeout, and one at a time."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import inspect
@@ -34,16 +32,14 @@ class Probe:
     def __init__(self, check: Callable[[], Any], schedule: ProbeSchedule, clock: Clock) -> None:
         self.check, self.schedule, self._clock = check, schedule, clock
         self.due_at = -math.inf
+        self.failures: dict[str, str | None] = {}
+        """By tool, why the latest result means that it is down, if it does."""
         self._reset()
         after_fork(self, Probe._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-
-    def failure_of(self, tool: str) -> str | None:
-        """Why the latest result means that the tool is down, if it does."""
-        raise NotImplementedError
 
     def on_result(self, outcome: Outcome) -> None:
         """Act on a result, in the probe's own thread."""
@@ -62,7 +58,8 @@ class Probe:
             result: Future[Outcome] = Future()
             # A function that hangs cannot be ended, so it gets a thread that can be left running.
             _start_thread(lambda: result.set_result(self._call_check(loop)))
-            outcome = result.result() if wait([result], self.schedule.timeout).done else self._timed_out()
+            timed_out = Outcome(error=TimeoutError(f"no answer within {self.schedule.timeout:g} seconds"))
+            outcome = result.result() if wait([result], self.schedule.timeout).done else timed_out
             # The caller's event loop has closed, which says nothing about the tool.
             if not isinstance(outcome.error, CancelledError):
                 self.on_result(outcome)
@@ -85,9 +82,6 @@ class Probe:
     async def _timed(self, awaitable: Awaitable[Any]) -> Outcome:
         async with asyncio.timeout(self.schedule.timeout + _GRACE_SECONDS):
             return Outcome(await awaitable)
-
-    def _timed_out(self) -> Outcome:
-        return Outcome(error=TimeoutError(f"no answer within {self.schedule.timeout:g} seconds"))
 
 
 async def run_due_probes(probes: Collection[Probe], driver: Driver) -> None:

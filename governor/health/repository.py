@@ -1,7 +1,5 @@
 """Where a task's records about its tools are kept. Every method blocks on the store."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -25,7 +23,7 @@ def tasks_with_records(store: Store) -> list[str]:
 class Repository(Generic[R]):
     """One kind of record, by the name of its tool."""
 
-    def __init__(self, store: Store, task: str, kind: type[R], name: str, ttl: float | None = None) -> None:
+    def __init__(self, kind: type[R], name: str, store: Store, task: str, ttl: float | None = None) -> None:
         self._store, self._task, self._kind, self._ttl = store, task, kind, ttl
         self._space = make_key(name, task)
         self._listed = False

@@ -1,15 +1,13 @@
 """A tool's recent calls, checked against its `slo`."""
 
-from __future__ import annotations
-
 import math
+from functools import partial
 
 from pydantic import Field
 
 from governor.health.repository import Repository
 from governor.protocol.model import Slo
 from governor.records import Record
-from governor.stores.base import Store
 
 MIN_CALLS, MAX_CALLS = 20, 200
 SIGNIFICANCE = 0.01
@@ -30,7 +28,7 @@ class SloWindow(Record):
     told_at: float | None = None
     """When the last warning was issued."""
 
-    def with_call(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> SloWindow:
+    def with_call(self, slo: Slo, now: float, *, milliseconds: float, failed: bool) -> "SloWindow":
         p95 = None if slo.p95_ms is None else float(slo.p95_ms)
         slow = p95 is not None and milliseconds > p95
         slow_calls = _append(self.slow if p95 == self.p95_ms else "", slow)
@@ -58,8 +56,7 @@ class SloWindow(Record):
         return key in self.breaches or sum(probabilities) < SIGNIFICANCE
 
 
-def window_repository(store: Store, task: str, ttl: float | None = None) -> Repository[SloWindow]:
-    return Repository(store, task, SloWindow, "slo", ttl)
+window_repository = partial(Repository[SloWindow], SloWindow, "slo")
 
 
 def _append(calls: str, bad: bool) -> str:

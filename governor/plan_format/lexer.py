@@ -28,6 +28,7 @@ _TOKEN = re.compile(
 )
 # JSON that is not in a well-formed DOT string: bare, in single quotes, or with its quotes not escaped once.
 _LOOSE_JSON = re.compile(r"""\s*+(?:'\s*+(?=\{)|(?=\{)|"\s*+(?=\{\s*+(?:\\\\++)?"))""")
+_OUTSIDE_QUOTES = "is outside quotes. Put a label, or a name that is not one word, in double quotes."
 _UNCLOSED_GRAPH = (
     "The graph is not closed, as if it was cut short. Close each quote and bracket, and end it with }."
 )
@@ -120,7 +121,8 @@ class _DotScanner:
             elif text == "<":
                 tokens.append(Token("id", self.scan_html_label(), line))
             else:
-                graph.problem = graph.problem or PlanProblem(_stray_character_message(text), line=line)
+                message = QUOTES_HINT if has_typographic_quotes(text) else f"{quoted(text)} {_OUTSIDE_QUOTES}"
+                graph.problem = graph.problem or PlanProblem(message, line=line)
 
     def line(self, position: int) -> int:
         self._line += self.text.count("\n", self._counted_to, position)
@@ -159,9 +161,3 @@ class _DotScanner:
 def _unescape(string: str) -> str:
     """As in Graphviz, only a quote and a line break can be escaped."""
     return re.sub(r"\\(.)", lambda m: {'"': '"', "\n": ""}.get(m[1], m[0]), string[1:-1], flags=re.DOTALL)
-
-
-def _stray_character_message(character: str) -> str:
-    if has_typographic_quotes(character):
-        return QUOTES_HINT
-    return f"{quoted(character)} is outside quotes. Put a label, or a name that is not one word, in double quotes."

@@ -1,7 +1,5 @@
 """A recursive-descent parser for DOT: from the lexer's tokens to nodes with attributes and predecessors."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -43,7 +41,7 @@ class _NodeGroup:
 
     defaults: ChainMap[str, Token]
     members: set[str] = field(default_factory=set)
-    subgraphs: dict[str, _NodeGroup] = field(default_factory=dict)
+    subgraphs: dict[str, "_NodeGroup"] = field(default_factory=dict)
     size: int = 0
     """How many nodes it mentions, repeats included."""
 
@@ -54,7 +52,9 @@ def parse_nodes(tokens: list[Token]) -> list[DotNode]:
         _reject("A plan's arrows have a direction. Write `digraph` and `->`.", tokens[0])
     _check_limits(tokens)
     parser = _DotParser(tokens)
-    parser.parse_graph()
+    parser.expect("digraph")
+    parser.accept("id")
+    parser.parse_body(_NodeGroup(ChainMap()))
     return list(parser.nodes.values())
 
 
@@ -81,11 +81,6 @@ class _DotParser:
                 hint = "That is a keyword. As a name, put it in double quotes."
             _reject(f"This is not valid DOT, near {quoted(token.text)}. {hint}", token)
         return token
-
-    def parse_graph(self) -> None:
-        self.expect("digraph")
-        self.accept("id")
-        self.parse_body(_NodeGroup(ChainMap()))
 
     def parse_body(self, graph: _NodeGroup) -> None:
         self.expect("{")

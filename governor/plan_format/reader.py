@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -148,22 +149,15 @@ class _StepReader:
 
 
 def _parse_args(text: str) -> dict[str, Any] | None:
-    too_deep = f"it is nested past the limit of {MAX_DEPTH} levels"
-    try:
-        data = json.loads(
-            _JSON_TOKEN.sub(_repair_json_token, text), strict=False, object_pairs_hook=_unique_keys
-        )
-        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
-    except RecursionError:
-        raise ValueError(too_deep) from None
+    # Counted before parsing, since the depth at which `json` gives up depends on the interpreter.
+    brackets = re.findall(r"[][{}]", _JSON_TOKEN.sub("", text))
+    if MAX_DEPTH + 1 in accumulate(1 if each in "[{" else -1 for each in brackets):
+        raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels")
+    data = json.loads(_JSON_TOKEN.sub(_repair_json_token, text), strict=False, object_pairs_hook=_unique_keys)
+    json.dumps(data, allow_nan=False, ensure_ascii=False).encode()  # Raises for NaN or a lone surrogate.
     if not isinstance(data, dict):
         raise ValueError("it does not name its parameters")
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return data or None
-    raise ValueError(too_deep)
+    return data or None
 
 
 def _repair_json_token(found: re.Match[str]) -> str:

@@ -3,20 +3,23 @@
 The reprs of `Reference` and `Splice` are hashed into stored step keys, so their names and fields are fixed.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from urllib.parse import quote
-
-from pydantic import BaseModel
 
 from governor.errors import PlanError
 from governor.util.messages import did_you_mean, quoted
-from governor.util.serialization import canonical_json, dataclass_fields, fix_surrogates, maybe_parse_json
+from governor.util.serialization import (
+    canonical_json,
+    children,
+    fields_as_dict,
+    fix_surrogates,
+    map_children,
+    maybe_parse_json,
+)
 
 Source = Literal["input", "memory", "output"]
 
@@ -35,7 +38,7 @@ class Reference:
     """None for a `$name` until validation has resolved it."""
 
     @classmethod
-    def parse(cls, text: str, source: Source | None = None) -> Reference | None:
+    def parse(cls, text: str, source: Source | None = None) -> Self | None:
         if not re.fullmatch(_BRACED, text):
             return None
         name, *path = re.findall(r"[\w-]+", text)
@@ -92,14 +95,13 @@ class Splice:
 
 def parse_template(data: Any) -> Any:
     """Replace each string in JSON data that contains references with a `Reference` or a `Splice`."""
-    return _map_leaves(data, lambda leaf: _parse_string(leaf) if isinstance(leaf, str) else leaf)
+    return _parse_string(data) if isinstance(data, str) else map_children(data, parse_template)
 
 
 def template_leaves(part: Any) -> Iterator[Any]:
     """Yield the literals and references in a template."""
     if isinstance(part, dict | list | Splice):
-        items = part.parts if isinstance(part, Splice) else part.values() if isinstance(part, dict) else part
-        for item in items:
+        for item in part.parts if isinstance(part, Splice) else children(part):
             yield from template_leaves(item)
     else:
         yield part
@@ -110,29 +112,19 @@ def references_in(part: Any) -> Iterator[Reference]:
 
 
 def map_references(part: Any, transform: Callable[[Reference], Reference]) -> Any:
-    def replace(leaf: Any) -> Any:
-        if isinstance(leaf, Splice):
-            return Splice(tuple(map(replace, leaf.parts)), leaf.url)
-        return transform(leaf) if isinstance(leaf, Reference) else leaf
-
-    return _map_leaves(part, replace)
+    if isinstance(part, Splice):
+        return Splice(tuple(map_references(part.parts, transform)), part.url)
+    if isinstance(part, Reference):
+        return transform(part)
+    return map_children(part, lambda item: map_references(item, transform))
 
 
 def fill_template(part: Any, value_of: Callable[[Reference], Any]) -> Any:
-    def fill(leaf: Any) -> Any:
-        if isinstance(leaf, Splice):
-            return leaf.render(value_of)
-        return value_of(leaf) if isinstance(leaf, Reference) else leaf
-
-    return _map_leaves(part, fill)
-
-
-def _map_leaves(part: Any, transform: Callable[[Any], Any]) -> Any:
-    if isinstance(part, dict):
-        return {key: _map_leaves(item, transform) for key, item in part.items()}
-    if isinstance(part, list):
-        return [_map_leaves(item, transform) for item in part]
-    return transform(part)
+    if isinstance(part, Splice):
+        return part.render(value_of)
+    if isinstance(part, Reference):
+        return value_of(part)
+    return map_children(part, lambda item: fill_template(item, value_of))
 
 
 def _parse_string(text: str) -> str | Reference | Splice:
@@ -145,13 +137,6 @@ def _parse_string(text: str) -> str | Reference | Splice:
     if all(isinstance(part, str) for part in parts):
         return "".join(map(str, parts))
     return parts[0] if len(parts) == 1 else Splice(tuple(parts))
-
-
-def fields_as_dict(value: Any) -> Any:
-    """Return the fields of a model or dataclass, and any other value unchanged."""
-    if isinstance(value, BaseModel):
-        return dict(value)
-    return dataclass_fields(value) if dataclasses.is_dataclass(type(value)) else value
 
 
 def _missing_key_hint(value: Any, part: str) -> str:

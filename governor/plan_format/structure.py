@@ -1,15 +1,16 @@
-"""Checks that need no operations and no protocol: undefined references, duplicate outputs and cycles."""
+"""Checks a plan's steps against each other and their operations: references, arguments, outputs and cycles."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from governor.contracts.schema_view import SchemaView
+from governor.contracts.json_schema import SchemaCheck
+from governor.contracts.schema_view import ANY_VALUE, SchemaView
 from governor.errors import PlanError
-from governor.plan_format.binding import bind_inputs
+from governor.plan_format.binding import ArgumentChecker, Signature, ValueNotAvailable, bind_inputs
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.references import Reference, map_references, parse_template, references_in
-from governor.util.messages import nearest, quoted, shorten
+from governor.util.messages import did_you_mean, nearest, quoted, shorten
 
 _MAX_HINTS = 20
 """Only the first problems get a suggestion, since each one compares a name with all the others."""
@@ -19,25 +20,31 @@ def check_structure(plan: Plan) -> None:
     """Raise PlanError for what is wrong with any operations and inputs. An unknown `$name` is taken as an input."""
     references = (each for step in plan.steps for each in step.references())
     inputs = {each.name for each in references if each.source != "output"}
-    checker = StructureChecker(plan, inputs, plan.memory_keys, ())
+    checker = PlanChecker(plan, {"input": inputs, "memory": plan.memory_keys, "output": ()})
     for step in plan.steps:
-        checker.resolve_step(step, None)
+        checker.resolve_step(step)
     checker.sort_steps()
     checker.raise_problems()
 
 
-class StructureChecker:
+class PlanChecker:
     """Resolves each step's references and dependencies, and collects the problems."""
 
     def __init__(
-        self, plan: Plan, inputs: Iterable[str], memory: Iterable[str], outputs: Iterable[str]
+        self,
+        plan: Plan,
+        values: Mapping[str, Collection[str]],
+        signatures: Mapping[str, Signature] | None = None,
+        input_spec: Callable[[str], Any] = lambda operation: None,
     ) -> None:
+        """`values` has, by source, a mapping of values or only their names. `input_spec` is the protocol's."""
+        self.values, self.signatures, self.input_spec = values, signatures, input_spec
+        self.contracts: dict[str, SchemaCheck | None] = {}
         self.steps = {step.id: step for step in plan.steps}
         self.problems = list(plan.problems)
         self.malformed_steps = {problem.step for problem in plan.problems}
-        sources = {"input": inputs, "memory": memory, "output": outputs}
-        self.available = {source: dict.fromkeys(names) for source, names in sources.items()}
-        self.used: dict[str, dict[str, None]] = {source: {} for source in sources}
+        self.available = {source: dict.fromkeys(names) for source, names in values.items()}
+        self.used: dict[str, dict[str, None]] = {source: {} for source in values}
         self.dependencies: dict[str, tuple[str, ...]] = {}
         self.producers: dict[str, PlanStep] = {}
         for step in plan.steps:
@@ -55,10 +62,12 @@ class StructureChecker:
     def wants_hints(self) -> bool:
         return len(self.problems) < _MAX_HINTS
 
-    def resolve_step(
-        self, step: PlanStep, parameters: SchemaView | None
-    ) -> tuple[dict[str, Any], tuple[str, ...]]:
+    def resolve_step(self, step: PlanStep) -> tuple[dict[str, Any], tuple[str, ...]]:
         """Return the step's argument template and the outputs that it reads, and record its dependencies."""
+        signature, known = self.signature_of(step), self.signatures
+        if known is not None and signature is None and step.operation:
+            hint = did_you_mean(step.operation, known) if known and self.wants_hints else ""
+            self.report(step, f"There is no operation {quoted(step.operation)}. {hint}")
         declared = {each.name: each.source for each in step.inputs if each.source in ("input", "output")}
 
         def resolve(reference: Reference) -> Reference:
@@ -77,9 +86,11 @@ class StructureChecker:
 
         inputs = list(map(resolve, step.inputs))
         template = map_references(parse_template(step.args or {}), resolve)
-        args, errors = bind_inputs(inputs, template, parameters)
+        args, errors = bind_inputs(inputs, template, signature.input if signature else None)
         if step.id not in self.malformed_steps:
-            for message in errors or self.argument_errors(step, args):
+            for message in errors or (
+                self.argument_errors(step.operation, args, signature) if signature else ()
+            ):
                 self.report(step, message)
         references = (*inputs, *references_in(args))
         reads = dict.fromkeys(each.name for each in references if each.source == "output")
@@ -87,12 +98,57 @@ class StructureChecker:
         self.dependencies[step.id] = tuple(dict.fromkeys([*step.after, *producers]))
         return args, tuple(reads)
 
-    def check_path(self, step: PlanStep, reference: Reference) -> None:
-        """Hook for a subclass that knows values or schemas."""
+    def signature_of(self, step: PlanStep) -> Signature | None:
+        return (self.signatures or {}).get(step.operation)
 
-    def argument_errors(self, step: PlanStep, args: Mapping[str, Any]) -> list[str]:
-        """Hook for a subclass that knows the operations."""
-        return []
+    def argument_errors(self, name: str, args: Mapping[str, Any], signature: Signature) -> list[str]:
+        checker = ArgumentChecker(self.value_of, self.schema_of)
+        if errors := list(checker.errors(args, signature, quoted(name))):
+            return errors
+        if name not in self.contracts:
+            self.contracts[name] = SchemaCheck(spec) if (spec := self.input_spec(name)) else None
+        if (contract := self.contracts[name]) is None:
+            return []
+        signature = Signature("", ANY_VALUE, ANY_VALUE, contract.violations)
+        return list(checker.errors(args, signature, f"the protocol's `spec.input` of {quoted(name)}"))
+
+    def check_path(self, step: PlanStep, reference: Reference) -> None:
+        try:
+            self.look_up(reference)
+        except PlanError as error:
+            self.report(step, str(error))
+        except ValueNotAvailable:
+            schema = self.schema_of(replace(reference, path=()))
+            for depth, key in enumerate(reference.path):
+                if "string" in schema.types:  # It may be JSON text.
+                    break
+                if not schema.allows_key(key):
+                    types = " or ".join(schema.types)
+                    hint = did_you_mean(key, schema.keys) if schema.keys else f"It is {types}."
+                    parent = replace(reference, path=reference.path[:depth])
+                    self.report(step, f"{quoted(parent)} has no {quoted(key)}. {hint}")
+                    break
+                schema = schema.child(key)
+
+    def look_up(self, reference: Reference) -> Any:
+        values = self.values[reference.source or "output"]
+        if not isinstance(values, Mapping) or reference.name not in values:
+            raise ValueNotAvailable
+        return reference.follow_path(values[reference.name])
+
+    def value_of(self, reference: Reference) -> Any:
+        try:
+            return self.look_up(reference)
+        except PlanError:  # `check_path` has reported it.
+            raise ValueNotAvailable from None
+
+    def schema_of(self, reference: Reference) -> SchemaView:
+        producer = self.producers.get(reference.name) if reference.source == "output" else None
+        signature = self.signature_of(producer) if producer else None
+        schema = signature.output if signature else ANY_VALUE
+        for key in reference.path:
+            schema = schema.child(key)
+        return schema
 
     def _undefined_hint(self, step: PlanStep, reference: Reference) -> str:
         name = reference.name

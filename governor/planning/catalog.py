@@ -8,7 +8,7 @@ from governor.adapter import registry
 from governor.contracts.json_schema import SchemaCheck
 from governor.contracts.schema_view import SchemaView
 from governor.errors import ProtocolError
-from governor.planning.binding import Signature
+from governor.plan_format.binding import Signature
 from governor.planning.host import PlanHost, PlanTool
 from governor.util.messages import quoted
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
-from governor.plan_format.references import fields_as_dict
-from governor.planning.binding import Signature
+from governor.plan_format.binding import Signature
 from governor.util.messages import shorten
+from governor.util.serialization import fields_as_dict
 
 Message = tuple[str, str]
 

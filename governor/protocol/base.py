@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from governor.util.serialization import map_children
+
 T = TypeVar("T")
 
 
@@ -27,11 +29,8 @@ class Section(BaseModel):
 
     def content(self) -> dict[str, Any]:
         """Return the keys that differ from their defaults, normalized for hashing."""
-        return {
-            name: _normalize(getattr(self, name))
-            for name in type(self).model_fields
-            if self._is_significant(name)
-        }
+        names = filter(self._is_significant, type(self).model_fields)
+        return {name: _normalize(getattr(self, name)) for name in names}
 
     def _is_significant(self, name: str) -> bool:
         default = type(self).model_fields[name].get_default(call_default_factory=True)
@@ -74,10 +73,4 @@ def matching(layers: Mapping[str, T], name: str) -> dict[str, T]:
 def _normalize(value: Any) -> Any:
     if isinstance(value, Section):
         return value.content()
-    if isinstance(value, dict):
-        return {name: _normalize(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_normalize(item) for item in value]
-    if isinstance(value, Decimal):
-        return str(value.normalize())
-    return value
+    return str(value.normalize()) if isinstance(value, Decimal) else map_children(value, _normalize)

@@ -15,20 +15,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from governor.protocol.base import Section
 from governor.protocol.diagnostics import KeyPath, Problems
-from governor.protocol.model import Protocol
 from governor.protocol.scalars import Verbatim
 from governor.protocol.tree import UnquotedNumber, ValueNode, duplicate_key_error
 from governor.util.messages import did_you_mean, nearest, quoted
+from governor.util.serialization import map_children
 
 _ABSENT: Any = object()
+_adapter = cache(TypeAdapter[Any])
 
 
-def build_protocol(root: ValueNode, problems: Problems) -> Protocol:
-    protocol: Protocol = _ProtocolBuilder(problems).read_section(Protocol, root, ())
-    return protocol
-
-
-class _ProtocolBuilder:
+class ProtocolBuilder:
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
 
@@ -37,7 +33,7 @@ class _ProtocolBuilder:
             raise self.problems.error()
         self.problems.lines[path] = node.line
         if node.invalid:
-            self.problems.mark_invalid(path)
+            self.problems.invalid_paths.add(path)
             return _ABSENT
         if Verbatim in getattr(kind, "__metadata__", ()):
             return self.read_json(node, path)
@@ -105,12 +101,15 @@ class _ProtocolBuilder:
         else:
             hint = did_you_mean(name, keys)
             if suggestion := nearest(name, keys):
-                self.problems.mark_invalid((*path, suggestion))
+                self.problems.invalid_paths.add((*path, suggestion))
         self.problems.add((*path, name), f"Unknown key. {hint}", node.line)
 
     def read_mapping(self, name_kind: Any, kind: Any, *, node: ValueNode, path: KeyPath) -> dict[str, Any]:
         lines: dict[str, int] = {}
         table: dict[str, Any] = {}
+        can_be_empty = _is_section(kind) and not any(
+            each.is_required() for each in kind.model_fields.values()
+        )
         for raw_name, child in self.members(node, path, "name").items():
             name = self.read_scalar(name_kind, raw_name, (*path, raw_name), child.line)
             if name is _ABSENT:
@@ -119,7 +118,7 @@ class _ProtocolBuilder:
                 self.problems.add((*path, raw_name), duplicate_key_error(lines[name]), child.line)
             lines[name] = child.line
             # A name with no value still declares a tool or a state.
-            if _is_empty(child) and _is_section(kind) and not _has_required(kind):
+            if _is_empty(child) and can_be_empty:
                 child = ValueNode({}, child.line)
             if (value := self.read(kind, child, (*path, name))) is not _ABSENT:
                 table[name] = value
@@ -164,9 +163,7 @@ def _json_scalar(value: object) -> object:
 
 
 def _plain_value(node: ValueNode) -> Any:
-    if isinstance(node.value, dict):
-        return {name: _plain_value(child) for name, child in node.value.items()}
-    return [_plain_value(child) for child in node.value] if isinstance(node.value, list) else node.value
+    return map_children(node.value, _plain_value)
 
 
 def _is_empty(node: ValueNode) -> bool:
@@ -175,10 +172,6 @@ def _is_empty(node: ValueNode) -> bool:
 
 def _is_section(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Section)
-
-
-def _has_required(model: type[Section]) -> bool:
-    return any(field.is_required() for field in model.model_fields.values())
 
 
 @cache
@@ -193,8 +186,3 @@ def _keys_of(model: type[Section]) -> dict[str, tuple[str, Any]]:
             (kind,) = (option for option in get_args(kind) if option is not NoneType)
         keys[field.alias or attribute] = (attribute, kind)
     return keys | dict(model.spellings)
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

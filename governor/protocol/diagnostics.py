@@ -18,39 +18,32 @@ class Problems:
     source: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
     """The line of each key. A protocol given as a dict has none."""
-    _messages: list[tuple[int, str]] = field(default_factory=list)
-    _invalid_paths: set[KeyPath] = field(default_factory=set)
+    messages: list[tuple[int, str]] = field(default_factory=list)
+    invalid_paths: set[KeyPath] = field(default_factory=set)
 
     def add(self, path: KeyPath, message: str, line: int = 0) -> None:
         line = line or next((self.lines[part] for part in _prefixes(path) if part in self.lines), 0)
         location = f"{self.source}:{line}" if line else self.source
-        self._messages.append((line, ": ".join(filter(None, (location, format_path(path), message)))))
+        self.messages.append((line, ": ".join(filter(None, (location, format_path(path), message)))))
 
     def add_invalid(self, path: KeyPath, message: str, line: int = 0) -> None:
         """Add an error that leaves the value at `path` unknown, so that later checks skip it."""
         self.add(path, message, line)
-        self.mark_invalid(path)
-
-    def mark_invalid(self, path: KeyPath) -> None:
-        self._invalid_paths.add(path)
+        self.invalid_paths.add(path)
 
     def is_valid(self, path: KeyPath) -> bool:
-        return self._invalid_paths.isdisjoint(_prefixes(path))
+        return self.invalid_paths.isdisjoint(_prefixes(path))
 
     @property
     def full(self) -> bool:
         """Whether there are more errors than are reported, so that checking can stop."""
-        return len(self._messages) > _MAX_REPORTED
+        return len(self.messages) > _MAX_REPORTED
 
     def error(self) -> ProtocolError:
-        texts = [text for _, text in sorted(dict.fromkeys(self._messages), key=lambda entry: entry[0])]
+        texts = [text for _, text in sorted(dict.fromkeys(self.messages), key=lambda entry: entry[0])]
         if self.full:
             texts[_MAX_REPORTED:] = [f"{self.source}: There are more problems. Fix these first."]
         return ProtocolError("\n".join(texts))
-
-    def raise_any(self) -> None:
-        if self._messages:
-            raise self.error()
 
 
 def format_path(path: KeyPath) -> str:

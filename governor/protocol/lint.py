@@ -46,10 +46,8 @@ def _pool_warnings(protocol: Protocol) -> Findings:
             yield (*path, "tool", name), message
     for pool_path, (total, key, per_call) in pools.items():
         if total is not None and budget.total is not None and total > budget.total:
-            yield (
-                (*pool_path, "total"),
-                f"{total} is above `budget.total`, {budget.total}, which is reached first.",
-            )
+            message = f"{total} is above `budget.total`, {budget.total}, which is reached first."
+            yield (*pool_path, "total"), message
         cap = min((limit for limit in (total, budget.total) if limit is not None), default=None)
         if cap is not None and per_call is not None and per_call > cap:
             yield (*pool_path, key), f"{per_call} for one call is above the {cap} that all calls may spend."

@@ -8,7 +8,7 @@ from typing import Any
 
 from governor.errors import ProtocolError
 from governor.protocol import tree
-from governor.protocol.builder import build_protocol
+from governor.protocol.builder import ProtocolBuilder
 from governor.protocol.diagnostics import Problems
 from governor.protocol.macros import PlanFileReader, inline_plans, plan_file_reader
 from governor.protocol.model import Protocol
@@ -19,10 +19,10 @@ from governor.util.messages import shorten
 def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Protocol:
     """Load a file, a dict or a Protocol. A ProtocolError lists every problem, one on each line."""
     problems = Problems("protocol")
+    if isinstance(source, Mapping):
+        source = ProtocolBuilder(problems).read_section(Protocol, tree.from_dict(source, problems), ())
     if isinstance(source, Protocol):
         return _validate(source, problems)
-    if isinstance(source, Mapping):
-        return _validate(build_protocol(tree.from_dict(source, problems), problems), problems)
     if not isinstance(source, str | os.PathLike):
         raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
     name = shorten(os.fspath(source), 1000)
@@ -34,14 +34,15 @@ def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> P
     if len(text.encode(errors="replace")) > tree.MAX_BYTES:
         raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
     problems = Problems(name)
-    protocol = build_protocol(tree.from_yaml(text.removeprefix("\ufeff"), problems), problems)
-    return _validate(protocol, problems, read_plan)
+    root = tree.from_yaml(text.removeprefix("\ufeff"), problems)
+    return _validate(ProtocolBuilder(problems).read_section(Protocol, root, ()), problems, read_plan)
 
 
 def _validate(protocol: Protocol, problems: Problems, read_plan: PlanFileReader | None = None) -> Protocol:
     validate_protocol(protocol, problems)
     protocol = inline_plans(protocol, problems, read_plan or plan_file_reader(Path()))
-    problems.raise_any()
+    if problems.messages:
+        raise problems.error()
     return protocol
 
 

@@ -15,6 +15,7 @@ import yaml
 from governor.protocol.base import Section
 from governor.protocol.diagnostics import KeyPath, Problems
 from governor.util.messages import COMMA_HINT, QUOTES_HINT, TYPOGRAPHIC_QUOTES, has_typographic_quotes, quoted
+from governor.util.serialization import children
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
@@ -132,9 +133,7 @@ class _YamlReader(_TreeReader):
         while pending:
             node, depth = pending.pop()
             self.check_limits(node.value, depth, line)
-            if isinstance(node.value, dict | list):
-                children = node.value.values() if isinstance(node.value, dict) else node.value
-                pending.extend((child, depth + 1) for child in children)
+            pending.extend((child, depth + 1) for child in children(node.value))
         return self.anchors[anchor]
 
     def members(self) -> Iterator[Any]:

@@ -9,11 +9,9 @@ from governor.protocol.diagnostics import Findings, KeyPath, Problems
 from governor.protocol.model import OnFailure, Protocol, Response, StepConfig
 from governor.util.messages import did_you_mean, quoted
 
-_TOOL_ONLY_KEYS = ("circuit_breaker", "slo")
-
 
 def validate_protocol(protocol: Protocol, problems: Problems) -> None:
-    for find in (_bad_entries, _bad_codes, _bad_fallbacks, _bad_definitions, _bad_states, _bad_budget):
+    for find in (_bad_entries, _bad_codes, _bad_actions, _bad_states, _bad_budget):
         for path, message in find(protocol, problems):
             if problems.full:
                 return
@@ -40,13 +38,12 @@ def entered_states(protocol: Protocol) -> set[str]:
 
 def _bad_entries(protocol: Protocol, problems: Problems) -> Findings:
     for path, kind, entry in entries(protocol):
-        for key in _TOOL_ONLY_KEYS:
+        for key in ("circuit_breaker", "slo"):
             if kind == "node" and getattr(entry, key) is not None:
                 yield (*path, key), "Only a tool can have this key. Remove it, or move it under `tools`."
         for side, schema in entry.spec:
             if schema is not None and (error := find_schema_error(schema)):
-                inner, message = error
-                yield (*path, "spec", side, *inner), message
+                yield (*path, "spec", side, *error.location), error.message
 
 
 def _bad_codes(protocol: Protocol, problems: Problems) -> Findings:
@@ -76,7 +73,7 @@ def _bad_codes(protocol: Protocol, problems: Problems) -> Findings:
             yield ("rules", index, "raise"), f"{rule.raise_} is a group of several codes. {hint}"
 
 
-def _bad_fallbacks(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_actions(protocol: Protocol, problems: Problems) -> Findings:
     for path, kind, items in on_failure_lists(protocol):
         for index, response in enumerate(items):
             action, key = response.fallback_action, (*path, index, "fallback_action")
@@ -86,9 +83,6 @@ def _bad_fallbacks(protocol: Protocol, problems: Problems) -> Findings:
             if response.backoff_seconds is not None and action != "pause_and_continue":
                 hint = "For the wait between attempts, move it under `retry_policy`."
                 yield (*path, index, "backoff_seconds"), f"Only `pause_and_continue` uses this key. {hint}"
-
-
-def _bad_definitions(protocol: Protocol, problems: Problems) -> Findings:
     for index, definition in enumerate(protocol.failure_states.definitions):
         key = ("failure_states", "definitions", index, "action")
         if problems.is_valid(key):

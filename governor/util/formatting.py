@@ -6,13 +6,9 @@ from decimal import Decimal
 from governor.records import Amounts
 
 _STATUS_STYLES = {
-    "ok": "green",
-    "completed": "green",
+    **dict.fromkeys(("ok", "completed"), "green"),
+    **dict.fromkeys(("waiting", "interrupted", "refused", "stopped"), "yellow"),
     "running": "cyan",
-    "waiting": "yellow",
-    "interrupted": "yellow",
-    "refused": "yellow",
-    "stopped": "yellow",
     "failed": "red",
 }
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -35,13 +31,9 @@ def format_usd(usd: Decimal) -> str:
 
 def format_amounts(spent: Amounts) -> list[str]:
     """Each unit that is not zero, money first."""
-    parts = (
-        format_usd(spent.usd),
-        pluralize(spent.tokens, "token"),
-        f"{spent.credits.normalize():,f} credits",
-    )
-    values = (spent.usd, spent.tokens, spent.credits)
-    return [part for part, value in zip(parts, values, strict=True) if value]
+    parts = [format_usd(spent.usd)] if spent.usd else []
+    parts += [pluralize(spent.tokens, "token")] if spent.tokens else []
+    return parts + ([f"{spent.credits.normalize():,f} credits"] if spent.credits else [])
 
 
 def format_duration(seconds: float) -> str:

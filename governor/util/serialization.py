@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, MappingView, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, MappingView, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -25,7 +25,8 @@ MAX_BYTES = 64 * 2**20
 _MAX_DEPTH = 200
 # orjson would write a dataclass's fields unsorted, and refuses some times.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
-_TEXT_TYPES = (Decimal, Fraction, complex, range, timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
+TEXT_TYPES = (timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
+_WRITTEN_WITH_STR = (Decimal, Fraction, complex, range, *TEXT_TYPES)
 _SIZED: tuple[type[Collection[Any]], ...] = (dict, str, list, bytes, bytearray, tuple)
 _NEVER_NAN = {str, int, bool, type(None)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -88,9 +89,23 @@ def fix_surrogates(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def dataclass_fields(value: Any) -> dict[str, Any]:
-    """Return a dataclass instance's fields by name, without copying their values."""
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+def fields_as_dict(value: Any) -> Any:
+    """Return the fields of a model or dataclass without copying their values, and any other value unchanged."""
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, BaseModel) else value
+
+
+def children(value: Any) -> Iterable[Any]:
+    """The values of a dict or the items of a list. Anything else has none."""
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def map_children(value: Any, transform: Callable[[Any], Any]) -> Any:
+    """Copy a dict, list or tuple as JSON data with each child transformed. Return anything else unchanged."""
+    if isinstance(value, dict):
+        return {key: transform(item) for key, item in value.items()}
+    return list(map(transform, value)) if isinstance(value, list | tuple) else value
 
 
 def _dump_plain(value: object) -> bytes | None:
@@ -142,7 +157,7 @@ class _CanonicalEncoder:
         if kind is dict:
             return self._rewrite_dict(value, depth + 1)
         try:
-            builtin = _to_builtin(value)
+            builtin = to_builtin(value)
         except RecursionError:
             raise
         except Exception:
@@ -163,7 +178,7 @@ class _CanonicalEncoder:
         return result if isinstance(result, str) else _dumps(result).decode()
 
 
-def _to_builtin(value: Any) -> Any:
+def to_builtin(value: Any) -> Any:
     """Convert one level of a value to a built-in type. Raises if there is none."""
     if isinstance(value, BaseModel):
         if isinstance(value, RootModel):
@@ -190,7 +205,7 @@ def _to_builtin(value: Any) -> Any:
         return bytes(value).decode("latin-1")  # loses nothing, and leaves ASCII for the redactor to read
     if isinstance(value, date | time):
         return value.isoformat()
-    if isinstance(value, _TEXT_TYPES):
+    if isinstance(value, _WRITTEN_WITH_STR):
         return str(value)
     if isinstance(value, Mapping):
         return dict(value)

@@ -17,6 +17,7 @@ from uuid import UUID
 from pydantic import BaseModel
 
 from governor.errors import GovernorError
+from governor.util.serialization import fields_as_dict, map_children
 
 TAG = "$type"
 _ESCAPED = {"token_usage": "$usage", "input_token_details": "$input", "output_token_details": "$output"}
@@ -33,8 +34,6 @@ _TEXTS: dict[str, Any] = {
     "Path": Path,
 }
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
-
-
 _REGISTERED: dict[str, tuple[type, Callable[[Any], list[Any]]]] = {}
 
 
@@ -73,12 +72,9 @@ def dump(value: Any) -> Any:
     if isinstance(value, Enum):
         return {TAG: _class_name(kind), "member": value.name}
     if isinstance(value, BaseModel):
-        return {TAG: _class_name(kind), "fields": dump(dict(value))}
+        return {TAG: _class_name(kind), "fields": dump(fields_as_dict(value))}
     if dataclasses.is_dataclass(kind):
-        return {
-            TAG: _class_name(kind),
-            "fields": {each.name: dump(getattr(value, each.name)) for each in dataclasses.fields(kind)},
-        }
+        return {TAG: _class_name(kind), "fields": map_children(fields_as_dict(value), dump)}
     if isinstance(value, str):
         return str(value)
     if isinstance(value, float):  # such as NumPy's
@@ -87,10 +83,8 @@ def dump(value: Any) -> Any:
 
 
 def load(data: Any) -> Any:
-    if isinstance(data, list):
-        return [load(item) for item in data]
     if not isinstance(data, dict):
-        return data
+        return map_children(data, load)
     if (name := data.get(TAG)) is None:
         return {_UNESCAPED.get(key, key): load(item) for key, item in data.items()}
     if "text" in data:
@@ -132,10 +126,9 @@ def load_error(data: dict[str, Any]) -> BaseException:
         "recorded_code": data["code"],
     }
     kind: Any = type(data["error"].rpartition(":")[2], (base,), namespace)
-    error: Any = kind.__new__(kind)
+    error = kind.__new__(kind)
     error.args, error.failure = (data["text"],), load(data["failure"])
-    raised: BaseException = error
-    return raised
+    return cast(BaseException, error)
 
 
 def _class_name(kind: type) -> str:

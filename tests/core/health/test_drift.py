@@ -128,12 +128,12 @@ def test_a_healthy_tool_does_not_ask_the_store_on_each_call(drive, gov, service,
     search = gov.wrap(service.tool())
     code(drive, search)
     asked = []
-    monkeypatch.setattr("governor.health.monitor.CACHE_SECONDS", 3600)
     for method in ("get", "get_all"):
         real = getattr(gov._engine.store, method)
         spy = lambda *args, real=real: asked.append(args[0]) or real(*args)  # noqa: E731
         monkeypatch.setattr(gov._engine.store, method, spy)
-    for _ in range(10):
+    for seconds in (0, *[3600] * 9):  # The cache has expired for the first call only.
+        monkeypatch.setattr("governor.health.monitor.CACHE_SECONDS", seconds)
         code(drive, search)
     assert len([space for space in asked if "shop" in space]) == 3
 

@@ -9,6 +9,7 @@ from langchain_core.tools import InjectedToolCallId, StructuredTool, Tool, tool
 from pydantic import BaseModel, Field
 
 from governor import Governor, PlanError, ProtocolError
+from governor.contracts.schema_view import SchemaView
 from governor.operations import AtomicOperation
 from governor.planning.catalog import catalog
 from governor.protocol import load
@@ -332,3 +333,18 @@ def test_finished_steps_are_left_out_whatever_their_ids():
 def test_the_same_call_twice_is_two_steps():
     text = graph(step("A", "fetch_rates"), step("B", "fetch_rates"))
     assert [each.id for each in checked(text, finished=[checked(text).steps[0].key]).steps] == ["B"]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "types"),
+    [
+        ({"anyOf": [{"type": "string"}, {"$ref": "#/$defs/count"}]}, ("string", "integer")),
+        ({"allOf": [{"$ref": "#/$defs/count"}]}, ()),
+        ({"$ref": "#/$defs/loop"}, ()),
+        ({"$ref": "#/$defs/missing"}, ()),
+        ({"anyOf": 5}, ()),
+    ],
+)
+def test_a_union_keeps_its_order_and_a_schema_that_is_not_explicit_allows_any_type(parameter, types):
+    definitions = {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}}
+    assert SchemaView({"properties": {"x": parameter}, "$defs": definitions}).child("x").types == types
