@@ -10,7 +10,9 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import product
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 from governor.clock import Clock
 
@@ -31,6 +33,21 @@ _FREE = re.compile(r"\bfree\b|included in the subscription", re.IGNORECASE)
 # A price list uses genai-prices' keys. A schedule returns the list that applies at a time and service tier.
 _PriceList = Mapping[str, "Decimal | TieredPrices | None"]
 _PriceSchedule = Callable[[datetime, str | None], _PriceList]
+_FALLBACKS = {
+    "input_mtok": None,
+    "cache_read_mtok": "input_mtok",
+    "cache_write_mtok": "input_mtok",
+    "cache_write_1h_mtok": "cache_write_mtok",
+    "input_audio_mtok": "input_mtok",
+    "output_mtok": None,
+    "output_reasoning_mtok": "output_mtok",
+    "output_audio_mtok": "output_mtok",
+    "requests_kcount": None,
+    "web_searches_kcount": None,
+}
+"""Each key that is billed, and the key whose price applies if a list lacks it. Without one, it is free."""
+_text_input_rates = itemgetter("input_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+_text_output_rates = itemgetter("output_mtok", "output_reasoning_mtok")
 
 
 @dataclass
@@ -49,22 +66,6 @@ class Usage:
     tier: str | None = None
 
 
-class _RateBand(NamedTuple):
-    """Unit prices for a call with more than `above` input tokens."""
-
-    above: int
-    input: int
-    cache_read: int
-    cache_write: int
-    cache_write_1h: int
-    input_audio: int
-    output: int
-    reasoning: int
-    output_audio: int
-    request: int
-    web_search: int
-
-
 class Price:
     """One model's prices, which may vary with time, input length and service tier."""
 
@@ -77,7 +78,8 @@ class Price:
     def cost(self, usage: Usage) -> int:
         """Nano-dollars, rounded up. Each token detail is capped at what remains of its total."""
         text_in, text_out = max(usage.input, 0), max(usage.output, 0)
-        band = self._band(text_in, usage.tier)
+        bands = self._bands_at(self._minute(), usage.tier)
+        rates = bands[-1] if len(bands) == 1 else next(bands[above] for above in bands if above < text_in)
         written, text_in = _split_off(max(usage.cache_write, usage.cache_write_1h), text_in)
         written_1h, written = _split_off(usage.cache_write_1h, written)
         audio_in, text_in = _split_off(usage.input_audio, text_in)
@@ -85,16 +87,16 @@ class Price:
         audio_out, text_out = _split_off(usage.output_audio, text_out)
         reasoning, text_out = _split_off(usage.reasoning, text_out)
         total = (
-            band.request
-            + band.input * text_in
-            + band.cache_read * read
-            + band.cache_write * written
-            + band.cache_write_1h * written_1h
-            + band.input_audio * audio_in
-            + band.output * text_out
-            + band.reasoning * reasoning
-            + band.output_audio * audio_out
-            + band.web_search * max(usage.web_searches, 0)
+            rates["requests_kcount"]
+            + rates["input_mtok"] * text_in
+            + rates["cache_read_mtok"] * read
+            + rates["cache_write_mtok"] * written
+            + rates["cache_write_1h_mtok"] * written_1h
+            + rates["input_audio_mtok"] * audio_in
+            + rates["output_mtok"] * text_out
+            + rates["output_reasoning_mtok"] * reasoning
+            + rates["output_audio_mtok"] * audio_out
+            + rates["web_searches_kcount"] * max(usage.web_searches, 0)
         )
         return -(-total // _NANO)
 
@@ -114,31 +116,23 @@ class Price:
         """Nano-dollars for this much input at the plain rate, with the request fee if there is one."""
         return self.cost(Usage(input_tokens, 0))
 
-    def _band(self, tokens: int, tier: str | None) -> _RateBand:
-        bands = self._bands_at(self._minute(), tier)
-        return bands[0] if len(bands) == 1 else next(band for band in bands if band.above < tokens)
-
     def _max_rates(self, minute: int, tier: str | None) -> set[tuple[int, int, int, int]]:
         """For each band that may apply: its threshold, request fee, and highest input and output rates."""
         return {
-            (
-                band.above,
-                band.request,
-                max(band.input, band.cache_read, band.cache_write, band.cache_write_1h),
-                max(band.output, band.reasoning),
-            )
-            for service_tier in (tier, None)
-            for band in self._bands_at(minute, service_tier) + self._bands_at(minute + 60, service_tier)
+            (above, rates["requests_kcount"], max(_text_input_rates(rates)), max(_text_output_rates(rates)))
+            for when, service_tier in product((minute, minute + 60), (tier, None))
+            for above, rates in self._bands_at(when, service_tier).items()
         }
 
     def _minute(self) -> int:
         return int(self._clock.now() // 60)
 
-    def _load_bands(self, minute: int, tier: str | None) -> list[_RateBand]:
-        """The bands that apply at this minute, highest threshold first."""
+    def _load_bands(self, minute: int, tier: str | None) -> dict[int, dict[str, int]]:
+        """The rates at this minute for calls with more input tokens than each threshold, highest first."""
         price_list = self._schedule(datetime.fromtimestamp(0, UTC) + timedelta(minutes=minute), tier)
         starts = {step.start for price in price_list.values() for step in getattr(price, "tiers", ())}
-        return [_band_above(above, price_list) for above in sorted({-1, *starts}, reverse=True)]
+        thresholds = sorted({-1, *starts}, reverse=True)
+        return {above: {key: _rate(price_list, key, above) for key in _FALLBACKS} for above in thresholds}
 
 
 def _split_off(part: int, total: int) -> tuple[int, int]:
@@ -148,30 +142,14 @@ def _split_off(part: int, total: int) -> tuple[int, int]:
     return (part, total - part) if part < total else (total, 0)
 
 
-def _band_above(above: int, price_list: _PriceList) -> _RateBand:
-    def rate(key: str, default: int = 0) -> int:
-        price = price_list.get(key)
-        if price is None:
-            return default
-        if not isinstance(price, Decimal):
-            price = next((step.price for step in reversed(price.tiers) if step.start <= above), price.base)
-        return math.ceil(Fraction(price) * _USD / (10**6 if key.endswith("_mtok") else 10**3))
-
-    text_in, text_out = rate("input_mtok"), rate("output_mtok")
-    cache_write = rate("cache_write_mtok", text_in)
-    return _RateBand(
-        above=above,
-        input=text_in,
-        cache_read=rate("cache_read_mtok", text_in),
-        cache_write=cache_write,
-        cache_write_1h=rate("cache_write_1h_mtok", cache_write),
-        input_audio=rate("input_audio_mtok", text_in),
-        output=text_out,
-        reasoning=rate("output_reasoning_mtok", text_out),
-        output_audio=rate("output_audio_mtok", text_out),
-        request=rate("requests_kcount"),
-        web_search=rate("web_searches_kcount"),
-    )
+def _rate(price_list: _PriceList, key: str, above: int) -> int:
+    """The price of one token, request or search, in a call with more than `above` input tokens."""
+    price = price_list.get(key)
+    if price is None:
+        return _rate(price_list, fallback, above) if (fallback := _FALLBACKS[key]) else 0
+    if not isinstance(price, Decimal):
+        price = next((step.price for step in reversed(price.tiers) if step.start <= above), price.base)
+    return math.ceil(Fraction(price) * _USD / (10**6 if key.endswith("_mtok") else 10**3))
 
 
 class PriceTable:
@@ -180,13 +158,10 @@ class PriceTable:
     def __init__(self, overrides: Mapping[str, Rates], clock: Clock | None = None) -> None:
         self._overrides = {name.strip().lower(): rates for name, rates in overrides.items()}
         self._clock = clock or Clock()
-        self._cached_find = lru_cache(maxsize=1024)(self._find)
-
-    def find(self, provider: str | None, model: str) -> Price | None:
-        """The price of `model`, or None if it is unknown. `provider` is LangChain's `ls_provider`."""
-        return self._cached_find(provider, model)
+        self.find = lru_cache(maxsize=1024)(self._find)
 
     def _find(self, provider: str | None, model: str) -> Price | None:
+        """The price of `model`, or None if it is unknown. `provider` is LangChain's `ls_provider`."""
         provider, model = (provider or "").lower(), model.strip().lower()
         schedule = self._override_schedule(provider, model) or _bundled_schedule(provider, model)
         return Price(schedule, self._clock) if schedule else None

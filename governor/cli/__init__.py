@@ -11,25 +11,14 @@ import typer
 from governor.cli.output import print_error, print_line
 from governor.errors import GovernorError
 
-COMMANDS = {
-    "demo": "Start",
-    "init": "Start",
-    "check": "Start",
-    "runs": "Explain",
-    "show": "Explain",
-    "why": "Explain",
-    "ui": "Explain",
-    "export": "Explain",
-    "replay": "Explain",
-    "budget": "Operate",
-    "approvals": "Operate",
-    "tools": "Operate",
-    "stop": "Operate",
-    "suggest": "Tune",
-    "audit": "Tune",
-    "protocol": "Tune",
-    "plan": "Plan",
+_COMMANDS_BY_HEADING = {
+    "Start": ("demo", "init", "check"),
+    "Explain": ("runs", "show", "why", "ui", "export", "replay"),
+    "Operate": ("budget", "approvals", "tools", "stop"),
+    "Tune": ("suggest", "audit", "protocol"),
+    "Plan": ("plan",),
 }
+COMMANDS = {name: heading for heading, names in _COMMANDS_BY_HEADING.items() for name in names}
 """Each command and its heading in the help. A command is the function or Typer app `name` in `cli/name.py`."""
 
 

@@ -34,15 +34,14 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
 
 def _print_question(question: Mapping[str, Any]) -> None:
     print_line((question["name"], "bold"), " ", json.dumps(question["args"], ensure_ascii=False))
-    fields = {
-        "Why": question["description"],
-        "Asked": f"{format_ago(question['since'])}, at {question['step']}",
-        "Run": f"{question['run']} ({question['task']})",
-        "Thread": question["thread"],
-        "Interrupt": question["interrupt"],
-        "Decisions": ", ".join(question["decisions"]),
-    }
-    print_fields(*((f"  {name}", value) for name, value in fields.items()))
+    print_fields(
+        ("  Why", question["description"]),
+        ("  Asked", f"{format_ago(question['since'])}, at {question['step']}"),
+        ("  Run", f"{question['run']} ({question['task']})"),
+        ("  Thread", question["thread"]),
+        ("  Interrupt", question["interrupt"]),
+        ("  Decisions", ", ".join(question["decisions"])),
+    )
     print_line()
 
 

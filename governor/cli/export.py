@@ -13,12 +13,7 @@ from governor.cli.options import RunArgument, StoreOption, open_existing_store
 from governor.export import graph, html, otlp, without_content
 from governor.stores.lookup import find_run
 
-
-class ExportFormat(StrEnum):
-    html = "html"
-    dot = "dot"
-    mermaid = "mermaid"
-    otlp = "otlp"
+ExportFormat = StrEnum("ExportFormat", ["html", "dot", "mermaid", "otlp"])
 
 
 def export(

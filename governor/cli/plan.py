@@ -40,16 +40,12 @@ ProtocolOption = Annotated[str | None, typer.Option(metavar="FILE", help="The pr
 ApproveOption = Annotated[list[str] | None, typer.Option(metavar="ID", help="Approve this pending question.")]
 RejectOption = Annotated[list[str] | None, typer.Option(metavar="ID", help="Reject this pending question.")]
 
+DrawingFormat = StrEnum("DrawingFormat", ["svg", "png", "dot"])
+
 _MAX_OUTPUT_LENGTH = 200
 _STEP_FIELDS = ("id", "operation", "output", "needs")
 
 plan = typer.Typer(help="Check, draw and run plans.", no_args_is_help=True)
-
-
-class DrawingFormat(StrEnum):
-    svg = "svg"
-    png = "png"
-    dot = "dot"
 
 
 @plan.command()

@@ -50,9 +50,8 @@ def tools(
 
 def _print_health(health_rows: list[ToolHealth], task: str | None) -> None:
     if not health_rows:
-        print_line(
-            "No tool has been called or checked" + (" yet." if task is None else f" for the task {task}.")
-        )
+        scope = "yet" if task is None else f"for the task {task}"
+        print_line(f"No tool has been called or checked {scope}.")
         return
     headers = ("Task", "Tool", "Health", "Calls", "p95 ms", "Failed", "Drift")
     print_table(headers, map(_row, health_rows), right=("Calls", "p95 ms", "Failed"))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import webbrowser
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -22,16 +23,14 @@ def ui(
     store: StoreOption = None,
 ) -> None:
     """Serve a read-only viewer of runs, on this machine only."""
-    try:
-        from governor.viewer.server import HOST, create_server, listen
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _UI_PACKAGES:
-            raise
+    if not all(map(find_spec, _UI_PACKAGES)):
         raise GovernorError(
             f"The viewer needs {', '.join(_UI_PACKAGES)}. They come with Governor's extra `ui`, or with: "
             f"pip install {' '.join(_UI_PACKAGES)}\n"
             "`governor export RUN -o run.html` works without them."
-        ) from None
+        )
+    from governor.viewer.server import HOST, create_server, listen
+
     with open_existing_store(store) as source, listen(port) as listener:
         try:
             source.summaries(1)

@@ -1,6 +1,6 @@
 """Exports a run as one file: an HTML page, a graph diagram or OTLP spans."""
 
-from governor.records import RunReport
+from governor.records import RunReport, Step
 
 SIGNATURE = "Written by governor export"
 """Near the start of every export, so that a later export knows that it may replace the file."""
@@ -13,21 +13,14 @@ def printable(text: str) -> str:
 
 def without_content(report: RunReport) -> RunReport:
     """A copy with only what spans carry by default: no previews, failure messages or field names."""
-    steps = [
-        step.model_copy(
-            update={
-                "input": None,
-                "output": None,
-                "failures": tuple(each.model_copy(update={"message": ""}) for each in step.failures),
-                "deviations": tuple(each.model_copy(update={"field": None}) for each in step.deviations),
-            }
-        )
-        for step in report.steps
-    ]
-    return report.model_copy(
-        update={
-            "steps": tuple(steps),
-            "failures": tuple(failure for step in steps for failure in step.failures),
-            "stopped_by": report.stopped_by and report.stopped_by.model_copy(update={"message": ""}),
-        }
-    )
+    steps = tuple(map(_step_without_content, report.steps))
+    failures = tuple(failure for step in steps for failure in step.failures)
+    stopped_by = report.stopped_by and report.stopped_by.model_copy(update={"message": ""})
+    return report.model_copy(update={"steps": steps, "failures": failures, "stopped_by": stopped_by})
+
+
+def _step_without_content(step: Step) -> Step:
+    failures = tuple(each.model_copy(update={"message": ""}) for each in step.failures)
+    deviations = tuple(each.model_copy(update={"field": None}) for each in step.deviations)
+    update = {"input": None, "output": None, "failures": failures, "deviations": deviations}
+    return step.model_copy(update=update)

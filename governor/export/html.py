@@ -17,26 +17,6 @@ MAX_FULLY_DIAGNOSED_STEPS = 2_500
 _Trie = dict[tuple[int, Hashable], int]
 """Maps (previous entry's number, item) to this entry's number. The paths along a chain share prefixes."""
 
-_PAGE = """<!doctype html>
-<!-- {signature} -->
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title} - Governor</title>
-<link rel="icon" href="data:,">
-<style>{style}</style>
-</head>
-<body>
-<header class="top"><span class="brand">Governor</span></header>
-<main id="run"><noscript>This page needs JavaScript.</noscript></main>
-<script type="application/json" id="data">{data}</script>
-<script>{script}</script>
-</body>
-</html>
-"""
-
 
 def render(report: RunReport, selected: Step | None) -> str:
     """Return the page. It opens with the step `selected` highlighted."""
@@ -52,15 +32,29 @@ def render(report: RunReport, selected: Step | None) -> str:
         "selected": selected and selected.id,
     }
     style, script = _read_static(RUN_STYLES), _read_static(RUN_SCRIPTS)
-    return _PAGE.format(
-        signature=SIGNATURE,
-        policy=f"default-src 'none'; script-src {_csp_hash(script)}; style-src {_csp_hash(style)}; img-src data:; "
-        "base-uri 'none'; form-action 'none'",
-        title=html.escape(printable(f"{report.task} {report.id}")),
-        style=style,
-        script=script,
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-    )
+    allowed = f"script-src {_csp_hash(script)}; style-src {_csp_hash(style)}; img-src data:"
+    policy = f"default-src 'none'; {allowed}; base-uri 'none'; form-action 'none'"
+    title = html.escape(printable(f"{report.task} {report.id}"))
+    data_json = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return f"""<!doctype html>
+<!-- {SIGNATURE} -->
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title} - Governor</title>
+<link rel="icon" href="data:,">
+<style>{style}</style>
+</head>
+<body>
+<header class="top"><span class="brand">Governor</span></header>
+<main id="run"><noscript>This page needs JavaScript.</noscript></main>
+<script type="application/json" id="data">{data_json}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
 
 
 def _add_list(trie: _Trie, items: Iterable[Hashable]) -> int:

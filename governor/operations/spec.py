@@ -1,6 +1,4 @@
-"""What an operation declares, checked once and put in the pipeline's terms."""
-
-from __future__ import annotations
+"""Validates an operation's declarations once, and converts them to contracts and a step configuration."""
 
 import asyncio
 import contextvars
@@ -31,35 +29,36 @@ _MISNAMED = {"timeout": "timeout_seconds", "max_retries": "retries", "aundo": "u
 
 
 class OperationSpec:
-    """Of an `AtomicOperation`. Raises `ProtocolError` if that is misdeclared."""
+    """The validated declarations of an `AtomicOperation`. Raises `ProtocolError` if one is invalid."""
 
     def __init__(self, operation: Any) -> None:
         self.operation = operation
         self.name = self._name()
         self.description = self._description()
-        given, self._output = self._contract("input_schema"), self._contract("output_schema")
+        input_contract, self._output = self._contract("input_schema"), self._contract("output_schema")
         self.input_schema = self._object_schema(_json_schema(operation.input_schema, "validation"))
         self.output_schema = _json_schema(operation.output_schema, "serialization")
-        self.declared = Declared(given, self._output, operation.idempotent, self._config())
+        self.declared = Declared(input_contract, self._output, operation.idempotent, self._config())
         typed = not isinstance(operation.input_schema, Mapping)
         self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
-        self._run, self._arun = self._bodies()
+        self._run, self._arun = getattr(operation, "run", None), getattr(operation, "arun", None)
+        self._check_methods()
         self.undo_tool: Any = None
 
-    # One attempt, with no check
+    # Running the body once, without any checks
 
     def run(self, args: Mapping[str, Any], step: StepHandle) -> Any:
         with RunningBody(step):
-            return self._data((self._run or self._run_on_own_loop)(**self.arguments(args)))
+            return self._parse_result((self._run or self._run_on_own_loop)(**self.arguments(args)))
 
     async def arun(self, args: Mapping[str, Any], step: StepHandle) -> Any:
         if self._arun is None:
             return await on_own_thread(lambda: self._run_in_future(args, step))
         with RunningBody(step):
-            return self._data(await self._arun(**self.arguments(args)))
+            return self._parse_result(await self._arun(**self.arguments(args)))
 
     def arguments(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Under a type, the arguments are its fields: with their defaults, and a date as a date."""
+        """If the input schema is a type, parse the arguments with it: defaults are added, and dates parsed."""
         if self._adapter is None:
             return args
         try:
@@ -70,8 +69,8 @@ class OperationSpec:
             return {field.name: getattr(value, field.name) for field in fields(value)}
         return dict(value)
 
-    def _data(self, result: Any) -> Any:
-        """A contract reads JSON text as what it stands for, so that is what the caller must get."""
+    def _parse_result(self, result: Any) -> Any:
+        """A contract validates JSON text as the value that it encodes, so the caller must get that value."""
         if isinstance(result, str) and self._output.violation(result) is not None:
             with suppress(ValueError, RecursionError):
                 return json.loads(result)
@@ -108,10 +107,8 @@ class OperationSpec:
     def _description(self) -> str:
         # The subclasses of `AtomicOperation`, without that class itself and without mixins.
         mro = type(self.operation).__mro__
-        kinds = (kind for kind in mro if any(hasattr(base, "_retried") for base in kind.__bases__))
-        text = getattr(self.operation, "description", None) or next(
-            (kind.__doc__ for kind in kinds if kind.__doc__), None
-        )
+        docstrings = (cls.__doc__ for cls in mro if any(hasattr(base, "_retried") for base in cls.__bases__))
+        text = getattr(self.operation, "description", None) or next(filter(None, docstrings), None)
         if not isinstance(text, str):
             self._refuse("it needs a docstring or a `description`, which tells a model what it does.")
         return inspect.cleandoc(text)
@@ -127,10 +124,8 @@ class OperationSpec:
     def _object_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
         if schema.keys() == {"$ref", "$defs"}:  # A type that contains itself.
             schema = {**schema["$defs"].get(schema["$ref"].rpartition("/")[2], {}), "$defs": schema["$defs"]}
-        if (
-            schema.get("type", "object" if isinstance(self.operation.input_schema, Mapping) else None)
-            != "object"
-        ):
+        default_type = "object" if isinstance(self.operation.input_schema, Mapping) else None
+        if schema.get("type", default_type) != "object":
             self._refuse(
                 "its input_schema must be that of an object, whose keys are the arguments of run: "
                 "a pydantic model, a TypedDict, a dataclass, or a JSON Schema with `type: object`."
@@ -153,7 +148,7 @@ class OperationSpec:
         limits = {"timeout_seconds": operation.timeout_seconds, "rate_limit": operation.rate_limit}
         entry = {
             "constraints": {key: value for key, value in limits.items() if value is not None},
-            # A code that is named is answered with an error, where another would be raised.
+            # A listed code is returned as an error result. Any other is raised.
             "on_failure": [
                 {"code": code, **(retried if code in operation._retried else {})}
                 for code in TRANSIENT_CODES + _PERMANENT_CODES
@@ -164,56 +159,52 @@ class OperationSpec:
         except ProtocolError as error:
             self._refuse(re.sub(r"^.*?(constraints|retry_policy)\.", "", str(error).splitlines()[0]))
 
-    def _bodies(self) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
-        run, arun = (getattr(self.operation, name, None) for name in ("run", "arun"))
-        if run is None and arun is None:
+    def _check_methods(self) -> None:
+        if self._run is None and self._arun is None:
             self._refuse("it needs `def run(self, ...)`, `async def arun(self, ...)`, or both.")
-        if inspect.iscoroutinefunction(run):
+        if inspect.iscoroutinefunction(self._run):
             self._refuse("its `run` is async. Name it `arun`.")
-        if arun is not None and not inspect.iscoroutinefunction(arun):
+        if self._arun is not None and not inspect.iscoroutinefunction(self._arun):
             self._refuse("its `arun` is not async. Write `async def arun`, or name it `run`.")
         for name in ("run", "arun", "undo"):
             if (method := getattr(self.operation, name, None)) is not None:
                 self._check_signature(name, method)
-        return run, arun
 
     def _check_signature(self, name: str, method: Callable[..., Any]) -> None:
-        """It must take all that the schema lists, and need no more than every call brings."""
+        """The method must accept every argument in the schema, and require only the required ones."""
         if not callable(method):
             self._refuse(f"its `{name}` must be a method.")
-        declared = self.operation.input_schema
-        if (named := _fields_of(declared)) is not None:
+        if (named := _field_names(self.operation.input_schema)) is not None:
             listed = required = named
         else:
             required = self.input_schema.get("required", [])
             if not (listed := [*self.input_schema["properties"], *required]):
                 return
-        for names in (listed, required):
-            try:
-                inspect.signature(method).bind(*[None] * (name == "undo"), **dict.fromkeys(names))
-            except TypeError as error:
-                form = (
-                    f"{name}({', '.join(['self', *['result'] * (name == 'undo'), *dict.fromkeys(listed)])})"
-                )
-                self._refuse(
-                    f"its `{name}` does not fit its input_schema ({error}). "
-                    f"Write {form}, with a default for each argument that is not required."
-                )
+        positional = ["result"] if name == "undo" else []
+        try:
+            for names in (listed, required):
+                inspect.signature(method).bind(*positional, **dict.fromkeys(names))
+        except TypeError as error:
+            parameters = ", ".join(["self", *positional, *dict.fromkeys(listed)])
+            self._refuse(
+                f"its `{name}` does not fit its input_schema ({error}). "
+                f"Write {name}({parameters}), with a default for each argument that is not required."
+            )
 
     def _refuse(self, reason: str) -> NoReturn:
         known_as = vars(self).get("name", type(self.operation).__name__)
         raise ProtocolError(f"Cannot make the operation {known_as}: {reason}") from None
 
 
-def _fields_of(declared: Any) -> list[str] | None:
-    """Of a type that has a value for each, given or not."""
+def _field_names(declared: Any) -> list[str] | None:
+    """The field names of a pydantic model or a dataclass. Every call passes all of them."""
     if isinstance(declared, type) and issubclass(declared, BaseModel):
         return list(declared.model_fields)
     return [field.name for field in fields(declared)] if is_dataclass(declared) else None
 
 
 def _json_schema(declared: Any, mode: Literal["validation", "serialization"]) -> dict[str, Any]:
-    """Empty for a type that has none."""
+    """The JSON Schema of a declaration, or `{}` for a type that has none."""
     if isinstance(declared, Mapping):
         return dict(declared)
     try:

@@ -54,9 +54,9 @@ def _open(store: object, clock: Clock, create: bool) -> Store:
             return store_class.from_url(scheme.lower(), rest, clock=clock, create=create)
     else:
         from governor.stores.redis.store import RedisStore
-        from governor.stores.redis.url import address_from_client
+        from governor.stores.redis.url import connection_from_client
 
-        if address := address_from_client(store):
-            return RedisStore(address, create=create)
+        if connection := connection_from_client(store, create=create):
+            return RedisStore(connection)
     schemes = ", ".join(f"{scheme}://" for scheme in _STORE_BY_SCHEME)
     raise ValueError(f"it must be a URL such as sqlite:///runs.db, or a redis-py client. Schemes: {schemes}.")

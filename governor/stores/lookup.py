@@ -12,8 +12,7 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     if not isinstance(name, str):
         raise GovernorError(f'Give a run\'s id, such as report.id or "last", not a {type(name).__name__}.')
     if name == "last":
-        newest = store.summaries(1)
-        if not newest:
+        if not (newest := store.summaries(1)):
             raise GovernorError(
                 f"There are no runs in {store} yet. Run a governed agent, or `governor demo`."
             )
@@ -21,9 +20,8 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     if (report := store.report(name)) is not None:
         return report, None
     span_id = name.lower().removeprefix("0x")
-    if (run_id := store.find_run_by_span(span_id)) is not None and (
-        report := store.report(run_id)
-    ) is not None:
+    run_id = store.find_run_by_span(span_id)
+    if run_id is not None and (report := store.report(run_id)) is not None:
         return report, next((step.id for step in report.steps if step.span_id == span_id), None)
     recent = store.summaries(_MAX_RUNS_SEARCHED) if len(name) >= 4 else []
     matches = [run.id for run in recent if run.id.startswith(name)]

@@ -69,7 +69,7 @@ class BatchQueue(Generic[T]):
             while self._done < target and self._failed_try <= tries:
                 self._flush_requested = True
                 self._changed.notify_all()
-                if not self._wait(FORCED_FLUSH_SECONDS if force else deadline - time.monotonic()):
+                if not self._wait_for_batch(FORCED_FLUSH_SECONDS if force else deadline - time.monotonic()):
                     self._slow = True
                     return
                 if self._failing and not force:
@@ -83,7 +83,7 @@ class BatchQueue(Generic[T]):
             self._queue, self._failing = deque(), False
         self._report()
 
-    def _wait(self, seconds: float) -> bool:
+    def _wait_for_batch(self, seconds: float) -> bool:
         before = self._done, self._failed_try
         return self._changed.wait_for(lambda: (self._done, self._failed_try) != before, seconds)
 
@@ -92,9 +92,8 @@ class BatchQueue(Generic[T]):
         while True:
             with self._changed:
                 if self._failing or len(self._queue) < BATCH:
-                    self._changed.wait_for(
-                        lambda: self._flush_requested, RETRY_INTERVAL if self._failing else INTERVAL
-                    )
+                    interval = RETRY_INTERVAL if self._failing else INTERVAL
+                    self._changed.wait_for(lambda: self._flush_requested, interval)
                 self._flush_requested, self._tries = False, self._tries + 1
                 queue, batch = self._queue, list(islice(self._queue, BATCH))
                 idle = 0 if batch else idle + 1

@@ -79,10 +79,8 @@ class Redactor:
                 continue
             string = orjson.loads(f'"{body}"')
             if not (match["key"] and string.isidentifier()):  # a plain name holds no secret itself
-                pieces += [
-                    text[copied : match.start("body")],
-                    orjson.dumps(self.redact_text(string))[1:-1].decode(),
-                ]
+                redacted = orjson.dumps(self.redact_text(string))[1:-1].decode()
+                pieces += [text[copied : match.start("body")], redacted]
                 copied = match.end("body")
             are_headers = string == "headers" and text.startswith("{", position)
             if match["key"] and (are_headers or self._is_secret(string[:256])):

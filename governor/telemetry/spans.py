@@ -157,9 +157,8 @@ def end_step(
     for failure in step.failures:
         live.add_event("governor.failure", attributes.failure_attributes(failure, content=content), ended)
     for deviation in step.deviations:
-        live.add_event(
-            "governor.deviation", attributes.deviation_attributes(deviation, content=content), ended
-        )
+        fields = attributes.deviation_attributes(deviation, content=content)
+        live.add_event("governor.deviation", fields, ended)
     if step.status in ("failed", "refused"):
         _fail(live, step.failures[-1].code if step.failures else step.status)
     live.end(ended)
@@ -173,14 +172,12 @@ def end_run(live: trace.Span, run: RunSummary, error_type: str | None, ended: in
 
 
 def _fail(live: trace.Span, error_type: str) -> None:
-    live.set_attribute("error.type", error_type)
+    live.set_attributes({"error.type": error_type})
     live.set_status(StatusCode.ERROR, error_type)
 
 
 def context_of(trace_id: str, span_id: str, *, sampled: bool) -> SpanContext:
-    return SpanContext(
-        int(trace_id, 16), int(span_id, 16), is_remote=True, trace_flags=TraceFlags(int(sampled))
-    )
+    return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=True, trace_flags=TraceFlags(sampled))
 
 
 def _new_id(size: int) -> str:

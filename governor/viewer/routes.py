@@ -48,11 +48,8 @@ class ViewerRoutes:
         query = request.query_params
         runs = self._recent_runs(request)
         status, code, requested_page = query.get("status"), query.get("code"), query.get("page", "")
-        matching = [
-            run
-            for run in runs
-            if (not status or run.status == status) and (not code or code in run.failure_counts)
-        ]
+        with_status = [run for run in runs if not status or run.status == status]
+        matching = [run for run in with_status if not code or code in run.failure_counts]
         pages = range(1, (len(matching) + PAGE_SIZE - 1) // PAGE_SIZE + 1)
         page = next((number for number in pages if str(number) == requested_page), 1)
         shown = matching[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]

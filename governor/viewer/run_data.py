@@ -17,28 +17,22 @@ _MAX_NOTE_LENGTH = 60
 def run_overview(report: RunReport, diagnosis: Diagnosis) -> Json:
     """The run's summary and diagnosis, and a brief entry for each step."""
     took = report.ended_at and format_duration((report.ended_at - report.started_at).total_seconds())
+    spent = format_amounts(report.spent)
+    pools = {name: format_amounts(pool) for name, pool in report.spent.pools.items()}
     return {
         "id": report.id,
         "task": report.task,
         "status": report.status,
-        "summary": [
-            pluralize(len(report.steps), "step"),
-            *([took] if took else []),
-            *format_amounts(report.spent),
-        ],
+        "summary": list(filter(None, [pluralize(len(report.steps), "step"), took, *spent])),
         "stopped_by": report.stopped_by and _failure(report.stopped_by),
-        "pools": _non_empty(
-            {name: ", ".join(format_amounts(pool)) for name, pool in report.spent.pools.items()}
-        ),
+        "pools": [(name, ", ".join(amounts)) for name, amounts in pools.items() if amounts],
         "labels": list(report.labels.items()),
         "facts": _non_empty(
-            {
-                "Started": local_time(report.started_at),
-                "States": " → ".join(("RUNNING", *report.states)) if report.states else None,
-                "Thread": report.thread,
-                "Protocol": report.protocol_hash,
-                "Trace": report.trace_id,
-            }
+            Started=local_time(report.started_at),
+            States=" → ".join(("RUNNING", *report.states)) if report.states else None,
+            Thread=report.thread,
+            Protocol=report.protocol_hash,
+            Trace=report.trace_id,
         ),
         "steps": [_step_card(step) for step in report.steps],
         "diagnosis": diagnosis_data(diagnosis),
@@ -60,20 +54,16 @@ def step_details(step: Step) -> Json:
         "input": _content(step.input, step.input_hash, step.input_size),
         "output": step.output_hash and _content(step.output, step.output_hash, step.output_size),
         "facts": _non_empty(
-            {
-                "Cost": ", ".join([*format_amounts(cost), *remarks]),
-                "Tokens": f"{cost.input_tokens:,} in, {cost.output_tokens:,} out" if cost.tokens else None,
-                "Model": step.model,
-                "Attempt": str(step.attempt) if step.attempt > 1 else None,
-                "Marks": ", ".join(step.marks),
-                "Baseline": None
-                if step.baseline_runs is None
-                else pluralize(step.baseline_runs, "earlier run"),
-                "Started": local_time(step.started_at),
-                "CPU": f"{format_duration(step.cpu_ms / 1000)}, {step.cpu_percent:.0f}%",
-                "Memory": f"{step.memory_bytes / 1e6:,.0f} MB",
-                "Span": step.span_id,
-            }
+            Cost=", ".join([*format_amounts(cost), *remarks]),
+            Tokens=f"{cost.input_tokens:,} in, {cost.output_tokens:,} out" if cost.tokens else None,
+            Model=step.model,
+            Attempt=str(step.attempt) if step.attempt > 1 else None,
+            Marks=", ".join(step.marks),
+            Baseline=None if step.baseline_runs is None else pluralize(step.baseline_runs, "earlier run"),
+            Started=local_time(step.started_at),
+            CPU=f"{format_duration(step.cpu_ms / 1000)}, {step.cpu_percent:.0f}%",
+            Memory=f"{step.memory_bytes / 1e6:,.0f} MB",
+            Span=step.span_id,
         ),
     }
 
@@ -112,5 +102,5 @@ def _content(preview: str | None, digest: str, size: int) -> Json:
     return {"preview": preview, "hash": digest, "size": pluralize(size, "byte")}
 
 
-def _non_empty(facts: dict[str, str | None]) -> list[tuple[str, str]]:
+def _non_empty(**facts: str | None) -> list[tuple[str, str]]:
     return [(name, value) for name, value in facts.items() if value]

@@ -1,40 +1,33 @@
 """Totals over runs, for the spending and failures pages."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 
 from governor.records import Amounts, RunSummary
 
 
-@dataclass
 class SpendingTotal:
-    name: str
-    runs: int = 0
-    usd: Decimal = Decimal(0)
-    tokens: int = 0
-    credits: Decimal = Decimal(0)
+    """The sum of what each of several runs spent."""
 
-    def add(self, amounts: Amounts) -> None:
-        self.runs += 1
-        self.usd += amounts.usd
-        self.tokens += amounts.tokens
-        self.credits += amounts.credits
+    def __init__(self, name: str, amounts: Sequence[Amounts]) -> None:
+        self.name, self.runs = name, len(amounts)
+        self.usd = sum((each.usd for each in amounts), Decimal(0))
+        self.tokens = sum(each.tokens for each in amounts)
+        self.credits = sum((each.credits for each in amounts), Decimal(0))
 
 
-@dataclass
 class FailureTotal:
-    code: str
-    count: int = 0
-    stopped: int = 0
-    runs: list[RunSummary] = field(default_factory=list)
+    """The runs that had a failure code, how often they had it, and how many it stopped."""
+
+    def __init__(self, code: str, runs: Sequence[RunSummary]) -> None:
+        self.code, self.runs = code, [run for run in runs if code in run.failure_counts]
+        self.count = sum(run.failure_counts[code] for run in self.runs)
+        self.stopped = sum(run.stopped_by.code == code for run in self.runs if run.stopped_by)
 
 
 def total(runs: Sequence[RunSummary]) -> SpendingTotal:
-    overall = SpendingTotal("All")
-    for run in runs:
-        overall.add(run.spent)
-    return overall
+    return SpendingTotal("All", [run.spent for run in runs])
 
 
 def by_pool(runs: Sequence[RunSummary]) -> list[SpendingTotal]:
@@ -46,20 +39,15 @@ def by_task(runs: Sequence[RunSummary]) -> list[SpendingTotal]:
 
 
 def by_code(runs: Sequence[RunSummary]) -> list[FailureTotal]:
-    totals: dict[str, FailureTotal] = {}
-    for run in runs:
-        for code, count in run.failure_counts.items():
-            failures = totals.setdefault(code, FailureTotal(code))
-            failures.count += count
-            failures.stopped += run.stopped_by is not None and run.stopped_by.code == code
-            failures.runs.append(run)
-    return sorted(totals.values(), key=lambda each: (-each.count, each.code))
+    codes = {code for run in runs for code in run.failure_counts}
+    return sorted((FailureTotal(code, runs) for code in codes), key=lambda each: (-each.count, each.code))
 
 
 def _sum_by_name(charges: Iterable[tuple[str, Amounts]]) -> list[SpendingTotal]:
     """Most expensive first."""
-    totals: dict[str, SpendingTotal] = {}
+    by_name = defaultdict(list)
     for name, amounts in charges:
         if amounts.usd or amounts.tokens or amounts.credits:
-            totals.setdefault(name, SpendingTotal(name)).add(amounts)
-    return sorted(totals.values(), key=lambda each: (-each.usd, -each.tokens, each.name))
+            by_name[name].append(amounts)
+    totals = (SpendingTotal(name, amounts) for name, amounts in by_name.items())
+    return sorted(totals, key=lambda each: (-each.usd, -each.tokens, each.name))

@@ -11,8 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from governor.errors import GovernorError
-from governor.export.otlp.encoding import Json, decode_attributes
-from governor.export.otlp.restoring import RunBuilder
+from governor.export.otlp.restoring import Json, RunBuilder, decode_attributes
 from governor.records import RunReport
 
 MAX_BYTES = 1 << 30

@@ -4,12 +4,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from governor.export.otlp.encoding import Json, decode_attributes, from_nanoseconds
 from governor.records import Amounts, Cost, RunReport, RunSummary, Spent, Step
 from governor.telemetry.attributes import RUN_ATTRIBUTES, STEP_ATTRIBUTES
 
+Json = dict[str, Any]
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _OPTIONAL_STEP_ATTRIBUTES = {
     "call_id": "gen_ai.tool.call.id",
     "model": "gen_ai.response.model",
@@ -54,37 +57,47 @@ class RunBuilder:
         return RunReport.of(last.model_copy(update=overrides), steps)
 
 
+def decode_attributes(span_or_event: Json) -> Json:
+    pairs = span_or_event.get("attributes") or ()
+    return {pair.get("key"): _decode_value(pair.get("value") or {}) for pair in pairs}
+
+
+def _decode_value(value: Json) -> Any:
+    """An integer may stay a string, which the pydantic records convert. Governor writes no maps and no bytes."""
+    if "arrayValue" in value:
+        return [_decode_value(item) for item in value["arrayValue"].get("values") or ()]
+    return next(iter(value.values()), None)
+
+
 def _decode_step(span: Json, values: Json) -> Step:
     common, step_id = _span_fields(span), values[STEP_ATTRIBUTES["id"]]
     tokens = {key: int(count) for key, count in _with_prefix("gen_ai.usage.", values).items()}
     total = tokens.get("input_tokens", 0) + tokens.get("output_tokens", 0)
-    return Step.model_validate(
-        {
-            **common,
-            "name": step_id.rpartition("#")[0],
-            "provider": values.get("governor.provider", values.get("gen_ai.provider.name")),
-            "duration_ms": (common["ended_at"] - common["started_at"]) / timedelta(milliseconds=1),
-            "cost": {"tokens": total, **tokens, **_with_prefix("governor.cost.", values)},
-            "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
-            "deviations": _events(span, "deviation"),
-            "origins": json.loads(values.get("governor.origins", "{}")),
-            "metered": json.loads(values.get("governor.metered", "{}")),
-            **_pick_fields(STEP_ATTRIBUTES | _OPTIONAL_STEP_ATTRIBUTES, values),
-        }
-    )
+    fields = {
+        **common,
+        "name": step_id.rpartition("#")[0],
+        "provider": values.get("governor.provider", values.get("gen_ai.provider.name")),
+        "duration_ms": (common["ended_at"] - common["started_at"]) / timedelta(milliseconds=1),
+        "cost": {"tokens": total, **tokens, **_with_prefix("governor.cost.", values)},
+        "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
+        "deviations": _events(span, "deviation"),
+        "origins": json.loads(values.get("governor.origins", "{}")),
+        "metered": json.loads(values.get("governor.metered", "{}")),
+        **_pick_fields(STEP_ATTRIBUTES | _OPTIONAL_STEP_ATTRIBUTES, values),
+    }
+    return Step.model_validate(fields)
 
 
 def _run_segment(span: Json, values: Json) -> RunSummary:
     spent = _with_prefix("governor.spent.", values)
-    return RunSummary.model_validate(
-        {
-            **_span_fields(span),
-            "labels": _with_prefix("governor.label.", values),
-            "spent": {**spent, "pools": json.loads(spent.get("pools", "{}"))},
-            **_pick_fields(RUN_ATTRIBUTES, values),
-            "stopped_by": json.loads(values.get(RUN_ATTRIBUTES["stopped_by"], "null")),
-        }
-    )
+    fields = {
+        **_span_fields(span),
+        "labels": _with_prefix("governor.label.", values),
+        "spent": {**spent, "pools": json.loads(spent.get("pools", "{}"))},
+        **_pick_fields(RUN_ATTRIBUTES, values),
+        "stopped_by": json.loads(values.get(RUN_ATTRIBUTES["stopped_by"], "null")),
+    }
+    return RunSummary.model_validate(fields)
 
 
 def _total_spent(steps: list[Step]) -> Spent:
@@ -105,9 +118,13 @@ def _span_fields(span: Json) -> Json:
     return {
         "trace_id": _hex_id(span, "traceId", 32),
         "span_id": _hex_id(span, "spanId", 16),
-        "started_at": from_nanoseconds(span["startTimeUnixNano"]),
-        "ended_at": from_nanoseconds(span["endTimeUnixNano"]),
+        "started_at": _from_nanoseconds(span["startTimeUnixNano"]),
+        "ended_at": _from_nanoseconds(span["endTimeUnixNano"]),
     }
+
+
+def _from_nanoseconds(nanoseconds: int | str) -> datetime:
+    return EPOCH + timedelta(microseconds=(int(nanoseconds) + 500) // 1000)
 
 
 def _hex_id(span: Json, key: str, digits: int) -> str:

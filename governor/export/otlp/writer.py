@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from opentelemetry import trace
 
 from governor.export import SIGNATURE
-from governor.export.otlp.encoding import Json, encode_attributes, to_nanoseconds
+from governor.export.otlp.restoring import EPOCH, Json
 from governor.records import RunReport
 from governor.telemetry import attributes, spans
 
-_INTERNAL, _CLIENT, _ERROR = 1, 3, 2
+_INTERNAL, _CLIENT = 1, 3
 
 
 def write(report: RunReport) -> str:
@@ -22,7 +22,7 @@ def write(report: RunReport) -> str:
     contexts = {step: spans.context_of(*pair, sampled=True) for step, pair in ids.items()}
     run = _JsonSpan(attributes.OPERATIONS["node"], report.task, root, None, report.started_at)
     ended_at = report.ended_at or max((step.ended_at for step in report.steps), default=report.started_at)
-    spans.end_run(run, report, None, to_nanoseconds(ended_at))
+    spans.end_run(run, report, None, _nanoseconds(ended_at))
     json_spans = [run.json]
     for step in report.steps:
         parent = ids.get(step.parent or "", root)
@@ -32,7 +32,7 @@ def write(report: RunReport) -> str:
         span.set_attributes({"governor.provider": step.provider} if step.provider else {})
         spans.end_step(span, report.id, step, contexts, True)
         json_spans.append(span.json)
-    resource = {"attributes": encode_attributes({"governor.origin": SIGNATURE, "service.name": report.task})}
+    resource = {"attributes": _encode_attributes({"governor.origin": SIGNATURE, "service.name": report.task})}
     scope = {"scope": {"name": "governor"}, "spans": json_spans}
     request = {"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}
     return json.dumps(request, separators=(",", ":")) + "\n"
@@ -50,30 +50,47 @@ class _JsonSpan(trace.NonRecordingSpan):
             "spanId": ids[1],
             "name": f"{operation} {name}",
             "kind": _CLIENT if operation == "chat" else _INTERNAL,
-            "startTimeUnixNano": str(to_nanoseconds(start)),
-            "attributes": encode_attributes(attributes.start_attributes(operation, name)),
+            "startTimeUnixNano": str(_nanoseconds(start)),
+            "attributes": _encode_attributes(attributes.start_attributes(operation, name)),
         }
         # A resume under the caller's own span is in another trace, and a parent must be in the same.
         if parent is not None and parent[0] == ids[0]:
             self.json["parentSpanId"] = parent[1]
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self.json["attributes"] += encode_attributes(attributes)
-
-    def set_attribute(self, key: str, value: Any) -> None:
-        self.set_attributes({key: value})
+        self.json["attributes"] += _encode_attributes(attributes)
 
     def add_link(self, context: trace.SpanContext, attributes: Any = None) -> None:
         ids = {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}"}
-        self.json.setdefault("links", []).append({**ids, "attributes": encode_attributes(attributes)})
+        self.json.setdefault("links", []).append({**ids, "attributes": _encode_attributes(attributes)})
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
-        event = {"timeUnixNano": str(timestamp), "name": name, "attributes": encode_attributes(attributes)}
+        event = {"timeUnixNano": str(timestamp), "name": name, "attributes": _encode_attributes(attributes)}
         self.json.setdefault("events", []).append(event)
 
     def set_status(self, status: Any, description: str | None = None) -> None:
-        if status == trace.StatusCode.ERROR:
-            self.json["status"] = {"code": _ERROR, "message": description}
+        self.json["status"] = {"code": status.value, "message": description}
 
     def end(self, end_time: int | None = None) -> None:
         self.json["endTimeUnixNano"] = str(end_time)
+
+
+def _nanoseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // timedelta(microseconds=1) * 1000
+
+
+def _encode_attributes(attributes: Mapping[str, Any] | None) -> list[Json]:
+    return [{"key": key, "value": _encode_value(value)} for key, value in (attributes or {}).items()]
+
+
+def _encode_value(value: Any) -> Json:
+    match value:
+        case str():
+            return {"stringValue": value}
+        case bool():
+            return {"boolValue": value}
+        case int():
+            return {"intValue": str(value)}  # as text, since it may need all of 64 bits
+        case float():
+            return {"doubleValue": value}
+    return {"arrayValue": {"values": [_encode_value(item) for item in value]}}

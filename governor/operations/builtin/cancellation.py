@@ -27,10 +27,6 @@ class Canceller:
         self._deadline = -math.inf
         self._wake.set()
 
-    def raise_if_cancelled(self) -> None:
-        if self.seconds_left <= 0:
-            raise TimeoutError("The statement was cancelled, and nothing was committed")
-
     @contextmanager
     def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
         """Call `interrupt` if the deadline passes in the block. Never afterwards: its connection may be reused."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,6 @@ from redis.sentinel import MasterNotFoundError
 from governor.errors import StoreError
 from governor.stores.common import FORMAT_VERSION, check_format
 from governor.stores.redis import keys
-from governor.stores.redis.url import RedisAddress
 
 Argument = bytes | int | float
 Command = tuple[str, bytes, *tuple[Argument, ...]]
@@ -33,15 +32,19 @@ def _load_script(files: str) -> tuple[bytes, bytes]:
 
 
 class RedisConnection:
-    def __init__(self, address: RedisAddress, *, create: bool) -> None:
-        self._address = address
-        self._create = create
+    def __init__(
+        self, name: str, connect: Callable[[], Any], options: dict[str, Any], *, create: bool, owned: bool
+    ) -> None:
+        """`name` is safe to print. `owned` says that Governor creates the client, and so must close it."""
+        self._name, self._connect, self._create, self._owned = name, connect, create, owned
+        passwords = (value for option, value in options.items() if "password" in option)
+        self._passwords = [value for value in passwords if value and isinstance(value, str)]
         # By process id: a forked child must not use its parent's sockets and locks.
         self._clients: dict[int, Any] = {}
         self._format_checked = False
 
     def __str__(self) -> str:
-        return self._address.name
+        return self._name
 
     def call(self, name: str, key: bytes, *args: Argument) -> Any:
         with self._client() as client:
@@ -77,7 +80,7 @@ class RedisConnection:
 
     def close(self) -> None:
         client = self._clients.pop(os.getpid(), None)
-        if client and self._address.owned:
+        if client and self._owned:
             client.close()
             if sentinel := getattr(getattr(client, "connection_pool", None), "sentinel_manager", None):
                 for member in sentinel.sentinels:
@@ -87,7 +90,7 @@ class RedisConnection:
     def _client(self) -> Iterator[Any]:
         pid = os.getpid()
         try:
-            client = self._clients.get(pid) or self._clients.setdefault(pid, self._address.connect())
+            client = self._clients.get(pid) or self._clients.setdefault(pid, self._connect())
             if not self._format_checked:
                 self._check_format(client)
             yield client
@@ -102,7 +105,7 @@ class RedisConnection:
         if isinstance(error, MasterNotFoundError):  # Its own text lists every option of every sentinel.
             return "no sentinel names a master. Check their addresses, the service and sentinel_password"
         reason = str(error).rstrip(".")
-        for password in self._address.passwords:
+        for password in self._passwords:
             reason = reason.replace(password, "***")
         unreachable = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
         return f"{reason}. Check that it is running, and that this is its address" if unreachable else reason

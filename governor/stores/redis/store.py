@@ -20,19 +20,19 @@ from governor.stores.common import (
 )
 from governor.stores.redis import keys, run_hash
 from governor.stores.redis.connection import Argument, Command, RedisConnection
-from governor.stores.redis.url import RedisAddress, address_from_url
+from governor.stores.redis.url import connection_from_url
 
 _STEPS_PER_BATCH = 250
 _RECEIPT_SECONDS = 120
 
 
 class RedisStore(Store):
-    def __init__(self, address: RedisAddress, *, create: bool) -> None:
-        self._server = RedisConnection(address, create=create)
+    def __init__(self, server: RedisConnection) -> None:
+        self._server = server
 
     @classmethod
     def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
-        return cls(address_from_url(scheme, rest), create=create)
+        return cls(connection_from_url(scheme, rest, create=create))
 
     def __str__(self) -> str:
         return str(self._server)

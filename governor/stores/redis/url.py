@@ -1,9 +1,9 @@
-"""Turns a Redis URL, or the user's own client, into connection settings. No error here quotes a URL."""
+"""Turns a Redis URL, or the user's own client, into a connection. No error here quotes a URL."""
 
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -12,6 +12,8 @@ from redis.backoff import ConstantBackoff, NoBackoff
 from redis.cluster import ClusterNode
 from redis.connection import parse_url, to_bool
 from redis.retry import Retry
+
+from governor.stores.redis.connection import RedisConnection
 
 _URL = re.compile(r"(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@]+)(?P<path>/[^?#@]*)?(?:\?(?P<query>[^#@]*))?")
 _HOST = re.compile(r"(?:(?P<name>[\w.-]+)|\[(?P<ipv6>[0-9a-fA-F:.]+)\])(?::(?P<port>[0-9]{1,5}))?")
@@ -30,18 +32,8 @@ _DEFAULT_OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class RedisAddress:
-    """How to connect to a Redis, and a `name` for it that is safe to print."""
-
-    name: str
-    connect: Callable[[], Redis | RedisCluster] = field(repr=False)
-    passwords: list[str] = field(repr=False)
-    owned: bool = True
-    """Whether Governor created the client, and so must close it."""
-
-
-def address_from_client(client: object) -> RedisAddress | None:
+def connection_from_client(client: object, *, create: bool) -> RedisConnection | None:
+    """Returns None if it is not a redis-py client."""
     if isinstance(client, RedisCluster):
         options = client.get_connection_kwargs()  # type: ignore[no-untyped-call]
         name = "redis+cluster://" + ",".join(sorted(client.nodes_manager.nodes_cache))
@@ -56,10 +48,10 @@ def address_from_client(client: object) -> RedisAddress | None:
         raise ValueError("it is an asyncio client. Pass a redis.Redis or a URL: both work for async agents.")
     else:
         return None
-    return RedisAddress(name, lambda: client, _passwords(options), owned=False)
+    return RedisConnection(name, lambda: client, options, create=create, owned=False)
 
 
-def address_from_url(scheme: str, rest: str) -> RedisAddress:
+def connection_from_url(scheme: str, rest: str, *, create: bool) -> RedisConnection:
     malformed = ValueError(
         f"write it as {_URL_FORMATS[scheme]}. Any of / ? # % in a password must be percent-encoded."
     )
@@ -81,16 +73,19 @@ def address_from_url(scheme: str, rest: str) -> RedisAddress:
     if path:
         raise malformed
 
-    name, passwords = f"{scheme}://{url['hosts']}{url['path'] or ''}", _passwords(options)
     # Every request is idempotent, so one retry covers a lost reply or a dropped connection.
-    retry = Retry(ConstantBackoff(0.05), 1)
+    options["retry"] = Retry(ConstantBackoff(0.05), 1)
+    connect: Callable[[], Redis | RedisCluster]
     if scheme == "redis+sentinel" and service:
-        return RedisAddress(name, lambda: _connect_sentinel(hosts, service, options, retry), passwords)
-    if scheme == "redis+cluster" and not options.pop("db", 0):
-        return RedisAddress(name, lambda: _connect_cluster(hosts, options, retry), passwords)
-    if scheme in ("redis", "rediss") and len(hosts) == 1:
-        return RedisAddress(name, lambda: Redis(*hosts[0], retry=retry, **options), passwords)
-    raise malformed
+        connect = partial(_connect_sentinel, hosts, service, options)
+    elif scheme == "redis+cluster" and not options.pop("db", 0):
+        connect = partial(_connect_cluster, hosts, options)
+    elif scheme in ("redis", "rediss") and len(hosts) == 1:
+        connect = partial(Redis, *hosts[0], **options)
+    else:
+        raise malformed
+    name = f"{scheme}://{url['hosts']}{url['path'] or ''}"
+    return RedisConnection(name, connect, options, create=create, owned=True)
 
 
 def _parse_options(scheme: str, login: str, query: str) -> dict[str, Any]:
@@ -113,30 +108,20 @@ def _parse_options(scheme: str, login: str, query: str) -> dict[str, Any]:
     return dict(options)
 
 
-def _passwords(options: dict[str, Any]) -> list[str]:
-    values = (value for option, value in options.items() if "password" in option)
-    return [value for value in values if value and isinstance(value, str)]
-
-
-def _connect_sentinel(
-    hosts: list[tuple[str, int]], service: str, options: dict[str, Any], retry: Retry
-) -> Redis:
+def _connect_sentinel(hosts: list[tuple[str, int]], service: str, options: dict[str, Any]) -> Redis:
     for_master = {option: value for option, value in options.items() if option not in _SENTINEL_LOGIN}
     for_sentinels = {
-        option: value for option, value in options.items() if option.startswith(("socket_", "ssl"))
-    }
-    for_sentinels |= {name: options.get(option) for option, name in _SENTINEL_LOGIN.items()}
-    # If a sentinel does not answer, move to the next without retrying.
-    for_sentinels |= {
-        "retry": Retry(NoBackoff(), 0),
+        **{option: value for option, value in options.items() if option.startswith(("socket_", "ssl"))},
+        **{name: options.get(option) for option, name in _SENTINEL_LOGIN.items()},
+        "retry": Retry(NoBackoff(), 0),  # If a sentinel does not answer, move to the next.
         "socket_timeout": options["socket_connect_timeout"],
         "max_connections": options["max_connections"],
     }
     sentinel = Sentinel(hosts, sentinel_kwargs=for_sentinels)
-    master: Redis = sentinel.master_for(service, retry=retry, **for_master)
+    master: Redis = sentinel.master_for(service, **for_master)
     return master
 
 
-def _connect_cluster(hosts: list[tuple[str, int]], options: dict[str, Any], retry: Retry) -> RedisCluster:
+def _connect_cluster(hosts: list[tuple[str, int]], options: dict[str, Any]) -> RedisCluster:
     nodes = [ClusterNode(*host) for host in hosts]  # type: ignore[no-untyped-call]
-    return RedisCluster(startup_nodes=nodes, retry=retry, **options)
+    return RedisCluster(startup_nodes=nodes, **options)

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from governor.errors import StoreError
@@ -137,21 +137,19 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
 # A child inherits SQLite's record of the file locks it holds, but not the locks, and could then corrupt
 # the file even through a new connection. So no file is open, and no transaction under way, during a fork.
 _databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
-_locked_for_fork: list[SqliteDatabase] = []
+_locked_for_fork = ExitStack()
 _fork_lock = threading.RLock()
 
 
 def _before_fork() -> None:
     _fork_lock.acquire()
     for database in list(_databases):
-        database._lock.acquire()
-        _locked_for_fork.append(database)
+        _locked_for_fork.enter_context(database._lock)
         database.close()
 
 
 def _after_fork() -> None:
-    while _locked_for_fork:
-        _locked_for_fork.pop()._lock.release()
+    _locked_for_fork.close()
     _fork_lock.release()
 
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property
 from ipaddress import ip_network
 from ssl import SSLContext
@@ -198,10 +198,8 @@ async def _send(
         return await transport.handle_async_request(request)
 
     for each in others:
-        try:
+        with suppress(httpx.ConnectError, httpx.ConnectTimeout):
             return await send(each, CONNECT_TIMEOUT_SECONDS)
-        except (httpx.ConnectError, httpx.ConnectTimeout):
-            continue
     try:
         return await send(last, None)
     except httpx.ConnectError as error:

@@ -65,7 +65,8 @@ class SqlDatabase:
                     else:
                         rows = [{"rows_affected": max(result.rowcount, 0)}]
                 if not self._read_only:
-                    canceller.raise_if_cancelled()
+                    if canceller.seconds_left <= 0:
+                        raise TimeoutError("The statement was cancelled, and nothing was committed")
                     connection.commit()
             except SQLAlchemyError as error:
                 raise self._translate_error(error, query) from None
