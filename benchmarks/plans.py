@@ -29,7 +29,7 @@ from governor.planning.validation import validate_plan
 Shape = list[tuple[float, Sequence[int]]]
 """For each step, the seconds that it takes and the steps that it reads."""
 
-MOST_OVER_PATH, MOST_GROWTH = 1.1, 1.5
+MAX_OVER_PATH, MAX_GROWTH = 1.1, 1.5
 REPEATS = 3
 
 
@@ -127,8 +127,8 @@ def beside_the_critical_path(gov: Governor, unit: float) -> bool:
             f"{mode} {wall / critical:.3f} (+{1000 * (wall - critical):.0f} ms)"
             for mode, wall in walls.items()
         )
-        met = max(walls.values()) / critical <= MOST_OVER_PATH
-        verdict = f"{'meets' if met else 'MISSES'} {MOST_OVER_PATH}"
+        met = max(walls.values()) / critical <= MAX_OVER_PATH
+        verdict = f"{'meets' if met else 'MISSES'} {MAX_OVER_PATH}"
         print(f"  {name:22}", *told, f"level by level {by_levels / critical:.2f}", verdict, sep="  ")
         return met
 
@@ -151,7 +151,7 @@ def as_it_grows(gov: Governor, sizes: Sequence[int]) -> bool:
             print(
                 f"  {make.__name__:6} {mode:6}", *(f"{each:6.2f}" for each in costs), f"  growth {growth:.2f}"
             )
-            fine &= growth <= MOST_GROWTH
+            fine &= growth <= MAX_GROWTH
     return fine
 
 

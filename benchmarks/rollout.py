@@ -20,7 +20,7 @@ from tests.core.registry.fleet import WORKERS, Fleet, version
 from tests.core.registry.parts import payer, payments, push
 from tests.support.redis import RedisServer
 
-MOST_SECONDS = 2.0
+MAX_SECONDS = 2.0
 
 
 def reach(name: str, url: str, pushes: int) -> bool:
@@ -30,7 +30,7 @@ def reach(name: str, url: str, pushes: int) -> bool:
         f"{name}: {pushes} pushes to {WORKERS} workers took {statistics.median(seconds):.2f} s at the median "
         f"and {max(seconds):.2f} s at most. Of {sum(fleet.runs):,} runs, {sum(fleet.wrong)} went wrong."
     )
-    return max(seconds) <= MOST_SECONDS and not sum(fleet.wrong)
+    return max(seconds) <= MAX_SECONDS and not sum(fleet.wrong)
 
 
 def cpu_per_run(url: str, follows: bool, runs: int) -> float:

@@ -1,6 +1,6 @@
 """Govern an agent that you already have, with protocols/research_assistant.yaml.
 
-The model is scripted and the web is a stand-in, so it needs no key and no network.
+The model is scripted and the web is a stub, so it needs no key and no network.
 """
 
 from pathlib import Path

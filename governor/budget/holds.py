@@ -55,12 +55,12 @@ class BudgetHold:
 
     async def take(self, driver: Driver, costs: Costs, tokens: range, max_wait: float) -> int:
         """Hold for the most output in `tokens` that is affordable, and return it. Raises `OverBudget`."""
-        fewest, most = tokens.start, tokens.stop - 1
-        trying, poller, timed_out = most, None, False
+        minimum, maximum = tokens.start, tokens.stop - 1
+        trying, poller, timed_out = maximum, None, False
         while (balances := await self._try(driver, costs, trying)) is not None:
 
             def affordable(cap: Cap, balance: Balance, held: int) -> int:
-                return min(most, costs[cap.unit].tokens_within(cap.limit - balance.spent - held))
+                return min(maximum, costs[cap.unit].tokens_within(cap.limit - balance.spent - held))
 
             after_waiting = {
                 cap: affordable(cap, balance, min(balance.held, self._ledger.fixed_holds_on(cap)))
@@ -68,15 +68,15 @@ class BudgetHold:
             }
             at_once = {cap: affordable(cap, balance, balance.held) for cap, balance in balances.items()}
             best, now = min(after_waiting.values()), min(at_once.values())
-            if now >= (fewest if timed_out else max(fewest, min(best, AMPLE_TOKENS))):
+            if now >= (minimum if timed_out else max(minimum, min(best, AMPLE_TOKENS))):
                 trying = min(now, trying - 1)
-            elif best < fewest or timed_out:
-                options = after_waiting if best < fewest else at_once
+            elif best < minimum or timed_out:
+                options = after_waiting if best < minimum else at_once
                 cap = min(options, key=options.__getitem__)
                 raise OverBudget(cap, balances[cap])
             else:
                 poller = poller or Poller(driver, max_wait)
-                timed_out, trying = not await poller.wait(), most
+                timed_out, trying = not await poller.wait(), maximum
         if self._fixed:
             self._ledger.fixed_holds[self._id] = (*self.caps, *self.shared_caps), self.amounts
         return trying

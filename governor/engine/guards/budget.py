@@ -173,10 +173,12 @@ class ModelBudget(BudgetGuard):
             each for each in (call.max_tokens, pool.max_output_tokens if call.clampable else None) if each
         ]
         model_limit = call.model_max_output_tokens
-        most = min(limits) if limits else pool.max_output_tokens or model_limit or DEFAULT_MAX_OUTPUT_TOKENS
-        most = most if call.max_tokens else min(most, model_limit or most)
+        maximum = (
+            min(limits) if limits else pool.max_output_tokens or model_limit or DEFAULT_MAX_OUTPUT_TOKENS
+        )
+        maximum = maximum if call.max_tokens else min(maximum, model_limit or maximum)
         price = self._find_price(attempt, call.model or pool.model)
-        held = attempt.guard_state[self] = ModelHold(self.new_hold(attempt), prompt, price, most)
+        held = attempt.guard_state[self] = ModelHold(self.new_hold(attempt), prompt, price, maximum)
         call.clamp = None
         if self.units:
             held.input_tokens = prompt.bound if self.budget.estimate == "bound" else prompt.typical
@@ -190,10 +192,10 @@ class ModelBudget(BudgetGuard):
         self, attempt: Attempt, call: ModelCall, held: ModelHold, input_tokens: int
     ) -> int:
         """Returns the output tokens that are paid for."""
-        pool, price, most = self.pool, held.price, held.output_tokens
+        pool, price, maximum = self.pool, held.price, held.output_tokens
         unbounded = not call.clampable and call.max_tokens is None
         advice = f". {HOW_TO_CLAMP}" if unbounded else ""
-        fewest = min(pool.min_output_tokens, most) if call.clampable else most
+        minimum = min(pool.min_output_tokens, maximum) if call.clampable else maximum
         costs = {"tokens": LinearCost(input_tokens, 1000 * call.choices)}
         if price is not None:
             fixed, per_token = price.upper_bound(input_tokens, call.tier)
@@ -207,19 +209,20 @@ class ModelBudget(BudgetGuard):
         if pool.max_per_call is not None and price is not None:
             limit = to_units("usd", pool.max_per_call)
             cost = LinearCost(price.input_cost(held.prompt.typical), costs["usd"].per_token)
-            if (most := min(most, cost.tokens_within(limit))) < fewest:
+            if (maximum := min(maximum, cost.tokens_within(limit))) < minimum:
                 raise Fault(
                     "BUDGET_EXCEEDED_LLM",
-                    f"{self.name} may cost {format_units('usd', cost.at(fewest))}, "
+                    f"{self.name} may cost {format_units('usd', cost.at(minimum))}, "
                     f"and max_per_call is {format_units('usd', limit)}{advice}",
                     resource=self.name,
                     setting="budget.allocations.llm.max_per_call",
                 )
-        granted = await self.take_hold(attempt, held.hold, costs, range(fewest, most + 1), advice)
+        granted = await self.take_hold(attempt, held.hold, costs, range(minimum, maximum + 1), advice)
         if unbounded and attempt.run.protocol.enforces:
             attempt.run.engine.warn_once(
-                f"{self.name} has no max_tokens, and cannot be clamped where it is called. It is held at {most} output "
-                f"tokens, and could pass the budget by what it writes beyond that. {HOW_TO_CLAMP}."
+                f"{self.name} has no max_tokens, and cannot be clamped where it is called. "
+                f"It is held at {maximum} output tokens, and could exceed the budget by what it writes beyond "
+                f"that. {HOW_TO_CLAMP}."
             )
         return granted
 

@@ -149,13 +149,13 @@ def node_cache(**options):
 
 @kind({"n": 0})
 def retry_policy_and_error_handler(**options):
-    def mend(state, error: NodeError):
+    def recover(state, error: NodeError):
         return {"log": [error.node, repr(error.error)]}
 
     policy = RetryPolicy(initial_interval=0, jitter=False)
     builder = StateGraph(Counting).add_edge(START, "flaky").add_edge("flaky", "broken")
     builder.add_node("flaky", flaky(ConnectionError("reset"), {"n": 1}), retry_policy=policy)
-    return builder.add_node("broken", flaky(KeyError("k"), None), error_handler=mend).compile(**options)
+    return builder.add_node("broken", flaky(KeyError("k"), None), error_handler=recover).compile(**options)
 
 
 @kind({"n": 0})

@@ -268,10 +268,10 @@ def test_a_configurable_model_stays_governed(way, made_by, drive, openai_server)
 
 
 @pytest.mark.parametrize(
-    ("thing", "mend"), [(StateGraph(Counting), r"\.compile\(\)"), (print, "@gov.node"), ([1], "BaseTool")]
+    ("thing", "hint"), [(StateGraph(Counting), r"\.compile\(\)"), (print, "@gov.node"), ([1], "BaseTool")]
 )
-def test_what_cannot_be_wrapped_is_refused_with_the_mend(thing, mend):
-    with pytest.raises(ProtocolError, match=mend):
+def test_what_cannot_be_wrapped_is_refused_with_the_fix(thing, hint):
+    with pytest.raises(ProtocolError, match=hint):
         governor().wrap(thing)
 
 

@@ -142,14 +142,14 @@ def test_a_budget_that_runs_low_warns_once(drive, warn_at, at):
 
 
 @pytest.mark.parametrize("budget", [{"total": 1}, {"allocations": {"llm": {"max_per_call": 1}}}])
-def test_an_unknown_price_is_refused_with_the_lines_that_mend_it(drive, openai_server, budget):
+def test_an_unknown_price_is_refused_with_the_lines_that_fix_it(drive, openai_server, budget):
     server = openai_server(["Fine"])
     model = server.model(model="house: 7b")
     failure = stopped(drive, govern({"budget": budget}).wrap(model), "Hello").failure
     assert (failure.code, server.requests) == ("PRICE_UNKNOWN", [])
 
-    mend = yaml.safe_load("\n".join(failure.message.splitlines()[1:4]))
-    gov = govern({"budget": budget | mend["budget"]})
+    hint = yaml.safe_load("\n".join(failure.message.splitlines()[1:4]))
+    gov = govern({"budget": budget | hint["budget"]})
     assert drive.invoke(gov.wrap(model), "Hello").text == "Fine"
     assert gov.report("last").spent.usd > 0
 

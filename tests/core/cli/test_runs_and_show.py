@@ -71,11 +71,11 @@ def test_json_is_the_report(cli, corrected):
 
 
 @pytest.mark.parametrize(
-    ("args", "mend"), [(["nope"], "governor runs"), (["--step", "ad#2"], "add#2"), (["\udcff"], "no run")]
+    ("args", "hint"), [(["nope"], "governor runs"), (["--step", "ad#2"], "add#2"), (["\udcff"], "no run")]
 )
-def test_an_unknown_run_or_step_is_wrong_usage(cli, corrected, args, mend):
+def test_an_unknown_run_or_step_is_wrong_usage(cli, corrected, args, hint):
     code, out, err = cli("show", *args)
-    assert (code, out) == (2, "") and mend in err
+    assert (code, out) == (2, "") and hint in err
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_a_listing_that_fails_the_first_time_is_an_error(check, gov):
             }
         },
     ],
-    ids=["in shadow mode", "with a stand-in"],
+    ids=["in shadow mode", "with a fallback"],
 )
 def test_a_tool_that_is_down_is_still_offered(drive, check, protocol):
     gov, tools = Governor(protocol, store="memory://"), [Service().tool()]

@@ -376,7 +376,7 @@ async def _async(self):
         ({"timeout": 5}, "Name it `timeout_seconds`"),
     ],
 )
-def test_a_misdeclared_operation_says_how_to_mend_it(namespace, words):
+def test_a_misdeclared_operation_says_how_to_fix_it(namespace, words):
     with pytest.raises(ProtocolError, match=words):
         made(**namespace)
 

@@ -10,7 +10,7 @@ from tests.integration.fleet.support import FORK, HELLO, workers
 from tests.support.redis import Running, wait_until
 
 WORKERS = 4
-MOST_VERSIONS = 1000
+MAX_VERSIONS = 1000
 
 
 def version(number):
@@ -25,7 +25,7 @@ class Fleet(Running):
     def __init__(self, url):
         self._url, self._done = url, FORK.Event()
         self.runs, self.wrong = FORK.RawArray("q", WORKERS), FORK.RawArray("q", WORKERS)
-        self._reached = FORK.RawArray("d", WORKERS * MOST_VERSIONS)
+        self._reached = FORK.RawArray("d", WORKERS * MAX_VERSIONS)
 
     def roll_out(self, number):
         """The seconds from the start of the push until each worker has ended a run under it."""

@@ -37,12 +37,12 @@ def arrived(gov, text):
 
 
 def looked(gov):
-    """Waits until the follower has begun and ended a look."""
-    follower, looks = gov._engine.policies, []
-    look = follower.poll
-    follower.poll = lambda: (look(), looks.append(None))
-    wait_until(lambda: len(looks) >= 2, "a look", 30)
-    del follower.poll
+    """Waits until the watcher has begun and ended a poll."""
+    watcher, polls = gov._engine.policies, []
+    poll = watcher.poll
+    watcher.poll = lambda: (poll(), polls.append(None))
+    wait_until(lambda: len(polls) >= 2, "a poll", 30)
+    del watcher.poll
 
 
 def parts(body=lambda: None, calls=3):

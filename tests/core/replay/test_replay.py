@@ -239,13 +239,13 @@ def test_a_call_that_no_governor_saw_is_not_made(pipeline, effects):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "change", "mend"),
+    ("protocol", "change", "hint"),
     [({}, {}, "capture: full"), (FULL, {"sails": 1}, "sales#1"), (FULL, {"scripted": "x"}, "scripted#2")],
 )
-def test_what_cannot_be_replayed_names_the_mend(sales, protocol, change, mend):
+def test_what_cannot_be_replayed_names_the_fix(sales, protocol, change, hint):
     gov = Governor(protocol, store="memory://")
     agent = gov.wrap(create_agent(adding_model(), [sales]))
     agent.invoke(ASK)
 
-    with pytest.raises(GovernorError, match=mend):
+    with pytest.raises(GovernorError, match=hint):
         gov.replay("last", agent, set=change)

@@ -58,7 +58,7 @@ def test_a_run_of_a_script_is_replayed_from_another_process(replay):
     assert (code, json.loads(text)["output"]["messages"][-1]["content"]) == (0, "It is 60")
     assert Path("effects").read_text() == "x"
 
-    for options, mend in [
+    for options, hint in [
         (["--app", "shop"], "my_agent:graph"),
         (["--app", "shop:nothing"], "no attribute 'nothing'"),
         (["--app", "shop:sales"], "graph or Runnable"),
@@ -66,4 +66,4 @@ def test_a_run_of_a_script_is_replayed_from_another_process(replay):
         (["--app", "shop:agent", "--set", "sales={\u201camount\u201d: 1}"], "straight double quotes"),
     ]:
         code, text = replay(*options)
-        assert (code, mend in text) == (2, True), text
+        assert (code, hint in text) == (2, True), text

@@ -69,7 +69,7 @@ def test_an_exception_is_raised_and_the_script_goes_on(drive):
     assert drive.invoke(model, "Go.").text == "Fine."
 
 
-def test_running_out_and_a_wrong_reply_name_the_mend(drive):
+def test_running_out_and_a_wrong_reply_name_the_fix(drive):
     model = ScriptedModel([lambda messages: None])
     with pytest.raises(GovernorError, match="cannot reply with None"):
         drive.invoke(model, "Go.")

@@ -84,7 +84,7 @@ def compare(seed, drive):
     live = first_live(enforcer.runs(limit=100)[::-1])
 
     # From the store it is the same, always. `error_when` rewords a result, and so the figures of later prompts;
-    # and no recording says whether a stand-in would have worked.
+    # and no recording says whether a fallback would have worked.
     lookup = protocol.entry("tool", "lookup")
     stands_in = any(each.fallback_action == "use_tool" for each in lookup.on_failure)
     exact = slice(3 if stands_in else 4 if lookup.error_when else None)

@@ -101,7 +101,7 @@ def test_a_run_without_shared_limits_stops_asking_and_is_recorded_later(fallible
         server._client = lambda: (askers.append(threading.current_thread().name), client())[1]
         for _ in range(3):
             assert drive.invoke(agent, HELLO, given("one"))["messages"][-1].content == "done"
-        assert set(askers) <= {"governor-probe", "governor-outbox"}
+        assert set(askers) <= {"governor-probe", "governor-records", "governor-baselines"}
     whole = [("completed", 6)] * 4
     wait_until(lambda: [(run.status, len(run.steps)) for run in stored(fallible.url)] == whole, "the records")
 

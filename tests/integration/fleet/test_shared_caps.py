@@ -140,19 +140,19 @@ def test_a_call_waits_for_what_another_holds_and_does_not_use(url, govern, drive
 
 
 @pytest.mark.parametrize(
-    ("per", "config", "mend"),
+    ("per", "config", "hint"),
     [
         ("tenant", given("one", user="ann"), "gov.run(tenant=...)"),
         ("tenant", given(tenant=""), "gov.run(tenant=...)"),
         ("thread", given(tenant="acme"), "thread_id"),
     ],
 )
-def test_a_run_without_the_label_of_a_cap_is_refused(url, govern, drive, per, config, mend):
+def test_a_run_without_the_label_of_a_cap_is_refused(url, govern, drive, per, config, hint):
     ran = []
     agent = shopper(govern(protocol({"per": per, "total": 9}), url), lambda: ran.append(1))
     with stops_with("LABEL_MISSING") as stopped:
         drive.invoke(agent, HELLO, config)
-    assert mend in stopped.value.failure.message
+    assert hint in stopped.value.failure.message
     assert (ran, ledger(url)) == ([], {})
 
 
