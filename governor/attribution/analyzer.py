@@ -1,9 +1,7 @@
 """Analyses each finished step off the caller's thread, and adds a run to the baselines when it ends."""
 
 import re
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -13,100 +11,80 @@ from governor.attribution.baselines import MAX_STEPS, MIN_RUNS, Baseline, Baseli
 from governor.attribution.deviations import check_staleness, compare_with_baseline, select_significant
 from governor.attribution.profiles import Profile, Profiler
 from governor.records import Deviation, Step
+from governor.telemetry.step_record import RecordedRun, StepRecord
+from governor.util.serialization import Payload
 from governor.util.text_index import TextIndex, flatten_text
 
-MIN_STALENESS_BYTES = 24
-"""Shorter outputs repeat by chance."""
+MAX_ANALYZED_BYTES = 2**20
+"""A larger payload is compared by its size alone."""
+MAX_SCHEMAS = 2000
 _ERROR_PREFIX = re.compile(r"\s*error\s*:", re.IGNORECASE)
 _ERROR_RESULT = Deviation(kind="error", strength=0.7, message="its result reads as an error")
-
-
-@dataclass(slots=True)
-class StepContent:
-    """A step's payloads as JSON, and its context. A payload is `None` if it is absent or too large."""
-
-    parent_name: str
-    """The name of the enclosing step."""
-    has_children: bool
-    input: bytes | None = None
-    """A tool's arguments, or the new messages in a model's prompt."""
-    output: bytes | None = None
-    graph_input: bytes | None = None
-    """The graph's input. Only the first step of an invocation has it."""
-    definition: Callable[[], Mapping[str, Any] | None] | None = None
-    origins: Mapping[str, tuple[str, ...]] | None = None
-    truncated: bool = False
-    """Whether a payload was too large."""
-
-
-class ToolSchemaCache(dict[str, TextIndex]):
-    """A cache of the values in each tool's definition, such as defaults and enums, by tool name."""
-
-    def add(self, name: str, definition: Mapping[str, Any] | None) -> None:
-        if definition is not None and len(self) < 10 * MAX_STEPS:
-            self[name] = TextIndex([flatten_text(dict(definition))])
 
 
 class RunAnalyzer:
     """Finds the deviations and argument origins of one run's steps."""
 
     def __init__(
-        self,
-        run_id: str,
-        baselines: Baselines,
-        profiler: Profiler,
-        schemas: ToolSchemaCache,
-        *,
-        resumed: bool,
+        self, run: RecordedRun, baselines: Baselines, profiler: Profiler, schemas: dict[str, TextIndex]
     ) -> None:
-        self._run_key = run_key(run_id)
+        """`schemas` caches the values in each tool's definition, such as defaults and enums, by tool name."""
+        self._run_key, self._resumed = run_key(run.id), run.resumed
         self._baselines, self._profiler, self._schemas = baselines, profiler, schemas
-        self._resumed = resumed
-        self._sources = ArgumentSources(resumed=resumed)
+        self._sources = ArgumentSources(resumed=run.resumed)
         self._samples: dict[str, BaselineSample] = {}
         self._model_steps: set[str] = set()
         """The ids of model steps, and of the steps that contain one."""
 
-    def analyze(self, step: Step, content: StepContent, now: float) -> Step:
+    def analyze(self, step: Step, record: StepRecord, now: float) -> Step:
         """Return the step with its deviations and the origins of its arguments."""
         try:
-            return self._analyze(step, content, now)
+            return self._analyze(step, record, now)
         except Exception as error:
             self._sources.has_gaps = True
             if isinstance(error, orjson.JSONDecodeError):  # An integer too long for a float.
                 return step
             raise
 
-    def _analyze(self, step: Step, content: StepContent, now: float) -> Step:
-        self._track_inputs(step, content)
-        output = _load_json(content.output)
-        if step.kind == "node" and content.has_children and isinstance(output, dict) and "messages" in output:
+    def _analyze(self, step: Step, record: StepRecord, now: float) -> Step:
+        input_data = self._data_of(record.input if step.kind in ("tool", "model") else None)
+        output_data = self._data_of(record.output if step.status == "ok" else None)
+        self._track_inputs(step, record, input_data)
+        output = _load_json(output_data)
+        if step.kind == "node" and record.has_children and isinstance(output, dict) and "messages" in output:
             del output["messages"]  # They come from the calls inside it, which are analysed already.
             if not output:
                 return step
-        name = f"{content.parent_name}/{step.name}"
+        name = f"{record.role}/{step.name}"
         self._baselines.refresh(now)
         baseline, profile = self._baselines.for_step(name), Profile()
         update: dict[str, Any] = {}
         deviations: list[Deviation] = []
-        if content.origins is not None:
-            update["origins"] = dict(content.origins)
-        elif step.kind == "tool" and content.input is not None:
-            arguments = _load_json(content.input)
+        if record.origins is not None:
+            update["origins"] = dict(record.origins)
+        elif step.kind == "tool" and input_data is not None:
+            arguments = _load_json(input_data)
             update["origins"] = self._trace_arguments(step, arguments, baseline, profile, deviations)
         if step.status == "ok" and step.output_hash is not None:
             sample = self._sample_for(name, now)
             if step.kind == "tool" and _looks_like_error(output):
                 deviations.append(_ERROR_RESULT)
             else:
-                self._measure(step, content, output, profile, now)
-                deviations += self._compare(step, content, profile, baseline, sample)
+                self._measure(step, output, profile, now, has_output=output_data is not None)
+                found = compare_with_baseline(profile, baseline, free_text=step.id in self._model_steps)
+                # A parent step repeats when its children do.
+                if not record.has_children and not any(each.strong for each in found):
+                    found += check_staleness(step, profile, baseline, sample)
+                deviations += found
             sample.add(profile)
             if len(baseline.samples) >= MIN_RUNS:
                 sample.deviated |= any(each.strong and each.kind != "error" for each in deviations)
             if baseline.samples or self._baselines.loaded:
                 update["baseline_runs"] = len(baseline.samples)
-        self._track_output(step, output)
+        if output is not None and step.kind in ("tool", "retriever"):
+            self._sources.add_result(step.id, step.name, output)
+        elif output is not None and step.id not in self._model_steps:
+            self._sources.add(step.id, output)
         if deviations:
             hidden = {"field": None} if self._profiler.private else {}
             update["deviations"] = select_significant([each.model_copy(update=hidden) for each in deviations])
@@ -117,26 +95,24 @@ class RunAnalyzer:
         # An abandoned call may still end. Treat the run as resumed, so that its arguments are not flagged.
         self._samples, self._sources, self._resumed = {}, ArgumentSources(resumed=True), True
 
-    def _track_inputs(self, step: Step, content: StepContent) -> None:
-        self._sources.has_gaps |= content.truncated
-        if content.graph_input is not None:
-            self._sources.add_input(_load_json(content.graph_input))
+    def _data_of(self, payload: Payload | None) -> bytes | None:
+        """A payload's JSON, or `None` if it is absent or too large."""
+        if payload is not None and (payload.data is None or len(payload.data) > MAX_ANALYZED_BYTES):
+            self._sources.has_gaps = True
+            return None
+        return payload.data if payload else None
+
+    def _track_inputs(self, step: Step, record: StepRecord, input_data: bytes | None) -> None:
+        if (graph_input := self._data_of(record.invocation_input)) is not None:
+            self._sources.add_input(_load_json(graph_input))
         if step.kind == "model":
             self._model_steps.add(step.id)
-            if content.input is not None:
-                self._sources.add_prompt(orjson.loads(content.input))
+            if input_data is not None:
+                self._sources.add_messages(orjson.loads(input_data), is_prompt=True)
         if step.parent is not None and step.id in self._model_steps and step.kind != "tool":
             self._model_steps.add(step.parent)
-        if content.definition is not None and step.name not in self._schemas:
-            self._schemas.add(step.name, content.definition())
-
-    def _track_output(self, step: Step, output: Any) -> None:
-        if output is None:
-            return
-        if step.kind in ("tool", "retriever"):
-            self._sources.add_result(step.id, step.name, output)
-        elif step.id not in self._model_steps:
-            self._sources.add(step.id, output)
+        if record.definition and step.name not in self._schemas and len(self._schemas) < MAX_SCHEMAS:
+            self._schemas[step.name] = TextIndex([flatten_text(dict(record.definition()))])
 
     def _trace_arguments(
         self, step: Step, arguments: Any, baseline: Baseline, profile: Profile, deviations: list[Deviation]
@@ -155,30 +131,18 @@ class RunAnalyzer:
                     deviations.append(found)
         return {argument: tuple(sources) for argument, sources in origins.items()}
 
-    def _measure(self, step: Step, content: StepContent, output: Any, profile: Profile, now: float) -> None:
+    def _measure(self, step: Step, output: Any, profile: Profile, now: float, *, has_output: bool) -> None:
         profile.amounts["latency "] = round(step.duration_ms)
-        if step.kind == "model":
-            # A reply that calls tools is covered by the tool steps' arguments.
-            if isinstance(output, dict) and output.keys() <= {"role", "content", "name"}:
-                self._profiler.measure(_parse_json_text(_content_text(output.get("content"))), now, profile)
-        else:
+        if step.kind != "model":
             profile.amounts["bytes "] = step.output_size
-            if content.output is not None:
+            if has_output:
                 self._profiler.measure(output, now, profile)
-
-    def _compare(
-        self, step: Step, content: StepContent, profile: Profile, baseline: Baseline, sample: BaselineSample
-    ) -> list[Deviation]:
-        deviations = compare_with_baseline(profile, baseline, free_text=step.id in self._model_steps)
-        # A parent step repeats when its children do, and the hash of an opaque value is incomplete.
-        comparable = step.kind != "model" and not content.has_children and "opaque_output" not in step.marks
-        if comparable and step.output_size >= MIN_STALENESS_BYTES and not any(d.strong for d in deviations):
-            deviations += check_staleness(step, profile, baseline, sample)
-        return deviations
+        # A reply that calls tools is covered by the tool steps' arguments.
+        elif isinstance(output, dict) and output.keys() <= {"role", "content", "name"}:
+            self._profiler.measure(_reply_data(output), now, profile)
 
     def _sample_for(self, name: str, now: float) -> BaselineSample:
-        sample = self._samples.get(name)
-        if sample is None:
+        if (sample := self._samples.get(name)) is None:
             sample = self._baselines.sample_of_run(name, self._run_key) if self._resumed else None
             sample = sample or BaselineSample(now, {}, {}, {})
             if len(self._samples) < MAX_STEPS:
@@ -186,10 +150,12 @@ class RunAnalyzer:
         return sample
 
 
-def _content_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    return "".join(str(each.get("text", "") if isinstance(each, dict) else each) for each in content)
+def _reply_data(reply: Any) -> Any:
+    """The text or JSON that a model replied with."""
+    content = reply.get("content")
+    if isinstance(content, list):
+        content = "".join(str(each.get("text", "") if isinstance(each, dict) else each) for each in content)
+    return _parse_json_text(content)
 
 
 def _load_json(data: bytes | None) -> Any:

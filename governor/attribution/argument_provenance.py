@@ -64,14 +64,10 @@ class ArgumentSources:
 
     def add_input(self, state: Any) -> None:
         if isinstance(state, dict) and isinstance(state.get("messages"), list):
-            self._add_messages(state.pop("messages"))
+            self.add_messages(state.pop("messages"))
         self.add("input", state)
 
-    def add_prompt(self, messages: Any) -> None:
-        self._add_messages(messages)
-        self._has_prompt = True
-
-    def _add_messages(self, messages: list[Any]) -> None:
+    def add_messages(self, messages: list[Any], *, is_prompt: bool = False) -> None:
         for message in messages:
             if not isinstance(message, dict) or "content" not in message:
                 self.add("input", message)
@@ -80,6 +76,7 @@ class ArgumentSources:
                 from_this_run = role == "tool" and str(message.get("name")) in self._tools
                 if "status" in message or not (from_this_run and self._has_prompt):
                     self.add(_SOURCE_BY_ROLE.get(role, "user"), message["content"])
+        self._has_prompt |= is_prompt
 
     def find(self, value: ArgumentValue, schema: TextIndex | None) -> str | None:
         """The first source that has the value (the start of a long one), trying the tool's `schema` last."""

@@ -168,11 +168,9 @@ class Baselines:
         self.queue.limit = 1_000
 
     def for_step(self, step: str) -> Baseline:
-        if (baseline := self._cache.get(step)) is None:
-            baseline = Baseline(list(self._samples.get(step, {}).values()))
-            if baseline.samples:
-                self._cache[step] = baseline
-        return baseline
+        if step in self._samples and step not in self._cache:
+            self._cache[step] = Baseline(list(self._samples[step].values()))
+        return self._cache.get(step) or Baseline(())
 
     def refresh(self, now: float) -> None:
         """Request the stored samples if that is due, and merge those that have arrived."""

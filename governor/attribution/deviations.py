@@ -12,6 +12,8 @@ WEAK = 0.3
 """A strength that is listed beside other evidence, but is not enough to make a step a suspect."""
 MAX_DEVIATIONS = 6
 HASH_SUFFIX_LENGTH = 12
+MIN_STALENESS_BYTES = 24
+"""Shorter outputs repeat by chance."""
 
 
 class Tolerance(NamedTuple):
@@ -59,6 +61,8 @@ def check_staleness(
     step: Step, profile: Profile, baseline: Baseline, sample: BaselineSample
 ) -> list[Deviation]:
     """Flag a repeated result of a step whose results are usually new. Updates `profile` and `sample`."""
+    if step.kind == "model" or step.output_size < MIN_STALENESS_BYTES or "opaque_output" in step.marks:
+        return []  # The hash of an opaque value is incomplete.
     input_hash = step.input_hash[-HASH_SUFFIX_LENGTH:]
     output_hash = (step.output_hash or "")[-HASH_SUFFIX_LENGTH:]
     earlier = list(baseline.results.get(input_hash, ()))

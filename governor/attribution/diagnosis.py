@@ -1,7 +1,7 @@
 """Builds a diagnosis: the ranked steps that may have caused a run to go wrong, and its caveats."""
 
 import difflib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -11,7 +11,7 @@ from governor.attribution.baselines import MIN_RUNS, RELIABLE_RUNS
 from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures
 from governor.errors import GovernorError
-from governor.records import STRONG, Deviation, Diagnosis, Failure, RunReport, Step, Suspect
+from governor.records import STRONG, Diagnosis, Failure, RunReport, Step, Suspect
 from governor.util.formatting import pluralize
 
 FAILURE_STRENGTH = 1.0
@@ -65,11 +65,11 @@ def find_step(report: RunReport, wanted: str) -> Step:
 def _collect_evidence(
     report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps
 ) -> dict[str, SuspectRanking]:
-    rankings: dict[str, SuspectRanking] = {}
+    rankings: dict[str, SuspectRanking] = defaultdict(SuspectRanking)
     for step in graph.flagged:
         if step.id in recovery.recovered:
             continue
-        ranking = rankings.setdefault(step.id, SuspectRanking())
+        ranking = rankings[step.id]
         max_strength = WORKED_AROUND_STRENGTH if step.id in recovery.worked_around else FAILURE_STRENGTH
         for failure in harmful_failures(step):
             attempt = f" (attempt {step.attempt})" if step.attempt > 1 else ""
@@ -81,8 +81,10 @@ def _collect_evidence(
             if deviation.kind != "origin":
                 ranking.add(strength if deviation.strong else 0, str(deviation))
             elif deviation.strong:
-                line = f"wrote {_argument_name(step, deviation)} for {step.id}, and {deviation.message}"
-                rankings.setdefault(_argument_writer(step, graph).id, SuspectRanking()).add(strength, line)
+                unsourced = [name for name, sources in step.origins.items() if NOWHERE in sources]
+                argument = deviation.field or " or ".join(unsourced) or "an argument"
+                line = f"wrote {argument} for {step.id}, and {deviation.message}"
+                rankings[_argument_writer(step, graph).id].add(strength, line)
     return {each: ranking for each, ranking in rankings.items() if ranking.strength}
 
 
@@ -123,11 +125,6 @@ def _argument_writer(call: Step, graph: UpstreamGraph) -> Step:
     return writer or call
 
 
-def _argument_name(call: Step, deviation: Deviation) -> str:
-    unsourced = [name for name, sources in call.origins.items() if NOWHERE in sources]
-    return deviation.field or " or ".join(unsourced) or "an argument"
-
-
 def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) -> Iterator[str]:
     """What the diagnosis could not see, and which steps it did not suspect because the run recovered."""
     if len(report.steps) < report.step_count:
@@ -158,10 +155,8 @@ def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) 
 
 def _explain_limit(failure: Failure, graph: UpstreamGraph) -> Iterator[str]:
     """Name the calls that used up a limit, since the call that is refused is seldom the cause."""
-    if failure.code not in _LIMIT_CODES:
-        return
     calls = [step for step in graph.steps.values() if step.kind != "node" and step.status != "refused"]
-    if not calls:
+    if failure.code not in _LIMIT_CODES or not calls:
         return
     spent: dict[str, tuple[Decimal, int, float, int]] = {}
     for step in calls:

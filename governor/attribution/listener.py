@@ -3,7 +3,7 @@
 import logging
 from weakref import WeakKeyDictionary
 
-from governor.attribution.analyzer import RunAnalyzer, StepContent, ToolSchemaCache
+from governor.attribution.analyzer import RunAnalyzer
 from governor.attribution.baselines import Baselines, baseline_space
 from governor.attribution.profiles import Profiler
 from governor.clock import Clock
@@ -12,10 +12,7 @@ from governor.stores.client import StoreClient
 from governor.telemetry import logs
 from governor.telemetry.recorder import StepListener
 from governor.telemetry.step_record import RecordedRun, RunEnd, StepRecord
-from governor.util.serialization import Payload
-
-MAX_ANALYZED_BYTES = 2**20
-"""A larger payload is compared by its size alone."""
+from governor.util.text_index import TextIndex
 
 
 class AttributionListener(StepListener):
@@ -23,14 +20,14 @@ class AttributionListener(StepListener):
 
     def __init__(self, client: StoreClient, clock: Clock) -> None:
         self._client, self._clock = client, clock
-        self._schemas = ToolSchemaCache()
+        self._schemas: dict[str, TextIndex] = {}
         self._tasks: dict[str, tuple[Baselines, Profiler]] = {}
         self._runs: WeakKeyDictionary[RecordedRun, RunAnalyzer] = WeakKeyDictionary()
         self._has_failed = False
 
     def annotate(self, record: StepRecord, step: Step) -> Step:
         try:
-            step = self._analyzer_for(record.run).analyze(step, self._content(record), self._clock.now())
+            step = self._analyzer_for(record.run).analyze(step, record, self._clock.now())
             for each in step.deviations:
                 if each.strong:
                     text, fields = f"{step.id} deviates: {each}", each.model_dump()
@@ -54,21 +51,6 @@ class AttributionListener(StepListener):
         for baselines, _ in list(self._tasks.values()):
             baselines.queue.drop_all()
 
-    def _content(self, record: StepRecord) -> StepContent:
-        content = StepContent(record.role, record.has_children, origins=record.origins)
-
-        def data_of(payload: Payload | None) -> bytes | None:
-            if payload is not None and (payload.data is None or len(payload.data) > MAX_ANALYZED_BYTES):
-                content.truncated = True
-                return None
-            return payload.data if payload else None
-
-        content.output = data_of(record.output if record.status == "ok" else None)
-        content.input = data_of(record.input if record.kind in ("tool", "model") else None)
-        content.graph_input = data_of(record.invocation_input)
-        content.definition = None if record.name in self._schemas else record.definition
-        return content
-
     def _analyzer_for(self, run: RecordedRun) -> RunAnalyzer:
         if (analyzer := self._runs.get(run)) is None:
             private = run.telemetry.capture == "none"
@@ -76,9 +58,7 @@ class AttributionListener(StepListener):
             if space not in self._tasks:
                 baselines = Baselines(self._client, space, run.telemetry.retention)
                 self._tasks[space] = baselines, Profiler(run.redactor, private=private)
-            analyzer = self._runs[run] = RunAnalyzer(
-                run.id, *self._tasks[space], self._schemas, resumed=run.resumed
-            )
+            analyzer = self._runs[run] = RunAnalyzer(run, *self._tasks[space], self._schemas)
         return analyzer
 
     def _log_error_once(self, run: RecordedRun) -> None:

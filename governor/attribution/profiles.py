@@ -79,10 +79,8 @@ class Profiler:
         self, path: str, objects: list[dict[str, Any]], profile: Profile, queue: list[tuple[str, list[Any]]]
     ) -> list[list[Any]]:
         """Queue the objects' fields; or, if they are tables keyed by data, return their rows."""
-        key_layout = None
-        if max(map(len, objects)) <= MAX_KEYS:
-            key_layout = self.key_layout(frozenset().union(*objects))
-        if key_layout is None:
+        is_small = max(map(len, objects)) <= MAX_KEYS
+        if not is_small or (key_layout := self.key_layout(frozenset().union(*objects))) is None:
             return [list(each.values()) for each in objects]
         profile.shapes[f"keys {path}"], readable = key_layout
         queue += [

@@ -38,10 +38,8 @@ class RecoveredSteps:
         """How the run recovered, by step id."""
         self.worked_around: set[str] = set()
         """Calls that never succeeded, after which the agent continued with other tools."""
-        if graph.flagged:
-            self._find(graph)
-
-    def _find(self, graph: UpstreamGraph) -> None:
+        if not graph.flagged:
+            return
         names = list(dict.fromkeys(step.name for step in graph.flagged if step.kind != "node"))
         bits = {name: 2 << at for at, name in enumerate(names[:MAX_TRACKED_TOOLS])}  # Bit 0 is any tool.
         parents = [graph.steps[step.parent] for step in graph.flagged if step.parent in graph.steps]

@@ -7,14 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
-from governor.cli.output import print_json, print_line, print_table
+from governor.cli.output import print_fields, print_json, print_line, print_table
 from governor.errors import GovernorError
 from governor.records import Record
 from governor.registry.amendments import requests
 from governor.registry.amendments.requests import Amendment
 from governor.registry.amendments.review import Review
 from governor.registry.amendments.yaml_edit import as_yaml
-from governor.stores import Store
 from governor.tuning.audit.report import Finding
 from governor.util.formatting import format_ago, pluralize
 from governor.util.serialization import fix_surrogates
@@ -91,10 +90,7 @@ def review(
         f"Of {pluralize(effect.runs, 'stored run')}, the protocol refuses something in {effect.with_findings_now:,} "
         f"now, and would in {effect.with_findings_after:,} with this change."
     )
-    if rows := [
-        (each.run, _summarize_findings(each.lifted), _summarize_findings(each.added))
-        for each in effect.differences
-    ]:
+    if rows := [(each.run, _summarize(each.lifted), _summarize(each.added)) for each in effect.differences]:
         print_table(("Run", "No longer refused", "Newly refused"), rows[-MAX_RUNS_LISTED:])
     if len(rows) > MAX_RUNS_LISTED:
         print_line(f"{pluralize(len(rows) - MAX_RUNS_LISTED, 'older run')} differ too. --json lists them.")
@@ -111,7 +107,8 @@ def accept(
 ) -> None:
     """Make the change that a request asks for, in the current version."""
     with open_existing_store(store) as source:
-        change = Review(source, _find_pending(source, id), file)
+        requests.check_pending(amendment := requests.find(source, id))
+        change = Review(source, amendment, file)
         _print_change(change)
         if not (yes or typer.confirm("Accept this change?")):
             print_line("Nothing was changed, and the request still waits.")
@@ -123,36 +120,28 @@ def accept(
         print_line("Accepted. The current version says so already.")
     else:
         print_line(f"Accepted, and pushed as {version.name}.")
-        print_line(
-            "Bring your own file up to date, or its next push undoes this: governor protocol show > FILE"
-        )
+        print_line("Update your own file, or its next push undoes this: governor protocol show > FILE")
 
 
 def reject(id: IdArgument, note: NoteOption = "", store: StoreOption = None) -> None:
     """Reject a request."""
     with open_existing_store(store) as source:
-        requests.reject(source, amendment := _find_pending(source, id), note)
+        requests.decide(source, amendment := requests.find(source, id), "rejected", note)
     print_line(f"Rejected the request {amendment.id}.")
-
-
-def _find_pending(store: Store, id: str) -> Amendment:
-    requests.check_pending(amendment := requests.find(store, id))
-    return amendment
 
 
 def _print_request(amendment: Amendment) -> None:
     print_line((amendment.id, "bold"), f" {amendment.key}: {amendment.was} -> {as_yaml(amendment.value)}")
-    facts = {
-        "Agent says": amendment.reason,
-        "Asked": f"{format_ago(amendment.asked_at)}, under {amendment.base[:19]}",
-        "Run": f"{amendment.run} ({amendment.task})",
-        "Status": f"{amendment.status}: {amendment.note}".removesuffix(": "),
-    }
-    print_table(("", ""), [((f"  {name}", "dim"), value) for name, value in facts.items()])
+    print_fields(
+        ("  Agent says", amendment.reason),
+        ("  Asked", f"{format_ago(amendment.asked_at)}, under {amendment.base[:19]}"),
+        ("  Run", f"{amendment.run} ({amendment.task})"),
+        ("  Status", f"{amendment.status}: {amendment.note}".removesuffix(": ")),
+    )
     print_line()
 
 
-def _summarize_findings(findings: list[Finding]) -> str:
+def _summarize(findings: list[Finding]) -> str:
     more = f" and {len(findings) - 1:,} more" if len(findings) > 1 else ""
     return f"{findings[0].step} ({findings[0].rule}){more}" if findings else ""
 

@@ -1,6 +1,7 @@
 """`governor audit`: what a protocol would have done to past runs."""
 
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 from tempfile import TemporaryFile
@@ -23,6 +24,10 @@ MAX_RUNS_SHOWN = 10
 MAX_FINDINGS_SHOWN = 3
 MAX_MESSAGE_LENGTH = 400
 _PER_RUN_RULES = ("execution.", "budget.", ".max_calls_per_task", ".max_repeats", "failure_states.states.")
+_PER_TURN_HINT = (
+    "Each conversation was taken as one run. If your application invokes its agent "
+    "once for each user turn, its limits reset with each: add --per-turn."
+)
 
 
 def audit(
@@ -42,8 +47,8 @@ def audit(
     source = sources.RunSource(files, messages_key, per_turn, where, task or protocol.task, last, store)
     # Spool to disk: there may be millions of runs, and a bad record must not leave half a report.
     with TemporaryFile() as spool, Auditor(protocol, partial=bool(last)) as auditor:
-        with source.read("Auditing") as recordings:
-            for run in auditor.audit(recordings):
+        with closing(source.read("Auditing")) as past_runs:
+            for run in auditor.audit(past_runs):
                 summary.add(run)
                 if run.findings or (as_json and run.warnings):
                     spool.write(to_json(run, ensure_ascii=True) + b"\n")
@@ -51,14 +56,15 @@ def audit(
         if as_json:
             _print_json(summary, auditor.notes, spool)
         else:
-            print_summary(summary)
-            _print_notes(auditor.notes, summary, whole_conversations=bool(files) and not per_turn)
+            has_per_run_rule = any(part in rule for rule in summary.rules for part in _PER_RUN_RULES)
+            hints = [_PER_TURN_HINT] if files and not per_turn and has_per_run_rule else []
+            _print_summary(summary, [*auditor.notes, *hints])
             _print_runs(map(TypeAdapter(RunAudit).validate_json, spool), summary, show_all)
     if summary.runs_with_findings:
         raise typer.Exit(1)
 
 
-def print_summary(summary: Summary) -> None:
+def _print_summary(summary: Summary, notes: list[str]) -> None:
     runs = pluralize(summary.runs, "run")
     if summary.runs_with_findings:
         stopped = f", and stopped {summary.runs_stopped:,}" if summary.runs_stopped else ""
@@ -75,9 +81,8 @@ def print_summary(summary: Summary) -> None:
         caveat = ", by the rules that could be decided" if summary.undecided else ""
         print_line((f"The protocol would have refused nothing in {runs}{caveat}.", "bold green"))
     if summary.waited_seconds:
-        print_line(
-            f"Calls would have waited {format_duration(summary.waited_seconds)} in all for their turn."
-        )
+        waited = format_duration(summary.waited_seconds)
+        print_line(f"Calls would have waited {waited} in all for their turn.")
     for rule, each in summary.warnings.items():
         print_line(f"{rule} would have recorded a warning in {pluralize(each.runs, 'run')}.")
     for reason, group in summary.undecided.items():
@@ -85,14 +90,6 @@ def print_summary(summary: Summary) -> None:
         print_line(("Not decided. ", "yellow"), f"{reason} {group.hint}")
         for rule, each in group.rules.items():
             print_line(rule, (f"  in {pluralize(each.runs, 'run')}", "dim"), indent=2)
-
-
-def _print_notes(notes: list[str], summary: Summary, *, whole_conversations: bool) -> None:
-    if whole_conversations and any(part in rule for rule in summary.rules for part in _PER_RUN_RULES):
-        notes.append(
-            "Each conversation was taken as one run. If your application invokes its agent "
-            "once for each user turn, its limits reset with each: add --per-turn."
-        )
     for note in notes:
         print_line()
         print_line(("Note. ", "yellow"), note)
@@ -117,9 +114,8 @@ def _print_runs(runs: Iterable[RunAudit], summary: Summary, show_all: bool) -> N
         print_line((note, "dim"))
     if not show_all and (more := summary.runs_with_findings - MAX_RUNS_SHOWN) > 0:
         print_line()
-        print_line(
-            f"There {'is' if more == 1 else 'are'} {pluralize(more, 'more run')}. --all or --json lists them."
-        )
+        verb = "is" if more == 1 else "are"
+        print_line(f"There {verb} {pluralize(more, 'more run')}. --all or --json lists them.")
 
 
 def _print_finding(finding: Finding, *, in_full: bool) -> None:

@@ -58,7 +58,7 @@ def show(
     with open_existing_store(store) as source:
         versions = _versions_for(source, task)
         found = versions.get(version)
-        text = versions.text(found)
+        text = versions.stored_document(found).text
     if as_json:
         print_json(json_fields(found) | {"text": text})
     elif sys.stdout.isatty():
@@ -76,9 +76,10 @@ def history(task: TaskArgument = None, store: StoreOption = None, as_json: JsonO
     if as_json:
         print_json([json_fields(each) for each in found])
         return
-    rows = [
-        (str(each.number), local_time(each.pushed_at), each.hash[:19], _history_note(each)) for each in found
-    ]
+    rows = []
+    for each in found:
+        note = each.note if each.restores is None else f"Rolled back to {each.restores}. {each.note}"
+        rows.append((str(each.number), local_time(each.pushed_at), each.hash[:19], note.strip()))
     print_table(("Version", "Pushed", "Hash", "Note"), rows, right=("Version",))
 
 
@@ -110,11 +111,6 @@ def _versions_for(store: Store, task: str | None) -> Versions:
             return Versions(store, only)
         case several:
             raise GovernorError(f"Several tasks have a protocol. Name one of: {', '.join(several)}.")
-
-
-def _history_note(version: Version) -> str:
-    restored = "" if version.restores is None else f"Rolled back to {version.restores}."
-    return f"{restored} {version.note}".strip()
 
 
 def _print_push_result(store: Store, versions: Versions, pushed: Version | None, as_json: bool) -> None:

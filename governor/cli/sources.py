@@ -1,14 +1,14 @@
 """The options that select past runs for `audit` and `suggest`, and their progress display."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import Progress as Bar
+from rich.progress import Progress
 
 from governor.cli.options import open_existing_store
 from governor.cli.output import console
@@ -17,32 +17,22 @@ from governor.tuning.history.model import PastRun
 from governor.tuning.history.sources import LabelFilter, from_files, from_store
 from governor.util.formatting import pluralize
 
+_FILES_HELP = "JSON or JSON Lines of OpenAI or LangChain messages. By default the store."
+_WHERE_HELP = "Only runs with this label, or records with this field. Also !=, <, <=, >, >=. May be repeated."
+
 PROGRESS_DELAY_SECONDS = 1.0
 PROGRESS_INTERVAL_SECONDS = 5.0
 """Between progress lines, when standard error is not a terminal."""
 
-FilesArgument = Annotated[
-    list[Path] | None,
-    typer.Argument(
-        metavar="[FILE]...", help="JSON or JSON Lines of OpenAI or LangChain messages. By default the store."
-    ),
-]
+FilesArgument = Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help=_FILES_HELP)]
 MessagesKeyOption = Annotated[
     str,
     typer.Option("--messages-key", metavar="KEY", help="The field of each record that holds its messages."),
 ]
 PerTurnOption = Annotated[
-    bool,
-    typer.Option("--per-turn", help="Treat each user turn as a run, not each conversation."),
+    bool, typer.Option("--per-turn", help="Treat each user turn as a run, not each conversation.")
 ]
-WhereOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--where",
-        metavar="KEY=VALUE",
-        help="Only runs with this label, or records with this field. Also !=, <, <=, >, >=. May be repeated.",
-    ),
-]
+WhereOption = Annotated[list[str] | None, typer.Option("--where", metavar="KEY=VALUE", help=_WHERE_HELP)]
 TaskOption = Annotated[
     str | None, typer.Option("--task", metavar="TASK", help="Read this task's stored runs.")
 ]
@@ -63,15 +53,14 @@ class RunSource:
     last: int | None = None
     store: str | None = None
 
-    @contextmanager
-    def read(self, activity: str = "Reading") -> Iterator[Iterator[PastRun]]:
+    def read(self, activity: str = "Reading") -> Generator[PastRun, None, None]:
         """Yield the runs, showing progress on standard error. Raises `GovernorError` if there are none."""
-        where = [LabelFilter.parse(each) for each in self.where or ()]
+        where = [LabelFilter(each) for each in self.where or ()]
         if self.files and (self.store is not None or self.last is not None):
             raise GovernorError("--store and --last choose stored runs. Give them, or files, but not both.")
         if self.per_turn and not self.files:
             raise GovernorError(
-                "--per-turn splits the conversations in files. Stored runs are read as they ran."
+                "--per-turn splits the conversations in files, and does not apply to stored runs."
             )
         with ExitStack() as stack:
             progress = stack.enter_context(closing(_ProgressDisplay(activity)))
@@ -84,36 +73,28 @@ class RunSource:
                 store = stack.enter_context(open_existing_store(self.store))
                 runs = from_store(store, self.task, last=self.last, where=where, progress=progress)
                 missing = f"no run{f' of the task {self.task!r}' if self.task else ''} in {store}"
-            yield self._require_runs(progress.counted(runs), missing)
-
-    def _require_runs(self, runs: Iterator[PastRun], missing: str) -> Iterator[PastRun]:
-        if (first := next(runs, None)) is None:
-            if self.where:
-                raise GovernorError(f"There is {missing} where {' and '.join(self.where)}. Check --where.")
+            for run in runs:
+                progress.runs += 1
+                yield run
+        if not progress.runs and self.where:
+            raise GovernorError(f"There is {missing} where {' and '.join(self.where)}. Check --where.")
+        if not progress.runs:
             hint = "" if self.files else " `governor runs` lists what is there, and --task names a task."
             raise GovernorError(f"There is {missing}.{hint}")
-        yield first
-        yield from runs
 
 
 class _ProgressDisplay:
     def __init__(self, activity: str) -> None:
-        self._activity, self._runs, self._stderr = activity, 0, console(stderr=True)
-        self._bar = Bar(console=self._stderr, transient=True, redirect_stdout=False)
+        self._activity, self.runs, self._stderr = activity, 0, console(stderr=True)
+        self._bar = Progress(console=self._stderr, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task(activity, total=None)
-        self._due = time.monotonic() + (
-            PROGRESS_DELAY_SECONDS if self._stderr.is_terminal else PROGRESS_INTERVAL_SECONDS
-        )
-
-    def counted(self, runs: Iterator[PastRun]) -> Iterator[PastRun]:
-        for run in runs:
-            self._runs += 1
-            yield run
+        delay = PROGRESS_DELAY_SECONDS if self._stderr.is_terminal else PROGRESS_INTERVAL_SECONDS
+        self._due = time.monotonic() + delay
 
     def __call__(self, done: float) -> None:
         if (now := time.monotonic()) < self._due:
             return
-        text = f"{self._activity}: {pluralize(self._runs, 'run')}"
+        text = f"{self._activity}: {pluralize(self.runs, 'run')}"
         if self._stderr.is_terminal:
             self._bar.update(self._task, description=text, completed=done, total=1 if done else None)
             self._bar.start()

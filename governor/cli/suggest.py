@@ -1,6 +1,6 @@
 """`governor suggest`: a protocol learned from past runs."""
 
-from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +12,14 @@ from governor.cli.output import print_json
 from governor.errors import GovernorError
 from governor.protocol import parse
 from governor.tuning.history.json_files import read_error
-from governor.tuning.history.model import PastRun
-from governor.tuning.suggest.suggester import build_draft, collect_evidence
+from governor.tuning.suggest.evidence import Evidence
+from governor.tuning.suggest.suggester import build_draft
 
 MAX_POLICY_BYTES = 2**20
+_MODEL_HELP = (
+    "Ask this model, such as openai:gpt-4o, for more rules. "
+    "It is sent the policy, and the names of the tools and their fields."
+)
 
 
 def suggest(
@@ -25,15 +29,7 @@ def suggest(
     where: sources.WhereOption = None,
     task: sources.TaskOption = None,
     last: sources.LastOption = None,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            "--model",
-            metavar="MODEL",
-            help="Ask this model, such as openai:gpt-4o, for more rules. "
-            "It is sent the policy, and the names of the tools and their fields.",
-        ),
-    ] = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,
     policy: Annotated[
         Path | None, typer.Option("--policy", metavar="FILE", help="The written policy for --model, as text.")
     ] = None,
@@ -45,14 +41,11 @@ def suggest(
         raise GovernorError("--model proposes rules from the written policy that --policy names. Give both.")
     policy_text = "" if policy is None else _read_policy(policy)
     if model is not None and any(path.is_fifo() for path in files or ()):
-        raise GovernorError(
-            "With --model the runs are read twice, which a pipe cannot be. Save them in a file."
-        )
+        raise GovernorError("With --model the runs are read twice, so a pipe fails. Save them in a file.")
     source = sources.RunSource(files, messages_key, per_turn, where, task, last, store)
-    tasks = set[str]()
-    with source.read() as runs:
-        evidence = collect_evidence(_require_one_task(runs, tasks))
-    draft = build_draft(evidence, task or next(iter(tasks), None))
+    with closing(source.read()) as runs:
+        evidence = Evidence(runs)
+    draft = build_draft(evidence, task or evidence.task)
     if model is not None:
         from governor.adapter import registry
         from governor.tuning.suggest import from_policy
@@ -62,25 +55,13 @@ def suggest(
         _, answer = registry.toolkit().ask_model(
             model, from_policy.INSTRUCTIONS, from_policy.build_question(policy_text, evidence), role="model"
         )
-        with source.read("Auditing") as runs:
+        with closing(source.read("Auditing")) as runs:
             from_policy.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
         print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})
     else:
         typer.echo(text.encode(), nl=False)  # UTF-8 whatever the locale, since it is meant for a file.
-
-
-def _require_one_task(runs: Iterable[PastRun], tasks: set[str]) -> Iterator[PastRun]:
-    for run in runs:
-        if run.summary is not None:
-            tasks.add(run.summary.task)
-        if len(tasks) > 1:
-            names = " and ".join(map(repr, sorted(tasks)))
-            raise GovernorError(
-                f"The store has runs of several tasks, such as {names}. Choose one with --task."
-            )
-        yield run
 
 
 def _read_policy(path: Path) -> str:

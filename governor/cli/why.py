@@ -14,36 +14,29 @@ from governor.stores.lookup import find_run
 
 MAX_SUSPECTS_SHOWN = 5
 MAX_PATH_SHOWN = 12
+_RUN_HELP = "A run's id or the start of it, a span's id, `last`, or a file of OTLP JSON."
+_STEP_HELP = "Look only upstream of this step: its id or its name."
+_JUDGE_HELP = "Also ask this model, such as openai:gpt-4o. It is sent the steps' redacted previews."
+_PICK_HELP = "Which run or span of a file. By default its newest run."
 
 
 def why(
-    run: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN", help="A run's id or the start of it, a span's id, `last`, or a file of OTLP JSON."
-        ),
-    ] = "last",
-    step: Annotated[
-        str | None,
-        typer.Option("--step", metavar="STEP", help="Look only upstream of this step: its id or its name."),
-    ] = None,
-    judge: Annotated[
-        str | None,
-        typer.Option(
-            "--judge",
-            metavar="MODEL",
-            help="Also ask this model, such as openai:gpt-4o. It is sent the steps' redacted previews.",
-        ),
-    ] = None,
-    pick: Annotated[
-        str | None,
-        typer.Option("--run", metavar="ID", help="Which run or span of a file. By default its newest run."),
-    ] = None,
+    run: Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)] = "last",
+    step: Annotated[str | None, typer.Option("--step", metavar="STEP", help=_STEP_HELP)] = None,
+    judge: Annotated[str | None, typer.Option("--judge", metavar="MODEL", help=_JUDGE_HELP)] = None,
+    pick: Annotated[str | None, typer.Option("--run", metavar="ID", help=_PICK_HELP)] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
-    report, span_step = _find_run(run, pick, store)
+    path = Path(run)
+    if path.suffix.lower() in (".json", ".jsonl") or (path.suffix and path.is_file()):
+        report, span_step = _find_in_file(path, pick)
+    elif pick is not None:
+        raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
+    else:
+        with open_existing_store(store) as source:
+            report, span_step = find_run(source, run)
     diagnosis = diagnose(report, step or span_step)
     if judge is not None:
         from governor.attribution.llm_judge import add_opinion
@@ -52,12 +45,12 @@ def why(
     if json:
         print_json(diagnosis)
     else:
-        print_diagnosis(report, diagnosis)
+        _print_diagnosis(report, diagnosis)
     if diagnosis.suspects:
         raise typer.Exit(1)
 
 
-def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
+def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
     print_line("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
     print_line()
     if not diagnosis.suspects:
@@ -85,16 +78,6 @@ def print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
         print_line()
     for note in diagnosis.notes:
         print_line((note, "dim"))
-
-
-def _find_run(name: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
-    path = Path(name)
-    if path.suffix.lower() in (".json", ".jsonl") or (path.suffix and path.is_file()):
-        return _find_in_file(path, pick)
-    if pick is not None:
-        raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
-    with open_existing_store(store) as source:
-        return find_run(source, name)
 
 
 def _find_in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:

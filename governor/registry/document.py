@@ -1,7 +1,5 @@
 """A protocol together with its source text and plan files, which can be stored and loaded again."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -9,13 +7,19 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from pydantic import ValidationError
 
 from governor.errors import ProtocolError
 from governor.protocol import Protocol, parse, tree
 from governor.protocol.diagnostics import Problems
 from governor.protocol.loader import read_text
 from governor.protocol.macros import plan_file_reader
+from governor.records import Record
 from governor.util.messages import shorten
+
+R = TypeVar("R", bound=Record)
 
 LOAD_LOCK = threading.Lock()
 """Held while loading, which imports libraries. A child forked during an import would deadlock on its lock."""
@@ -35,7 +39,7 @@ class ProtocolDocument:
     protocol: Protocol
 
     @classmethod
-    def of(cls, name: str, text: str, files: Mapping[str, str]) -> ProtocolDocument:
+    def of(cls, name: str, text: str, files: Mapping[str, str]) -> Self:
         """Parse `text`, taking its plans from `files`. Raises `ProtocolError`."""
 
         def read_plan(plan: str) -> str:
@@ -46,14 +50,14 @@ class ProtocolDocument:
         return cls._parse(name, text, read_plan)
 
     @classmethod
-    def _parse(cls, name: str, text: str, read_plan: Callable[[str], str]) -> ProtocolDocument:
+    def _parse(cls, name: str, text: str, read_plan: Callable[[str], str]) -> Self:
         files: dict[str, str] = {}
         with LOAD_LOCK:
             protocol = parse(text, name=name, read_plan=lambda plan: files.setdefault(plan, read_plan(plan)))
         return cls(name, text, files, protocol)
 
     @classmethod
-    def read(cls, path: Path, name: str, read_plan: Callable[[str], str] | None = None) -> ProtocolDocument:
+    def read(cls, path: Path, name: str, read_plan: Callable[[str], str] | None = None) -> Self:
         """Read a protocol file and its plans. An empty protocol is a `ProtocolError`."""
         name = shorten(name, 1000)
         text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
@@ -71,22 +75,19 @@ class ProtocolDocument:
     def dump(self) -> bytes:
         return json.dumps({"format": 1, "text": self.text, "files": self.files}, sort_keys=True).encode()
 
-    @classmethod
-    def load(cls, data: bytes, name: str) -> ProtocolDocument:
-        return cls.of(name, *parse_stored(data, name))
+
+class StoredDocument(Record):
+    format: Literal[1]
+    text: str
+    files: dict[str, str]
+
+    def load(self, name: str) -> ProtocolDocument:
+        return ProtocolDocument.of(name, self.text, self.files)
 
 
-def parse_stored(data: bytes, name: str) -> tuple[str, dict[str, str]]:
-    """The text and files of a dumped document, without validating the protocol."""
+def parse_stored(model: type[R], data: bytes, name: str) -> R:
     try:
-        match json.loads(data):
-            case {"format": 1, "text": str(text), "files": dict(files)}:
-                return text, files
-    except ValueError:
-        pass
-    raise unreadable_error(name)
-
-
-def unreadable_error(name: str) -> ProtocolError:
-    """The error for stored data that cannot be parsed."""
-    return ProtocolError(f"{name}: It is damaged, or was stored by a newer Governor. Upgrade Governor here.")
+        return model.model_validate_json(data)
+    except ValidationError:
+        problem = "It is damaged, or was stored by a newer Governor. Upgrade Governor here."
+        raise ProtocolError(f"{name}: {problem}") from None

@@ -1,10 +1,10 @@
-"""The two places that a Governor can watch: a file, and the versions in its store."""
+"""The two sources that a Governor can watch: a file, and the versions in its store.
 
-from __future__ import annotations
+`poll` returns the version that should replace `current`, if any, and raises until an error is fixed.
+"""
 
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,47 +18,34 @@ from governor.stores.base import Store
 from governor.util.messages import quoted
 
 STABLE_SECONDS = 0.4
-"""A file is loaded once it has stayed the same for this long."""
+"""A file is loaded once it has been unchanged for this long."""
 SHRUNK_STABLE_SECONDS = 3.0
-"""The same for one that has lost a key, as a file does that is still being written."""
+"""The wait for a file that has lost a key, since it may be only partly written."""
 
 
-class ProtocolSource(ABC):
-    """Where versions come from."""
-
-    @abstractmethod
-    def load(self, store: Store) -> ProtocolDocument: ...
-
-    @abstractmethod
-    def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
-        """The version that should replace `current`, if any. Raises for as long as something is wrong."""
-
-
-class WatchedFile(ProtocolSource):
-    """It compares content, and opens the path anew each time, so renames, links and coarse clocks do not matter."""
+class WatchedFile:
+    """Each poll reopens the path and compares content, so renames, links and coarse clocks do not matter."""
 
     def __init__(self, path: object) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ProtocolError("watch=True follows a file, so give the protocol as a path.")
         self._path, self._name = Path(path).absolute(), os.fspath(path)
         self._seen: dict[Path, bytes | None] = {self._path: None}
-        """The file, and the plans that it names."""
+        """The last content of the file, and of the plans that it names."""
         self._due = 0.0
         self._found: ProtocolDocument | str | None = None
-        """What `_seen` was read as: a version, or what is wrong with it."""
+        """The result of loading `_seen`: a document, or an error message."""
 
     def load(self, store: Store) -> ProtocolDocument:
         return ProtocolDocument.read(self._path, self._name)
 
     def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
         now = time.monotonic()
-        if (seen := {path: _bytes_of(path) for path in self._seen}) != self._seen:
+        if (seen := {path: _read_bytes(path) for path in self._seen}) != self._seen:
             self._seen, self._found, self._due = seen, None, now + STABLE_SECONDS
         if self._found is None and now >= self._due:
-            self._found = self._read(current)
-            if isinstance(self._found, ProtocolDocument) and not set(_keys(current.tree)) <= set(
-                _keys(self._found.tree)
-            ):
+            found = self._found = self._read(current)
+            if not isinstance(found, str) and set(_key_paths(current.tree)) - set(_key_paths(found.tree)):
                 self._due += SHRUNK_STABLE_SECONDS - STABLE_SECONDS
             return None  # The next poll shows whether it changed while it was read.
         if isinstance(self._found, str):
@@ -66,9 +53,13 @@ class WatchedFile(ProtocolSource):
         return self._found if now >= self._due and self._found is not current else None
 
     def _read(self, current: ProtocolDocument) -> ProtocolDocument | str:
+        def read_plan(plan: str) -> str:
+            self._seen[self._path.parent / plan] = _read_bytes(self._path.parent / plan)
+            return plan_file_reader(self._path.parent)(plan)
+
         self._seen = {self._path: self._seen[self._path]}
         try:
-            document = ProtocolDocument.read(self._path, self._name, self._read_plan)
+            document = ProtocolDocument.read(self._path, self._name, read_plan)
         except ProtocolError as error:
             return str(error)
         if document.protocol.task != current.protocol.task:
@@ -78,33 +69,25 @@ class WatchedFile(ProtocolSource):
             )
         return current if document == current else document
 
-    def _read_plan(self, plan: str) -> str:
-        path = self._path.parent / plan
-        self._seen[path] = _bytes_of(path)
-        return plan_file_reader(self._path.parent)(plan)
 
-
-class PushedVersions(ProtocolSource):
+class PushedVersions:
     def __init__(self, task: str) -> None:
         if not isinstance(task, str) or not task.isprintable():
-            raise ProtocolError(
-                f"from_store takes the name of a task, as in its protocol, not {quoted(task)}."
-            )
+            raise ProtocolError(f"from_store takes the name of a task, not {quoted(task)}.")
         self._task = task
         self._seen: Version | None = None
         self._error = ""
 
     def load(self, store: Store) -> ProtocolDocument:
-        """The newest that loads, so that a new worker uses the version that running workers have kept."""
-        versions, errors = Versions(store, self._task), []
+        """The newest valid version, which is the one that running workers have kept."""
+        versions, errors = Versions(store, self._task), list[ProtocolError]()
         for version in versions.history():
             try:
                 document = versions.document(version)
-            except ProtocolError as error:
-                errors.append(error)
-            else:
                 self._seen = None if errors else version
                 return document
+            except ProtocolError as error:
+                errors.append(error)
         raise errors[0]
 
     def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
@@ -114,17 +97,19 @@ class PushedVersions(ProtocolSource):
         if latest != self._seen:
             try:
                 document = versions.document(latest)
-            except ProtocolError as error:
-                self._seen, self._error = latest, f"{error}\nIf it loads elsewhere, upgrade Governor here."
-            else:
                 self._seen, self._error = latest, ""
                 return document
+            except ProtocolError as error:
+                self._seen, self._error = latest, f"{error}\nIf it loads elsewhere, upgrade Governor here."
         if self._error:
             raise ProtocolError(self._error)
         return None
 
 
-def _bytes_of(path: Path) -> bytes | None:
+ProtocolSource = WatchedFile | PushedVersions
+
+
+def _read_bytes(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             return file.read(tree.MAX_BYTES + 1)
@@ -132,10 +117,10 @@ def _bytes_of(path: Path) -> bytes | None:
         return None
 
 
-def _keys(node: tree.ValueNode, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """The path of each value that is written."""
+def _key_paths(node: tree.ValueNode, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """The path of each value that is set."""
     if isinstance(node.value, dict | list):
         for key, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
-            yield from _keys(child, (*path, key))
+            yield from _key_paths(child, (*path, key))
     elif node.value is not None:
         yield path

@@ -4,11 +4,9 @@ import hashlib
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import ValidationError
-
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
-from governor.registry.document import ProtocolDocument, parse_stored, unreadable_error
+from governor.registry.document import ProtocolDocument, StoredDocument, parse_stored
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import did_you_mean, quoted
@@ -33,10 +31,6 @@ class Version(Record):
     @property
     def name(self) -> str:
         return f"version {self.number} of {self.task}"
-
-
-class VersionConflictError(GovernorError):
-    """The protocol changed after the version that a change was based on."""
 
 
 def pushed_tasks(store: Store) -> list[str]:
@@ -70,11 +64,14 @@ class Versions:
             raise GovernorError(f"{self.task} has no version {number}. Its newest is {history[0].number}.")
         return found
 
-    def text(self, version: Version) -> str:
-        return parse_stored(self._stored_document(version), version.name)[0]
+    def stored_document(self, version: Version) -> StoredDocument:
+        """Its text and files, which can be read even if this Governor cannot load them."""
+        if (data := self._store.get(self._texts_space, version.digest)) is None:
+            raise ProtocolError(f"The text of {version.name} is missing from the store. Push it again.")
+        return parse_stored(StoredDocument, data, version.name)
 
     def document(self, version: Version) -> ProtocolDocument:
-        return ProtocolDocument.load(self._stored_document(version), version.name)
+        return self.stored_document(version).load(version.name)
 
     def push(
         self,
@@ -86,7 +83,7 @@ class Versions:
     ) -> Version | None:
         """Make `document` the current version, or return `None` if it already is.
 
-        Raises `VersionConflictError` if `expected` is given and is no longer current.
+        Raises `GovernorError` if `expected` is given and is no longer current.
         """
         store, data = self._store, document.dump()
         digest = hashlib.sha256(data).hexdigest()
@@ -94,7 +91,7 @@ class Versions:
             head = store.get(self._versions_space, _CURRENT_KEY)
             last = None if head is None else self._parse_version(head)
             if expected is not None and last != expected:
-                raise VersionConflictError(
+                raise GovernorError(
                     f"Another version of {self.task} was pushed meanwhile. Nothing was changed."
                 )
             if last is not None and last.digest == digest:
@@ -135,15 +132,5 @@ class Versions:
             + (f" Other tasks have one. {did_you_mean(self.task, others)}" if others else "")
         )
 
-    def _stored_document(self, version: Version) -> bytes:
-        if (data := self._store.get(self._texts_space, version.digest)) is None:
-            raise ProtocolError(
-                f"The text of {version.name} is missing from the store. Push a version again."
-            )
-        return data
-
     def _parse_version(self, data: bytes) -> Version:
-        try:
-            return Version.model_validate_json(data)
-        except ValidationError:
-            raise unreadable_error(f"A version of {self.task}") from None
+        return parse_stored(Version, data, f"A version of {self.task}")

@@ -1,14 +1,14 @@
 """Hot reload. A thread polls for new versions of a protocol, so a run only reads an attribute."""
 
+import math
 import threading
 import weakref
-from dataclasses import dataclass
 
 from governor.clock import Clock
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import NO_CHECKPOINTER, PolicyProvider, unmatched_names
 from governor.errors import GovernorError, ProtocolError
-from governor.registry.document import LOAD_LOCK, ProtocolDocument
+from governor.registry.document import LOAD_LOCK, ProtocolDocument, StoredDocument, parse_stored
 from governor.registry.sources import ProtocolSource
 from governor.stores.base import Store
 from governor.stores.keys import make_key
@@ -20,18 +20,13 @@ RENEW_SECONDS = 60.0
 """How often the stored copy of a version is written again while runs need it."""
 
 
-@dataclass
-class VersionInUse:
-    document: ProtocolDocument
-    stored_at: float = float("-inf")
-
-
 class ProtocolWatcher(PolicyProvider):
     live = True
 
     def __init__(self, source: ProtocolSource, store: Store, clock: Clock) -> None:
         self._source, self._store, self._clock = source, store, clock
-        self._in_use: weakref.WeakKeyDictionary[CompiledProtocol, VersionInUse] = weakref.WeakKeyDictionary()
+        self._documents = weakref.WeakKeyDictionary[CompiledProtocol, ProtocolDocument]()
+        self._stored_at = weakref.WeakKeyDictionary[CompiledProtocol, float]()
         self._by_hash: weakref.WeakValueDictionary[str, CompiledProtocol] = weakref.WeakValueDictionary()
         self._document = source.load(store)
         super().__init__(self._compile(self._document))
@@ -61,7 +56,7 @@ class ProtocolWatcher(PolicyProvider):
             thread.join(1)  # so that it does not open the store again
 
     def _restart(self) -> None:
-        """At once, since a forked worker may be idle for long before its first run."""
+        """Restart right after a fork, since a worker may be idle for a long time before its first run."""
         was_running, self._thread, self._lock = self._thread is not None, None, threading.Lock()
         if was_running:
             self.start()
@@ -75,10 +70,8 @@ class ProtocolWatcher(PolicyProvider):
             # The text of one outage's error changes from try to try.
             kind = message if isinstance(error, ProtocolError) else type(error).__name__
             if kind != self._last_error:
-                name, protocol_hash = self._document.name, self._document.protocol.hash
-                log.error(
-                    "%s\nNew runs stay under %s as it was last loaded (%s).", message, name, protocol_hash
-                )
+                name, digest = self._document.name, self._document.protocol.hash
+                log.error("%s\nNew runs stay under %s as it was last loaded (%s).", message, name, digest)
             self._last_error = kind
         else:
             self._last_error = None
@@ -96,7 +89,7 @@ class ProtocolWatcher(PolicyProvider):
     def _compile(self, document: ProtocolDocument) -> CompiledProtocol:
         with LOAD_LOCK:
             protocol = self._by_hash[document.protocol.hash] = CompiledProtocol(document.protocol)
-        self._in_use[protocol] = VersionInUse(document)
+        self._documents[protocol] = document
         return protocol
 
     def report_cannot_pause(self, what: str) -> None:
@@ -108,17 +101,19 @@ class ProtocolWatcher(PolicyProvider):
     # Resumes
 
     def save_version(self, protocol: CompiledProtocol) -> None:
-        version, now = self._in_use.get(protocol), self._clock.now()
-        if version is not None and not 0 <= now - version.stored_at < RENEW_SECONDS:
+        document, now = self._documents.get(protocol), self._clock.now()
+        if document is not None and not 0 <= now - self._stored_at.get(protocol, -math.inf) < RENEW_SECONDS:
             ttl = 2 * protocol.retention + RENEW_SECONDS  # Each step postpones the run's own expiry.
-            self._store.put(_version_space(protocol.hash or ""), {"": version.document.dump()}, ttl)
-            version.stored_at = now
+            self._store.put(_version_space(protocol.hash or ""), {"": document.dump()}, ttl)
+            self._stored_at[protocol] = now
 
     def load_version(self, run_id: str, protocol_hash: str) -> CompiledProtocol | None:
         protocol = self._by_hash.get(protocol_hash)
         if protocol is None and (data := self._store.get(_version_space(protocol_hash), "")) is not None:
             try:
-                protocol = self._compile(ProtocolDocument.load(data, protocol_hash))
+                protocol = self._compile(
+                    parse_stored(StoredDocument, data, protocol_hash).load(protocol_hash)
+                )
             except ProtocolError as error:
                 raise ProtocolError(
                     f"The run {run_id} began under a protocol that this process cannot load, so it still waits. "
@@ -132,7 +127,7 @@ def _version_space(protocol_hash: str) -> str:
 
 
 def _watch(reference: weakref.ref[ProtocolWatcher], closed: threading.Event, at_once: bool) -> None:
-    """It holds its Governor only while it polls, and ends once that is gone."""
+    """References the watcher only while it polls, and ends once the watcher is garbage collected."""
     while (at_once or not closed.wait(POLL_SECONDS)) and (watcher := reference()) is not None:
         watcher.poll()
         at_once = False

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import reduce
 from typing import Any
 
 from governor.errors import ProtocolError
@@ -36,17 +35,16 @@ _MAX_LISTED = 30
 
 def resolve_key(written: str, protocol: Protocol, tools: Collection[str]) -> Key:
     """Resolve what a model wrote to a key. Short forms such as `search.max_calls` work, as refusals use them."""
-    keys = list(_amendable_keys(protocol, tools))
+    keys, name = list(_amendable_keys(protocol, tools)), written.strip()
     full_names = {".".join(key): key for key in keys}
-    for names in (full_names, _short_names(keys)):
-        if (key := names.get(written.strip())) is not None:
-            return key
+    if key := full_names.get(name) or _short_names(keys).get(name):
+        return key
     set_limits = [text for text, key in full_names.items() if _is_set(protocol, key)]
     # Small models name only the tool.
-    named = [text for text in set_limits if full_names[text][1:3] == (written.strip(), "constraints")]
+    named = [text for text in set_limits if full_names[text][1:3] == (name, "constraints")]
     if len(named) == 1:
         return full_names[named[0]]
-    partial_matches = [text for text in set_limits if written.strip() in text]
+    partial_matches = [text for text in set_limits if name in text]
     closest = partial_matches[0] if partial_matches else nearest(written, set_limits or full_names)
     set_limits.sort(key=lambda text: text != closest)
     listed = [f"{text} = {format_limit(protocol, full_names[text])}" for text in set_limits]
@@ -103,11 +101,10 @@ def _effective_value(protocol: Protocol, key: Key) -> Any:
         return getattr(protocol.entry("tool" if key[0] == "tools" else "node", key[1]).constraints, key[-1])
     if key[:3] == _POOLS:
         return protocol.tool_pool(key[3]).total
-
-    def step(at: Any, part: str | int) -> Any:
-        return at[part] if isinstance(part, int) else getattr(at, part, None)
-
-    return reduce(step, protocol_path(protocol, key), protocol)
+    value: Any = protocol
+    for part in protocol_path(protocol, key):
+        value = value[part] if isinstance(part, int) else getattr(value, part, None)
+    return value
 
 
 def _is_set(protocol: Protocol, key: Key) -> bool:

@@ -1,35 +1,30 @@
-"""An agent's requests to change a limit. They wait in the store, and only a person's command acts on one."""
-
-from __future__ import annotations
+"""An agent's requests to change a limit. They are stored, and only a person's command applies one."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
-from typing import Literal
-
-from pydantic import ValidationError
+from typing import Literal, TypeVar
 
 from governor.engine.run import Run
 from governor.errors import GovernorError, ProtocolError
 from governor.records import Record
 from governor.registry.amendments.keys import Key, LimitValue, format_limit, resolve_key, with_value
 from governor.registry.amendments.yaml_edit import as_yaml
-from governor.registry.document import unreadable_error
+from governor.registry.document import parse_stored
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.messages import quoted
 from governor.util.serialization import fix_surrogates
 
+T = TypeVar("T")
+
 TOOL = "request_protocol_change"
 MAX_CHARACTERS = 1000
-"""Of a key, of a value, and of a reason."""
+"""For each of the key, the value and the reason."""
 MAX_PER_RUN = 3
 MAX_PENDING = 100
-"""For one task. As many decided ones are kept."""
-_LONGEST = timedelta(days=36500)
-
-Status = Literal["pending", "accepted", "rejected"]
+"""For each task. The same number of decided requests is kept."""
+MAX_RETENTION_SECONDS = 36500 * 86400
 
 
 class Amendment(Record):
@@ -38,16 +33,16 @@ class Amendment(Record):
     path: Key
     value: LimitValue
     was: str
-    """The limit under the run's protocol."""
+    """The limit's value in the run's protocol."""
     reason: str
     run: str
     base: str
     """The hash of the run's protocol."""
     asked_at: datetime
     expires_at: datetime
-    status: Status = "pending"
+    status: Literal["pending", "accepted", "rejected"] = "pending"
     note: str = ""
-    """What the person said."""
+    """The reviewer's comment."""
 
     @property
     def key(self) -> str:
@@ -58,15 +53,15 @@ class Amendment(Record):
         return f"{self.key}: {as_yaml(self.value)}"
 
 
-class _Stored(Record):
-    """All of a task's, under one key, so that their bounds and decisions are atomic."""
+class _StoredAmendments(Record):
+    """A task's requests are stored under one key, so that limits and decisions on them are atomic."""
 
     format: Literal[1] = 1
     amendments: tuple[Amendment, ...] = ()
 
 
 def submit(run: Run, tools: Collection[str], key: str, value: LimitValue, reason: str) -> Amendment:
-    """Store a request, or find the same one waiting. What it raises is written for the model."""
+    """Store a request, or return an equal pending one. Raises `ProtocolError`, with a message for the model."""
     protocol, reason = run.protocol, fix_surrogates(reason).strip()
     if isinstance(value, str | list):
         value = fix_surrogates(value) if isinstance(value, str) else [fix_surrogates(each) for each in value]
@@ -92,38 +87,35 @@ def submit(run: Run, tools: Collection[str], key: str, value: LimitValue, reason
         run=run.id,
         base=protocol.hash,
         asked_at=now,
-        expires_at=now + timedelta(seconds=min(protocol.retention, _LONGEST.total_seconds())),
+        expires_at=now + timedelta(seconds=min(protocol.retention, MAX_RETENTION_SECONDS)),
     )
 
-    def added(known: list[Amendment]) -> list[Amendment]:
-        pending = [each for each in known if each.status == "pending"]
-        if any(each.change == amendment.change for each in pending):
-            return known
-        if sum(each.run == run.id for each in known) >= MAX_PER_RUN:
+    def add(stored: dict[str, Amendment]) -> Amendment:
+        pending = {each.change: each for each in stored.values() if each.status == "pending"}
+        if amendment.change in pending:
+            return pending[amendment.change]
+        if sum(each.run == run.id for each in stored.values()) >= MAX_PER_RUN:
             raise ProtocolError(f"A run can make {MAX_PER_RUN} requests, and this one has. Go on without it.")
         if len(pending) >= MAX_PENDING:
             raise ProtocolError(f"{MAX_PENDING} requests already wait for a person. Go on without it.")
-        return [*known, amendment]
+        return stored.setdefault(amendment.id, amendment)
 
     if run.sandboxed:
         return amendment
-    stored = run.engine.client.call(_change, run.engine.store, protocol.task, added)
-    return next(
-        (each for each in stored if (each.status, each.change) == ("pending", amendment.change)), amendment
-    )
+    return run.engine.client.call(lambda: _update(run.engine.store, protocol.task, add))
 
 
 def amendments(store: Store) -> list[Amendment]:
-    """Of every task, the oldest first."""
+    """The requests of all tasks, oldest first."""
     stored = (store.get(name, "") for name in store.spaces(make_key("amendments")[:-1]))
-    return sorted((each for data in stored for each in _read(data)), key=lambda each: each.asked_at)
+    return sorted((each for data in stored for each in _parse(data)), key=lambda each: each.asked_at)
 
 
-def find(store: Store, start: str) -> Amendment:
-    found = [each for each in amendments(store) if start and each.id.startswith(start)]
+def find(store: Store, prefix: str) -> Amendment:
+    found = [each for each in amendments(store) if prefix and each.id.startswith(prefix)]
     if len(found) != 1:
         problem = "More than one request starts with" if found else "No request has the id"
-        raise GovernorError(f"{problem} {quoted(start)}. `governor protocol amendments` lists them.")
+        raise GovernorError(f"{problem} {quoted(prefix)}. `governor protocol amendments` lists them.")
     return found[0]
 
 
@@ -132,51 +124,37 @@ def check_pending(amendment: Amendment) -> None:
         raise GovernorError(f"The request {amendment.id} has already been {amendment.status}.")
 
 
-def reject(store: Store, amendment: Amendment, note: str) -> None:
-    _move(store, amendment, "rejected", note)
+def decide(store: Store, amendment: Amendment, status: Literal["accepted", "rejected"], note: str) -> None:
+    """Record a decision. Of several concurrent ones, all but the first raise `GovernorError`."""
 
-
-@contextmanager
-def accepting(store: Store, amendment: Amendment, note: str) -> Iterator[None]:
-    """Of several people who decide at once, one enters. The request waits again if the block fails."""
-    _move(store, amendment, "accepted", note)
-    try:
-        yield
-    except BaseException:
-        _change(
-            store,
-            amendment.task,
-            lambda known: [amendment if each.id == amendment.id else each for each in known],
-        )
-        raise
-
-
-def _move(store: Store, amendment: Amendment, status: Status, note: str) -> None:
-    def moved(known: list[Amendment]) -> list[Amendment]:
-        others = [each for each in known if each.id != amendment.id]
-        if len(others) == len(known):
+    def set_status(stored: dict[str, Amendment]) -> None:
+        if amendment.id not in stored:
             raise GovernorError(f"The request {amendment.id} has expired.")
-        check_pending(next(each for each in known if each.id == amendment.id))
-        return [*others, amendment.model_copy(update={"status": status, "note": note})]
+        check_pending(stored.pop(amendment.id))
+        stored[amendment.id] = amendment.model_copy(update={"status": status, "note": note})
 
-    _change(store, amendment.task, moved)
+    _update(store, amendment.task, set_status)
 
 
-def _change(store: Store, task: str, change: Callable[[list[Amendment]], list[Amendment]]) -> list[Amendment]:
-    name = make_key("amendments", task)
+def reopen(store: Store, amendment: Amendment) -> None:
+    """Undo the decision on a request. `amendment` is the request as it was before."""
+    _update(store, amendment.task, lambda stored: stored.update({amendment.id: amendment}))
+
+
+def _update(store: Store, task: str, change: Callable[[dict[str, Amendment]], T]) -> T:
+    """Atomically let `change` modify a task's requests, by id, and return its result."""
+    space = make_key("amendments", task)
     while True:
-        old = store.get(name, "")
-        known = change(_read(old))
-        dropped = {each.id for each in [each for each in known if each.status != "pending"][:-MAX_PENDING]}
-        known = [each for each in known if each.id not in dropped]
-        ttl = max([1, *((each.expires_at - datetime.now(UTC)).total_seconds() for each in known)])
-        if store.swap(name, "", old, _Stored(amendments=tuple(known)).model_dump_json().encode(), ttl):
-            return known
+        old = store.get(space, "")
+        result = change(stored := {each.id: each for each in _parse(old)})
+        for each in [each for each in stored.values() if each.status != "pending"][:-MAX_PENDING]:
+            del stored[each.id]
+        ttl = max([1, *((each.expires_at - datetime.now(UTC)).total_seconds() for each in stored.values())])
+        new = _StoredAmendments(amendments=tuple(stored.values())).model_dump_json().encode()
+        if store.swap(space, "", old, new, ttl):
+            return result
 
 
-def _read(data: bytes | None) -> list[Amendment]:
-    try:
-        stored = _Stored() if data is None else _Stored.model_validate_json(data)
-    except ValidationError:
-        raise unreadable_error("The list of requests") from None
+def _parse(data: bytes | None) -> list[Amendment]:
+    stored = parse_stored(_StoredAmendments, b"{}" if data is None else data, "The list of requests")
     return [each for each in stored.amendments if each.expires_at > datetime.now(UTC)]

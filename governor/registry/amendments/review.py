@@ -7,10 +7,10 @@ from pathlib import Path
 from governor.errors import GovernorError
 from governor.protocol import warnings_for
 from governor.registry.amendments.keys import format_limit
-from governor.registry.amendments.requests import Amendment, accepting
+from governor.registry.amendments.requests import Amendment, decide, reopen
 from governor.registry.amendments.yaml_edit import apply_change
 from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Version, VersionConflictError, Versions
+from governor.registry.versions import Version, Versions
 from governor.stores.base import Store
 from governor.util.messages import quoted
 
@@ -57,16 +57,20 @@ class Review:
         return found
 
     def accept(self, note: str) -> Version | None:
-        """Push or write the change. Raises `VersionConflictError` if the protocol changed since the review."""
+        """Push or write the change. Raises `GovernorError` if the protocol changed since the review."""
         request = self.amendment
-        with accepting(self._store, request, note):
+        decide(self._store, request, "accepted", note)
+        try:
             if self._file is None:
                 message = f"Request {request.id}, {request.change}. {note}".strip()
                 return self._versions.push(self.amended, message, expected=self._version)
             if ProtocolDocument.read(self._file, str(self._file)) != self.current:
-                raise VersionConflictError(f"{self._file} was changed meanwhile. Nothing was written.")
+                raise GovernorError(f"{self._file} was changed meanwhile. Nothing was written.")
             _write_atomically(self._file.resolve(), self.amended.text)
             return None
+        except BaseException:
+            reopen(self._store, request)
+            raise
 
 
 def _write_atomically(path: Path, text: str) -> None:

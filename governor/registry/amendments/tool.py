@@ -12,11 +12,6 @@ from governor.errors import GovernorError, ProtocolError, StoreError
 from governor.registry.amendments.keys import LimitValue
 from governor.registry.amendments.requests import TOOL, submit
 
-_DESCRIPTION = (
-    "Ask a person to change a limit that keeps you from finishing the task. "
-    "They decide later, and this run keeps its limits whatever they decide."
-)
-
 
 class AmendmentArguments(BaseModel):
     key: str = Field(
@@ -47,5 +42,8 @@ def amendment_tool(runtime: EngineRuntime) -> Any:
             f"unlisted_tools: deny refuses {TOOL}, so the agent cannot ask for changes. Add it under tools.",
             stacklevel=3,
         )
-    request_change.__doc__ = _DESCRIPTION
+    request_change.__doc__ = (
+        "Ask a person to change a limit that keeps you from finishing the task. "
+        "They decide later, and this run keeps its limits whatever they decide."
+    )
     return registry.toolkit().builtin_tool(runtime, request_change, TOOL, AmendmentArguments)

@@ -1,9 +1,7 @@
-"""What a protocol would have done to past runs, found by taking them through the real pipeline.
+"""Finds what a protocol would have done to past runs, by simulating them in the real pipeline.
 
-It happens on an engine of its own, with a store in memory and a clock that follows the past_runs.
+The simulation has its own engine, with an in-memory store and a virtual clock.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
@@ -23,47 +21,42 @@ from governor.telemetry import logs
 from governor.tuning.audit.guards import AuditedProtocol, audited_guards
 from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.report import RunAudit
-from governor.tuning.audit.simulation import RunSimulation, is_timed
-from governor.tuning.audit.unknown_facts import STATE, SimulatedThread, written_by
+from governor.tuning.audit.simulation import RunSimulation
+from governor.tuning.audit.unknown_facts import STATE, SimulatedThread, facts_set_by
 from governor.tuning.audit.virtual_clock import SimulatedTask, VirtualClock
 from governor.tuning.history.model import UNKNOWN, PastRun
 
 _AUDITING = ContextVar("governor_auditing", default=False)
-_NEVER = 1e9
-_BETWEEN_CONVERSATIONS = 3600.0
-"""Seconds, so that the store forgets the holds that have ended."""
+_SECONDS_BETWEEN_CONVERSATIONS = 3600.0
+"""Long enough for the store to drop the holds that have ended."""
 
 for _logger in (logs.log, logs.events):
     _logger.addFilter(lambda record: not _AUDITING.get())
 
 
 def audit(protocol: Protocol, past_runs: Iterable[PastRun], *, partial: bool = False) -> Iterator[RunAudit]:
-    """One for each recording, as it ends. They must come oldest first."""
+    """Yield the audit of each run as it ends. `past_runs` must be ordered oldest first."""
     with Auditor(protocol, partial=partial) as auditor:
         yield from auditor.audit(past_runs)
 
 
 class Auditor:
-    """Keeps only the runs that are in flight, and the state of stored threads."""
+    """Audits a stream of runs. It keeps only the runs in flight, and the state of stored threads."""
 
     def __init__(self, protocol: Protocol, *, partial: bool = False) -> None:
-        """`partial` says that the oldest stored runs were left out, so that a thread may have an unseen past."""
+        """`partial` means that the oldest stored runs were left out, so a thread may have unread runs."""
         telemetry = protocol.telemetry.model_copy(update={"capture": "preview"})
-        self._protocol = protocol.model_copy(update={"mode": "enforce", "telemetry": telemetry})
-        self._partial = partial
+        protocol = protocol.model_copy(update={"mode": "enforce", "telemetry": telemetry})
+        self._protocol, self._partial = protocol, partial
         (context := Context()).run(_AUDITING.set, True)
         self._clock = VirtualClock(context)
-        self._engine = AuditEngine(self._protocol, self._clock)
+        self._engine = AuditEngine(protocol, self._clock)
         self._runtime = AuditRuntime(RunManager(self._engine), guards=audited_guards())
-        self._timed, self._untimed = (
-            AuditedProtocol(self._protocol),
-            AuditedProtocol(_without_timed_limits(self._protocol)),
-        )
+        self._timed = AuditedProtocol(protocol)
+        self._untimed = AuditedProtocol(_without_timed_limits(protocol))
         self._threads: dict[str | None, SimulatedThread] = {}
-        self._done: list[RunAudit] = []
-        self._unmatched = [("tool", each) for each in protocol.tools] + [
-            ("node", each) for each in protocol.nodes
-        ]
+        self._finished: list[RunAudit] = []
+        self._unmatched = {"tool": dict(protocol.tools), "node": dict(protocol.nodes)}
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +67,8 @@ class Auditor:
 
     @property
     def notes(self) -> list[str]:
-        """What Governor would have warned of, and the entries that were never tested."""
-        unmatched = ", ".join(f"{kind}s.{pattern}" for kind, pattern in self._unmatched)
+        """The warnings that Governor would have raised, and the entries that no step matched."""
+        unmatched = ", ".join(f"{kind}s.{name}" for kind, names in self._unmatched.items() for name in names)
         return [*self._engine.warnings, *([f"No recorded step matches {unmatched}."] if unmatched else [])]
 
     def audit(self, past_runs: Iterable[PastRun]) -> Iterator[RunAudit]:
@@ -84,84 +77,76 @@ class Auditor:
         yield from self.finish()
 
     def add(self, past_run: PastRun) -> list[RunAudit]:
-        """Returns the runs that have ended by the time this one starts. One without times ends at once."""
-        timed = is_timed(past_run)
-        self._mark_matched(past_run)
-        thread = self._threads.get(past_run.thread) or self._new_thread(past_run, timed)
+        """Start a run, and return the audits of those that ended before it. An untimed run ends at once."""
+        for kind, name in {(step.kind, step.name) for step in past_run.steps if step.kind in self._unmatched}:
+            for pattern in matching(self._unmatched[kind], name):
+                del self._unmatched[kind][pattern]
+        timed = past_run.is_timed
+        thread = self._threads.get(past_run.thread) or self._new_thread(past_run)
         simulation = RunSimulation(self._runtime, self._timed if timed else self._untimed, past_run, thread)
-        started = _start_of(past_run) if timed else self._clock.now() + _BETWEEN_CONVERSATIONS
+        started = _start_of(past_run) if timed else self._clock.now() + _SECONDS_BETWEEN_CONVERSATIONS
         self._clock.run(until=started)
         thread.latest = self._clock.start(self._simulate(simulation, thread.latest, started))
-        if not timed:
-            self._note_what_files_lack(simulation)
-            self._clock.run()
-        return self._pop_finished()
+        if timed:
+            return self._pop_finished()
+        self._mark_undecidable_in_files(simulation)
+        return self.finish()
 
     def finish(self) -> list[RunAudit]:
         self._clock.run()
         return self._pop_finished()
 
-    def _mark_matched(self, past_run: PastRun) -> None:
-        for kind, name in {(step.kind, step.name) for step in past_run.steps} if self._unmatched else ():
-            if kind in ("tool", "node"):
-                met = matching(self._protocol.entries(kind), name)
-                self._unmatched = [each for each in self._unmatched if each[0] != kind or each[1] not in met]
-
     def _pop_finished(self) -> list[RunAudit]:
-        done, self._done = self._done, []
-        return done
+        finished, self._finished = self._finished, []
+        return finished
 
-    async def _simulate(
-        self, simulation: RunSimulation, earlier: SimulatedTask | None, started: float
-    ) -> None:
-        if earlier is not None:
-            await earlier
+    async def _simulate(self, simulation: RunSimulation, previous: SimulatedTask | None, at: float) -> None:
+        if previous is not None:
+            await previous
         if simulation.past_run.follows_skipped_run:
-            simulation.thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER)
-        audited = await simulation.run(started)
-        self._done.append(audited)
+            simulation.thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER_RUNS)
+        audited = await simulation.run(at)  # `_finished` may be replaced meanwhile.
+        self._finished.append(audited)
 
-    def _new_thread(self, past_run: PastRun, timed: bool) -> SimulatedThread:
-        thread, protocol = SimulatedThread(), self._timed
-        if not timed:
-            self._threads.clear()  # A conversation's turns come one after another.
+    def _new_thread(self, past_run: PastRun) -> SimulatedThread:
+        thread = SimulatedThread()
+        if not past_run.is_timed:
+            self._threads.clear()  # A conversation's turns are consecutive.
             for name in self._protocol.nodes:
-                thread.mark_unknown(written_by(protocol.policy("node", name)), MissingData.NODES)
-        elif past_run.thread is not None and self._has_a_past(past_run):
-            thread.mark_unknown(protocol.thread_facts(), MissingData.EARLIER)
+                thread.mark_unknown(facts_set_by(self._timed.policy("node", name)), MissingData.NODES)
+        elif past_run.thread is not None and self._may_have_earlier_runs(past_run):
+            thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER_RUNS)
         if past_run.thread is not None:
             self._threads[past_run.thread] = thread
         return thread
 
-    def _has_a_past(self, past_run: PastRun) -> bool:
-        """Whether the first run that is seen of a thread may not be its first."""
+    def _may_have_earlier_runs(self, past_run: PastRun) -> bool:
         prompt = next((step.args for step in past_run.steps if step.kind == "model"), UNKNOWN)
         if prompt is UNKNOWN:
             return self._partial
         return any(isinstance(message, dict) and message.get("role") == "ai" for message in prompt)
 
-    def _note_what_files_lack(self, simulation: RunSimulation) -> None:
+    def _mark_undecidable_in_files(self, simulation: RunSimulation) -> None:
         protocol = self._protocol
         if protocol.execution.timeout_seconds is not None:
-            simulation.undecided(["execution.timeout_seconds"], MissingData.TIMES)
+            simulation.mark_undecided(MissingData.TIMES, "execution.timeout_seconds")
         for number, cap in enumerate(protocol.budget.shared):
             if cap not in self._untimed.config.budget.shared:
-                simulation.undecided(
-                    [f"budget.shared[{number}]"], MissingData.TIMES if cap.window else MissingData.OWNERS
-                )
-        simulation.undecided([f"nodes.{name}" for name in protocol.nodes], MissingData.NODES)
+                missing = MissingData.TIMES if cap.window else MissingData.CAP_OWNER
+                simulation.mark_undecided(missing, f"budget.shared[{number}]")
+        simulation.mark_undecided(MissingData.NODES, *(f"nodes.{name}" for name in protocol.nodes))
         watched = {rule.after for rule in protocol.rules}
         if any(entry.enters or name in watched for name, entry in protocol.nodes.items()):
             simulation.unknown_facts[STATE] = MissingData.NODES
 
 
 class AuditEngine(Engine):
-    """Records nothing, and keeps its warnings."""
+    """An engine that records nothing, and collects its warnings."""
 
     def __init__(self, protocol: Protocol, clock: VirtualClock) -> None:
         client = StoreClient(open_store("memory://", clock=clock))
         super().__init__(PolicyProvider(CompiledProtocol(protocol)), client, clock)
-        self.leases.seconds = _NEVER  # They are renewed in real time, which does not pass here.
+        self.leases.seconds = 1e9  # They are renewed in real time, so they must not expire in virtual time.
         self.warnings: dict[str, None] = {}
 
     def warn_once(self, message: str) -> None:
@@ -174,7 +159,7 @@ class AuditRuntime(EngineRuntime):
 
 
 def _without_timed_limits(protocol: Protocol) -> Protocol:
-    """Without the limits on whole runs that conversations cannot be held to."""
+    """The protocol without the run timeout and the shared caps that a conversation file cannot decide."""
     shared = tuple(cap for cap in protocol.budget.shared if not cap.window and cap.per in ("task", "thread"))
     budget = protocol.budget.model_copy(update={"shared": shared})
     execution = protocol.execution.model_copy(update={"timeout_seconds": None})

@@ -1,9 +1,7 @@
-"""Recorded steps as calls. Reading what was not recorded raises `Unknown`, whichever guard does it."""
+"""Presents recorded steps to the pipeline as calls. Reading unrecorded content raises `Undecidable`."""
 
-from __future__ import annotations
-
-from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, cast
 
@@ -12,24 +10,24 @@ from governor.adapter.calls import NOTHING, Call, ModelCall, Reply
 from governor.budget.estimates import Prompt
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt
+from governor.engine.guards.base import Guard
 from governor.records import StepStatus
 from governor.tuning.audit.missing_data import MissingData, Undecidable
-from governor.tuning.audit.unknown_facts import SimulatedThread, UnknownFacts
-from governor.tuning.history.model import UNKNOWN, PastRun, PastStep
+from governor.tuning.audit.unknown_facts import AuditContext
+from governor.tuning.history.model import UNKNOWN, PastStep
 from governor.util.drivers import Outcome
 from governor.util.hashing import HashChain, StateHasher
 from governor.util.serialization import Payload, to_payload
 
-_OWN_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
+_NATIVE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
 _REPLACED_MARKS = {"replaced", "stale", "answered", "filtered"}
 """Marks of a step whose stored output is not the call's own."""
 _RECORDED = object()
-"""The result that the recording has, which is only looked up when a guard reads it."""
-_USAGE = [field.name for field in fields(Usage)]
+"""A placeholder for the recorded result, which is looked up only when a guard reads it."""
 
 
 class RecordedError(Exception):
-    """The call's own error, with the attributes that `failures.classify` goes by."""
+    """The call's own error, with the attributes that `failures.classify` reads."""
 
     is_retryable = True
 
@@ -39,61 +37,41 @@ class RecordedError(Exception):
 
 
 class NoOutcome(RecordedError):
-    """The call gave no outcome: it paused, a stop passed through it, or it never ran."""
-
-
-class SimulationView:
-    """What calls and guards can see of the run that is being simulated."""
-
-    past_run: PastRun
-    thread: SimulatedThread
-    timed: bool
-    """The recording has the times of its steps."""
-    unknown_facts: UnknownFacts
-    """Those that end with the run."""
-    retried: set[str]
-    """The steps whose next attempt is in the recording."""
-    malformed_replies: set[str | None]
-    """In a file, the replies that ask for a call with arguments that are not JSON."""
-
-    @abstractmethod
-    def attempt_ended(self, call: RecordedCall) -> None: ...
-
-    @abstractmethod
-    def undecided(self, rules: Iterable[str], missing: MissingData) -> None: ...
-
-    @abstractmethod
-    def parallel_calls(self, step: PastStep) -> list[PastStep]: ...
-
-    @abstractmethod
-    def unknown_facts_for(self, call: RecordedCall) -> UnknownFacts: ...
+    """The call has no recorded outcome: it paused, was cancelled by a stop, or never ran."""
 
 
 class RecordedCall(StateCall):
+    state_only = False
+    """Only the guards that update the thread's state apply to it."""
+    was_executed = False
+    """Whether its latest finished attempt was executed."""
     result_unknown: MissingData | None = None
-    """Why it is not known whether its result would have been accepted."""
-    last: Attempt | None = None
-    """Its latest attempt that has ended."""
+    """Why it is unknown whether its result would have been accepted."""
 
-    def __init__(
-        self, simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
-    ) -> None:
-        """With `only`, only those guards apply to it."""
-        self.simulation, self.step, self.only = simulation, step, only
-        self.kind, self.name = step.kind, step.name
-        self.metered: Mapping[str, Any] = step.stored.metered if step.stored else {}
-        self._failures = [each for each in step.stored.failures if not each.shadow] if step.stored else []
-        self._was_replaced = step.stored is not None and not _REPLACED_MARKS.isdisjoint(step.stored.marks)
-        self._code = step.error if step.error in _OWN_CODES else None
+    def __init__(self, context: AuditContext, step: PastStep, on_attempt_end: Callable[[Any], None]) -> None:
+        self.context, self.step, self._on_attempt_end = context, step, on_attempt_end
+        self.kind, self.name, stored = step.kind, step.name, step.stored
+        self.entry = "llm" if step.kind == "model" else f"{step.kind}s.{step.name}"
+        """The path of its entry in the protocol."""
+        self._failures = [each for each in stored.failures if not each.shadow] if stored else []
+        self._was_replaced = stored is not None and not _REPLACED_MARKS.isdisjoint(stored.marks)
+        has_output = stored.output_hash is not None if stored else step.result is not UNKNOWN
+        self._has_result = has_output and not self._was_replaced
+        self._code = step.error if step.error in _NATIVE_CODES else None
 
     def on_start(self, step: StepHandle) -> None:
         attempt = self.attempt = cast(Attempt, step)
-        self.began_in, attempt.count = attempt.run.state, max(attempt.count, self.step.attempt)
+        self.state_at_start, attempt.count = attempt.run.state, max(attempt.count, self.step.attempt)
         attempt.retry.possible = False  # Nothing really runs, so nothing needs the journal.
 
     def on_end(self, step: StepHandle) -> None:
-        self.last = self.attempt
-        self.simulation.attempt_ended(self)
+        self.was_executed = self.attempt.executed
+        self._on_attempt_end(self)
+
+    def setting_of(self, guard: Guard | type[Guard]) -> str:
+        """The protocol key of the rule that `guard` enforces on this call. By default its id in snake case."""
+        default = "{entry}." + re.sub(r"(?<=[a-z])(?=[A-Z])", "_", guard.id).lower()
+        return (guard.setting or default).format(entry=self.entry)
 
     # Its outcome
 
@@ -104,26 +82,20 @@ class RecordedCall(StateCall):
             return False
         if step.error is None or self._has_result:
             return True
-        # A limit of the time that cut the call short was no failure of its own.
-        return self._code is not None and not any(
-            "timeout_seconds" in each.message for each in self._failures
-        )
-
-    @property
-    def _has_result(self) -> bool:
-        stored = self.step.stored
-        return not self._was_replaced and (
-            stored.output_hash is not None if stored else self.step.result is not UNKNOWN
-        )
+        # A timeout of the protocol at the time is not the call's own outcome.
+        timed_out = any("timeout_seconds" in each.message for each in self._failures)
+        return self._code is not None and not timed_out
 
     def outcome(self) -> Outcome:
         if not self.has_outcome:
             return Outcome(error=NoOutcome())
         if self.step.error is None or self._has_result:
             return Outcome(_RECORDED)
-        if self.step.stored is not None and not self._failures:  # The error came from a step inside it.
+        if self.step.stored is not None and not self._failures:  # The error came from a child step.
             return Outcome(error=self.attempt.child_error or NoOutcome())
-        return Outcome(error=RecordedError(self.step.text or "", billed=not self.metered.get("unbilled")))
+        return Outcome(
+            error=RecordedError(self.step.text or "", billed=not self.step.metered.get("unbilled"))
+        )
 
     def run(self) -> Any:
         return self.outcome().unwrap()
@@ -151,27 +123,26 @@ class RecordedCall(StateCall):
         return self.step.text or "" if result is _RECORDED else str(value)
 
     def error_in(self, result: Any) -> str | None:
-        reports = result is _RECORDED and self.kind == "tool" and self._code == "EXECUTION_ERROR"
-        return self.step.text or "" if reports else None
+        is_error = result is _RECORDED and self.kind == "tool" and self._code == "EXECUTION_ERROR"
+        return self.step.text or "" if is_error else None
 
     def schema_violation(self) -> str | None:
-        # The guards that count failures ask this too, once the call has run.
+        # The guards that count failures also call this, after the call has run.
         if self.kind == "tool" and not self.attempt.executed:
             raise Undecidable(MissingData.SCHEMA)
         return None
 
     def hash_input(self, hasher: StateHasher) -> Payload:
-        return _hashed(self.step.input_hash)
+        return _payload_of(self.step.input_hash)
 
     def hash_output(self, hasher: StateHasher, result: Any) -> Payload:
-        return _hashed(self.step.output_hash) if result is _RECORDED else to_payload(result)
+        return _payload_of(self.step.output_hash) if result is _RECORDED else to_payload(result)
 
     def _content(self, content: Any, side: str) -> Any:
         if content is UNKNOWN:
-            kept = getattr(self.step.stored, side, None) or ""
-            raise Undecidable(
-                MissingData.REDACTED if "[redacted]" in kept and not kept.endswith("…") else MissingData.CUT
-            )
+            preview = getattr(self.step.stored, side, None) or ""
+            is_redacted = "[redacted]" in preview and not preview.endswith("…")
+            raise Undecidable(MissingData.REDACTED if is_redacted else MissingData.TRUNCATED)
         if self.kind == "node" and _has_messages(content):
             raise Undecidable(MissingData.MESSAGES)
         return content
@@ -188,10 +159,7 @@ class RecordedCall(StateCall):
         return None if self.kind == "node" else NOTHING
 
     def dump_result(self, result: Any) -> Any:
-        return True  # Only whether the cache has a result matters here.
-
-    def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
-        return data
+        return {"value": True}  # Only whether the cache has a result matters here.
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         raise Undecidable(MissingData.RECOVERY)
@@ -199,44 +167,39 @@ class RecordedCall(StateCall):
     def stop_error(self, step: StepHandle) -> BaseException:
         return NoOutcome()
 
-    def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
-        return NoOutcome()
-
 
 class RecordedModelCall(RecordedCall, ModelCall):
-    def __init__(
-        self, simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
-    ) -> None:
-        super().__init__(simulation, step, only)
-        known = self.metered
+    def __init__(self, context: AuditContext, step: PastStep, on_attempt_end: Callable[[Any], None]) -> None:
+        super().__init__(context, step, on_attempt_end)
+        known = step.metered
         self.provider, self.usage = step.provider, step.usage
         self.exact = "bound" in known
-        """The recording has all that its hold was worked out from."""
-        self.sdk_retries = step.attempt if step.id in simulation.retried else 0
+        """Whether all the inputs of its hold were recorded."""
+        self.sdk_retries = step.attempt if step.id in context.retried else 0
         if self.exact:
             self.model, self.tier = known.get("asked_model"), known.get("asked_tier")
             self.max_tokens, self.model_max_output_tokens = known.get("max_tokens"), known.get("most_tokens")
             self.clampable, self.choices = known.get("clampable", False), known.get("choices", 1)
-            counts = {name: known[name] for name in _USAGE if name in known}
+            counts = {each.name: known[each.name] for each in fields(Usage) if each.name in known}
             self.usage = Usage(**{"input": 0, "output": 0, **counts}) if counts else None
         elif self.usage is not None:
-            # Held at just what it used, it is refused only where any hold would have been.
+            # With a hold of exactly its usage, it is refused only if every possible hold would be.
             self.model = None if step.name == "model" else step.name
             self.max_tokens, self.clampable = max(self.usage.output, 1), True
 
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         used = self.usage.input if self.usage else 0
-        bound, typical = self.metered.get("bound", used), self.metered.get("typical", used)
-        return Prompt(_hashed(self.step.input_hash), (), bound, typical, HashChain(), (), (0, 0, 0))
+        bound, typical = self.step.metered.get("bound", used), self.step.metered.get("typical", used)
+        return Prompt(_payload_of(self.step.input_hash), (), bound, typical, HashChain(), (), (0, 0, 0))
 
     def parse_reply(self, result: Any) -> Reply:
         stored, usage = self.step.stored, self.usage
-        reply = Reply(usage, stored.model if stored else None, free=self.metered.get("free", False))
+        reply = Reply(usage, stored.model if stored else None, free=self.step.metered.get("free", False))
         if usage is not None and self.clamp is not None:
-            was_cut = any(each.code == "OUTPUT_CLAMPED" for each in self._failures)
-            if usage.output + was_cut > self.clamp * self.choices:
+            was_clamped = any(each.code == "OUTPUT_CLAMPED" for each in self._failures)
+            if usage.output + was_clamped > self.clamp * self.choices:
                 reply.usage, reply.truncated = replace(usage, output=self.clamp * self.choices), True
-        if self._code == "LLM_RESPONSE_MALFORMED" or self.step.place in self.simulation.malformed_replies:
+        if self._code == "LLM_RESPONSE_MALFORMED" or self.step.place in self.context.malformed_replies:
             reply.malformed = ""
         return reply
 
@@ -244,17 +207,11 @@ class RecordedModelCall(RecordedCall, ModelCall):
         return Reply(self.usage) if self.usage and not isinstance(error, NoOutcome) else None
 
     def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
-        self._content(self.step.args, "input")
+        self._content(self.step.args, "input")  # Raises if the prompt was not recorded.
         return self.step.new_messages or ()
 
 
-def make_call(
-    simulation: SimulationView, step: PastStep, only: tuple[str, ...] | None = None
-) -> RecordedCall:
-    return (RecordedModelCall if step.kind == "model" else RecordedCall)(simulation, step, only)
-
-
-def _hashed(digest: str | None) -> Payload:
+def _payload_of(digest: str | None) -> Payload:
     return Payload(digest or "", 0, None, opaque=digest is None)
 
 

@@ -1,53 +1,68 @@
-"""What an attempt's failures mean for an audit, and what a call that is not made saves."""
-
-from __future__ import annotations
+"""Converts an attempt's failures to findings, and computes the savings of a call that would not have run."""
 
 from collections.abc import Iterator
 
 from governor.budget.estimates import BYTES_PER_TOKEN
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt
-from governor.engine.policy import CompiledProtocol
+from governor.engine.guards import GUARDS, contracts, permissions
 from governor.failures.fault import Fault
 from governor.tuning.audit.calls import RecordedCall, RecordedModelCall
-from governor.tuning.audit.guards import entry_path, setting_for, setting_of_fault
 from governor.tuning.audit.report import Effect, Finding, Savings
 from governor.util.serialization import to_payload
 from governor.util.units import from_units
 
 _REDIRECTING_ACTIONS = ("stop_and_report", "finish", "ask_human", "call_tool")
+_SETTING_BY_CODE = {
+    "TIMEOUT": "{entry}.constraints.timeout_seconds",
+    "RUN_TIMEOUT": "execution.timeout_seconds",
+    "PRICE_UNKNOWN": "budget.prices",
+    "BUDGET_LOW": "budget.warn_at",
+    "SLO_BREACHED": "{entry}.slo",
+}
 
 
-def findings_in(attempt: Attempt, call: RecordedCall) -> Iterator[Finding]:
-    """A call's own failure happened with or without the protocol, so it counts only by what would follow."""
+def findings_in(call: RecordedCall) -> Iterator[Finding]:
+    """The findings of its latest attempt. Its own error is one only if the action would redirect the run."""
+    attempt = call.attempt
     faults = {fault.code: fault for fault in (*attempt.warnings, attempt.fault) if fault is not None}
     if "filtered" in attempt.marks:
-        message = (
-            f"The result of {call.name} has records from outside its allowed_domains, which are dropped."
-        )
-        yield finding(call, setting_for("Domains", call), "filtered", "OUTPUT_INVALID", message, "filter")
+        rule = call.setting_of(permissions.AllowedDomains)
+        text = f"The result of {call.name} has records from outside its allowed_domains, which are dropped."
+        yield make_finding(call, rule, "filtered", "OUTPUT_INVALID", text, "filter")
     for failure in attempt.failures:
         if (fault := faults.get(failure.code)) is None:
             continue
-        if not _is_own(fault):
-            rule, effect = setting_of_fault(fault, call), _effect(attempt, fault, failure.action)
+        if not fault.native and (fault.guard, fault.code) != (contracts.ReportedError.id, "EXECUTION_ERROR"):
+            rule, effect = fault.setting or _setting_of(fault, call), _effect(attempt, fault, failure.action)
         elif failure.action in _REDIRECTING_ACTIONS:
             fallback = attempt.policy.fallback(fault.code)
             own = fallback is not None and fallback.action == failure.action
-            rule, effect = f"{entry_path(call)}.on_failure" if own else "failure_states", "escalated"
+            rule, effect = f"{call.entry}.on_failure" if own else "failure_states", "escalated"
         else:
             continue
         message = failure.message.replace(f"{call.name} raised RecordedError", f"{call.name} failed")
-        yield finding(call, rule, effect, failure.code, message, failure.action)
+        yield make_finding(call, rule, effect, failure.code, message, failure.action)
 
 
-def finding(call: RecordedCall, rule: str, effect: Effect, code: str, message: str, action: str) -> Finding:
-    step, first = call.step, not call.simulation.thread.diverged
+def make_finding(
+    call: RecordedCall, rule: str, effect: Effect, code: str, message: str, action: str
+) -> Finding:
+    step, first = call.step, not call.context.thread.diverged
     return Finding(step.id, step.name, step.place, rule, effect, code, message, action, first)
 
 
-def _is_own(fault: Fault) -> bool:
-    return fault.native or (fault.guard, fault.code) == ("ReportedError", "EXECUTION_ERROR")
+def _setting_of(fault: Fault, call: RecordedCall) -> str:
+    """The protocol key of the rule that caused a fault."""
+    guard = next((each for each in GUARDS if each.id == fault.guard), None)
+    if guard is permissions.AllowedInState:
+        return guard.setting.replace("*", call.state_at_start)
+    if fault.code == "OUTPUT_CLAMPED" and isinstance(call, RecordedModelCall):
+        limit = call.context.protocol.config.budget.allocations.llm.max_output_tokens
+        return "budget.allocations.llm.max_output_tokens" if call.clamp == limit else "budget"
+    if guard is not None and (guard.setting or fault.code not in _SETTING_BY_CODE):
+        return call.setting_of(guard)
+    return _SETTING_BY_CODE.get(fault.code, "{entry}.").format(entry=call.entry)
 
 
 def _effect(attempt: Attempt, fault: Fault, action: str) -> Effect:
@@ -60,16 +75,15 @@ def _effect(attempt: Attempt, fault: Fault, action: str) -> Effect:
     return "rejected" if fault is attempt.fault else "escalated"
 
 
-def savings_of(call: RecordedCall, protocol: CompiledProtocol) -> Savings:
-    """At the audited protocol's prices, or else at those of the time."""
-    step = call.step
+def savings_of(call: RecordedCall) -> Savings:
+    """The call's cost at the audited protocol's prices, or else its recorded cost."""
+    step, protocol = call.step, call.context.protocol
     if not step.ran or step.kind not in ("tool", "model"):
         return Savings()
     if not isinstance(call, RecordedModelCall):
-        return Savings(
-            tool_calls=1, usd=protocol.config.tool_pool(step.name).cost_per_call or step.usd or Savings().usd
-        )
-    if call.metered.get("unbilled") or call.metered.get("free"):
+        usd = protocol.config.tool_pool(step.name).cost_per_call or step.usd
+        return Savings(tool_calls=1, usd=usd or Savings().usd)
+    if step.is_free:
         return Savings(model_calls=1)
     written = step.stored.output_size if step.stored else to_payload(step.result).size
     usage = call.usage or Usage((step.input_size or 0) // BYTES_PER_TOKEN, written // BYTES_PER_TOKEN)

@@ -1,38 +1,35 @@
-"""What a recording can lack, and how to get it."""
+"""The kinds of data that a recording can lack, each with its reason and fix."""
 
 from enum import Enum
 
-_FROM_THE_STORE = "Record runs with Governor, and audit the store."
-_SHADOW = "Try the protocol with `mode: shadow`."
+_AUDIT_THE_STORE = "Record runs with Governor, and audit the store."
+_USE_SHADOW = "Try the protocol with `mode: shadow`."
 
 
 class MissingData(Enum):
-    TIMES = "A conversation file has no times.", _FROM_THE_STORE
-    USAGE = "The recording has no token counts for the model's calls.", _FROM_THE_STORE
+    TIMES = "A conversation file has no timestamps.", _AUDIT_THE_STORE
+    USAGE = "The recording has no token counts for the model's calls.", _AUDIT_THE_STORE
     PRICE = (
         "The recording names no model that has a price.",
         "Set budget.allocations.llm.model, or add the model to budget.prices.",
     )
     HOLD = (
-        "The recording has what a model call cost, but not what would have been held for it. "
-        "A run that overspent is found, but live it may be refused sooner, and so may one that came close.",
-        _FROM_THE_STORE,
+        "The recording has a model call's cost, but not the size of its hold. "
+        "Overspending is detected, but a live run may be refused earlier, even just below the limit.",
+        _AUDIT_THE_STORE,
     )
-    NODES = "A conversation file has no nodes.", _FROM_THE_STORE
-    OWNERS = "A conversation file does not say whose shared cap it drew on.", _FROM_THE_STORE
+    NODES = "A conversation file has no nodes.", _AUDIT_THE_STORE
+    CAP_OWNER = "A conversation file does not say whose shared cap it used.", _AUDIT_THE_STORE
     LABELS = "A conversation's record lacks the label.", "Add it as a field beside the messages."
-    PARALLEL = (
-        "The verdict depends on which of one reply's calls ends first, and a conversation file does not say.",
-        _FROM_THE_STORE,
-    )
-    UNMARKED = (
-        "OpenAI's messages do not mark a tool's error, so each text was taken as a good result.",
+    PARALLEL = "A conversation file does not say which parallel call ended first.", _AUDIT_THE_STORE
+    ERROR_STATUS = (
+        "OpenAI's messages do not mark a tool's error, so each text result is assumed to be a success.",
         "Give the tool an error_when, which may be `false`.",
     )
-    CUT = "The content was not kept whole.", "Record with `telemetry: {capture: full}`."
-    REDACTED = "The content had a secret taken out.", _SHADOW
-    MESSAGES = "A node's messages are stored in a shorter form than its rules see.", _SHADOW
-    EARLIER = (
+    TRUNCATED = "The content was not recorded in full.", "Record with `telemetry: {capture: full}`."
+    REDACTED = "A secret was redacted from the content.", _USE_SHADOW
+    MESSAGES = "A node's messages are stored in a shorter form than its rules see.", _USE_SHADOW
+    EARLIER_RUNS = (
         "The run's thread may have earlier runs that were not read.",
         "Audit all of the thread's runs, and keep them longer with telemetry.retention.",
     )
@@ -41,12 +38,12 @@ class MissingData(Enum):
         "To audit a tool's arguments, give it a spec.input.",
     )
     APPROVAL = (
-        "A person would have been asked, and no recording has the answer. It is taken as yes.",
-        "Check that someone can answer this often.",
+        "The call would have needed an approval, which no recording has. It is assumed to be approved.",
+        "Check that someone can answer this many requests.",
     )
     NO_OUTCOME = (
-        "This protocol lets a call run whose own outcome was not recorded: "
-        "it was refused, cut short, left unanswered or replaced at the time.",
+        "This protocol allows a call whose own outcome was not recorded: "
+        "it was refused, timed out, left unanswered or replaced at the time.",
         "Record new runs under this protocol to see what follows.",
     )
     RECOVERY = (
@@ -59,9 +56,9 @@ class MissingData(Enum):
 
 
 class Undecidable(BaseException):
-    """A check needs what the recording lacks.
+    """A check needs data that the recording lacks.
 
-    It is no `Exception`, because the engine would take one for a condition that fails, and so for a refusal.
+    It is not an `Exception`, which the engine would treat as a failed condition, and so as a refusal.
     """
 
     def __init__(self, missing: MissingData) -> None:

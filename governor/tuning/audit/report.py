@@ -1,11 +1,9 @@
 """The results of an audit, for one run and in total. The field names are the keys of `audit --json`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, Self
 
 Effect = Literal["refused", "rejected", "cut", "filtered", "escalated", "warned"]
 
@@ -51,7 +49,7 @@ class Savings:
     unpriced_calls: int = 0
     """Model calls without a price, which are missing from `usd`."""
 
-    def add(self, other: Savings) -> None:
+    def add(self, other: Self) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 

@@ -1,73 +1,74 @@
-"""What is not known of a run's past, so that a rule which reads it is neither passed nor failed on a guess."""
+"""Tracks the facts that a recording lacks, so that a rule which reads one is reported as undecided."""
 
-from __future__ import annotations
+from collections import Counter, defaultdict
 
-import functools
-import re
-
-from governor.engine.policy import Policy
+from governor.engine.policy import CompiledProtocol, Policy
 from governor.engine.state import ThreadState
 from governor.tuning.audit.missing_data import MissingData
 from governor.tuning.audit.virtual_clock import SimulatedTask
+from governor.tuning.history.model import PastRun, PastStep
 
 Fact = tuple[str, str]
-"""A variable of conditions, or `succeeded` or `said`, with a key in it where it has keys."""
-UnknownFacts = dict[Fact, MissingData]
-GROUNDING, STATE, SPENT = ("said", ""), ("state", ""), ("spent", "")
+"""A condition variable (or `succeeded`, or `grounding`), and a key in it if it has keys."""
+GROUNDING, STATE, SPENT = ("grounding", ""), ("state", ""), ("spent", "")
 
 
 class SimulatedThread:
-    """What the runs of one thread pass on to each other."""
-
-    latest: SimulatedTask | None = None
-    diverged = False
-    """Something has been found, so the agent might have acted otherwise since."""
+    """The state that the runs of one thread share."""
 
     def __init__(self) -> None:
         self.state = ThreadState(loaded=True)
-        self.unknown_facts: UnknownFacts = {}
+        self.unknown_facts: dict[Fact, MissingData] = {}
+        self.latest: SimulatedTask | None = None
+        self.diverged = False
+        """It has a finding, after which the agent might have acted differently."""
 
     def mark_unknown(self, facts: list[Fact], missing: MissingData) -> None:
-        self.unknown_facts.update(dict.fromkeys(self.not_yet_certain(facts), missing))
+        self.unknown_facts.update((fact, missing) for fact in facts if not self.is_certain(fact))
 
-    def not_yet_certain(self, facts: list[Fact]) -> list[Fact]:
-        """Without the successes that are known already, since those cannot be undone."""
-        return [
-            fact
-            for fact in facts
-            if fact[0] != "succeeded" or fact in self.unknown_facts or fact[1] not in self.state.succeeded
-        ]
+    def is_certain(self, fact: Fact) -> bool:
+        """Whether the fact is a known success, which no later step can undo."""
+        return fact[0] == "succeeded" and fact[1] in self.state.succeeded and fact not in self.unknown_facts
 
 
-def written_by(policy: Policy) -> list[Fact]:
-    """What a step's success tells its thread, apart from its text."""
-    return [
-        ("succeeded", policy.name),
-        ("results", policy.name),
-        *(("vars", name) for name in policy.config.sets),
-    ]
+class AuditContext:
+    """What calls and guards know about the run that is being simulated."""
+
+    def __init__(self, protocol: CompiledProtocol, past_run: PastRun, thread: SimulatedThread) -> None:
+        self.protocol, self.past_run, self.thread, self.timed = protocol, past_run, thread, past_run.is_timed
+        self.unknown_facts: dict[Fact, MissingData] = {}
+        """Those of this run only. The thread has the others."""
+        self.undecided: Counter[tuple[str, MissingData]] = Counter()
+        self.retried: set[str] = set()
+        """The steps whose next attempt was recorded."""
+        self.malformed_replies: set[str | None] = set()
+        """In a file, the replies that request a call whose arguments are not JSON."""
+        self.calls_by_reply: dict[str | None, list[PastStep]] = defaultdict(list)
+
+    def mark_undecided(self, missing: MissingData, *rules: str) -> None:
+        self.undecided.update((rule, missing) for rule in rules)
+
+    def parallel_calls(self, step: PastStep) -> list[PastStep]:
+        """In a file, the other tool calls that the same reply requested."""
+        return [each for each in self.calls_by_reply[step.place] if each is not step and step.kind == "tool"]
+
+    def unknown_facts_at(self, step: PastStep) -> dict[Fact, MissingData]:
+        """All the unknown facts, including those that a parallel call may or may not have set yet."""
+        unknown = self.thread.unknown_facts | self.unknown_facts
+        for other in self.parallel_calls(step):
+            policy = self.protocol.policy("tool", other.name)
+            facts = [fact for fact in facts_set_by(policy) if not self.thread.is_certain(fact)]
+            facts += [("calls", other.name), STATE] if may_change_state(policy) else [("calls", other.name)]
+            unknown = dict.fromkeys(facts, MissingData.PARALLEL) | unknown
+        return unknown
+
+
+def facts_set_by(policy: Policy) -> list[Fact]:
+    """The thread's facts that a successful step sets, apart from its grounding text."""
+    variables = [("vars", name) for name in policy.config.sets]
+    return [("succeeded", policy.name), ("results", policy.name), *variables]
 
 
 def may_change_state(policy: Policy) -> bool:
-    """Whether how a step ends can change its run's state."""
+    """Whether a step's outcome can change its run's state."""
     return bool(policy.config.enters or policy.protocol.config.failure_states.transitions)
-
-
-@functools.lru_cache(maxsize=1024)
-def keys_read(source: str, variable: str) -> frozenset[str] | None:
-    """The keys that a condition looks up in a variable, or `None` if it may read any."""
-    found = re.findall(rf"""(?<![\w.]){variable}\b(?:\.(\w+)\b(?!\s*\()|\[["']([^"']+)["']\])?""", source)
-    keys = frozenset(map("".join, found))
-    return None if "" in keys else keys
-
-
-def missing_data_in(
-    source: str, variables: frozenset[str], unknown_facts: UnknownFacts
-) -> MissingData | None:
-    """Why a condition that reads `variables` cannot be decided, if it cannot."""
-    for (variable, key), missing in unknown_facts.items():
-        if variable in variables and (
-            not key or (keys := keys_read(source, variable)) is None or key in keys
-        ):
-            return missing
-    return None

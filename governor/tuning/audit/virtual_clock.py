@@ -1,6 +1,4 @@
-"""A discrete-event scheduler. Its clock jumps to whenever the next coroutine is due, so nothing really sleeps."""
-
-from __future__ import annotations
+"""A discrete-event scheduler. Its clock jumps to the next coroutine that is due, so nothing really sleeps."""
 
 import heapq
 import itertools
@@ -8,7 +6,7 @@ import math
 import types
 from collections.abc import Coroutine, Generator
 from contextvars import Context
-from typing import Any
+from typing import Any, Self
 
 from governor.clock import Clock
 
@@ -16,12 +14,12 @@ from governor.clock import Clock
 class SimulatedTask:
     ended: float | None = None
 
-    def __init__(self, work: Coroutine[Any, Any, None], context: Context) -> None:
-        self.work, self.context = work, context
+    def __init__(self, coroutine: Coroutine[Any, Any, None], context: Context) -> None:
+        self.coroutine, self.context = coroutine, context
         self.waiters: list[SimulatedTask] = []
 
-    def __await__(self) -> Generator[SimulatedTask, None, float]:
-        """Returns the moment at which it ended."""
+    def __await__(self) -> Generator[Self, None, float]:
+        """Returns the time at which it ended."""
         if self.ended is None:
             yield self
         assert self.ended is not None
@@ -30,7 +28,7 @@ class SimulatedTask:
 
 class VirtualClock(Clock):
     def __init__(self, context: Context) -> None:
-        """Each task gets a copy of `context`, and so sees nothing of its caller's."""
+        """Each task gets a copy of `context`, so the caller's context variables do not reach it."""
         self._context = context
         self._now = 0.0
         self._due: list[tuple[float, int, SimulatedTask]] = []
@@ -42,37 +40,37 @@ class VirtualClock(Clock):
     @staticmethod
     @types.coroutine
     def until(moment: float) -> Generator[float, None, None]:
-        """Even for a moment that has passed, the tasks that are due go first."""
+        """Sleep until `moment`. Even if that has passed, the other tasks that are due run first."""
         yield moment
 
-    def start(self, work: Coroutine[Any, Any, None]) -> SimulatedTask:
-        self._wake(task := SimulatedTask(work, self._context.copy()), self._now)
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> SimulatedTask:
+        self._schedule(task := SimulatedTask(coroutine, self._context.copy()), self._now)
         return task
 
     def run(self, until: float = math.inf) -> None:
         while self._due and self._due[0][0] <= until:
             self._now, _, task = heapq.heappop(self._due)
             try:
-                awaited = task.context.run(task.work.send, None)
+                awaited = task.context.run(task.coroutine.send, None)
             except StopIteration:
                 task.ended = self._now
                 while task.waiters:
-                    self._wake(task.waiters.pop(0), self._now)
+                    self._schedule(task.waiters.pop(0), self._now)
                 continue
             if isinstance(awaited, SimulatedTask):
                 awaited.waiters.append(task)
             else:
-                self._wake(task, awaited)
+                self._schedule(task, awaited)
         if until != math.inf:
             self._now = max(self._now, until)
 
     def close(self) -> None:
         """Close the tasks that have not ended, each in its own context."""
-        left = [task for _, _, task in self._due]
+        unfinished = [task for _, _, task in self._due]
         self._due.clear()
-        for task in left:
-            left += task.waiters
-            task.context.run(task.work.close)
+        for task in unfinished:
+            unfinished += task.waiters
+            task.context.run(task.coroutine.close)
 
-    def _wake(self, task: SimulatedTask, moment: float) -> None:
+    def _schedule(self, task: SimulatedTask, moment: float) -> None:
         heapq.heappush(self._due, (max(moment, self._now), next(self._order), task))

@@ -5,10 +5,10 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from governor.errors import GovernorError
 from governor.tuning.history.messages import is_message
@@ -23,23 +23,10 @@ _DECODER = json.JSONDecoder()
 _FORMAT_HINT = "Give JSON or JSON Lines of OpenAI or LangChain messages."
 
 
-@dataclass(slots=True)
-class Conversation:
+class Conversation(NamedTuple):
     place: str
     messages: list[Any]
-    labels: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class _ByteProgress:
-    """Reports the bytes processed, also within one JSON value, which may be the whole file."""
-
-    on_progress: Callable[[float], None]
-    start: float = 0
-    end: float = 0
-
-    def report(self, share: float) -> None:
-        self.on_progress(self.start + share * (self.end - self.start))
+    labels: dict[str, str]
 
 
 def read_error(path: Path, error: OSError) -> GovernorError:
@@ -50,45 +37,15 @@ def file_size(path: Path) -> int:
     if path.is_dir():
         raise GovernorError(f"{path} is a folder. Name the files in it, as in {path / '*.jsonl'}")
     try:
-        size = path.stat().st_size
+        return _check_size(path, path.stat().st_size)
     except OSError as error:
         raise read_error(path, error) from None
-    return _check_size(path, size)
-
-
-def read_conversations(path: Path, key: str, on_progress: Callable[[float], None]) -> Iterator[Conversation]:
-    """Yield the file's conversations. `key` names a record's messages; `on_progress` gets the bytes read."""
-    progress = _ByteProgress(on_progress)
-    yield from _ConversationFinder(key, progress).find_in_sequence(_read_documents(path, progress), str(path))
 
 
 def _check_size(path: Path, size: int) -> int:
     if size > MAX_BYTES:
         raise GovernorError(f"{path} is past the limit of 1 GB. Split it between lines, and give the parts.")
     return size
-
-
-def _read_documents(path: Path, progress: _ByteProgress) -> Iterator[tuple[str, Any]]:
-    """Each JSON value in the file, with its location."""
-    try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
-            lines, is_json_lines = _read_lines(path, file), False
-            for number, text in lines:
-                try:
-                    documents = list(_decode(path, text, number))
-                except GovernorError:
-                    if is_json_lines:
-                        raise
-                    rest = (line for _, line in lines)  # The value spans several lines.
-                    documents = list(_decode(path, "".join((text, *rest)), number))
-                size = raw.tell() - progress.end if raw.seekable() else 0
-                for at, document in documents:
-                    is_json_lines = True
-                    progress.start, progress.end = progress.end, progress.end + size / len(documents)
-                    yield f"{path}, line {at}", document
-                    progress.report(1)
-    except OSError as error:
-        raise read_error(path, error) from None
 
 
 def _read_lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
@@ -135,11 +92,42 @@ def _syntax_hint(error: json.JSONDecodeError) -> str:
 
 
 @dataclass(slots=True)
-class _ConversationFinder:
+class ConversationFile:
+    path: Path
     key: str
-    progress: _ByteProgress
+    """The field of a record that holds its messages."""
+    on_progress: Callable[[float], None]
+    """Called with the bytes processed, also within one JSON value, which may be the whole file."""
+    _value_start: float = 0
+    _value_end: float = 0
 
-    def find_in_sequence(self, items: Iterator[tuple[str, Any]], outer_place: str) -> Iterator[Conversation]:
+    def __iter__(self) -> Iterator[Conversation]:
+        return self._find_in_sequence(self._read_values(), str(self.path))
+
+    def _read_values(self) -> Iterator[tuple[str, Any]]:
+        """Each JSON value in the file, with its location."""
+        path = self.path
+        try:
+            with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+                lines, is_json_lines = _read_lines(path, file), False
+                for number, text in lines:
+                    try:
+                        values = list(_decode(path, text, number))
+                    except GovernorError:
+                        if is_json_lines:
+                            raise
+                        rest = (line for _, line in lines)  # The value spans several lines.
+                        values = list(_decode(path, "".join((text, *rest)), number))
+                    size = raw.tell() - self._value_end if raw.seekable() else 0
+                    for at, value in values:
+                        is_json_lines, self._value_start = True, self._value_end
+                        self._value_end += size / len(values)
+                        yield f"{path}, line {at}", value
+                        self.on_progress(self._value_end)
+        except OSError as error:
+            raise read_error(path, error) from None
+
+    def _find_in_sequence(self, items: Iterator[tuple[str, Any]], outer_place: str) -> Iterator[Conversation]:
         """Consecutive messages are one conversation, until a thread field changes."""
         recent: deque[list[Any]] = deque(maxlen=MAX_RECENT_THREADS)
         for thread, group in groupby(items, lambda item: self._thread_of(item[1])):
@@ -165,30 +153,29 @@ class _ConversationFinder:
 
     def _find_in_value(self, item: Any, place: str) -> Iterator[Conversation]:
         if isinstance(item, list):
-            if any(self._thread_of(each) is not None for each in item[:2]) and not _has_thread_field(item):
-                yield Conversation(place, item)
+            has_messages = any(self._thread_of(each) is not None for each in item[:2])
+            if has_messages and not (isinstance(item[0], dict) and item[0].keys() & _THREAD_FIELDS):
+                yield Conversation(place, item, {})
             elif place.count(", item ") > 3:
                 raise GovernorError(f"{place}: there is no conversation here. {_FORMAT_HINT}")
             else:
                 place = place.removesuffix(", line 1")  # Most often it is the whole file.
-                yield from self.find_in_sequence(self._locate_items(item, place), place)
+                yield from self._find_in_sequence(self._locate_items(item, place), place)
         elif not isinstance(item, dict):
             raise GovernorError(f"{place}: {json.dumps(item):.40} is not a conversation. {_FORMAT_HINT}")
         elif (found := self._messages_of(item)) is not None:
             if not isinstance(found := maybe_parse_json(found), list):
-                raise GovernorError(
-                    f"{place}: `{self.key}` is not a list of messages. {self._key_hint(item)}"
-                )
+                raise self._key_error(f"{place}: `{self.key}` is not a list of messages.", item)
             yield Conversation(place, found, _labels(item))
         elif len(lists := [each for each in item.values() if self._is_record_list(each)]) == 1:
             yield from self._find_in_value(lists[0], place)
         else:
-            raise GovernorError(f"{place}: the record has no `{self.key}`. {self._key_hint(item)}")
+            raise self._key_error(f"{place}: the record has no `{self.key}`.", item)
 
     def _locate_items(self, items: list[Any], place: str) -> Iterator[tuple[str, Any]]:
         for number, item in enumerate(items, 1):
             yield f"{place}, item {number}", item
-            self.progress.report(number / len(items))
+            self.on_progress(self._value_start + (self._value_end - self._value_start) * number / len(items))
 
     def _messages_of(self, record: Any) -> Any:
         if isinstance(record, dict) and self.key in record:
@@ -200,14 +187,11 @@ class _ConversationFinder:
     def _is_record_list(self, value: Any) -> bool:
         return isinstance(value, list) and bool(value) and self._messages_of(value[0]) is not None
 
-    def _key_hint(self, record: dict[str, Any]) -> str:
+    def _key_error(self, problem: str, record: dict[str, Any]) -> GovernorError:
+        hint = f"Name the field that holds them with --messages-key. It has: {', '.join(record):.200}"
         if (key := next(_find_message_keys(record, 3), None)) is not None:
-            return f"Its messages seem to be in `{key}`: give --messages-key {key}"
-        return f"Name the field that holds them with --messages-key. It has: {', '.join(record):.200}"
-
-
-def _has_thread_field(items: list[Any]) -> bool:
-    return isinstance(items[0], dict) and any(name in items[0] for name in _THREAD_FIELDS)
+            hint = f"Its messages seem to be in `{key}`: give --messages-key {key}"
+        return GovernorError(f"{problem} {hint}")
 
 
 def _find_message_keys(record: dict[str, Any], depth: int) -> Iterator[str]:

@@ -70,11 +70,9 @@ def is_message(item: Any) -> bool:
 
 
 def parse_message(item: Any) -> SavedMessage | None:
-    """Returns `None` for an item that is ignored. Raises `InvalidMessageError`."""
+    """Returns `None` for an item that is ignored. Raises `MessageError`."""
     if not is_message(item):
-        raise MessageError(
-            "is not a message: it has no `role`, nor the `type` and `content` of a LangChain message"
-        )
+        raise MessageError("is not a message: it has no `role`, nor LangChain's `type` and `content`")
     kind, data = (item[0], {"content": item[1]}) if isinstance(item, list) else _unwrap(item)
     if kind in _CALL_TYPES:
         return SavedMessage("ai", tool_calls=[_parse_tool_call(data)], is_reply_part=True)

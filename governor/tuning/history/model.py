@@ -56,6 +56,19 @@ class PastStep:
     stored: Step | None = None
 
     @property
+    def ended(self) -> float:
+        return (self.started or 0.0) + (self.seconds or 0.0)
+
+    @property
+    def metered(self) -> Mapping[str, Any]:
+        return self.stored.metered if self.stored else {}
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a model call was not billed, or came from the application's cache."""
+        return bool(self.metered.get("unbilled") or self.metered.get("free"))
+
+    @property
     def ran(self) -> bool:
         """Whether it counts as a call. An interrupted call runs again as another step."""
         return self.status not in ("refused", "interrupted")
@@ -88,6 +101,10 @@ class PastRun:
     summary: RunSummary | None = None
     follows_skipped_run: bool = False
     """The previous run on its thread was filtered out."""
+
+    @property
+    def is_timed(self) -> bool:
+        return all(step.started is not None for step in self.steps)
 
 
 def content_text(content: Any) -> str:

@@ -3,15 +3,15 @@
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from governor.errors import GovernorError
 from governor.stores.base import Store
-from governor.tuning.history import conversations, json_files, stored_runs
-from governor.tuning.history.messages import MessageError
+from governor.tuning.history import json_files, stored_runs
+from governor.tuning.history.conversations import conversation_to_runs
 from governor.tuning.history.model import PastRun
 
 ProgressCallback = Callable[[float], None]
@@ -30,21 +30,13 @@ _CONDITION = re.compile(rf"\s*([^!<>=]*[^!<>=\s])\s*({'|'.join(_COMPARISONS)})\s
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
-@dataclass(frozen=True, slots=True)
 class LabelFilter:
     """A `--where` condition, such as `reward=1`. A run without the label does not match."""
 
-    key: str
-    comparison: str
-    value: str
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
+    def __init__(self, text: str) -> None:
         if (found := _CONDITION.fullmatch(text)) is None:
-            raise GovernorError(
-                f"--where {text!r} is not a condition. Write it like reward=1 or 'score>=0.8'."
-            )
-        return cls(*found.groups())
+            raise GovernorError(f"--where {text!r} is not a condition. Write it like reward=1 or 'n>=3'.")
+        self.key, self.comparison, self.value = found.groups()
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         if (label := labels.get(self.key)) is None:
@@ -96,12 +88,7 @@ def from_files(
         progress(min((bytes_done + read) / total, 1.0))
 
     for path, size in zip(paths, sizes, strict=True):
-        for found in json_files.read_conversations(path, messages_key, on_progress):
-            if all(condition.matches(found.labels) for condition in where):
-                try:
-                    yield from conversations.conversation_to_runs(
-                        found.messages, found.place, str(path), found.labels, per_turn=per_turn
-                    )
-                except MessageError as error:
-                    raise GovernorError(f"{found.place}: {error}.") from None
+        for place, messages, labels in json_files.ConversationFile(path, messages_key, on_progress):
+            if all(condition.matches(labels) for condition in where):
+                yield from conversation_to_runs(messages, place, str(path), labels, per_turn=per_turn)
         bytes_done += size

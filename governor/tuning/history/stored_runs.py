@@ -7,7 +7,7 @@ from typing import Any
 
 from governor.attribution.baselines import stored_output_shape
 from governor.budget.prices import Usage
-from governor.records import RunReport, RunSummary, Step
+from governor.records import RunReport, Step
 from governor.replay.recording import Recording
 from governor.stores.base import Store
 from governor.tuning.history.model import UNKNOWN, PastRun, PastStep, content_text
@@ -30,14 +30,15 @@ def run_ids(store: Store, task: str | None, last: int | None) -> list[str]:
 
 def report_to_run(store: Store, report: RunReport) -> PastRun:
     steps = [_to_past_step(each) for each in report.steps]
-    if any(step.kind == "tool" and not isinstance(step.result, str) for step in steps):
-        calls = Recording.read(store, report.id).calls
-        for step in steps:
-            if step.kind == "tool":
-                _add_recorded_text(step, calls.get(step.id))
-    _add_outlines(store, report, steps)
-    summary = RunSummary.model_construct(**{name: getattr(report, name) for name in RunSummary.model_fields})
-    return PastRun(report.id, "store", steps, report.thread, report.labels, report.status, summary)
+    tools, names = [step for step in steps if step.kind == "tool"], {step.id: step.name for step in steps}
+    needs_text = any(not isinstance(step.result, str) for step in tools)
+    recorded = Recording.read(store, report.id).calls if needs_text else {}
+    shape_of = functools.cache(functools.partial(stored_output_shape, store, report.task, report.id))
+    for step in tools:
+        _add_recorded_text(step, recorded.get(step.id))
+        if step.result is UNKNOWN and step.output_hash and step.stored and step.stored.output:
+            step.outline = _outline(step.stored, *shape_of(f"{names.get(step.parent or '', '')}/{step.name}"))
+    return PastRun(report.id, "store", steps, report.thread, report.labels, report.status, report)
 
 
 def _to_past_step(stored: Step) -> PastStep:
@@ -52,8 +53,10 @@ def _to_past_step(stored: Step) -> PastStep:
     if stored.output_hash is not None and "opaque_output" not in stored.marks:
         step.output_hash = stored.output_hash
         step.result = _parse_if_intact(stored.output, stored.output_hash)
-    if step.result is not UNKNOWN:
-        step.text = _result_text(step)
+    if step.kind == "model" and isinstance(step.result, dict):
+        step.text = content_text(step.result.get("content"))
+    elif (result := step.result) is not UNKNOWN:
+        step.text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     if stored.status == "failed":
         codes = [failure.code for failure in stored.failures if not failure.shadow]
         broke_a_rule = stored.output_hash is not None and codes[-1:] == ["OUTPUT_INVALID"]
@@ -79,12 +82,6 @@ def _parse_if_intact(recorded: str | None, digest: str | None) -> Any:
         return UNKNOWN
 
 
-def _result_text(step: PastStep) -> str:
-    if step.kind == "model" and isinstance(step.result, dict):
-        return content_text(step.result.get("content"))
-    return step.result if isinstance(step.result, str) else json.dumps(step.result, ensure_ascii=False)
-
-
 def _add_recorded_text(step: PastStep, outcome: Any) -> None:
     """The replay recording has an error's message, and a result's text with its original key order."""
     match outcome:
@@ -93,14 +90,6 @@ def _add_recorded_text(step: PastStep, outcome: Any) -> None:
         case {"outcome": {"value": {"fields": {"content": str(text), "status": "success"}}}}:
             if step.status == "ok" and step.result is not UNKNOWN and not (step.stored and step.stored.marks):
                 step.text = text
-
-
-def _add_outlines(store: Store, report: RunReport, steps: list[PastStep]) -> None:
-    names = {step.id: step.name for step in steps}
-    shape_of = functools.cache(functools.partial(stored_output_shape, store, report.task, report.id))
-    for step, stored in zip(steps, report.steps, strict=True):
-        if step.kind == "tool" and step.result is UNKNOWN and step.output_hash and stored.output:
-            step.outline = _outline(stored, *shape_of(f"{names.get(step.parent or '', '')}/{step.name}"))
 
 
 def _outline(stored: Step, types: list[str], keys: set[str]) -> Any:

@@ -5,7 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
@@ -30,9 +30,9 @@ class SuggestedValue:
 
 @dataclass(slots=True)
 class Draft:
-    heading: list[str] = field(default_factory=list)
-    values: list[SuggestedValue] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
+    heading: list[str]
+    values: list[SuggestedValue]
+    left_out: list[str]
 
     def text(self) -> str:
         lines = [line for text in self.heading for line in _comment(text)]

@@ -1,11 +1,12 @@
 """Aggregates past runs in one pass, in bounded memory."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from governor.budget.estimates import CHAT_TEMPLATE_TOKENS
 from governor.budget.prices import PriceTable, Usage
+from governor.errors import GovernorError
 from governor.tuning.history.model import PastRun, PastStep
 from governor.tuning.suggest.load_limits import MAX_TIMED_CALLS, TimedCall, load_levels
 from governor.tuning.suggest.margins import Distribution
@@ -33,9 +34,10 @@ class ToolEvidence:
 
 
 class Evidence:
-    """Statistics of the runs added so far."""
+    """Statistics of one task's runs. Raises `GovernorError` if stored runs have different tasks."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs: Iterable[PastRun]) -> None:
+        self.task: str | None = None
         self.runs = 0
         self.skipped: Counter[str] = Counter()
         """The runs that did not complete, by status."""
@@ -54,8 +56,15 @@ class Evidence:
         self.unpriced_model: str | None = None
         self.prices = PriceTable({})
         self._succeeded: dict[str, set[str]] = {}
+        for run in runs:
+            self._add(run)
 
-    def add(self, run: PastRun) -> None:
+    def _add(self, run: PastRun) -> None:
+        if run.summary is not None:
+            if self.task not in (None, run.summary.task):
+                names = " and ".join(map(repr, sorted([self.task or "", run.summary.task])))
+                raise GovernorError(f"The store has several tasks, such as {names}. Choose one with --task.")
+            self.task = run.summary.task
         executed = [step for step in run.steps if step.ran]
         calls = [step for step in executed if step.kind == "tool" and self._track_tool(step.name)]
         for step in calls:
@@ -104,10 +113,9 @@ class Evidence:
     def _add_order(self, run: PastRun, calls: Sequence[PastStep]) -> None:
         earlier = self._succeeded.pop(run.thread, set()) if run.thread else set()
         successes: dict[str, PastStep] = {}
-        seen: set[str] = set()
+        first_calls = {step.name: step for step in reversed(calls)}
         for step in calls:
-            if is_completed(run) and step.name not in seen:
-                seen.add(step.name)
+            if is_completed(run) and step is first_calls[step.name]:
                 before = earlier | {name for name, first in successes.items() if _precedes(first, step)}
                 tool = self.tools[step.name]
                 tool.after = before - {step.name} if tool.after is None else tool.after & before
@@ -123,11 +131,10 @@ class Evidence:
         usages: list[Usage] = []
         usd, unmetered = 0.0, 0
         for step in replies:
-            metered, usage = step.stored.metered if step.stored else {}, step.usage
+            metered, usage = step.metered, step.usage
             size = max(MAX_BYTES_PER_TOKEN * usage.input if usage else 0, step.input_size or 0)
-            self.largest_prompt = max(
-                self.largest_prompt, int(metered.get("bound") or CHAT_TEMPLATE_TOKENS + size)
-            )
+            bound = int(metered.get("bound") or CHAT_TEMPLATE_TOKENS + size)
+            self.largest_prompt = max(self.largest_prompt, bound)
             if not metered.get("clampable"):
                 self.largest_unclampable = max(self.largest_unclampable, int(metered.get("max_tokens", 0)))
             if (price := self.prices.find(step.provider, step.name)) is None:
@@ -135,7 +142,7 @@ class Evidence:
             elif len(self.models) < MAX_NAMES:
                 self.models.add((step.provider, step.name))
             if usage is None:
-                unmetered += not (metered.get("unbilled") or metered.get("free"))
+                unmetered += not step.is_free
             else:
                 usages.append(usage)
                 usd += max(price.cost(usage) / 1e9 if price else 0, float(step.usd or 0))
@@ -170,4 +177,4 @@ def _precedes(first: PastStep, second: PastStep) -> bool:
     if first.started is None or first.seconds is None or second.started is None:
         return first.place != second.place
     same_reply = first.stored and second.stored and first.stored.upstream == second.stored.upstream != ()
-    return first.started + first.seconds <= second.started and not same_reply
+    return first.ended <= second.started and not same_reply

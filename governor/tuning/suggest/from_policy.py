@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -83,6 +83,15 @@ class ProposedRule:
                 if places and not self.first_refusal:
                     self.first_refusal = places[0] + audit.run
 
+    def to_suggested_value(self, model: str) -> SuggestedValue:
+        verb = "ask a person in" if self.key == "approval" else "refuse"
+        verdict = f"it would {verb} {self.refused:,} of the {pluralize(self.runs, 'run')} that call the tool"
+        verdict += f", first at {self.first_refusal}" if self.refused else ""
+        verdict += f", and cannot be decided in {self.undecided:,}" if self.undecided else ""
+        path = ("tools", tool_pattern(self.tool), "constraints", self.key)
+        live = self.runs > 0 and not (self.refused or self.undecided)
+        return SuggestedValue(path, self.value, f"From {model}: {self.why} Audit: {verdict}.", live)
+
 
 def build_question(policy: str, evidence: Evidence) -> str:
     """The prompt. It has the policy and the tools' names and types, but no value from any run."""
@@ -113,7 +122,7 @@ def add_proposals(
         draft.left_out.append(f"The rules from {model} after the first {MAX_RULES}.")
     _audit(proposals, runs, partial)
     draft.heading.append(f"{model} proposed {pluralize(len(items), 'rule')}. Read each against the policy.")
-    proposed = [_to_suggested_value(each, model) for each in proposals]
+    proposed = [each.to_suggested_value(model) for each in proposals]
     for path in dict.fromkeys(each.path for each in proposed):
         try:
             lines = _merge([each for each in (*draft.values, *proposed) if each.path == path])
@@ -125,12 +134,9 @@ def add_proposals(
 
 def _parse_answer(answer: str, model: str) -> list[Any]:
     """The JSON array in an answer, which may have prose or a code fence around it."""
-    try:
-        if found := _ARRAY.search(answer):
-            items: list[Any] = json.JSONDecoder().raw_decode(answer, found.start())[0]
-            return items
-    except (ValueError, RecursionError):
-        pass
+    if found := _ARRAY.search(answer):
+        with suppress(ValueError, RecursionError):
+            return list(json.JSONDecoder().raw_decode(answer, found.start())[0])
     raise GovernorError(
         f"The answer of {model} is not a whole JSON array of rules: {quoted(answer)}. "
         "Try again, with another model, or without --model."
@@ -138,11 +144,9 @@ def _parse_answer(answer: str, model: str) -> list[Any]:
 
 
 def _parse_rule(item: Any, evidence: Evidence, errors: dict[str, Any]) -> ProposedRule:
-    match item:
-        case {"tool": str(tool), "key": str(key), "value": value} if value not in (None, "", [], {}):
-            pass
-        case _:
-            raise ProtocolError("It needs a `tool`, a `key` and a `value`.")
+    tool, key, value = map((item if isinstance(item, dict) else {}).get, ("tool", "key", "value"))
+    if not isinstance(tool, str) or not isinstance(key, str) or value in (None, "", [], {}):
+        raise ProtocolError("It needs a `tool`, a `key` and a `value`.")
     if key not in _MERGERS:
         raise ProtocolError(f"Its key is not one of {', '.join(_MERGERS)}.")
     protocol = _single_rule_protocol(tool_pattern(tool), key, value, errors)
@@ -160,31 +164,17 @@ def _single_rule_protocol(pattern: str, key: str, value: Any, errors: dict[str, 
     return load({"tools": errors | {pattern: errors.get(pattern, {}) | {"constraints": {key: value}}}})
 
 
-def _to_suggested_value(proposal: ProposedRule, model: str) -> SuggestedValue:
-    verb = "ask a person in" if proposal.key == "approval" else "refuse"
-    verdict = (
-        f"it would {verb} {proposal.refused:,} of the {pluralize(proposal.runs, 'run')} that call the tool"
-    )
-    verdict += f", first at {proposal.first_refusal}" if proposal.refused else ""
-    verdict += f", and cannot be decided in {proposal.undecided:,}" if proposal.undecided else ""
-    path = ("tools", tool_pattern(proposal.tool), "constraints", proposal.key)
-    live = proposal.runs > 0 and not (proposal.refused or proposal.undecided)
-    return SuggestedValue(path, proposal.value, f"From {model}: {proposal.why} Audit: {verdict}.", live)
-
-
 def _audit(proposals: list[ProposedRule], runs: Iterable[PastRun], partial: bool) -> None:
     """Audit each rule separately, so that none hides another, in one pass over the runs."""
     with ExitStack() as stack:
-        auditors = [
-            (each, stack.enter_context(Auditor(each.protocol, partial=partial))) for each in proposals
-        ]
+        auditors = [stack.enter_context(Auditor(each.protocol, partial=partial)) for each in proposals]
         for run in runs:
             called = {step.name for step in run.steps if step.kind == "tool"} if is_completed(run) else ()
-            for proposal, auditor in auditors:
+            for proposal, auditor in zip(proposals, auditors, strict=True):
                 if proposal.tool in called:
                     proposal.pending[run.id] += 1
                 proposal.add_audits(auditor.add(run))
-        for proposal, auditor in auditors:
+        for proposal, auditor in zip(proposals, auditors, strict=True):
             proposal.add_audits(auditor.finish())
 
 

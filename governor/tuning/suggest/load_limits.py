@@ -19,7 +19,7 @@ MIN_EPISODES = 3
 """Separate streaks of bad calls. A single one may be an outage that coincided with a busy time."""
 SLOW_FACTOR, MIN_SLOWDOWN_SECONDS = 3, 0.05
 """A call is slow if it exceeds the time under the lightest load by both of these."""
-RATE_PERIODS = (1, 60)
+RATE_UNITS: dict[int | None, str] = {1: "second", 60: "minute"}
 
 
 class TimedCall(NamedTuple):
@@ -45,7 +45,7 @@ def find_load_limit(timed_calls: Sequence[TimedCall]) -> LoadLimit | None:
     """The threshold that best separates bad calls from good ones, if any is significant."""
     calls = sorted(timed_calls)
     found: list[LoadLimit] = []
-    for period in (None, *RATE_PERIODS):
+    for period in (None, *RATE_UNITS):
         loaded = list(zip(load_levels(calls, period), calls, strict=True))
         found += _candidate_thresholds([(level, call.failed) for level, call in loaded], period, "failed")
         good = [(level, call.seconds) for level, call in loaded if not call.failed]

@@ -1,7 +1,7 @@
 """Infers each tool's output contract (a JSON Schema) and `error_when` condition from its results."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -51,7 +51,9 @@ class InferredSchema:
     def add(self, values: list[Any], depth: int = 0) -> None:
         values = [value for value in values if value is not UNKNOWN]
         self.results += bool(values)
-        self.types.update(map(_type_of, values))
+        for value in values:
+            is_numeral = isinstance(value, str) and _NUMERAL.fullmatch(value)
+            self.types.add("numeral" if is_numeral else _TYPES.get(type(value), "string"))
         if depth == MAX_DEPTH:
             return
         if objects := [value for value in values if isinstance(value, dict)]:
@@ -168,12 +170,6 @@ def error_signature(step: PastStep) -> str | None:
     return None
 
 
-def _type_of(value: Any) -> str:
-    if isinstance(value, str):
-        return "numeral" if _NUMERAL.fullmatch(value) else "string"
-    return _TYPES[type(value)]
-
-
 class OutputContracts:
     """The suggestions for all of an agent's tools. A seldom called tool borrows evidence from the others."""
 
@@ -212,20 +208,24 @@ class OutputContracts:
         if condition := self._error_when(results, typed=contract is not None and not results.are_text):
             own = results.errors.total()
             total = own + results.count + results.unknown
-            text = f"Errors came as results: {own:,} of this tool's {total:,}."
-            if not own:
-                text = (
-                    "It has returned no error yet. With this, an error will not count as a broken contract."
-                )
+            text = "It has returned no error yet. With this, an error will not count as a broken contract."
+            if own:
+                text = f"Errors came as results: {own:,} of this tool's {total:,}."
             yield SuggestedValue((*entry, "error_when"), condition, text)
 
     def omissions(self) -> Iterator[str]:
         """Notes on the tools that get no contract."""
-        omissions: dict[str, list[str]] = {}
+        names_by_reason: dict[str, list[str]] = defaultdict(list)
         for name, results in self._tools.items():
-            if self._contracts[name] is None:
-                omissions.setdefault(_omission_reason(results), []).append(name)
-        for reason, names in omissions.items():
+            if self._contracts[name] is not None:
+                continue
+            reason = f"with results in fewer than {MIN_RUNS_FOR_TYPE} runs"
+            if results.are_biased:
+                reason = "whose results were not kept whole (see `telemetry.capture`)"
+            elif results.are_text or results.runs >= MIN_RUNS_FOR_TYPE:
+                reason = "whose results are text, or of several types"
+            names_by_reason[reason].append(name)
+        for reason, names in names_by_reason.items():
             yield f"Contracts for tools {reason}: {', '.join(names)}."
 
     def _error_when(self, results: ResultStats, *, typed: bool) -> str:
@@ -240,11 +240,3 @@ class OutputContracts:
             f"({each})" if each == ERROR_OBJECT else f'text.startsWith("{each}")'
             for each in sorted(signatures)
         )
-
-
-def _omission_reason(results: ResultStats) -> str:
-    if results.are_biased:
-        return "whose results were not kept whole (see `telemetry.capture`)"
-    if results.are_text or results.runs >= MIN_RUNS_FOR_TYPE:
-        return "whose results are text, or of several types"
-    return f"with results in fewer than {MIN_RUNS_FOR_TYPE} runs"

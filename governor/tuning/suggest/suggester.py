@@ -7,7 +7,7 @@ from governor.protocol.scalars import MAX_AMOUNT
 from governor.tuning.history.model import PastRun
 from governor.tuning.suggest.draft import Draft, SuggestedValue, tool_pattern
 from governor.tuning.suggest.evidence import MAX_TOOLS, Evidence, ToolEvidence
-from governor.tuning.suggest.load_limits import find_load_limit
+from governor.tuning.suggest.load_limits import RATE_UNITS, find_load_limit
 from governor.tuning.suggest.margins import MIN_SAMPLES, Distribution, round_up
 from governor.tuning.suggest.schema_inference import OutputContracts
 from governor.util.formatting import format_duration, format_usd, pluralize
@@ -23,16 +23,9 @@ Suggestions = Iterator[SuggestedValue | str]
 """Values, and notes on what is left out."""
 
 
-def collect_evidence(runs: Iterable[PastRun]) -> Evidence:
-    evidence = Evidence()
-    for run in runs:
-        evidence.add(run)
-    return evidence
-
-
 def suggest(runs: Iterable[PastRun], task: str | None = None) -> Draft:
     """A draft protocol that fits `runs`."""
-    return build_draft(collect_evidence(runs), task)
+    return build_draft(Evidence(runs), task)
 
 
 def build_draft(evidence: Evidence, task: str | None) -> Draft:
@@ -42,20 +35,16 @@ def build_draft(evidence: Evidence, task: str | None) -> Draft:
         "Limits are above the largest value seen, with a wider margin for fewer runs.",
         "Try it on other runs with `governor audit`, then with `mode: shadow`.",
     ]
-    draft = Draft(heading, [SuggestedValue(("version",), "1.0")])
+    values = [SuggestedValue(("version",), "1.0")]
     if task:
-        draft.values.append(SuggestedValue(("task",), task))
+        values.append(SuggestedValue(("task",), task))
     load_limits = [each for name, tool in _sorted_tools(evidence) for each in _load_limits(name, tool)]
     found: list[SuggestedValue | str] = [f"All limits and contracts: they need {MIN_SAMPLES} completed runs."]
     if evidence.runs >= MIN_SAMPLES:
         execution = _execution_limits(evidence, has_load_limits=bool(load_limits))
         found = [*execution, *_budget_limits(evidence), *_tool_rules(evidence)]
-    for each in (*found, *load_limits):
-        if isinstance(each, SuggestedValue):
-            draft.values.append(each)
-        else:
-            draft.left_out.append(each)
-    return draft
+    values += [each for each in (*found, *load_limits) if isinstance(each, SuggestedValue)]
+    return Draft(heading, values, left_out=[each for each in found if isinstance(each, str)])
 
 
 def _sorted_tools(evidence: Evidence) -> list[tuple[str, ToolEvidence]]:
@@ -120,7 +109,8 @@ def _money(usd: float) -> str:
 
 
 def _tool_rules(evidence: Evidence) -> Suggestions:
-    busiest_tool_calls, tools = evidence.busiest_tool_calls, _sorted_tools(evidence)
+    busiest_tool_calls = evidence.busiest_tool_calls
+    used = {name: tool for name, tool in _sorted_tools(evidence) if tool.calls.runs}
     if not busiest_tool_calls.has_enough:
         yield f"Limits and contracts for tools: fewer than {MIN_SAMPLES} runs call one."
         return
@@ -129,11 +119,10 @@ def _tool_rules(evidence: Evidence) -> Suggestions:
     path = ("tools", "*", "constraints")
     text = _describe(busiest_tool_calls, "Calls to a run's busiest tool")
     yield SuggestedValue((*path, "max_calls"), busiest_tool_calls.count_limit, text)
-    repeating = sum(_max_repeats(tool) > DEFAULT_MAX_REPEATS for _, tool in tools if tool.calls.runs)
+    repeating = sum(_max_repeats(tool) > DEFAULT_MAX_REPEATS for tool in used.values())
     subject = f"Apart from {pluralize(repeating, 'tool')} below, no" if repeating else "No"
     text = f"{subject} tool repeated a result for the same arguments in {pluralize(busiest_tool_calls.runs, 'run')}."
     yield SuggestedValue((*path, "max_repeats"), DEFAULT_MAX_REPEATS, text)
-    used = {name: tool for name, tool in tools if tool.calls.runs}
     outputs = OutputContracts({name: tool.results for name, tool in used.items()})
     yield from outputs.for_all_tools()
     for name, tool in used.items():
@@ -171,7 +160,7 @@ def _load_limits(name: str, tool: ToolEvidence) -> Iterator[SuggestedValue]:
         return
     path = ("tools", tool_pattern(name), "constraints")
     (bad, above), (few, within) = limit.above, limit.within
-    unit = {None: None, 1: "second", 60: "minute"}[limit.period]
+    unit = RATE_UNITS.get(limit.period)
     text = (
         f"Above {pluralize(limit.level, 'call')} {f'a {unit}' if unit else 'at once'}, "
         f"{bad:,} of {above:,} {limit.symptom}. Up to that, {few:,} of {within:,}."

@@ -219,7 +219,7 @@ def test_of_people_who_decide_at_once_one_does(cli, follow, url):
         review = Review(store, request := requests.find(store, id), None)
         start.wait()
         try:
-            review.accept("") if accepts else requests.reject(store, request, "")
+            review.accept("") if accepts else requests.decide(store, request, "rejected", "")
         except GovernorError:
             return
         done.put(accepts)

@@ -131,9 +131,7 @@ def conversations(shared_data):
 
 @pytest.mark.parametrize(("reward", "figures"), [(0, (69, 15, 35)), (1, (31, 3, 6))])
 def test_the_figures_in_the_docs(conversations, reward, figures):
-    summary = summarise(
-        AIRLINE, from_files([conversations], "traj", where=[LabelFilter.parse(f"reward={reward}")])
-    )
+    summary = summarise(AIRLINE, from_files([conversations], "traj", where=[LabelFilter(f"reward={reward}")]))
     assert (summary.runs, summary.runs_with_findings, summary.saved.tool_calls) == figures
 
 

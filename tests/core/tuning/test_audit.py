@@ -10,7 +10,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.run import Run
 from governor.protocol import load
-from governor.tuning.audit import guards
+from governor.tuning.audit import findings, guards
 from governor.tuning.audit.auditor import Auditor, audit
 from governor.tuning.audit.missing_data import MissingData
 from tests.core.tuning.chats import chat, exchange, order, refund, runs_of
@@ -149,7 +149,7 @@ FATAL = {"failure_states": {"definitions": [{"code": "EXECUTION_ERROR", "level":
         (limits("refund", max_concurrent=1), "tools.refund.constraints.max_concurrent", MissingData.TIMES),
         ({"execution": {"timeout_seconds": 1e-3}}, "execution.timeout_seconds", MissingData.TIMES),
         ({"budget": {"shared": [{"window": "day", "total": 0}]}}, "budget.shared[0]", MissingData.TIMES),
-        ({"budget": {"shared": [{"per": "tenant", "total": 0}]}}, "budget.shared[0]", MissingData.OWNERS),
+        ({"budget": {"shared": [{"per": "tenant", "total": 0}]}}, "budget.shared[0]", MissingData.CAP_OWNER),
         ({"budget": {"total": 0}}, "budget.total", MissingData.USAGE),
         (
             limits("refund", requires="spent.tokens > 1"),
@@ -194,7 +194,7 @@ def test_a_text_that_may_be_an_error_is_named_where_a_rule_depends_on_it(status,
     messages = chat(("vet", {}, "Denied"), refund(1))
     messages[2] |= status
     (run,) = audited({"tools": {"vet": entry, **limits("refund", after="vet")["tools"]}}, messages)
-    assert undecided(run) == ({"tools.vet.error_when": MissingData.UNMARKED} if named else {})
+    assert undecided(run) == ({"tools.vet.error_when": MissingData.ERROR_STATUS} if named else {})
 
 
 def test_usage_in_a_file_finds_a_run_that_overspent():
@@ -246,7 +246,8 @@ def test_a_guard_that_is_added_later_is_audited(monkeypatch):
             if attempt.call.args["amount"] % 5:
                 raise self.invalid_call("Not a round sum")
 
-    monkeypatch.setattr(guards, "GUARDS", (*guards.GUARDS, RoundSums))
+    for module in (guards, findings):
+        monkeypatch.setattr(module, "GUARDS", (*module.GUARDS, RoundSums))
     assert found(audited({}, chat(refund(1, 5), refund(1, 7)))[0]) == [("refund#2", "round_sums", "refused")]
 
 

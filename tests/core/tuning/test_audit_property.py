@@ -109,7 +109,9 @@ def compare(seed, drive):
 
     # Else the messages lack something, and the audit says what.
     gaps = gaps_in(read)
-    if not any(reason in (MissingData.UNMARKED.reason, MissingData.NO_OUTCOME.reason) for _, reason in gaps):
+    if not any(
+        reason in (MissingData.ERROR_STATUS.reason, MissingData.NO_OUTCOME.reason) for _, reason in gaps
+    ):
         assert live and not (found and found[0][0] < live[0]), (seed, found, live)
         in_the_same_reply = nameless(live) in found and any(
             isinstance(each, list) for each in replies_of(case)

@@ -79,8 +79,8 @@ def timed(name, *calls):
 @pytest.mark.parametrize(
     ("protocol", "order", "gap"),
     [
-        (None, "long", MissingData.CUT),
-        ({"telemetry": {"capture": "none"}}, "A1", MissingData.CUT),
+        (None, "long", MissingData.TRUNCATED),
+        ({"telemetry": {"capture": "none"}}, "A1", MissingData.TRUNCATED),
         (FULL, "secret", MissingData.REDACTED),
     ],
 )
@@ -110,7 +110,10 @@ def test_order_counts_and_repeats_need_no_content():
 def test_a_value_may_be_grounded_in_what_was_cut():
     runs = recorded(None, [call("get_order", id="long"), call("refund", amount=50)])
     (run,) = audited(limits("refund", grounded=["amount"]), runs)
-    assert (run.findings, undecided(run)) == ((), {"tools.refund.constraints.grounded": MissingData.CUT})
+    assert (run.findings, undecided(run)) == (
+        (),
+        {"tools.refund.constraints.grounded": MissingData.TRUNCATED},
+    )
 
 
 def test_a_success_that_is_in_doubt_does_not_satisfy_after():
@@ -119,8 +122,8 @@ def test_a_success_that_is_in_doubt_does_not_satisfy_after():
     }
     (run,) = audited(protocol, recorded(None, [call("get_order", id="long"), call("refund", amount=5)]))
     assert undecided(run) == {
-        "tools.get_order.error_when": MissingData.CUT,
-        "tools.refund.constraints.after": MissingData.CUT,
+        "tools.get_order.error_when": MissingData.TRUNCATED,
+        "tools.refund.constraints.after": MissingData.TRUNCATED,
     }
 
 
@@ -133,7 +136,10 @@ def test_a_thread_whose_start_was_not_read_is_not_blamed_for_it(protocol, partia
     rule = limits("refund", after="get_order")
     assert [(found(run), undecided(run)) for run in audited(rule, runs)] == [([], {})] * 2
     (run,) = audited(rule, runs[1:], partial=partial)
-    assert (run.findings, undecided(run)) == ((), {"tools.refund.constraints.after": MissingData.EARLIER})
+    assert (run.findings, undecided(run)) == (
+        (),
+        {"tools.refund.constraints.after": MissingData.EARLIER_RUNS},
+    )
 
 
 # Runs that were governed at the time

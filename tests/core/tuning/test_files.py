@@ -188,8 +188,7 @@ def test_where_selects_records_by_their_fields(condition, kept):
     ]
     content = lines({**each, "log": {"chat": CHAT}} for each in fields)
     assert (
-        "".join(run.labels["id"] for run in read(content, "log.chat", where=[LabelFilter.parse(condition)]))
-        == kept
+        "".join(run.labels["id"] for run in read(content, "log.chat", where=[LabelFilter(condition)])) == kept
     )
 
 

@@ -77,7 +77,7 @@ def test_runs_come_oldest_first_by_task_label_and_number(store_url, monkeypatch)
         return "".join(run.id[1] for run in recorded(gov, **options))
 
     assert (ids(), ids(task="shop", last=3), ids(task="other")) == ("01234", "234", "")
-    assert ids(where=[LabelFilter.parse("tenant=b")]) == "13"
+    assert ids(where=[LabelFilter("tenant=b")]) == "13"
     gov.close()
 
 
@@ -221,7 +221,7 @@ def test_a_run_that_was_not_selected_leaves_its_threads_order_undecided():
         with gov.run(kept=kept):
             agent(gov, calls, tools, checkpointer=saver).invoke(HELLO, {"configurable": {"thread_id": "t"}})
     protocol = parse("tools: {pay: {constraints: {after: look}}}", name="order")
-    _, last = audit(protocol, recorded(gov, where=[LabelFilter.parse("kept=yes")]))
+    _, last = audit(protocol, recorded(gov, where=[LabelFilter("kept=yes")]))
     assert last.findings == ()
     assert "tools.pay.constraints.after" in [each.rule for each in last.undecided]
 
