@@ -11,7 +11,7 @@ SMOKE := .venv/smoke
 # Without cached bytecode, each of the many processes that the tests start compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint smoke smoke-lowest smoke-newest wheel constraints
+.PHONY: demo quick test lint smoke smoke-lowest smoke-newest wheel schema constraints
 .DELETE_ON_ERROR:
 
 demo: .venv/.installed
@@ -50,6 +50,10 @@ smoke-lowest smoke-newest: smoke-%: wheel
 wheel: .venv/.installed-dev
 	rm -rf $(SMOKE)/dist
 	$(BIN)/python -m build --wheel --no-isolation --outdir $(SMOKE)/dist
+
+schema: .venv/.installed
+	$(BIN)/python -c 'import json, governor.protocol as p; print(json.dumps(p.json_schema(), indent=2))' \
+		> protocols/protocol.schema.json
 
 # Pins the newest versions that pyproject.toml allows, as installed in an empty environment.
 constraints:

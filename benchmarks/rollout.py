@@ -16,8 +16,8 @@ from contextlib import ExitStack, closing
 
 from governor import Governor
 from governor.protocol import parse
-from tests.core.registry.fleet import WORKERS, Fleet, version
-from tests.core.registry.parts import payer, payments, push
+from tests.core.live_protocol.fleet import WORKERS, Fleet, version
+from tests.core.live_protocol.parts import payer, payments, push
 from tests.support.redis import RedisServer
 
 MAX_SECONDS = 2.0

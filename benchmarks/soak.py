@@ -4,7 +4,7 @@
 
 Every worker spends one tenant's cap until it is refused, and then goes on to the next tenant, so that all
 of them race for the end of each cap. The tool and the scripted model count what they cost in shared memory,
-which outlives a killed worker. Exits with 1 if a cap was passed or not reached, or if the ledger differs from
+which outlives a killed worker. Exits with 1 if a cap was exceeded or not reached, or if the ledger differs from
 that count by more than the scenario explains.
 """
 
@@ -261,7 +261,7 @@ def _judge(scenario: str, fleet: Fleet, ledger: Counter[str], took: float, cause
     # A worker has one hold at a time. One whose worker, or whose settlement, is lost is charged in full.
     explained = MODEL_HOLD * (len(fleet.workers) if scenario == "failover" else fleet.kills)
     checks = {
-        "a cap was passed": passed,
+        "a cap was exceeded": passed,
         "a cap was not reached": reached < fleet.tenants,
         "the ledger lost charges": lost and scenario != "failover",
         "the ledger has charges that no fault explains": over > explained,

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
-from governor.adapter import ASYNC, SCOPES, SYNC, Declared, Driver, registry, run_sync
+from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepDeclaration, registry, run_sync
 from governor.attribution.diagnosis import diagnose
 from governor.attribution.listener import AttributionListener
 from governor.clock import Clock
@@ -22,10 +22,10 @@ from governor.errors import ProtocolError
 from governor.health import ToolVerdict
 from governor.health.check_tools import Probes, check_tools
 from governor.health.probes import ProbeSchedule
+from governor.live_protocol.sources import ProtocolSource, PushedVersions, WatchedFile
+from governor.live_protocol.watcher import ProtocolWatcher
 from governor.protocol import Protocol, load
 from governor.records import Diagnosis, RunReport
-from governor.registry.sources import ProtocolSource, PushedVersions, WatchedFile
-from governor.registry.watcher import ProtocolWatcher
 from governor.replay.recording import RecordingInterceptor
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
@@ -160,7 +160,7 @@ class Governor:
         Raises `ProtocolError` if one is not valid.
         """
         declared = _declared(input, output, False)
-        decorate = functools.partial(registry.toolkit().node, self._runtime, name=name, declared=declared)
+        decorate = functools.partial(registry.primary().node, self._runtime, name=name, declared=declared)
         return decorate if function is None else decorate(function)
 
     @overload
@@ -185,27 +185,27 @@ class Governor:
         `input` and `output` are contracts, as for `node`. Only an `idempotent` tool is retried under a glob's rule.
         """
         decorate = functools.partial(
-            registry.toolkit().tool, self._runtime, declared=_declared(input, output, idempotent)
+            registry.primary().tool, self._runtime, declared=_declared(input, output, idempotent)
         )
         return decorate if function is None else decorate(function)
 
     def middleware(self) -> AgentMiddleware[Any, Any]:
         """Return middleware that governs the model and tool calls of a `create_agent` agent. List it last."""
-        middleware: AgentMiddleware[Any, Any] = registry.toolkit().middleware(self._runtime)
+        middleware: AgentMiddleware[Any, Any] = registry.primary().middleware(self._runtime)
         return middleware
 
     def agent(
         self, model: str | BaseChatModel, tools: Sequence[Any] = (), **options: Any
     ) -> CompiledStateGraph[Any, Any, Any, Any]:
         """Return a governed agent that tells its model what it has left. The arguments are those of `create_agent`."""
-        graph: CompiledStateGraph[Any, Any, Any, Any] = registry.toolkit().agent(
+        graph: CompiledStateGraph[Any, Any, Any, Any] = registry.primary().agent(
             self._runtime, model, tools, options
         )
         return graph
 
     def amendment_tool(self) -> BaseTool:
         """Return a tool with which an agent can ask a person to change a limit. Asking changes nothing."""
-        from governor.registry.amendments.tool import amendment_tool
+        from governor.live_protocol.amendments.tool import amendment_tool
 
         tool: BaseTool = amendment_tool(self._runtime)
         return tool
@@ -215,8 +215,8 @@ class Governor:
 
         An `id` that is in the store continues that run. Raises `ProtocolError` if `id` is blank or `last`.
         """
-        # Loading an adapter installs its hooks. The toolkit's framework may yet be imported inside the block.
-        registry.toolkit()
+        # Loading an adapter installs its hooks. The primary one's framework may be imported inside the block.
+        registry.primary()
         registry.adapters_in_use()
         run_id = None if id is None else fix_surrogates(str(id))
         if run_id is not None and run_id.strip() in ("", "last"):
@@ -252,9 +252,9 @@ class Governor:
     async def _check_tools(
         self, tools: Any, probes: Probes | None, schedule: ProbeSchedule, driver: Driver
     ) -> dict[str, ToolVerdict]:
-        toolkit = registry.toolkit()
-        describe = functools.partial(toolkit.describe_tool, self._runtime)
-        tools = [tools] if toolkit.is_tool(tools) else tools
+        adapter = registry.primary()
+        describe = functools.partial(adapter.describe_tool, self._runtime)
+        tools = [tools] if adapter.is_tool(tools) else tools
         return await check_tools(self._engine.health, tools, describe, probes, schedule, driver)
 
     # Planning
@@ -358,7 +358,7 @@ class Governor:
         It intercepts every LangChain call in the process while it lasts, so keep it out of a live server.
         Raises `GovernorError` if the run was not recorded with `capture: full`.
         """
-        from governor.replay.player import replay
+        from governor.replay.runner import replay
 
         store = self._flushed_store()
         return replay(
@@ -373,7 +373,7 @@ class Governor:
         return self._engine.store
 
 
-def _declared(input: Any, output: Any, idempotent: bool) -> Declared:
-    return Declared(
+def _declared(input: Any, output: Any, idempotent: bool) -> StepDeclaration:
+    return StepDeclaration(
         None if input is None else Contract(input), None if output is None else Contract(output), idempotent
     )

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 
-from governor.adapter import Call, InvocationInfo, Runtime, ToolkitAdapter
+from governor.adapter import Call, InvocationInfo, PrimaryAdapter, Runtime
 from governor_langchain.compat.replay_patches import intercept_all_calls
 from governor_langchain.llm import ask_model
 from governor_langchain.operations import operation_tool
@@ -16,7 +16,7 @@ from governor_langchain.wrap import dispatch
 from governor_langchain.wrap.tool import GovernedToolCall, find_tool, govern_tool
 
 
-class LangChainAdapter(ToolkitAdapter):
+class LangChainAdapter(PrimaryAdapter):
     wrap, node, tool = staticmethod(dispatch.wrap), staticmethod(dispatch.node), staticmethod(dispatch.tool)
     operation_tool, ask_model = staticmethod(operation_tool), staticmethod(ask_model)
     builtin_tool, describe_tool = staticmethod(builtin_tool), staticmethod(describe_tool)

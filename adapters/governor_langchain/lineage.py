@@ -7,7 +7,7 @@ from typing import Any
 
 from langgraph.types import Send
 
-from governor.adapter import Sources
+from governor.adapter import StepDependencies
 from governor_langchain.compat.task import NO_TASK, GraphTask, has_reducer
 
 MAX_STORED_WRITES = 256
@@ -109,7 +109,7 @@ class ChannelLog:
 
 
 @dataclass(slots=True)
-class NodeSources(Sources):
+class NodeSources(StepDependencies):
     invocation: Any = None
     task: GraphTask = NO_TASK
     channels: Any = None

@@ -7,8 +7,11 @@ from langchain_core.tools import BaseTool
 from pydantic import Field
 
 from governor.operations.tools import StandaloneFailure, arun_tool, run_tool, runtime_to_wrap_with
+from governor.util import typed_json
 from governor_langchain.messages import as_text, error_message
 from governor_langchain.wrap.tool import govern_tool
+
+typed_json.stored_as("governor_langchain.operations:_Failed", StandaloneFailure)
 
 
 class OperationTool(BaseTool):

@@ -4,15 +4,15 @@ An adapter presents each of its framework's calls as a `Call`, and passes it to 
 `tests/conformance/adapter` has a complete small adapter, and the suite that every adapter must pass.
 """
 
-from governor.adapter.base import Adapter, ToolkitAdapter
+from governor.adapter.base import Adapter, PrimaryAdapter
 from governor.adapter.calls import (
     NOTHING,
     Call,
-    Declared,
     ModelCall,
     Reply,
-    Sources,
     StateCall,
+    StepDeclaration,
+    StepDependencies,
     StreamingCall,
 )
 from governor.adapter.context import (
@@ -24,7 +24,7 @@ from governor.adapter.context import (
     StepHandle,
     StopSignal,
 )
-from governor.adapter.runtime import SCOPES, Observation, Runtime
+from governor.adapter.runtime import SCOPES, Runtime, SuspendedStepHandle
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.health.check_tools import ToolDescription
@@ -37,27 +37,27 @@ __all__ = [
     "SYNC",
     "Adapter",
     "Call",
-    "Declared",
     "Driver",
     "InvocationHandle",
     "InvocationInfo",
     "ModelCall",
-    "Observation",
     "Outcome",
     "PauseSignal",
+    "PrimaryAdapter",
     "Prompt",
     "PromptEstimator",
     "Reply",
     "RunHandle",
     "Runtime",
     "Scope",
-    "Sources",
     "StateCall",
+    "StepDeclaration",
+    "StepDependencies",
     "StepHandle",
     "StopSignal",
     "StreamingCall",
+    "SuspendedStepHandle",
     "ToolDescription",
-    "ToolkitAdapter",
     "Usage",
     "run_sync",
 ]

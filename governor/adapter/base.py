@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from governor.adapter.calls import Call, Declared
+from governor.adapter.calls import Call, StepDeclaration
 from governor.adapter.context import InvocationInfo
 from governor.adapter.runtime import Runtime
 from governor.health.check_tools import ToolDescription
@@ -29,14 +29,14 @@ class Adapter(ABC):
         return None
 
 
-class ToolkitAdapter(Adapter):
+class PrimaryAdapter(Adapter):
     """The one adapter whose framework also supplies the tools, agents and models that Governor itself builds."""
 
     @abstractmethod
-    def node(self, runtime: Runtime, function: Any, name: str | None, declared: Declared) -> Any: ...
+    def node(self, runtime: Runtime, function: Any, name: str | None, declared: StepDeclaration) -> Any: ...
 
     @abstractmethod
-    def tool(self, runtime: Runtime, function: Any, declared: Declared) -> Any: ...
+    def tool(self, runtime: Runtime, function: Any, declared: StepDeclaration) -> Any: ...
 
     @abstractmethod
     def middleware(self, runtime: Runtime) -> Any: ...

@@ -5,22 +5,22 @@ import pkgutil
 import sys
 from typing import Any, cast
 
-from governor.adapter.base import Adapter, ToolkitAdapter
+from governor.adapter.base import Adapter, PrimaryAdapter
 
 ADAPTERS = {
     "langchain_core": "governor_langchain.adapter:LangChainAdapter",
 }
 """Each adapter's class, by a module that is imported wherever its framework is used."""
-TOOLKIT = "langchain_core"
+PRIMARY = "langchain_core"
 
 
-def toolkit() -> ToolkitAdapter:
-    return cast(ToolkitAdapter, _load(ADAPTERS[TOOLKIT]))
+def primary() -> PrimaryAdapter:
+    return cast(PrimaryAdapter, _load(ADAPTERS[PRIMARY]))
 
 
 def adapter_for(target: Any) -> Adapter:
-    """The adapter that accepts `target`, or else the toolkit, whose error says what can be wrapped."""
-    return next((adapter for adapter in adapters_in_use() if adapter.accepts(target)), None) or toolkit()
+    """The adapter that accepts `target`, or else the primary one, whose error says what can be wrapped."""
+    return next((adapter for adapter in adapters_in_use() if adapter.accepts(target)), None) or primary()
 
 
 def adapters_in_use() -> list[Adapter]:

@@ -11,7 +11,7 @@ from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, St
 from governor.util.drivers import Driver, Outcome
 
 
-class Observation:
+class SuspendedStepHandle:
     """A step that is suspended while its call is made outside the pipeline."""
 
     step: StepHandle | None
@@ -29,6 +29,8 @@ class Runtime:
     has_protocol: bool
     may_pause: bool
     """A thread may be waiting for a person, under this version of the protocol or another."""
+    may_get_answers: bool
+    """As `may_pause`, but in shadow mode too, which may resume what was paused under enforcement."""
     tools: Mapping[str, Any]
     """What `add_tool` was given, by name."""
     adapter_cache: dict[Any, Any]
@@ -47,7 +49,7 @@ class Runtime:
     def astream(self, call: StreamingCall) -> AsyncGenerator[Any, None]: ...
 
     @abstractmethod
-    async def observe(self, call: Call, driver: Driver) -> Observation:
+    async def observe(self, call: Call, driver: Driver) -> SuspendedStepHandle:
         """Admit an `observed` call. If the result has no `step`, the call is refused with its `outcome`."""
 
     # Invocations

@@ -35,7 +35,7 @@ def add_opinion(diagnosis: Diagnosis, report: RunReport, step: str | None, judge
     lines = [_describe(each, shown) for each in shown.values()]
     if omitted:
         lines.append(f"{omitted} steps in the middle are left out.")
-    model, answer = registry.toolkit().ask_model(judge, INSTRUCTIONS, "\n".join(lines), role="judge")
+    model, answer = registry.primary().ask_model(judge, INSTRUCTIONS, "\n".join(lines), role="judge")
     found, notes, opinion = _parse_answer(answer), list(diagnosis.notes), None
     if found is None:
         notes.append(f"The answer of {model} could not be read, and is ignored: {_cut(answer, 200)!r}")

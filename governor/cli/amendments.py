@@ -9,11 +9,11 @@ import typer
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_fields, print_json, print_line, print_table
 from governor.errors import GovernorError
+from governor.live_protocol.amendments import requests
+from governor.live_protocol.amendments.requests import Amendment
+from governor.live_protocol.amendments.review import Review
+from governor.live_protocol.amendments.yaml_edit import as_yaml
 from governor.records import Record
-from governor.registry.amendments import requests
-from governor.registry.amendments.requests import Amendment
-from governor.registry.amendments.review import Review
-from governor.registry.amendments.yaml_edit import as_yaml
 from governor.tuning.audit.report import Finding
 from governor.util.formatting import format_ago, pluralize
 from governor.util.serialization import fix_surrogates

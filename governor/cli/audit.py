@@ -17,8 +17,8 @@ from governor.cli.output import print_line, print_table
 from governor.protocol import load
 from governor.tuning.audit.auditor import Auditor
 from governor.tuning.audit.report import Finding, RunAudit, Savings, Summary
+from governor.util.error_text import shorten
 from governor.util.formatting import format_duration, format_usd, pluralize
-from governor.util.messages import shorten
 
 MAX_RUNS_SHOWN = 10
 MAX_FINDINGS_SHOWN = 3

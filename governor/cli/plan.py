@@ -17,15 +17,15 @@ from governor.cli.output import print_json, print_line, print_table
 from governor.engine.approvals import pending_approvals
 from governor.errors import GovernorError, PlanError, PlanFailed, PlanPaused, PlanProblem, RunStopped
 from governor.export import plan_graph
+from governor.plan_format.checker import check_structure
 from governor.plan_format.model import MAX_BYTES
 from governor.plan_format.reader import decode_plan, read_plan, read_plan_file
-from governor.plan_format.structure import check_structure
 from governor.planning.validation import CheckedPlan, validate_plan
 from governor.protocol import load
 from governor.records import RunReport
 from governor.util.drivers import SYNC, run_sync
+from governor.util.error_text import quoted, shorten
 from governor.util.formatting import format_amounts, format_usd, pluralize, styled_status
-from governor.util.messages import quoted, shorten
 from governor.util.serialization import to_jsonable
 
 PlanArgument = Annotated[str, typer.Argument(metavar="FILE", help="The plan, in DOT. `-` is standard input.")]

@@ -13,9 +13,9 @@ from governor.cli.init import DEFAULT_FILE
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import escape_controls, print_json, print_line, print_table
 from governor.errors import GovernorError
+from governor.live_protocol.document import ProtocolDocument
+from governor.live_protocol.versions import Version, Versions, pushed_tasks
 from governor.protocol import warnings_for
-from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Version, Versions, pushed_tasks
 from governor.stores import Store, open_store
 from governor.util.formatting import local_time
 from governor.util.serialization import fix_surrogates

@@ -27,7 +27,7 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Run the application again on a run's recorded model and tool results."""
-    from governor.replay.player import replay as replay_run
+    from governor.replay.runner import replay as replay_run
 
     values = parse_assignments("--set", changes, "'search#2=[]'")
     load_app = partial(import_object, "--app", app, "my_agent:graph")

@@ -48,15 +48,15 @@ def suggest(
     draft = build_draft(evidence, task or evidence.task)
     if model is not None:
         from governor.adapter import registry
-        from governor.tuning.suggest import from_policy
+        from governor.tuning.suggest import llm_rules
 
         if not evidence.tools:
             raise GovernorError("No run calls a tool, so there is nothing for --model to write rules on.")
-        _, answer = registry.toolkit().ask_model(
-            model, from_policy.INSTRUCTIONS, from_policy.build_question(policy_text, evidence), role="model"
+        _, answer = registry.primary().ask_model(
+            model, llm_rules.INSTRUCTIONS, llm_rules.build_question(policy_text, evidence), role="model"
         )
         with closing(source.read("Auditing")) as runs:
-            from_policy.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
+            llm_rules.add_proposals(draft, answer, model, evidence, runs, partial=bool(last))
     parse(text := draft.text(), name="The suggested protocol")
     if json:
         print_json({"runs": evidence.runs, "values": draft.values, "left_out": draft.left_out, "yaml": text})

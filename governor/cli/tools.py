@@ -13,7 +13,7 @@ from governor.health.repository import tasks_with_records
 from governor.health.slo import window_repository
 from governor.health.summary import ToolHealth, overview
 from governor.stores import Store
-from governor.util.messages import did_you_mean
+from governor.util.error_text import did_you_mean
 
 _STYLES = {"degraded": "yellow", "compatible": "yellow", "down": "red", "breaking": "red"}
 _REPOSITORIES = (pin_repository, breaker_repository, failed_probe_repository, window_repository)

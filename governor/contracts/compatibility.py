@@ -7,8 +7,8 @@ from decimal import Decimal
 from itertools import product
 from typing import Any, NamedTuple
 
-from governor.contracts.schema_model import TYPES, SchemaDocument, Variant
-from governor.util.messages import shorten
+from governor.contracts.schema_model import TYPES, SchemaDocument, TypedSchemaBranch
+from governor.util.error_text import shorten
 
 REMOVED, REQUIRED, NEW_DEFAULT = "is gone", "is newly required", "has another default"
 MAX_CHANGES = 50
@@ -62,7 +62,7 @@ class _SchemaComparison:
             self._cache[key] = found
         return self._cache[key]
 
-    def _compare_unions(self, olds: list[Variant], news: list[Variant]) -> _Changes:
+    def _compare_unions(self, olds: list[TypedSchemaBranch], news: list[TypedSchemaBranch]) -> _Changes:
         types, values = set(), []
         for old in olds:
             options, listed = [new for new in news if new.type == old.type], old.allowed_values()
@@ -77,12 +77,12 @@ class _SchemaComparison:
         if values:
             yield BreakingChange(f"no longer takes {_format_values(*values)}")
 
-    def _still_accepted(self, value: Any, old: Variant, options: list[Variant]) -> bool:
-        only = Variant(old.type, (*old.parts, {"const": value}))
+    def _still_accepted(self, value: Any, old: TypedSchemaBranch, options: list[TypedSchemaBranch]) -> bool:
+        only = TypedSchemaBranch(old.type, (*old.parts, {"const": value}))
         compare_value = self._compare_structure if isinstance(value, dict | list) else self._compare_opaque
         return any(new.accepts(value) and not any(compare_value(only, new)) for new in options)
 
-    def _compare_variants(self, old: Variant, new: Variant) -> _Changes:
+    def _compare_variants(self, old: TypedSchemaBranch, new: TypedSchemaBranch) -> _Changes:
         if (values := new.allowed_values()) is None:
             yield from self._compare_structure(old, new)
         elif values:
@@ -90,7 +90,7 @@ class _SchemaComparison:
         else:
             yield BreakingChange(f"no longer takes {old.type}")
 
-    def _compare_structure(self, old: Variant, new: Variant) -> _Changes:
+    def _compare_structure(self, old: TypedSchemaBranch, new: TypedSchemaBranch) -> _Changes:
         self._after.count_work(1)
         yield from _compare_bounds(old, new)
         yield from self._compare_opaque(old, new, _OPAQUE_KEYWORDS.get(old.type, ()))
@@ -102,7 +102,9 @@ class _SchemaComparison:
                 step = f"[{index}]" if index < fixed else "[]"
                 yield from self._compare_child(step, old.item(index), new.item(index))
 
-    def _compare_opaque(self, old: Variant, new: Variant, extra: Sequence[str] = ()) -> _Changes:
+    def _compare_opaque(
+        self, old: TypedSchemaBranch, new: TypedSchemaBranch, extra: Sequence[str] = ()
+    ) -> _Changes:
         keywords = (*extra, *_OPAQUE_KEYWORDS[""], "oneOf", "$ref")
         for part, keyword in product(new.parts, keywords):
             if (
@@ -117,7 +119,7 @@ class _SchemaComparison:
                 suffix = f" {_format_values(part[keyword])}" if isinstance(part[keyword], str) else ""
                 yield BreakingChange(f"has a {'changed' if before else 'new'} `{keyword}`{suffix}")
 
-    def _compare_properties(self, old: Variant, new: Variant) -> _Changes:
+    def _compare_properties(self, old: TypedSchemaBranch, new: TypedSchemaBranch) -> _Changes:
         before, after, required = old.names("properties"), new.names("properties"), old.names("required")
         for name in before:
             if name not in after and new.get_all("properties"):
@@ -135,7 +137,7 @@ class _SchemaComparison:
                 yield from self._compare_child(f".{name}", old.member(name), new.member(name))
         yield from self._compare_undeclared(old, new)
 
-    def _compare_undeclared(self, old: Variant, new: Variant) -> _Changes:
+    def _compare_undeclared(self, old: TypedSchemaBranch, new: TypedSchemaBranch) -> _Changes:
         patterns = [set(each) for each in new.get_all("patternProperties") if each]
         same_patterns = patterns and patterns == [*map(set, old.get_all("patternProperties"))]
         before = old.get_all("additionalProperties") if same_patterns else old.member(None)
@@ -160,7 +162,7 @@ def _default_value(document: SchemaDocument, schemas: Sequence[Any]) -> Any:
     return next((each for variant in document.variants(schemas) for each in variant.get_all("default")), None)
 
 
-def _compare_bounds(old: Variant, new: Variant) -> _Changes:
+def _compare_bounds(old: TypedSchemaBranch, new: TypedSchemaBranch) -> _Changes:
     if size := _SIZE_SUFFIXES.get(old.type):
         if (low := max(new.get_all(f"min{size}"), default=0)) > max(old.get_all(f"min{size}"), default=0):
             yield BreakingChange(f"now has `min{size}` {low}")
@@ -177,7 +179,7 @@ def _compare_bounds(old: Variant, new: Variant) -> _Changes:
             yield BreakingChange(f"now has `multipleOf` {step}")
 
 
-def _limits(variant: Variant, sign: int) -> Iterator[tuple[tuple[float, bool], str]]:
+def _limits(variant: TypedSchemaBranch, sign: int) -> Iterator[tuple[tuple[float, bool], str]]:
     """Each lower bound, or with `sign` -1 each upper one, as a pair that is greater the tighter it is."""
     closed, strict = ("minimum", "exclusiveMinimum") if sign > 0 else ("maximum", "exclusiveMaximum")
     for part in variant.parts:

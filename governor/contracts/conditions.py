@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from governor.errors import GovernorError, ProtocolError
-from governor.util.messages import (
+from governor.util.error_text import (
     COMMA_HINT,
     QUOTES_HINT,
     did_you_mean,

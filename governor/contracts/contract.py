@@ -10,7 +10,7 @@ from typing import Any
 from governor.contracts.data import Violation
 from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
-from governor.util.messages import shorten
+from governor.util.error_text import shorten
 
 _MAX_REPORTED = 5
 

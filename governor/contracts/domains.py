@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import idna
 
 from governor.contracts.data import JsonView
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 _RECORD_KEYS = ("url", "link", "href")
 _URL_KEY = re.compile(r"(?:(?:^|[\W_])(?i:url|uri|link|href)|[a-z](?:Url|URL|Uri|URI|Link|Href))[sS]?$")

@@ -11,7 +11,7 @@ from governor.contracts.data import JsonView, Location, Violation
 from governor.contracts.schema_model import TYPES, SchemaDocument
 from governor.contracts.schema_view import has_plain_ref
 from governor.errors import ProtocolError
-from governor.util.messages import COMMA_HINT, did_you_mean, quoted, shorten
+from governor.util.error_text import COMMA_HINT, did_you_mean, quoted, shorten
 
 # The library computes every error before it yields one, so a value larger than this gets only its first.
 _LARGE_VALUE_SIZE = 10_000

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, SchemaError
 
 from governor.contracts.data import JsonView, Violation
 from governor.errors import ProtocolError
-from governor.util.messages import quoted, shorten
+from governor.util.error_text import quoted, shorten
 
 
 class TypeCheck:

@@ -33,7 +33,7 @@ SCHEMA_ERRORS = (RecursionError, ArithmeticError, AttributeError, LookupError, T
 """What a malformed or too complex schema raises."""
 
 
-class Alternative(NamedTuple):
+class SchemaBranch(NamedTuple):
     """One way to match a schema: have one of the types, and match all the parts, outermost first."""
 
     types: frozenset[str] = frozenset(TYPES)
@@ -41,7 +41,7 @@ class Alternative(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
+class TypedSchemaBranch:
     """An alternative, narrowed to one of its types."""
 
     type: str
@@ -89,32 +89,32 @@ class SchemaDocument:
         self.root = root
         self._work = 0
 
-    def variants(self, schemas: Sequence[Any]) -> list[Variant]:
+    def variants(self, schemas: Sequence[Any]) -> list[TypedSchemaBranch]:
         return _variants(self.alternatives(schemas), TYPES)
 
-    def alternatives(self, schemas: Sequence[Any]) -> list[Alternative]:
+    def alternatives(self, schemas: Sequence[Any]) -> list[SchemaBranch]:
         """Expand the intersection of `schemas`. A `oneOf` stays in the parts, since it also excludes values."""
-        return reduce(self._intersect, map(self._expand, schemas), [Alternative()])
+        return reduce(self._intersect, map(self._expand, schemas), [SchemaBranch()])
 
-    def _expand(self, schema: Any) -> list[Alternative]:
+    def _expand(self, schema: Any) -> list[SchemaBranch]:
         if not isinstance(schema, dict):
-            return [] if schema is False else [Alternative()]
+            return [] if schema is False else [SchemaBranch()]
         named = schema.get("type", TYPES)
         named = [named] if isinstance(named, str) else named
         kinds = frozenset(
             kind for kind in TYPES if kind in named or (kind == "integer" and "number" in named)
         )
         inherited = self.alternatives([self.resolve_ref(schema), *schema.get("allOf", ())])
-        found = self._intersect([Alternative(kinds, (schema,))], inherited)
+        found = self._intersect([SchemaBranch(kinds, (schema,))], inherited)
         for union in (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema):
             found = self._intersect(found, [each for option in union for each in self._expand(option)])
         return found
 
-    def _intersect(self, left: list[Alternative], right: list[Alternative]) -> list[Alternative]:
+    def _intersect(self, left: list[SchemaBranch], right: list[SchemaBranch]) -> list[SchemaBranch]:
         pairs = sum(len(each.types) for each in left) * sum(len(each.types) for each in right)
         self.count_work(MAX_WORK if pairs > MAX_PAIRS else 1 + pairs // len(TYPES) ** 2)
         return [
-            Alternative(a.types & b.types, a.parts + b.parts)
+            SchemaBranch(a.types & b.types, a.parts + b.parts)
             for a, b in product(left, right)
             if a.types & b.types
         ]
@@ -164,7 +164,7 @@ class SchemaDocument:
         each = [_variants(self._expand(option), [kind]) for option in options]
         return all(self._are_disjoint(*pair) for two in combinations(each, 2) for pair in product(*two))
 
-    def _are_disjoint(self, one: Variant, other: Variant, *, deep: bool = True) -> bool:
+    def _are_disjoint(self, one: TypedSchemaBranch, other: TypedSchemaBranch, *, deep: bool = True) -> bool:
         self.count_work(1)
         if one.type != other.type:
             return True
@@ -178,8 +178,8 @@ class SchemaDocument:
         return False
 
 
-def _variants(found: list[Alternative], kinds: Sequence[str]) -> list[Variant]:
-    return [Variant(kind, each.parts) for kind in kinds for each in found if kind in each.types]
+def _variants(found: list[SchemaBranch], kinds: Sequence[str]) -> list[TypedSchemaBranch]:
+    return [TypedSchemaBranch(kind, each.parts) for kind in kinds for each in found if kind in each.types]
 
 
 def _type_of(value: Any) -> str:

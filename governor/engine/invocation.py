@@ -14,7 +14,7 @@ from opentelemetry import trace
 
 from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
-from governor.adapter.runtime import SCOPES, Observation, Runtime
+from governor.adapter.runtime import SCOPES, Runtime, SuspendedStepHandle
 from governor.engine import approvals
 from governor.engine.run import Run
 from governor.engine.run_block import RunBlock
@@ -46,7 +46,7 @@ class Invocation(InvocationHandle):
         self.resumable = (info.durable or on_a_thread) and self.sandbox is None
         self.persists = self.resumable or info.thread is not None
         """It has state to save after each step."""
-        self.observations: dict[Observation, bool] = {}
+        self.observations: dict[SuspendedStepHandle, bool] = {}
         """The observed calls that have started and not ended."""
         self.in_flight: set[str] = set()
         self.has_steps = self.has_records = False

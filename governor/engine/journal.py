@@ -72,8 +72,8 @@ class Journal:
                 return {"step": next(iter(earlier.values())), "ended": True}
         return entry
 
-    def begin(self, attempt: Attempt) -> None:
-        """Before a tool call that is not idempotent."""
+    def begin_non_idempotent(self, attempt: Attempt) -> None:
+        """Record that a tool call has started, so that neither a resume nor an outer retry repeats it."""
         if self._has_entry:
             self._entries[self.key] = {"step": attempt.id, "ended": False}
         for outer in attempt.ancestors:

@@ -78,7 +78,7 @@ class Pipeline:
                     if journal is None:
                         attempt.forbid_enclosing_retries()
                     else:
-                        journal.begin(attempt)
+                        journal.begin_non_idempotent(attempt)
                 await _execute(attempt)
                 _verify(attempt, reached)
         finally:

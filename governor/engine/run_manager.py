@@ -26,7 +26,7 @@ Title = tuple[str, str]
 """The operation and the name of a run's root span."""
 
 
-class Sandbox(ABC):
+class ReplaySandbox(ABC):
     """While one is active, every Governor takes its runs from it, and nothing reaches the real store."""
 
     client: StoreClient
@@ -37,7 +37,7 @@ class Sandbox(ABC):
     def run_for(self, engine: Engine) -> Run: ...
 
 
-SANDBOX: ContextVar[Sandbox | None] = ContextVar("governor_sandbox", default=None)
+SANDBOX: ContextVar[ReplaySandbox | None] = ContextVar("governor_sandbox", default=None)
 
 
 class RunManager:

@@ -43,6 +43,7 @@ class EngineRuntime(Runtime):
         policies = self.engine.policies
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
+        self.may_get_answers = policies.live or policies.current.asks_human
         self.tools, self.adapter_cache = {}, {}
 
     def current_run(self) -> Run | None:

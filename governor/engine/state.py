@@ -14,7 +14,7 @@ V = TypeVar("V")
 
 
 @dataclass(eq=False, repr=False)
-class Table(dict[str, V]):
+class StateTable(dict[str, V]):
     """JSON values by key. Change it only by assignment and `remove`, which note what has to be saved."""
 
     changed: set[str] = field(default_factory=set)
@@ -29,7 +29,7 @@ class Table(dict[str, V]):
             self.changed.add(key)
 
 
-class Cell(Table[V]):
+class StateValue(StateTable[V]):
     """A table of at most one value."""
 
     @property
@@ -44,7 +44,7 @@ class Cell(Table[V]):
             self[""] = value
 
 
-def table(stored_name: str, kind: type[Table[Any]] = Table) -> Any:
+def table(stored_name: str, kind: type[StateTable[Any]] = StateTable) -> Any:
     """Declares a field of a `StoredState`."""
     return field(default_factory=kind, metadata={"table": stored_name})
 
@@ -59,7 +59,7 @@ class StoredState:
     loaded: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def _tables(self) -> dict[str, Table[Any]]:
+    def _tables(self) -> dict[str, StateTable[Any]]:
         return {each.metadata["table"]: getattr(self, each.name) for each in fields(self) if each.metadata}
 
     @property
@@ -91,7 +91,7 @@ class StoredState:
                     tables[name].changed.add(key)
                 raise
 
-    def clear(self, *, keep: Table[Any] | None = None) -> None:
+    def clear(self, *, keep: StateTable[Any] | None = None) -> None:
         for each in self._tables().values():
             if each is not keep:
                 each.remove(*each)
@@ -104,7 +104,7 @@ class StoredState:
                 store.drop(self.space)
 
 
-def _encode(values: Table[Any], key: str) -> bytes | None:
+def _encode(values: StateTable[Any], key: str) -> bytes | None:
     value = values.get(key, missing := object())
     return None if value is missing else json.dumps(value).encode()
 
@@ -118,12 +118,12 @@ class CacheEntry(TypedDict):
 class ThreadState(StoredState):
     """What rules need to know of a thread's past."""
 
-    succeeded: Table[bool] = table("succeeded")
-    results: Table[Any] = table("result")
+    succeeded: StateTable[bool] = table("succeeded")
+    results: StateTable[Any] = table("result")
     """The latest of each tool or node that a condition reads."""
-    variables: Table[Any] = table("var")
-    cache: Table[CacheEntry] = table("cache")
-    grounding_texts: Table[str] = table("said")
+    variables: StateTable[Any] = table("var")
+    cache: StateTable[CacheEntry] = table("cache")
+    grounding_texts: StateTable[str] = table("said")
     """User messages and results, by their hashes."""
     _index: TextIndex | None = None
     _index_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -146,12 +146,12 @@ class ThreadState(StoredState):
         super().load()
         self._index = None
 
-    def clear(self, *, keep: Table[Any] | None = None) -> None:
+    def clear(self, *, keep: StateTable[Any] | None = None) -> None:
         super().clear(keep=keep)
         self._index = None
 
 
-class Progress(TypedDict):
+class RunProgress(TypedDict):
     ledger: dict[str, int]
     tally: dict[str, int]
     states: list[str]
@@ -200,23 +200,23 @@ class Question(TypedDict):
 class RunState(ThreadState):
     """What a resume needs. A run that has no thread keeps its thread state here too."""
 
-    progress: Cell[Progress] = table("progress", Cell)
-    lineage: Cell[dict[str, Any]] = table("lineage", Cell)
-    sampled: Cell[bool] = table("sampled", Cell)
-    open_threads: Table[list[str]] = table("open")
+    progress: StateValue[RunProgress] = table("progress", StateValue)
+    lineage: StateValue[dict[str, Any]] = table("lineage", StateValue)
+    sampled: StateValue[bool] = table("sampled", StateValue)
+    open_threads: StateTable[list[str]] = table("open")
     """The space and key of each record that points a thread's resume at this run."""
-    journal: Table[JournalEntry] = table("journal")
-    repeats: Table[tuple[str | None, int]] = table("repeats")
+    journal: StateTable[JournalEntry] = table("journal")
+    repeats: StateTable[tuple[str | None, int]] = table("repeats")
     """By call, its last result's hash or failure code, and how often in a row it had that."""
-    unreachable: Table[str] = table("unreachable")
+    unreachable: StateTable[str] = table("unreachable")
     """By call, the step at which it was marked so."""
-    forced_calls: Table[dict[str, Any]] = table("owed")
+    forced_calls: StateTable[dict[str, Any]] = table("owed")
     """By tool, the arguments of a call that `call_tool` has queued."""
-    forced_for_code: Table[bool] = table("called_for")
-    questions: Table[Question] = table("question")
-    has_new_answers: Cell[bool] = table("answered", Cell)
-    deferred_question: Cell[str] = table("ask next", Cell)
-    answered_at: Cell[int] = table("consume resume", Cell)
-    unfinished_plans: Table[bool] = table("plan")
-    completed_plans: Table[list[dict[str, Any]]] = table("completed plan")
+    forced_for_code: StateTable[bool] = table("called_for")
+    questions: StateTable[Question] = table("question")
+    has_new_answers: StateValue[bool] = table("answered", StateValue)
+    deferred_question: StateValue[str] = table("ask next", StateValue)
+    answered_at: StateValue[int] = table("consume resume", StateValue)
+    unfinished_plans: StateTable[bool] = table("plan")
+    completed_plans: StateTable[list[dict[str, Any]]] = table("completed plan")
     """The checkpoint entries of a plan whose node may yet be run again."""

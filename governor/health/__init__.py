@@ -1,4 +1,4 @@
-"""Tools that go bad: changed definitions, circuit breakers, probes and service levels."""
+"""Tool health: changed definitions, circuit breakers, probes and service levels."""
 
 from governor.health.definitions import ToolVerdict
 from governor.health.summary import ToolHealth, overview

@@ -10,7 +10,7 @@ from governor.health.definitions import ToolDefinition, ToolVerdict
 from governor.health.monitor import HealthMonitor
 from governor.health.probes import Probe, ProbeSchedule, run_due_probes
 from governor.util.drivers import Driver, Outcome
-from governor.util.messages import did_you_mean
+from governor.util.error_text import did_you_mean
 
 Probes = Mapping[str, Callable[[], Any] | Mapping[str, Any]]
 """By tool, a function that checks its health, or sample arguments to call it with."""

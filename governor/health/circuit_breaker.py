@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Self
 
-from governor.health.repository import Repository
+from governor.health.repository import ToolRecordRepository
 from governor.protocol.model import CircuitBreaker
 from governor.records import Record
 
@@ -39,5 +39,5 @@ class FailedProbe(Record):
     """Until this time, a process with no probe of its own trusts this result."""
 
 
-breaker_repository = partial(Repository[BreakerState], BreakerState, "breakers")
-failed_probe_repository = partial(Repository[FailedProbe], FailedProbe, "probes")
+breaker_repository = partial(ToolRecordRepository[BreakerState], BreakerState, "breakers")
+failed_probe_repository = partial(ToolRecordRepository[FailedProbe], FailedProbe, "probes")

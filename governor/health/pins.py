@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from governor.health.definitions import ToolDefinition, ToolVerdict, compare
-from governor.health.repository import Repository
+from governor.health.repository import ToolRecordRepository
 from governor.records import Record
 
 MAX_DIGESTS = 32
@@ -72,7 +72,7 @@ class Pin(Record):
         return None
 
 
-pin_repository = partial(Repository[Pin], Pin, "pins")
+pin_repository = partial(ToolRecordRepository[Pin], Pin, "pins")
 
 
 def accept_command(task: str, tool: str) -> str:

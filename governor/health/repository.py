@@ -20,7 +20,7 @@ def tasks_with_records(store: Store) -> list[str]:
     return list(store.get_all(_TASKS))
 
 
-class Repository(Generic[R]):
+class ToolRecordRepository(Generic[R]):
     """One kind of record, by the name of its tool."""
 
     def __init__(self, kind: type[R], name: str, store: Store, task: str, ttl: float | None = None) -> None:
@@ -49,14 +49,14 @@ class Repository(Generic[R]):
 
         self._store.update(self._space, tool, changed, self._ttl)
         if new != old:
-            self._list_task()
+            self._register_task()
         return old, new
 
     def put(self, tool: str, record: R | None) -> None:
         self._store.put(self._space, {tool: _encode(record)}, self._ttl)
-        self._list_task()
+        self._register_task()
 
-    def _list_task(self) -> None:
+    def _register_task(self) -> None:
         if not self._listed:
             self._store.put(_TASKS, {self._task: b"1"})
             self._listed = True

@@ -5,7 +5,7 @@ from functools import partial
 
 from pydantic import Field
 
-from governor.health.repository import Repository
+from governor.health.repository import ToolRecordRepository
 from governor.protocol.model import Slo
 from governor.records import Record
 
@@ -56,7 +56,7 @@ class SloWindow(Record):
         return key in self.breaches or sum(probabilities) < SIGNIFICANCE
 
 
-window_repository = partial(Repository[SloWindow], SloWindow, "slo")
+window_repository = partial(ToolRecordRepository[SloWindow], SloWindow, "slo")
 
 
 def _append(calls: str, bad: bool) -> str:

@@ -72,7 +72,7 @@ class AtomicOperation(metaclass=_OperationMeta):
 
     def as_tool(self) -> BaseTool:
         """Return a LangChain tool that keeps these contracts, wrapped or not."""
-        tool: BaseTool = registry.toolkit().operation_tool(self._definition)
+        tool: BaseTool = registry.primary().operation_tool(self._definition)
         return tool
 
     async def _step(self, args: dict[str, Any], driver: Driver) -> dict[str, Any]:

@@ -18,7 +18,7 @@ GRACE_SECONDS = 0.05
 _ATTEMPT: ContextVar[Attempt] = ContextVar("governor_operation_attempt")
 
 
-class RunningBody:
+class OperationContext:
     """Makes an attempt known to the body that runs inside this block."""
 
     def __init__(self, step: StepHandle) -> None:

@@ -13,11 +13,11 @@ from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from governor.adapter import Declared, StepHandle
+from governor.adapter import StepDeclaration, StepHandle
 from governor.contracts import Contract
 from governor.contracts.data import JsonView
 from governor.errors import ProtocolError
-from governor.operations.execution import GRACE_SECONDS, RunningBody, on_own_thread, seconds_allowed
+from governor.operations.execution import GRACE_SECONDS, OperationContext, on_own_thread, seconds_allowed
 from governor.protocol import load
 from governor.protocol.model import StepConfig
 
@@ -38,7 +38,7 @@ class OperationSpec:
         input_contract, self._output = self._contract("input_schema"), self._contract("output_schema")
         self.input_schema = self._object_schema(_json_schema(operation.input_schema, "validation"))
         self.output_schema = _json_schema(operation.output_schema, "serialization")
-        self.declared = Declared(input_contract, self._output, operation.idempotent, self._config())
+        self.declared = StepDeclaration(input_contract, self._output, operation.idempotent, self._config())
         typed = not isinstance(operation.input_schema, Mapping)
         self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
         self._run, self._arun = getattr(operation, "run", None), getattr(operation, "arun", None)
@@ -48,13 +48,13 @@ class OperationSpec:
     # Running the body once, without any checks
 
     def run(self, args: Mapping[str, Any], step: StepHandle) -> Any:
-        with RunningBody(step):
+        with OperationContext(step):
             return self._parse_result((self._run or self._run_on_own_loop)(**self.arguments(args)))
 
     async def arun(self, args: Mapping[str, Any], step: StepHandle) -> Any:
         if self._arun is None:
             return await on_own_thread(lambda: self._run_in_future(args, step))
-        with RunningBody(step):
+        with OperationContext(step):
             return self._parse_result(await self._arun(**self.arguments(args)))
 
     def arguments(self, args: Mapping[str, Any]) -> Mapping[str, Any]:

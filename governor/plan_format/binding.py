@@ -8,11 +8,17 @@ from typing import Any
 from governor.contracts.data import Location, Violation
 from governor.contracts.schema_view import ANY_VALUE, SchemaView
 from governor.errors import PlanError
-from governor.plan_format.references import Reference, Splice, fill_template, references_in, template_leaves
-from governor.util.messages import did_you_mean, quoted, shorten
+from governor.plan_format.references import (
+    InterpolatedString,
+    Reference,
+    fill_template,
+    references_in,
+    template_leaves,
+)
+from governor.util.error_text import did_you_mean, quoted, shorten
 
 _URL_FORMATS = ("uri", "uri-reference", "iri", "iri-reference")
-_TYPES = ((dict, "object"), (list, "array"), (Splice, "string"))
+_TYPES = ((dict, "object"), (list, "array"), (InterpolatedString, "string"))
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,9 @@ def bind_inputs(
             hint = f"Place it with `args`. {known}" if known or not parameters else "Use an arrow for order."
             problems.append(f"The input {quoted(each)} {cause}. {hint}".strip())
     for name, value in bound.items():
-        formats = schema.child(name).get_all("format") if isinstance(value, Splice) else []
+        formats = schema.child(name).get_all("format") if isinstance(value, InterpolatedString) else []
         if any(each in _URL_FORMATS for each in formats):
-            bound[name] = Splice(value.parts, url=True)
+            bound[name] = InterpolatedString(value.parts, url=True)
     return bound, problems
 
 
@@ -96,7 +102,7 @@ class ArgumentChecker:
     def _fill(self, part: Any, schema: SchemaView, path: Location) -> Any:
         """Fill in the known values. Any other is checked by type, and its path marked as unresolved."""
         types = tuple(name for kind, name in _TYPES if isinstance(part, kind))
-        if isinstance(part, Splice) and "application/sql" in schema.get_all("contentMediaType"):
+        if isinstance(part, InterpolatedString) and "application/sql" in schema.get_all("contentMediaType"):
             message = "a value is never spliced into SQL. Pass it as a bound parameter"
             self.violations.append(Violation(path, message))
         if isinstance(part, dict | list) and not schema.accepts_any(types) and any(references_in(part)):

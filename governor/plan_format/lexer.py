@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from governor.errors import PlanError, PlanProblem
 from governor.plan_format.model import MAX_STEPS, TOO_MANY_STEPS
-from governor.util.messages import QUOTES_HINT, has_typographic_quotes, quoted
+from governor.util.error_text import QUOTES_HINT, has_typographic_quotes, quoted
 
 KEYWORDS = ("digraph", "graph", "subgraph", "node", "edge", "strict")
 _PRECEDES_NON_NODE = ("digraph", "subgraph", ":", "=")

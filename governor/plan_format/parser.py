@@ -8,7 +8,7 @@ from typing import NoReturn
 from governor.errors import PlanError, PlanProblem
 from governor.plan_format.lexer import KEYWORDS, Token
 from governor.plan_format.model import MAX_DEPTH, MAX_STEPS
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 MAX_ARROWS = 250_000
 MAX_ARROWS_IN_CHAIN = 2_498

@@ -11,7 +11,7 @@ from governor.plan_format.lexer import tokenize_graph
 from governor.plan_format.model import MAX_BYTES, MAX_DEPTH, TOO_LARGE, Plan, PlanStep
 from governor.plan_format.parser import DotNode, parse_nodes
 from governor.plan_format.references import NAME, Reference, Source
-from governor.util.messages import QUOTES_HINT, has_typographic_quotes, quoted, shorten
+from governor.util.error_text import QUOTES_HINT, has_typographic_quotes, quoted, shorten
 from governor.util.serialization import fix_surrogates
 
 _LINE_BREAK = re.compile(r"\n|(?<!\\)\\++[nlr]")

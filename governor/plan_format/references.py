@@ -1,6 +1,6 @@
 """References such as `$name.path` in a step's arguments: parsing them and substituting their values.
 
-The reprs of `Reference` and `Splice` are hashed into stored step keys, so their names and fields are fixed.
+The reprs of `Reference` and `InterpolatedString` are hashed into stored step keys, so their names and fields are fixed.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from urllib.parse import quote
 
 from governor.errors import PlanError
-from governor.util.messages import did_you_mean, quoted
+from governor.util.error_text import did_you_mean, quoted
 from governor.util.serialization import (
     canonical_json,
     children,
@@ -75,7 +75,7 @@ class Reference:
 
 
 @dataclass(frozen=True, slots=True)
-class Splice:
+class InterpolatedString:
     """A string with references to interpolate."""
 
     parts: tuple[str | Reference, ...]
@@ -94,14 +94,14 @@ class Splice:
 
 
 def parse_template(data: Any) -> Any:
-    """Replace each string in JSON data that contains references with a `Reference` or a `Splice`."""
+    """Replace each string in JSON data that contains references with a `Reference` or a `InterpolatedString`."""
     return _parse_string(data) if isinstance(data, str) else map_children(data, parse_template)
 
 
 def template_leaves(part: Any) -> Iterator[Any]:
     """Yield the literals and references in a template."""
-    if isinstance(part, dict | list | Splice):
-        for item in part.parts if isinstance(part, Splice) else children(part):
+    if isinstance(part, dict | list | InterpolatedString):
+        for item in part.parts if isinstance(part, InterpolatedString) else children(part):
             yield from template_leaves(item)
     else:
         yield part
@@ -112,22 +112,22 @@ def references_in(part: Any) -> Iterator[Reference]:
 
 
 def map_references(part: Any, transform: Callable[[Reference], Reference]) -> Any:
-    if isinstance(part, Splice):
-        return Splice(tuple(map_references(part.parts, transform)), part.url)
+    if isinstance(part, InterpolatedString):
+        return InterpolatedString(tuple(map_references(part.parts, transform)), part.url)
     if isinstance(part, Reference):
         return transform(part)
     return map_children(part, lambda item: map_references(item, transform))
 
 
 def fill_template(part: Any, value_of: Callable[[Reference], Any]) -> Any:
-    if isinstance(part, Splice):
+    if isinstance(part, InterpolatedString):
         return part.render(value_of)
     if isinstance(part, Reference):
         return value_of(part)
     return map_children(part, lambda item: fill_template(item, value_of))
 
 
-def _parse_string(text: str) -> str | Reference | Splice:
+def _parse_string(text: str) -> str | Reference | InterpolatedString:
     parts: list[str | Reference] = []
     end = 0
     for found in _IN_TEXT.finditer(text):
@@ -136,7 +136,7 @@ def _parse_string(text: str) -> str | Reference | Splice:
     parts = [part for part in (*parts, text[end:]) if part]
     if all(isinstance(part, str) for part in parts):
         return "".join(map(str, parts))
-    return parts[0] if len(parts) == 1 else Splice(tuple(parts))
+    return parts[0] if len(parts) == 1 else InterpolatedString(tuple(parts))
 
 
 def _missing_key_hint(value: Any, part: str) -> str:

@@ -1,1 +1,1 @@
-"""Plans: their format, and the checks that come before any step runs."""
+"""Checking, writing, executing and rolling back plans."""

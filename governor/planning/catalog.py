@@ -10,7 +10,7 @@ from governor.contracts.schema_view import SchemaView
 from governor.errors import ProtocolError
 from governor.plan_format.binding import Signature
 from governor.planning.host import PlanHost, PlanTool
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Catalog:
 
 def catalog(operations: Any) -> Catalog:
     """`operations` is a list, or a dict by the names that plans use."""
-    toolkit = registry.toolkit()
-    if isinstance(operations, str) or toolkit.is_tool(operations) or not isinstance(operations, Iterable):
+    adapter = registry.primary()
+    if isinstance(operations, str) or adapter.is_tool(operations) or not isinstance(operations, Iterable):
         kind = "class" if isinstance(operations, type) else type(operations).__name__
         raise ProtocolError(f"Operations come as a list, not as a {kind}.")
-    host: PlanHost = toolkit.plan_host()
+    host: PlanHost = adapter.plan_host()
     found, originals = Catalog(), dict[str, Any]()
     named = operations.items() if isinstance(operations, Mapping) else ((None, each) for each in operations)
     for name, operation in named:

@@ -7,8 +7,8 @@ from decimal import Decimal
 from governor.errors import PlanProblem
 from governor.plan_format.model import PlanStep
 from governor.protocol import Protocol
+from governor.util.error_text import quoted
 from governor.util.formatting import format_usd
-from governor.util.messages import quoted
 
 
 def plan_cost(steps: Sequence[PlanStep], protocol: Protocol) -> Decimal:

@@ -22,8 +22,8 @@ from governor.planning.limits import is_operation_allowed
 from governor.planning.validation import ValuesOrNames, validate_plan
 from governor.protocol.model import Macro
 from governor.telemetry.logs import log
+from governor.util.error_text import shorten
 from governor.util.formatting import format_usd
-from governor.util.messages import shorten
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore
@@ -57,7 +57,7 @@ class Planner:
         self._runtime, self._signatures = runtime, catalog(operations).signatures
         if not self._signatures:
             raise ProtocolError("A planner needs at least one operation.")
-        self._host: PlanHost = registry.toolkit().plan_host()
+        self._host: PlanHost = registry.primary().plan_host()
         self._ask = self._host.planning_model(runtime, model, MAX_PLAN_TOKENS)
 
     def plan(

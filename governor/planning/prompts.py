@@ -12,7 +12,7 @@ from typing import Any
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
 from governor.plan_format.binding import Signature
-from governor.util.messages import shorten
+from governor.util.error_text import shorten
 from governor.util.serialization import fields_as_dict
 
 Message = tuple[str, str]

@@ -9,12 +9,12 @@ from typing import Any
 
 from governor.errors import PlanError
 from governor.plan_format.binding import Signature
+from governor.plan_format.checker import PlanChecker
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.references import Reference, fill_template
-from governor.plan_format.structure import PlanChecker
 from governor.planning.limits import limit_problems, plan_cost
 from governor.protocol import Protocol
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 ValuesOrNames = Mapping[str, Any] | Collection[str]
 """Values by name, or only their names."""

@@ -14,10 +14,10 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from governor.protocol.base import Section
-from governor.protocol.diagnostics import KeyPath, Problems
+from governor.protocol.diagnostics import Diagnostics, KeyPath
 from governor.protocol.scalars import Verbatim
 from governor.protocol.tree import UnquotedNumber, ValueNode, duplicate_key_error
-from governor.util.messages import did_you_mean, nearest, quoted
+from governor.util.error_text import did_you_mean, nearest, quoted
 from governor.util.serialization import map_children
 
 _ABSENT: Any = object()
@@ -25,7 +25,7 @@ _adapter = cache(TypeAdapter[Any])
 
 
 class ProtocolBuilder:
-    def __init__(self, problems: Problems) -> None:
+    def __init__(self, problems: Diagnostics) -> None:
         self.problems = problems
 
     def read(self, kind: Any, node: ValueNode, path: KeyPath) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from governor.errors import ProtocolError
-from governor.util.messages import shorten
+from governor.util.error_text import shorten
 
 KeyPath = tuple[str | int, ...]
 Findings = Iterator[tuple[KeyPath, str]]
@@ -14,7 +14,7 @@ _MAX_REPORTED = 100
 
 
 @dataclass
-class Problems:
+class Diagnostics:
     source: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
     """The line of each key. A protocol given as a dict has none."""

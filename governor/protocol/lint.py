@@ -9,7 +9,7 @@ from governor.protocol.base import is_glob
 from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol
 from governor.protocol.validation import entered_states, on_failure_lists
-from governor.util.messages import nearest, quoted
+from governor.util.error_text import nearest, quoted
 
 
 def warnings_for(protocol: Protocol) -> list[str]:

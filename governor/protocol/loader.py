@@ -9,16 +9,16 @@ from typing import Any
 from governor.errors import ProtocolError
 from governor.protocol import tree
 from governor.protocol.builder import ProtocolBuilder
-from governor.protocol.diagnostics import Problems
+from governor.protocol.diagnostics import Diagnostics
 from governor.protocol.macros import PlanFileReader, inline_plans, plan_file_reader
 from governor.protocol.model import Protocol
 from governor.protocol.validation import validate_protocol
-from governor.util.messages import shorten
+from governor.util.error_text import shorten
 
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Protocol:
     """Load a file, a dict or a Protocol. A ProtocolError lists every problem, one on each line."""
-    problems = Problems("protocol")
+    problems = Diagnostics("protocol")
     if isinstance(source, Mapping):
         source = ProtocolBuilder(problems).read_section(Protocol, tree.from_dict(source, problems), ())
     if isinstance(source, Protocol):
@@ -33,12 +33,12 @@ def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> P
     """Load YAML text. Errors show `name` as the file. `read_plan` reads a macro's `plan` file."""
     if len(text.encode(errors="replace")) > tree.MAX_BYTES:
         raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
-    problems = Problems(name)
+    problems = Diagnostics(name)
     root = tree.from_yaml(text.removeprefix("\ufeff"), problems)
     return _validate(ProtocolBuilder(problems).read_section(Protocol, root, ()), problems, read_plan)
 
 
-def _validate(protocol: Protocol, problems: Problems, read_plan: PlanFileReader | None = None) -> Protocol:
+def _validate(protocol: Protocol, problems: Diagnostics, read_plan: PlanFileReader | None = None) -> Protocol:
     validate_protocol(protocol, problems)
     protocol = inline_plans(protocol, problems, read_plan or plan_file_reader(Path()))
     if problems.messages:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from governor.errors import GovernorError
+from governor.plan_format.checker import check_structure
 from governor.plan_format.reader import read_plan, read_plan_file
-from governor.plan_format.structure import check_structure
-from governor.protocol.diagnostics import KeyPath, Problems
+from governor.protocol.diagnostics import Diagnostics, KeyPath
 from governor.protocol.model import Macro, Protocol
 
 PlanFileReader = Callable[[str], str]
@@ -18,7 +18,7 @@ def plan_file_reader(folder: Path) -> PlanFileReader:
     return lambda path: read_plan_file(folder / path)
 
 
-def inline_plans(protocol: Protocol, problems: Problems, read_file: PlanFileReader) -> Protocol:
+def inline_plans(protocol: Protocol, problems: Diagnostics, read_file: PlanFileReader) -> Protocol:
     """Return the protocol with each plan's text in place of its path."""
     if not any(macro.plan for macro in protocol.planning.macros):
         return protocol
@@ -29,7 +29,7 @@ def inline_plans(protocol: Protocol, problems: Problems, read_file: PlanFileRead
     return protocol.model_copy(update={"planning": protocol.planning.model_copy(update={"macros": macros})})
 
 
-def _inline_plan(macro: Macro, path: KeyPath, problems: Problems, read_file: PlanFileReader) -> Macro:
+def _inline_plan(macro: Macro, path: KeyPath, problems: Diagnostics, read_file: PlanFileReader) -> Macro:
     if not macro.plan or problems.full:
         return macro
     text, prefix = macro.plan, ""

@@ -86,7 +86,7 @@ class RetryPolicy(Section):
     backoff_factor: v.Number = key(2.0, "Each later wait is this many times the one before.")
 
 
-class Response(Section):
+class FailureResponse(Section):
     """Keys that `on_failure` and `definitions` share: a code, and its action's target and arguments."""
 
     code: v.Code = key(..., "The failure code.")
@@ -94,7 +94,7 @@ class Response(Section):
     args: dict[v.Name, v.CelInAction] = key(dict, "Arguments for the target tool, each a CEL expression.")
 
 
-class OnFailure(Response):
+class OnFailure(FailureResponse):
     retry_policy: RetryPolicy | None = key(None, "Try the step again.")
     fallback_action: v.Action | None = key(None, "The action after the last attempt.")
     backoff_seconds: v.Seconds | None = key(None, "How long `pause_and_continue` waits.")
@@ -173,14 +173,14 @@ class StepConfig(MergeableSection):
         return super().over(other).model_copy(update=joined)
 
 
-class Rule(Section):
+class ResultRule(Section):
     after: v.StepName = key(..., "The step whose results are watched.")
     when: v.CelAfter | None = key(None, "A CEL condition on the result. Without one, every result counts.")
     consecutive: v.PositiveCount = key(1, "How many results in a row must meet it.")
     raise_: v.Code = key(..., "The failure code to raise.", alias="raise")
 
 
-class FailureDefinition(Response):
+class FailureDefinition(FailureResponse):
     level: Annotated[Level, v.one_of("WARNING", "ERROR", "FATAL")] | None = key(None, "Its severity.")
     message: v.Message | None = key(None, "Its text, which can use {resource}, {step}, {code} and {message}.")
     action: v.Action | None = key(None, "The action, which overrides the policy for its level.")
@@ -250,7 +250,7 @@ class Protocol(Section):
     )
     tools: dict[v.Name, StepConfig] = key(dict, "Rules by tool name or glob.")
     nodes: dict[v.Name, StepConfig] = key(dict, "Rules by node name or glob.")
-    rules: tuple[Rule, ...] = key((), "Failures that are raised on what steps return.")
+    rules: tuple[ResultRule, ...] = key((), "Failures that are raised on what steps return.")
     failure_states: FailureStates = key(FailureStates, "What each failure leads to.")
     planning: Planning = key(Planning, "Limits on plans, and how requests are split into tasks.")
     telemetry: Telemetry = key(Telemetry, "What is recorded, and for how long.")

@@ -12,7 +12,7 @@ from governor.errors import ProtocolError
 from governor.failures import codes
 from governor.protocol import actions
 from governor.protocol.base import is_glob
-from governor.util.messages import COMMA_HINT, QUOTES_HINT, did_you_mean, has_typographic_quotes, quoted
+from governor.util.error_text import COMMA_HINT, QUOTES_HINT, did_you_mean, has_typographic_quotes, quoted
 
 MAX_AMOUNT = 1_000_000
 """The ledger counts billionths, which stay exact up to here in every store."""

@@ -13,8 +13,14 @@ from typing import Any, NoReturn
 import yaml
 
 from governor.protocol.base import Section
-from governor.protocol.diagnostics import KeyPath, Problems
-from governor.util.messages import COMMA_HINT, QUOTES_HINT, TYPOGRAPHIC_QUOTES, has_typographic_quotes, quoted
+from governor.protocol.diagnostics import Diagnostics, KeyPath
+from governor.util.error_text import (
+    COMMA_HINT,
+    QUOTES_HINT,
+    TYPOGRAPHIC_QUOTES,
+    has_typographic_quotes,
+    quoted,
+)
 from governor.util.serialization import children
 
 MAX_BYTES = 1024 * 1024
@@ -47,7 +53,7 @@ class ValueNode:
 class _TreeReader:
     """Enforces the limits on size and depth while a tree is read."""
 
-    def __init__(self, problems: Problems) -> None:
+    def __init__(self, problems: Diagnostics) -> None:
         self.problems = problems
         self.values = 0
         self.characters = 0
@@ -88,7 +94,7 @@ class _DictReader(_TreeReader):
 
 
 class _YamlReader(_TreeReader):
-    def __init__(self, text: str, problems: Problems) -> None:
+    def __init__(self, text: str, problems: Diagnostics) -> None:
         super().__init__(problems)
         self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
         self.events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -209,7 +215,7 @@ class _YamlReader(_TreeReader):
         self.reject(f"This is not valid YAML: {error.problem}{context}. {hint}", lines[0])
 
 
-def from_yaml(text: str, problems: Problems) -> ValueNode:
+def from_yaml(text: str, problems: Diagnostics) -> ValueNode:
     reader = _YamlReader(text, problems)
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, bad.start()) + 1
@@ -220,7 +226,7 @@ def from_yaml(text: str, problems: Problems) -> ValueNode:
         reader.reject_syntax(error)
 
 
-def from_dict(data: Mapping[Any, Any], problems: Problems) -> ValueNode:
+def from_dict(data: Mapping[Any, Any], problems: Diagnostics) -> ValueNode:
     return _DictReader(problems).read_node(data, ())
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from governor.contracts.json_schema import find_schema_error
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import ACTION_KINDS, ACTION_TARGETS, ACTIONS_WITH_ARGS, step_kinds_for
-from governor.protocol.diagnostics import Findings, KeyPath, Problems
-from governor.protocol.model import OnFailure, Protocol, Response, StepConfig
-from governor.util.messages import did_you_mean, quoted
+from governor.protocol.diagnostics import Diagnostics, Findings, KeyPath
+from governor.protocol.model import FailureResponse, OnFailure, Protocol, StepConfig
+from governor.util.error_text import did_you_mean, quoted
 
 
-def validate_protocol(protocol: Protocol, problems: Problems) -> None:
+def validate_protocol(protocol: Protocol, problems: Diagnostics) -> None:
     for find in (_bad_entries, _bad_codes, _bad_actions, _bad_states, _bad_budget):
         for path, message in find(protocol, problems):
             if problems.full:
@@ -36,7 +36,7 @@ def entered_states(protocol: Protocol) -> set[str]:
     return set(filter(None, {"RUNNING", *entered, *(entry.enters for _, _, entry in entries(protocol))}))
 
 
-def _bad_entries(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_entries(protocol: Protocol, problems: Diagnostics) -> Findings:
     for path, kind, entry in entries(protocol):
         for key in ("circuit_breaker", "slo"):
             if kind == "node" and getattr(entry, key) is not None:
@@ -46,9 +46,9 @@ def _bad_entries(protocol: Protocol, problems: Problems) -> Findings:
                 yield (*path, "spec", side, *error.location), error.message
 
 
-def _bad_codes(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_codes(protocol: Protocol, problems: Diagnostics) -> Findings:
     states = protocol.failure_states
-    responses: list[tuple[KeyPath, tuple[Response, ...]]]
+    responses: list[tuple[KeyPath, tuple[FailureResponse, ...]]]
     responses = [(path, items) for path, _, items in on_failure_lists(protocol)]
     responses.append((("failure_states", "definitions"), states.definitions))
 
@@ -73,7 +73,7 @@ def _bad_codes(protocol: Protocol, problems: Problems) -> Findings:
             yield ("rules", index, "raise"), f"{rule.raise_} is a group of several codes. {hint}"
 
 
-def _bad_actions(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_actions(protocol: Protocol, problems: Diagnostics) -> Findings:
     for path, kind, items in on_failure_lists(protocol):
         for index, response in enumerate(items):
             action, key = response.fallback_action, (*path, index, "fallback_action")
@@ -89,7 +89,9 @@ def _bad_actions(protocol: Protocol, problems: Problems) -> Findings:
             yield from _check_action(definition.action, definition, step_kinds_for(definition.code), key)
 
 
-def _check_action(action: str | None, response: Response, kinds: tuple[str, ...], key: KeyPath) -> Findings:
+def _check_action(
+    action: str | None, response: FailureResponse, kinds: tuple[str, ...], key: KeyPath
+) -> Findings:
     """Check the action at `key`, and the target and arguments beside it."""
     if action and set(kinds).isdisjoint(ACTION_KINDS[action]):
         allowed = ", ".join(name for name in ACTION_KINDS if not set(kinds).isdisjoint(ACTION_KINDS[name]))
@@ -110,7 +112,7 @@ def _check_action(action: str | None, response: Response, kinds: tuple[str, ...]
         yield (*key[:-1], "args"), f"Only {' and '.join(ACTIONS_WITH_ARGS)} take arguments. Remove them."
 
 
-def _bad_states(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_states(protocol: Protocol, problems: Diagnostics) -> Findings:
     entered = entered_states(protocol)
     for index, transition in enumerate(protocol.failure_states.transitions):
         if transition.from_ != "*" and transition.from_ not in entered:
@@ -119,7 +121,7 @@ def _bad_states(protocol: Protocol, problems: Problems) -> Findings:
             yield ("failure_states", "transitions", index, "from"), f"{message} {hint}"
 
 
-def _bad_budget(protocol: Protocol, problems: Problems) -> Findings:
+def _bad_budget(protocol: Protocol, problems: Diagnostics) -> Findings:
     def all_valid(path: KeyPath, *keys: str) -> bool:
         return all(problems.is_valid((*path, key)) for key in keys)
 

@@ -19,7 +19,7 @@ def is_plan(turn: Mapping[str, Any]) -> bool:
 def replay_plans(
     runtime: EngineRuntime, operations: Any, turns: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    host: PlanHost = registry.toolkit().plan_host()
+    host: PlanHost = registry.primary().plan_host()
     outputs: dict[str, Any] = {}
     failed: PlanFailed | None = None
     for turn in turns:

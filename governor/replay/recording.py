@@ -9,7 +9,7 @@ from governor.adapter.calls import NOTHING, Call
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.journal import dump_outcome
 from governor.engine.run import Run
-from governor.engine.state import Cell, StoredState, Table, table
+from governor.engine.state import StateTable, StateValue, StoredState, table
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util import typed_json
@@ -19,11 +19,11 @@ from governor.util.serialization import Payload, to_jsonable, to_payload
 
 @dataclass(eq=False)
 class Recording(StoredState):
-    turns: Table[dict[str, Any]] = table("turn")
+    turns: StateTable[dict[str, Any]] = table("turn")
     """The input of each invocation, by its number."""
-    calls: Table[dict[str, Any]] = table("call")
+    calls: StateTable[dict[str, Any]] = table("call")
     """By step: its `call_key` under `cue`, its `outcome`, and the `stop` that it caused."""
-    questions: Cell[dict[str, str]] = table("asked", Cell)
+    questions: StateValue[dict[str, str]] = table("asked", StateValue)
     """By id, the hash of each question that the last invocation paused with."""
 
     @classmethod

@@ -13,7 +13,7 @@ from governor.engine.guards.rate_limits import ConcurrencyLimit, RateLimitGuard
 from governor.engine.interceptor import CallInterceptor, Interception
 from governor.engine.journal import load_outcome
 from governor.engine.run import Run
-from governor.engine.run_manager import RunManager, Sandbox
+from governor.engine.run_manager import ReplaySandbox, RunManager
 from governor.errors import GovernorError
 from governor.records import Failure, RunReport, Step
 from governor.replay.recording import Recording, call_key
@@ -28,7 +28,7 @@ _EXTERNAL_GUARDS = (RequireApproval.id, RateLimitGuard.id, ConcurrencyLimit.id)
 """A node has passed these once, and they would reach outside the replay."""
 
 
-class Replayer(Sandbox):
+class Replayer(ReplaySandbox):
     def __init__(self, store: Store, report: RunReport, changes: Mapping[str, Any], *, live: bool) -> None:
         self.recorded, self.live = report, live
         self.recording = Recording.read(store, report.id)

@@ -142,12 +142,12 @@ class Store(ABC):
     # Rate limits
 
     @abstractmethod
-    def reserve_turn(
-        self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
+    def reserve_rate_slot(
+        self, task: str, key: str, slot_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
         """Reserve the next slot under a rate limit of `calls` per `period`, and return the seconds until it.
 
-        Nothing is reserved if the wait exceeds `max_wait`. Repeating a `turn_id` reserves nothing more.
+        Nothing is reserved if the wait exceeds `max_wait`. Repeating a `slot_id` reserves nothing more.
         """
 
     @abstractmethod

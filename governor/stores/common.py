@@ -10,7 +10,7 @@ from governor.stores.base import Window
 FORMAT_VERSION = 1
 
 IDEMPOTENCY_SECONDS = 600
-"""How long an ended hold or a past turn is remembered, so that a repeated request has no effect."""
+"""How long an ended hold or a past rate-limit slot is remembered, so that a repeated request has no effect."""
 
 _WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _FIRST_MONDAY = 4 * 86400

@@ -35,6 +35,7 @@ _TEXTS: dict[str, Any] = {
 }
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
 _REGISTERED: dict[str, tuple[type, Callable[[Any], list[Any]]]] = {}
+_STORED_NAMES: dict[type, str] = {}
 
 
 class Unserializable(Exception):
@@ -44,6 +45,11 @@ class Unserializable(Exception):
 def register(name: str, kind: type, to_items: Callable[[Any], list[Any]]) -> None:
     """Add a framework's type. `to_items` returns the arguments that make an equal value."""
     _REGISTERED[name] = kind, to_items
+
+
+def stored_as(name: str, kind: type) -> None:
+    """Keep the `module:class` name under which a class was stored before it moved."""
+    _STORED_NAMES[kind] = name
 
 
 def dump(value: Any) -> Any:
@@ -132,10 +138,13 @@ def load_error(data: dict[str, Any]) -> BaseException:
 
 
 def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    return _STORED_NAMES.get(kind) or f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _find_class(name: str, base: Any) -> Any:
+    for moved, stored_name in _STORED_NAMES.items():
+        if stored_name == name and issubclass(moved, base):
+            return moved
     module, _, path = name.partition(":")
     # What was a script when it was recorded is an imported module now.
     for found in list(sys.modules.values()) if module == "__main__" else [sys.modules.get(module)]:

@@ -14,6 +14,7 @@ import redis
 from langgraph.types import Command
 
 from governor import PlanFailed, PlanPaused, RunStopped, StepFailed
+from governor.util import typed_json
 from tests.compat import app as shop
 from tests.compat.app import APPROVE, BROKEN, CALLS, OPERATIONS, PLAN, thread, tool_results
 from tests.compat.dumps import open_released_app
@@ -380,6 +381,14 @@ def test_recorded_results_and_exceptions_keep_their_types(app):
     assert replay_unchanged(app, "recorded-graph", shop.recorded_graph()) == {
         "results": [quote, "notify is down"]
     }
+
+
+@pytest.mark.parametrize(
+    "name", ["governor_langchain.meter:ToolCallFailed", "governor_langchain.operations:_Failed"]
+)
+def test_a_recorded_exception_whose_class_has_moved_is_still_a_step_failure(app, name):
+    error = typed_json.load_error({"error": name, "text": "failed", "code": "TIMEOUT", "failure": None})
+    assert isinstance(error, StepFailed)
 
 
 def test_a_recorded_plan_replays(app):

@@ -13,9 +13,19 @@ from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
-from governor.adapter import SCOPES, Declared, Driver, Observation, Outcome, Runtime, Scope, StepHandle
+from governor.adapter import (
+    SCOPES,
+    Driver,
+    Outcome,
+    Runtime,
+    Scope,
+    StepDeclaration,
+    StepHandle,
+    SuspendedStepHandle,
+)
 from governor.errors import StepFailed
 from governor.records import Kind
+from governor.util import typed_json
 from governor.util.serialization import fix_surrogates
 from governor_langchain.callbacks.base import GovernorHandler
 from governor_langchain.compat.private_api import calling_object, sync_or_async
@@ -24,7 +34,7 @@ from governor_langchain.wrap.base import LangChainCall, with_handler
 from governor_langchain.wrap.model_call import ChatModelCall
 from governor_langchain.wrap.tool_call import BaseToolCall
 
-_observations: dict[UUID, dict[Runtime, Observation]] = {}
+_observations: dict[UUID, dict[Runtime, SuspendedStepHandle]] = {}
 """By LangChain's id for each observed call that is in progress."""
 
 
@@ -55,7 +65,7 @@ class ObservedToolCall(ObservedCall, BaseToolCall):
         # A tool that reports itself without BaseTool.run is known only by its name.
         tool = calling_object(BaseTool) or Tool(name, None, "")
         args = text if event.get("inputs") is None else event["inputs"]
-        super().__init__(runtime, config, tool, args, Declared(), event.get("tool_call_id"))
+        super().__init__(runtime, config, tool, args, StepDeclaration(), event.get("tool_call_id"))
 
     def stop_error(self, step: StepHandle) -> BaseException:
         """With nothing around it to repair the history, the call is answered. The next model call will stop."""
@@ -87,6 +97,9 @@ class ToolCallFailed(StepFailed, ToolInvocationError):
         Exception.__init__(self, failure := failed.failure)
         self.failure, self.__cause__ = failure, failed.__cause__
         self.message = json.dumps({"status": "error", "code": failure.code, "error_message": failure.message})
+
+
+typed_json.stored_as("governor_langchain.meter:ToolCallFailed", ToolCallFailed)
 
 
 class CallObserver(GovernorHandler):

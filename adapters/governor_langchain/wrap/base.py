@@ -9,7 +9,17 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
 
-from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, Sources, StepHandle, run_sync
+from governor.adapter import (
+    ASYNC,
+    SYNC,
+    Call,
+    InvocationInfo,
+    Runtime,
+    Scope,
+    StepDependencies,
+    StepHandle,
+    run_sync,
+)
 from governor.errors import RunStopped
 from governor.records import StepStatus
 from governor_langchain import control_flow
@@ -54,7 +64,7 @@ class LangChainCall(Call):
             self.config, self.operation, self.name, input=self.input, from_user=self.kind == "node"
         )
 
-    def on_start(self, step: StepHandle) -> Sources | None:
+    def on_start(self, step: StepHandle) -> StepDependencies | None:
         self.run_id = self.run_id if self.observed else None
         return None
 

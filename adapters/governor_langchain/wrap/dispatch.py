@@ -28,7 +28,7 @@ from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from governor.adapter import Declared, Runtime
+from governor.adapter import Runtime, StepDeclaration
 from governor.errors import ProtocolError
 from governor.operations.tools import tool_if_operation
 from governor_langchain.callbacks import root_tracker
@@ -96,7 +96,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     if isinstance(inner, Pregel):
         for warning in runtime.add_graph(*tools_and_nodes(inner)):
             warnings.warn(warning, stacklevel=3)
-        if runtime.may_pause:
+        if runtime.may_get_answers:
             root_tracker.install()  # It may be run inside an unwrapped graph, which is then given the answers.
         return govern_parts(runtime, target)
     root_tracker.install()
@@ -111,7 +111,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     return govern_parts(runtime, target)
 
 
-def node(runtime: Runtime, function: Any, name: str | None, declared: Declared) -> Any:
+def node(runtime: Runtime, function: Any, name: str | None, declared: StepDeclaration) -> Any:
     root_tracker.install()
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         function = RunnableLambda(function)
@@ -124,7 +124,7 @@ def node(runtime: Runtime, function: Any, name: str | None, declared: Declared) 
     return govern_function(runtime, function, name, declared)
 
 
-def tool(runtime: Runtime, function: Any, declared: Declared | None) -> BaseTool:
+def tool(runtime: Runtime, function: Any, declared: StepDeclaration | None) -> BaseTool:
     root_tracker.install()
     function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
@@ -180,7 +180,7 @@ def _govern_graph_node(runtime: Runtime, name: str, bound: Runnable[Any, Any]) -
         return bound
     govern = functools.partial(govern_parts, runtime)
     bound = with_governed_model(runtime, govern(bound), govern)
-    return govern_node(runtime, bound, name, Declared())
+    return govern_node(runtime, bound, name, StepDeclaration())
 
 
 def _govern_executor(runtime: Runtime, executor: Any) -> Any:

@@ -30,7 +30,7 @@ from governor_langchain.wrap.proxy import binding_of, unwrap
 
 class GovernedGraph:
     def stream(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        turn = GraphTurn(self, input, config, kwargs)
+        turn = GraphInvocation(self, input, config, kwargs)
         if (outer := turn.scope.invocation) is not None:
             yield from outer.iterate(unwrap(self).stream(input, config, **kwargs), turn.scope.step)
             return
@@ -49,7 +49,7 @@ class GovernedGraph:
     async def astream(
         self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        turn = GraphTurn(self, input, config, kwargs)
+        turn = GraphInvocation(self, input, config, kwargs)
         if (outer := turn.scope.invocation) is not None:
             source = unwrap(self).astream(input, config, **kwargs)
             async with aclosing(outer.aiterate(source, turn.scope.step)) as chunks:
@@ -98,7 +98,7 @@ class _InterruptListener(GraphCallbackHandler):
             self._invocation.interrupts = {interrupt.id: interrupt.value for interrupt in event.interrupts}
 
 
-class GraphTurn:
+class GraphInvocation:
     """One call to a governed graph: an invocation of its own, unless it is inside another's step."""
 
     def __init__(self, graph: Any, input: Any, config: RunnableConfig | None, kwargs: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from governor.adapter import Declared, Runtime
+from governor.adapter import Runtime, StepDeclaration
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class ProxyBinding:
     methods: type
     base: type
     name: str = "runnable"
-    declared: Declared = field(default_factory=Declared)
+    declared: StepDeclaration = field(default_factory=StepDeclaration)
     tracks_reads: bool = False
     """For a node: it is a user's function, whose reads of the state are tracked."""
     exposes_config: bool = False

@@ -30,7 +30,7 @@ GUARDS: tuple[type[Guard], ...] = (
     health.RequirePinnedDefinition,
     health.CircuitBreakerGuard,
     contracts.InputContract,
-    contracts.ReportedError,
+    contracts.RejectErrorResult,
     permissions.AllowedDomains,
     contracts.OutputContract,
     history.RequireThreadState,

@@ -42,7 +42,7 @@ class OutputContract(Guard):
             raise Fault("OUTPUT_INVALID", f"The {what} of {self.name} breaks its output contract", violation)
 
 
-class ReportedError(Guard):
+class RejectErrorResult(Guard):
     """Rejects a result that is really an error: marked so by the tool or by `error_when`, or a malformed reply."""
 
     id, setting = "ReportedError", "{entry}.error_when"

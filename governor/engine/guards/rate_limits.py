@@ -42,12 +42,12 @@ class RateLimitGuard(Guard):
         assert rate is not None
         engine, shadow = run.engine, run.protocol.shadow
         max_wait = self.constraints.max_wait_seconds if shadow else attempt.max_wait
-        turn = (run.task, make_key(self.kind, self.name), os.urandom(12).hex())
+        slot = (run.task, make_key(self.kind, self.name), os.urandom(12).hex())
         try:
             wait = await engine.client.acall(
                 attempt.driver,
-                engine.store.reserve_turn,
-                *turn,
+                engine.store.reserve_rate_slot,
+                *slot,
                 calls=rate.calls,
                 period=rate.period,
                 max_wait=max_wait,
@@ -58,7 +58,7 @@ class RateLimitGuard(Guard):
         if wait > max_wait:
             message = f"{self.name} has a rate_limit of {rate.calls} per {rate.period:g} seconds"
             raise Fault(
-                "RATE_LIMITED", f"{message}. Its next turn is in {wait:.1f} seconds", retry_after=wait
+                "RATE_LIMITED", f"{message}. Its next slot is in {wait:.1f} seconds", retry_after=wait
             )
         if wait > 0 and not shadow:
             await attempt.sleep(wait)

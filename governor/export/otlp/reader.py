@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from governor.errors import GovernorError
-from governor.export.otlp.restoring import Json, RunBuilder, decode_attributes
+from governor.export.otlp.run_builder import Json, RunBuilder, decode_attributes
 from governor.records import RunReport
 
 MAX_BYTES = 1 << 30

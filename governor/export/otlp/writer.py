@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 
 from governor.export import SIGNATURE
-from governor.export.otlp.restoring import EPOCH, Json
+from governor.export.otlp.run_builder import EPOCH, Json
 from governor.records import RunReport
 from governor.telemetry import attributes, spans
 

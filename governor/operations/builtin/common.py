@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from governor.errors import ProtocolError
 from governor.operations.base import AtomicOperation
-from governor.util.messages import did_you_mean
+from governor.util.error_text import did_you_mean
 
 _MAX_LIMIT = 10**9
 """A read allocates its whole buffer up front, and drivers count rows in 32 bits."""

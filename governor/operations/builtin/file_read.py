@@ -14,7 +14,7 @@ from governor.operations.builtin.common import (
     OperationSettings,
     UnusableResult,
 )
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 
 class file_read(BuiltinOperation):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from governor.adapter import NOTHING, Driver
 from governor.engine.runtime import EngineRuntime
 from governor.errors import PlanError, ProtocolError, StoreError
+from governor.plan_format.binding import Signature
 from governor.plan_format.model import Plan
 from governor.plan_format.reader import read_plan
-from governor.plan_format.references import Reference, Splice, references_in
+from governor.plan_format.references import InterpolatedString, Reference, references_in
 from governor.plan_format.writer import write_plan
-from governor.planning.binding import Signature
 from governor.planning.catalog import catalog
 from governor.planning.execution.call import StepInput
 from governor.planning.execution.checkpoint import (
@@ -28,7 +28,7 @@ from governor.planning.execution.scheduler import Scheduler
 from governor.planning.execution.session import PlanSession
 from governor.planning.execution.step import call_id_prefix, run_step
 from governor.planning.validation import CheckedStep, validate_plan
-from governor.util.messages import did_you_mean, quoted
+from governor.util.error_text import did_you_mean, quoted
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
 from governor.util.text_index import flatten_text
 
@@ -284,7 +284,7 @@ def _origins(written: Any, producers: Mapping[str, list[str]]) -> tuple[str, ...
 
 
 def _has_literal(written: Any) -> bool:
-    if isinstance(written, Splice | dict):
+    if isinstance(written, InterpolatedString | dict):
         written = list(written.values() if isinstance(written, dict) else written.parts)
     if isinstance(written, list) and written:
         return any(map(_has_literal, written))

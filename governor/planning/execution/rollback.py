@@ -21,7 +21,7 @@ from governor.planning.execution.session import PlanSession
 from governor.planning.execution.step import run_step
 from governor.planning.host import PlanTool
 from governor.records import RunReport
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 _CHECK_BY_HAND = "See for yourself whether its effect stands."
 

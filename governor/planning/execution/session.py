@@ -33,7 +33,7 @@ class PlanSession:
     def __init__(self, runtime: EngineRuntime, driver: Driver, tools: Mapping[str, PlanTool]) -> None:
         self.runtime, self.engine, self.driver, self.tools = runtime, runtime.engine, driver, tools
         self.native_tools = {name: each.tool for name, each in tools.items()}
-        self.host: PlanHost = registry.toolkit().plan_host()
+        self.host: PlanHost = registry.primary().plan_host()
         self._scope, self.namespace = self.host.find_scope(runtime)
         self.outer = cast(Invocation | None, self._scope.invocation)
         """The invocation that the plan is executed inside, if any."""

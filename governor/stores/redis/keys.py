@@ -44,7 +44,7 @@ def task_name(caps: bytes) -> str:
     return unquote(caps.removeprefix(b"governor:{task:").removesuffix(b"}:caps"))
 
 
-def turns(task: str, key: str) -> bytes:
+def rate_slots(task: str, key: str) -> bytes:
     return _task_prefix(task) + b":turns:" + _escape(key)
 
 

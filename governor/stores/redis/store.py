@@ -180,11 +180,11 @@ class RedisStore(Store):
     def _ledger_script(self, script: str, ledger: Sequence[bytes], *args: Argument) -> Any:
         return self._server.run_script(f"clock ledger {script}", ledger, IDEMPOTENCY_SECONDS, *args)
 
-    def reserve_turn(
-        self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
+    def reserve_rate_slot(
+        self, task: str, key: str, slot_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
-        args = IDEMPOTENCY_SECONDS, turn_id.encode(), calls, period, max_wait
-        return float(self._server.run_script("clock turn", [keys.turns(task, key)], *args))
+        args = IDEMPOTENCY_SECONDS, slot_id.encode(), calls, period, max_wait
+        return float(self._server.run_script("clock rate_limit", [keys.rate_slots(task, key)], *args))
 
 
 def _encode_claim(claim: Claim) -> dict[str, str]:

@@ -104,12 +104,12 @@ class SqliteLedger(Store):
                 by_task.setdefault(task, []).append(Balance(key, limit, spent, held, reset_time(ends_at)))
         return by_task
 
-    def reserve_turn(
-        self, task: str, key: str, turn_id: str, *, calls: int, period: float, max_wait: float
+    def reserve_rate_slot(
+        self, task: str, key: str, slot_id: str, *, calls: int, period: float, max_wait: float
     ) -> float:
         with self._ledger_transaction() as (db, now):
             turns = "SELECT moment FROM turns WHERE task = ? AND key = ?"
-            if reserved := db.execute(f"{turns} AND id = ?", (task, key, turn_id)).fetchone():
+            if reserved := db.execute(f"{turns} AND id = ?", (task, key, slot_id)).fetchone():
                 return max(float(reserved[0]) - now, 0.0)
             # Turns are reserved in order, so the next is one period after the `calls`-th most recent.
             query = f"{turns} AND moment > ? ORDER BY moment DESC LIMIT 1 OFFSET ?"
@@ -117,7 +117,7 @@ class SqliteLedger(Store):
             wait = max(float(earlier[0]) - now + period, 0.0) if earlier else 0.0
             if wait <= max_wait:
                 moment = now + wait
-                row = task, key, turn_id, moment, moment + max(period, IDEMPOTENCY_SECONDS)
+                row = task, key, slot_id, moment, moment + max(period, IDEMPOTENCY_SECONDS)
                 db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", row)
             return wait
 

@@ -27,7 +27,7 @@ from governor.tuning.audit.unknown_facts import GROUNDING, SPENT, STATE, Fact, f
 from governor.util.serialization import maybe_parse_json
 from governor.util.text_index import TextIndex, flatten_text, json_leaves
 
-_THREAD_STATE_GUARDS = (TrackUserInput, contracts.ReportedError, TrackResults, conditions.ApplyEffects)
+_THREAD_STATE_GUARDS = (TrackUserInput, contracts.RejectErrorResult, TrackResults, conditions.ApplyEffects)
 _TIMED_GUARDS = (RateLimitGuard, ConcurrencyLimit, CircuitBreakerGuard, TrackServiceLevel)
 
 
@@ -102,7 +102,7 @@ class AuditedGuard(Guard):
         if self._is_active(call := cast(RecordedCall, attempt.call)):
             with self._catch_undecidable(call):
                 super().verify(attempt)
-            if isinstance(self, contracts.ReportedError) and _may_hide_an_error(call):
+            if isinstance(self, contracts.RejectErrorResult) and _may_hide_an_error(call):
                 call.context.mark_undecided(MissingData.ERROR_STATUS, call.setting_of(self))
 
     async def settle(self, attempt: Attempt) -> None:

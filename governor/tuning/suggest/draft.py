@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from governor.util.messages import TYPOGRAPHIC_QUOTES, shorten
+from governor.util.error_text import TYPOGRAPHIC_QUOTES, shorten
 
 WIDTH = 110
 _PLAIN_SCALAR = re.compile(r"(?!(?i:true|false|null|yes|no|on|off|y|n)\Z)[A-Za-z_][\w-]*", re.ASCII)

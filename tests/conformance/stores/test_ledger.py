@@ -112,8 +112,8 @@ def test_special_characters_in_names_are_preserved(store):
     for task in AWKWARD:
         assert store.hold(task, task, [Claim(key, 1, 1) for key in AWKWARD], 30) is None
         assert store.settle(task, task, {task: 1})
-        assert store.reserve_turn(task, task, task, calls=1, period=60, max_wait=0) == 0
-        assert store.reserve_turn("t", task, "turn", calls=1, period=60, max_wait=0) == 0
+        assert store.reserve_rate_slot(task, task, task, calls=1, period=60, max_wait=0) == 0
+        assert store.reserve_rate_slot("t", task, "turn", calls=1, period=60, max_wait=0) == 0
     assert store.balances() == {
         task: [Balance(key, 1, int(key == task), 0) for key in sorted(AWKWARD)] for task in AWKWARD
     }
@@ -121,8 +121,8 @@ def test_special_characters_in_names_are_preserved(store):
 
 @pytest.fixture
 def turn(store):
-    return lambda turn_id, max_wait=99: store.reserve_turn(
-        "t", "k", turn_id, calls=2, period=10, max_wait=max_wait
+    return lambda slot_id, max_wait=99: store.reserve_rate_slot(
+        "t", "k", slot_id, calls=2, period=10, max_wait=max_wait
     )
 
 

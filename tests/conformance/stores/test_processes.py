@@ -57,7 +57,8 @@ def test_of_100_holds_at_once_with_room_for_5_exactly_5_are_granted(shared_url, 
 def test_a_rate_limit_holds_across_processes(shared):
     def take_10(number):
         waits = [
-            shared.reserve_turn("t", "k", f"{number}-{n}", calls=7, period=600, max_wait=0) for n in range(10)
+            shared.reserve_rate_slot("t", "k", f"{number}-{n}", calls=7, period=600, max_wait=0)
+            for n in range(10)
         ]
         return waits.count(0)
 

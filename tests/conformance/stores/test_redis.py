@@ -90,10 +90,10 @@ def test_an_evicted_run_leaves_no_gap_in_a_page(store, client):
 def test_the_ledger_keeps_only_caps_without_a_window_forever(store, client, clock):
     store.hold("t", "h", [*USD, Claim("daily", 1, 9, "day")], 30)
     store.settle("t", "h", {"usd": 1})
-    store.reserve_turn("t", "k", "old", calls=1, period=1, max_wait=0)
+    store.reserve_rate_slot("t", "k", "old", calls=1, period=1, max_wait=0)
     assert 0 < client.ttl("governor:{task:t}:ended") <= IDEMPOTENCY_SECONDS
     clock.time += DAY
-    store.reserve_turn("t", "k", "new", calls=1, period=1, max_wait=0)
+    store.reserve_rate_slot("t", "k", "new", calls=1, period=1, max_wait=0)
     store.renew("t", [], 30)
     assert client.zrange("governor:{task:t}:turns:k", 0, -1) == ["new"]
     assert {key for key in client.scan_iter() if client.ttl(key) == -1} == {
@@ -140,7 +140,7 @@ def warm_up(store):
     store.hold("other", "h", [], 30)
     store.settle("other", "h", {})
     store.swap("other", "k", None, b"")
-    store.reserve_turn("other", "k", "turn", calls=1, period=1, max_wait=0)
+    store.reserve_rate_slot("other", "k", "turn", calls=1, period=1, max_wait=0)
 
 
 def test_a_hold_is_one_round_trip_and_a_settlement_is_one(store, proxy):
@@ -157,7 +157,7 @@ def test_a_lost_reply_changes_neither_the_effect_nor_the_answer(store, proxy):
         (lambda: store.hold("t", "h", [Claim("usd", 100, 100)], 600), None),
         (lambda: store.settle("t", "h", {"usd": 7}), True),
         (lambda: store.update("s", "k", lambda old: (old or b"") + b"x"), b"x"),
-        (lambda: store.reserve_turn("t", "k", "turn", calls=1, period=600, max_wait=0), 0),
+        (lambda: store.reserve_rate_slot("t", "k", "turn", calls=1, period=600, max_wait=0), 0),
     ]:
         proxy.drop_reply()
         assert call() == answer
@@ -178,9 +178,9 @@ def test_a_hold_whose_replies_are_all_lost_can_be_repeated(store, proxy):
 
 
 def test_waits_use_the_servers_clock(store):
-    store.reserve_turn("t", "k", "first", calls=1, period=600, max_wait=0)
+    store.reserve_rate_slot("t", "k", "first", calls=1, period=600, max_wait=0)
     time.sleep(0.01)
-    assert 500 < store.reserve_turn("t", "k", "second", calls=1, period=600, max_wait=0) < 599.995
+    assert 500 < store.reserve_rate_slot("t", "k", "second", calls=1, period=600, max_wait=0) < 599.995
 
 
 def test_a_restarted_server_keeps_working():

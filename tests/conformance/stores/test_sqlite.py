@@ -105,7 +105,7 @@ def test_writing_deletes_expired_rows_in_batches(store, clock):
     for window in "hour", None:
         store.hold("t", str(window), [Claim("usd", 1, 9, window)], 30)
         store.settle("t", str(window), {})
-    store.reserve_turn("t", "k", "turn", calls=1, period=1, max_wait=0)
+    store.reserve_rate_slot("t", "k", "turn", calls=1, period=1, max_wait=0)
     clock.time += DAY
     store.write([])
     assert counts("runs", "steps") == [2, 1501]
@@ -119,7 +119,7 @@ def test_the_work_for_a_call_does_not_grow_with_history(store):
         name = str(number)
         store.hold("t", name, [Claim(name, 1, 9, "day")], 30)
         store.settle("t", name, {name: 1})
-        store.reserve_turn("t", "k", name, calls=1, period=1, max_wait=DAY)
+        store.reserve_rate_slot("t", "k", name, calls=1, period=1, max_wait=DAY)
         store.put(name, {"k": b""}, ttl=60)
         store.write([run(name, [step(number)], second=number)])
         (

@@ -45,10 +45,7 @@ def test_the_starter_works_with_its_samples_uncommented():
 
 
 def test_the_schema_file_is_current():
-    command = "python -c 'import json, governor.protocol as p; print(json.dumps(p.json_schema(), indent=2))'"
-    assert json.loads((SHIPPED / "protocol.schema.json").read_text()) == json_schema(), (
-        f"Rewrite it: {command}"
-    )
+    assert json.loads((SHIPPED / "protocol.schema.json").read_text()) == json_schema(), "Run `make schema`."
 
 
 @pytest.mark.parametrize(

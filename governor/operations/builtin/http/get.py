@@ -23,7 +23,7 @@ from governor.operations.builtin.common import (
 from governor.operations.builtin.http import ssrf
 from governor.operations.builtin.http.response import read_data
 from governor.operations.execution import GRACE_SECONDS, on_own_thread, protocol_domains
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 MAX_TIMEOUT_SECONDS = 30
 MAX_REDIRECTS = 10

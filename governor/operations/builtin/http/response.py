@@ -12,7 +12,7 @@ import httpx
 
 from governor.failures.classify import retry_after
 from governor.operations.builtin.common import UnusableResult
-from governor.util.messages import quoted, shorten
+from governor.util.error_text import quoted, shorten
 
 _MAX_ERROR_BODY_BYTES = 65_536
 _MIN_SECRET_LENGTH = 6

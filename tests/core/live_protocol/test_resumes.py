@@ -13,7 +13,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from governor import Governor, PlanPaused, ProtocolError
 from governor.stores.keys import make_key
 from governor.testing import FakeClock
-from tests.core.registry.parts import hash_of, paid, parts, payer, payments, push, rules
+from tests.core.live_protocol.parts import hash_of, paid, parts, payer, payments, push, rules
 from tests.integration.fleet.support import APPROVE, HELLO, given, logged, workers
 
 FIRST, SECOND = rules(2, "approval: args.number == 0"), rules(3)

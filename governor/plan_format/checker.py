@@ -10,7 +10,7 @@ from governor.errors import PlanError
 from governor.plan_format.binding import ArgumentChecker, Signature, ValueNotAvailable, bind_inputs
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.references import Reference, map_references, parse_template, references_in
-from governor.util.messages import did_you_mean, nearest, quoted, shorten
+from governor.util.error_text import did_you_mean, nearest, quoted, shorten
 
 _MAX_HINTS = 20
 """Only the first problems get a suggestion, since each one compares a name with all the others."""

@@ -9,7 +9,7 @@ from governor.protocol import Protocol, load
 from governor.protocol.base import is_glob
 from governor.protocol.diagnostics import KeyPath
 from governor.protocol.model import Constraints, RateLimit
-from governor.util.messages import nearest, quoted, shorten
+from governor.util.error_text import nearest, quoted, shorten
 
 Key = tuple[str, ...]
 """A path in the protocol. A shared cap is named by its `per` and `window`, since its list index can change."""

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from governor.live_protocol.amendments.keys import format_limit
+from governor.live_protocol.amendments.yaml_edit import apply_change, as_yaml
+from governor.live_protocol.document import ProtocolDocument
 from governor.protocol import tree
-from governor.protocol.diagnostics import Problems
-from governor.registry.amendments.keys import format_limit
-from governor.registry.amendments.yaml_edit import apply_change, as_yaml
-from governor.registry.document import ProtocolDocument
+from governor.protocol.diagnostics import Diagnostics
 from tests.support.paths import ROOT
 
 CALLS = ("tools", "pay", "constraints", "max_calls_per_task")
@@ -84,5 +84,5 @@ def test_shipped_protocols_keep_their_comments(file):
 def test_any_text_is_one_ascii_line_that_reads_back(text):
     written = as_yaml(text)
     assert written.isascii() and written.isprintable()
-    read = tree.from_yaml(f"key: {written}", Problems("test")).value["key"].value
+    read = tree.from_yaml(f"key: {written}", Diagnostics("test")).value["key"].value
     assert read == text

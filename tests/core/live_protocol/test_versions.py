@@ -7,7 +7,7 @@ import pytest
 from governor import Governor
 from governor.protocol import load
 from governor.testing import FakeClock
-from tests.core.registry.parts import hash_of, push, rules
+from tests.core.live_protocol.parts import hash_of, push, rules
 from tests.integration.fleet.support import FORK, workers
 
 FILE = Path("protocol.yaml")

@@ -9,8 +9,8 @@ from governor.adapter import SCOPES, registry
 from governor.engine.invocation import Invocation
 from governor.engine.runtime import EngineRuntime
 from governor.errors import GovernorError, ProtocolError, StoreError
-from governor.registry.amendments.keys import LimitValue
-from governor.registry.amendments.requests import TOOL, submit
+from governor.live_protocol.amendments.keys import LimitValue
+from governor.live_protocol.amendments.requests import TOOL, submit
 
 
 class AmendmentArguments(BaseModel):
@@ -46,4 +46,4 @@ def amendment_tool(runtime: EngineRuntime) -> Any:
         "Ask a person to change a limit that keeps you from finishing the task. "
         "They decide later, and this run keeps its limits whatever they decide."
     )
-    return registry.toolkit().builtin_tool(runtime, request_change, TOOL, AmendmentArguments)
+    return registry.primary().builtin_tool(runtime, request_change, TOOL, AmendmentArguments)

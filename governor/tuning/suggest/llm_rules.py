@@ -17,8 +17,8 @@ from governor.tuning.audit.report import RunAudit
 from governor.tuning.history.model import PastRun
 from governor.tuning.suggest.draft import Draft, SuggestedValue, tool_pattern
 from governor.tuning.suggest.evidence import Evidence, is_completed
+from governor.util.error_text import quoted, shorten
 from governor.util.formatting import pluralize
-from governor.util.messages import quoted, shorten
 
 MAX_RULES = 50
 

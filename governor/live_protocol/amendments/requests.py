@@ -7,13 +7,13 @@ from typing import Literal, TypeVar
 
 from governor.engine.run import Run
 from governor.errors import GovernorError, ProtocolError
+from governor.live_protocol.amendments.keys import Key, LimitValue, format_limit, resolve_key, with_value
+from governor.live_protocol.amendments.yaml_edit import as_yaml
+from governor.live_protocol.document import parse_stored
 from governor.records import Record
-from governor.registry.amendments.keys import Key, LimitValue, format_limit, resolve_key, with_value
-from governor.registry.amendments.yaml_edit import as_yaml
-from governor.registry.document import parse_stored
 from governor.stores.base import Store
 from governor.stores.keys import make_key
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 from governor.util.serialization import fix_surrogates
 
 T = TypeVar("T")

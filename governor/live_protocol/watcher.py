@@ -8,8 +8,8 @@ from governor.clock import Clock
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import NO_CHECKPOINTER, PolicyProvider, unmatched_names
 from governor.errors import GovernorError, ProtocolError
-from governor.registry.document import LOAD_LOCK, ProtocolDocument, StoredDocument, parse_stored
-from governor.registry.sources import ProtocolSource
+from governor.live_protocol.document import LOAD_LOCK, ProtocolDocument, StoredDocument, parse_stored
+from governor.live_protocol.sources import ProtocolSource
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.telemetry.logs import log

@@ -5,7 +5,7 @@ import time
 import traceback
 
 from governor import Governor
-from tests.core.registry.parts import hash_of, paid, payer, push, rules
+from tests.core.live_protocol.parts import hash_of, paid, payer, push, rules
 from tests.integration.fleet.support import FORK, HELLO, workers
 from tests.support.redis import Running, wait_until
 

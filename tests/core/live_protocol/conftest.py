@@ -9,9 +9,9 @@ from tests.integration.fleet.conftest import fallible, sqlite_url, url  # noqa: 
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("governor.registry.watcher.POLL_SECONDS", 0.01)
-    monkeypatch.setattr("governor.registry.sources.STABLE_SECONDS", 0.02)
-    monkeypatch.setattr("governor.registry.sources.SHRUNK_STABLE_SECONDS", 0.04)
+    monkeypatch.setattr("governor.live_protocol.watcher.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("governor.live_protocol.sources.STABLE_SECONDS", 0.02)
+    monkeypatch.setattr("governor.live_protocol.sources.SHRUNK_STABLE_SECONDS", 0.04)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from governor import Governor, ProtocolError
-from tests.core.registry.parts import arrived, hash_of, payer, payments, rules
+from tests.core.live_protocol.parts import arrived, hash_of, payer, payments, rules
 from tests.integration.fleet.support import logged
 
 FILE = Path("protocol.yaml")
@@ -36,8 +36,8 @@ def _quick():
 @pytest.fixture
 def watch(monkeypatch, closed):
     time = SimpleNamespace(now=0.0, monotonic=lambda: time.now)
-    monkeypatch.setattr("governor.registry.sources.time", time)
-    monkeypatch.setattr("governor.registry.watcher.POLL_SECONDS", 3600)
+    monkeypatch.setattr("governor.live_protocol.sources.time", time)
+    monkeypatch.setattr("governor.live_protocol.watcher.POLL_SECONDS", 3600)
     FILE.write_text(FIRST)
     return lambda path=FILE: Watcher(closed(Governor(path, watch=True, store="memory://")), time)
 

@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from governor.errors import GovernorError
+from governor.live_protocol.amendments.keys import format_limit
+from governor.live_protocol.amendments.requests import Amendment, decide, reopen
+from governor.live_protocol.amendments.yaml_edit import apply_change
+from governor.live_protocol.document import ProtocolDocument
+from governor.live_protocol.versions import Version, Versions
 from governor.protocol import warnings_for
-from governor.registry.amendments.keys import format_limit
-from governor.registry.amendments.requests import Amendment, decide, reopen
-from governor.registry.amendments.yaml_edit import apply_change
-from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Version, Versions
 from governor.stores.base import Store
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 
 class Review:

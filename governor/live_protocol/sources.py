@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from governor.errors import ProtocolError
+from governor.live_protocol.document import ProtocolDocument
+from governor.live_protocol.versions import Version, Versions
 from governor.protocol import tree
 from governor.protocol.diagnostics import KeyPath
 from governor.protocol.macros import plan_file_reader
-from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Version, Versions
 from governor.stores.base import Store
-from governor.util.messages import quoted
+from governor.util.error_text import quoted
 
 STABLE_SECONDS = 0.4
 """A file is loaded once it has been unchanged for this long."""

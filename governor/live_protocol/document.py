@@ -13,11 +13,11 @@ from pydantic import ValidationError
 
 from governor.errors import ProtocolError
 from governor.protocol import Protocol, parse, tree
-from governor.protocol.diagnostics import Problems
+from governor.protocol.diagnostics import Diagnostics
 from governor.protocol.loader import read_text
 from governor.protocol.macros import plan_file_reader
 from governor.records import Record
-from governor.util.messages import shorten
+from governor.util.error_text import shorten
 
 R = TypeVar("R", bound=Record)
 
@@ -70,7 +70,7 @@ class ProtocolDocument:
 
     @property
     def tree(self) -> tree.ValueNode:
-        return tree.from_yaml(self.text, Problems(self.name))
+        return tree.from_yaml(self.text, Diagnostics(self.name))
 
     def dump(self) -> bytes:
         return json.dumps({"format": 1, "text": self.text, "files": self.files}, sort_keys=True).encode()

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from governor.errors import ProtocolError
+from governor.live_protocol.amendments.keys import Key, LimitValue, protocol_path, with_value
+from governor.live_protocol.document import ProtocolDocument
 from governor.protocol import tree
 from governor.protocol.diagnostics import KeyPath
-from governor.registry.amendments.keys import Key, LimitValue, protocol_path, with_value
-from governor.registry.document import ProtocolDocument
 
 _KEY_ALIASES = {"max_calls": "max_calls_per_task", "rate_limit_seconds": "rate_limit"}
 _CASE_SENSITIVE_SECTIONS = (("tools",), ("nodes",), ("budget", "allocations", "tool"))

@@ -5,9 +5,9 @@ from contextlib import closing
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 
+from governor.live_protocol.document import ProtocolDocument
+from governor.live_protocol.versions import Versions
 from governor.protocol import parse
-from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Versions
 from governor.stores import open_store
 from governor.testing import ScriptedModel, call
 from tests.integration.fleet.support import HELLO

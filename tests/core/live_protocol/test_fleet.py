@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.core.registry.fleet import WORKERS, Fleet
+from tests.core.live_protocol.fleet import WORKERS, Fleet
 
 
 @pytest.mark.slow

@@ -14,12 +14,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 
 from governor import Governor, ProtocolError, StepFailed
-from governor.registry.document import ProtocolDocument
-from governor.registry.versions import Versions
+from governor.live_protocol.document import ProtocolDocument
+from governor.live_protocol.versions import Versions
 from governor.stores import open_store
 from governor.stores.keys import make_key
 from governor.testing import ScriptedModel, call
-from tests.core.registry.parts import arrived, hash_of, looked, paid, parts, payer, payments, push, rules
+from tests.core.live_protocol.parts import arrived, hash_of, looked, paid, parts, payer, payments, push, rules
 from tests.integration.fleet.support import APPROVE, HELLO, given, ledger, logged, outcome, workers
 from tests.support.redis import wait_until
 
@@ -282,7 +282,7 @@ def test_no_run_asks_the_store_for_the_version(follow, drive, monkeypatch):
 
 def test_close_ends_the_thread_and_a_later_run_looks_at_once(follow, monkeypatch):
     """Else a worker that closes after each short job would never see a change."""
-    monkeypatch.setattr("governor.registry.watcher.POLL_SECONDS", 3600)
+    monkeypatch.setattr("governor.live_protocol.watcher.POLL_SECONDS", 3600)
     push(rules(1))
     agent = payer(gov := follow())
     gov.close()

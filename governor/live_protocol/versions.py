@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from governor.errors import GovernorError, ProtocolError
+from governor.live_protocol.document import ProtocolDocument, StoredDocument, parse_stored
 from governor.records import Record
-from governor.registry.document import ProtocolDocument, StoredDocument, parse_stored
 from governor.stores.base import Store
 from governor.stores.keys import make_key
-from governor.util.messages import did_you_mean, quoted
+from governor.util.error_text import did_you_mean, quoted
 
 _TASKS_SPACE = "protocol tasks"
 _CURRENT_KEY = "current"

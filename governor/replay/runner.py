@@ -35,18 +35,18 @@ def replay(
 ) -> Replay:
     """`load_app` is called once the recording has been found usable. For a plan, it returns the operations."""
     replayer = Replayer(store, report, changes, live=live)
-    app, toolkit = load_app(), registry.toolkit()
+    app, adapter = load_app(), registry.primary()
     turns = [turn for _, turn in sorted(replayer.recording.turns.items())]
     if kind := next((turn["unwritable"] for turn in turns if "unwritable" in turn), None):
         raise GovernorError(f"The input of run {report.id} held a {kind}, which cannot be recorded.")
     answers = [pair for turn in turns if "resume" in turn for pair in _recorded_answers(turn)]
     starts = [typed_json.load(turn) for turn in turns if "resume" not in turn]
     plans, starts = list(filter(is_plan, starts)), [turn for turn in starts if not is_plan(turn)]
-    if plans and not (starts and toolkit.accepts(app)):
+    if plans and not (starts and adapter.accepts(app)):
         steps = [functools.partial(replay_plans, _plan_runtime(store, app, runtime, live=live), app, plans)]
-    elif toolkit.accepts(app):
+    elif adapter.accepts(app):
         answer = functools.partial(_take_answers, replayer, answers)
-        steps = [functools.partial(toolkit.replay_turn, app, turn, report.thread, answer) for turn in starts]
+        steps = [functools.partial(adapter.replay_turn, app, turn, report.thread, answer) for turn in starts]
     else:
         raise GovernorError(
             f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
@@ -54,7 +54,7 @@ def replay(
     output, error = None, None
     token = SANDBOX.set(replayer)
     try:
-        with toolkit.intercept_all_calls(replayer.on_ungoverned_call):
+        with adapter.intercept_all_calls(replayer.on_ungoverned_call):
             for step in steps:
                 output = step()
     except Exception as raised:

@@ -7,10 +7,10 @@ import pytest
 from langchain.agents import create_agent
 
 from governor import Governor, GovernorError, RunStopped
-from governor.registry.amendments import requests
-from governor.registry.amendments.review import Review
+from governor.live_protocol.amendments import requests
+from governor.live_protocol.amendments.review import Review
 from governor.testing import ScriptedModel, call
-from tests.core.registry.parts import arrived, hash_of, parts, payer, payments, push, rules
+from tests.core.live_protocol.parts import arrived, hash_of, parts, payer, payments, push, rules
 from tests.integration.fleet.support import FORK, HELLO, workers
 
 KEY = "tools.pay.constraints.max_calls_per_task"
