@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
-from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepDeclaration, registry, run_sync
+from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, registry, run_sync
 from governor.attribution.diagnosis import diagnose
 from governor.attribution.listener import AttributionListener
 from governor.clock import Clock
@@ -80,14 +80,13 @@ class Governor:
             raise ProtocolError(
                 "labels must be a function of the config. For fixed labels, use gov.run(name=value)."
             )
-        source: Any = WatchedFile(protocol) if watch else protocol
-        if not isinstance(source, ProtocolSource):
-            source = PolicyProvider(CompiledProtocol(None if source is None else load(source)))
+        policies: Any = WatchedFile(protocol) if watch else protocol
+        if not isinstance(policies, ProtocolSource):
+            policies = PolicyProvider(CompiledProtocol(None if policies is None else load(policies)))
         clock = clock or Clock()
         client = StoreClient(open_store(store, clock=clock))
-        policies = (
-            ProtocolWatcher(source, client.store, clock) if isinstance(source, ProtocolSource) else source
-        )
+        if isinstance(policies, ProtocolSource):
+            policies = ProtocolWatcher(policies, client.store, clock)
         listeners = [AttributionListener(client, clock), MetricsListener(meter_provider), SpanListener()]
         self._engine = Engine(policies, client, clock, listeners=listeners, tracer_provider=tracer_provider)
         self._runtime = EngineRuntime(RunManager(self._engine, RecordingInterceptor), labels=labels)
@@ -140,8 +139,7 @@ class Governor:
 
         The original is unchanged. Raises `ProtocolError` for anything else, or for an unsupported LangChain.
         """
-        governed: T = registry.adapter_for(target).wrap(self._runtime, target)
-        return governed
+        return cast(T, registry.adapter_for(target).wrap(self._runtime, target))
 
     @overload
     def node(
@@ -159,7 +157,7 @@ class Governor:
         `input` and `output` are contracts on its state and on the update that it returns: JSON Schemas or types.
         Raises `ProtocolError` if one is not valid.
         """
-        declared = _declared(input, output, False)
+        declared = _step_spec(input, output, False)
         decorate = functools.partial(registry.primary().node, self._runtime, name=name, declared=declared)
         return decorate if function is None else decorate(function)
 
@@ -184,31 +182,26 @@ class Governor:
 
         `input` and `output` are contracts, as for `node`. Only an `idempotent` tool is retried under a glob's rule.
         """
-        decorate = functools.partial(
-            registry.primary().tool, self._runtime, declared=_declared(input, output, idempotent)
-        )
+        declared = _step_spec(input, output, idempotent)
+        decorate = functools.partial(registry.primary().tool, self._runtime, declared=declared)
         return decorate if function is None else decorate(function)
 
     def middleware(self) -> AgentMiddleware[Any, Any]:
         """Return middleware that governs the model and tool calls of a `create_agent` agent. List it last."""
-        middleware: AgentMiddleware[Any, Any] = registry.primary().middleware(self._runtime)
-        return middleware
+        return cast("AgentMiddleware[Any, Any]", registry.primary().middleware(self._runtime))
 
     def agent(
         self, model: str | BaseChatModel, tools: Sequence[Any] = (), **options: Any
     ) -> CompiledStateGraph[Any, Any, Any, Any]:
         """Return a governed agent that tells its model what it has left. The arguments are those of `create_agent`."""
-        graph: CompiledStateGraph[Any, Any, Any, Any] = registry.primary().agent(
-            self._runtime, model, tools, options
-        )
-        return graph
+        graph = registry.primary().agent(self._runtime, model, tools, options)
+        return cast("CompiledStateGraph[Any, Any, Any, Any]", graph)
 
     def amendment_tool(self) -> BaseTool:
         """Return a tool with which an agent can ask a person to change a limit. Asking changes nothing."""
         from governor.live_protocol.amendments.tool import amendment_tool
 
-        tool: BaseTool = amendment_tool(self._runtime)
-        return tool
+        return cast("BaseTool", amendment_tool(self._runtime))
 
     def run(self, /, *, id: str | None = None, **labels: Any) -> RunBlock:
         """Return a context manager that makes all that happens inside it one run. Keywords are its labels.
@@ -361,9 +354,8 @@ class Governor:
         from governor.replay.runner import replay
 
         store = self._flushed_store()
-        return replay(
-            store, find_run(store, run_id)[0], lambda: app, set or {}, live=live, runtime=self._runtime
-        )
+        report, _ = find_run(store, run_id)
+        return replay(store, report, lambda: app, set or {}, live=live, runtime=self._runtime)
 
     def _flushed_store(self) -> Store:
         scope = SCOPES.get().get(self._runtime)
@@ -373,7 +365,7 @@ class Governor:
         return self._engine.store
 
 
-def _declared(input: Any, output: Any, idempotent: bool) -> StepDeclaration:
-    return StepDeclaration(
+def _step_spec(input: Any, output: Any, idempotent: bool) -> StepSpec:
+    return StepSpec(
         None if input is None else Contract(input), None if output is None else Contract(output), idempotent
     )

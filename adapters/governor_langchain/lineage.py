@@ -7,7 +7,7 @@ from typing import Any
 
 from langgraph.types import Send
 
-from governor.adapter import StepDependencies
+from governor.adapter import Upstream
 from governor_langchain.compat.task import NO_TASK, GraphTask, has_reducer
 
 MAX_STORED_WRITES = 256
@@ -90,9 +90,8 @@ class ChannelLog:
         self._unread.clear()
 
     def _last_turn(self, node: str, superstep: int) -> tuple[int, str | None]:
-        return next(
-            ((at, step) for at, step in reversed(self._turns.get(node, ())) if at < superstep), (-1, None)
-        )
+        newest_first = reversed(self._turns.get(node, ()))
+        return next(((at, step) for at, step in newest_first if at < superstep), (-1, None))
 
     def _writers(self, channel: str, since: int, before: int) -> list[str]:
         found = []
@@ -109,7 +108,7 @@ class ChannelLog:
 
 
 @dataclass(slots=True)
-class NodeSources(StepDependencies):
+class NodeSources(Upstream):
     invocation: Any = None
     task: GraphTask = NO_TASK
     channels: Any = None

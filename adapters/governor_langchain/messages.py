@@ -97,9 +97,8 @@ def history_of(state: Any) -> list[Any] | None:
 
 
 def error_message(content: Mapping[str, Any], call_id: str, name: str) -> ToolMessage:
-    return ToolMessage(
-        json.dumps(content, ensure_ascii=False), tool_call_id=call_id, name=name, status="error"
-    )
+    text = json.dumps(content, ensure_ascii=False)
+    return ToolMessage(text, tool_call_id=call_id, name=name, status="error")
 
 
 def closing_messages(

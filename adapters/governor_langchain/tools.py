@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import ToolCall
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
-from governor.adapter import Runtime, StepDeclaration, ToolDescription
+from governor.adapter import Runtime, StepSpec, ToolDescription
 from governor.errors import GovernorError
 from governor_langchain.wrap import dispatch
 from governor_langchain.wrap.proxy import binding_of, unwrap
@@ -29,7 +29,7 @@ def builtin_tool(runtime: Runtime, function: Callable[..., str], name: str, sche
 
 def describe_tool(runtime: Runtime, tool: Any) -> ToolDescription:
     tool = tool if isinstance(tool, BaseTool) else dispatch.tool(runtime, tool, None)
-    declared = StepDeclaration()
+    declared = StepSpec()
     while hasattr(tool, "__governed__"):
         tool, declared = unwrap(tool), binding_of(tool).declared
     call = GovernedToolCall(govern_tool(runtime, tool, declared), {}, {})

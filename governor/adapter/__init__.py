@@ -11,9 +11,9 @@ from governor.adapter.calls import (
     ModelCall,
     Reply,
     StateCall,
-    StepDeclaration,
-    StepDependencies,
+    StepSpec,
     StreamingCall,
+    Upstream,
 )
 from governor.adapter.context import (
     InvocationHandle,
@@ -24,7 +24,7 @@ from governor.adapter.context import (
     StepHandle,
     StopSignal,
 )
-from governor.adapter.runtime import SCOPES, Runtime, SuspendedStepHandle
+from governor.adapter.runtime import SCOPES, Continuation, Runtime
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.health.check_tools import ToolDescription
@@ -37,6 +37,7 @@ __all__ = [
     "SYNC",
     "Adapter",
     "Call",
+    "Continuation",
     "Driver",
     "InvocationHandle",
     "InvocationInfo",
@@ -51,13 +52,12 @@ __all__ = [
     "Runtime",
     "Scope",
     "StateCall",
-    "StepDeclaration",
-    "StepDependencies",
     "StepHandle",
+    "StepSpec",
     "StopSignal",
     "StreamingCall",
-    "SuspendedStepHandle",
     "ToolDescription",
+    "Upstream",
     "Usage",
     "run_sync",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from governor.adapter.calls import Call, StepDeclaration
+from governor.adapter.calls import Call, StepSpec
 from governor.adapter.context import InvocationInfo
 from governor.adapter.runtime import Runtime
 from governor.health.check_tools import ToolDescription
@@ -33,10 +33,10 @@ class PrimaryAdapter(Adapter):
     """The one adapter whose framework also supplies the tools, agents and models that Governor itself builds."""
 
     @abstractmethod
-    def node(self, runtime: Runtime, function: Any, name: str | None, declared: StepDeclaration) -> Any: ...
+    def node(self, runtime: Runtime, function: Any, name: str | None, declared: StepSpec) -> Any: ...
 
     @abstractmethod
-    def tool(self, runtime: Runtime, function: Any, declared: StepDeclaration) -> Any: ...
+    def tool(self, runtime: Runtime, function: Any, declared: StepSpec) -> Any: ...
 
     @abstractmethod
     def middleware(self, runtime: Runtime) -> Any: ...

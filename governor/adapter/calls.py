@@ -23,7 +23,7 @@ NOTHING: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
-class StepDeclaration:
+class StepSpec:
     """What the application's code declares about a node or a tool, in addition to the protocol."""
 
     input: Contract | None = None
@@ -34,7 +34,7 @@ class StepDeclaration:
 
 
 @dataclass(slots=True)
-class StepDependencies:
+class Upstream:
     """The earlier steps that a step depends on. The methods are called on the recorder's thread."""
 
     data: Sequence[str] = ()
@@ -61,7 +61,7 @@ class Call:  # Not an ABC, whose isinstance is slow.
     """What contracts and conditions see: a tool's arguments without the injected ones, or a node's input."""
     alias: str | None = None
     """A node's other name, which is used if the protocol knows only that one."""
-    declared = StepDeclaration()
+    declared = StepSpec()
     call_id: str | None = None
     """The id under which a model requested it."""
     namespace = ""
@@ -115,7 +115,7 @@ class Call:  # Not an ABC, whose isinstance is slow.
         """For a call that is made outside any invocation, and so is one of its own."""
         return InvocationInfo("invoke_workflow", self.name, self.args)
 
-    def on_start(self, step: StepHandle) -> StepDependencies | None:
+    def on_start(self, step: StepHandle) -> Upstream | None:
         """An attempt starts. Returns its sources, or `None` to have them derived from the conversation."""
         return None
 

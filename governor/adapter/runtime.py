@@ -11,7 +11,7 @@ from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, St
 from governor.util.drivers import Driver, Outcome
 
 
-class SuspendedStepHandle:
+class Continuation:
     """A step that is suspended while its call is made outside the pipeline."""
 
     step: StepHandle | None
@@ -49,7 +49,7 @@ class Runtime:
     def astream(self, call: StreamingCall) -> AsyncGenerator[Any, None]: ...
 
     @abstractmethod
-    async def observe(self, call: Call, driver: Driver) -> SuspendedStepHandle:
+    async def observe(self, call: Call, driver: Driver) -> Continuation:
         """Admit an `observed` call. If the result has no `step`, the call is refused with its `outcome`."""
 
     # Invocations

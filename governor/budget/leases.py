@@ -32,14 +32,12 @@ class SharedHold:
 
     async def take(self, driver: Driver, claims: Sequence[Claim]) -> list[Balance] | None:
         """Returns `None` if the hold is granted, else the balances. Raises `StoreError`."""
-        leases, client = self._leases, self._client
+        leases, client, store = self._leases, self._client, self._client.store
         if client.down and not self._fail_closed:
-            raise StoreError(f"The store {client.store} is down.")
+            raise StoreError(f"The store {store} is down.")
         leases.add(self)  # Until the reply comes, it may have been granted.
         try:
-            balances = await client.acall(
-                driver, client.store.hold, self.task, self.id, claims, leases.seconds
-            )
+            balances = await client.acall(driver, store.hold, self.task, self.id, claims, leases.seconds)
         except StoreError:
             leases.release_later(self)
             raise

@@ -24,8 +24,7 @@ _ACTION_DESCRIPTIONS = {
 
 def demo(
     model: Annotated[
-        str | None,
-        typer.Option("--model", metavar="NAME", help="A real model, such as openai:gpt-4o-mini."),
+        str | None, typer.Option("--model", metavar="NAME", help="A real model, such as openai:gpt-4o-mini.")
     ] = None,
     base_url: Annotated[
         str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server that has --model.")

@@ -34,9 +34,7 @@ def accept_answers(run: Run, answer: Any) -> bool:
     """Store each decision with its question. Returns whether `answer` was one answer, with no question id."""
     if not (waiting := _waiting(run)):
         return False
-    by_id = isinstance(answer, dict) and all(
-        isinstance(key, str) and len(key) == _ID_LENGTH for key in answer
-    )
+    by_id = isinstance(answer, dict) and all(isinstance(id, str) and len(id) == _ID_LENGTH for id in answer)
     is_single = answer is not None and not by_id
     if is_single and len(waiting) > 1:
         raise ProtocolError(

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, StateCall, StepDependencies
+from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, StateCall, Upstream
 from governor.adapter.context import StepHandle
 from governor.budget.estimates import Prompt
 from governor.engine.interceptor import Interception
@@ -124,7 +124,7 @@ class Attempt(StepHandle):
         own = call.on_start(self)
         self._in_conversation = own is None
         inherited = cause._sources if cause and (previous or call.kind == "tool") else None
-        self._sources: StepDependencies = own or inherited or run.lineage.sources_of(call, self.prompt)
+        self._sources: Upstream = own or inherited or run.lineage.sources_of(call, self.prompt)
         self.timer = Timer()
 
     def _hash_input(self) -> Payload:

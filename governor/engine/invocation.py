@@ -14,7 +14,7 @@ from opentelemetry import trace
 
 from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
-from governor.adapter.runtime import SCOPES, Runtime, SuspendedStepHandle
+from governor.adapter.runtime import SCOPES, Continuation, Runtime
 from governor.engine import approvals
 from governor.engine.run import Run
 from governor.engine.run_block import RunBlock
@@ -46,7 +46,7 @@ class Invocation(InvocationHandle):
         self.resumable = (info.durable or on_a_thread) and self.sandbox is None
         self.persists = self.resumable or info.thread is not None
         """It has state to save after each step."""
-        self.observations: dict[SuspendedStepHandle, bool] = {}
+        self.observations: dict[Continuation, bool] = {}
         """The observed calls that have started and not ended."""
         self.in_flight: set[str] = set()
         self.has_steps = self.has_records = False
@@ -76,22 +76,18 @@ class Invocation(InvocationHandle):
             if self.is_open:
                 return
             info, runs, title = self.info, self._runs, (self.info.operation, self.info.name)
-            open_runs = {}
+            open_runs, client = {}, self.engine.client
             if info.thread is not None and info.checkpointed:
                 open_runs = runs.open_runs(info.thread, resuming=info.resuming)
             resumed = info.run_id or (open_runs.get(info.namespace) if info.resuming else None)
             run = self.block._join(resumed, self._labels, title) if self.block else None
             if run is None or resumed not in (None, run.id):
-                self._owns_run, resumes = True, resumed is not None
-                run = runs.start(
-                    resumed or runs.new_id(), self._labels, title, restore=resumes, must_exist=resumes
-                )
+                self._owns_run, resumes, run_id = True, resumed is not None, resumed or runs.new_id()
+                run = runs.start(run_id, self._labels, title, restore=resumes, must_exist=resumes)
             self.run, self.thread = run, run.stored
             for namespace, run_id in open_runs.items():
                 if not info.resuming and run_id != run.id and _supersedes(info.namespace, namespace):
-                    asked = self.engine.client.try_call(
-                        runs.cancel_superseded, run_id, info.thread, namespace
-                    )
+                    asked = client.try_call(runs.cancel_superseded, run_id, info.thread, namespace)
                     self.superseded_approval |= bool(asked)
             if run.stored.questions:
                 self._accept_answers()
@@ -121,9 +117,8 @@ class Invocation(InvocationHandle):
         if self.info.checkpointed:
             self._runs.attach_to_thread(run, thread, self.info.namespace)
         if run.protocol.needs_thread_state:
-            self.thread = ThreadState(
-                self.engine.store, make_key("thread", run.task, thread), run.protocol.retention
-            )
+            space = make_key("thread", run.task, thread)
+            self.thread = ThreadState(self.engine.store, space, run.protocol.retention)
             self.engine.client.try_call(self.thread.load)
 
     def before_first_step(self, call: Call | None, *, is_async: bool) -> None:

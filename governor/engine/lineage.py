@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from governor.adapter.calls import Call, ModelCall, StepDependencies
+from governor.adapter.calls import Call, ModelCall, Upstream
 from governor.budget.estimates import Prompt
 from governor.records import Step
 
@@ -23,14 +23,12 @@ class Lineage:
         self.graphs: dict[str, Any] = {}
         """The adapter's own lineage by graph: objects with a `dump()`, or dumps that it has yet to load."""
 
-    def sources_of(self, call: Call, prompt: Prompt | None) -> StepDependencies:
+    def sources_of(self, call: Call, prompt: Prompt | None) -> Upstream:
         if prompt is not None and isinstance(call, ModelCall):
             writers = filter(None, (self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)))
-            return StepDependencies(
-                [step for writer in writers for step in (writer, *self._answers.get(writer, ()))]
-            )
+            return Upstream([step for writer in writers for step in (writer, *self._answers.get(writer, ()))])
         requester = self._writers.get(f"asked {call.call_id or call.name}") if call.kind == "tool" else None
-        return StepDependencies((requester,) if requester else ())
+        return Upstream((requester,) if requester else ())
 
     def add_reply(self, step: str, reply_id: str, requested: Iterable[str]) -> None:
         self._add(step, [f"reply {reply_id}", *(f"asked {each}" for each in requested)])
@@ -67,8 +65,8 @@ class EdgeQuery(NamedTuple):
     """What a step's edges are derived from. The recorder resolves it, off the caller's thread."""
 
     step: str
-    own: StepDependencies
-    enclosing: Sequence[StepDependencies]
+    own: Upstream
+    enclosing: Sequence[Upstream]
     """Those of the steps around it, the innermost first."""
     parent_reads: int
     """How many keys its parent had read when it ended."""

@@ -32,7 +32,7 @@ _NOT_INTERCEPTED = Interception()
 
 class Pipeline:
     def __init__(self, guards: Sequence[type[Guard]]) -> None:
-        self._guard_classes = guards
+        self._guards = guards
         self._compiled: WeakKeyDictionary[Policy, list[Guard]] = WeakKeyDictionary()
 
     async def take_step(
@@ -119,9 +119,7 @@ class Pipeline:
     def _guards_for(self, policy: Policy) -> list[Guard]:
         """They are chosen and built once for each name, so a step pays only for the rules that it has."""
         if (guards := self._compiled.get(policy)) is None:
-            guards = self._compiled[policy] = [
-                each(policy) for each in self._guard_classes if each.applies(policy)
-            ]
+            guards = self._compiled[policy] = [each(policy) for each in self._guards if each.applies(policy)]
         return guards
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from governor.adapter.calls import Call, StepDeclaration
+from governor.adapter.calls import Call, StepSpec
 from governor.budget.caps import StepCaps
 from governor.budget.prices import PriceTable
 from governor.contracts import Contract
@@ -41,9 +41,7 @@ class ActionSpec:
 class Policy:
     """All that the protocol says about one node, tool or model."""
 
-    def __init__(
-        self, protocol: CompiledProtocol, kind: Kind, name: str, declared: StepDeclaration = Call.declared
-    ):
+    def __init__(self, protocol: CompiledProtocol, kind: Kind, name: str, declared: StepSpec = Call.declared):
         config = protocol.config
         self.protocol, self.kind, self.name = protocol, kind, name
         self.has_declared_contract = bool(declared.input or declared.output)

@@ -71,13 +71,12 @@ class RunBlock:
         with self._lock:
             if self._run is None:
                 self._id, resumes = resumed_id or self._id, resumed_id is not None
-                self._run = self._runs.start(
-                    self._id,
+                labels, title, restore = (
                     {**labels, **self._labels},
                     title or self._title,
-                    restore=self._named or resumes,
-                    must_exist=resumes,
+                    self._named or resumes,
                 )
+                self._run = self._runs.start(self._id, labels, title, restore=restore, must_exist=resumes)
             else:
                 self._run.labels = {**labels, **self._run.labels}
             return self._run

@@ -39,7 +39,7 @@ class EngineRuntime(Runtime):
         guards: Sequence[type[Guard]] = GUARDS,
     ) -> None:
         self.engine, self.runs, self.pipeline = runs.engine, runs, Pipeline(guards)
-        self._labels_from_config = labels
+        self._labels_of = labels
         policies = self.engine.policies
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
@@ -93,11 +93,9 @@ class EngineRuntime(Runtime):
 
     def invocation(self, info: InvocationInfo, scope: Scope) -> Invocation:
         labels = {**scope.labels, **parse_labels(info.labels, "governor_labels")}
-        if self._labels_from_config is not None and info.config is not None:
+        if self._labels_of is not None and info.config is not None:
             # The application's own function overrides what a client may have put in the config.
-            labels |= parse_labels(
-                self._labels_from_config(info.config), "The result of Governor(labels=...)"
-            )
+            labels |= parse_labels(self._labels_of(info.config), "The result of Governor(labels=...)")
         invocation = Invocation(self, self.runs, info, scope._replace(labels=labels))
         if info.nodes and not (invocation.resumable or invocation.sandbox):
             self._check_nobody_is_asked(self.engine.policies.current, info.tools, info.nodes)

@@ -24,9 +24,8 @@ def request_stop(store: Store, *, run_id: str | None, labels: Mapping[str, str],
     now = at = time.time()
     if run_id is not None and (run := store.summary(run_id)) is not None:
         at = max(now, run.started_at.timestamp())  # Its worker's clock may be ahead of this one.
-    expired = [
-        key for key, each in store.get_all(SPACE).items() if json.loads(each)["at"] < now - RETENTION_SECONDS
-    ]
+    stored = store.get_all(SPACE)
+    expired = [key for key, each in stored.items() if json.loads(each)["at"] < now - RETENTION_SECONDS]
     key = json.dumps([run_id, labels], sort_keys=True)
     request = json.dumps({"run": run_id, "labels": labels, "at": at, "reason": reason}).encode()
     store.put(SPACE, {**dict.fromkeys(expired), key: request}, RETENTION_SECONDS)

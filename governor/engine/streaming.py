@@ -7,13 +7,13 @@ from contextlib import aclosing, closing
 from typing import Any
 
 from governor.adapter.calls import StreamingCall
-from governor.adapter.runtime import SuspendedStepHandle
+from governor.adapter.runtime import Continuation
 from governor.engine.attempt import Attempt
 from governor.engine.invocation import END_OF_STREAM
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
 
 
-class SuspendedStep(SuspendedStepHandle):
+class SuspendedStep(Continuation):
     """Runs the pipeline's coroutine up to each execute stage, and on from there with the outcome."""
 
     step: Attempt | None = None

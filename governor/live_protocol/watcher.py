@@ -111,9 +111,8 @@ class ProtocolWatcher(PolicyProvider):
         protocol = self._by_hash.get(protocol_hash)
         if protocol is None and (data := self._store.get(_version_space(protocol_hash), "")) is not None:
             try:
-                protocol = self._compile(
-                    parse_stored(StoredDocument, data, protocol_hash).load(protocol_hash)
-                )
+                document = parse_stored(StoredDocument, data, protocol_hash)
+                protocol = self._compile(document.load(protocol_hash))
             except ProtocolError as error:
                 raise ProtocolError(
                     f"The run {run_id} began under a protocol that this process cannot load, so it still waits. "

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from governor.adapter import Driver, InvocationInfo, RunHandle, Runtime, Scope, StepDeclaration
+from governor.adapter import Driver, InvocationInfo, RunHandle, Runtime, Scope, StepSpec
 from governor.contracts.data import Violation
 from governor.planning.execution.call import PlanCall, StepContext, StepInput
 from governor.planning.execution.scheduler import Scheduler
@@ -23,7 +23,7 @@ class PlanTool:
     output_schema: Any
     validate: Callable[[Mapping[str, Any]], Iterable[Violation]] | None
     """The tool's own check of its arguments, where that is not `input_schema`."""
-    declared: StepDeclaration
+    declared: StepSpec
     async_only: bool
     undo: Self | None
     tool: Any

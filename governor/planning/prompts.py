@@ -78,11 +78,7 @@ recalls [label="recalls\ninput: car.model\noutput: found"];
 
 
 def planning_messages(
-    request: str,
-    signatures: Mapping[str, Signature],
-    inputs: Mapping[str, str],
-    *,
-    notes: Sequence[str] = (),
+    request: str, signatures: Mapping[str, Signature], inputs: Mapping[str, str], *, notes: Sequence[str] = ()
 ) -> list[Message]:
     """Build the planning prompt. `inputs` maps label names to outlines: the model sees no values."""
     operations = "\n".join(_format_operation(name, signature) for name, signature in signatures.items())

@@ -133,3 +133,15 @@ class BatchQueue(Generic[T]):
             dropped, self._reported = self.dropped - self._reported, self.dropped
         if dropped:
             log.error("%d %s were dropped, %d in all.", dropped, self._name, self._reported)
+
+
+def handle_each(handle: Callable[[T], None], problem: str, batch: list[T]) -> None:
+    """Deliver a batch item by item, so that one that fails does not lose the others."""
+    errors = []
+    for item in batch:
+        try:
+            handle(item)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        log.warning("%d %s: %r", len(errors), problem, errors[0])

@@ -9,8 +9,7 @@ from typing import Any
 from governor.records import Step
 from governor.stores.base import RunWrite
 from governor.stores.client import StoreClient
-from governor.telemetry.batch_queue import BatchQueue
-from governor.telemetry.logs import log
+from governor.telemetry.batch_queue import BatchQueue, handle_each
 from governor.telemetry.step_record import RecordedRun, RunEnd, StepRecord
 
 MEMORY_SAMPLE_SECONDS = 0.1
@@ -41,10 +40,9 @@ class Recorder:
 
     def __init__(self, client: StoreClient, listeners: Sequence[StepListener] = ()) -> None:
         self._listeners = listeners
-        self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", self._process, 2.0)
-        self.records: BatchQueue[tuple[RecordedRun, Step | None]] = BatchQueue(
-            "records", functools.partial(_write, client), 2.0
-        )
+        process = functools.partial(handle_each, self._process, "steps could not be recorded")
+        self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", process, 2.0)
+        self.records = BatchQueue("records", functools.partial(_write, client), 2.0)
         self._memory_sample = (-MEMORY_SAMPLE_SECONDS, 0)
 
     # On the caller's thread
@@ -94,20 +92,13 @@ class Recorder:
 
     # On the recorder's thread
 
-    def _process(self, batch: list[StepRecord | RunEnd]) -> None:
-        errors = []
-        for record in batch:
-            try:
-                if isinstance(record, StepRecord):
-                    self._process_step(record)
-                else:
-                    self.run_changed(record.run)
-                    for listener in self._listeners:
-                        listener.run_ended(record)
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            log.warning("%d steps could not be recorded: %r", len(errors), errors[0])
+    def _process(self, record: StepRecord | RunEnd) -> None:
+        if isinstance(record, StepRecord):
+            self._process_step(record)
+        else:
+            self.run_changed(record.run)
+            for listener in self._listeners:
+                listener.run_ended(record)
 
     def _process_step(self, record: StepRecord) -> None:
         run, step = record.run, record.to_step()

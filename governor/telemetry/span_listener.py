@@ -1,12 +1,12 @@
 """Ends the spans of recorded steps and runs."""
 
 import functools
+import operator
 from collections.abc import Callable
 
 from governor.records import Step
 from governor.telemetry import spans
-from governor.telemetry.batch_queue import BatchQueue
-from governor.telemetry.logs import log
+from governor.telemetry.batch_queue import BatchQueue, handle_each
 from governor.telemetry.recorder import StepListener
 from governor.telemetry.step_record import RunEnd, StepRecord
 
@@ -17,7 +17,8 @@ class SpanListener(StepListener):
     queue: BatchQueue[Callable[[], None]]
 
     def __init__(self) -> None:
-        self.queue = BatchQueue("spans", _call_each, 0.5)
+        end_spans = functools.partial(handle_each, operator.call, "spans could not be ended")
+        self.queue = BatchQueue("spans", end_spans, 0.5)
 
     def step_ended(self, record: StepRecord, step: Step) -> None:
         run, live = record.run, record.span.started().live
@@ -28,24 +29,11 @@ class SpanListener(StepListener):
             run.span_contexts[record.replaces[0]] = record.replaces[1].get_span_context()
         with_content = run.telemetry.span_content
         if with_content and run.telemetry.capture == "none":  # `capture` limits only the store.
-            sides = {"input": record.input, "output": record.output}
-            step = step.model_copy(
-                update={side: record.preview(each, "preview") for side, each in sides.items()}
-            )
+            given, result = (record.preview(each, "preview") for each in (record.input, record.output))
+            step = step.model_copy(update={"input": given, "output": result})
         self.queue.put(functools.partial(spans.end_step, live, run.id, step, run.span_contexts, with_content))
 
     def run_ended(self, end: RunEnd) -> None:
         if (live := end.run.span.live) is not None and live.is_recording():
             job = functools.partial(spans.end_run, live, end.run.summary(), end.error_type, end.time_ns)
             self.queue.put(job, essential=True)
-
-
-def _call_each(batch: list[Callable[[], None]]) -> None:
-    errors = []
-    for job in batch:
-        try:
-            job()
-        except Exception as error:
-            errors.append(error)
-    if errors:
-        log.warning("%d spans could not be ended: %r", len(errors), errors[0])

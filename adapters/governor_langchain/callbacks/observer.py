@@ -13,16 +13,7 @@ from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
-from governor.adapter import (
-    SCOPES,
-    Driver,
-    Outcome,
-    Runtime,
-    Scope,
-    StepDeclaration,
-    StepHandle,
-    SuspendedStepHandle,
-)
+from governor.adapter import SCOPES, Continuation, Driver, Outcome, Runtime, Scope, StepHandle, StepSpec
 from governor.errors import StepFailed
 from governor.records import Kind
 from governor.util import typed_json
@@ -34,7 +25,7 @@ from governor_langchain.wrap.base import LangChainCall, with_handler
 from governor_langchain.wrap.model_call import ChatModelCall
 from governor_langchain.wrap.tool_call import BaseToolCall
 
-_observations: dict[UUID, dict[Runtime, SuspendedStepHandle]] = {}
+_observations: dict[UUID, dict[Runtime, Continuation]] = {}
 """By LangChain's id for each observed call that is in progress."""
 
 
@@ -65,7 +56,7 @@ class ObservedToolCall(ObservedCall, BaseToolCall):
         # A tool that reports itself without BaseTool.run is known only by its name.
         tool = calling_object(BaseTool) or Tool(name, None, "")
         args = text if event.get("inputs") is None else event["inputs"]
-        super().__init__(runtime, config, tool, args, StepDeclaration(), event.get("tool_call_id"))
+        super().__init__(runtime, config, tool, args, StepSpec(), event.get("tool_call_id"))
 
     def stop_error(self, step: StepHandle) -> BaseException:
         """With nothing around it to repair the history, the call is answered. The next model call will stop."""

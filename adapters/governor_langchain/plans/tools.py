@@ -12,7 +12,7 @@ from langchain_core.tools import tool as as_tool
 from pydantic import BaseModel, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from governor.adapter import StepDeclaration
+from governor.adapter import StepSpec
 from governor.errors import ProtocolError
 from governor.operations.tools import tool_if_operation, undo_tool
 from governor.planning.host import PlanTool, Violation
@@ -29,7 +29,7 @@ def plan_tool(operation: Any, name: str | None = None) -> PlanTool:
         schemas, declared = (tool.spec.input_schema, tool.spec.output_schema), tool.spec.declared
         undo = (reverse := undo_tool(tool.spec)) and plan_tool(reverse)
     else:
-        schemas, declared, undo = (_input_schema(tool), _output_schema(tool)), StepDeclaration(), None
+        schemas, declared, undo = (_input_schema(tool), _output_schema(tool)), StepSpec(), None
     return PlanTool(
         tool.name, tool.description, *schemas, validate, declared, is_async_only(tool), undo, tool
     )

@@ -9,17 +9,7 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
 
-from governor.adapter import (
-    ASYNC,
-    SYNC,
-    Call,
-    InvocationInfo,
-    Runtime,
-    Scope,
-    StepDependencies,
-    StepHandle,
-    run_sync,
-)
+from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, StepHandle, Upstream, run_sync
 from governor.errors import RunStopped
 from governor.records import StepStatus
 from governor_langchain import control_flow
@@ -64,7 +54,7 @@ class LangChainCall(Call):
             self.config, self.operation, self.name, input=self.input, from_user=self.kind == "node"
         )
 
-    def on_start(self, step: StepHandle) -> StepDependencies | None:
+    def on_start(self, step: StepHandle) -> Upstream | None:
         self.run_id = self.run_id if self.observed else None
         return None
 

@@ -28,7 +28,7 @@ from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from governor.adapter import Runtime, StepDeclaration
+from governor.adapter import Runtime, StepSpec
 from governor.errors import ProtocolError
 from governor.operations.tools import tool_if_operation
 from governor_langchain.callbacks import root_tracker
@@ -111,7 +111,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     return govern_parts(runtime, target)
 
 
-def node(runtime: Runtime, function: Any, name: str | None, declared: StepDeclaration) -> Any:
+def node(runtime: Runtime, function: Any, name: str | None, declared: StepSpec) -> Any:
     root_tracker.install()
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         function = RunnableLambda(function)
@@ -124,7 +124,7 @@ def node(runtime: Runtime, function: Any, name: str | None, declared: StepDeclar
     return govern_function(runtime, function, name, declared)
 
 
-def tool(runtime: Runtime, function: Any, declared: StepDeclaration | None) -> BaseTool:
+def tool(runtime: Runtime, function: Any, declared: StepSpec | None) -> BaseTool:
     root_tracker.install()
     function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
@@ -180,7 +180,7 @@ def _govern_graph_node(runtime: Runtime, name: str, bound: Runnable[Any, Any]) -
         return bound
     govern = functools.partial(govern_parts, runtime)
     bound = with_governed_model(runtime, govern(bound), govern)
-    return govern_node(runtime, bound, name, StepDeclaration())
+    return govern_node(runtime, bound, name, StepSpec())
 
 
 def _govern_executor(runtime: Runtime, executor: Any) -> Any:

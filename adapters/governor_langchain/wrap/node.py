@@ -10,15 +10,7 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, 
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from governor.adapter import (
-    NOTHING,
-    SCOPES,
-    Runtime,
-    StateCall,
-    StepDeclaration,
-    StepDependencies,
-    StepHandle,
-)
+from governor.adapter import NOTHING, SCOPES, Runtime, StateCall, StepHandle, StepSpec, Upstream
 from governor.records import Kind
 from governor.util.hashing import StateHasher
 from governor.util.serialization import Payload, fix_surrogates, to_jsonable
@@ -66,13 +58,13 @@ class NodeCall(LangChainCall, StateCall):
             callbacks.add_handler(CallObserver(SCOPES.get()))
         return self.args if self._reads is None else track_reads(self.args, self._reads)
 
-    def on_start(self, step: StepHandle) -> StepDependencies:
+    def on_start(self, step: StepHandle) -> Upstream:
         task, info = self.task, step.invocation.info
         if step.parent is None and isinstance(info, LangChainInvocation):
             info.last_task = task
         # A governed function that a node calls is a step inside that node, and no node of the graph.
         if not task.is_task or (step.parent is not None and step.parent.call.namespace == self.namespace):
-            return StepDependencies()
+            return Upstream()
         # What was sent is found by its identity. Of any other input, only the keys are needed.
         given = self.args if task.was_sent else tuple(fields_of(self.args) or ("__root__",))
         sources = NodeSources(complete=True, reads=self._reads, invocation=step.invocation, input=given)
@@ -141,7 +133,7 @@ def _call(node: Any, state: Any, config: RunnableConfig | None, body: Any) -> No
 
 
 def govern_node(
-    runtime: Runtime, node: Runnable[Any, Any], name: str, declared: StepDeclaration
+    runtime: Runtime, node: Runnable[Any, Any], name: str, declared: StepSpec
 ) -> Runnable[Any, Any]:
     modules = {getattr(each, "__module__", "") for each in private_api.functions_of(node).values()}
     is_user_code = not isinstance(node, ToolNode) and not modules <= set(private_api.PREBUILT_MODULES)
@@ -151,9 +143,8 @@ def govern_node(
 
 
 def prevent_flattening(runnable: Runnable[Any, Any]) -> Runnable[Any, Any]:
-    return (
-        RunnableBinding(bound=runnable, kwargs={}) if private_api.would_be_flattened(runnable) else runnable
-    )
+    flattened = private_api.would_be_flattened(runnable)
+    return RunnableBinding(bound=runnable, kwargs={}) if flattened else runnable
 
 
 def join_chunks(chunks: list[Any]) -> Any:
@@ -169,7 +160,7 @@ def join_chunks(chunks: list[Any]) -> Any:
 
 
 def govern_function(
-    runtime: Runtime, function: Callable[..., Any], name: str | None, declared: StepDeclaration
+    runtime: Runtime, function: Callable[..., Any], name: str | None, declared: StepSpec
 ) -> Any:
     """`functools.wraps` keeps the signature, from which LangGraph learns what to pass."""
     is_routine = inspect.isroutine(function) or isinstance(function, functools.partial)
@@ -214,6 +205,5 @@ def _name_in_graph(runtime: Runtime, task: GraphTask) -> str | None:
 
 def is_decorated(runtime: Runtime, node: Runnable[Any, Any]) -> bool:
     """Whether `@gov.node` already governs the node's function."""
-    return any(
-        getattr(each, MARKER, (None,))[0] is runtime for each in private_api.functions_of(node).values()
-    )
+    functions = private_api.functions_of(node).values()
+    return any(getattr(each, MARKER, (None,))[0] is runtime for each in functions)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from governor.adapter import Runtime, StepDeclaration
+from governor.adapter import Runtime, StepSpec
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class ProxyBinding:
     methods: type
     base: type
     name: str = "runnable"
-    declared: StepDeclaration = field(default_factory=StepDeclaration)
+    declared: StepSpec = field(default_factory=StepSpec)
     tracks_reads: bool = False
     """For a node: it is a user's function, whose reads of the state are tracked."""
     exposes_config: bool = False

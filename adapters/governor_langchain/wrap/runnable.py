@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
-from governor.adapter import NOTHING, StepDependencies, StepHandle, StreamingCall
+from governor.adapter import NOTHING, StepHandle, StreamingCall, Upstream
 from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.wrap.node import NodeCall, join_chunks
 from governor_langchain.wrap.proxy import binding_of, unwrap
@@ -36,7 +36,7 @@ class RunnableCall(NodeCall, StreamingCall):
     def achunks(self) -> AsyncIterator[Any]:
         return aiter(self._runnable.astream(self.args, with_observer(self.config), **self._kwargs))
 
-    def on_start(self, step: StepHandle) -> StepDependencies:
+    def on_start(self, step: StepHandle) -> Upstream:
         if is_executor(self._runnable) and not (info := step.invocation.info).tools:
             info.tools = {tool.name: tool for tool in vars(self._runnable)["tools"]}
         return super().on_start(step)

@@ -16,7 +16,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
-from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepDeclaration, StepHandle
+from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle, StepSpec
 from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
 from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
@@ -198,7 +198,7 @@ def find_tool(runtime: Runtime, info: InvocationInfo, name: str) -> BaseTool | N
 
 
 def govern_tool(
-    runtime: Runtime, tool: BaseTool, declared: StepDeclaration | None = None, *, inline: bool = False
+    runtime: Runtime, tool: BaseTool, declared: StepSpec | None = None, *, inline: bool = False
 ) -> BaseTool:
     base = type(tool)
     if (binding := find_binding(tool, runtime, GovernedTool)) is not None:
@@ -207,9 +207,7 @@ def govern_tool(
         base, declared = binding.base, declared or binding.declared
     elif not hasattr(base, "__governed__"):
         base = _capturing_subclass(base)
-    return make_proxy(
-        tool, GovernedTool, runtime, base, declared=declared or StepDeclaration(), inline=inline
-    )
+    return make_proxy(tool, GovernedTool, runtime, base, declared=declared or StepSpec(), inline=inline)
 
 
 @functools.cache

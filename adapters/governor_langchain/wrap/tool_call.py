@@ -14,7 +14,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from governor.adapter import NOTHING, Runtime, StepDeclaration
+from governor.adapter import NOTHING, Runtime, StepSpec
 from governor.contracts import Contract
 from governor.errors import ProtocolError
 from governor.records import Kind
@@ -35,18 +35,18 @@ class BaseToolCall(LangChainCall):
         config: RunnableConfig,
         tool: BaseTool,
         tool_input: Any,
-        declared: StepDeclaration,
+        declared: StepSpec,
         call_id: str | None,
     ) -> None:
         super().__init__(runtime, config)
         self.tool, self.name, self.call_id = tool, fix_surrogates(tool.name), call_id
         self.definition = functools.partial(definition_of, tool)
         own = getattr(vars(tool).get("spec"), "declared", None)
-        self.remote = isinstance(tool.args_schema, dict) and not isinstance(own, StepDeclaration)
+        self.remote = isinstance(tool.args_schema, dict) and not isinstance(own, StepSpec)
         # An operation's contracts are enforced by the one step that runs its body.
-        if isinstance(own, StepDeclaration) and not (self.observed or hasattr(type(tool), "__governed__")):
+        if isinstance(own, StepSpec) and not (self.observed or hasattr(type(tool), "__governed__")):
             contracts = declared.input or own.input, declared.output or own.output
-            declared = StepDeclaration(*contracts, declared.idempotent or own.idempotent, own.config)
+            declared = StepSpec(*contracts, declared.idempotent or own.idempotent, own.config)
         hinted = (tool.metadata or {}).get("idempotentHint") is True
         self.declared = replace(declared, idempotent=True) if hinted else declared
         if isinstance(tool_input, dict):

@@ -45,6 +45,11 @@ def _owner(attempt: Attempt, per: str) -> str:
     return owner
 
 
+def _with_balance_key(attempt: Attempt, cap: Cap) -> Cap:
+    per = cap.per or ""
+    return replace(cap, key=make_key(per, _owner(attempt, per), cap.window or "", cap.unit))
+
+
 class RequireLabels(Guard):
     """A run that lacks the label of a shared cap is refused at its first step."""
 
@@ -67,23 +72,11 @@ class BudgetGuard(Guard):
         return BudgetHold(attempt.run.ledger, attempt.id, self.caps.pool, caps, fixed=self.kind == "tool")
 
     async def take_hold(
-        self,
-        attempt: Attempt,
-        hold: BudgetHold,
-        costs: Costs,
-        tokens: range,
-        advice: str = "",
+        self, attempt: Attempt, hold: BudgetHold, costs: Costs, tokens: range, advice: str = ""
     ) -> int:
-        run = attempt.run
         if self.caps.shared:
-            hold.shared_caps = [
-                replace(
-                    cap,
-                    key=make_key(cap.per or "", _owner(attempt, cap.per or ""), cap.window or "", cap.unit),
-                )
-                for cap in self.caps.shared
-            ]
-            hold.shared_hold = run.new_shared_hold()
+            hold.shared_caps = [_with_balance_key(attempt, cap) for cap in self.caps.shared]
+            hold.shared_hold = attempt.run.new_shared_hold()
         while True:
             try:
                 return await hold.take(attempt.driver, costs, tokens, attempt.max_wait)
@@ -169,13 +162,9 @@ class ModelBudget(BudgetGuard):
 
     async def admit(self, attempt: Attempt) -> None:
         call, pool, prompt = cast(ModelCall, attempt.call), self.pool, cast(Prompt, attempt.prompt)
-        limits = [
-            each for each in (call.max_tokens, pool.max_output_tokens if call.clampable else None) if each
-        ]
+        limits = list(filter(None, (call.max_tokens, pool.max_output_tokens if call.clampable else None)))
         model_limit = call.model_max_output_tokens
-        maximum = (
-            min(limits) if limits else pool.max_output_tokens or model_limit or DEFAULT_MAX_OUTPUT_TOKENS
-        )
+        maximum = min(limits, default=pool.max_output_tokens or model_limit or DEFAULT_MAX_OUTPUT_TOKENS)
         maximum = maximum if call.max_tokens else min(maximum, model_limit or maximum)
         price = self._find_price(attempt, call.model or pool.model)
         held = attempt.guard_state[self] = ModelHold(self.new_hold(attempt), prompt, price, maximum)
@@ -203,9 +192,8 @@ class ModelBudget(BudgetGuard):
         elif "usd" in self.units:
             raise Fault("PRICE_UNKNOWN", _no_price_message(call.model or pool.model or self.name))
         if self.budget.credits is not None:
-            costs["credits"] = LinearCost(
-                self._credits(input_tokens, 0), self._credits(0, 1000) * call.choices
-            )
+            fixed, per_token = self._credits(input_tokens, 0), self._credits(0, 1000)
+            costs["credits"] = LinearCost(fixed, per_token * call.choices)
         if pool.max_per_call is not None and price is not None:
             limit = to_units("usd", pool.max_per_call)
             cost = LinearCost(price.input_cost(held.prompt.typical), costs["usd"].per_token)
@@ -252,9 +240,8 @@ class ModelBudget(BudgetGuard):
                     f"{self.name} reported no usage, so it is charged at its hold. "
                     "If it streams, set stream_usage=True on the model, or use gov.wrap(model)."
                 )
-        over = any(
-            amounts.get(unit, 0) > each for unit, each in held.hold.amounts.items() if unit in self.caps.units
-        )
+        reserved = held.hold.amounts
+        over = any(amounts.get(unit, 0) > reserved[unit] for unit in self.caps.units if unit in reserved)
         usd, credits = amounts.get("usd", 0), amounts.get("credits", 0)
         attempt.set_charge(
             Charge(usd, amounts["tokens"], credits, usage.input, usage.output, reported is None, over)
@@ -265,9 +252,7 @@ class ModelBudget(BudgetGuard):
         if (reply := attempt.reply) is None:
             return
         if attempt.run.protocol.shadow:
-            limited = call.clampable and (
-                held.input_tokens is not None or self.pool.max_output_tokens is not None
-            )
+            limited = call.clampable and (held.input_tokens, self.pool.max_output_tokens) != (None, None)
             truncated = limited and reply.usage is not None and reply.usage.output > held.output_tokens
         else:
             truncated = call.clamp is not None and reply.truncated

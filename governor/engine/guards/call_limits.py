@@ -27,9 +27,7 @@ class CallLimitPrecheck(Guard):
     @staticmethod
     def applies(policy: Policy) -> bool:
         limits = policy.constraints
-        return (
-            limits.approval is not None and limits.max_calls_per_task is not None and policy.protocol.enforces
-        )
+        return None not in (limits.approval, limits.max_calls_per_task) and policy.protocol.enforces
 
     async def admit(self, attempt: Attempt) -> None:
         _check_calls_left(self, attempt)
@@ -73,15 +71,13 @@ def _check_calls_left(guard: Guard, attempt: Attempt) -> None:
 
 def _check_model_calls(run: Run) -> None:
     config, made = run.protocol.config, run.counters[MODEL_CALLS]
+    message = "The run has made its {} model calls ({})"
     if (limit := config.execution.max_steps) is not None and made >= limit:
         key = "execution.max_steps"
-        raise Fault(
-            "MAX_ITERATIONS_REACHED", f"The run has made its {limit} model calls ({key})", setting=key
-        )
+        raise Fault("MAX_ITERATIONS_REACHED", message.format(limit, key), setting=key)
     if (limit := config.budget.allocations.llm.max_calls) is not None and made >= limit:
         key = "budget.allocations.llm.max_calls"
-        message = f"The run has made its {limit} model calls ({key})"
-        raise Fault("BUDGET_EXCEEDED_LLM", message, resource="model calls", setting=key)
+        raise Fault("BUDGET_EXCEEDED_LLM", message.format(limit, key), resource="model calls", setting=key)
 
 
 class RepeatLimit(Guard):

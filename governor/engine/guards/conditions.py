@@ -82,6 +82,5 @@ class ApplyEffects(Guard):
                 if counters[key] >= rule.consecutive:
                     times = f" {counters.pop(key)} times in a row".replace(" 1 times in a row", "")
                     found = f"met `{rule.when}`" if rule.when else "was called"
-                    attempt.warnings.append(
-                        Fault(rule.raise_, f"{self.name} {found}{times}", setting=setting)
-                    )
+                    message = f"{self.name} {found}{times}"
+                    attempt.warnings.append(Fault(rule.raise_, message, setting=setting))

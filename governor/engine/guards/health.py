@@ -113,12 +113,10 @@ class CircuitBreakerGuard(Guard):
         return breaker
 
     async def settle(self, attempt: Attempt) -> None:
-        slot, is_trial = attempt.guard_state.get(self, (None, False))
+        run, (slot, is_trial) = attempt.run, attempt.guard_state.get(self, (None, False))
         try:
             if (failed := _tool_failed(attempt)) is not None and not PROBING.get():
-                await attempt.run.engine.client.atry_call(
-                    attempt.driver, self._count, attempt.run, failed, is_trial
-                )
+                await run.engine.client.atry_call(attempt.driver, self._count, run, failed, is_trial)
         finally:
             if slot is not None:
                 await slot.settle(attempt.driver, {})
@@ -126,13 +124,11 @@ class CircuitBreakerGuard(Guard):
     def _count(self, run: Run, failed: bool, is_trial: bool) -> None:
         health, clock, settings = run.engine.health, run.engine.clock, self.config.circuit_breaker
         assert settings is not None
-        _, breaker = health.breakers.update(
-            self.name,
-            lambda old: (old or BreakerState()).with_call(
-                settings, clock.now(), failed=failed, trial=is_trial
-            ),
-        )
-        health.note_breaker(self.name, breaker)
+
+        def add(old: BreakerState | None) -> BreakerState | None:
+            return (old or BreakerState()).with_call(settings, clock.now(), failed=failed, trial=is_trial)
+
+        health.note_breaker(self.name, health.breakers.update(self.name, add)[1])
 
 
 class TrackServiceLevel(Guard):
@@ -152,15 +148,12 @@ class TrackServiceLevel(Guard):
             return
         started, ended = attempt.guard_state[self]
         now = ended or engine.clock.now()
+        elapsed_ms = (now - started) * 1000
 
-        def add_call(old: SloWindow | None) -> SloWindow:
-            return (old or SloWindow()).with_call(
-                slo, now, milliseconds=(now - started) * 1000, failed=failed
-            )
+        def add(old: SloWindow | None) -> SloWindow:
+            return (old or SloWindow()).with_call(slo, now, milliseconds=elapsed_ms, failed=failed)
 
-        updated = await engine.client.atry_call(
-            attempt.driver, engine.health.windows.update, self.name, add_call
-        )
+        updated = await engine.client.atry_call(attempt.driver, engine.health.windows.update, self.name, add)
         old, new = updated or (None, None)
         if old and new and new.told_at not in (None, old.told_at):
             message = f"{self.name} is outside its slo: {'; '.join(new.breaches.values())}"
@@ -180,6 +173,5 @@ class HideUnavailableTools(Guard):
         call, run, health = attempt.call, attempt.run, attempt.run.engine.health
         if isinstance(call, ModelCall) and not PROBING.get():
             await health.refresh(call.optional_tools, attempt.driver)
-            call.hidden_tools = (
-                () if health.is_idle else [name for name in call.optional_tools() if is_hidden(run, name)]
-            )
+            candidates = () if health.is_idle else call.optional_tools()
+            call.hidden_tools = [name for name in candidates if is_hidden(run, name)]

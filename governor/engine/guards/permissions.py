@@ -50,11 +50,9 @@ class WarnUnenforceable(Guard):
 
 
 def _rules_that_need_wrapping(policy: Policy) -> list[str]:
-    fallbacks = sorted({rule.fallback_action or "" for rule in policy.on_failure.values()})
+    actions = sorted({rule.fallback_action or "" for rule in policy.on_failure.values()})
     keys = {"timeout_seconds": policy.constraints.timeout_seconds, "retry_policy": policy.has_retries}
-    return [key for key, value in keys.items() if value] + [
-        each for each in fallbacks if each.startswith("use_")
-    ]
+    return [*filter(keys.get, keys), *(action for action in actions if action.startswith("use_"))]
 
 
 class AllowedInState(Guard):

@@ -19,9 +19,8 @@ async def save_result(attempt: Attempt) -> None:
         attempt.invocation.thread.cache[key] = entry
     else:
         ttl = min(cache.max_age_seconds, attempt.run.protocol.retention)
-        await engine.client.atry_call(
-            attempt.driver, engine.store.put, key, {"entry": json.dumps(entry).encode()}, ttl
-        )
+        fields = {"entry": json.dumps(entry).encode()}
+        await engine.client.atry_call(attempt.driver, engine.store.put, key, fields, ttl)
 
 
 async def load_result(attempt: Attempt) -> Any:

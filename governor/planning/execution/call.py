@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from governor.adapter import ASYNC, NOTHING, Call, Runtime, StepDependencies, StepHandle
+from governor.adapter import ASYNC, NOTHING, Call, Runtime, StepHandle, Upstream
 from governor.contracts import Contract
 from governor.engine.attempt import Attempt
 from governor.errors import PlanError, StoreError
@@ -123,11 +123,11 @@ class PlanCall(Call):
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         return "cancelled" if error is self._checkpoint_error else super().control_flow_status(error)
 
-    def on_start(self, step: StepHandle) -> StepDependencies:
+    def on_start(self, step: StepHandle) -> Upstream:
         super().on_start(step)
         self._earlier_in_doubt = hasattr(self, "attempt") and self.in_doubt
         self.attempt = cast(Attempt, step)
-        return StepDependencies(self._input_step.data, self._input_step.control, complete=True)
+        return Upstream(self._input_step.data, self._input_step.control, complete=True)
 
     def error_result(self, content: Mapping[str, Any]) -> Any:
         return NOTHING

@@ -33,10 +33,8 @@ def findings_in(call: RecordedCall) -> Iterator[Finding]:
     for failure in attempt.failures:
         if (fault := faults.get(failure.code)) is None:
             continue
-        if not fault.native and (fault.guard, fault.code) != (
-            contracts.RejectErrorResult.id,
-            "EXECUTION_ERROR",
-        ):
+        is_error_result = (fault.guard, fault.code) == (contracts.RejectErrorResult.id, "EXECUTION_ERROR")
+        if not (fault.native or is_error_result):
             rule, effect = fault.setting or _setting_of(fault, call), _effect(attempt, fault, failure.action)
         elif failure.action in _REDIRECTING_ACTIONS:
             fallback = attempt.policy.fallback(fault.code)

@@ -200,7 +200,7 @@ SCHEMA = {
 served = StructuredTool(name="served", description="", args_schema=SCHEMA, func=dict)
 
 
-class StepDeclaration(AtomicOperation):
+class StepSpec(AtomicOperation):
     """Has its own schemas."""
 
     name, input_schema, output_schema = "declared", SCHEMA, Cat
@@ -211,7 +211,7 @@ class StepDeclaration(AtomicOperation):
 def with_sources(operation, args):
     sources = SALES, RATES, step("D", "declared", output="cat", args='{"n": 1}')
     sources += step("E", "typed", output="frame"), step("F", "echo", "sales", "anything")
-    return graph(*sources, step("Z", operation, args=args)), [*OPERATIONS, typed, served, StepDeclaration()]
+    return graph(*sources, step("Z", operation, args=args)), [*OPERATIONS, typed, served, StepSpec()]
 
 
 @pytest.mark.parametrize(
@@ -276,8 +276,8 @@ def test_tools_of_each_kind_give_signatures():
     ("operations", "words"),
     [
         (echo, "as a list"),
-        (StepDeclaration, "not as a class"),
-        ([StepDeclaration], "Pass an instance"),
+        (StepSpec, "not as a class"),
+        ([StepSpec], "Pass an instance"),
         ([3], "not int"),
         ([lambda: 1], "no name"),
         ([echo, tool(echo)], "Two operations are named `echo`"),
