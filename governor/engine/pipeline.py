@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from governor.adapter.calls import NOTHING, Call
 from governor.adapter.context import Stop
+from governor.engine.approvals import apply_approvals
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.interceptor import InjectedFault, Interception
@@ -99,8 +100,10 @@ class Pipeline:
         if run.stop is not None and not attempt.call.closes_history:
             attempt.set_status("refused")
             return False
-        if run.stored.questions and journal is not None and attempt.invocation.resumable:
-            if (waived := ask.apply_decision(attempt, journal.key)) is None:
+        if run.stored.questions and attempt.invocation.resumable:
+            if run.stored.has_new_answers.value:
+                apply_approvals(run)
+            if (waived := () if journal is None else ask.apply_decision(attempt, journal.key)) is None:
                 return False
             skipped = (*skipped, *waived)
         for guard in self._guards_for(attempt.policy):

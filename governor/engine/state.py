@@ -144,11 +144,13 @@ class ThreadState(StoredState):
 
     def load(self) -> None:
         super().load()
-        self._index = None
+        with self._index_lock:
+            self._index = None
 
     def clear(self, *, keep: StateTable[Any] | None = None) -> None:
         super().clear(keep=keep)
-        self._index = None
+        with self._index_lock:
+            self._index = None
 
 
 class RunProgress(TypedDict):

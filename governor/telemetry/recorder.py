@@ -21,6 +21,9 @@ class StepListener:
     queue: BatchQueue[Any] | None = None
     """Its own queue for slow work, which the end of a run waits for briefly."""
 
+    def run_started(self) -> None:
+        """Unlike the others, this is called on the run's own thread."""
+
     def annotate(self, record: StepRecord, step: Step) -> Step:
         """Add to a step before it is stored."""
         return step
@@ -56,6 +59,11 @@ class Recorder:
     def step_ended(self, record: StepRecord) -> None:
         record.run.pending_steps.add(record.id)
         self._steps.put(record)
+
+    def run_started(self, run: RecordedRun) -> None:
+        for listener in self._listeners:
+            listener.run_started()
+        self.run_changed(run)
 
     def run_changed(self, run: RecordedRun) -> None:
         if not run.sandboxed:

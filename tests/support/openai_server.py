@@ -161,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _completion(number, body, reply):
     limit = body.get("max_completion_tokens") or body.get("max_tokens")
-    room = 4 * limit if limit else 2**62
+    room = 4 * int(limit) if limit else 2**62
     written = 0
 
     def write(text):

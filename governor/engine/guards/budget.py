@@ -205,7 +205,8 @@ class ModelBudget(BudgetGuard):
                     resource=self.name,
                     setting="budget.allocations.llm.max_per_call",
                 )
-        granted = await self.take_hold(attempt, held.hold, costs, range(minimum, maximum + 1), advice)
+        tokens = range(int(minimum), int(maximum) + 1)  # A caller's max_tokens may be a float.
+        granted = await self.take_hold(attempt, held.hold, costs, tokens, advice)
         if unbounded and attempt.run.protocol.enforces:
             attempt.run.engine.warn_once(
                 f"{self.name} has no max_tokens, and cannot be clamped where it is called. "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from governor.adapter.calls import NOTHING
-from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP, apply_approvals
+from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
 from governor.engine.policy_provider import NO_CHECKPOINTER
 from governor.engine.state import Question
@@ -83,8 +83,6 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
 def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
     """The guards that a person has waived for this call, or `None` if their decision ends the attempt."""
     run, call = attempt.run, attempt.call
-    if run.stored.has_new_answers.value:
-        apply_approvals(run)
     if (question := run.stored.questions.get(key)) is None:
         return ()
     decision = question.get("decision")

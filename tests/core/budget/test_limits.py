@@ -138,6 +138,12 @@ def test_a_budget_that_runs_low_warns_once(drive, warn_at, at):
     assert (low.code, low.level, low.step, low.action) == ("BUDGET_LOW", "WARNING", at, "continue_with_log")
 
 
+def test_max_tokens_may_be_a_float(drive, openai_server):
+    server = openai_server(["Fine"])
+    model = budgeted(max_tokens=100_000).wrap(server.model().bind(max_tokens=1000 / 2))
+    assert drive.invoke(model, "Hello").text == "Fine"
+
+
 # Prices
 
 

@@ -179,3 +179,16 @@ def test_the_otlp_variables_alone_send_metrics_and_leave_the_global_provider(mon
             provider.shutdown()  # or it would go on sending for the rest of the tests
         server.shutdown()
     assert metrics.get_meter_provider() is before
+
+
+def test_connecting_does_not_delay_the_thread_that_stores_steps():
+    threads = []
+
+    class Provider(MeterProvider):
+        def get_meter(self, *args, **kwargs):
+            threads.append(threading.current_thread())
+            return super().get_meter(*args, **kwargs)
+
+    with Governor(store="memory://", meter_provider=Provider(shutdown_on_exit=False)) as gov:
+        gov.wrap(ScriptedModel(["Hi"])).invoke("Hello")
+    assert threads == [threading.current_thread()]

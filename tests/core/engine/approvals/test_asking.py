@@ -3,10 +3,12 @@
 from decimal import Decimal
 
 import pytest
+from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from governor import ProtocolError, RunStopped
-from governor.testing import call
+from governor import Governor, ProtocolError, RunStopped
+from governor.testing import ScriptedModel, call
 from tests.core.engine.rules.support import (
     APPROVE,
     DOWN,
@@ -87,6 +89,22 @@ def test_a_top_up_adds_just_its_amount_to_just_this_run(agent):
     assert (it.report.spent.usd, it.report.status) == (Decimal(3), "waiting")
     it.decide(APPROVE).say()
     assert (it.report.spent.usd, it.report.status) == (Decimal(1), "waiting")
+
+
+def test_a_top_up_counts_when_the_run_is_resumed_in_shadow_mode(tmp_path):
+    saver, thread = InMemorySaver(), {"configurable": {"thread_id": "1"}}
+
+    def invoke(mode, given):
+        protocol = {**TOP_UP, "budget": BUDGETS["tokens"], "mode": mode}
+        with Governor(protocol, store=f"sqlite:///{tmp_path}/governor.db") as gov:
+            model = ScriptedModel(["done"], max_tokens=50)
+            gov.wrap(create_agent(model, checkpointer=saver)).invoke(given, thread)
+            return gov.report("last")
+
+    assert invoke("enforce", {"messages": ["Hello"]}).status == "waiting"
+    report = invoke("shadow", Command(resume={"decisions": [edit("raise_budget", amount=10_000)]}))
+    assert report.status == "completed"
+    assert [failure for failure in report.failures if failure.shadow] == []
 
 
 def test_a_top_up_that_is_rejected_stops_the_run(any_agent):
