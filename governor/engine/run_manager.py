@@ -69,7 +69,7 @@ class RunManager:
             read(run.restore)
             self._save_version(run)
         run.span = engine.spans.start_run(*title, run.first_span, sampled=run.stored.sampled.get("", True))
-        engine.recorder.run_started(run)
+        engine.recorder.run_changed(run)
         return run
 
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:

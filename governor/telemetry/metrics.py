@@ -34,19 +34,24 @@ class MetricsListener(StepListener):
         self._provider = provider
         self._own_provider: Any = None
         self._instruments: Instruments | None = None
+        self._last_run = ""
         self._warned = False
 
-    def run_started(self) -> None:
+    def start(self) -> None:
         with self._warning_once():
             self._connect()
 
     def step_ended(self, record: StepRecord, step: Step) -> None:
         with self._warning_once():
+            if record.run.id != self._last_run:
+                self._last_run = record.run.id
+                self._connect()
             if self._instruments:
                 self._instruments.step_ended(record.run.task, step)
 
     def run_ended(self, end: RunEnd) -> None:
         with self._warning_once():
+            self._connect()
             if self._instruments and end.status != "waiting":
                 labels = {"governor.task": end.run.task, "governor.run.status": end.status}
                 self._instruments.runs.record(end.seconds, labels)

@@ -21,8 +21,8 @@ class StepListener:
     queue: BatchQueue[Any] | None = None
     """Its own queue for slow work, which the end of a run waits for briefly."""
 
-    def run_started(self) -> None:
-        """Unlike the others, this is called on the run's own thread."""
+    def start(self) -> None:
+        """Slow set-up, done on the first run's own thread so that it does not delay recording."""
 
     def annotate(self, record: StepRecord, step: Step) -> Step:
         """Add to a step before it is stored."""
@@ -42,7 +42,7 @@ class Recorder:
     """Building, storing and exporting each have a queue, so that none delays another, and none delays a run."""
 
     def __init__(self, client: StoreClient, listeners: Sequence[StepListener] = ()) -> None:
-        self._listeners = listeners
+        self._listeners = self._unstarted = listeners
         process = functools.partial(handle_each, self._process, "steps could not be recorded")
         self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", process, 2.0)
         self.records = BatchQueue("records", functools.partial(_write, client), 2.0)
@@ -60,13 +60,11 @@ class Recorder:
         record.run.pending_steps.add(record.id)
         self._steps.put(record)
 
-    def run_started(self, run: RecordedRun) -> None:
-        for listener in self._listeners:
-            listener.run_started()
-        self.run_changed(run)
-
     def run_changed(self, run: RecordedRun) -> None:
         if not run.sandboxed:
+            for listener in self._unstarted:
+                listener.start()
+            self._unstarted = ()
             self.records.put((run, None), essential=True)
 
     def run_ended(self, end: RunEnd) -> None:

@@ -2,10 +2,12 @@
 
 import ast
 import graphlib
+import multiprocessing
 import re
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import grimp
@@ -13,6 +15,9 @@ import pytest
 from langchain.agents import create_agent
 
 from governor import Governor
+from governor.engine import stop_requests
+from governor.health import monitor
+from governor.telemetry import batch_queue
 from governor.testing import ScriptedModel, call
 from tests.support.paths import ROOT
 
@@ -86,7 +91,9 @@ def test_only_the_attempt_itself_assigns_its_attributes():
     assert assigning == set()
 
 
-def test_a_turn_passes_through_at_most_40_modules_and_other_threads_are_named(monkeypatch):
+def trace_a_turn():
+    """The files that the second turn of an agent runs on the caller's threads, and the threads that it started."""
+
     def search(query: str) -> list[str]:
         """Search."""
         return [query]
@@ -96,9 +103,7 @@ def test_a_turn_passes_through_at_most_40_modules_and_other_threads_are_named(mo
             seen.add(frame.f_code.co_filename)
 
     # Each of these adds a read of the store to some turns, depending on the time that has passed.
-    monkeypatch.setattr("governor.health.monitor.CACHE_SECONDS", 3600)
-    monkeypatch.setattr("governor.engine.stop_requests.POLL_SECONDS", 3600)
-    monkeypatch.setattr("governor.telemetry.batch_queue.IDLE_ROUNDS", 400)
+    monitor.CACHE_SECONDS = stop_requests.POLL_SECONDS = batch_queue.IDLE_ROUNDS = 3600
     protocol = {
         "budget": {"max_tokens": 100_000},
         "tools": {"search": {"constraints": {"max_calls_per_task": 5}}},
@@ -115,8 +120,13 @@ def test_a_turn_passes_through_at_most_40_modules_and_other_threads_are_named(mo
         finally:
             sys.setprofile(None)
             threading.setprofile(None)
-        started = {thread.name for thread in set(threading.enumerate()) - before}
+        return seen, {thread.name for thread in set(threading.enumerate()) - before}
 
+
+def test_a_turn_passes_through_at_most_40_modules_and_other_threads_are_named():
+    # In a new process, since other tests leave global hooks installed.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        seen, started = process.submit(trace_a_turn).result()
     modules = {Path(name) for name in seen} & set(SOURCES)
     assert ROOT / "governor/engine/pipeline.py" in modules
     assert len(modules) <= 40, sorted(modules)

@@ -35,7 +35,7 @@ def test_the_soak_notices_a_ledger_that_forgets(monkeypatch):
         ),
     )
     problems = soak.soak("steady", calls=200, processes=2, seconds=120).problems
-    assert {"a cap was passed", "the ledger lost charges"} <= set(problems)
+    assert {"a cap was exceeded", "the ledger lost charges"} <= set(problems)
 
 
 async def test_concurrent_runs_finish_with_the_right_totals(url):
