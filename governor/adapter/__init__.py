@@ -25,6 +25,7 @@ from governor.adapter.context import (
     StopSignal,
 )
 from governor.adapter.runtime import SCOPES, Continuation, Runtime
+from governor.budget.attachments import Attachment
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.health.check_tools import ToolDescription
@@ -36,6 +37,7 @@ __all__ = [
     "SCOPES",
     "SYNC",
     "Adapter",
+    "Attachment",
     "Call",
     "Continuation",
     "Driver",

@@ -1,0 +1,1 @@
+"""Governs requests to model APIs, whichever client sends them."""
