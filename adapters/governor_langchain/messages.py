@@ -3,16 +3,22 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 
-from governor.adapter import RunHandle
+from governor.adapter import Attachment, RunHandle
 from governor.util.serialization import to_jsonable, to_payload
 
 SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
-_IMAGES = ("image", "image_url", "input_image")
-_FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "video_url", "media")
+_ATTACHMENTS: dict[str, Literal["image", "file", "audio", "video"]] = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("file", "input_file", "document", "media"), "file"),
+    **dict.fromkeys(("audio", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_DATA_KEYS = ("base64", "data", "file_data", "url")
+_SOURCE_KEYS = ("type", "source_type")
 
 
 def as_message(item: Any) -> BaseMessage | None:
@@ -50,19 +56,37 @@ def _role(kind: str) -> str:
     return kind.removesuffix("MessageChunk").lower()
 
 
-def count_attachments(item: Any) -> tuple[int, int, int]:
-    """What a prompt is charged for beside `as_data`: images, files, and the bytes of call ids."""
+def uncounted_parts(item: Any) -> tuple[Sequence[Attachment], int]:
+    """What a prompt is charged for beside `as_data`: attachments, and the bytes of call ids."""
     if (message := as_message(item)) is None:
-        return 0, 0, 0
-    ids = len(message.tool_call_id) if isinstance(message, ToolMessage) else 0
+        return (), 0
+    # An id is sent once in the call, and once in its answer.
+    ids = 2 * len(message.tool_call_id) if isinstance(message, ToolMessage) else 0
     if isinstance(message.content, str):
-        return 0, 0, 2 * ids  # once in the call, and once in its answer
-    kinds = [block.get("type") for block in message.content if isinstance(block, dict)]
-    return sum(kind in _IMAGES for kind in kinds), sum(kind in _FILES for kind in kinds), 2 * ids
+        return (), ids
+    return [_as_attachment(block) for block in message.content if _is_attachment(block)], ids
+
+
+def _is_attachment(block: Any) -> bool:
+    return isinstance(block, dict) and isinstance(kind := block.get("type"), str) and kind in _ATTACHMENTS
+
+
+def _as_attachment(block: Any) -> Attachment:
+    """Reads LangChain's standard blocks, and the providers' own, which nest the same fields in one more."""
+    inner = block.get(block["type"]) or block.get("source") or {}
+    fields = {**block, **inner} if isinstance(inner, dict) else {**block, "url": inner}
+    data = next(filter(None, map(fields.get, _DATA_KEYS)), None)
+    mime_type = next(filter(None, map(fields.get, ("mime_type", "media_type", "format"))), None)
+    if isinstance(text := fields.get("text") or data, str) and "text" in map(fields.get, _SOURCE_KEYS):
+        data, mime_type = text.encode(errors="replace"), "text/plain"
+    detail = fields.get("detail") or (
+        isinstance(extras := fields.get("extras"), dict) and extras.get("detail")
+    )
+    return Attachment(_ATTACHMENTS[block["type"]], data, mime_type, detail == "low")
 
 
 def _without_bytes(block: Any) -> Any:
-    if isinstance(block, dict) and block.get("type") in (*_IMAGES, *_FILES):
+    if _is_attachment(block):
         return {"type": block["type"], "hash": to_payload(block).hash}
     return block
 

@@ -76,14 +76,14 @@ def classify_error(error: BaseException) -> str:
     status = _http_status(error)
     if status is not None and (status in _CODE_BY_STATUS or status < 500):
         return _CODE_BY_STATUS.get(status, "EXECUTION_ERROR")
-    codes = {_direct_code(cause) for cause in _causes(error)}
+    codes = {_direct_code(cause) for cause in causes(error)}
     # Clients wrap a timeout in their general connection error, so the more specific code wins.
     return next((c for c in ("RATE_LIMITED", "TIMEOUT", "NETWORK_ERROR") if c in codes), "EXECUTION_ERROR")
 
 
 def retry_after(error: BaseException) -> float | None:
     """The seconds that the server asked the client to wait, if it did."""
-    for cause in _causes(error):
+    for cause in causes(error):
         header = _header(cause, "retry-after")
         hints: tuple[tuple[Any, int], ...] = (
             (_header(cause, "retry-after-ms"), 1000),
@@ -103,7 +103,7 @@ def sdk_would_retry(error: BaseException) -> bool:
     """Whether a provider's SDK would retry by itself. Never true for an exhausted quota."""
     if _out_of_quota(error):
         return False
-    for cause in _causes(error):
+    for cause in causes(error):
         if (status := _direct_status(cause)) is not None:
             should_retry = _header(cause, "x-should-retry")
             if should_retry == "false" or (retry_after(cause) or 0) > _SDK_MAX_WAIT_SECONDS:
@@ -122,29 +122,33 @@ def may_be_billed(error: BaseException) -> bool:
         return any(may_be_billed(part) for part in error.exceptions)
     if not isinstance(error, Exception):
         return True
-    if _http_status(error) in (504, 524):  # A gateway timed out, and the provider may have continued.
+    if is_gateway_timeout(error):
         return True
-    causes = _causes(error)
-    return not any(_direct_status(cause) or _class_names(cause) & _UNBILLED_ERRORS for cause in causes)
+    return not any(_direct_status(cause) or _class_names(cause) & _UNBILLED_ERRORS for cause in causes(error))
+
+
+def is_gateway_timeout(error: BaseException) -> bool:
+    """Whether a gateway gave up waiting. The provider behind it may have continued, and billed."""
+    return _http_status(error) in (504, 524)
 
 
 def is_client_error(error: BaseException) -> bool:
     """Whether the server answered that the request itself was wrong."""
-    rpc_codes = (_attr(_attr(cause, "error"), "code") for cause in _causes(error))
+    rpc_codes = (_attr(_attr(cause, "error"), "code") for cause in causes(error))
     return _http_status(error) in (400, 404, 409, 422) or -32602 in rpc_codes  # JSON-RPC: invalid params
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
     """The error and all that it wraps, outermost first. `__context__` does not count as a cause."""
-    causes, seen = [error], {id(error)}
-    for cause in causes:
+    found, seen = [error], {id(error)}
+    for cause in found:
         yield cause
         # urllib and urllib3 keep the cause in `reason`, and requests in `args`.
         wrapped = [cause.__cause__, _attr(cause, "reason"), *cause.args]
         for inner in [*wrapped, *cause.exceptions] if isinstance(cause, BaseExceptionGroup) else wrapped:
             if isinstance(inner, BaseException) and id(inner) not in seen:
                 seen.add(id(inner))
-                causes.append(inner)
+                found.append(inner)
 
 
 def _direct_code(error: BaseException) -> str | None:
@@ -168,11 +172,11 @@ def _direct_code(error: BaseException) -> str | None:
 
 
 def _out_of_quota(error: BaseException) -> bool:
-    return any("insufficient_quota" in map(vars(cause).get, ("code", "type")) for cause in _causes(error))
+    return any("insufficient_quota" in map(vars(cause).get, ("code", "type")) for cause in causes(error))
 
 
 def _http_status(error: BaseException) -> int | None:
-    return next(filter(None, map(_direct_status, _causes(error))), None)
+    return next(filter(None, map(_direct_status, causes(error))), None)
 
 
 def _direct_status(error: BaseException) -> int | None:

@@ -12,11 +12,19 @@ OPERATIONS: dict[Kind, str] = {
     "model": "chat",
     "retriever": "retrieval",
 }
+CLIENT_OPERATIONS = ("chat", "embeddings", "retrieval")
+"""Their spans are of the kind CLIENT, and all others INTERNAL."""
+_USAGE_DETAILS = {
+    "cache_read": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write": "gen_ai.usage.cache_creation.input_tokens",
+    "reasoning": "gen_ai.usage.reasoning.output_tokens",
+}
 _NAME_KEYS = {
     "invoke_agent": "gen_ai.agent.name",
     "invoke_workflow": "gen_ai.workflow.name",
     "execute_tool": "gen_ai.tool.name",
     "chat": "gen_ai.request.model",
+    "embeddings": "gen_ai.request.model",
     "retrieval": "gen_ai.data_source.id",
 }
 _PROVIDERS = {
@@ -65,6 +73,11 @@ def provider_name(provider: str) -> str:
     return _PROVIDERS.get(provider, provider)
 
 
+def operation_of(step: Step) -> str:
+    """The semantic conventions' name for what a step does."""
+    return "embeddings" if step.metered.get("embedding") else OPERATIONS[step.kind]
+
+
 def start_attributes(operation: str, name: str) -> dict[str, Any]:
     """The attributes that are set when a span starts, so that a sampler can use them."""
     return {"gen_ai.operation.name": operation, _NAME_KEYS[operation]: name}
@@ -87,14 +100,27 @@ def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]
     if step.kind == "model":
         values["gen_ai.provider.name"] = step.provider and provider_name(step.provider)
         values["gen_ai.response.model"] = step.model
-        values["gen_ai.usage.input_tokens"] = cost.input_tokens
-        values["gen_ai.usage.output_tokens"] = cost.output_tokens
+        values |= _usage_attributes(step)
         values["governor.cost.credits"] = float(cost.credits) or None
         values["governor.cost.estimated"] = cost.estimated or None
         values["governor.cost.over_hold"] = cost.over_hold or None
     if content:
         values["governor.input"], values["governor.output"] = step.input, step.output
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _usage_attributes(step: Step) -> dict[str, Any]:
+    """`gen_ai.usage.*` holds only what a provider reported, since backends bill and alert on it."""
+    cost = step.cost
+    prefix = "governor.cost" if cost.estimated else "gen_ai.usage"
+    values = {f"{prefix}.input_tokens": cost.input_tokens, f"{prefix}.output_tokens": cost.output_tokens}
+    if cost.estimated:
+        return values
+    if step.metered.get("embedding") and not cost.output_tokens:
+        del values["gen_ai.usage.output_tokens"]
+    return values | {
+        key: count for field, key in _USAGE_DETAILS.items() if (count := step.metered.get(field))
+    }
 
 
 def failure_attributes(failure: Failure, *, content: bool) -> dict[str, Any]:

@@ -143,7 +143,8 @@ class Instruments:
             self._durations[step.kind].record(step.duration_ms / 1000, labels | error)
         if cost.tokens and not cost.estimated:
             self._tokens.record(cost.input_tokens, labels | {"gen_ai.token.type": "input"})
-            self._tokens.record(cost.output_tokens, labels | {"gen_ai.token.type": "output"})
+            if not step.metered.get("embedding"):
+                self._tokens.record(cost.output_tokens, labels | {"gen_ai.token.type": "output"})
         for counter, amount in ((self._cost, cost.usd), (self._credits, cost.credits)):
             if amount:
                 counter.add(float(amount), labels | {"governor.cost.estimated": cost.estimated})
@@ -152,7 +153,7 @@ class Instruments:
 
     def _labels(self, task: str, step: Step) -> dict[str, Any]:
         name = self._names[step.kind].label(step.name, succeeded=step.status == "ok")
-        labels = {"governor.task": task} | attributes.start_attributes(attributes.OPERATIONS[step.kind], name)
+        labels = {"governor.task": task} | attributes.start_attributes(attributes.operation_of(step), name)
         if step.provider:
             labels["gen_ai.provider.name"] = attributes.provider_name(step.provider)
         if step.model:

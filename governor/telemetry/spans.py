@@ -51,18 +51,21 @@ class StepSpan(trace.Span):
 
     _started: Span | None = None
 
-    def __init__(self, starter: SpanStarter, kind: Kind, name: str, parent: Span | StepSpan) -> None:
+    def __init__(
+        self, starter: SpanStarter, kind: Kind, name: str, parent: Span | StepSpan, *, embeds: bool = False
+    ) -> None:
         self._starter = starter
-        self._pending = kind, name, parent, time.time_ns(), otel_context.get_current()
+        operation = "embeddings" if embeds else attributes.OPERATIONS[kind]
+        self._pending = operation, name, parent, time.time_ns(), otel_context.get_current()
 
     def started(self) -> Span:
         spans, variables, lock = self._starter
         with lock:
             if self._started is None:
-                kind, name, parent, at, context = self._pending
+                operation, name, parent, at, context = self._pending
                 if isinstance(parent, StepSpan):
                     parent = _innermost(parent, trace.get_current_span(context))
-                self._started = variables.run(spans.start_step, kind, name, parent, at, context)
+                self._started = variables.run(spans.start_step, operation, name, parent, at, context)
                 del self._pending
             return self._started
 
@@ -105,8 +108,8 @@ class SpanFactory:
     def starter(self) -> SpanStarter:
         return SpanStarter(self, contextvars.copy_context(), threading.RLock())
 
-    def start_step(self, kind: Kind, name: str, parent: Span, at: int, context: Context) -> Span:
-        span = parent.live and self._start(attributes.OPERATIONS[kind], name, parent.live, at, context)
+    def start_step(self, operation: str, name: str, parent: Span, at: int, context: Context) -> Span:
+        span = parent.live and self._start(operation, name, parent.live, at, context)
         return span or Span(parent.trace_id, _new_id(8))
 
     def close(self) -> None:
@@ -122,7 +125,7 @@ class SpanFactory:
             live = self._tracer.start_span(
                 f"{operation} {name}",
                 trace.set_span_in_context(parent, around),
-                SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
+                SpanKind.CLIENT if operation in attributes.CLIENT_OPERATIONS else SpanKind.INTERNAL,
                 attributes.start_attributes(operation, name),
                 start_time=at,
             )

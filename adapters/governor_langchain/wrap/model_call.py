@@ -31,8 +31,8 @@ from governor_langchain.messages import (
     answer_superseded_calls,
     as_data,
     as_text,
-    count_attachments,
     grounding_texts,
+    uncounted_parts,
 )
 from governor_langchain.wrap.base import LangChainCall
 from governor_langchain.wrap.tool_call import lenient_contract
@@ -88,7 +88,7 @@ class ChatModelCall(LangChainCall, ModelCall):
         return estimator.measure(
             messages,
             as_data,
-            count_attachments,
+            uncounted_parts,
             provider=self.provider or "",
             model=self.name,
             extras=extras,

@@ -71,14 +71,14 @@ def _decode_value(value: Json) -> Any:
 
 def _decode_step(span: Json, values: Json) -> Step:
     common, step_id = _span_fields(span), values[STEP_ATTRIBUTES["id"]]
-    tokens = {key: int(count) for key, count in _with_prefix("gen_ai.usage.", values).items()}
-    total = tokens.get("input_tokens", 0) + tokens.get("output_tokens", 0)
+    cost = _with_prefix("gen_ai.usage.", values) | _with_prefix("governor.cost.", values)
+    tokens = {key: int(cost.get(key, 0)) for key in ("input_tokens", "output_tokens")}
     fields = {
         **common,
         "name": step_id.rpartition("#")[0],
         "provider": values.get("governor.provider", values.get("gen_ai.provider.name")),
         "duration_ms": (common["ended_at"] - common["started_at"]) / timedelta(milliseconds=1),
-        "cost": {"tokens": total, **tokens, **_with_prefix("governor.cost.", values)},
+        "cost": {"tokens": sum(tokens.values()), **tokens, **_with_prefix("governor.cost.", values)},
         "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
         "deviations": _events(span, "deviation"),
         "origins": json.loads(values.get("governor.origins", "{}")),

@@ -26,7 +26,7 @@ def write(report: RunReport) -> str:
     json_spans = [run.json]
     for step in report.steps:
         parent = ids.get(step.parent or "", root)
-        span = _JsonSpan(attributes.OPERATIONS[step.kind], step.name, ids[step.id], parent, step.started_at)
+        span = _JsonSpan(attributes.operation_of(step), step.name, ids[step.id], parent, step.started_at)
         # A live span only approximates these, by its timestamps and the conventions' provider name.
         span.set_attributes({"governor.duration.ms": step.duration_ms})
         span.set_attributes({"governor.provider": step.provider} if step.provider else {})
@@ -49,7 +49,7 @@ class _JsonSpan(trace.NonRecordingSpan):
             "traceId": ids[0],
             "spanId": ids[1],
             "name": f"{operation} {name}",
-            "kind": _CLIENT if operation == "chat" else _INTERNAL,
+            "kind": _CLIENT if operation in attributes.CLIENT_OPERATIONS else _INTERNAL,
             "startTimeUnixNano": str(_nanoseconds(start)),
             "attributes": _encode_attributes(attributes.start_attributes(operation, name)),
         }

@@ -16,7 +16,7 @@ from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.unknown_facts import AuditContext
 from governor.tuning.history.model import UNKNOWN, PastStep
 from governor.util.drivers import Outcome
-from governor.util.hashing import HashChain, StateHasher
+from governor.util.hashing import StateHasher
 from governor.util.serialization import Payload, to_payload
 
 _NATIVE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
@@ -190,7 +190,8 @@ class RecordedModelCall(RecordedCall, ModelCall):
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         used = self.usage.input if self.usage else 0
         bound, typical = self.step.metered.get("bound", used), self.step.metered.get("typical", used)
-        return Prompt(_payload_of(self.step.input_hash), (), bound, typical, HashChain(), (), (0, 0, 0))
+        conservative = self.step.metered.get("conservative", bound)
+        return Prompt(_payload_of(self.step.input_hash), (), bound, conservative, typical)
 
     def parse_reply(self, result: Any) -> Reply:
         stored, usage = self.step.stored, self.usage

@@ -123,7 +123,7 @@ class LoopModelCall(ModelCall):
         return self.run()
 
     def measure_prompt(self, estimator):
-        no_attachments = lambda message: (0, 0, 0)  # noqa: E731
+        no_attachments = lambda message: ((), 0)  # noqa: E731
         return estimator.measure(
             self.messages, dict, no_attachments, provider="", model=self.name, extras={}, transient_bytes=0
         )
