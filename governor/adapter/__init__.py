@@ -26,8 +26,9 @@ from governor.adapter.context import (
 )
 from governor.adapter.runtime import SCOPES, Continuation, Runtime
 from governor.budget.attachments import Attachment
+from governor.budget.catalog import provider_of
 from governor.budget.estimates import Prompt, PromptEstimator
-from governor.budget.prices import Usage
+from governor.budget.usage import Usage, extract_usage
 from governor.health.check_tools import ToolDescription
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
 
@@ -61,5 +62,7 @@ __all__ = [
     "ToolDescription",
     "Upstream",
     "Usage",
+    "extract_usage",
+    "provider_of",
     "run_sync",
 ]

@@ -7,8 +7,14 @@ from typing import Any, ClassVar, Self
 from urllib.parse import SplitResult
 
 from governor.adapter import Attachment, Usage
+from governor_http.formats.limits import OutputLimit
+from governor_http.formats.values import as_text
 
 Json = dict[str, Any]
+
+USUAL_SEARCHES = 5
+"""How many searches to hold for when a request allows any number."""
+_STANDARD_TIERS = frozenset({"auto", "default", "standard", "standard_only", "on_demand", "unspecified"})
 
 
 class ProviderError(Exception):
@@ -63,6 +69,8 @@ class ApiRequest:
     """The id of a response, conversation or cache whose content the provider adds to the input."""
     max_tokens: int | None = None
     """The limit on each choice's output that the request sets."""
+    clampable = True
+    """Whether `set_limit` can limit the output."""
     min_tokens = 1
     """The lowest limit with which the request can be made valid."""
     choices = 1
@@ -71,6 +79,8 @@ class ApiRequest:
     """The fields of `Usage` with rates of their own that the request may be billed under, such as `cache_write`."""
     web_searches = 0
     """The searches to hold for."""
+    _limit: OutputLimit | None = None
+    _served_tier: str | None = None
 
     def __init__(self, url: SplitResult, body: Json) -> None:
         self.url, self.body, self.response = url, body, ResponseData()
@@ -88,7 +98,11 @@ class ApiRequest:
 
     def set_limit(self, tokens: int) -> None:
         """Lower the output limit in `body`, and whatever else must change for the request to stay valid."""
-        raise NotImplementedError
+        if self._limit:
+            self._limit.lower(tokens)
+
+    def _use_limit(self, limit: OutputLimit) -> None:
+        self._limit, self.max_tokens, self.min_tokens = limit, limit.tokens, limit.min_tokens
 
     def request_usage(self) -> bool:
         """Have a stream report its usage. Returns whether `body` had to change."""
@@ -111,9 +125,40 @@ class ApiRequest:
     def read_headers(self, headers: Mapping[str, str]) -> None:
         """Update `response` from the headers, whose names are in lower case. They come before the body."""
 
+    def _identify(self, id: Any, model: Any = None, tier: Any = None) -> None:
+        """Keep those of the response's id, model and service tier that an event gives."""
+        self.response.id = self.response.id or as_text(id)
+        self.response.model = as_text(model) or self.response.model
+        self._served_tier = as_text(tier) or self._served_tier
+
+    def _add_output(self, text: Any = None, *other: Any) -> bool:
+        """Keep those of the pieces that are text. Returns whether there were any."""
+        pieces = [piece for piece in other if as_text(piece)]
+        self.response.other_output += pieces
+        if as_text(text):
+            self.response.text.append(text)
+            return True
+        return bool(pieces)
+
+    def _add_tool_call(self, id: Any, name: Any) -> None:
+        if as_text(name):
+            self.response.tool_calls.append((as_text(id), name))
+
+    def _set_usage(self, usage: Usage | None, *, final: bool = True) -> None:
+        """Replace the totals. They are at the tier that was asked for, unless the response names one."""
+        if usage and (usage.input or usage.output):
+            usage.tier = tier_name(self._served_tier) if self._served_tier else self.tier
+            self.response.usage, self.response.usage_is_final = usage, final
+
+
+def tier_name(value: Any) -> str | None:
+    """A service tier as prices name it. The standard one is `None`."""
+    name = (as_text(value) or "default").lower().removeprefix("service_tier_").removeprefix("on_demand_")
+    return None if name in _STANDARD_TIERS else name
+
 
 SUMMARY_KEYS = (
-    *("id", "model", "modelVersion", "usage", "usageMetadata", "service_tier", "serviceTier"),
+    *("id", "model", "responseId", "modelVersion", "usage", "usageMetadata", "service_tier", "serviceTier"),
     *("prompt_eval_count", "eval_count", "done", "incomplete_details"),
     *("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"),
 )

@@ -109,7 +109,7 @@ counts = st.integers(-5, 2_000) | st.integers(0, 2_000_000)
 def test_no_text_call_costs_more_than_the_worst_case(unusual, clock, usage, spare, held_at, took):
     for price in unusual:
         clock.when = NOON + timedelta(minutes=held_at)
-        first, second = price.upper_bound(usage.input + spare, usage.tier)
+        first, second = price.upper_bound(usage.input + spare, usage.tier, frozenset({"cache_write_1h"}))
         clock.when += timedelta(minutes=took)
         bound = first - (-max(usage.output, 0) * second // 1000)
         assert 0 <= price.cost(usage) <= bound
