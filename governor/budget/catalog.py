@@ -67,6 +67,8 @@ def _candidates(provider: str, model: str) -> Iterator[tuple[Provider, str]]:
     if named and named.id == "aws" and model.startswith("claude"):  # as a reply names it
         yield named, f"anthropic.{model}"
         yield from _candidates("anthropic", model)
+    if named and named.id == "openrouter" and "/" not in model:  # It accepts a name without its maker.
+        yield from _candidates("openai", model)
     prefix, _, rest = model.partition("/")
     # These clients are also used for other providers' endpoints, so there the model's name may identify one.
     if provider in ("openai", "anthropic") or not named:

@@ -108,7 +108,9 @@ class MessagesRequest(ApiRequest):
         # The last event repeats some counts as totals, and leaves out others, such as the cache's lifetimes.
         counts = pick(as_dict(message.get("usage")), *as_dict(message.get("usage")))
         self._counts |= counts
-        self._identify(message.get("id"), message.get("model"), self._counts.get("speed"))
+        fast = self._counts.get("speed", self.tier) == "fast"
+        tier = "fast" if fast else self._counts.get("service_tier", "standard")
+        self._identify(message.get("id"), message.get("model"), tier)
         if counts:
             self._set_usage(_total_usage(self._counts), final=final)
 

@@ -1,5 +1,6 @@
 """OpenAI's chat completions API, and the legacy completions API whose responses have the same outline."""
 
+import re
 from typing import Self
 from urllib.parse import SplitResult
 
@@ -28,6 +29,8 @@ _EXTRAS = (
 )
 _CACHE_READ_KEYS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
 """Where DeepSeek, Mistral and Moonshot report cache reads."""
+_MISTRAL_MODEL = re.compile(r"(open-)?[a-z]+tral-([a-z0-9-]+-)?(latest|\d{4})")
+"""The names of Mistral's own API, which the clouds that resell it use too."""
 
 
 class _ChoicesRequest(OpenAIRequest):
@@ -43,8 +46,9 @@ class _ChoicesRequest(OpenAIRequest):
     def request_usage(self) -> bool:
         options = as_dict(self.body.get("stream_options"))
         # Mistral refuses the option, and reports usage without it.
-        refused = self._host.endswith("mistral.ai") or "/mistralai/" in self.url.path or self._is_old_azure()
-        if not self.streams or options.get("include_usage") or refused:
+        is_mistral = self._host.endswith("mistral.ai") or _MISTRAL_MODEL.fullmatch(self.model or "")
+        is_mistral = is_mistral or "/publishers/mistralai/" in self.url.path
+        if not self.streams or options.get("include_usage") or is_mistral or self._is_old_azure():
             return False
         self.body["stream_options"] = {**options, "include_usage": True}
         self._asked_for_usage = True

@@ -101,7 +101,10 @@ class ResponsesRequest(OpenAIRequest):
         )
         if error := body.get("error"):
             self.response.error = provider_error({"error": error}, error)
-        for index, item in enumerate(as_dicts(body.get("output"))):
+        if output := as_dicts(body.get("output")):
+            self._items.clear()
+            self.response.tool_calls.clear()
+        for index, item in enumerate(output):
             self._read_item(item, index)
             # A compaction returns the user's own messages too.
             if not (running or self._has_deltas or item.get("role") == "user"):
@@ -116,7 +119,7 @@ class ResponsesRequest(OpenAIRequest):
             self._set_usage(usage, final=not running)
 
     def _read_item(self, item: Json, index: object) -> None:
-        """A stream sends each item when it starts, when it ends, and in the final response."""
+        """A stream sends each item when it starts and when it ends."""
         key, kind = str(index if index is not None else item.get("id")), item.get("type")
         if key not in self._items and kind in _CLIENT_CALLS:
             self._add_tool_call(item.get("call_id"), item.get("name") or str(kind).removesuffix("_call"))
