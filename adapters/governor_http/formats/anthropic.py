@@ -106,7 +106,7 @@ class MessagesRequest(ApiRequest):
             "model_context_window_exceeded",
         )
         # The last event repeats some counts as totals, and leaves out others, such as the cache's lifetimes.
-        counts = pick(as_dict(message.get("usage")), *as_dict(message.get("usage")))
+        counts = {key: value for key, value in as_dict(message.get("usage")).items() if value}
         self._counts |= counts
         fast = self._counts.get("speed", self.tier) == "fast"
         tier = "fast" if fast else self._counts.get("service_tier", "standard")
@@ -115,7 +115,7 @@ class MessagesRequest(ApiRequest):
             self._set_usage(_total_usage(self._counts), final=final)
 
 
-def _total_usage(counts: Json) -> Usage | None:
+def _total_usage(counts: Json) -> Usage:
     """The top-level counts leave out compactions and advisors, which only `iterations` lists."""
     top = _usage_in(counts)
     iterations = [_usage_in(each) for each in as_dicts(counts.get("iterations"))]

@@ -41,6 +41,8 @@ def model_id_in(url: SplitResult) -> str:
 
 def exception_in(event: Json) -> ProviderError | None:
     """The error that an event of a stream is, if it is one."""
+    if event.keys() == {"error"}:
+        return provider_error(event, event["error"])
     name = next((key for key in event if key.endswith("Exception")), None)
     return provider_error(event, event[name], name) if name else None
 

@@ -1,4 +1,4 @@
-"""The marks that ask for a prompt to be cached: Anthropic's `cache_control` and Bedrock's `cachePoint`."""
+"""The marks that ask for a prompt to be cached, such as Anthropic's `cache_control`."""
 
 from typing import Any
 
@@ -27,9 +27,10 @@ class CacheMarkers:
     def _strip_block(self, block: Any) -> Any:
         if not isinstance(block, dict):
             return block
-        if "cache_control" in block:
-            block = dict(block)
-            self.note(block.pop("cache_control"))
+        for key in ("cache_control", "prompt_cache_breakpoint"):
+            if key in block:
+                block = dict(block)
+                self.note(block.pop(key))
         if not isinstance(block.get("content"), list):
             return block
         content = self.strip(block["content"])

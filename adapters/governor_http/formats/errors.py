@@ -15,7 +15,7 @@ _STATUSES = {
     403: ("permission", "accessdenied"),
     404: ("notfound",),
     413: ("toolarge",),
-    400: ("invalid", "validation", "contextlength", "contentfilter", "policy"),
+    400: ("invalid", "validation", "contextlength", "contentfilter", "policy", "image", "mismatch"),
 }
 """By a part of the error's code or type, in lower case and without underscores."""
 

@@ -14,6 +14,7 @@ from governor_http.formats.values import as_count, as_dict, as_dicts, as_json, a
 
 _MEDIA: tuple[Literal["image", "audio", "video"], ...] = ("image", "audio", "video")
 _SCHEMA_KEYS = ("responseSchema", "responseJsonSchema", "responseFormat")
+_SEARCH_TOOLS = ("googleSearch", "googleSearchRetrieval", "enterpriseWebSearch")
 _FEE_PER_PROMPT = re.compile(r"gemini-[12]\b")
 """Models whose grounding is billed once for a prompt. Later ones are billed for each query."""
 
@@ -38,7 +39,7 @@ class _GeminiRequest(ApiRequest):
 
     def attachment_in(self, block: Json) -> Attachment | None:
         source = _get(block, "inlineData") or _get(block, "fileData")
-        if not isinstance(source, dict):
+        if not (dig(source, "data") or _get(source, "fileUri")):
             return None
         mime_type = as_text(_get(source, "mimeType"))
         # Only a video's address comes without a type.
@@ -65,7 +66,7 @@ class GenerateContentRequest(_GeminiRequest):
         extras = {key: _get(body, key) for key in ("systemInstruction", "tools", "toolConfig")}
         extras |= {key: _get(config, key) for key in _SCHEMA_KEYS}
         self.extras = pick(extras, *extras)
-        self.continues = as_text(_get(body, "cachedContent"))
+        self.continues = as_text(_get(body, "cachedContent") or _get(body, "continuationToken"))
         self.choices = as_count(_get(config, "candidateCount")) or 1
         self.tier = tier_name(_get(body, "serviceTier"))
         # By default a model may answer in any modality that it has.
@@ -75,9 +76,7 @@ class GenerateContentRequest(_GeminiRequest):
             self.billed_as |= {"cache_audio_read", "cache_image_read"}
         self._fee_per_prompt = bool(_FEE_PER_PROMPT.match(model))
         tools = as_dicts(body.get("tools"))
-        if any(
-            _get(tool, key) is not None for tool in tools for key in ("googleSearch", "googleSearchRetrieval")
-        ):
+        if any(_get(tool, key) is not None for tool in tools for key in _SEARCH_TOOLS):
             self.web_searches = 1 if self._fee_per_prompt else USUAL_SEARCHES
         configs = [key for key in _spellings("generationConfig") if body.get(key) is not None] or [
             "generationConfig"

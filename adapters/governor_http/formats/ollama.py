@@ -53,7 +53,8 @@ class OllamaRequest(ApiRequest):
         return cls(url, body) if has_input and as_text(body.get("model")) else None
 
     def attachment_in(self, block: Json) -> Attachment | None:
-        return Attachment("image", as_text(block.get("data"))) if block.get("type") == "image" else None
+        data = as_text(block.get("data"))
+        return Attachment("image", data) if data and block.get("type") == "image" else None
 
     def read(self, event: Json) -> None:
         self._identify(None, event.get("model"))

@@ -45,14 +45,16 @@ class _ChoicesRequest(OpenAIRequest):
 
     def request_usage(self) -> bool:
         options = as_dict(self.body.get("stream_options"))
-        # Mistral refuses the option, and reports usage without it.
-        is_mistral = self._host.endswith("mistral.ai") or _MISTRAL_MODEL.fullmatch(self.model or "")
-        is_mistral = is_mistral or "/publishers/mistralai/" in self.url.path
-        if not self.streams or options.get("include_usage") or is_mistral or self._is_old_azure():
+        if not self.streams or options.get("include_usage") or self._is_mistral() or self._is_old_azure():
             return False
         self.body["stream_options"] = {**options, "include_usage": True}
         self._asked_for_usage = True
         return True
+
+    def _is_mistral(self) -> bool:
+        """Mistral refuses `stream_options`, and reports usage without it."""
+        by_address = self._host.endswith("mistral.ai") or "/publishers/mistralai/" in self.url.path
+        return by_address or bool(_MISTRAL_MODEL.fullmatch(self.model or ""))
 
     def is_usage_only(self, event: Json) -> bool:
         has_only_usage = bool(event.get("usage")) and not (event.get("choices") or event.get("error"))
@@ -101,6 +103,7 @@ class _ChoicesRequest(OpenAIRequest):
         if usage := extract_usage(response, "openai", "chat"):
             usage.cache_read = usage.cache_read or max(as_count(counts.get(key)) for key in _CACHE_READ_KEYS)
             usage.cache_write = usage.cache_write or as_count(counts.get("cache_creation_input_tokens"))
+            usage.input_image = as_count(dig(counts, "prompt_tokens_details", "image_tokens"))
             usage.output_image = as_count(dig(counts, "completion_tokens_details", "image_tokens"))
             searches = dig(counts, "server_tool_use", "web_search_requests")
             usage.web_searches = self.web_searches if searches is None else as_count(searches)

@@ -5,6 +5,7 @@ from urllib.parse import SplitResult
 
 from governor.adapter import Attachment, extract_usage
 from governor_http.formats.base import USUAL_SEARCHES, Json
+from governor_http.formats.cache_markers import CacheMarkers
 from governor_http.formats.errors import provider_error
 from governor_http.formats.limits import OutputLimit
 from governor_http.formats.openai_base import OpenAIRequest, add_uncounted
@@ -38,11 +39,14 @@ class ResponsesRequest(OpenAIRequest):
     def __init__(self, url: SplitResult, body: Json) -> None:
         super().__init__(url, body)
         items = body.get("input")
-        self.messages = [{"role": "user", "content": items}] if isinstance(items, str) else as_list(items)
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else as_list(items)
+        self.messages = CacheMarkers().strip(items)
         extras = {**body, "format": dig(body, "text", "format")}
         self.extras = pick(extras, "instructions", "tools", "tool_choice", "format", "prompt")
         conversation = dig(body, "conversation", "id") or body.get("conversation")
-        self.continues = as_text(body.get("previous_response_id") or conversation)
+        references = [item.get("id") for item in as_dicts(items) if item.get("type") == "item_reference"]
+        stored = [body.get("previous_response_id"), conversation, dig(body, "prompt", "id"), *references]
+        self.continues = next(filter(as_text, stored), None)
         if any(str(tool.get("type")).startswith(_SEARCH_TOOLS) for tool in as_dicts(body.get("tools"))):
             self.web_searches = as_count(body.get("max_tool_calls")) or USUAL_SEARCHES
         self.clampable = not url.path.rstrip("/").endswith("/compact")
@@ -80,7 +84,7 @@ class ResponsesRequest(OpenAIRequest):
         if kind == "response.output_text.delta":
             self._has_deltas |= self._add_output(event.get("delta"))
         elif kind.endswith(".delta"):
-            if kind != "response.audio.delta":
+            if kind not in ("response.audio.delta", "response.shell_call_output_content.delta"):
                 self._add_output(None, event.get("delta"))
             self._has_deltas = True
         elif kind in ("response.output_item.added", "response.output_item.done"):
