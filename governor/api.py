@@ -60,6 +60,7 @@ class Governor:
     `store` is a URL or a redis-py client, by default `GOVERNOR_STORE` or else `.governor/governor.db`.
     `tracer_provider` and `meter_provider` default to OpenTelemetry's global ones.
     `labels` returns a run's labels from the config that it was invoked with.
+    `http=False` leaves requests to model APIs alone, so that only LangChain's models are capped.
     `clock` is for tests: see `governor.testing.FakeClock`.
 
     Raises `ProtocolError` for a bad protocol or argument.
@@ -74,6 +75,7 @@ class Governor:
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
+        http: bool = True,
         clock: Clock | None = None,
     ) -> None:
         if labels is not None and not callable(labels):
@@ -89,7 +91,9 @@ class Governor:
             policies = ProtocolWatcher(policies, client.store, clock)
         listeners = [AttributionListener(client, clock), MetricsListener(meter_provider), SpanListener()]
         self._engine = Engine(policies, client, clock, listeners=listeners, tracer_provider=tracer_provider)
-        self._runtime = EngineRuntime(RunManager(self._engine, RecordingInterceptor), labels=labels)
+        self._runtime = EngineRuntime(
+            RunManager(self._engine, RecordingInterceptor), labels=labels, http=http
+        )
 
     @classmethod
     def from_store(
@@ -100,6 +104,7 @@ class Governor:
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
+        http: bool = True,
         clock: Clock | None = None,
     ) -> Self:
         """Return a Governor that follows the versions which `governor protocol push` stores for `task`.
@@ -113,6 +118,7 @@ class Governor:
             tracer_provider=tracer_provider,
             meter_provider=meter_provider,
             labels=labels,
+            http=http,
             clock=clock,
         )
 

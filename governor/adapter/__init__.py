@@ -10,6 +10,7 @@ from governor.adapter.calls import (
     Call,
     ModelCall,
     Reply,
+    RequestCall,
     StateCall,
     StepSpec,
     StreamingCall,
@@ -24,18 +25,20 @@ from governor.adapter.context import (
     StepHandle,
     StopSignal,
 )
-from governor.adapter.runtime import SCOPES, Continuation, Runtime
+from governor.adapter.runtime import SCOPES, STARTED_IN, Continuation, Runtime
 from governor.budget.attachments import Attachment
 from governor.budget.catalog import provider_of
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.usage import Usage, extract_usage
 from governor.health.check_tools import ToolDescription
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
+from governor.util.threads import start_daemon
 
 __all__ = [
     "ASYNC",
     "NOTHING",
     "SCOPES",
+    "STARTED_IN",
     "SYNC",
     "Adapter",
     "Attachment",
@@ -51,6 +54,7 @@ __all__ = [
     "Prompt",
     "PromptEstimator",
     "Reply",
+    "RequestCall",
     "RunHandle",
     "Runtime",
     "Scope",
@@ -65,4 +69,5 @@ __all__ = [
     "extract_usage",
     "provider_of",
     "run_sync",
+    "start_daemon",
 ]

@@ -71,6 +71,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     streamed = False
     repeatable = True
     """False once part of its output has reached the caller."""
+    awaits_reader = False
+    """An observed stream that nobody has started to read, and that may outlast the step around it."""
     closes_history = False
     """It only answers tool calls, so it runs even after a stop."""
     journaled = True
@@ -221,6 +223,9 @@ class StreamingCall(Call):
     def join_chunks(self, chunks: list[Any]) -> Any:
         """The result that the chunks add up to."""
 
+    def on_abandoned(self, chunks: list[Any]) -> None:
+        """The stream has ended with an error, or was closed, after these chunks."""
+
     def as_chunk(self, result: Any) -> Any:
         """A replacement result as one chunk."""
         return result
@@ -237,15 +242,38 @@ class Reply:
     """Served from the application's own cache."""
     malformed: str | None = None
     """Why it cannot be parsed."""
+    calls_tools: bool = False
+    pending: bool = False
+    """The provider has only queued the request, so its cost is unknown."""
+    output: bytes | None = None
+    """What was seen of the output, where `usage` is missing or does not cover it."""
 
 
 class ModelCall(Call):
     kind: Kind = "model"
     provider: str | None = None
     model: str | None = None
+    is_request = False
+    """Its limit is set in the request itself, and is left out again if the server rejects it."""
+    needs_price = True
+    """Under a cap in USD, it is refused if its model has no price."""
+    streams = False
+    address = ""
+    """With `model`, what tells one deployment from another."""
+    billed_by: str | None = None
+    """The provider that the request's address belongs to, if that is known."""
+    embeds = False
+    """It costs money and tokens, but is no turn of a conversation."""
+    sends_request = False
+    """A `RequestCall` is expected inside it, and will be held and clamped in its place."""
     tier: str | None = None
+    billed_as = frozenset({"cache_write"})
+    """The fields of `Usage` with rates of their own that it may be billed under."""
+    web_searches = 0
     max_tokens: int | None = None
     """The limit on output that the call sets itself."""
+    min_tokens = 1
+    """The lowest limit that is valid."""
     model_max_output_tokens: int | None = None
     choices = 1
     sdk_retries = 0
@@ -268,8 +296,12 @@ class ModelCall(Call):
     def parse_reply(self, result: Any) -> Reply: ...
 
     def reply_in(self, error: BaseException) -> Reply | None:
-        """The reply that an error carries."""
+        """The reply that an error carries, or what had been seen of it before the error."""
         return None
+
+    def is_on_stack(self) -> bool:
+        """For an observed call: whether the code that is running now was called by it."""
+        return False
 
     def optional_tools(self) -> Sequence[str]:
         """The names of the tools that can be left out of the request."""
@@ -290,3 +322,16 @@ class ModelCall(Call):
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
         """A reply that calls `tool`, or `NOTHING`."""
         return NOTHING
+
+
+class RequestCall(ModelCall):
+    """One request to a provider's API, for `Runtime.request`. Its client sends it, so it is observed."""
+
+    observed = is_request = True
+    needs_price = False  # A program that calls an SDK itself has never needed one.
+
+    def run(self) -> Any:
+        raise NotImplementedError("a request is sent by its client")
+
+    async def arun(self) -> Any:
+        return self.run()

@@ -12,6 +12,7 @@ ADAPTERS = {
 }
 """Each adapter's class, by a module that is imported wherever its framework is used."""
 PRIMARY = "langchain_core"
+REQUEST_HOOKS = "governor_http.hooks:install"
 
 
 def primary() -> PrimaryAdapter:
@@ -26,6 +27,12 @@ def adapter_for(target: Any) -> Adapter:
 def adapters_in_use() -> list[Adapter]:
     """Those whose frameworks the application has imported."""
     return [_load(path) for framework, path in ADAPTERS.items() if framework in sys.modules]
+
+
+@functools.cache
+def install_request_hooks() -> None:
+    """They stay for the life of the process, and act only inside a run."""
+    pkgutil.resolve_name(REQUEST_HOOKS)()
 
 
 @functools.cache

@@ -1,12 +1,14 @@
 """All that the core offers to an adapter."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from threading import Thread
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from governor.adapter.calls import Call, StreamingCall
+from governor.adapter.calls import Call, RequestCall, StreamingCall
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
 from governor.util.drivers import Driver, Outcome
 
@@ -31,6 +33,8 @@ class Runtime:
     """A thread may be waiting for a person, under this version of the protocol or another."""
     may_get_answers: bool
     """As `may_pause`, but in shadow mode too, which may resume what was paused under enforcement."""
+    sees_requests: bool
+    """Requests to model APIs are passed to `request`."""
     tools: Mapping[str, Any]
     """What `add_tool` was given, by name."""
     adapter_cache: dict[Any, Any]
@@ -51,6 +55,10 @@ class Runtime:
     @abstractmethod
     async def observe(self, call: Call, driver: Driver) -> Continuation:
         """Admit an `observed` call. If the result has no `step`, the call is refused with its `outcome`."""
+
+    @abstractmethod
+    async def request(self, call: RequestCall, driver: Driver) -> Continuation | None:
+        """As `observe`, except that the request of a model call is one step with it. `None` outside a run."""
 
     # Invocations
 
@@ -98,3 +106,5 @@ class Runtime:
 
 SCOPES: ContextVar[Mapping[Runtime, Scope]] = ContextVar("governor_scopes", default=MappingProxyType({}))
 """The current scope of each Governor that has one. Adapters only read it."""
+STARTED_IN: WeakKeyDictionary[Thread, list[tuple[Runtime, Callable[[], object]]]] = WeakKeyDictionary()
+"""For a thread that was started inside runs, and so has left them: weak references to where it was started."""

@@ -13,6 +13,8 @@ from governor.util.drivers import Driver, Poller
 UNLIMITED = 1 << 62
 AMPLE_TOKENS = 4096
 """A call waits for those in flight rather than have its output clamped below this because of their holds."""
+SHARES = 10
+"""Calls that compete for a cap each hold for output worth at most one part in this many."""
 
 
 class LinearCost(NamedTuple):
@@ -35,9 +37,27 @@ Costs = Mapping[str, LinearCost]
 """By unit."""
 
 
+class Demand(NamedTuple):
+    """What a call asks to have held."""
+
+    costs: Costs
+    minimum: int
+    maximum: int
+    """With `minimum`, the range of output tokens that it can be made with."""
+    max_wait: float
+    ample: int = AMPLE_TOKENS
+    """Output that is almost always enough for it. It gets less only if the budget has no more."""
+    streams: bool = False
+    """Its reader may make other calls meanwhile, so it leaves room for them."""
+
+    def share_of(self, cap: Cap, spent: int) -> int:
+        output = LinearCost(0, self.costs[cap.unit].per_token)
+        return max(self.minimum, self.ample, output.tokens_within((cap.limit - spent) // SHARES))
+
+
 class OverBudget(Exception):
-    def __init__(self, cap: Cap, balance: Balance) -> None:
-        self.cap, self.balance = cap, balance
+    def __init__(self, cap: Cap, balance: Balance, *, timed_out: bool) -> None:
+        self.cap, self.balance, self.timed_out = cap, balance, timed_out
 
 
 class BudgetHold:
@@ -53,30 +73,32 @@ class BudgetHold:
         self._ledger, self._id, self._pool, self._fixed = ledger, hold_id, pool, fixed
         self.caps = caps
 
-    async def take(self, driver: Driver, costs: Costs, tokens: range, max_wait: float) -> int:
-        """Hold for the most output in `tokens` that is affordable, and return it. Raises `OverBudget`."""
-        minimum, maximum = tokens.start, tokens.stop - 1
-        trying, poller, timed_out = maximum, None, False
+    async def take(self, driver: Driver, demand: Demand) -> int:
+        """Hold for the most output that is affordable and fair, and return it. Raises `OverBudget`."""
+        costs, minimum = demand.costs, demand.minimum
+        trying = maximum = min([demand.maximum, *(demand.share_of(cap, 0) for cap in self.shared_caps)])
+        poller, settled, timed_out = None, 0, False
         while (balances := await self._try(driver, costs, trying)) is not None:
-
-            def affordable(cap: Cap, balance: Balance, held: int) -> int:
-                return min(maximum, costs[cap.unit].tokens_within(cap.limit - balance.spent - held))
-
-            after_waiting = {
-                cap: affordable(cap, balance, min(balance.held, self._ledger.fixed_holds_on(cap)))
-                for cap, balance in balances.items()
-            }
-            at_once = {cap: affordable(cap, balance, balance.held) for cap, balance in balances.items()}
-            best, now = min(after_waiting.values()), min(at_once.values())
-            if now >= (minimum if timed_out else max(minimum, min(best, AMPLE_TOKENS))):
-                trying = min(now, trying - 1)
+            for cap, balance in balances.items():
+                if cap.per is not None:
+                    maximum = min(maximum, demand.share_of(cap, balance.spent))
+            fixed = {cap: min(each.held, self._ledger.fixed_holds_on(cap)) for cap, each in balances.items()}
+            after_waiting = _affordable(costs, balances, fixed)
+            at_once = _affordable(costs, balances, {cap: each.held for cap, each in balances.items()})
+            best, now = min(maximum, *after_waiting.values()), min(maximum, *at_once.values())
+            if now >= (minimum if timed_out else max(minimum, min(best, demand.ample))):
+                leaves_room = demand.streams and max(minimum, demand.ample) < now // 2 and now < maximum
+                trying = min(now - now // SHARES if leaves_room else now, max(trying - 1, minimum))
             elif best < minimum or timed_out:
                 options = after_waiting if best < minimum else at_once
                 cap = min(options, key=options.__getitem__)
-                raise OverBudget(cap, balances[cap])
+                raise OverBudget(cap, balances[cap], timed_out=timed_out)
             else:
-                poller = poller or Poller(driver, max_wait)
-                timed_out, trying = not await poller.wait(), maximum
+                # A model call keeps its place for as long as the run's other calls keep ending.
+                if poller is None or (settled != self._ledger.used("tokens") and not self._fixed):
+                    poller, settled = Poller(driver, demand.max_wait), self._ledger.used("tokens")
+                timed_out, shares = not await poller.wait(), (demand.share_of(cap, 0) for cap in balances)
+                trying = maximum = min(maximum, *shares)
         if self._fixed:
             self._ledger.fixed_holds[self._id] = (*self.caps, *self.shared_caps), self.amounts
         return trying
@@ -108,3 +130,11 @@ class BudgetHold:
                 return dict(zip(self.shared_caps, balances, strict=True))
         self.amounts = amounts
         return None
+
+
+def _affordable(costs: Costs, balances: Mapping[Cap, Balance], held: Mapping[Cap, int]) -> dict[Cap, int]:
+    """By cap, the output that fits beside what is spent and `held`."""
+    return {
+        cap: costs[cap.unit].tokens_within(cap.limit - each.spent - held[cap])
+        for cap, each in balances.items()
+    }

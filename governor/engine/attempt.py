@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, StateCall, Upstream
+from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, RequestCall, StateCall, Upstream
 from governor.adapter.context import StepHandle
 from governor.budget.estimates import Prompt
 from governor.engine.interceptor import Interception
@@ -39,13 +39,34 @@ class RetryState:
     forbidden: bool = False
 
 
+@dataclass(slots=True)
+class SentRequest:
+    """The request that a model call has made. Its facts replace those that the call gives of itself."""
+
+    call: RequestCall
+    prompt: Prompt
+    reply: Reply | None = None
+    error: BaseException | None = None
+
+
 class Timer:
-    __slots__ = ("_cpu_start", "_execute_start", "_start", "allowed", "cpu", "duration", "started", "waited")
+    __slots__ = (
+        "_cpu_start",
+        "_execute_start",
+        "_start",
+        "allowed",
+        "cpu",
+        "duration",
+        "started",
+        "stopped",
+        "waited",
+    )
 
     def __init__(self) -> None:
         self.started = time.time()
         self._start, self._cpu_start = time.perf_counter(), time.process_time()
         self.duration = self.cpu = self.waited = 0.0
+        self.stopped = False
         self.allowed: float | None = None
         """The timeout of the call itself."""
 
@@ -62,6 +83,7 @@ class Timer:
         return None if self.allowed is None else self.allowed - self.executing
 
     def stop(self) -> None:
+        self.stopped = True
         self.duration, self.cpu = time.perf_counter() - self._start, time.process_time() - self._cpu_start
 
 
@@ -73,11 +95,12 @@ class Attempt(StepHandle):
     retry: RetryState
     status: StepStatus = "cancelled"
     """It stays so if the pipeline itself is cancelled."""
-    executed = False
+    executed = embeds = False
     prompt: Prompt | None = None
     result: Any = NOTHING
     output: Payload | None = None
     reply: Reply | None = None
+    request: SentRequest | None = None
     error: BaseException | None = None
     fault: Fault | None = None
     charge = NO_CHARGE
@@ -86,6 +109,7 @@ class Attempt(StepHandle):
     last_child: str | None = None
     child_error: BaseException | None = None
     """The latest error that a step inside this one raised, and so has already recorded."""
+    _cut_reply: tuple[str, Fault] | None = None
 
     def __init__(
         self,
@@ -102,15 +126,27 @@ class Attempt(StepHandle):
         self.policy = run.protocol.policy(call.kind, call.name, call.declared)
         self.replaces = replaces
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
-        self.count: int = previous.count + 1 if previous else 1
+        self.skipped_guards: list[str] = []
         self.retry = RetryState(self.policy.has_retries or (parent is not None and parent.retry.possible))
         if previous is not None:
             self.retry.effects = previous.retry.effects
             self.retry.earlier_effects = copy.deepcopy(previous.retry.effects)
         if isinstance(call, ModelCall):
+            self.embeds = call.embeds
             self.prompt = previous.prompt if previous else call.measure_prompt(run.estimator)
         self.input = self._hash_input()
+        self._start(previous)
+        own, cause = call.on_start(self), previous or replaces
+        self._in_conversation = own is None
+        inherited = cause._sources if cause and (previous or call.kind == "tool") else None
+        self._sources: Upstream = own or inherited or run.lineage.sources_of(call, self.prompt)
+
+    def _start(self, previous: Attempt | None) -> None:
+        call, parent, run, cause = self.call, self.parent, self.run, previous or self.replaces
+        self.count: int = previous.count + 1 if previous else 1
         self.id, self._number = run.new_step_id(call.name)
+        self.guards: list[Any] = []
+        """The `Guard`s that it has reached."""
         self.guard_state: dict[object, Any] = {}
         """What each guard keeps between its stages, such as a hold."""
         self.warnings: list[Fault] = []
@@ -118,13 +154,11 @@ class Attempt(StepHandle):
         self.failures: list[Failure] = []
         self.marks: list[str] = []
         self.children: list[str] = []
-        self.span = StepSpan(invocation.span_starter, call.kind, call.name, (parent or run).span)  # type: ignore[abstract]
-        cause = previous or replaces
-        self._previous_id = cause.id if cause else parent.last_child if parent else run.lineage.last_step
-        own = call.on_start(self)
-        self._in_conversation = own is None
-        inherited = cause._sources if cause and (previous or call.kind == "tool") else None
-        self._sources: Upstream = own or inherited or run.lineage.sources_of(call, self.prompt)
+        starter = self.invocation.span_starter
+        self.span = StepSpan(starter, call.kind, call.name, (parent or run).span, embeds=self.embeds)  # type: ignore[abstract]
+        self._previous_id: str | None = (
+            cause.id if cause else parent.last_child if parent else run.lineage.last_step
+        )
         self.timer = Timer()
 
     def _hash_input(self) -> Payload:
@@ -182,6 +216,27 @@ class Attempt(StepHandle):
         self.timer.start_executing(allowed)
         return allowed
 
+    def split_off(self) -> Attempt:
+        """Returns a copy that is the try so far. This object, which the running call refers to, is the next."""
+        earlier = copy.copy(self)
+        self._start(earlier)
+        self.executed, self.request, self.charge = False, None, NO_CHARGE
+        return earlier
+
+    def set_request(self, request: SentRequest) -> None:
+        self.request = request
+
+    def refuse_request(self, fault: Fault) -> bool:
+        """As `fail`, for a call that has started, but has sent nothing."""
+        self.executed = False
+        self.executed = not self.fail(fault, "refused")
+        return not self.executed
+
+    def reject_result(self, fault: Fault) -> None:
+        """As `fail`, for a result that no action may deliver."""
+        if self.fail(fault):
+            self.result = NOTHING
+
     def set_result(self, result: Any, mark: str | None = None, *, keep_status: bool = False) -> None:
         call, self.result = self.call, result
         if isinstance(call, StateCall):
@@ -197,10 +252,13 @@ class Attempt(StepHandle):
 
     def set_error(self, error: BaseException) -> None:
         call, self.error = self.call, error
+        self.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
         if (status := call.control_flow_status(error)) is not None:
             self.status = status
             return
-        self.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
+        if self._cut_reply is not None and self._cut_reply[0] == self.last_child:
+            self.fail(self._cut_reply[1])  # Some frameworks raise on a reply that is incomplete.
+            return
         message = f"{call.name} raised {type(error).__name__}"
         self.fail(Fault(call.failure_code(error), message, str(error), True, retry_after=retry_after(error)))
 
@@ -236,6 +294,10 @@ class Attempt(StepHandle):
     def note_child_error(self, error: BaseException) -> None:
         self.child_error = error
 
+    def note_cut_reply(self, step_id: str, fault: Fault) -> None:
+        """The budget ran out during a reply inside it. `fault` is the cause of an error that comes next."""
+        self._cut_reply = step_id, fault
+
     def forbid_enclosing_retries(self) -> None:
         """It has an effect that a retry of a step around it would repeat."""
         for outer in self.ancestors:
@@ -257,6 +319,7 @@ class Attempt(StepHandle):
     def to_record(self) -> StepRecord:
         """Ends the attempt."""
         call, parent, run, timer = self.call, self.parent, self.run, self.timer
+        reply = (self.request and self.request.reply) or self.reply
         if parent is not None:
             parent.children.append(self.id)
             parent.last_child = self.id
@@ -283,7 +346,7 @@ class Attempt(StepHandle):
             parent=parent.id if parent else None,
             call_id=call.call_id,
             provider=call.provider if isinstance(call, ModelCall) else None,
-            model=self.reply.model if self.reply else None,
+            model=reply.model if reply else None,
             input=self.input,
             output=self.output,
             started=timer.started,
@@ -313,13 +376,15 @@ class Attempt(StepHandle):
 
     def _metered(self) -> dict[str, Any]:
         """What an audit needs in order to work out the wait and the hold again. The keys are stored data."""
-        call, prompt, reply, waited = self.call, self.prompt, self.reply, round(1000 * self.timer.waited)
+        source, waited = self.request or self, round(1000 * self.timer.waited)
+        call, prompt, reply, error = source.call, source.prompt, source.reply, source.error
         wait = {"waited_ms": waited} if waited >= MIN_RECORDED_WAIT_MS else {}
         if prompt is None or not isinstance(call, ModelCall):
             return wait
         return {
             **wait,
             "bound": prompt.bound,
+            "conservative": prompt.conservative,
             "typical": prompt.typical,
             "max_tokens": call.max_tokens,
             "most_tokens": call.model_max_output_tokens,
@@ -328,6 +393,20 @@ class Attempt(StepHandle):
             "asked_tier": call.tier,
             "asked_model": call.model,
             "free": reply and reply.free,
-            "unbilled": self.error is not None and not may_be_billed(self.error),
-            **(vars(reply.usage) if reply and reply.usage else {}),
+            "unbilled": error is not None and not may_be_billed(error),
+            **(vars(reply.usage) if reply and reply.usage and reply.output is None else {}),
+            **(_request_facts(call, self.call) if isinstance(call, RequestCall) else {}),
+            "unsent": call.sends_request and (reply is None or reply.free),
         }
+
+
+def _request_facts(request: RequestCall, call: Call) -> dict[str, Any]:
+    return {
+        "request": "direct" if request is call else "joined",
+        "embedding": int(request.embeds),
+        "streams": request.streams,
+        "billed_by": request.billed_by,
+        "billed_as": " ".join(sorted(request.billed_as)),
+        "min_tokens": request.min_tokens,
+        "held_searches": request.web_searches,
+    }

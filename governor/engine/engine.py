@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opentelemetry.trace import TracerProvider
 
+from governor.budget.history import model_histories
 from governor.budget.leases import Leases
 from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor
@@ -36,6 +37,7 @@ class Engine:
         """These see the calls of every run."""
         self.health = HealthMonitor(client, clock, policies.current.config, policies.current.redact_detail)
         self.leases = Leases(client)
+        self.model_history = model_histories()
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)
         self.recorder = NullRecorder(client) if listeners is None else Recorder(client, listeners)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
+import functools
 import threading
+import weakref
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 from opentelemetry import context as otel_context
@@ -14,7 +16,7 @@ from opentelemetry import trace
 
 from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
-from governor.adapter.runtime import SCOPES, Continuation, Runtime
+from governor.adapter.runtime import SCOPES, STARTED_IN, Runtime
 from governor.engine import approvals
 from governor.engine.run import Run
 from governor.engine.run_block import RunBlock
@@ -22,7 +24,7 @@ from governor.engine.run_manager import SANDBOX, RunManager
 from governor.engine.state import Question, ThreadState
 from governor.errors import ProtocolError
 from governor.stores.keys import make_key
-from governor.util.drivers import Driver, Outcome, Poller
+from governor.util.drivers import Driver, Poller
 from governor.util.text_index import flatten_text
 from governor.util.threads import after_fork
 
@@ -46,9 +48,7 @@ class Invocation(InvocationHandle):
         self.resumable = (info.durable or on_a_thread) and self.sandbox is None
         self.persists = self.resumable or info.thread is not None
         """It has state to save after each step."""
-        self.observations: dict[Continuation, bool] = {}
-        """The observed calls that have started and not ended."""
-        self.in_flight: set[str] = set()
+        self.in_flight: set[StepHandle] = set()
         self.has_steps = self.has_records = False
         self._runs, self._labels = runs, scope.labels
         self._lock = threading.Lock()
@@ -199,28 +199,21 @@ class Invocation(InvocationHandle):
         if self.thread is not run.stored and self.thread.has_changes:
             await client.atry_call(driver, self.thread.save)
 
-    async def cancel_observed(self, driver: Driver, parent: StepHandle | None) -> None:
-        """End the observed calls under `parent`, or all of them, whose end was never reported."""
-        for each in list(self.observations):
-            step = each.step
-            if step is not None and parent in (None, step.parent) and self.observations.pop(each, False):
-                await each.resume(driver, Outcome(error=asyncio.CancelledError()))
-
     # Closing
 
     async def drain(self, driver: Driver) -> None:
         """Before a pause, wait for the calls that are still in flight, so that their results are stored."""
         if self.interrupts is not None and self.resumable and not self._drained:
             self._drained, poller = True, Poller(driver, MAX_DRAIN_SECONDS)
-            while self.in_flight and await poller.wait():
+            while any(not each.call.awaits_reader for each in list(self.in_flight)) and await poller.wait():
                 pass
 
     def is_too_late(self, parent: StepHandle | None) -> bool:
         """Whether a call starts after the pause, and outside every step that the pause is waiting for."""
-        return self._drained and (parent is None or parent.id not in self.in_flight)
+        return self._drained and (parent is None or parent not in self.in_flight)
 
     async def close(self, driver: Driver, error: BaseException | None) -> None:
-        await self.cancel_observed(driver, None)
+        await self.run.cancel_observed(driver, lambda step: step.invocation is self)
         await self.drain(driver)
         paused = self.interrupts is not None
         if (stop := self.run.stop) is not None:
@@ -278,6 +271,49 @@ class ActiveScope:
         if self._span is not None:
             otel_context.detach(self._span_token)
         SCOPES.reset(self._token)
+
+
+# The scope in other threads and processes
+
+
+@functools.cache
+def follow_threads() -> None:
+    """Take the scope along into a `ThreadPoolExecutor`. Any other thread may outlive the run, so it is only noted."""
+    submit: Any = ThreadPoolExecutor.submit
+    start = threading.Thread.start
+
+    @functools.wraps(submit)
+    def submit_in_run(self: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not (
+            scopes := {runtime: scope for runtime, scope in SCOPES.get().items() if runtime.sees_requests}
+        ):
+            return submit(self, function, *args, **kwargs)
+        # A worker that this starts will also do other work, so it starts outside the run.
+        return _in_scopes({}, submit, self, _in_scopes, scopes, function, *args, **kwargs)
+
+    @functools.wraps(start)
+    def start_noting_run(self: threading.Thread) -> None:
+        for runtime, scope in SCOPES.get().items():
+            if (
+                runtime.sees_requests
+                and not self.name.startswith("governor")
+                and (around := scope.invocation or scope.block)
+            ):
+                STARTED_IN.setdefault(self, []).append((runtime, weakref.ref(around)))
+        start(self)
+
+    ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign]
+    threading.Thread.start = start_noting_run  # type: ignore[method-assign]
+
+
+def _in_scopes(
+    scopes: Mapping[Runtime, Scope], function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    token = SCOPES.set(scopes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        SCOPES.reset(token)
 
 
 def _leave_runs(_: object) -> None:

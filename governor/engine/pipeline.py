@@ -43,9 +43,10 @@ class Pipeline:
         parent: Attempt | None,
         driver: Driver,
         replaces: Attempt | None = None,
+        previous: Attempt | None = None,
     ) -> Outcome:
-        """Make attempts at a call until one is final. `replaces` is the failed step that this is a fallback for."""
-        run, journal, attempt = invocation.run, None, None
+        """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
+        run, journal, attempt = invocation.run, None, previous
         # Only a resume, or a retry of the step around it, can make a call a second time.
         if run.protocol.enforces and (invocation.resumable or (parent is not None and parent.retry.possible)):
             journal = Journal(call, invocation, parent)
@@ -53,48 +54,62 @@ class Pipeline:
                 return earlier
         while True:
             attempt = Attempt(call, invocation, parent, driver, attempt, replaces)
-            invocation.in_flight.add(attempt.id)
+            invocation.in_flight.add(attempt)
             try:
                 outcome = await self._attempt(attempt, journal)
                 if isinstance(outcome, Outcome):
                     await _conclude(attempt, journal, outcome)
                     return outcome
             finally:
+                call.on_end(attempt)
                 _record(attempt)
-                invocation.in_flight.discard(attempt.id)
+                invocation.in_flight.discard(attempt)
             if call.kind == "node":
                 invocation.rewind_journal_keys(call.namespace)
             await attempt.sleep(outcome.delay)
+
+    async def retry_in_place(self, attempt: Attempt, error: BaseException, driver: Driver) -> bool:
+        """A client retries while its call is executing: record the failed try, and admit the next."""
+        failed, own_driver = attempt.split_off(), attempt.driver
+        failed.use_driver(driver)
+        failed.set_error(error)
+        await _settle(failed)
+        dispatch.record_retry(failed)
+        _record(failed)
+        attempt.use_driver(driver)
+        try:
+            if admitted := await self._admit(attempt, None):
+                attempt.start_executing()
+            return admitted
+        finally:
+            attempt.use_driver(own_driver)
 
     async def _attempt(self, attempt: Attempt, journal: Journal | None) -> Outcome | Retry:
         interception = _intercept(attempt)
         if interception.outcome is not None:
             return interception.outcome
-        reached: list[Guard] = []
+        attempt.skipped_guards.extend(interception.skipped_guards)
         try:
             if journal is not None and journal.fault is not None:
                 attempt.retry.forbidden = attempt.fail(journal.fault)
-            elif await self._admit(attempt, journal, interception.skipped_guards, reached):
+            elif await self._admit(attempt, journal):
                 if attempt.call.kind == "tool" and not attempt.policy.idempotent:
                     if journal is None:
                         attempt.forbid_enclosing_retries()
                     else:
                         journal.begin_non_idempotent(attempt)
                 await _execute(attempt)
-                _verify(attempt, reached)
+                _verify(attempt)
         finally:
-            attempt.timer.stop()
-            await _settle(attempt, reached)
+            await _settle(attempt)
         clean = attempt.status == "ok" and attempt.error is None and not (attempt.warnings or attempt.marks)
         if clean:
             return Outcome(attempt.result)
         return await dispatch.recover(attempt, journal.key if journal else None, self.take_step)
 
-    async def _admit(
-        self, attempt: Attempt, journal: Journal | None, skipped: Sequence[str], reached: list[Guard]
-    ) -> bool:
-        """Whether the call may run. Each guard that it gets to is added to `reached`, and will be settled."""
-        run = attempt.run
+    async def _admit(self, attempt: Attempt, journal: Journal | None) -> bool:
+        """Whether the call may run. Each guard that it gets to is added to `attempt.guards`, and will be settled."""
+        run, skipped = attempt.run, attempt.skipped_guards
         if time.monotonic() >= run.stoppable_from and not run.sandboxed:
             await _check_stop_request(attempt)
         if run.stop is not None and not attempt.call.closes_history:
@@ -105,11 +120,11 @@ class Pipeline:
                 apply_approvals(run)
             if (waived := () if journal is None else ask.apply_decision(attempt, journal.key)) is None:
                 return False
-            skipped = (*skipped, *waived)
+            skipped.extend(waived)
         for guard in self._guards_for(attempt.policy):
             if skipped and (guard.id in skipped or guard.waived_with in skipped):
                 continue
-            reached.append(guard)
+            attempt.guards.append(guard)
             try:
                 if guard.admits:
                     await guard.admit(attempt)
@@ -134,8 +149,10 @@ async def _execute(attempt: Attempt) -> None:
     timeout = attempt.start_executing()
     make_call = _make_call_with_faults if attempt.run.engine.interceptors else _make_call
     outcome = await make_call(attempt, timeout)
-    if invocation.observations:
-        await invocation.cancel_observed(attempt.driver, attempt)
+    if attempt.run.observations:
+        await attempt.run.cancel_observed(attempt.driver, lambda step: step.parent is attempt)
+    if not attempt.executed:
+        return  # Its request was refused, whatever error its client made of that.
     if outcome is None:
         attempt.fail(attempt.timeout_fault())
     elif outcome.error is None:
@@ -159,8 +176,8 @@ def _suspend(attempt: Attempt) -> Generator[Attempt, Any, Outcome | None]:
     return outcome
 
 
-def _verify(attempt: Attempt, guards: list[Guard]) -> None:
-    for guard in guards:
+def _verify(attempt: Attempt) -> None:
+    for guard in attempt.guards:
         if attempt.status != "ok" or attempt.error is not None:
             return
         try:
@@ -170,10 +187,11 @@ def _verify(attempt: Attempt, guards: list[Guard]) -> None:
             attempt.fail(fault)
 
 
-async def _settle(attempt: Attempt, guards: list[Guard]) -> None:
+async def _settle(attempt: Attempt) -> None:
     """Every guard settles, even if the task is cancelled while an earlier one does."""
+    attempt.timer.stop()
     interruption = None
-    for guard in guards:
+    for guard in attempt.guards:
         try:
             if guard.settles:
                 await guard.settle(attempt)
@@ -196,7 +214,6 @@ async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome)
 def _record(attempt: Attempt) -> None:
     """The agent waits for this, so it only leaves a record. The recorder's thread does the rest."""
     run = attempt.run
-    attempt.call.on_end(attempt)
     run.engine.recorder.step_ended(record := attempt.to_record())
     # Logged here, since the application's log filters may read its context variables.
     if (

@@ -1,14 +1,16 @@
 """A run: its spending, counters and steps, which outlast any one invocation."""
 
+import asyncio
 import json
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
-from governor.adapter.context import RunHandle, Stop
+from governor.adapter.context import RunHandle, StepHandle, Stop
+from governor.adapter.runtime import Continuation
 from governor.budget.estimates import PromptEstimator
 from governor.budget.leases import SharedHold
 from governor.budget.ledger import Ledger
@@ -25,6 +27,7 @@ from governor.stores.keys import make_key
 from governor.telemetry import logs
 from governor.telemetry.spans import context_of
 from governor.telemetry.step_record import RecordedRun
+from governor.util.drivers import Driver, Outcome
 from governor.util.hashing import StateHasher
 
 
@@ -51,6 +54,8 @@ class Run(RunHandle, RecordedRun):
         self.estimator = PromptEstimator()
         self.steps: dict[str, Step] = {}
         self.pending_steps = set()
+        self.observations: dict[Continuation, bool] = {}
+        """The observed calls that have started and not ended."""
         self.span_contexts = {}
         self.unpausable_steps: set[str] = set()
         """The steps that run a graph which was compiled without checkpoints."""
@@ -103,6 +108,13 @@ class Run(RunHandle, RecordedRun):
             self.pending_steps.discard(step.id)
             for failure in step.failures:
                 self._failure_counts[failure.code] += 1
+
+    async def cancel_observed(self, driver: Driver, selected: Callable[[StepHandle], bool]) -> None:
+        """End the selected observed calls, whose end was never reported."""
+        for each in list(self.observations):
+            step = each.step
+            if step and selected(step) and not step.call.awaits_reader:
+                await each.resume(driver, Outcome(error=asyncio.CancelledError()))
 
     def tool_call_ran(self, call_id: str) -> bool:
         return self.lineage.tool_call_ran(call_id)

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from contextvars import Token
 from typing import Any, Self, cast
 
+from governor.adapter.calls import RequestCall
 from governor.adapter.context import Scope
 from governor.adapter.runtime import SCOPES, Runtime
 from governor.engine.run import Run
 from governor.engine.run_manager import RunManager, Title
 from governor.errors import PlanPaused, ProtocolError
 from governor.records import RunReport
-from governor.util.drivers import ASYNC
+from governor.util.drivers import ASYNC, SYNC, run_sync
 
 
 class RunBlock:
@@ -89,6 +90,8 @@ class RunBlock:
         if not self._ended:
             run = self._join()
             self._ended = True
+            if run.observations:
+                run_sync(run.cancel_observed(SYNC, lambda step: isinstance(step.call, RequestCall)))
             # A plan pauses by raising.
             paused = run.status == "waiting" and (error is None or isinstance(error, PlanPaused))
             self._runs.end(run, error, paused=paused)

@@ -4,15 +4,15 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapp
 from typing import Any, cast
 
 from governor.adapter import registry
-from governor.adapter.calls import Call, StreamingCall
+from governor.adapter.calls import Call, RequestCall, StreamingCall
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StopSignal
-from governor.adapter.runtime import SCOPES, Runtime
-from governor.engine import streaming
+from governor.adapter.runtime import SCOPES, Continuation, Runtime
+from governor.engine import requests, streaming
 from governor.engine.attempt import Attempt
 from governor.engine.budget_notice import budget_notice
 from governor.engine.guards import GUARDS
 from governor.engine.guards.base import Guard
-from governor.engine.invocation import Invocation
+from governor.engine.invocation import Invocation, follow_threads
 from governor.engine.pipeline import Pipeline
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import unmatched_names
@@ -37,6 +37,7 @@ class EngineRuntime(Runtime):
         *,
         labels: Callable[[Any], Mapping[str, Any] | None] | None = None,
         guards: Sequence[type[Guard]] = GUARDS,
+        http: bool = False,
     ) -> None:
         self.engine, self.runs, self.pipeline = runs.engine, runs, Pipeline(guards)
         self._labels_of = labels
@@ -44,7 +45,10 @@ class EngineRuntime(Runtime):
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
         self.may_get_answers = policies.live or policies.current.asks_human
-        self.tools, self.adapter_cache = {}, {}
+        self.tools, self.adapter_cache, self.sees_requests = {}, {}, http
+        if http:
+            registry.install_request_hooks()
+            follow_threads()
 
     def current_run(self) -> Run | None:
         invocation = SCOPES.get().get(self, NO_SCOPE).invocation
@@ -73,9 +77,13 @@ class EngineRuntime(Runtime):
         nodes = invocation.run.protocol.config.nodes
         if call.alias is not None and call.alias in nodes and call.name not in nodes:
             call.name = call.alias
+        parent = cast(Attempt | None, scope.step)
+        if isinstance(call, RequestCall):
+            previous = requests.retried_by(call, invocation.run)
+            return await self.pipeline.take_step(call, invocation, parent, driver, previous=previous)
         if not invocation.has_steps:
             invocation.before_first_step(call, is_async=driver is ASYNC)
-        return await self.pipeline.take_step(call, invocation, cast(Attempt | None, scope.step), driver)
+        return await self.pipeline.take_step(call, invocation, parent, driver)
 
     def stream(self, call: StreamingCall) -> Iterator[Any]:
         call.streamed = True
@@ -87,7 +95,18 @@ class EngineRuntime(Runtime):
 
     async def observe(self, call: Call, driver: Driver) -> SuspendedStep:
         await (suspended := SuspendedStep(self.step(call, driver))).resume(driver)
+        if suspended.step is not None and call.kind == "model":
+            requests.note_started(suspended.step)
         return suspended
+
+    async def request(self, call: RequestCall, driver: Driver) -> Continuation | None:
+        scope = SCOPES.get().get(self, NO_SCOPE)
+        if scope.invocation is None and scope.block is not None and scope.block._ended:
+            return None
+        owner = await requests.find_owner(call, self, cast(Attempt | None, scope.step), driver)
+        return await (
+            requests.join(self.pipeline, owner, call, driver) if owner else self.observe(call, driver)
+        )
 
     # Invocations
 

@@ -17,18 +17,24 @@ class SuspendedStep(Continuation):
     """Runs the pipeline's coroutine up to each execute stage, and on from there with the outcome."""
 
     step: Attempt | None = None
+    _started = False
 
     def __init__(self, pipeline: Coroutine[Any, Any, Outcome]) -> None:
         self._pipeline, self.outcome = pipeline, Outcome()
 
     async def resume(self, driver: Driver, executed: Outcome | None = None) -> None:
-        step, self.step = self.step, None
+        step = self.step
+        # An observed call may be ended from two sides at once: by its caller, and with the step around it.
+        if self._started and (
+            step is None or (step.call.observed and not step.run.observations.pop(self, False))
+        ):
+            return
+        self.step, self._started = None, True
         if step is not None:
             step.use_driver(driver)
-            step.invocation.observations.pop(self, None)
         await self._advance(executed)
         if self.step is not None and self.step.call.observed:
-            self.step.invocation.observations[self] = True
+            self.step.run.observations[self] = True
 
     @types.coroutine
     def _advance(self, sent: Any) -> Generator[Any, Any, None]:
@@ -69,6 +75,7 @@ def stream(call: StreamingCall, suspended: SuspendedStep) -> Iterator[Any]:
                     executed = Outcome(call.join_chunks(seen))
         except BaseException as error:
             executed = Outcome(error=error)
+            call.on_abandoned(seen)
         run_sync(suspended.resume(SYNC, executed))
     yield from _replacement(call, suspended.outcome, executed)
 
@@ -93,6 +100,7 @@ async def astream(call: StreamingCall, suspended: SuspendedStep) -> AsyncGenerat
             executed = Outcome(call.join_chunks(seen))
         except BaseException as error:
             executed = None if deadline.expired() else Outcome(error=error)
+            call.on_abandoned(seen)
         await suspended.resume(ASYNC, executed)
     for chunk in _replacement(call, suspended.outcome, executed):
         yield chunk

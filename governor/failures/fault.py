@@ -13,6 +13,8 @@ class Fault(Exception):
     """It would happen unwrapped too, so it propagates unchanged unless the protocol names its code."""
     resource: str = ""
     retry_after: float | None = None
+    retry_at_once: bool = False
+    """Governor itself caused it, and another attempt will do better."""
     shortfall: tuple[str, int] | None = None
     """For a spent budget that a person may top up: the unit, and an amount that would let the call run."""
     guard: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 from uuid import UUID
 
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig
@@ -13,13 +13,23 @@ from langchain_core.tools import BaseTool, Tool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
-from governor.adapter import SCOPES, Continuation, Driver, Outcome, Runtime, Scope, StepHandle, StepSpec
+from governor.adapter import (
+    SCOPES,
+    Continuation,
+    Driver,
+    Outcome,
+    Reply,
+    Runtime,
+    Scope,
+    StepHandle,
+    StepSpec,
+)
 from governor.errors import StepFailed
 from governor.records import Kind
 from governor.util import typed_json
 from governor.util.serialization import fix_surrogates
 from governor_langchain.callbacks.base import GovernorHandler
-from governor_langchain.compat.private_api import calling_object, sync_or_async
+from governor_langchain.compat.private_api import calling_object, is_in_run, sync_or_async
 from governor_langchain.compat.task import ambient_config
 from governor_langchain.wrap.base import LangChainCall, with_handler
 from governor_langchain.wrap.model_call import ChatModelCall
@@ -47,8 +57,19 @@ class ObservedCall(LangChainCall):
 class ObservedModelCall(ObservedCall, ChatModelCall):
     def __init__(self, runtime: Runtime, config: RunnableConfig, event: Any, prompt: Any, chat: bool) -> None:
         params, named = event.get("invocation_params") or {}, event.get("metadata") or {}
-        model = calling_object(BaseChatModel) if chat else None
-        super().__init__(runtime, config, prompt, params, named, model)
+        super().__init__(
+            runtime, config, prompt, params, named, calling_object(BaseChatModel if chat else BaseLLM)
+        )
+        self._chat = chat
+
+    def is_on_stack(self) -> bool:
+        return is_in_run(cast(UUID, self.run_id))
+
+    def parse_reply(self, result: Any) -> Reply:
+        reply = super().parse_reply(result)
+        # A completion model sends a batch of prompts as one request, which is charged to the first.
+        reply.free |= self.sends_request and not self._chat and reply.usage is None
+        return reply
 
 
 class ObservedToolCall(ObservedCall, BaseToolCall):

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
+from uuid import UUID
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import ToolCall
@@ -26,6 +27,22 @@ from governor.adapter import ASYNC, SYNC, run_sync
 PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 MODEL_FACTORY_METHODS = ("_model", "with_config", "bind_tools", "with_structured_output")
 """The methods of a configurable model that return a model, or another like it."""
+_HOOKED_MODULES = (
+    *(
+        "langchain_anthropic.",
+        "langchain_aws.chat_models.bedrock",
+        "langchain_deepseek.",
+        "langchain_google_genai.",
+    ),
+    *(
+        "langchain_groq.",
+        "langchain_mistralai.",
+        "langchain_ollama.",
+        "langchain_openai.",
+        "langchain_openrouter.",
+    ),
+)
+"""The integrations whose clients and APIs the request hooks cover."""
 _CLIENTS = ("root_client", "root_async_client", "client", "async_client", "_client", "_async_client")
 
 _clients_without_retries: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -145,6 +162,25 @@ def model_fields(kind: type[BaseChatModel]) -> Collection[str]:
 def accepts_max_tokens(kind: type[BaseChatModel]) -> bool:
     parameters = inspect.signature(kind._generate).parameters
     return "max_tokens" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def sends_requests(kind: type[Any]) -> bool:
+    """Whether each call of such a model makes a request that can be held and clamped."""
+    methods = [getattr(kind, name) for name in ("_generate", "_agenerate", "_stream", "_astream")]
+    modules = [each.__module__ for each in methods if not each.__module__.startswith("langchain_core.")]
+    # Anthropic's client for Bedrock signs a request before it can be changed.
+    is_signed = any("AnthropicBedrock" in base.__name__ for base in kind.__mro__)
+    return not is_signed and all(module.startswith(_HOOKED_MODULES) for module in modules)
+
+
+def is_in_run(run_id: UUID) -> bool:
+    """Whether the running code was called by the model call that has this id."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        has_manager = "run_manager" in frame.f_code.co_varnames
+        if has_manager and getattr(frame.f_locals.get("run_manager"), "run_id", None) == run_id:
+            return True
+    return False
 
 
 def can_stream(model: BaseChatModel, kwargs: Mapping[str, Any], *, is_async: bool) -> bool:

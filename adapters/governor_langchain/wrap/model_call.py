@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from json import JSONDecodeError
 from typing import Any
 
@@ -40,13 +41,26 @@ from governor_langchain.wrap.tool_call import lenient_contract
 NOTICE_ID = "governor-note"
 """The id of a last message that is written afresh for each call, and is no part of the conversation."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
-_PROMPT_KEYS = ("tools", "functions", "response_format", "tool_choice", "instructions", "system")
+_PROMPT_KEYS = (
+    *("tools", "functions", "tool_choice", "instructions", "system", "system_instruction"),
+    *(
+        "response_format",
+        "output_config",
+        "output_format",
+        "response_schema",
+        "response_json_schema",
+        "format",
+    ),
+)
 _TRUNCATED = ("length", "max_tokens", "max_output_tokens")
 _MAX_REPLIES_LINKED = 64
 
 
 class ChatModelCall(LangChainCall, ModelCall):
     """What governed and observed model calls share."""
+
+    _seen: Any = None
+    """What a stream had delivered when it was abandoned."""
 
     def __init__(
         self,
@@ -68,6 +82,9 @@ class ChatModelCall(LangChainCall, ModelCall):
         settings = {**fields, **self._sent, **self._extra_body}  # The later win, as they do in the request.
         limits = [value for value in map(settings.get, LIMIT_KEYS) if type(value) is int and value > 0]
         self.max_tokens = max(limits) if limits else ls_params.get("ls_max_tokens")
+        self.sends_request = (
+            runtime.sees_requests and model is not None and private_api.sends_requests(type(model))
+        )
         self.choices, self.tier = settings.get("n") or 1, settings.get("service_tier")
         if self.model in (fields.get("model_name"), fields.get("model")) or "model" not in params:
             self.model_max_output_tokens = (fields.get("profile") or {}).get("max_output_tokens")
@@ -121,8 +138,11 @@ class ChatModelCall(LangChainCall, ModelCall):
         reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
         reason = reason or (metadata.get("incomplete_details") or {}).get("reason")
         model = metadata.get("model_name") or metadata.get("model")
+        usage = _parse_usage(counts, metadata)
         return Reply(
-            usage=_parse_usage(counts, metadata),
+            usage=usage,
+            output=None if usage else _output_of(result),
+            calls_tools=bool(getattr(result, "tool_calls", None)),
             model=fix_surrogates(model) if isinstance(model, str) else None,
             truncated=str(reason).lower() in _TRUNCATED,
             free=counts.get("total_cost") == 0,
@@ -133,7 +153,8 @@ class ChatModelCall(LangChainCall, ModelCall):
         """The OpenAI SDK raises on a structured reply that was truncated, and attaches it with its usage."""
         completion: Any = getattr(error, "completion", None)
         if not hasattr(completion, "choices"):
-            return None
+            seen = self._seen if not isinstance(error, Exception) else None
+            return seen and replace(self.parse_reply(seen), output=_output_of(seen))
         usage = _parse_usage({}, {"token_usage": completion.usage and completion.usage.model_dump()})
         return Reply(usage, truncated=any(each.finish_reason in _TRUNCATED for each in completion.choices))
 
@@ -189,6 +210,9 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
 
     def join_chunks(self, chunks: list[Any]) -> Any:
         return add_ai_message_chunks(*chunks) if len(chunks) > 1 else chunks[0]
+
+    def on_abandoned(self, chunks: list[Any]) -> None:
+        self._seen = self.join_chunks(chunks) if chunks else None
 
     def as_chunk(self, result: AIMessage) -> AIMessageChunk:
         return AIMessageChunk(**{**dict(result), "type": "AIMessageChunk", "chunk_position": "last"})
@@ -275,6 +299,15 @@ def _history_is_repaired(runtime: Runtime) -> bool:
 
 def _reply(content: str, **fields: Any) -> BaseMessage:
     return AIMessage(content, id=f"governor-{uuid.uuid4().hex}", **fields)
+
+
+def _output_of(message: Any) -> bytes:
+    """All that a model has written in a message."""
+    parts = [message.content, message.additional_kwargs.get("reasoning_content")]
+    parts += [
+        call["args"] for key in ("tool_calls", "invalid_tool_calls") for call in getattr(message, key, ())
+    ]
+    return "".join(map(as_text, filter(None, parts))).encode(errors="replace")
 
 
 def _as_schema(value: Any) -> Any:

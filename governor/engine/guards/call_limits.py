@@ -46,6 +46,8 @@ class CallLimit(Guard):
         return policy.constraints.max_calls_per_task is not None or policy.protocol.reads_call_counts
 
     async def admit(self, attempt: Attempt) -> None:
+        if attempt.embeds:
+            return
         with attempt.run.lock:
             if self.kind == "model":
                 _check_model_calls(attempt.run)
@@ -115,7 +117,7 @@ class RefusalLimit(Guard):
         return policy.kind != "node" and policy.protocol.exists
 
     async def admit(self, attempt: Attempt) -> None:
-        if self.kind != "model":
+        if self.kind != "model" or attempt.embeds:
             return
         limit, counters = attempt.run.protocol.config.execution.max_refusals, attempt.run.counters
         with attempt.run.lock:

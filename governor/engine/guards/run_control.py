@@ -40,7 +40,7 @@ class ForcedCall(Guard):
         return policy.kind == "model" and "call_tool" in policy.protocol.used_actions
 
     async def admit(self, attempt: Attempt) -> None:
-        if attempt.run.stored.forced_calls:
+        if attempt.run.stored.forced_calls and not attempt.embeds:
             raise Fault(FORCED_CALL_PENDING, "a forced tool call is queued")
 
 

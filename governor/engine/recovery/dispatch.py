@@ -1,5 +1,7 @@
 """Chooses what follows an attempt: a retry, then the fallback, then transitions, then the code's action."""
 
+from typing import cast
+
 from governor.adapter.calls import NOTHING
 from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
@@ -8,7 +10,7 @@ from governor.engine.recovery import ask
 from governor.engine.recovery.actions import ACTIONS, act_keeping_result, stopped_outcome
 from governor.engine.recovery.context import FailureContext, TakeStep
 from governor.engine.recovery.forced_calls import FORCED_CALL_PENDING, inject_forced_call
-from governor.engine.recovery.retry import Retry, protocol_retry, sdk_retry
+from governor.engine.recovery.retry import Retry, client_may_retry, protocol_retry, sdk_retry
 from governor.errors import GovernorError
 from governor.failures.fault import Fault
 from governor.util.drivers import Outcome
@@ -35,7 +37,8 @@ async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep
         return await inject_forced_call(attempt, take_step)
     context = FailureContext(attempt, fault, journal_key, take_step)
     handled = not run.protocol.shadow and _is_handled(attempt, fault)
-    if retry := sdk_retry(attempt, fault) or (protocol_retry(attempt, fault) if handled else None):
+    retry = Retry() if fault.retry_at_once else sdk_retry(attempt, fault)
+    if retry := retry or (protocol_retry(attempt, fault) if handled else None):
         context.record("retry")
         return retry
     if not handled:
@@ -44,6 +47,12 @@ async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep
     if run.stop is not None and isinstance(outcome, Outcome) and outcome.error is not None:
         return stopped_outcome(attempt)
     return outcome
+
+
+def record_retry(attempt: Attempt) -> None:
+    """Record the failure of a try that its client is repeating."""
+    assert attempt.fault is not None
+    FailureContext(attempt, attempt.fault, None, cast(TakeStep, None)).record("retry")
 
 
 async def _escalate(context: FailureContext) -> Outcome | Retry:
@@ -71,6 +80,8 @@ async def _act(context: FailureContext, spec: ActionSpec) -> Outcome | Retry | N
 
 def _is_handled(attempt: Attempt, fault: Fault) -> bool:
     """Whether the protocol handles a failure. An exception that it does not name propagates as it would."""
+    if fault.native and client_may_retry(attempt, fault):
+        return False
     if not fault.native or fault.code in attempt.policy.on_failure:
         return True
     return not _raised_by_child(attempt) and attempt.run.protocol.handles(

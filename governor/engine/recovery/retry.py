@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from governor.adapter.calls import ModelCall
+from governor.adapter.calls import ModelCall, RequestCall
 from governor.engine.attempt import Attempt
 from governor.failures.classify import sdk_would_retry
 from governor.failures.fault import Fault
@@ -41,6 +41,14 @@ def sdk_retry(attempt: Attempt, fault: Fault) -> Retry | None:
         return None
     retry_after = fault.retry_after if (fault.retry_after or 0) <= SDK_MAX_RETRY_AFTER else None
     return _next_retry(attempt, RetryPolicy(max_attempts=call.sdk_retries + 1), retry_after, SDK_MAX_BACKOFF)
+
+
+def client_may_retry(attempt: Attempt, fault: Fault) -> bool:
+    """Only its client can retry a request, so the protocol's fallback waits until the policy's attempts are used."""
+    rule = attempt.policy.on_failure.get(fault.code) if isinstance(attempt.call, RequestCall) else None
+    return (
+        rule is not None and rule.retry_policy is not None and attempt.count < rule.retry_policy.max_attempts
+    )
 
 
 def _next_retry(

@@ -175,11 +175,18 @@ class RecordedModelCall(RecordedCall, ModelCall):
         self.provider, self.usage = step.provider, step.usage
         self.exact = "bound" in known
         """Whether all the inputs of its hold were recorded."""
+        self.is_request = "request" in known
         self.sdk_retries = step.attempt if step.id in context.retried else 0
         if self.exact:
             self.model, self.tier = known.get("asked_model"), known.get("asked_tier")
             self.max_tokens, self.model_max_output_tokens = known.get("max_tokens"), known.get("most_tokens")
             self.clampable, self.choices = known.get("clampable", False), known.get("choices", 1)
+            if self.is_request:
+                self.needs_price, self.billed_by = known["request"] == "joined", known.get("billed_by")
+                self.billed_as = frozenset(known.get("billed_as", "").split())
+                self.min_tokens, self.web_searches = known.get("min_tokens", 1), known.get("held_searches", 0)
+                self.embeds, self.streams = bool(known.get("embedding")), bool(known.get("streams"))
+            self.sends_request = bool(known.get("unsent"))
             counts = {each.name: known[each.name] for each in fields(Usage) if each.name in known}
             self.usage = Usage(**{"input": 0, "output": 0, **counts}) if counts else None
         elif self.usage is not None:

@@ -13,10 +13,11 @@ from governor.contracts.conditions import ACTION_VARIABLES, Condition
 from governor.engine import approvals
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
-from governor.engine.guards import GUARDS, budget, call_limits, conditions, contracts, permissions
+from governor.engine.guards import GUARDS, call_limits, conditions, contracts, permissions
 from governor.engine.guards.base import Guard
 from governor.engine.guards.health import CircuitBreakerGuard, TrackServiceLevel
 from governor.engine.guards.history import CallOrder, GroundedArguments, TrackResults, TrackUserInput
+from governor.engine.guards.model_budget import ModelBudget
 from governor.engine.guards.rate_limits import ConcurrencyLimit, RateLimitGuard
 from governor.engine.policy import CompiledProtocol
 from governor.failures.fault import Fault
@@ -91,7 +92,7 @@ class AuditedGuard(Guard):
                 if missing := _missing_behind_refusal(fault, self, call):
                     raise Undecidable(missing) from None
                 raise
-            if isinstance(self, budget.ModelBudget) and not cast(RecordedModelCall, call).exact:
+            if isinstance(self, ModelBudget) and not cast(RecordedModelCall, call).exact:
                 call.context.mark_undecided(MissingData.HOLD, *_budget_settings(attempt, "max_per_call"))
             elif isinstance(self, call_limits.RepeatLimit):
                 parallel = {(each.name, each.input_hash) for each in call.context.parallel_calls(call.step)}
@@ -147,7 +148,7 @@ def _mark_undecided(guard: Guard, call: RecordedCall, missing: MissingData) -> N
     if isinstance(guard, TrackUserInput | TrackResults):  # These enforce no rule of their own.
         rules = []
         context.thread.mark_unknown([GROUNDING, ("results", call.name)], missing)
-    elif isinstance(guard, budget.ModelBudget):
+    elif isinstance(guard, ModelBudget):
         rules = _budget_settings(attempt, "max_per_call", "max_output_tokens")
         context.unknown_facts[SPENT] = missing
     elif missing is MissingData.SCHEMA:
@@ -167,7 +168,7 @@ def _missing_before_admit(guard: Guard, call: RecordedCall) -> MissingData | Non
     """The missing data that a guard needs, and whose absence it would not detect itself."""
     if isinstance(guard, _TIMED_GUARDS):
         return None if call.context.timed else MissingData.TIMES
-    if isinstance(guard, budget.ModelBudget) and isinstance(call, RecordedModelCall):
+    if isinstance(guard, ModelBudget) and isinstance(call, RecordedModelCall):
         return None if call.exact or call.usage else MissingData.USAGE
     if isinstance(guard, permissions.AllowedInState):
         return call.context.unknown_facts_at(call.step).get(STATE)

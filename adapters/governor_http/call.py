@@ -1,0 +1,133 @@
+"""A request in a provider's format, presented to the pipeline."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from governor.adapter import (
+    Attachment,
+    Call,
+    Prompt,
+    PromptEstimator,
+    Reply,
+    RequestCall,
+    StepHandle,
+    provider_of,
+)
+from governor.records import StepStatus
+from governor.util.serialization import fix_surrogates, to_payload
+from governor_http.formats.base import ApiRequest, ProviderError
+
+MAX_STORED_RESPONSES = 10_000
+
+_stored_tokens: OrderedDict[str, int] = OrderedDict()
+"""By id, the tokens of each recent response with its input, which a later request may continue from."""
+_lock = threading.Lock()
+
+
+class HttpCall(RequestCall):
+    """`api` is the request as its client wrote it, and `sent` the one that went out, which has the response."""
+
+    has_output = False
+    """The response has started to arrive."""
+
+    def __init__(self, api: ApiRequest, parent: StepHandle | None, *, signed: bool) -> None:
+        self.api = self.sent = api
+        self._framework: Call = parent.call if parent else Call()  # type: ignore[abstract]
+        self.namespace, self.args = self._framework.namespace, {}
+        self.address, self.billed_by = api.url.netloc, provider_of(api.url.geturl())
+        self.provider, self.model = self.billed_by or api.provider, api.model and fix_surrogates(api.model)
+        self.name = self.model or api.provider
+        self.embeds, self.streams, self.choices = api.embeds, api.streams, api.choices
+        self.max_tokens, self.min_tokens = api.max_tokens, api.min_tokens
+        self.tier, self.billed_as, self.web_searches = api.tier, api.billed_as, api.web_searches
+        self.clampable = api.clampable and not (api.embeds or signed)
+
+    # The request
+
+    def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
+        api, attachments = self.api, list[Attachment]()
+        earlier = _stored_tokens.get(api.continues or "")
+        return estimator.measure(
+            list(api.messages),
+            lambda message: self._without_attachments(message, []),
+            self._attachments_of,
+            provider=api.provider,
+            model=self.name,
+            extras=self._without_attachments(dict(api.extras), attachments),
+            transient_bytes=0,
+            extra_attachments=attachments,
+            extra_tokens=api.input_tokens + (earlier or 0),
+            hidden_input=api.continues is not None and earlier is None,
+            template=not api.embeds,
+        )
+
+    def _attachments_of(self, message: Any) -> tuple[list[Attachment], int]:
+        found: list[Attachment] = []
+        self._without_attachments(message, found)
+        return found, 0
+
+    def _without_attachments(self, value: Any, found: list[Attachment]) -> Any:
+        if isinstance(value, list):
+            return [self._without_attachments(item, found) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if (attachment := self.api.attachment_in(value)) is not None:
+            found.append(attachment)
+            return {attachment.kind: to_payload(value).hash}
+        return {key: self._without_attachments(item, found) for key, item in value.items()}
+
+    # The response
+
+    def value(self, result: Any) -> Any:
+        response = self.sent.response
+        if self.embeds:
+            return None
+        calls = {"tool_calls": [{"name": name} for _, name in response.tool_calls]}
+        return {"role": "ai", "content": "".join(response.text), **(calls if response.tool_calls else {})}
+
+    def requests_in(self, result: Any) -> tuple[str, Iterable[str]] | None:
+        response = self.sent.response
+        return str(response.id), [key for call in response.tool_calls for key in call if key]
+
+    def parse_reply(self, result: Any) -> Reply:
+        """`result` is the status of the response."""
+        response = self.sent.response
+        usage, is_exact = response.usage, response.usage is not None and response.usage_is_final
+        if usage is not None and response.id is not None:
+            with _lock:
+                _stored_tokens[response.id] = usage.input + usage.output
+                if len(_stored_tokens) > MAX_STORED_RESPONSES:
+                    _stored_tokens.popitem(last=False)
+        return Reply(
+            usage,
+            response.model and fix_surrogates(response.model),
+            truncated=response.truncated,
+            free=result >= 300,  # a redirect
+            calls_tools=bool(response.tool_calls),
+            output=None
+            if is_exact
+            else "".join([*response.text, *response.other_output]).encode(errors="replace"),
+            pending=response.pending,
+        )
+
+    def reply_in(self, error: BaseException) -> Reply | None:
+        """A provider stops writing when its stream is closed or fails. After a lost connection it may go on."""
+        response = self.sent.response
+        if isinstance(error, ProviderError):
+            known = bool(response.usage or response.text or response.other_output)
+        else:
+            known = self.streams and self.has_output and not isinstance(error, Exception)
+        return self.parse_reply(200) if known or response.usage_is_final else None
+
+    # Leaving through the framework that the client was called from
+
+    def stop_error(self, step: StepHandle) -> BaseException:
+        return self._framework.stop_error(step)
+
+    def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
+        return self._framework.pause_error(questions)
+
+    def control_flow_status(self, error: BaseException) -> StepStatus | None:
+        return self._framework.control_flow_status(error)

@@ -1,0 +1,25 @@
+"""Hooks in the HTTP libraries. Each is installed when its library is imported, and acts only inside a run."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import wrapt
+
+HOOKS = {
+    "aiohttp": "aiohttp_session",
+    "botocore.client": "botocore_events",
+    "httpx": "httpx_transports",
+    "httpx2": "httpx_transports",
+    "requests": "requests_adapter",
+}
+"""By library, the module here whose `install` is given it."""
+
+
+def install() -> None:
+    for library, hook in HOOKS.items():
+        wrapt.register_post_import_hook(functools.partial(_install, hook), library)
+
+
+def _install(hook: str, library: Any) -> None:
+    pkgutil.resolve_name(f"{__name__}.{hook}:install")(library)

@@ -1,0 +1,129 @@
+"""What one model call can cost, and what it did cost, in each unit."""
+
+import re
+from dataclasses import replace
+from decimal import ROUND_CEILING
+from statistics import mean
+
+from governor.adapter.calls import ModelCall, Reply
+from governor.budget.estimates import BYTES_PER_TOKEN, Prompt, conservative_tokens
+from governor.budget.history import ModelHistory
+from governor.budget.holds import LinearCost
+from governor.budget.output_limits import max_output_tokens
+from governor.budget.prices import Price, PriceTable, Usage
+from governor.failures.classify import is_gateway_timeout
+from governor.protocol.model import Budget
+from governor.util.units import to_units
+
+DEFAULT_MAX_OUTPUT_TOKENS = 4096
+"""The output assumed of a model whose limit is set nowhere, and whose requests cannot be seen."""
+UNLIMITED_OUTPUT_TOKENS = 400_000
+"""More than any model writes in one reply."""
+USUAL_OUTPUT_TOKENS = 256
+"""Assumed of a model that has not replied yet."""
+
+
+class ModelCosts:
+    def __init__(
+        self, prices: PriceTable, budget: Budget, call: ModelCall, owner: ModelCall, history: ModelHistory
+    ) -> None:
+        """`owner` is the call that a request was sent for, or else `call` itself."""
+        self._prices, self._budget, self._call, self._history = prices, budget, call, history
+        pool = budget.allocations.llm
+        names = [name for name in (call.model, call.is_request and owner.name) if name]
+        provider = owner.provider or pool.provider if names else pool.provider or owner.provider
+        self._providers = [call.billed_by, provider] if call.billed_by else [provider]
+        self._asked = self._find(*names or [pool.model or call.name])
+        served = list(filter(None, map(self._price_of_reply, tuple(history.served))))
+        self._possible = [self._asked, *served] if self._asked else served
+        self.price = self._possible[-1] if self._possible else None
+        self.model_limit = self._model_limit()
+        """The most that the model writes if the call sets no limit."""
+
+    def _find(self, *names: str) -> Price | None:
+        found = [
+            price for name in names for each in self._providers if (price := self._prices.find(each, name))
+        ]
+        return next((price for price in found if price.overridden), found[0] if found else None)
+
+    def _price_of_reply(self, model: str) -> Price | None:
+        asked, name = self._asked, self._call.model or ""
+        # The name that was asked for may say more, as `us.anthropic.claude-...` and `...:free` do.
+        if asked is not None and (not name or re.search(rf"(^|[./]){re.escape(model)}($|:|-v\d)", name)):
+            return asked
+        price = self._find(model)
+        return asked if price is None or (asked and asked.overridden and not price.overridden) else price
+
+    def _model_limit(self) -> int | None:
+        call = self._call
+        if not (call.is_request and call.clampable):
+            return call.model_max_output_tokens
+        served = tuple(self._history.served)
+        asked = call.model_max_output_tokens or max_output_tokens(call.name)
+        limits = [*map(max_output_tokens, served), *([asked] if asked or not served else [])]
+        window = self.price and self.price.context_window
+        return max(limit or window or UNLIMITED_OUTPUT_TOKENS for limit in limits)
+
+    def max_output_tokens(self) -> int:
+        """The longest reply that the call, the protocol and the model allow."""
+        call, allowed = self._call, self._budget.allocations.llm.max_output_tokens
+        if call.embeds:
+            return 0
+        if call.max_tokens is not None:  # It may be a float, or 0 in a request that only fills a cache.
+            return int(min(call.max_tokens, allowed) if allowed and call.clampable else call.max_tokens)
+        usual = max(DEFAULT_MAX_OUTPUT_TOKENS, 2 * max(self._history.outputs, default=0))
+        return min(filter(None, (allowed, self.model_limit)), default=usual)
+
+    def linear(self, input_tokens: int) -> dict[str, LinearCost]:
+        """By unit, the most that the call costs with this much input. An unknown price is 0."""
+        call = self._call
+        bounds = [
+            price.upper_bound(input_tokens, call.tier, call.billed_as, call.web_searches)
+            for price in self._possible
+        ]
+        fixed, per_token = map(max, zip((0, 0), (0, 0), *bounds, strict=True))
+        costs = {
+            "tokens": LinearCost(input_tokens, 1000 * call.choices),
+            "usd": LinearCost(fixed, per_token * call.choices),
+        }
+        if self._budget.credits is not None:
+            costs["credits"] = LinearCost(
+                self._credits(input_tokens, 0), self._credits(0, 1000) * call.choices
+            )
+        return costs
+
+    def amounts(self, usage: Usage, model: str | None) -> dict[str, int]:
+        """By unit, the cost of `usage` of the model that the reply names. With no price, `usd` is left out."""
+        if model and model != self._call.model and model not in self._history.served:
+            self._history.served.append(model)
+        amounts = {"tokens": usage.input + usage.output}
+        if (price := (self._price_of_reply(model) if model else None) or self.price) is not None:
+            amounts["usd"] = price.cost(usage)
+        if self._budget.credits is not None:
+            amounts["credits"] = self._credits(usage.input, usage.output)
+        return amounts
+
+    def estimate(
+        self, prompt: Prompt, held: Usage | None, reply: Reply | None, error: BaseException | None
+    ) -> Usage:
+        """The usage of a call that reported none, or only part. `held` is its worst case, if it has a hold."""
+        call, setting = self._call, self._budget.unknown_cost
+        typical, most = held is None or setting == "typical", held.output if held else UNLIMITED_OUTPUT_TOKENS
+        if reply is not None and not reply.pending:
+            seen = reply.output or b""
+            output = -(-len(seen) // BYTES_PER_TOKEN) if typical else conservative_tokens(seen)
+            read = min(prompt.conservative, held.input) if held and not typical else prompt.typical
+            usage = reply.usage or Usage(read, 0, tier=call.tier)
+            return replace(
+                usage, output=max(usage.output, most if held and reply.truncated else min(output, most))
+            )
+        if held is None or typical or (setting == "auto" and error is not None and is_gateway_timeout(error)):
+            usual = round(mean(tuple(self._history.outputs) or [USUAL_OUTPUT_TOKENS if held else 0]))
+            return Usage(prompt.typical, min(usual * call.choices, most), tier=call.tier)
+        return held
+
+    def _credits(self, input_tokens: int, output_tokens: int) -> int:
+        rates = self._budget.credits
+        assert rates is not None
+        exact = (rates.per_1k_input * input_tokens + rates.per_1k_output * output_tokens) / 1000
+        return to_units("credits", exact, ROUND_CEILING)
