@@ -4,6 +4,22 @@ from typing import Any
 
 from governor.errors import GovernorError
 
+_PROVIDER_ALIASES = {
+    "azure_openai": "azure",
+    "bedrock": "amazon_bedrock",
+    "bedrock_converse": "amazon_bedrock",
+    "mistralai": "mistral",
+}
+"""Where `init_chat_model` has another name for a provider than the provider's models report."""
+
+
+def split_model_name(target: str, default_provider: str | None) -> tuple[str | None, str]:
+    """The provider and the model in `PROVIDER:MODEL` or `MODEL`. A model's own name may hold a colon."""
+    provider, _, name = target.partition(":")
+    if not name or not provider.isidentifier() or provider in ("arn", "ft"):  # ft: a fine-tuned model
+        return default_provider, target
+    return _PROVIDER_ALIASES.get(provider, provider), name
+
 
 def resolve_model(model: Any) -> Any:
     """A name becomes the model that `init_chat_model` makes of it."""

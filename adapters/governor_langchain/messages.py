@@ -17,8 +17,6 @@ _ATTACHMENTS: dict[str, Literal["image", "file", "audio", "video"]] = {
     **dict.fromkeys(("audio", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url"), "video"),
 }
-_DATA_KEYS = ("base64", "data", "file_data", "url")
-_SOURCE_KEYS = ("type", "source_type")
 
 
 def as_message(item: Any) -> BaseMessage | None:
@@ -64,30 +62,38 @@ def uncounted_parts(item: Any) -> tuple[Sequence[Attachment], int]:
     ids = 2 * len(message.tool_call_id) if isinstance(message, ToolMessage) else 0
     if isinstance(message.content, str):
         return (), ids
-    return [_as_attachment(block) for block in message.content if _is_attachment(block)], ids
+    return [
+        _as_attachment(block, kind) for block in message.content if (kind := _attachment_type(block))
+    ], ids
 
 
-def _is_attachment(block: Any) -> bool:
-    return isinstance(block, dict) and isinstance(kind := block.get("type"), str) and kind in _ATTACHMENTS
+def _attachment_type(block: Any) -> str | None:
+    if not isinstance(block, dict):
+        return None
+    kind = (
+        next(iter(block)) if len(block) == 1 and "type" not in block else block.get("type")
+    )  # Bedrock's has none.
+    return kind if isinstance(kind, str) and kind in _ATTACHMENTS else None
 
 
-def _as_attachment(block: Any) -> Attachment:
-    """Reads LangChain's standard blocks, and the providers' own, which nest the same fields in one more."""
-    inner = block.get(block["type"]) or block.get("source") or {}
-    fields = {**block, **inner} if isinstance(inner, dict) else {**block, "url": inner}
-    data = next(filter(None, map(fields.get, _DATA_KEYS)), None)
+def _as_attachment(block: Any, kind: str) -> Attachment:
+    """Reads LangChain's standard blocks, and the providers' own, which nest the same fields more deeply."""
+    fields = dict(block)
+    for key in (kind, "source", "extras"):
+        if isinstance(inner := fields.get(key), dict):
+            fields |= inner
+    data = next(filter(None, map(fields.get, ("base64", "data", "file_data", "bytes", "url"))), None)
     mime_type = next(filter(None, map(fields.get, ("mime_type", "media_type", "format"))), None)
-    if isinstance(text := fields.get("text") or data, str) and "text" in map(fields.get, _SOURCE_KEYS):
+    if isinstance(text := fields.get("text") or data, str) and "text" in map(
+        fields.get, ("type", "source_type")
+    ):
         data, mime_type = text.encode(errors="replace"), "text/plain"
-    detail = fields.get("detail") or (
-        isinstance(extras := fields.get("extras"), dict) and extras.get("detail")
-    )
-    return Attachment(_ATTACHMENTS[block["type"]], data, mime_type, detail == "low")
+    return Attachment(_ATTACHMENTS[kind], data, mime_type, fields.get("detail") == "low")
 
 
 def _without_bytes(block: Any) -> Any:
-    if _is_attachment(block):
-        return {"type": block["type"], "hash": to_payload(block).hash}
+    if kind := _attachment_type(block):
+        return {"type": kind, "hash": to_payload(block).hash}
     return block
 
 

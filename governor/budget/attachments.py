@@ -31,7 +31,7 @@ _BYTES_PER_TOKEN = {
     "video": (20, 100, 800),  # 48, 240 and 1,920 kbit/s
 }
 _MIN_MEDIA_TOKENS = {"audio": 32, "wav": 32, "video": 300}
-_TEXT_TYPE = re.compile(r"^text/|[/+-](json|xml|yaml|csv|javascript)\b")
+_TEXT_TYPE = re.compile(r"^text/|(^|[/+-])(json|xml|yaml|csv|javascript|txt|md|html)(;|$)")
 
 
 class Attachment(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from governor.budget.attachments import UNKNOWN_FILE, Attachment, AttachmentSize, size_of
 from governor.budget.tokens import BYTES_PER_TOKEN, Tokens, conservative_tokens
 from governor.util.hashing import HashChain, HashChains
-from governor.util.serialization import Payload, to_payload
+from governor.util.serialization import Payload, canonical_json, to_payload
 
 __all__ = ["BYTES_PER_TOKEN", "CHAT_TEMPLATE_TOKENS", "Prompt", "PromptEstimator", "conservative_tokens"]
 
@@ -41,7 +41,6 @@ class _Content(NamedTuple):
 
 
 _EMPTY = _Content()
-_NO_MESSAGES = _Content(size=1)  # The bracket that opens their JSON.
 
 
 @dataclass(slots=True)
@@ -101,19 +100,8 @@ class PromptEstimator:
             hidden_input: Whether the provider adds input of unknown size.
             template: Whether a chat template is applied. An embedding call has none.
         """
-        chain, grown = self._chains.update(messages, as_data)
-        content: _Content = chain.metadata.get("content", _NO_MESSAGES)
-        if grown:
-            attachments: list[Attachment] = []
-            left_out = 0
-            for found, size in map(uncounted, chain.new_items):
-                attachments += found
-                left_out += size
-            text = chain.payload.data or b""
-            content = content.plus(
-                len(text) - 1 + left_out, conservative_tokens(text) + left_out, attachments
-            )
-            chain.metadata["content"] = content
+        chain, _ = self._chains.update(messages, as_data)
+        content = _read_new_messages(chain, messages, as_data, uncounted)
         bound, conservative, typical = own = content.tokens(provider, model)
 
         sent = to_payload(extras) if extras else None
@@ -151,3 +139,26 @@ class PromptEstimator:
             count = sent.size if sent.data is None else conservative_tokens(sent.data)
             self._last_extras = sent.hash, count
         return count
+
+
+def _read_new_messages(
+    chain: HashChain,
+    messages: list[Any],
+    as_data: Callable[[Any], Any],
+    uncounted: Callable[[Any], tuple[Sequence[Attachment], int]],
+) -> _Content:
+    so_far: tuple[int, _Content] = chain.metadata.get("content", (0, _EMPTY))
+    read, content = so_far
+    if not (unread := messages[read:]):
+        return content
+    # More than the chain's new items are unread if another thread is still reading those before them.
+    is_encoded = len(unread) == len(chain.new_items)
+    text = (chain.payload.data if is_encoded else canonical_json(list(map(as_data, unread)))) or b""
+    attachments: list[Attachment] = []
+    left_out = 0
+    for found, size in map(uncounted, unread):
+        attachments += found
+        left_out += size
+    content = content.plus(len(text) - 1 + left_out, conservative_tokens(text) + left_out, attachments)
+    chain.metadata["content"] = len(messages), content
+    return content

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
+from urllib.parse import quote
 from uuid import UUID
 
 from langchain_core.language_models import BaseChatModel
@@ -192,14 +193,41 @@ def combine_outputs(model: BaseChatModel, outputs: list[dict[str, Any] | None]) 
 
 
 def with_model_name(model: BaseChatModel, name: str) -> BaseChatModel | None:
-    """The same client, asking for another of its provider's models."""
-    field = next((field for field in ("model_name", "model") if field in type(model).model_fields), None)
+    """The same client, asking for another of its provider's models. On Azure, `name` is a deployment."""
+    fields = type(model).model_fields
+    field = next(filter(fields.__contains__, ("model_name", "model", "model_id")), None)
     if field is None:
         return None
-    copied = model.model_copy(update={field: name})
+    update: dict[str, Any] = {field: name}
+    if "deployment_name" in fields:
+        update |= {"deployment_name": name, "model_version": "", **_clients_for_deployment(model, name)}
+    if "base_model_id" in fields and not name.startswith("arn:"):  # Bedrock, which serves several vendors
+        from langchain_aws.utils import parse_model_provider
+
+        update |= {"base_model_id": None, "provider": parse_model_provider(name)}
+    copied = model.model_copy(update=update)
     vars(copied).pop("_serialized", None)
     copied.profile = copied._resolve_model_profile()
+    # ChatAnthropic's default limit is its model's maximum, which another model may reject.
+    most, limit = (copied.profile or {}).get("max_output_tokens"), vars(copied).get("max_tokens")
+    if most and limit and limit > most:
+        vars(copied)["max_tokens"] = most
     return copied
+
+
+def _clients_for_deployment(model: Any, name: str) -> dict[str, Any]:
+    """Azure ignores the model in a request's body: the deployment in the client's URL decides."""
+    clients: dict[str, Any] = {}
+    for root_field, field in (("root_client", "client"), ("root_async_client", "async_client")):
+        if (root := getattr(model, root_field, None)) is None:
+            continue
+        start, found, _ = str(root.base_url).rpartition("/deployments/")
+        if found:
+            copied = root.with_options(base_url=start + found + quote(name, safe=""))
+            # It sends the APIs that have no deployment in their path, such as Responses, to the endpoint.
+            copied._azure_endpoint, copied._azure_deployment = root._azure_endpoint, name
+            clients |= {root_field: copied, field: copied.chat.completions}
+    return clients
 
 
 def without_sdk_retries(model: BaseChatModel) -> tuple[dict[str, Any], int]:

@@ -27,7 +27,7 @@ from governor.adapter import (
 )
 from governor.util.serialization import canonical_json, fix_surrogates, to_payload
 from governor_langchain.compat import private_api
-from governor_langchain.llm import resolve_model
+from governor_langchain.llm import resolve_model, split_model_name
 from governor_langchain.messages import (
     answer_superseded_calls,
     as_data,
@@ -271,12 +271,11 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         return _reply("", tool_calls=[{"name": tool, "args": dict(args), "id": call_id}])
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
-        provider, _, name = target.partition(":") if target.split(":")[0].isidentifier() else ("", "", target)
-        provider, name = (provider, name) if name else ("", target)
+        provider, name = split_model_name(target, self.provider)
         kwargs, known = dict(self.params), wrapped_models(self.runtime)
         kwargs.pop("model", None)
         other = known.get(target) or known.get(name)
-        if other is None and provider in ("", self.provider):
+        if other is None and provider == self.provider:
             other = private_api.with_model_name(self.chat_model, name)
         other = other or resolve_model(target)
         if type(other).__name__ != type(self.chat_model).__name__:
