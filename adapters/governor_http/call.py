@@ -109,6 +109,7 @@ class HttpCall(RequestCall):
             output=None
             if is_exact
             else "".join([*response.text, *response.other_output]).encode(errors="replace"),
+            unlimited_output=response.unlimited_output,
             pending=response.pending,
         )
 

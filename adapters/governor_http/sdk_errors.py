@@ -4,19 +4,19 @@ import functools
 import sys
 from typing import Any
 
-_BASE_ERRORS = {"anthropic": "AnthropicError", "openai": "OpenAIError"}
-"""An SDK lets its own errors through. It may retry any other, and wrap it in a connection error."""
+from governor_http.formats.base import ApiRequest
 
 
-def passing_through(error: BaseException) -> BaseException:
-    """The same error, made an instance of the base error of each SDK that is in use as well."""
-    bases = (getattr(sys.modules.get(module), name, None) for module, name in _BASE_ERRORS.items())
-    if missing := tuple(base for base in bases if base is not None and not isinstance(error, base)):
+def passing_through(error: BaseException, api: ApiRequest) -> BaseException:
+    """Anthropic's SDK retries any error but its own, and wraps it in a connection error. So it becomes one."""
+    base = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
+    is_anthropic = api.provider == "anthropic" or "anthropic_version" in api.body
+    if base is not None and is_anthropic and not isinstance(error, base):
         kind: Any = type(error)
-        error.__class__ = _subclass((kind, *missing))
+        error.__class__ = _subclass(kind, base)
     return error
 
 
 @functools.cache
-def _subclass(bases: tuple[Any, ...]) -> type[BaseException]:
-    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
+def _subclass(kind: Any, base: Any) -> type[BaseException]:
+    return type(kind.__name__, (kind, base), {"__module__": kind.__module__})

@@ -243,6 +243,8 @@ class Reply:
     malformed: str | None = None
     """Why it cannot be parsed."""
     calls_tools: bool = False
+    unlimited_output: int = 0
+    """Output that was counted apart from the completion, and that the limit may not cover, as on xAI."""
     pending: bool = False
     """The provider has only queued the request, so its cost is unknown."""
     output: bytes | None = None

@@ -14,6 +14,8 @@ MAX_SERVED_MODELS = 8
 class ModelHistory:
     outputs: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_REPLIES))
     """The output tokens of each choice. A reply that a clamp cut counts double, as it wanted more."""
+    overruns: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_REPLIES))
+    """The output of each reply that its limit did not apply to."""
     served: deque[str] = field(default_factory=lambda: deque(maxlen=MAX_SERVED_MODELS))
     """The other names that replies have given, as they do behind a gateway or an Azure deployment."""
     requests_unseen: bool = False

@@ -82,15 +82,13 @@ class ModelCosts:
             for price in self._possible
         ]
         fixed, per_token = map(max, zip((0, 0), (0, 0), *bounds, strict=True))
-        costs = {
-            "tokens": LinearCost(input_tokens, 1000 * call.choices),
-            "usd": LinearCost(fixed, per_token * call.choices),
-        }
+        costs = {"tokens": LinearCost(input_tokens, 1000), "usd": LinearCost(fixed, per_token)}
         if self._budget.credits is not None:
-            costs["credits"] = LinearCost(
-                self._credits(input_tokens, 0), self._credits(0, 1000) * call.choices
-            )
-        return costs
+            costs["credits"] = LinearCost(self._credits(input_tokens, 0), self._credits(0, 1000))
+        overrun = max(self._history.overruns, default=0)
+        return {
+            unit: LinearCost(each.at(overrun), each.per_token * call.choices) for unit, each in costs.items()
+        }
 
     def amounts(self, usage: Usage, model: str | None) -> dict[str, int]:
         """By unit, the cost of `usage` of the model that the reply names. With no price, `usd` is left out."""
@@ -117,7 +115,11 @@ class ModelCosts:
             return replace(
                 usage, output=max(usage.output, most if held and reply.truncated else min(output, most))
             )
-        if held is None or typical or (setting == "auto" and error is not None and is_gateway_timeout(error)):
+        # Gateway timeouts come in outages, which must not use up a cap that outlasts the run.
+        is_outage = (
+            setting == "auto" and self._budget.shared and error is not None and is_gateway_timeout(error)
+        )
+        if held is None or typical or is_outage:
             usual = round(mean(tuple(self._history.outputs) or [USUAL_OUTPUT_TOKENS if held else 0]))
             return Usage(prompt.typical, min(usual * call.choices, most), tier=call.tier)
         return held

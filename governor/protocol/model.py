@@ -64,18 +64,14 @@ class SharedCap(Section):
     credits: v.CreditAmount | None = key(None, "Credits in one window, at the rates of `budget.credits`.")
 
 
-_Estimate = Annotated[Literal["auto", "bound", "typical"], v.one_of("auto", "bound", "typical")]
-
-
 class Budget(Section):
     total: v.Usd | None = key(None, "USD for one run, with its subgraphs and resumes.")
     max_tokens: v.Count | None = key(None, "Input and output tokens for one run.")
-    estimate: _Estimate = key(
-        "auto", "How input is counted for a hold: `bound` never undercounts; `typical` is closer, but can."
+    estimate: Annotated[Literal["bound", "strict", "typical"], v.one_of("bound", "strict", "typical")] = key(
+        "bound", "How input is counted for a hold: `strict` never undercounts; `typical` is closest, but can."
     )
-    unknown_cost: _Estimate = key(
-        "auto",
-        "The charge for a failed call that may have been billed: `bound` is its hold; `typical` is less.",
+    unknown_cost: Annotated[Literal["auto", "hold", "typical"], v.one_of("auto", "hold", "typical")] = key(
+        "auto", "The charge for a failed call that may have been billed: its `hold`, or the `typical` cost."
     )
     warn_at: v.Fraction = key(0.8, "The share of a limit at which BUDGET_LOW is recorded.")
     allocations: Allocations = key(Allocations, "Pools inside the total.")

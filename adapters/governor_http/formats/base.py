@@ -35,6 +35,8 @@ class ResponseData:
     """The latest totals that the provider has reported."""
     usage_is_final: bool = False
     """They cover all the output, which those at the start of a stream do not."""
+    unlimited_output: int = 0
+    """The output that only the total includes."""
     pending: bool = False
     """The provider has only queued the request, and will bill it later."""
     truncated: bool = False

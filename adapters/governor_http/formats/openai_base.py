@@ -52,13 +52,15 @@ def model_in(url: SplitResult, body: Json) -> str | None:
     return as_text(body.get("model")) or (unquote(deployment[1]) if deployment else None)
 
 
-def add_uncounted(usage: Usage, total: Any) -> None:
-    """Add the tokens that only the total includes: reasoning on xAI and Gemini, cached input on some gateways."""
-    missing = as_count(total) - usage.input - usage.output
-    if missing <= 0:
-        return
+def add_uncounted(usage: Usage, total: Any) -> int:
+    """Add the tokens that only the total includes, and return those that are output.
+
+    They are reasoning on xAI and Gemini, and cached input on some gateways.
+    """
+    missing = max(as_count(total) - usage.input - usage.output, 0)
     if missing == usage.cache_read + usage.cache_write != usage.reasoning:
         usage.input += missing
-    else:
-        usage.output += missing
-        usage.reasoning = max(usage.reasoning, missing)
+        return 0
+    usage.output += missing
+    usage.reasoning = max(usage.reasoning, missing)
+    return missing

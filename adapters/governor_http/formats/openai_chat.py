@@ -107,7 +107,7 @@ class _ChoicesRequest(OpenAIRequest):
             usage.output_image = as_count(dig(counts, "completion_tokens_details", "image_tokens"))
             searches = dig(counts, "server_tool_use", "web_search_requests")
             usage.web_searches = self.web_searches if searches is None else as_count(searches)
-            add_uncounted(usage, counts.get("total_tokens"))
+            self.response.unlimited_output = add_uncounted(usage, counts.get("total_tokens"))
         return usage
 
 

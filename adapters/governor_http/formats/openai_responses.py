@@ -114,7 +114,7 @@ class ResponsesRequest(OpenAIRequest):
             if not (running or self._has_deltas or item.get("role") == "user"):
                 self._read_output(item)
         if body.get("usage") and (usage := extract_usage(body, "openai", "responses")):
-            add_uncounted(usage, dig(body, "usage", "total_tokens"))
+            self.response.unlimited_output = add_uncounted(usage, dig(body, "usage", "total_tokens"))
             done = [item for item in self._items.values() if item.get("status") != "failed"]
             # Opening a page and finding text in it have no fee.
             web = [item for item in done if dig(item, "action", "type") in ("search", None)]

@@ -92,8 +92,9 @@ def _tapped(response: Any, exchange: Exchange, body: type) -> Any:
 class TappedStream:
     """The decoded body of a response."""
 
-    _chunks: Any = None
-    """An SDK may start a second loop over it, to read what is left."""
+    # An SDK may start a second loop over it, to read what is left.
+    _chunks: Iterator[bytes] | None = None
+    _async_chunks: AsyncIterator[bytes] | None = None
 
     def __init__(self, response: Any, exchange: Exchange) -> None:
         self._response, self._exchange = response, exchange
@@ -101,11 +102,11 @@ class TappedStream:
 
     def __iter__(self) -> Iterator[bytes]:
         self._chunks = self._chunks or taps.tap(self._exchange, self._response.iter_bytes())
-        return iter(self._chunks)
+        return self._chunks
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        self._chunks = self._chunks or taps.atap(self._exchange, self._response.aiter_bytes())
-        return aiter(self._chunks)
+        self._async_chunks = self._async_chunks or taps.atap(self._exchange, self._response.aiter_bytes())
+        return self._async_chunks
 
     def close(self) -> None:
         try:

@@ -105,7 +105,7 @@ class ModelBudget(BudgetGuard):
         advice = "" if call.clampable or call.max_tokens or call.embeds else f". {HOW_TO_CLAMP}"
         held.input_tokens = prompt.typical if setting == "typical" else prompt.bound
         held.demand = demand = self._demand(attempt, held, advice)
-        if setting != "auto" or prompt.conservative == prompt.bound:
+        if setting != "bound" or prompt.conservative == prompt.bound:
             return await self.take_hold(attempt, driver, held.hold, demand, advice)
         # The bound is given up only where the call would otherwise be refused, or lose half its output.
         closer = held.costs.linear(prompt.conservative)
@@ -122,7 +122,8 @@ class ModelBudget(BudgetGuard):
 
     def _demand(self, attempt: Attempt, held: ModelHold, advice: str) -> Demand:
         call, pool, maximum = held.call, self.pool, held.output_tokens
-        minimum = min(max(pool.min_output_tokens, call.min_tokens), maximum) if call.clampable else maximum
+        least = max(-(-pool.min_output_tokens // call.choices), call.min_tokens)
+        minimum = min(least, maximum) if call.clampable else maximum
         costs, price = held.costs.linear(held.input_tokens), held.costs.price
         if pool.max_per_call is not None and price is not None:
             limit = to_units("usd", pool.max_per_call)
@@ -198,6 +199,7 @@ class ModelBudget(BudgetGuard):
             held.prompt.set_actual_tokens(usage.input + usage.reasoning)
         if reply is not None and error is None:
             was_cut = reply.truncated and call.clamp is not None
+            held.history.overruns.append(reply.unlimited_output)
             held.history.outputs.append(usage.output // call.choices * (2 if was_cut else 1))
         amounts = held.costs.amounts(usage, reply.model if reply else None)
         if usage is worst:
