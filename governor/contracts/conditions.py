@@ -14,7 +14,7 @@ from governor.util.error_text import (
     shorten,
 )
 
-BEFORE_CALL = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state"})
+BEFORE_CALL = frozenset({"args", "results", "calls", "spent", "labels", "vars", "state", "tainted"})
 AFTER_CALL = BEFORE_CALL | {"result", "text"}
 ACTION_VARIABLES = AFTER_CALL | {"failure"}
 

@@ -41,6 +41,8 @@ class ProtocolBuilder:
             return _ABSENT
         if _is_section(kind):
             return self.read_section(kind, node, path)
+        if get_origin(kind) in (Union, UnionType):
+            return self.read_list_or_mapping(*get_args(kind), node=node, path=path)
         if get_origin(kind) is dict:
             return self.read_mapping(*get_args(kind), node=node, path=path)
         if get_origin(kind) is tuple:
@@ -124,6 +126,17 @@ class ProtocolBuilder:
                 table[name] = value
         return table
 
+    def read_list_or_mapping(self, as_list: Any, as_mapping: Any, *, node: ValueNode, path: KeyPath) -> Any:
+        """A list of names, or a mapping from each name to a list that must not be empty."""
+        if not isinstance(node.value, dict):
+            return self.read(as_list, node, path)
+        table = self.read_mapping(*get_args(as_mapping), node=node, path=path)
+        for name, child in node.value.items():
+            if not table.get(name.strip()) and self.problems.is_valid((*path, name, 0)):
+                message = "This needs at least one value. Write a list as [first, second]."
+                self.problems.add_invalid((*path, name), message, child.line)
+        return table or ()
+
     def read_list(self, kind: Any, node: ValueNode, path: KeyPath) -> Any:
         if _is_section(kind) and not isinstance(node.value, list):
             self.problems.add_invalid(path, "Expected a list. Start each item with `- `.")
@@ -182,7 +195,7 @@ def _keys_of(model: type[Section]) -> dict[str, tuple[str, Any]]:
         kind: Any = field.annotation
         if field.metadata:
             kind = Annotated[kind, *field.metadata]
-        elif get_origin(kind) in (Union, UnionType):
+        elif get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind):
             (kind,) = (option for option in get_args(kind) if option is not NoneType)
         keys[field.alias or attribute] = (attribute, kind)
     return keys | dict(model.spellings)

@@ -136,7 +136,9 @@ class Constraints(MergeableSection):
     after: tuple[v.StepName, ...] = key((), "Steps that must have succeeded first.")
     requires: v.CelBefore | None = key(None, "A CEL condition that must hold before the call.")
     ensures: v.CelAfter | None = key(None, "A CEL condition that must hold after the call.")
-    grounded: v.Names = key((), "Arguments whose values must come from the user or an earlier result.")
+    grounded: v.Names | Mapping[v.Name, v.Sources] = key(
+        (), "Arguments whose values must come from the user or an earlier result, or from the sources given."
+    )
     approval: v.CelBefore | None = key(None, "When a person must approve the call: true, or a CEL condition.")
     max_repeats: v.PositiveCount | None = key(None, "Maximum calls with equal arguments and results.")
 
@@ -159,6 +161,7 @@ class Slo(MergeableSection):
 class StepConfig(MergeableSection):
     description: v.Text | None = key(None, "A note for whoever reads the protocol. No model sees it.")
     idempotent: v.Flag = key(False, "Running it twice does no harm, so a glob's retry policy applies.")
+    untrusted: v.Flag = key(False, "Its output comes from outside, and makes `tainted` true for the thread.")
     spec: Spec = key(Spec, "Contracts for the input and the output.")
     constraints: Constraints = key(Constraints, "Limits and rules for each call.")
     cache: Cache = key(Cache, "Which results `use_cached_if_available` may use.")

@@ -18,6 +18,8 @@ MAX_AMOUNT = 1_000_000
 """The ledger counts billionths, which stay exact up to here in every store."""
 MAX_NUMBER = 10**15
 PLACEHOLDERS = ("resource", "step", "code", "message")
+BUILT_IN_SOURCES = ("user", "prompt")
+"""The sources in `grounded` that are not tools."""
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -66,6 +68,11 @@ def _parse_step_name(value: object) -> str:
     if is_glob(text):
         raise ValueError(f"{quoted(text)} is a glob, which does not work here. Name the tool or node.")
     return text
+
+
+def _parse_source(value: object) -> str:
+    text = _parse_step_name(value)
+    return text.lower() if text.lower() in BUILT_IN_SOURCES else text
 
 
 def _parse_word(value: object) -> str:
@@ -243,6 +250,7 @@ Title = Annotated[str, parsed_by(parse_name, *_SCALARS)]
 Name = Annotated[str, parsed_by(parse_list_name, *_SCALARS)]
 Names = tuple[Name, ...]
 StepName = Annotated[str, parsed_by(_parse_step_name, *_SCALARS)]
+Sources = tuple[Annotated[str, parsed_by(_parse_source, *_SCALARS, examples=[*BUILT_IN_SOURCES])], ...]
 Scope = Annotated[str, parsed_by(_parse_scope, "string")]
 Version = Annotated[str, parsed_by(_parse_version, "string", "number", examples=["1.0"])]
 Message = Annotated[str, parsed_by(_parse_message, "string")]

@@ -120,6 +120,8 @@ def format_limit(protocol: Protocol, key: Key) -> str:
             return f"{value.calls} per {value.period:.15g} seconds"
         case tuple():
             return f"[{', '.join(value)}]"
+        case dict():
+            return "{" + ", ".join(f"{name}: [{', '.join(each)}]" for name, each in value.items()) + "}"
         case float():
             return f"{value:.15g}"
     return str(value)

@@ -156,6 +156,8 @@ def _parse_rule(item: Any, evidence: Evidence, errors: dict[str, Any]) -> Propos
     value = getattr(limits, "max_calls_per_task" if key == "max_calls" else key)
     if value is None:
         raise ProtocolError("It sets no limit.")
+    if isinstance(value, dict):
+        raise ProtocolError("Its value must be a list.")
     why = shorten(str(item.get("why") or "It gave no reason."), 300)
     return ProposedRule(tool, key, list(value) if isinstance(value, tuple) else value, why, protocol)
 
