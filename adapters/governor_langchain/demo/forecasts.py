@@ -18,6 +18,9 @@ CITIES = ("Lisbon", "Oslo", "Cairo", "Lima", "Hanoi", "Perth")
 QUESTION = f"Get the 14-day forecast for {', '.join(CITIES)}, one city at a time. Which is warmest?"
 MAX_DAYS = 7
 ATTEMPTS = 3
+FOLLOW_UP = "Go on with the next city."
+"""For a real model that answers before the budget has run out."""
+MAX_FOLLOW_UPS = 10
 
 
 def scripted_model() -> ScriptedModel:
@@ -59,7 +62,9 @@ def run(model: BaseChatModel, budget: dict[str, Any], store: str | None) -> RunR
     with Governor(protocol, store=store) as gov:
         agent = gov.wrap(create_agent(model, [_flaky_service()]))
         with suppress(RunStopped), gov.run() as this:
-            agent.invoke({"messages": [HumanMessage(QUESTION)]})
+            messages: list[Any] = []
+            for question in (QUESTION, *[FOLLOW_UP] * MAX_FOLLOW_UPS):
+                messages = agent.invoke({"messages": [*messages, HumanMessage(question)]})["messages"]
         return gov.report(this.id)
 
 
