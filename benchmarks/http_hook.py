@@ -39,7 +39,11 @@ def jobs():
     """By name, a call to each library's sending function."""
     found = {}
     for library in (httpx, httpx2):
-        request, sync, other = library.Request("POST", URL), library.HTTPTransport(), library.AsyncHTTPTransport()
+        request, sync, other = (
+            library.Request("POST", URL),
+            library.HTTPTransport(),
+            library.AsyncHTTPTransport(),
+        )
         found[library.__name__] = lambda t=sync, r=request: t.handle_request(r)
         found[f"{library.__name__}, async"] = lambda t=other, r=request: run_sync(t.handle_async_request(r))
     adapter, prepared = requests.adapters.HTTPAdapter(), requests.Request("POST", URL).prepare()
@@ -47,7 +51,9 @@ def jobs():
     session = SimpleNamespace(_base_url=None)
     found["aiohttp"] = lambda: run_sync(aiohttp.ClientSession._request(session, "POST", URL))
     keys = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
-    client = botocore.session.Session().create_client("bedrock-runtime", "us-east-1", endpoint_url=URL, **keys)
+    client = botocore.session.Session().create_client(
+        "bedrock-runtime", "us-east-1", endpoint_url=URL, **keys
+    )
     created = SimpleNamespace(method="POST", url=URL, context={})
     handled = {"request": created, "context": {}, "request_dict": {"context": {}}}
     handled |= dict.fromkeys(("response_dict", "parsed_response", "exception"))

@@ -57,19 +57,25 @@ def agent_with_a_tool(url: str, model: str, used: list[int]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--base-url", required=True)
     parser.add_argument("--model", required=True)
     parser.add_argument("--budgets", type=int, nargs="+", default=[2400])
     options, met = parser.parse_args(), True
     logging.disable()
-    for workload, budget in itertools.product((separate_questions, conversation, agent_with_a_tool), options.budgets):
+    for workload, budget in itertools.product(
+        (separate_questions, conversation, agent_with_a_tool), options.budgets
+    ):
         used: list[int] = []
         with Governor({"budget": {"max_tokens": budget}}, store="memory://") as gov:
             with suppress(RunStopped), gov.run() as run:
                 workload(options.base_url, options.model, used)
             recorded = run.report.spent.tokens
-        print(f"{workload.__name__:20} {sum(used):,} of {budget:,} ({sum(used) / budget:.0%}), recorded {recorded:,}")
+        print(
+            f"{workload.__name__:20} {sum(used):,} of {budget:,} ({sum(used) / budget:.0%}), recorded {recorded:,}"
+        )
         met &= MIN_SHARE * budget <= sum(used) == recorded <= budget
     sys.exit(0 if met else 1)
 
