@@ -74,6 +74,10 @@ class Exchange:
     def is_changed(self) -> bool:
         return self.body is not self._original
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._steps and self._api.response.error)
+
     def _write_body(self) -> None:
         """Apply what the guards ask for, as far as this server is known to accept it."""
         api, calls = self._api, [call for call, _ in self._steps]
@@ -161,7 +165,8 @@ class Exchange:
         own = await self._resume(driver, Outcome(self._status, error))
         if own is not None and isinstance(error, Exception | None):
             raise passing_through(own, self._api)
-        return self._withheld
+        rest, self._withheld = self._withheld, b""
+        return rest
 
     def mark_closed(self) -> bool:
         """Returns whether it has yet to be settled."""

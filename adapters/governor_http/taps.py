@@ -28,7 +28,10 @@ def close_with(body: object, exchange: Exchange) -> None:
 def tap(exchange: Exchange, chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
     try:
         for chunk in chunks:
-            if ready := exchange.feed(chunk):
+            ready = exchange.feed(chunk)
+            if exchange.has_failed:  # Its client will raise, and may never close it.
+                ready += run_sync(exchange.end(SYNC))
+            if ready:
                 yield ready
     except GeneratorExit:
         close(exchange)
@@ -43,7 +46,10 @@ def tap(exchange: Exchange, chunks: Iterable[bytes]) -> Generator[bytes, None, N
 async def atap(exchange: Exchange, chunks: AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
     try:
         async for chunk in chunks:
-            if ready := exchange.feed(chunk):
+            ready = exchange.feed(chunk)
+            if exchange.has_failed:
+                ready += await exchange.end(ASYNC)
+            if ready:
                 yield ready
     except GeneratorExit:
         await exchange.close(ASYNC)

@@ -66,19 +66,20 @@ async def find_owner(
     """The model call that sends this request. Any other model call around it only delegates, and is not charged."""
     if call.embeds:
         return None
-    observed = [
-        each for each in _observed_calls() if each.invocation.runtime is runtime and each.parent is step
+    observed = [each for each in _observed_calls() if each.invocation.runtime is runtime]
+    expected = [
+        each for each in observed if each.parent is step and _model(each).sends_request and _is_waiting(each)
     ]
-    expected = [each for each in observed if cast(ModelCall, each.call).sends_request and _is_waiting(each)]
     if len(observed) > 1 or not expected:
-        observed = [each for each in observed if cast(ModelCall, each.call).is_on_stack()] or expected[:1]
-    enclosing = (step, *step.ancestors)[::-1] if step else ()
+        observed = [each for each in observed if _model(each).is_on_stack()] or expected[:1]
+    enclosing = (step, *step.ancestors) if step else ()
     around = [
-        each for each in (*enclosing, *observed) if each.call.kind == "model" and not each.timer.stopped
+        each for each in (*observed[::-1], *enclosing) if each.call.kind == "model" and not each.timer.stopped
     ]
-    owner = around.pop() if around and (observed or around[-1] is step) and _is_waiting(around[-1]) else None
+    innermost = next((each for each in around if step in (each, each.parent)), None)
+    owner = innermost if innermost is not None and _is_waiting(innermost) else None
     for each in around:
-        for budget in _budgets(each) if each.request is None else ():
+        for budget in _budgets(each) if each is not owner and each.request is None else ():
             await budget.release(each, driver)
     return owner
 
@@ -111,6 +112,10 @@ def _is_waiting(attempt: Attempt) -> bool:
     """Whether the next request is its own: it has sent none, or the last one failed or was refused."""
     request = attempt.request
     return request is None or isinstance(request.error, Exception) or not attempt.executed
+
+
+def _model(attempt: Attempt) -> ModelCall:
+    return cast(ModelCall, attempt.call)
 
 
 def _budgets(attempt: Attempt) -> list[ModelBudget]:

@@ -19,6 +19,8 @@ from governor.telemetry.step_record import Charge
 from governor.util.drivers import Driver
 from governor.util.units import format_units, to_units
 
+SHORT_REPLY_TOKENS = 64
+"""The least that the default `min_output_tokens` falls to, for a model whose replies have all been short."""
 HOW_TO_CLAMP = "Set max_tokens on the model, or use gov.wrap(model), so that its output can be limited"
 
 
@@ -122,7 +124,10 @@ class ModelBudget(BudgetGuard):
 
     def _demand(self, attempt: Attempt, held: ModelHold, advice: str) -> Demand:
         call, pool, maximum = held.call, self.pool, held.output_tokens
-        least = max(-(-pool.min_output_tokens // call.choices), call.min_tokens)
+        longest, least = max(held.history.outputs, default=0), -(-pool.min_output_tokens // call.choices)
+        if longest and call.is_request and "min_output_tokens" not in pool.model_fields_set:
+            least = min(least, max(2 * longest, SHORT_REPLY_TOKENS))
+        least = max(least, call.min_tokens)
         minimum = min(least, maximum) if call.clampable else maximum
         costs, price = held.costs.linear(held.input_tokens), held.costs.price
         if pool.max_per_call is not None and price is not None:
@@ -136,8 +141,7 @@ class ModelBudget(BudgetGuard):
                     resource=self.name,
                     setting="budget.allocations.llm.max_per_call",
                 )
-        ample = max(AMPLE_TOKENS, 2 * max(held.history.outputs, default=0))
-        return Demand(costs, minimum, maximum, attempt.max_wait, ample, call.streams)
+        return Demand(costs, minimum, maximum, attempt.max_wait, max(AMPLE_TOKENS, 2 * longest), call.streams)
 
     # Charging
 

@@ -139,3 +139,12 @@ def test_a_refused_request_falls_back_to_a_cheaper_model(drive, provider):
         ("gpt-4o-mini", "ok"),
     ]
     assert spent(gov).usd == provider.usd
+
+
+@pytest.mark.parametrize(("llm", "least"), [({}, 64), ({"min_output_tokens": 256}, 256)])
+def test_short_replies_lower_only_the_default_least_output(provider, llm, least):
+    gov, client = capped(max_tokens=1000, allocations={"llm": llm}), CLIENTS[CHAT](provider)
+    with pytest.raises(RunStopped), gov.run():
+        for _ in range(99):
+            client.invoke()
+    assert least <= min(request.limit for request in provider.requests) < least + 40

@@ -10,7 +10,7 @@ from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from governor.testing import call
-from tests.core.budget.wire import LONG, bill, budgeted, limit_in, usd
+from tests.core.budget.wire import LONG, PRICES, bill, budgeted, limit_in, usd
 from tests.core.engine.pipeline.builders import HELLO, Body, agent, failures, govern, line, steps
 from tests.support.openai_server import Reply
 from tests.support.redis import free_port, wait_until
@@ -43,17 +43,28 @@ def test_an_agent_costs_what_was_billed_streamed_or_not(drive, openai_server, mo
     assert not any(step.cost.estimated for step in steps(gov, "model"))
 
 
-def test_a_stream_without_usage_is_charged_at_its_hold(drive, openai_server):
-    server, gov = openai_server(["Fine"], stream_usage=False), budgeted(total=1)
+def assert_charged_for_what_was_seen(gov, server):
+    cost = cost_of(gov)
+    assert cost.estimated and cost.usd == usd(cost.input_tokens, cost.output_tokens)
+    assert cost.input_tokens >= server.billed.input
+    assert server.billed.output <= cost.output_tokens <= 4 * server.billed.output
+
+
+def test_a_stream_without_usage_is_charged_for_what_was_seen(drive, openai_server):
+    server, gov = openai_server(["Fine, thank you for asking"], stream_usage=False), budgeted(total=1)
     drive.stream(gov.wrap(server.model(max_tokens=500)), "Hello")
-    assert_charged_at_hold(gov, server)
+    assert_charged_for_what_was_seen(gov, server)
 
 
-def test_a_stream_in_user_code_is_never_free(drive, openai_server):
-    server, gov = openai_server(["Fine"]), budgeted(total=1)
+@pytest.mark.parametrize("http", [True, False])
+def test_a_stream_in_user_code_is_never_free(drive, openai_server, http):
+    server, gov = openai_server(["Fine"]), govern({"budget": {"total": 1, "prices": PRICES}}, http=http)
     model = server.model(max_tokens=500)
     drive.invoke(gov.wrap(line(ask=lambda state: {"n": len(list(model.stream("Hello")))})), {})
-    assert_charged_at_hold(gov, server)
+    if http:
+        assert cost_of(gov).usd == bill(server)
+    else:
+        assert_charged_for_what_was_seen(gov, server)
 
 
 def test_cached_and_reasoning_tokens_are_parts_of_the_totals(drive, openai_server):
@@ -109,20 +120,24 @@ async def test_a_cancelled_call_is_charged_at_its_hold_once(openai_server):
     assert_charged_at_hold(gov, server)
 
 
-def test_an_abandoned_stream_is_charged_at_its_hold(drive, openai_server):
-    server, gov = openai_server(["one two three"]), budgeted(total=1)
+@pytest.mark.parametrize("http", [True, False])
+def test_an_abandoned_stream_is_charged_for_what_was_seen(drive, openai_server, http):
+    server, gov = openai_server(["one two"]), govern({"budget": {"total": 1, "prices": PRICES}}, http=http)
     model = gov.wrap(server.model(max_tokens=500))
 
     async def abandon():
-        await anext(chunks := model.astream("Hello"))
+        chunks = model.astream("Hello")
+        for _ in range(3):
+            await anext(chunks)
         await chunks.aclose()
 
     if drive.is_async:
         drive.run(abandon())
     else:
-        next(chunks := model.stream("Hello"))
+        chunks = model.stream("Hello")
+        next(chunks), next(chunks), next(chunks)
         chunks.close()
-    assert_charged_at_hold(gov, server)
+    assert_charged_for_what_was_seen(gov, server)
 
 
 @pytest.mark.parametrize("status", [400, 401, 429, 500, None], ids=lambda status: str(status or "unreached"))

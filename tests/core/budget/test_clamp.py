@@ -128,15 +128,17 @@ def calling(drive, model):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*inside your own code")
-def test_a_model_in_user_code_is_held_at_the_most_it_may_write(drive, openai_server, model, llm, held):
+def test_without_the_hooks_a_model_in_user_code_is_held_at_the_most_it_may_write(
+    drive, openai_server, model, llm, held
+):
     server = openai_server(["Fine"])
     graph = calling(drive, server.model(**model))
     with pytest.raises(RunStopped, match="BUDGET_EXCEEDED_LLM") as caught:
-        drive.invoke(budgeted(llm, max_tokens=held).wrap(graph), {})
+        drive.invoke(budgeted(llm, http=False, max_tokens=held).wrap(graph), {})
     assert ("gov.wrap(model)" in caught.value.failure.message) == ("max_tokens" not in model)
     assert server.requests == []
 
-    gov = budgeted(llm, max_tokens=held + 200)
+    gov = budgeted(llm, http=False, max_tokens=held + 200)
     assert drive.invoke(gov.wrap(graph), {}) == {"text": "Fine"}
     assert limit_in(server.requests[0]) == model.get("max_tokens")
     assert gov.report("last").spent.tokens == server.billed.total

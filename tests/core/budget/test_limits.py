@@ -95,10 +95,13 @@ def test_max_per_call_is_judged_on_the_typical_estimate(drive, openai_server):
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize(("estimate", "requests"), [(None, 0), ("bound", 0), ("typical", 1)])
-def test_totals_are_held_on_the_estimate(drive, openai_server, estimate, requests):
+@pytest.mark.parametrize(
+    ("estimate", "cap", "requests"),
+    [("strict", 15_000, 0), (None, 15_000, 1), ("bound", 15_000, 1), (None, 5500, 0), ("typical", 5500, 1)],
+)
+def test_totals_are_held_on_the_estimate(drive, openai_server, estimate, cap, requests):
     server = openai_server(["Fine"])
-    model = budgeted(max_tokens=10_000, estimate=estimate).wrap(server.model())
+    model = budgeted(max_tokens=cap, estimate=estimate).wrap(server.model())
     (drive.invoke if requests else lambda *given: stopped(drive, *given))(model, "word " * 4000)
     assert len(server.requests) == requests
 
@@ -117,7 +120,7 @@ def test_max_output_tokens_needs_no_other_limit(drive, openai_server, own, sent)
         ({"min_output_tokens": 100}, None, True),
         ({"max_output_tokens": 100}, None, True),
         ({}, 100, True),
-        ({"min_output_tokens": 230}, 1000, False),
+        ({"min_output_tokens": 250}, 1000, False),
     ],
 )
 def test_a_call_that_cannot_afford_the_least_output_is_refused(drive, openai_server, llm, own, admitted):

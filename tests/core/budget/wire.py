@@ -9,8 +9,8 @@ LONG = "word " * 20_000
 PRICES = {"gpt-4o": {"input": 1, "output": 10, "cache_read": "0.1"}}
 
 
-def budgeted(llm=None, **budget):
-    return govern({"budget": {"prices": PRICES, "allocations": {"llm": llm}} | budget})
+def budgeted(llm=None, *, http=True, **budget):
+    return govern({"budget": {"prices": PRICES, "allocations": {"llm": llm}} | budget}, http=http)
 
 
 def usd(tokens_in, tokens_out):

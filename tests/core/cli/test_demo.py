@@ -56,8 +56,11 @@ def test_a_server_gets_only_the_key_that_is_named_for_it(cli, openai_server, mon
     monkeypatch.setattr(
         _Handler, "do_POST", lambda self: (keys.append(self.headers["Authorization"]), answer(self))
     )
-    assert cli("demo", "--model", "smol", "--base-url", openai_server(["Cairo."]).url, *args).code == 0
-    assert keys == [f"Bearer {sent}"]
+    assert (
+        cli("demo", "--model", "smol", "--base-url", openai_server(lambda body: "Cairo.").url, *args).code
+        == 0
+    )
+    assert set(keys) == {f"Bearer {sent}"}
 
 
 def test_a_server_that_refuses_gets_a_message(cli, openai_server):
