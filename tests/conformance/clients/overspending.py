@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from governor import RunReport, RunStopped
-from tests.conformance.clients.cases import bill, charges, governor, model_steps, sent_steps
+from tests.conformance.clients.cases import Case, bill, charges, governor, model_steps, sent_steps
 from tests.support.providers.models import MODELS
 from tests.support.providers.reply import Reply
 
@@ -17,6 +17,7 @@ REPLIES_IN_CAP = Decimal("9.6")  # Nine whole replies fit, and a part of the ten
 class Outcome:
     """Each `check_` method raises `AssertionError` unless its column of the table in docs/clients.md holds."""
 
+    case: Case
     error: Exception | None
     requests: list
     report: RunReport
@@ -30,7 +31,9 @@ class Outcome:
         assert isinstance(self.error, RunStopped), f"The run ended in {self.error!r}"
         assert self.error.failure.code == "BUDGET_EXCEEDED_LLM"
         assert CAP * Decimal("0.85") <= self.usd <= CAP
-        assert [step.status for step in model_steps(self.report)[len(self.requests) :]] == ["refused"]
+        # A client that raises at a clamped reply makes no further call to refuse.
+        refused = ["refused"] if self.case.client.accepts_truncation else []
+        assert [step.status for step in model_steps(self.report)[len(self.requests) :]] == refused
 
     def check_clamped(self):
         only_the_last = [False] * (len(self.requests) - 1) + [True]
@@ -67,4 +70,4 @@ def overspend(case, provider):
             case.run_graph(case.connect(provider, gov, **options), gov, calls=CALLS)
         except Exception as raised:
             error = raised
-        return Outcome(error, provider.requests, gov.report("last"))
+        return Outcome(case, error, provider.requests, gov.report("last"))

@@ -26,7 +26,7 @@ def test_a_reply_ends_at_the_limit(provider, name, mode):
     provider.default = Reply(tokens=100)
     client = CLIENTS[name](provider, max_tokens=30)
 
-    if name == "OpenAI Agents SDK":  # It does not accept an incomplete response.
+    if not client.accepts_truncation:
         with pytest.raises(Exception, match="max_output_tokens"):
             call(client, mode)
     else:

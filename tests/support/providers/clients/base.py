@@ -34,6 +34,7 @@ class Client:
     model: str  # the key of MODELS that is billed
     embeds = False
     wrappable = False
+    accepts_truncation = True  # It returns a reply that reached its limit, and does not raise.
     retrying_modes = MODES  # those in which the library can retry
 
     def __init__(self, provider, *, max_tokens=None, retries=0, timeout=30, wrap=None):

@@ -69,6 +69,7 @@ class PydanticAgent(OpenAIConnection, Client):
 
 class OpenAIAgent(OpenAIConnection, Client):
     name = "OpenAI Agents SDK"
+    accepts_truncation = False
 
     def invoke(self, prompt=PROMPT):
         return self._result(self._start("run_sync", prompt))
