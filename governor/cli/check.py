@@ -12,6 +12,8 @@ from governor.cli.options import JsonOption
 from governor.cli.output import escape_controls, print_json, print_line
 from governor.errors import ProtocolError
 from governor.protocol import load, warnings_for
+from governor.protocol.lint import text_warnings
+from governor.protocol.loader import read_text
 from governor.util.formatting import pluralize
 
 
@@ -47,9 +49,12 @@ def check(
 def _check_file(file: str, strict: bool) -> ProtocolCheckResult:
     name = escape_controls(file)
     try:
-        warnings = [f"{name}: {escape_controls(warning)}" for warning in warnings_for(load(file))]
+        found = warnings_for(load(file))
+        # A pipe can be read only once.
+        found += text_warnings(read_text(Path(file), name)) if Path(file).is_file() else []
     except ProtocolError as error:
         return ProtocolCheckResult(name, False, list(map(escape_controls, str(error).split("\n"))), [])
+    warnings = [f"{name}: {escape_controls(warning)}" for warning in found]
     return ProtocolCheckResult(name, not (strict and warnings), [], warnings)
 
 

@@ -1,5 +1,6 @@
 """Conditions, written in the Common Expression Language."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -84,6 +85,59 @@ class Condition:
         if not isinstance(value, bool):
             raise ConditionError(f"it returns a value of type {type(value).__name__}, not true or false")
         return value
+
+
+def keys_read(source: str, variable: str) -> list[str]:
+    """The keys that a condition looks up in a variable by name: `v.key`, `v["key"]` and `"key" in v`."""
+    code, texts = _number_strings(source)
+    own = rf"(?<![\w.]){variable}\b"
+    lookups = rf"""{own}\s*\.\s*(\w++)(?!\s*\() | {own}\s*(?:\[|\.\s*contains\s*\()\s*"(\d+)"\s*[\])]
+        | "(\d+)"\s*in\s+{own}(?!\s*[.\[])"""
+    found = re.findall(lookups, code, re.X)
+    return [name or texts[int(index or member)] for name, index, member in found]
+
+
+def texts_compared_with(source: str, variable: str) -> list[str]:
+    """The strings that a condition compares a variable with: `v == "a"`, `"a" != v` and `v in ["a", "b"]`."""
+    code, texts = _number_strings(source)
+    own = rf"(?<![\w.]){variable}\b"
+    comparisons = rf'{own}\s*(?:[=!]=\s*"\d+"(?!\s*[+.])|in\s*\[[^]]*\])|"\d+"\s*[=!]=\s*{own}(?!\s*[+.])'
+    return [
+        texts[int(index)] for each in re.findall(comparisons, code) for index in re.findall(r'"(\d+)"', each)
+    ]
+
+
+def operands(source: str, operator: str) -> set[str]:
+    """The parts that `operator`, `&&` or `||`, joins at the top of a condition, without spaces or outer brackets."""
+    code, texts = _number_strings(source)
+    parts = _split_operands("".join(code.split()), operator)
+    return {re.sub(r'"(\d+)"', lambda found: repr(texts[int(found[1])]), part) for part in parts}
+
+
+def _split_operands(code: str, operator: str) -> list[str]:
+    depths = itertools.accumulate((char in "([{") - (char in ")]}") for char in code)
+    top = "".join(char if depth == 0 else " " for char, depth in zip(code, depths, strict=True))
+    if code.startswith("(") and top.strip() == ")":
+        return _split_operands(code[1:-1], operator)
+    binds_more_loosely = "?" in top or (operator == "&&" and "||" in top)
+    if binds_more_loosely or operator not in top:
+        return [code]
+    edges = [-2, *(found.start() for found in re.finditer(re.escape(operator), top)), len(code)]
+    parts = (code[start + 2 : end] for start, end in itertools.pairwise(edges))
+    return [operand for part in parts for operand in _split_operands(part, operator)]
+
+
+def _number_strings(source: str) -> tuple[str, list[str]]:
+    """The code without comments and with `"0"`, `"1"` and so on for its strings, and those strings."""
+    texts: list[str] = []
+
+    def replace(found: re.Match[str]) -> str:
+        if not (quote := found[1] or found[2]):
+            return " "
+        texts.append(found[0].partition(quote)[2].removesuffix(quote))
+        return f'"{len(texts) - 1}"'
+
+    return _STRINGS_AND_COMMENTS.sub(replace, source), texts
 
 
 def _free_names(code: str) -> set[str]:

@@ -47,13 +47,17 @@ class ProtocolDocument:
                 raise ProtocolError("This plan was not stored with the protocol. Push it again.")
             return files[plan]
 
-        return cls._parse(name, text, read_plan)
+        return cls._parse(name, text, read_plan, needs_keys=False)
 
     @classmethod
-    def _parse(cls, name: str, text: str, read_plan: Callable[[str], str]) -> Self:
+    def _parse(cls, name: str, text: str, read_plan: Callable[[str], str], *, needs_keys: bool) -> Self:
         files: dict[str, str] = {}
+
+        def keep_plan(plan: str) -> str:
+            return files.setdefault(plan, read_plan(plan))
+
         with LOAD_LOCK:
-            protocol = parse(text, name=name, read_plan=lambda plan: files.setdefault(plan, read_plan(plan)))
+            protocol = parse(text, name=name, read_plan=keep_plan, needs_keys=needs_keys)
         return cls(name, text, files, protocol)
 
     @classmethod
@@ -61,12 +65,7 @@ class ProtocolDocument:
         """Read a protocol file and its plans. An empty protocol is a `ProtocolError`."""
         name = shorten(name, 1000)
         text = re.sub("\r\n?", "\n", read_text(path, name).removeprefix("\ufeff"))
-        document = cls._parse(name, text, read_plan or plan_file_reader(path.parent))
-        if document.tree.value is None:
-            raise ProtocolError(
-                f"{name}: The file has no keys, which would lift every limit. If you mean that, write `mode: enforce`."
-            )
-        return document
+        return cls._parse(name, text, read_plan or plan_file_reader(path.parent), needs_keys=True)
 
     @property
     def tree(self) -> tree.ValueNode:

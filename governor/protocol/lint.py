@@ -1,11 +1,13 @@
 """Warnings about settings that are valid but probably unintended."""
 
+import re
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS, step_kinds_for
 from governor.protocol.base import is_glob
+from governor.protocol.dead_rules import dead_rule_warnings
 from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol
 from governor.protocol.validation import entered_states, on_failure_lists
@@ -14,8 +16,16 @@ from governor.util.error_text import nearest, quoted
 
 def warnings_for(protocol: Protocol) -> list[str]:
     """Return each warning as `key.path: message`."""
-    finders = (_retry_warnings, _pool_warnings, _failure_state_warnings, _target_warnings)
+    finders = (_retry_warnings, _pool_warnings, _failure_state_warnings, _target_warnings, dead_rule_warnings)
     return [f"{format_path(path)}: {message}" for find in finders for path, message in find(protocol)]
+
+
+def text_warnings(text: str) -> list[str]:
+    """A file that was pasted as one line can still be valid, with most of it inside a comment."""
+    comment = "" if len(text.strip().splitlines()) > 1 else text.partition(" #")[2]
+    if hidden := [key for key in re.findall(r"\b(\w+):\s", comment) if key in Protocol.model_fields]:
+        return [f"The file is one line, and `{hidden[0]}` is inside its comment. Restore its line breaks."]
+    return []
 
 
 def _retry_warnings(protocol: Protocol) -> Findings:

@@ -26,16 +26,29 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Protocol) -> Proto
     if not isinstance(source, str | os.PathLike):
         raise ProtocolError(f"A protocol is a path, a dict or a Protocol, not {type(source).__name__}.")
     name = shorten(os.fspath(source), 1000)
-    return parse(read_text(Path(source), name), name=name, read_plan=plan_file_reader(Path(source).parent))
+    text, read_plan = read_text(Path(source), name), plan_file_reader(Path(source).parent)
+    return parse(text, name=name, read_plan=read_plan, needs_keys=True)
 
 
-def parse(text: str, *, name: str, read_plan: PlanFileReader | None = None) -> Protocol:
+def parse(
+    text: str, *, name: str, read_plan: PlanFileReader | None = None, needs_keys: bool = False
+) -> Protocol:
     """Load YAML text. Errors show `name` as the file. `read_plan` reads a macro's `plan` file."""
     if len(text.encode(errors="replace")) > tree.MAX_BYTES:
         raise ProtocolError(f"{name}: {tree.TOO_LARGE}")
     problems = Diagnostics(name)
     root = tree.from_yaml(text.removeprefix("\ufeff"), problems)
+    if needs_keys and root.value in (None, {}, ""):
+        raise ProtocolError(
+            f"{name}: The file has no keys, so it would enforce nothing. {_no_keys_hint(text)}"
+        )
     return _validate(ProtocolBuilder(problems).read_section(Protocol, root, ()), problems, read_plan)
+
+
+def _no_keys_hint(text: str) -> str:
+    if len(text.strip().splitlines()) == 1 and "#" in text and ":" in text:
+        return "It is one line, and all of that is a comment. Restore its line breaks."
+    return "If you mean that, write `mode: enforce`."
 
 
 def _validate(protocol: Protocol, problems: Diagnostics, read_plan: PlanFileReader | None = None) -> Protocol:

@@ -133,6 +133,9 @@ class Constraints(MergeableSection):
     max_concurrent: v.PositiveCount | None = key(None, "Maximum calls at once, in all runs of the task.")
     timeout_seconds: v.PositiveSeconds | None = key(None, "The longest attempt.")
     allowed_domains: tuple[v.Domain, ...] | None = key(None, "Hosts that URLs may name: `*.example.org`.")
+    deny_content: tuple[v.DeniedContent, ...] = key(
+        (), "Kinds of data, or patterns, that no argument may hold."
+    )
     after: tuple[v.StepName, ...] = key((), "Steps that must have succeeded first.")
     requires: v.CelBefore | None = key(None, "A CEL condition that must hold before the call.")
     ensures: v.CelAfter | None = key(None, "A CEL condition that must hold after the call.")

@@ -1,5 +1,6 @@
 """The protocol's scalar types. Each parses the usual spellings, and its errors say how to write the value."""
 
+import difflib
 import re
 from collections.abc import Callable, Collection
 from decimal import Decimal
@@ -17,11 +18,14 @@ from governor.util.error_text import COMMA_HINT, QUOTES_HINT, did_you_mean, has_
 MAX_AMOUNT = 1_000_000
 """The ledger counts billionths, which stay exact up to here in every store."""
 MAX_NUMBER = 10**15
+CONTENT_KINDS = ("secrets", "payment_cards", "emails", "ibans", "us_ssns")
 PLACEHOLDERS = ("resource", "step", "code", "message")
 BUILT_IN_SOURCES = ("user", "prompt")
 """The sources in `grounded` that are not tools."""
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_PLAIN_WORDS = re.compile(r"[A-Za-z][A-Za-z ,_-]*")
+_KIND_BY_WORD = {kind.rpartition("_")[2].removesuffix("s"): kind for kind in CONTENT_KINDS}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _UNITS = {
     unit: Decimal(seconds)
@@ -202,6 +206,34 @@ def _parse_regex(value: object) -> str:
         raise ValueError(f"{quoted(value)} is not a regular expression: {error}.") from None
 
 
+def _parse_denied_content(value: object) -> str:
+    """One of `CONTENT_KINDS`, or else a regular expression."""
+    if isinstance(value, dict):
+        if [str(name).lower() for name in value] != ["pattern"] or None in value.values():
+            raise ValueError("A mapping here has one key. Write `{pattern: ...}` with a regular expression.")
+        pattern = _parse_regex(*value.values())
+        pattern = f"(?:{pattern})" if _PLAIN_WORDS.fullmatch(pattern) else pattern  # so that it is no name
+    elif (pattern := parse_text(value)).lower() in CONTENT_KINDS:
+        return pattern.lower()
+    elif _PLAIN_WORDS.fullmatch(pattern):
+        _reject_misspelt_kind(pattern)
+    if re.fullmatch(_parse_regex(pattern), ""):
+        raise ValueError(f"{quoted(pattern)} matches empty text, and so every call. Write `+` for `*`.")
+    return pattern
+
+
+def _reject_misspelt_kind(text: str) -> None:
+    words = re.split(r"[\s,_-]+", text.lower())
+    if "," in text:
+        raise ValueError(f"{quoted(text)} is several names. Write a list as [first, second].")
+    close = difflib.get_close_matches("_".join(words)[:100], CONTENT_KINDS, n=1, cutoff=0.75)
+    if not close and (len(words) == 1 or (text.islower() and " " not in text)):
+        close = [_KIND_BY_WORD[stem] for word in words if (stem := word.removesuffix("s")) in _KIND_BY_WORD]
+    if close:
+        hint = f"Did you mean `{close[0]}`? To deny this very text, write `{{pattern: ...}}`."
+        raise ValueError(f"{quoted(text)} is not a kind of content. {hint}")
+
+
 def _condition_parser(variables: Collection[str]) -> Callable[[object], str]:
     def parse(value: object) -> str:
         source = parse_text(value)
@@ -255,6 +287,9 @@ Scope = Annotated[str, parsed_by(_parse_scope, "string")]
 Version = Annotated[str, parsed_by(_parse_version, "string", "number", examples=["1.0"])]
 Message = Annotated[str, parsed_by(_parse_message, "string")]
 Regex = Annotated[str, parsed_by(_parse_regex, "string")]
+DeniedContent = Annotated[
+    str, parsed_by(_parse_denied_content, "string", "object", examples=[*CONTENT_KINDS])
+]
 Flag = Annotated[bool, parsed_by(_parse_flag, "boolean", "string")]
 Domain = Annotated[str, parsed_by(lambda value: domains.pattern(parse_list_name(value)), "string")]
 

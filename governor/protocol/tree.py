@@ -210,6 +210,10 @@ class _YamlReader(_TreeReader):
         for line, text in enumerate(self.lines[: lines[0]], 1):
             if ":\xa0" in text.partition("#")[0]:
                 self.reject(_NO_BREAK_SPACE, line)
+        if sum(bool(text.strip()) for text in self.lines) == 1 and "mapping values" in str(error.problem):
+            self.reject(
+                "This is not valid YAML: several keys are on one line. Restore its line breaks.", lines[0]
+            )
         context = f" {error.context} from line {lines[-1]}" if error.context else ""
         hint = "Check the indentation, close each quote and bracket, and quote text that has `: ` in it."
         self.reject(f"This is not valid YAML: {error.problem}{context}. {hint}", lines[0])

@@ -83,3 +83,17 @@ def test_check_prints_json(cli):
         ("a.yaml", False, 2, 0),
         ("b.yaml", True, 0, 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("tools: {pay: {constraints: {approval: has(vars.risky)}}}", "Nothing sets"),
+        ("task: shop # in dollars budget: total: 2", "line breaks"),
+    ],
+)
+def test_a_rule_that_never_applies_fails_a_strict_check(cli, tmp_path, text, told):
+    (path := tmp_path / "p.yaml").write_text(text)
+    lenient, strict = cli("check", path), cli("check", path, "--strict", "--json")
+    assert (lenient.code, strict.code) == (0, 1)
+    assert told in strict.json[0]["warnings"][0]

@@ -37,6 +37,13 @@ def states(text):
 
 MISTAKES = [
     ("budgett: {}", 1, "Unknown key. Did you mean `budget`?"),
+    (limit("deny_content: [payment_card]"), 2, "Did you mean `payment_cards`?"),
+    (limit("deny_content: [credit_cards]"), 2, "Did you mean `payment_cards`?"),
+    (limit("deny_content: SSN"), 2, "Did you mean `us_ssns`?"),
+    (limit("deny_content: 'emails, ibans'"), 2, "several names"),
+    (limit("deny_content: ['a(']"), 2, "not a regular expression"),
+    (limit("deny_content: [{pattern: 'a*'}]"), 2, "matches empty text"),
+    (limit("deny_content: [{regex: a}]"), 2, "{pattern: ...}"),
     (tool("max_calls: 3"), 2, "belongs under `constraints`"),
     ("budget: {total:2}", 1, "space after the colon"),
     ("task: a\ntask: b", 2, "repeated, first on line 1"),
@@ -215,9 +222,24 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "# nothing yet\n", "---\n", "{}", "budget:\ntools:\nplanning:\nrules:\n-\n"]
+    ("text", "hint"),
+    [
+        *((text, "mode: enforce") for text in ("", " \n", "\ufeff", "# a: b\n# c\n", "---\n", "{}", "null")),
+        ("# Our limits execution: max_steps: 5\n", "line breaks"),
+    ],
 )
-def test_an_empty_file_is_an_empty_protocol(tmp_path, text):
+def test_a_file_with_no_keys_is_an_error(tmp_path, text, hint):
+    (tmp_path / "p.yaml").write_text(text, "utf-8")
+    (problem,) = problems(tmp_path / "p.yaml")
+    assert "p.yaml: The file has no keys" in problem and hint in problem
+
+
+def test_keys_on_one_line_are_an_error():
+    assert "line breaks" in problems("execution: max_steps: 5 budget: total: 1\n")[0]
+
+
+@pytest.mark.parametrize("text", ["mode: enforce", "budget:\ntools:\nplanning:\nrules:\n-\n"])
+def test_a_file_with_only_defaults_is_an_empty_protocol(tmp_path, text):
     (tmp_path / "p.yaml").write_text(text)
     assert load(str(tmp_path / "p.yaml")).hash == load({}).hash
 
