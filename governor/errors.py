@@ -20,6 +20,10 @@ class StoreError(GovernorError):
     """The store cannot be opened, reached or read."""
 
 
+class ResumeConflict(GovernorError):
+    """Another call is continuing the thread, or has already continued it from there. This one was not applied."""
+
+
 class StepFailed(GovernorError):
     """A step failed for good, and there was no model to hand the failure to."""
 

@@ -7,10 +7,15 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 from langgraph.types import Interrupt
 
 from governor.adapter import RunHandle, StopSignal
+from governor.errors import ResumeConflict
 
 
 class GraphStop(StopSignal, GraphBubbleUp):
     """As a `GraphBubbleUp` it gets past ToolNode, retry policies, error handlers and middleware."""
+
+
+class GraphConflict(ResumeConflict, GraphBubbleUp):
+    """No handler may turn it into a message, which would be written over the other resume's work."""
 
 
 def stop_error(run: RunHandle, *, in_unwrapped_graph: bool) -> BaseException:

@@ -38,6 +38,7 @@ class LangChainInvocation(InvocationInfo):
     """False for a lone tool call, a lone model call or a plan, whose input is not a user's words."""
     last_task: GraphTask = NO_TASK
     """That of the top-level node that was last started or refused."""
+    first_superstep: int | None = None
     closers: list[Any] = field(default_factory=list)
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
 
@@ -64,6 +65,7 @@ class LangChainInvocation(InvocationInfo):
     def on_first_step(self, invocation: InvocationHandle, call: Any) -> None:
         if not (task := self._task_of(call)):
             return
+        self.first_superstep = task.superstep
         if invocation.used_single_answer:
             invocation.answered_at = task.superstep
         # The checkpoint keeps the answer, and offers it again if this superstep is run again with no input.

@@ -11,7 +11,7 @@ from governor.adapter.context import InvocationInfo, PauseSignal, Scope, StepHan
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.contracts import Contract
-from governor.errors import ProtocolError, RunStopped
+from governor.errors import ProtocolError, ResumeConflict, RunStopped
 from governor.failures.classify import classify_error
 from governor.protocol.model import StepConfig
 from governor.records import Kind, StepStatus
@@ -98,6 +98,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
 
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         """The step's status if `error` is control flow, such as a pause, and `None` if it is a failure."""
+        if isinstance(error, ResumeConflict):
+            return "cancelled"
         if isinstance(error, RunStopped):
             return "cancelled" if isinstance(error, StopSignal) else None
         if isinstance(error, PauseSignal):
@@ -116,6 +118,13 @@ class Call:  # Not an ABC, whose isinstance is slow.
     def invocation_info(self) -> InvocationInfo:
         """For a call that is made outside any invocation, and so is one of its own."""
         return InvocationInfo("invoke_workflow", self.name, self.args)
+
+    def position(self, *, outermost: bool) -> str | None:
+        """As `namespace`, but the same even if a crash has lost the last checkpoint. `None` if there is no such name.
+
+        Unless it is the `outermost` step, it need only be unique within the steps around it.
+        """
+        return None
 
     def on_start(self, step: StepHandle) -> Upstream | None:
         """An attempt starts. Returns its sources, or `None` to have them derived from the conversation."""
@@ -194,6 +203,10 @@ class Call:  # Not an ABC, whose isinstance is slow.
     def stop_error(self, step: StepHandle) -> BaseException:
         """The exception that carries a stop out of the framework."""
         return StopSignal(step.invocation.run)
+
+    def conflict_error(self, conflict: ResumeConflict) -> BaseException:
+        """The exception that ends the invocation with nothing more written to its thread."""
+        return conflict
 
     def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
         """The exception that pauses the invocation with these questions, by id."""

@@ -116,6 +116,10 @@ class InvocationInfo:
     """The run that it continues, where there is no thread to find that by."""
     answer: Any = None
     """What a person answered on a resume: one answer, or several by question id."""
+    resume_points: Collection[str] = ()
+    """Names for the checkpoint that a resume starts from. Those known at `open` are checked for a duplicate."""
+    moved_on: bool = False
+    """By its end, the resume has left that checkpoint behind, even if it has paused again or failed."""
     repairs_history: bool = False
     """The adapter catches a stop at the top level, and answers the open tool calls there."""
     tools: Mapping[str, Any] = field(default_factory=dict)
@@ -149,6 +153,8 @@ class InvocationHandle:
     """It can pause for a person."""
     interrupts: Mapping[str, Any] | None = None
     """The adapter sets this to the questions by id, if the invocation paused without raising."""
+    abandoned = False
+    """The caller stopped reading at a pause, and so may already be resuming it."""
     superseded_approval = False
     """Its input replaced a turn that was waiting for a person, whose tool calls are still unanswered."""
     used_single_answer = False

@@ -132,7 +132,7 @@ def publish(run: Run) -> None:
         for each in _waiting(run).values()
     ]
     questions = json.dumps(listed).encode() if listed else None
-    run.engine.store.put(make_key("waiting", run.id), {"questions": questions}, run.protocol.retention)
+    run.engine.store.put(make_key("waiting", run.id), {"questions": questions}, run.stored.ttl)
 
 
 def withdraw(store: Store, run_id: str) -> bool:

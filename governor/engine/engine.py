@@ -11,6 +11,7 @@ from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import PolicyProvider
+from governor.engine.run_lock import Heartbeats
 from governor.engine.stop_requests import StopRequests
 from governor.health.monitor import HealthMonitor
 from governor.stores.base import Store
@@ -37,6 +38,7 @@ class Engine:
         """These see the calls of every run."""
         self.health = HealthMonitor(client, clock, policies.current.config, policies.current.redact_detail)
         self.leases = Leases(client)
+        self.heartbeats = Heartbeats(client)
         self.model_history = model_histories()
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)

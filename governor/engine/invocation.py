@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -18,11 +19,12 @@ from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
 from governor.adapter.runtime import SCOPES, STARTED_IN, Runtime
 from governor.engine import approvals
-from governor.engine.run import Run
+from governor.engine.run import PROGRESS_KEY, Run, state_space
 from governor.engine.run_block import RunBlock
+from governor.engine.run_lock import RunLock
 from governor.engine.run_manager import SANDBOX, RunManager
 from governor.engine.state import Question, ThreadState
-from governor.errors import ProtocolError
+from governor.errors import ProtocolError, ResumeConflict
 from governor.stores.keys import make_key
 from governor.util.drivers import Driver, Poller
 from governor.util.text_index import flatten_text
@@ -56,11 +58,29 @@ class Invocation(InvocationHandle):
         self._graphs: dict[str, Any] = {}
         self._call_counts: dict[str, Counter[str]] = {}
         self._initial_questions: dict[str, Question] = {}
+        self.claims: dict[StepHandle, str | None] = {}
+        """The attempts that have claimed their calls, with their positions."""
+        self.unhandled_errors: list[BaseException] = []
+        """What its outermost steps have raised."""
+        self.raised: dict[str, BaseException] = {}
+        """By journal key, what calls that are not idempotent have raised."""
+        self._run_lock: RunLock | None = None
+        self._conflict: ResumeConflict | None = None
+        self._is_attached = self._is_suspended = self._took_answer = False
+        if (
+            info.thread is not None
+            and on_a_thread
+            and self.resumable
+            and self.engine.policies.current.enforces
+        ):
+            self._run_lock = RunLock(
+                self.engine.store, self.engine.clock, info.thread, info.namespace, resuming=info.resuming
+            )
 
     # Opening
 
     async def open(self, driver: Driver) -> None:
-        """The parallel first steps of an unwrapped graph may all call this."""
+        """The parallel first steps of an unwrapped graph may all call this. Raises `ResumeConflict`."""
         if self.is_open:
             return
         if self.sandbox is not None:
@@ -69,25 +89,42 @@ class Invocation(InvocationHandle):
         elif self.info.thread is None and self.info.run_id is None and not (self.block and self.block._named):
             self._open()  # There is nothing to read from the store.
         else:
-            await driver.blocking(self._open)
+            poller = Poller(driver, math.inf)  # The lock decides when to give up.
+            try:
+                while not await driver.blocking(self._open):
+                    await poller.wait()
+            except BaseException:
+                await driver.blocking(self._release_lock, ended=False)
+                raise
 
-    def _open(self) -> None:
+    def _open(self) -> bool:
+        """Returns false if it has to wait for the run's lock."""
         with self._lock:
             if self.is_open:
-                return
+                return True
             info, runs, title = self.info, self._runs, (self.info.operation, self.info.name)
             open_runs, client = {}, self.engine.client
             if info.thread is not None and info.checkpointed:
                 open_runs = runs.open_runs(info.thread, resuming=info.resuming)
             resumed = info.run_id or (open_runs.get(info.namespace) if info.resuming else None)
+            run_id, resumes = resumed or (self.block.id if self.block else runs.new_id()), resumed is not None
+            if info.resuming and runs.call_for_resume(self._try_lock, run_id, resumes) is False:
+                return False
             run = self.block._join(resumed, self._labels, title) if self.block else None
             if run is None or resumed not in (None, run.id):
-                self._owns_run, resumes, run_id = True, resumed is not None, resumed or runs.new_id()
-                run = runs.start(run_id, self._labels, title, restore=resumes, must_exist=resumes)
+                # A resume of a thread that has nothing left to do is no run.
+                recorded = resumes or not (info.resuming and self.resumable)
+                run = runs.start(
+                    run_id, self._labels, title, restore=resumes, must_exist=resumes, recorded=recorded
+                )
+                self._owns_run = True
+            elif resumes and run.locks:
+                runs.call_for_resume(run.stored.load)  # Another process may have claimed calls meanwhile.
             self.run, self.thread = run, run.stored
-            for namespace, run_id in open_runs.items():
-                if not info.resuming and run_id != run.id and _supersedes(info.namespace, namespace):
-                    asked = client.try_call(runs.cancel_superseded, run_id, info.thread, namespace)
+            self._hold_lock()
+            for namespace, other in open_runs.items():
+                if not info.resuming and other != run.id and _supersedes(info.namespace, namespace):
+                    asked = client.try_call(runs.cancel_superseded, other, info.thread, namespace)
                     self.superseded_approval |= bool(asked)
             if run.stored.questions:
                 self._accept_answers()
@@ -99,11 +136,55 @@ class Invocation(InvocationHandle):
             if info.thread is not None:
                 self._attach_thread(info.thread)
             self.is_open = True
+            return True
+
+    def _try_lock(self, run_id: str, exists: bool) -> bool:
+        lock, runs, info = self._run_lock, self._runs, self.info
+        if lock is None or info.thread is None:
+            return True
+        if self._conflict is not None:
+            raise self._conflict
+        lock.space, lock.ttl = state_space(run_id), self.engine.policies.current.state_retention
+        try:
+            if not lock.try_acquire(PROGRESS_KEY if exists else None):
+                return False
+            if runs.was_resumed(info.thread, list(info.resume_points)):
+                lock.release(ended=True) if exists else lock.give_up()
+                raise ResumeConflict(
+                    f"The thread {info.thread!r} has already been resumed from this checkpoint, so this resume was "
+                    "not applied. To run from there again on purpose, first invoke it there with None as the input."
+                )
+        except ResumeConflict as conflict:
+            self._conflict = conflict
+            raise
+        if exists or runs.reserve_thread(run_id, info.thread, info.namespace):
+            return True
+        lock.give_up()
+        return False
+
+    def _hold_lock(self) -> None:
+        if (lock := self._run_lock) is None:
+            return
+        lock.space, lock.ttl = state_space(self.run.id), self.run.protocol.state_retention
+        self.run.locks[lock.key] = lock
+        # Until new input has claimed a call, nothing is lost if a resume takes its run over.
+        lock.is_busy = functools.partial(
+            _is_busy, self.in_flight, None if self.info.resuming else self.claims
+        )
+        if self.info.resuming:
+            self.engine.heartbeats.add(lock)
+
+    def _release_lock(self, *, ended: bool) -> None:
+        if (lock := self._run_lock) is not None and not lock.is_released:
+            self.engine.heartbeats.discard(lock)
+            if not self.is_open or self.run.stored.store is not None:
+                self.engine.client.try_call(functools.partial(lock.release, ended=ended))
 
     def _accept_answers(self) -> None:
         self._initial_questions = dict(self.run.stored.questions)
         try:
             self.used_single_answer = approvals.accept_answers(self.run, self.info.answer)
+            self._took_answer = self._initial_questions != dict(self.run.stored.questions)
         except ProtocolError:
             if self._owns_run:
                 self._runs.end(self.run, None, paused=True)
@@ -115,10 +196,10 @@ class Invocation(InvocationHandle):
         run = self.run
         run.thread = run.thread or thread
         if self.info.checkpointed:
-            self._runs.attach_to_thread(run, thread, self.info.namespace)
+            self._is_attached = self._runs.attach_to_thread(run, thread, self.info.namespace)
         if run.protocol.needs_thread_state:
             space = make_key("thread", run.task, thread)
-            self.thread = ThreadState(self.engine.store, space, run.protocol.retention)
+            self.thread = ThreadState(self.engine.store, space, run.protocol.state_retention)
             self.engine.client.try_call(self.thread.load)
 
     def before_first_step(self, call: Call | None, *, is_async: bool) -> None:
@@ -127,6 +208,9 @@ class Invocation(InvocationHandle):
             if self.has_steps:
                 return
             self.has_steps = True
+        if not self.run.recorded and self.conflict is None:
+            self.run.recorded = True
+            self.engine.recorder.run_changed(self.run)
         for interceptor in self.run.interceptors:
             interceptor.invocation_started(lambda: self.info.replay_input(self, call), is_async=is_async)
         self.info.on_first_step(self, call)
@@ -190,14 +274,54 @@ class Invocation(InvocationHandle):
         """A node is about to be retried, so the calls inside it must get the keys that they had."""
         self._call_counts.pop(namespace, None)
 
-    async def save(self, driver: Driver) -> None:
-        """Store what a resume after a crash would need, and what has changed in the thread's state."""
-        run, client = self.run, self.engine.client
-        if self.resumable and run.protocol.exists:
-            run.snapshot_progress()
-            await client.atry_call(driver, run.stored.save)
-        if self.thread is not run.stored and self.thread.has_changes:
-            await client.atry_call(driver, self.thread.save)
+    @property
+    def conflict(self) -> ResumeConflict | None:
+        """The error to end with, once a resume has taken its run over."""
+        lock = self._run_lock
+        return lock.conflict() if lock is not None and lock.lost else None
+
+    async def save(self, driver: Driver) -> bool:
+        """Store what a resume after a crash would need, and what has changed in the thread's state.
+
+        Returns whether the first is in the store.
+        """
+        saved = False
+        if self.resumable and self.run.protocol.exists:
+            self.run.snapshot_progress()
+            saved = bool(await self.engine.client.atry_call(driver, self._save_run))
+        await self._save_thread(driver)
+        return saved
+
+    async def save_claim(self, step: StepHandle, position: str | None, driver: Driver) -> None:
+        """As `save`, before a call that must not be made twice. Raises `StoreError` or `ResumeConflict`."""
+        self.claims[step] = position
+        if (lock := self._run_lock) is not None:
+            if self._is_suspended:
+                raise ResumeConflict(
+                    f"{step.call.name} was not run, because its invocation had already ended."
+                )
+            self.engine.heartbeats.add(lock)
+        self.run.snapshot_progress()
+        if lock is not None and not self._is_attached:
+            await self.engine.client.acall(driver, self._runs.save_open_threads, self.run)
+            self._is_attached = True
+        await self.engine.client.acall(driver, self._save_run)
+        if (conflict := self.conflict) is not None:
+            raise conflict
+        await self._save_thread(driver)
+
+    def _save_run(self) -> bool:
+        lock = self._run_lock
+        try:
+            self.run.stored.save(lock.write if lock else None)
+        except ResumeConflict:
+            self.run.recorded = False
+            return False
+        return True
+
+    async def _save_thread(self, driver: Driver) -> None:
+        if self.thread is not self.run.stored and self.thread.has_changes:
+            await self.engine.client.atry_call(driver, self.thread.save)
 
     # Closing
 
@@ -222,8 +346,25 @@ class Invocation(InvocationHandle):
             await driver.blocking(self._close, error, paused)
 
     def _close(self, error: BaseException | None, paused: bool) -> None:
+        run, lock, info, client = self.run, self._run_lock, self.info, self.engine.client
+        if lock is not None and client.try_call(lock.is_held) is False:
+            run.recorded = False
+            if self._owns_run:
+                self._runs.end(run, error, paused=paused)
+            return
+        self._is_suspended = paused or error is not None
+        moved_on = info.moved_on or not self._is_suspended
+        if lock is not None and info.thread is not None and moved_on and (self.claims or self._took_answer):
+            client.try_call(self._runs.mark_resumed, info.thread, list(info.resume_points))
+        try:
+            self._store_ending(error, paused)
+        finally:
+            self._release_lock(ended=isinstance(error, Exception | None) and not self.abandoned)
+
+    def _store_ending(self, error: BaseException | None, paused: bool) -> None:
         run, stored = self.run, self.run.stored
         run.lineage.graphs = self._graphs
+        stored.positions.remove(*filter(None, list(self.claims.values())))
         if error is not None and not self.has_steps and self._initial_questions:
             # The framework rejected the resume, so everything waits as it did.
             error, paused = None, True
@@ -231,9 +372,8 @@ class Invocation(InvocationHandle):
                 stored.questions[key] = question
         elif stored.questions:
             approvals.mark_shown(run, self.interrupts or ())
-        if error is not None:
-            # Resuming a failed run asks for the calls that raised to be made again, as it does unwrapped.
-            stored.journal.remove(*(key for key, entry in list(stored.journal.items()) if "raised" in entry))
+        if isinstance(error, Exception):
+            self._reopen_failed_calls([error, *self.unhandled_errors])
         for interceptor in run.interceptors:
             interceptor.invocation_ended(self.interrupts or {})
         if self._owns_run:
@@ -245,6 +385,31 @@ class Invocation(InvocationHandle):
             self._runs.suspend(run)
         self.engine.recorder.run_changed(run)
         self.engine.recorder.flush()
+
+    def _reopen_failed_calls(self, errors: list[BaseException]) -> None:
+        """Resuming a failed run asks for the calls that failed it to be made again, as it does unwrapped."""
+        stored, causes = self.run.stored, {id(each) for error in errors for each in _causes(error)}
+        for key in [key for key, raised in list(self.raised.items()) if id(raised) in causes]:
+            if (entry := stored.journal.get(key, {})).get("in_doubt"):
+                stored.journal[key] = {"step": entry["step"], "ended": False}
+            elif "raised" in entry:
+                stored.journal.remove(key)
+                stored.questions.remove(key)  # A person has approved one call, not two.
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all those that it groups or was raised from."""
+    todo, seen = [error], set()
+    while todo:
+        if id(each := todo.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            todo += filter(None, (each.__cause__, each.__context__))
+            todo += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def _is_busy(in_flight: set[StepHandle], among: Collection[StepHandle] | None) -> bool:
+    return any(among is None or each in among for each in list(in_flight))
 
 
 def _supersedes(new: str, old: str) -> bool:

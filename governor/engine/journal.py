@@ -1,12 +1,13 @@
 """Keeps a tool call from running twice when its node runs again, after a resume or for a retry."""
 
+import json
 from typing import Any
 
 from governor.adapter.calls import NOTHING, Call
 from governor.engine.attempt import Attempt
 from governor.engine.invocation import Invocation
 from governor.engine.state import JournalEntry
-from governor.errors import StepFailed
+from governor.errors import ResumeConflict, StepFailed, StoreError
 from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.util import typed_json
@@ -19,9 +20,12 @@ class Journal:
 
     fault: Fault | None = None
     """How the call failed before its fallback paused the run. Recovery continues from there."""
+    in_doubt: JournalEntry | None = None
+    """The entry of an earlier run of the call that left no outcome to return."""
 
     def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
         self._call, self._parent, self._entries = call, parent, invocation.run.stored.journal
+        self._invocation = invocation
         # Providers reuse call ids, and a model that is asked again in the same node returns a new one.
         checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
         arguments = to_payload(call.args).hash if call.kind == "tool" else ""
@@ -30,7 +34,19 @@ class Journal:
         )
         """Names the call across resumes."""
         executes = not call.observed and call.unknown_tool_result is None
-        self._has_entry = call.kind == "tool" and call.journaled and executes
+        self.has_entry = call.kind == "tool" and call.journaled and executes
+        positions = invocation.run.stored.positions
+        if self.has_entry and invocation.info.resuming and positions and self.key not in self._entries:
+            self.key = positions.get(self._position() or "", self.key)
+
+    def _position(self) -> str | None:
+        """A second name for the call. A crash can lose the checkpoint that its namespace was derived from."""
+        enclosing = (self._parent, *self._parent.ancestors) if self._parent else ()
+        *inner, outermost = [self._call, *(each.call for each in enclosing)]
+        if (top := outermost.position(outermost=True)) is None:
+            return None
+        _, *identity = json.loads(self.key)
+        return to_payload([top, [each.position(outermost=False) for each in inner], identity]).hash
 
     def earlier_outcome(self) -> Outcome | None:
         """What the call returned or raised when it ran before, if it did."""
@@ -43,22 +59,35 @@ class Journal:
             self.fault = Fault(*entry["fault"])
             return None
         if "raised" in entry:
-            return load_outcome(entry["raised"])
+            outcome = load_outcome(entry["raised"])
+            if outcome.error is not None:
+                self._invocation.raised[self.key] = outcome.error
+            return outcome
         if "result" in entry:
             return Outcome(call.load_result(entry["result"]))
+        self.in_doubt = entry
+        return None
+
+    def refuse_repeat(self, attempt: Attempt) -> Outcome:
+        """Report, to the caller and in the run's record, that the call has already run."""
+        call, entry = self._call, self.in_doubt or {}
         why = "but its result could not be kept" if entry["ended"] else "and its outcome is unknown"
         message = f"{call.name} has already run as {entry['step']}, {why}. It was not run again."
+        if not entry["ended"]:
+            message += " Check whether it took effect before calling it again."
         result = call.error_result({"status": "error", "code": "EXECUTION_ERROR", "error_message": message})
-        if result is not NOTHING:
-            return Outcome(result)
-        message += " Have it return JSON data, or declare it idempotent."
+        if result is NOTHING and entry["ended"]:
+            message += " Have it return JSON data, or declare it idempotent."
+        action = "raise" if result is NOTHING else "retry_or_degrade"
         failure = Failure(
-            code="EXECUTION_ERROR", level="ERROR", message=message, step=entry["step"], action="raise"
+            code="EXECUTION_ERROR", level="ERROR", message=message, step=attempt.id, action=action
         )
-        return Outcome(error=StepFailed(failure))
+        attempt.set_status("refused")
+        attempt.failures.append(failure)
+        return Outcome(error=StepFailed(failure)) if result is NOTHING else Outcome(result)
 
     def _find_entry(self) -> JournalEntry | None:
-        if not self._has_entry:
+        if not self.has_entry:
             return None
         entry = self._entries.get(self.key)
         enclosing = (self._parent, *self._parent.ancestors) if self._parent else ()
@@ -72,19 +101,58 @@ class Journal:
                 return {"step": next(iter(earlier.values())), "ended": True}
         return entry
 
-    def begin_non_idempotent(self, attempt: Attempt) -> None:
-        """Record that a tool call has started, so that neither a resume nor an outer retry repeats it."""
-        if self._has_entry:
-            self._entries[self.key] = {"step": attempt.id, "ended": False}
+    async def claim(self, attempt: Attempt) -> bool:
+        """Record that a tool call starts, so that no resume or outer retry repeats it. Returns whether it may."""
+        earlier, claimed = self._entries.get(self.key), False
+        self._entries[self.key] = {"step": attempt.id, "ended": False}
+        try:
+            claimed = await self._save_claim(attempt)
+        finally:
+            if not claimed:
+                self._restore(earlier)
+        if claimed:
+            self._note_effect(attempt)
+        return claimed
+
+    async def _save_claim(self, attempt: Attempt) -> bool:
+        invocation = self._invocation
+        if not invocation.resumable:
+            if invocation.persists:
+                await invocation.save(attempt.driver)
+            return True
+        if (position := self._position()) is not None:
+            attempt.run.stored.positions[position] = self.key
+        try:
+            await invocation.save_claim(attempt, position, attempt.driver)
+        except ResumeConflict as conflict:
+            attempt.set_error(self._call.conflict_error(conflict))
+            return False
+        except StoreError as error:
+            if attempt.run.protocol.fails_closed:
+                message = (
+                    f"{self._call.name} was refused, because without the store a resume could run it twice"
+                )
+                return not attempt.fail(Fault("STORE_UNAVAILABLE", message, str(error)), "refused")
+            attempt.marks.append("unchecked")
+        return True
+
+    def _restore(self, earlier: JournalEntry | None) -> None:
+        """The call has not started. The store may have the claim all the same, until the next save."""
+        if earlier is None:
+            self._entries.remove(self.key)
+        else:
+            self._entries[self.key] = earlier
+
+    def _note_effect(self, attempt: Attempt) -> None:
         for outer in attempt.ancestors:
             # A retry finds this entry only if it makes the call again in the same namespace.
-            if self._has_entry and (outer.call.kind, outer.call.namespace) == ("node", self._call.namespace):
+            if (outer.call.kind, outer.call.namespace) == ("node", self._call.namespace):
                 outer.retry.effects.setdefault(attempt.call.name, {})[self.key] = attempt.id
             else:
                 outer.retry.forbidden = True
 
     def end(self, attempt: Attempt, outcome: Outcome) -> None:
-        if not self._has_entry:
+        if not self.has_entry:
             return
         entries, key, idempotent = self._entries, self.key, attempt.policy.idempotent
         harmless = idempotent or not (attempt.took_effect or attempt.count > 1)
@@ -95,12 +163,22 @@ class Journal:
         elif outcome.error is None and not harmless:
             entries[key] = {"step": attempt.id, "ended": True}
         elif had_effect and (raised := dump_outcome(self._call, outcome)) is not NOTHING:
-            entries[key] = {"step": attempt.id, "raised": raised}
+            entries[key] = {"step": attempt.id, "raised": raised, "in_doubt": _is_in_doubt(attempt)}
+            assert outcome.error is not None
+            self._invocation.raised[key] = outcome.error
             attempt.forbid_enclosing_retries()
         elif (fault := attempt.fault) and fault.fallback_interrupted and (attempt.took_effect or self.fault):
             entries[key] = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}
+        elif had_effect and attempt.status == "cancelled":
+            attempt.forbid_enclosing_retries()  # The claim stays.
         else:
-            entries.remove(key)  # It paused or was cancelled, and has yet to end.
+            entries.remove(key)  # It paused or did not start, and has yet to end.
+
+
+def _is_in_doubt(attempt: Attempt) -> bool:
+    """Whether a call that failed may have had its effect: it timed out, or a rule rejected its result."""
+    code = attempt.fault and attempt.fault.code
+    return code in ("TIMEOUT", "RUN_TIMEOUT") or (attempt.output is not None and code != "EXECUTION_ERROR")
 
 
 def dump_outcome(call: Call, outcome: Outcome) -> Any:

@@ -52,14 +52,15 @@ class Pipeline:
             journal = Journal(call, invocation, parent)
             if (earlier := journal.earlier_outcome()) is not None:
                 return earlier
+            if journal.in_doubt is not None:
+                return _refuse_repeat(Attempt(call, invocation, parent, driver, previous, replaces), journal)
         while True:
             attempt = Attempt(call, invocation, parent, driver, attempt, replaces)
             invocation.in_flight.add(attempt)
             try:
                 outcome = await self._attempt(attempt, journal)
                 if isinstance(outcome, Outcome):
-                    await _conclude(attempt, journal, outcome)
-                    return outcome
+                    return await _conclude(attempt, journal, outcome)
             finally:
                 call.on_end(attempt)
                 _record(attempt)
@@ -92,12 +93,7 @@ class Pipeline:
         try:
             if journal is not None and journal.fault is not None:
                 attempt.retry.forbidden = attempt.fail(journal.fault)
-            elif await self._admit(attempt, journal):
-                if attempt.call.kind == "tool" and not attempt.policy.idempotent:
-                    if journal is None:
-                        attempt.forbid_enclosing_retries()
-                    else:
-                        journal.begin_non_idempotent(attempt)
+            elif await self._admit(attempt, journal) and await _claim(attempt, journal):
                 await _execute(attempt)
                 _verify(attempt)
         finally:
@@ -141,11 +137,31 @@ class Pipeline:
         return guards
 
 
-async def _execute(attempt: Attempt) -> None:
+async def _claim(attempt: Attempt, journal: Journal | None) -> bool:
+    """Whether the call may start. Its hold is stored first, so that a process that dies in it still pays for it."""
     call, invocation = attempt.call, attempt.invocation
+    if call.kind == "tool" and not attempt.policy.idempotent:
+        if journal is not None and journal.has_entry:
+            return await journal.claim(attempt)
+        attempt.forbid_enclosing_retries()
     if invocation.persists and call.kind != "node":
-        # The hold is stored first, so that a process that dies in the call still pays for it.
         await invocation.save(attempt.driver)
+        if (conflict := invocation.conflict) is not None:
+            attempt.set_error(call.conflict_error(conflict))
+            return False
+    return True
+
+
+def _refuse_repeat(attempt: Attempt, journal: Journal) -> Outcome:
+    """No retry or fallback follows, since either could have the effect a second time."""
+    outcome = journal.refuse_repeat(attempt)
+    attempt.conclude(outcome.error)
+    attempt.call.on_end(attempt)
+    _record(attempt)
+    return outcome
+
+
+async def _execute(attempt: Attempt) -> None:
     timeout = attempt.start_executing()
     make_call = _make_call_with_faults if attempt.run.engine.interceptors else _make_call
     outcome = await make_call(attempt, timeout)
@@ -201,14 +217,20 @@ async def _settle(attempt: Attempt) -> None:
         raise interruption
 
 
-async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome) -> None:
+async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome) -> Outcome:
+    invocation = attempt.invocation
     if journal is not None:
         journal.end(attempt, outcome)
     for interceptor in attempt.run.interceptors if attempt.status != "interrupted" else ():
         interceptor.after_call(attempt.call, attempt.id, attempt.input, outcome)
     attempt.conclude(outcome.error)
-    if attempt.invocation.persists:
-        await attempt.invocation.save(attempt.driver)
+    if invocation.persists:
+        if attempt.parent is None and outcome.error is not None:
+            invocation.unhandled_errors.append(outcome.error)
+        await invocation.save(attempt.driver)
+        if (conflict := invocation.conflict) is not None and isinstance(outcome.error, Exception | None):
+            return Outcome(error=attempt.call.conflict_error(conflict))
+    return outcome
 
 
 def _record(attempt: Attempt) -> None:

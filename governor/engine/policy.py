@@ -114,6 +114,7 @@ class CompiledProtocol:
         self.hash = None if config is None else config.hash
         self.config = config = config or Protocol()
         self.task, self.retention = config.task, config.telemetry.retention
+        self.state_retention = config.execution.state_retention
         self.shadow = config.mode == "shadow"
         self.enforces = self.exists and not self.shadow
         self.fails_closed = self.enforces and config.budget.on_store_error == "deny"

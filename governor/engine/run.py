@@ -19,6 +19,7 @@ from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.lineage import Lineage
 from governor.engine.policy import CompiledProtocol
+from governor.engine.run_lock import RunLock
 from governor.engine.state import RunState
 from governor.failures.fault import Fault
 from governor.records import RunReport, RunStatus, RunSummary, Step
@@ -29,6 +30,8 @@ from governor.telemetry.spans import context_of
 from governor.telemetry.step_record import RecordedRun
 from governor.util.drivers import Driver, Outcome
 from governor.util.hashing import StateHasher
+
+PROGRESS_KEY = make_key("progress", "")
 
 
 class Run(RunHandle, RecordedRun):
@@ -49,6 +52,8 @@ class Run(RunHandle, RecordedRun):
         self.counters: Counter[str] = Counter()
         """The guards' counts. Their keys are stored data."""
         self.stored = RunState(ttl=protocol.retention, loaded=True)
+        self.locks: dict[str, RunLock] = {}
+        """By key, that of its latest invocation on each thread."""
         self.lineage = Lineage()
         self.hasher = StateHasher()
         self.estimator = PromptEstimator()
@@ -202,6 +207,8 @@ class Run(RunHandle, RecordedRun):
             interceptor.load()
         if (report := self.engine.store.report(self.id)) is not None:
             self._restore_report(report)
+        for entry in self.stored.journal.values():
+            self.reserve_step_id(entry["step"])
         if (progress := self.stored.progress.value) is not None:
             self.ledger.restore(progress["ledger"])
             self.counters.update(progress["tally"])
@@ -233,7 +240,7 @@ def state_space(run_id: str) -> str:
 
 def stored_protocol_hash(store: Store, run_id: str) -> str | None:
     """The hash of the protocol that a run started under. A process that was killed may have written no summary."""
-    progress = json.loads(store.get(state_space(run_id), make_key("progress", "")) or "{}")
+    progress = json.loads(store.get(state_space(run_id), PROGRESS_KEY) or "{}")
     if found := progress.get("protocol"):
         return str(found)
     summary = store.summary(run_id)

@@ -10,7 +10,7 @@ from governor.adapter.context import Scope
 from governor.adapter.runtime import SCOPES, Runtime
 from governor.engine.run import Run
 from governor.engine.run_manager import RunManager, Title
-from governor.errors import PlanPaused, ProtocolError
+from governor.errors import PlanPaused, ProtocolError, ResumeConflict
 from governor.records import RunReport
 from governor.util.drivers import ASYNC, SYNC, run_sync
 
@@ -87,11 +87,15 @@ class RunBlock:
         SCOPES.reset(self._token)
 
     def _end(self, error: BaseException | None) -> None:
-        if not self._ended:
+        if self._run is None and isinstance(error, ResumeConflict):
+            self._ended = True  # Its id may be that of the run which the other call is continuing.
+        elif not self._ended:
             run = self._join()
             self._ended = True
             if run.observations:
                 run_sync(run.cancel_observed(SYNC, lambda step: isinstance(step.call, RequestCall)))
             # A plan pauses by raising.
             paused = run.status == "waiting" and (error is None or isinstance(error, PlanPaused))
+            if run.status == "waiting":
+                self._runs.check_locks(run)
             self._runs.end(run, error, paused=paused)

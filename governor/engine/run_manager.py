@@ -13,6 +13,7 @@ from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
 from governor.engine.run import Run, state_space, stored_protocol_hash
+from governor.engine.run_lock import MARKER_SECONDS
 from governor.errors import StoreError
 from governor.records import RunStatus
 from governor.stores.base import RunWrite
@@ -52,21 +53,31 @@ class RunManager:
         return os.urandom(8).hex()
 
     def start(
-        self, run_id: str, labels: Mapping[str, str], title: Title, *, restore: bool, must_exist: bool
+        self,
+        run_id: str,
+        labels: Mapping[str, str],
+        title: Title,
+        *,
+        restore: bool,
+        must_exist: bool,
+        recorded: bool = True,
     ) -> Run:
         """`restore` continues the stored run of this id. With `must_exist`, its limits must not start afresh."""
         engine, protocol = self.engine, None
-        read = self._read_for_resume if must_exist else engine.client.try_call
+        read = self.call_for_resume if must_exist else engine.client.try_call
         if engine.policies.live:
             engine.policies.start(at_once=True)  # The Governor may be closed after each run, however short.
         if restore:
             engine.recorder.flush()
             protocol = read(self._original_protocol, run_id) if engine.policies.live else None
         run = Run(engine, run_id, labels, protocol)
+        run.recorded = recorded
         if self._full_capture is not None and run.telemetry.capture == "full":
             run.interceptors.append(self._full_capture(run))
         if restore:
             read(run.restore)
+            if run.stored.open_threads:
+                run.stored.ttl = run.protocol.state_retention
             self._save_version(run)
         run.span = engine.spans.start_run(*title, run.first_span, sampled=run.stored.sampled.get("", True))
         engine.recorder.run_changed(run)
@@ -77,13 +88,17 @@ class RunManager:
         client, stored = self.engine.client, run.stored
         # A failed or cancelled run on a checkpointed thread can still be resumed. So can an unfinished plan.
         resumable = run.status in ("waiting", "failed", "cancelled") and stored.open_threads
-        if resumable or (stored.unfinished_plans and run.stop is None):
+        if any(each.lost for each in run.locks.values()):
+            run.recorded = False  # The store is left to the invocation that has taken it over.
+        elif not run.recorded:
+            client.try_call(self._delete_state, run)
+        elif resumable or (stored.unfinished_plans and run.stop is None):
             self.suspend(run)
         elif run.stop is not None and (stored.unfinished_plans or stored.open_threads):
             client.try_call(self._keep_only_stop, run)
         elif stored.store is not None or stored.questions:
             client.try_call(self._delete_state, run)
-        for interceptor in run.interceptors:
+        for interceptor in run.interceptors if run.recorded else ():
             client.try_call(interceptor.save)
         error_type = None if error is None else type(error).__name__
         self.engine.recorder.run_ended(RunEnd(run, run.status, error_type, run.seconds, time.time_ns()))
@@ -91,6 +106,8 @@ class RunManager:
     def suspend(self, run: Run) -> None:
         """Store all that a resume needs."""
         self.engine.recorder.wait_for_steps(run)
+        if run.status == "waiting":
+            run.stored.ttl = run.protocol.state_retention
         run.snapshot_progress()
         run.stored.lineage.value, run.stored.sampled.value = run.lineage.dump(), run.span.sampled
         try:
@@ -98,29 +115,59 @@ class RunManager:
         except StoreError as error:
             logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
 
+    def check_locks(self, run: Run) -> None:
+        """Learn whether a resume has taken over a run that was left waiting in this process."""
+        for lock in list(run.locks.values()):
+            self.engine.client.try_call(lock.is_held)
+
     # Threads
 
     def open_runs(self, thread: str, *, resuming: bool) -> dict[str, str]:
         """By namespace, the ids of the runs that this thread has left unfinished."""
-        read = self._read_for_resume if resuming else self.engine.client.try_call
+        read = self.call_for_resume if resuming else self.engine.client.try_call
         found: dict[str, bytes] | None = read(self.engine.store.get_all, self._thread_space(thread))
         return {namespace: run_id.decode() for namespace, run_id in (found or {}).items()}
 
-    def attach_to_thread(self, run: Run, thread: str, namespace: str) -> None:
-        """Make `run` the one that a resume of this thread continues."""
+    def reserve_thread(self, run_id: str, thread: str, namespace: str) -> bool:
+        """Give a thread that has no open run this one, unless another resume has just given it one."""
+        ttl = self.engine.policies.current.state_retention
+        return self.engine.store.swap(self._thread_space(thread), namespace, None, run_id.encode(), ttl)
+
+    def attach_to_thread(self, run: Run, thread: str, namespace: str) -> bool:
+        """Make `run` the one that a resume of this thread continues. Returns whether the store knows it."""
         space = self._thread_space(thread)
         run.persist()
+        run.stored.ttl = run.protocol.state_retention
         run.stored.open_threads[make_key(thread, namespace)] = [space, namespace]
-        self.engine.client.try_call(
-            self.engine.store.put, space, {namespace: run.id.encode()}, run.protocol.retention
-        )
+        stored = self.engine.client.try_call(self._point_at, run, space, namespace)
         self._save_version(run)
+        return bool(stored)
+
+    def save_open_threads(self, run: Run) -> None:
+        for space, namespace in list(run.stored.open_threads.values()):
+            self._point_at(run, space, namespace)
+
+    def _point_at(self, run: Run, space: str, namespace: str) -> bool:
+        self.engine.store.put(space, {namespace: run.id.encode()}, run.stored.ttl)
+        return True
+
+    def mark_resumed(self, thread: str, points: Collection[str]) -> None:
+        """Remember that a resume has moved the thread on from these points, for as long as a duplicate may come."""
+        ttl = min(self.engine.policies.current.state_retention or MARKER_SECONDS, MARKER_SECONDS)
+        for point in points:
+            self.engine.store.put(self._resumed_space(thread, point), {"": b"1"}, ttl)
+
+    def was_resumed(self, thread: str, points: Collection[str]) -> bool:
+        return any(self.engine.store.get(self._resumed_space(thread, point), "") for point in points)
+
+    def _resumed_space(self, thread: str, point: str) -> str:
+        return make_key("resumed", self.engine.policies.current.task, thread, point)
 
     def cancel_superseded(self, run_id: str, thread: str, namespace: str) -> bool:
         """End a run that new input has replaced, and return whether it was waiting for an approval."""
         engine = self.engine
-        store, retention = engine.store, engine.policies.current.retention
-        store.swap(self._thread_space(thread), namespace, run_id.encode(), None, retention)
+        store, protocol = engine.store, engine.policies.current
+        store.swap(self._thread_space(thread), namespace, run_id.encode(), None, protocol.state_retention)
         engine.recorder.flush()
         summary = store.summary(run_id)
         store.drop(state_space(run_id))
@@ -128,7 +175,7 @@ class RunManager:
         if summary is not None and summary.status == "waiting":
             logs.status_changed(run_id, "waiting", "cancelled")
             ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
-            store.write([RunWrite(ended, (), retention)])
+            store.write([RunWrite(ended, (), protocol.retention)])
         return had_questions
 
     def _thread_space(self, thread: str) -> str:
@@ -136,7 +183,7 @@ class RunManager:
 
     # The store
 
-    def _read_for_resume(self, work: Callable[..., T], *args: Any) -> T | None:
+    def call_for_resume(self, work: Callable[..., T], *args: Any) -> T | None:
         """Fails closed: a resume that cannot read what its run has spent would start the budget again."""
         client = self.engine.client
         return (client.call if self.engine.policies.current.fails_closed else client.try_call)(work, *args)
@@ -151,9 +198,7 @@ class RunManager:
 
     def _save(self, run: Run) -> None:
         run.stored.save()
-        # Written again, in case the store was down when the run started.
-        for space, namespace in list(run.stored.open_threads.values()):
-            self.engine.store.put(space, {namespace: run.id.encode()}, run.protocol.retention)
+        self.save_open_threads(run)  # Again, in case the store was down when the run started.
         approvals.publish(run)
         self._save_version(run)
         for interceptor in run.interceptors:
@@ -169,7 +214,7 @@ class RunManager:
 
     def _delete_state(self, run: Run) -> None:
         for space, namespace in list(run.stored.open_threads.values()):
-            self.engine.store.swap(space, namespace, run.id.encode(), None, run.protocol.retention)
+            self.engine.store.swap(space, namespace, run.id.encode(), None, run.stored.ttl)
         if run.stored.questions:
             approvals.withdraw(self.engine.store, run.id)
         run.stored.discard()

@@ -21,7 +21,7 @@ from governor.engine.run import Run
 from governor.engine.run_block import RunBlock
 from governor.engine.run_manager import RunManager
 from governor.engine.streaming import SuspendedStep
-from governor.errors import ProtocolError, RunStopped
+from governor.errors import ProtocolError, ResumeConflict, RunStopped
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome
 from governor.util.serialization import fix_surrogates
 
@@ -70,7 +70,12 @@ class EngineRuntime(Runtime):
 
     async def _step_in(self, invocation: Invocation, call: Call, scope: Scope, driver: Driver) -> Outcome:
         if not invocation.is_open:
-            await invocation.open(driver)
+            try:
+                await invocation.open(driver)
+            except ResumeConflict as duplicate:
+                return Outcome(error=call.conflict_error(duplicate))
+        if (conflict := invocation.conflict) is not None:
+            return Outcome(error=call.conflict_error(conflict))
         if invocation.is_too_late(scope.step):
             # A framework may not wait for its other calls once one has paused. This one is made on the resume.
             return Outcome(error=call.pause_error({}))
@@ -138,6 +143,8 @@ class EngineRuntime(Runtime):
         if (questions := None if error is None else invocation.info.questions_in(error)) is not None:
             invocation.interrupts = questions
         await invocation.close(driver, error if questions is None else None)
+        if (conflict := invocation.conflict) is not None and isinstance(error, Exception):
+            return Outcome(error=conflict)
         signalled = isinstance(error, StopSignal) and error.run is run
         if run.stop is not None and (
             signalled or (not run.stop.finish and isinstance(error, Exception | None))

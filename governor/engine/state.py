@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NotRequired, TypedDict, TypeVar
 
@@ -75,7 +76,8 @@ class StoredState:
                 tables[table_name].setdefault(key, json.loads(value))
         self.loaded = True
 
-    def save(self) -> None:
+    def save(self, write: Callable[[Mapping[str, bytes | None]], None] | None = None) -> None:
+        """`write` takes the place of a plain `put`, and is called even if nothing has changed."""
         with self._lock:
             if self.store is None:
                 return
@@ -84,7 +86,10 @@ class StoredState:
                 (name, each.changed.pop()) for name, each in tables.items() for _ in range(len(each.changed))
             ]
             try:
-                if values := {make_key(name, key): _encode(tables[name], key) for name, key in changed}:
+                values = {make_key(name, key): _encode(tables[name], key) for name, key in changed}
+                if write is not None:
+                    write(values)
+                elif values:
                     self.store.put(self.space, values, self.ttl)
             except BaseException:
                 for name, key in changed:
@@ -170,6 +175,8 @@ class JournalEntry(TypedDict, total=False):
     harmless: bool
     """The call is idempotent, or did not run."""
     raised: Any
+    in_doubt: bool
+    """Though it raised, it may have had its effect."""
     fault: list[Any]
     """How it failed before its fallback paused the run: a code, a message and a detail."""
 
@@ -208,6 +215,8 @@ class RunState(ThreadState):
     open_threads: StateTable[list[str]] = table("open")
     """The space and key of each record that points a thread's resume at this run."""
     journal: StateTable[JournalEntry] = table("journal")
+    positions: StateTable[str] = table("position")
+    """By position, the journal keys of the claims that an invocation has made and has not closed since."""
     repeats: StateTable[tuple[str | None, int]] = table("repeats")
     """By call, its last result's hash or failure code, and how often in a row it had that."""
     unreachable: StateTable[str] = table("unreachable")

@@ -103,7 +103,8 @@ class ProtocolWatcher(PolicyProvider):
     def save_version(self, protocol: CompiledProtocol) -> None:
         document, now = self._documents.get(protocol), self._clock.now()
         if document is not None and not 0 <= now - self._stored_at.get(protocol, -math.inf) < RENEW_SECONDS:
-            ttl = 2 * protocol.retention + RENEW_SECONDS  # Each step postpones the run's own expiry.
+            kept = protocol.state_retention
+            ttl = kept and 2 * kept + RENEW_SECONDS  # Each step postpones the run's own expiry.
             self._store.put(_version_space(protocol.hash or ""), {"": document.dump()}, ttl)
             self._stored_at[protocol] = now
 

@@ -16,6 +16,9 @@ class Execution(Section):
     max_steps: v.PositiveCount | None = key(None, "Maximum model calls in one run.")
     max_refusals: v.PositiveCount = key(10, "Stop after this many fully refused model turns in a row.")
     timeout_seconds: v.PositiveSeconds | None = key(None, "The longest run, not counting waits for people.")
+    state_retention: v.Period | None = key(
+        None, "How long an idle thread's rule state and an unfinished run are kept. Without it, forever."
+    )
 
 
 class LlmPool(Section):

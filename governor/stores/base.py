@@ -98,6 +98,20 @@ class Store(ABC):
         """Compare-and-swap: `put` one key only if it still has the value `old`. Returns whether it did."""
 
     @abstractmethod
+    def put_if(
+        self,
+        space: str,
+        key: str,
+        expected: bytes | None,
+        values: Mapping[str, bytes | None],
+        ttl: float | None = None,
+    ) -> bytes | None:
+        """`put` the values only if `key` has the `expected` value, atomically. Returns the value that it had.
+
+        If a reply is lost and the request is sent again, that may be the value which this call has written.
+        """
+
+    @abstractmethod
     def drop(self, space: str) -> None: ...
 
     @abstractmethod

@@ -18,8 +18,8 @@ EXPIRY_SECONDS = 5.0
 class DistributedLock:
     """A key in a space that its holder keeps changing. Every method blocks, and may raise `StoreError`."""
 
-    def __init__(self, client: StoreClient, space: str, ttl: float) -> None:
-        self._client, self._space, self._ttl = client, space, ttl
+    def __init__(self, client: StoreClient, space: str, ttl: float | None) -> None:
+        self._client, self._space, self.ttl = client, space, ttl
         self._token = os.urandom(8).hex().encode()
         self._released = threading.Event()
 
@@ -55,4 +55,4 @@ class DistributedLock:
         return self._client.call(self._client.store.get, self._space, LOCK_KEY)
 
     def _swap(self, old: bytes | None, new: bytes | None) -> bool:
-        return self._client.call(self._client.store.swap, self._space, LOCK_KEY, old, new, self._ttl)
+        return self._client.call(self._client.store.swap, self._space, LOCK_KEY, old, new, self.ttl)

@@ -130,6 +130,8 @@ class NullRecorder(Recorder):
 def _write(client: StoreClient, batch: list[tuple[RecordedRun, Step | None]]) -> None:
     by_run: dict[RecordedRun, list[Step]] = {}
     for run, step in batch:
+        if not run.recorded:
+            continue
         steps = by_run.setdefault(run, [])
         if step is not None:
             steps.append(step)

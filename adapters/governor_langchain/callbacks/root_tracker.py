@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections import deque
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
@@ -16,7 +17,7 @@ from langgraph.types import Command
 from governor.adapter import SCOPES, Driver, InvocationHandle, Outcome, Runtime, Scope
 from governor_langchain.callbacks.base import GovernorHandler
 from governor_langchain.compat.private_api import sync_or_async
-from governor_langchain.compat.task import GraphTask, ambient_config
+from governor_langchain.compat.task import GraphTask, ambient_config, top_level_task
 from governor_langchain.control_flow import GraphStop, pause_error, questions_in, stop_error
 from governor_langchain.invocation import LangChainInvocation
 
@@ -32,8 +33,25 @@ class RootRun:
         self.invocations: dict[Runtime, InvocationHandle] = {}
         self.answer: Any = None
         self.interrupts: dict[str, Any] | None = None
+        self.continues = False
+        """The input of its graph continues a thread. A task knows that only in the first superstep."""
+        self._first_tasks: set[str] = set()
+        self._supersteps: list[int] = []
+        """The first of its graph, and the latest if that is another."""
         self._top_task: GraphTask | None = None
         self._lock = threading.Lock()
+
+    def note_start(self, input: Any, metadata: Mapping[str, Any]) -> None:
+        """A chain inside it starts, which may be its graph or one of that graph's tasks."""
+        if (task := top_level_task(metadata)) is None:
+            if not self._supersteps:
+                self.continues = input is None or isinstance(input, Command)
+        elif self.continues:
+            if not self._supersteps or task[1] == self._supersteps[0]:
+                self._first_tasks.add(task[0])
+            self._supersteps[1:] = [task[1]]
+        elif not self._supersteps:
+            self._supersteps.append(task[1])
 
     def invocation(self, runtime: Runtime, scope: Scope, config: RunnableConfig) -> InvocationHandle:
         task = GraphTask(config)
@@ -43,19 +61,22 @@ class RootRun:
             if runtime not in self.invocations:
                 info = LangChainInvocation.of(config, "invoke_workflow", self.name, input=self.input)
                 info.answer = self.answer
-                info.checkpointed, info.resuming = bool(task.checkpointer), task.resuming
+                info.checkpointed = bool(task.checkpointer)
+                info.resuming = task.resuming or (info.checkpointed and self.continues)
+                info.resume_points = self._first_tasks
                 self.invocations[runtime] = runtime.invocation(info, scope)
             return self.invocations[runtime]
 
     async def end(self, driver: Driver, error: BaseException | None) -> None:
         if self.interrupts is None and error is None and self._top_task and self._top_task.has_work_left():
             self.interrupts = {}
-        if isinstance(error, GeneratorExit) and self.interrupts is not None:
+        if abandoned := isinstance(error, GeneratorExit) and self.interrupts is not None:
             error = None  # The caller stopped reading at the interrupt.
         outcome = Outcome(error=error)
         for runtime, invocation in self.invocations.items():
             if invocation.is_open:
                 invocation.interrupts = self.interrupts if error is None else None
+                invocation.abandoned, invocation.info.moved_on = abandoned, len(set(self._supersteps)) > 1
                 outcome = await runtime.finish(invocation, outcome, driver)
         if outcome.error is not error and not isinstance(error, GraphStop):
             outcome.unwrap()
@@ -67,6 +88,7 @@ class RootTracker(GovernorHandler):
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         outer = _roots.get(kwargs.get("parent_run_id") or run_id)
         root = _roots[run_id] = outer or RootRun(run_id, kwargs.get("name") or "run", inputs)
+        root.note_start(inputs, kwargs.get("metadata") or {})
         if isinstance(inputs, Command) and inputs.resume is not None:
             root.answer = inputs.resume
 

@@ -14,6 +14,14 @@ def ambient_config() -> RunnableConfig:
     return var_child_runnable_config.get() or {}
 
 
+def top_level_task(metadata: Mapping[str, Any]) -> tuple[str, int] | None:
+    """The namespace and superstep of the top-level task that a callback with this metadata comes from."""
+    namespace = metadata.get("langgraph_checkpoint_ns")
+    return (
+        (namespace, metadata["langgraph_step"]) if namespace and _constants.NS_SEP not in namespace else None
+    )
+
+
 class GraphTask:
     """It is false for a config that belongs to no task."""
 
@@ -44,6 +52,12 @@ class GraphTask:
     @property
     def superstep(self) -> int:
         return int(self.metadata.get("langgraph_step", 0))
+
+    @property
+    def position(self) -> str:
+        """Its place in its graph's run, without the ids that are derived from checkpoints."""
+        names = [part.partition(_constants.NS_END)[0] for part in self.namespace.split(_constants.NS_SEP)]
+        return f"{names} {self.superstep} {self.metadata.get('langgraph_path')}"
 
     @property
     def triggers(self) -> Collection[str]:

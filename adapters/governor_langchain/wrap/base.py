@@ -10,7 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
 
 from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, StepHandle, Upstream, run_sync
-from governor.errors import RunStopped
+from governor.errors import ResumeConflict, RunStopped
 from governor.records import StepStatus
 from governor_langchain import control_flow
 from governor_langchain.callbacks.root_tracker import with_root_invocation
@@ -54,6 +54,9 @@ class LangChainCall(Call):
             self.config, self.operation, self.name, input=self.input, from_user=self.kind == "node"
         )
 
+    def position(self, *, outermost: bool) -> str | None:
+        return self.task.position if self.task and not (outermost and self.task.graph) else None
+
     def on_start(self, step: StepHandle) -> Upstream | None:
         self.run_id = self.run_id if self.observed else None
         return None
@@ -66,7 +69,7 @@ class LangChainCall(Call):
         if isinstance(error, ParentCommand):
             return "ok"
         pauses = isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
-        if pauses and not isinstance(error, RunStopped):
+        if pauses and not isinstance(error, RunStopped | ResumeConflict):
             return "interrupted"
         return super().control_flow_status(error)
 
@@ -82,6 +85,9 @@ class LangChainCall(Call):
     def _is_in_unwrapped_graph(self, step: StepHandle) -> bool:
         """Whether it is made in a graph, with nothing of Governor's around it to catch a stop."""
         return bool(self.task) and step.parent is None and not step.invocation.info.repairs_history
+
+    def conflict_error(self, conflict: ResumeConflict) -> BaseException:
+        return control_flow.GraphConflict(*conflict.args)
 
     def pause_error(self, questions: Mapping[str, Any]) -> BaseException:
         return control_flow.pause_error(questions)

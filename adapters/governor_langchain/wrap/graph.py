@@ -8,14 +8,14 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
-from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent, GraphResumeEvent
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import END, START
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from governor.adapter import ASYNC, SYNC, Driver, InvocationHandle, Outcome, run_sync
-from governor.errors import StepFailed
+from governor.errors import ResumeConflict, StepFailed
 from governor_langchain.callbacks.root_tracker import find_root
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import GraphTask
@@ -93,6 +93,10 @@ class _InterruptListener(GraphCallbackHandler):
     def __init__(self, invocation: InvocationHandle, run_id: uuid.UUID) -> None:
         self._invocation, self._run_id = invocation, run_id
 
+    def on_resume(self, event: GraphResumeEvent) -> None:
+        if event.run_id == self._run_id and not self._invocation.info.namespace:
+            self._invocation.info.resume_points = [event.checkpoint_id]
+
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         if event.run_id == self._run_id:
             self._invocation.interrupts = {interrupt.id: interrupt.value for interrupt in event.interrupts}
@@ -133,6 +137,9 @@ class GraphInvocation:
             tools=tools,
             nodes=nodes,
         )
+        # With no answer, an earlier checkpoint is time travel, and LangGraph forks the thread.
+        if self.info.answer is not None and not task and (start := task.configurable.get("checkpoint_id")):
+            self.info.resume_points = [start]
         self.invocation = invocation = self.runtime.invocation(self.info, self.scope)
         await invocation.open(driver)
         if invocation.superseded_approval:
@@ -145,6 +152,8 @@ class GraphInvocation:
     async def close(self, driver: Driver, error: BaseException | None) -> Outcome:
         """End the invocation. The value is the stream's last chunks, which come before any error."""
         invocation = self.invocation
+        first_superstep = self.info.first_superstep
+        self.info.moved_on = first_superstep is not None and self.info.last_task.superstep > first_superstep
         cannot_resume = not (invocation.resumable or self.task)
         if self.stream.interrupted and invocation.interrupts is None and cannot_resume:
             invocation.interrupts = {}
@@ -152,7 +161,9 @@ class GraphInvocation:
         stop = invocation.run.stop
         last = self.stream.buffered if stop is None else self.stream.without_interrupts()
         try:
-            if stop is not None and isinstance(error, Exception | None):
+            if isinstance(error, ResumeConflict):
+                last = []
+            elif stop is not None and isinstance(error, Exception | None):
                 last += await self._repair_history(driver, stop.code, stop.reason, finish=stop.finish)
                 if stop.finish and isinstance(error, GraphStop | StepFailed):
                     error = None

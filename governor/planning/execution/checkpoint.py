@@ -67,7 +67,7 @@ class CheckpointHeader(Record):
 
 
 class Checkpoint:
-    def __init__(self, client: StoreClient, run_id: str, name: str, ttl: float) -> None:
+    def __init__(self, client: StoreClient, run_id: str, name: str, ttl: float | None) -> None:
         self.run_id, self.name = run_id, name
         self.header: CheckpointHeader | None = None
         self.entries: dict[str, CheckpointEntry] = {}
@@ -77,6 +77,10 @@ class Checkpoint:
         self._stored: dict[str, bytes] = {}
         self._unsaved: dict[str, bytes | None] = {}
         self._order = 0
+
+    def keep_for(self, ttl: float | None) -> None:
+        """It applies from the next write on."""
+        self._ttl = self._lock.ttl = ttl
 
     def lock(self) -> None:
         """Become the one caller that may continue the plan, and read its progress."""

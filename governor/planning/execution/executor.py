@@ -250,11 +250,16 @@ class PlanExecution:
             if self.in_resumable_node:
                 entries = [each.model_dump(exclude_defaults=True) for each in checkpoint.entries.values()]
                 session.run.stored.completed_plans[checkpoint.name] = entries
-                await session.invocation.save(session.driver)
+                if not await session.invocation.save(session.driver):
+                    return (
+                        None  # The checkpoint is then all that keeps a resume from running the steps again.
+                    )
             await session.discard(checkpoint)
             return None
         failed, failure, _ = next(iter(session.failures), (None, stop and stop.failure, None))
         ending = {"failed": failed and fix_surrogates(failed), "failure": failure}
+        if session.questions:
+            checkpoint.keep_for(session.protocol.state_retention)
         with contextlib.suppress(StoreError):
             await session.blocking(checkpoint.save_header, self._header.model_copy(update=ending))
         return session.unfinished_error(run_id, self._outputs())

@@ -69,7 +69,10 @@ class PlanSession:
         return run_id, plans
 
     async def lock_checkpoint(self, run_id: str, name: str) -> Checkpoint:
-        checkpoint = Checkpoint(self.client, run_id, name, self.protocol.retention)
+        # On a thread, a plan whose checkpoint had expired would be run again from its start.
+        on_a_thread = self.outer is not None and self.outer.resumable
+        ttl = self.protocol.state_retention if on_a_thread else self.protocol.retention
+        checkpoint = Checkpoint(self.client, run_id, name, ttl)
         self._locks.callback(checkpoint.unlock)
         await self.driver.blocking(checkpoint.lock)  # It may wait, whatever the store.
         return checkpoint

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -122,8 +122,7 @@ class RedisStore(Store):
         return {key.decode(): value for key, value in values.items()}
 
     def put(self, space: str, values: Mapping[str, bytes | None], ttl: float | None = None) -> None:
-        pairs = chain.from_iterable((key.encode(), _encode_optional(value)) for key, value in values.items())
-        self._server.run_script("space put", [keys.space(space)], _milliseconds(ttl), *pairs)
+        self._server.run_script("space put", [keys.space(space)], _milliseconds(ttl), *_encode_values(values))
 
     def swap(
         self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
@@ -132,6 +131,18 @@ class RedisStore(Store):
         change = _encode_optional(old), key.encode(), _encode_optional(new)
         args = _milliseconds(ttl), _RECEIPT_SECONDS, *change
         return bool(self._server.run_script("space swap", [name, keys.receipt(name)], *args))
+
+    def put_if(
+        self,
+        space: str,
+        key: str,
+        expected: bytes | None,
+        values: Mapping[str, bytes | None],
+        ttl: float | None = None,
+    ) -> bytes | None:
+        args = _milliseconds(ttl), _encode_optional(expected), key.encode(), *_encode_values(values)
+        found: bytes | None = self._server.run_script("space put_if", [keys.space(space)], *args)
+        return found
 
     def drop(self, space: str) -> None:
         self._server.call("UNLINK", keys.space(space))
@@ -190,6 +201,10 @@ class RedisStore(Store):
 def _encode_claim(claim: Claim) -> dict[str, str]:
     numbers = {"amount": str(claim.amount), "limit": str(claim.limit), "spends": str(int(claim.spends))}
     return {"key": claim.key, "window": claim.window or "", **numbers}
+
+
+def _encode_values(values: Mapping[str, bytes | None]) -> Iterable[bytes]:
+    return chain.from_iterable((key.encode(), _encode_optional(value)) for key, value in values.items())
 
 
 def _encode_optional(value: bytes | None) -> bytes:

@@ -114,12 +114,23 @@ class SqliteStore(SqliteLedger):
     def swap(
         self, space: str, key: str, old: bytes | None, new: bytes | None, ttl: float | None = None
     ) -> bool:
+        return self.put_if(space, key, old, {key: new}, ttl) == old
+
+    def put_if(
+        self,
+        space: str,
+        key: str,
+        expected: bytes | None,
+        values: Mapping[str, bytes | None],
+        ttl: float | None = None,
+    ) -> bytes | None:
         with self._database.transaction(write=True) as db:
             now = self._clock.now()
+            current: bytes | None
             (current,) = db.execute(_SELECT_VALUE, (now, space, key)).fetchone() or (None,)
-            if current == old:
-                _put(db, now, space, {key: new}, ttl)
-            return bool(current == old)
+            if current == expected:
+                _put(db, now, space, values, ttl)
+            return current
 
     def drop(self, space: str) -> None:
         with self._database.transaction(write=True) as db:

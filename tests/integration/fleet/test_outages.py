@@ -93,7 +93,9 @@ async def test_a_crowd_does_not_queue_for_a_silent_store(fallible, govern):
 
 
 def test_a_run_without_shared_limits_stops_asking_and_is_recorded_later(fallible, govern, drive):
-    gov, askers = govern(protocol(), fallible.url), []
+    rules, askers = protocol(), []
+    rules["tools"]["pay"]["idempotent"] = True  # Any other call has to be claimed in the store.
+    gov = govern(rules, fallible.url)
     agent, server = shopper(gov, checkpointer=InMemorySaver()), gov._engine.store._server
     client = server._client
     with fallible.down():

@@ -1,4 +1,4 @@
-"""Nothing that a run leaves in a store outlasts `telemetry.retention`."""
+"""Nothing that a run leaves in a store outlasts `telemetry.retention` and `execution.state_retention`."""
 
 import sqlite3
 from contextlib import closing, suppress
@@ -30,7 +30,7 @@ def leave_every_kind_of_record(gov):
 def kept_for(seconds):
     rules = demanding(approval=True, grounded=["id"])
     rules["telemetry"]["retention"] = f"{seconds} seconds"
-    return rules
+    return rules | {"execution": {"state_retention": f"{seconds} seconds"}}
 
 
 def lasting(names):
