@@ -80,8 +80,14 @@ class WireFormat:
         if self.model not in MODELS:
             raise Rejected(f"The model {self.model} does not exist.", 404)
         maximum = MODELS[self.model].max_output
-        if self.limit is not None and (type(self.limit) is not int or not 1 <= self.limit <= maximum):
-            raise Rejected(f"The output limit must be an integer from 1 to {maximum}, not {self.limit}.")
+        if self.limit is None:
+            return
+        if type(self.limit) is not int or self.limit < 1:
+            raise Rejected(f"Invalid 'max_tokens': expected an integer >= 1, but got {self.limit}.")
+        if self.limit > maximum:
+            raise Rejected(
+                f"max_tokens is too large: {self.limit}. This model supports at most {maximum} tokens."
+            )
 
     def headers(self, answer):
         return {}
