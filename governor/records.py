@@ -36,7 +36,7 @@ class Cost(Amounts):
     input_tokens: int = 0
     output_tokens: int = 0
     estimated: bool = False
-    """The provider reported no usage, so the call was charged at its hold."""
+    """The provider reported no usage, so the charge is the call's hold, or rests on what was seen."""
     over_hold: bool = False
     """The provider billed more than was held."""
 
