@@ -96,7 +96,9 @@ class TappedFile(wrapt.ObjectProxy[Any]):
     def read(self, amt: int | None = None, *args: Any, **kwargs: Any) -> bytes:
         amt = None if amt is None or amt < 0 else amt
         if self._self_chunks is None:  # urllib3 may wait until it has as much as it is asked for.
-            chunks = self.__wrapped__.stream(amt or CHUNK_BYTES, decode_content=True)
+            raw = self.__wrapped__
+            whole = (raw.read(decode_content=True) for _ in range(1))
+            chunks = whole if amt is None else raw.stream(amt or CHUNK_BYTES, decode_content=True)
             self._self_chunks = tap(self._self_exchange, chunks)
         if amt is None:
             data, self._self_rest = self._self_rest + b"".join(self._self_chunks), b""

@@ -13,7 +13,8 @@ from governor.budget.estimates import Prompt
 from governor.engine.interceptor import Interception
 from governor.engine.invocation import Invocation
 from governor.engine.lineage import EdgeQuery
-from governor.failures.classify import may_be_billed, retry_after
+from governor.engine.model_costs import cost_inputs
+from governor.failures.classify import retry_after
 from governor.failures.fault import Fault
 from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
@@ -377,36 +378,9 @@ class Attempt(StepHandle):
     def _metered(self) -> dict[str, Any]:
         """What an audit needs in order to work out the wait and the hold again. The keys are stored data."""
         source, waited = self.request or self, round(1000 * self.timer.waited)
-        call, prompt, reply, error = source.call, source.prompt, source.reply, source.error
         wait = {"waited_ms": waited} if waited >= MIN_RECORDED_WAIT_MS else {}
-        if prompt is None or not isinstance(call, ModelCall):
+        if source.prompt is None or not isinstance(source.call, ModelCall):
             return wait
-        return {
-            **wait,
-            "bound": prompt.bound,
-            "conservative": prompt.conservative,
-            "typical": prompt.typical,
-            "max_tokens": call.max_tokens,
-            "most_tokens": call.model_max_output_tokens,
-            "clampable": call.clampable,
-            "choices": call.choices,
-            "asked_tier": call.tier,
-            "asked_model": call.model,
-            "free": reply and reply.free,
-            "unbilled": error is not None and not may_be_billed(error),
-            **(vars(reply.usage) if reply and reply.usage and reply.output is None else {}),
-            **(_request_facts(call, self.call) if isinstance(call, RequestCall) else {}),
-            "unsent": call.sends_request and (reply is None or reply.free),
-        }
-
-
-def _request_facts(request: RequestCall, call: Call) -> dict[str, Any]:
-    return {
-        "request": "direct" if request is call else "joined",
-        "embedding": int(request.embeds),
-        "streams": request.streams,
-        "billed_by": request.billed_by,
-        "billed_as": " ".join(sorted(request.billed_as)),
-        "min_tokens": request.min_tokens,
-        "held_searches": request.web_searches,
-    }
+        return wait | cost_inputs(
+            source.call, source.prompt, source.reply, source.error, joined=source is not self
+        )

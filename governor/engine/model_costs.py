@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import replace
-from decimal import ROUND_CEILING
+from decimal import ROUND_CEILING, Decimal
 from statistics import mean
+from typing import Any
 
 from governor.adapter.calls import ModelCall, Reply
 from governor.budget.estimates import BYTES_PER_TOKEN, Prompt, conservative_tokens
@@ -11,8 +12,8 @@ from governor.budget.history import ModelHistory
 from governor.budget.holds import LinearCost
 from governor.budget.output_limits import max_output_tokens
 from governor.budget.prices import Price, PriceTable, Usage
-from governor.failures.classify import is_gateway_timeout
-from governor.protocol.model import Budget
+from governor.failures.classify import is_gateway_timeout, may_be_billed
+from governor.protocol.model import Budget, Rates
 from governor.util.units import to_units
 
 DEFAULT_MAX_OUTPUT_TOKENS = 4096
@@ -21,6 +22,8 @@ UNLIMITED_OUTPUT_TOKENS = 400_000
 """More than any model writes in one reply."""
 USUAL_OUTPUT_TOKENS = 256
 """Assumed of a model that has not replied yet."""
+_UNKNOWN_DEPLOYMENT = PriceTable({"": Rates.model_construct(input=Decimal(5), output=Decimal(30))})
+"""Assumed of an Azure deployment, which is never free, until a reply names its model. Few are dearer."""
 
 
 class ModelCosts:
@@ -36,6 +39,8 @@ class ModelCosts:
         self._asked = self._find(*names or [pool.model or call.name])
         served = list(filter(None, map(self._price_of_reply, tuple(history.served))))
         self._possible = [self._asked, *served] if self._asked else served
+        if not (self._possible or history.served or owner.needs_price) and call.provider == "azure":
+            self._possible = list(filter(None, [_UNKNOWN_DEPLOYMENT.find(None, "")]))
         self.price = self._possible[-1] if self._possible else None
         self.model_limit = self._model_limit()
         """The most that the model writes if the call sets no limit."""
@@ -92,10 +97,10 @@ class ModelCosts:
 
     def amounts(self, usage: Usage, model: str | None) -> dict[str, int]:
         """By unit, the cost of `usage` of the model that the reply names. With no price, `usd` is left out."""
-        if model and model != self._call.model and model not in self._history.served:
+        if model and (model != self._call.model or not self._asked) and model not in self._history.served:
             self._history.served.append(model)
         amounts = {"tokens": usage.input + usage.output}
-        if (price := (self._price_of_reply(model) if model else None) or self.price) is not None:
+        if (price := self._price_of_reply(model) if model else self.price) is not None:
             amounts["usd"] = price.cost(usage)
         if self._budget.credits is not None:
             amounts["credits"] = self._credits(usage.input, usage.output)
@@ -129,3 +134,35 @@ class ModelCosts:
         assert rates is not None
         exact = (rates.per_1k_input * input_tokens + rates.per_1k_output * output_tokens) / 1000
         return to_units("credits", exact, ROUND_CEILING)
+
+
+def cost_inputs(
+    call: ModelCall, prompt: Prompt, reply: Reply | None, error: BaseException | None, *, joined: bool
+) -> dict[str, Any]:
+    """What a hold and a charge came from. `joined` means that `call` is the request of another call."""
+    inputs = {
+        "bound": prompt.bound,
+        "conservative": prompt.conservative,
+        "typical": prompt.typical,
+        "max_tokens": call.max_tokens,
+        "most_tokens": call.model_max_output_tokens,
+        "clampable": call.clampable,
+        "choices": call.choices,
+        "asked_tier": call.tier,
+        "asked_model": call.model,
+        "free": reply and reply.free,
+        "unbilled": error is not None and not may_be_billed(error),
+        "unsent": call.sends_request and (reply is None or reply.free),
+        **(vars(reply.usage) if reply and reply.usage and reply.output is None else {}),
+    }
+    if not call.is_request:
+        return inputs
+    return inputs | {
+        "request": "joined" if joined else "direct",
+        "embedding": int(call.embeds),
+        "streams": call.streams,
+        "billed_by": call.billed_by,
+        "billed_as": " ".join(sorted(call.billed_as)),
+        "min_tokens": call.min_tokens,
+        "held_searches": call.web_searches,
+    }

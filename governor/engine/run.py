@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from governor.adapter.context import RunHandle, StepHandle, Stop
 from governor.adapter.runtime import Continuation
 from governor.budget.estimates import PromptEstimator
+from governor.budget.holds import Ledger
 from governor.budget.leases import SharedHold
-from governor.budget.ledger import Ledger
 from governor.engine import stop_requests
 from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor

@@ -155,3 +155,11 @@ def test_a_request_that_continues_a_stored_response_is_held_for_it(provider):
         create(model="gpt-4o", input="More", previous_response_id=create(model="gpt-4o", input="Hi").id)
     first, second = model_steps(gov)
     assert first.cost.tokens < second.metered["bound"] < first.cost.tokens + 200
+
+
+def test_an_azure_deployment_is_held_before_its_model_is_known(provider):
+    provider.default, gov = Reply(tokens=16_000), capped(total=0.05)
+    with pytest.raises(RunStopped), gov.run():
+        for _ in range(9):
+            CLIENTS["OpenAI SDK, Azure"](provider).invoke()
+    assert 0.045 < spent(gov).usd == provider.usd <= 0.05

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from governor.budget.caps import Cap
-from governor.budget.ledger import Ledger
+from governor.budget.holds import Ledger
 
 LIMITS = {"usd": 100, "usd llm": 70, "usd tool.search": 40}
 POOLS = st.sampled_from(["llm", "tool.search"])
