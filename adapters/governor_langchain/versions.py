@@ -12,7 +12,7 @@ PRIVATE_PARTS = {
     "langchain_core.language_models:BaseChatModel": (
         "_get_ls_params _generate _should_stream _combine_llm_outputs _resolve_model_profile _serialized"
     ),
-    "langchain_core.tools:BaseTool": "_injected_args_keys _run _arun",
+    "langchain_core.tools:BaseTool": "_injected_args_keys _run _arun _to_args_and_kwargs",
     "langchain_core.tools.base": "_is_injected_arg_type get_all_basemodel_annotations",
     "langchain_core.tracers.event_stream": "_AstreamEventsCallbackHandler",
     "langgraph._internal._config": "ensure_config",

@@ -10,7 +10,7 @@ from typing import Any
 from governor.adapter.context import InvocationInfo, PauseSignal, Scope, StepHandle, StopSignal
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
-from governor.contracts import Contract
+from governor.contracts import ArgumentParser, Arguments, Contract
 from governor.errors import ProtocolError, ResumeConflict, RunStopped
 from governor.failures.classify import classify_error
 from governor.protocol.model import StepConfig
@@ -58,7 +58,12 @@ class Call:  # Not an ABC, whose isinstance is slow.
     kind: Kind
     name: str
     args: Any
-    """What contracts and conditions see: a tool's arguments without the injected ones, or a node's input."""
+    """What rules see: a node's input, or a tool's arguments without the injected ones.
+
+    Where a rule reads them, they become those that the tool will really get before the first such rule runs.
+    """
+    arguments: Arguments | None = None
+    """Set at that point. The tool must then be run with its `values`."""
     alias: str | None = None
     """A node's other name, which is used if the protocol knows only that one."""
     declared = StepSpec()
@@ -135,6 +140,26 @@ class Call:  # Not an ABC, whose isinstance is slow.
 
     # Reading its arguments and results
 
+    @property
+    def sent_args(self) -> Any:
+        """The arguments before any parsing. Whatever is stored about a call is keyed by these."""
+        return self.args if self.arguments is None else self.arguments.sent
+
+    @property
+    def defaulted(self) -> frozenset[str]:
+        """The arguments that were not sent, and so come from defaults. `order.id` names a nested one."""
+        paths = self.arguments.view.defaulted if self.arguments else ()
+        return frozenset(".".join(map(str, path)) for path in paths)
+
+    def supplied_args(self, names: Collection[str] = ()) -> Any:
+        """`args` without the defaulted ones. An argument with aliases goes by whichever are in `names`."""
+        view = self.arguments.view if self.arguments else None
+        return self.args if view is None else view.select(names, view.defaulted)
+
+    def argument_parser(self) -> ArgumentParser | None:
+        """How the tool parses `sent_args`, or `None` if it gets them as they are."""
+        return None
+
     def schema_violation(self) -> str | None:
         """How the arguments break the schema that the tool itself declares."""
         return None
@@ -192,7 +217,10 @@ class Call:  # Not an ABC, whose isinstance is slow.
 
     def set_args(self, args: Mapping[str, Any]) -> None:
         """Use the arguments that a person has edited."""
-        self.args = dict(args)
+        self.args, self.arguments = dict(args), None
+
+    def use_arguments(self, arguments: Arguments) -> None:
+        self.args, self.arguments = arguments.view.data, arguments
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         """A call to the tool or model `target`, whose result can replace this one's."""

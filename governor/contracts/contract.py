@@ -1,7 +1,7 @@
 """A contract: the schema or type that a step's input or output must match."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -11,6 +11,7 @@ from governor.contracts.data import Violation
 from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
 from governor.util.error_text import shorten
+from governor.util.serialization import children
 
 _MAX_REPORTED = 5
 
@@ -43,8 +44,21 @@ class Contract:
         return self.violation(value)
 
     @cached_property
+    def names(self) -> frozenset[str]:
+        """The names of the properties that it describes, at any depth."""
+        return frozenset(_property_names(self._check.schema))
+
+    @cached_property
     def _expects_string(self) -> bool:
         return expects_string(self._check.schema)
+
+
+def _property_names(schema: Any) -> Iterator[str]:
+    for keyword in ("properties", "required") if isinstance(schema, dict) else ():
+        if isinstance(listed := schema.get(keyword), dict | list):
+            yield from (name for name in listed if isinstance(name, str))
+    for child in children(schema):
+        yield from _property_names(child)
 
 
 def _format_violation(violation: Violation) -> str:

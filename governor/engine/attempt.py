@@ -166,7 +166,9 @@ class Attempt(StepHandle):
         if self.prompt is not None:
             return self.prompt.payload
         call = self.call
-        return call.hash_input(self.run.hasher) if isinstance(call, StateCall) else to_payload(call.args)
+        if isinstance(call, StateCall):
+            return call.hash_input(self.run.hasher)
+        return to_payload(call.args if call.arguments is None else call.arguments.sent)
 
     # Reading
 
@@ -199,7 +201,8 @@ class Attempt(StepHandle):
     def set_args(self, args: dict[str, Any]) -> None:
         self.call.set_args(args)
         self.input = self._hash_input()
-        self.marks.append("edited")
+        if "edited" not in self.marks:
+            self.marks.append("edited")
 
     def start_executing(self) -> float | None:
         """Returns the call's timeout."""

@@ -1,33 +1,61 @@
 """The variables that a condition can read. Each is computed only if it is read."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from governor.adapter.calls import NOTHING
+from governor.contracts.arguments import value_at
 from governor.engine.attempt import Attempt
 from governor.records import Amounts, Failure
 from governor.util.serialization import maybe_parse_json, to_jsonable
 
+_PRESENCE_TEST = re.compile(r"""\bhas\s*\([^()]*?(\w+)\s*\)|["']([^"']+)["']\s+in\b""")
+
 
 class ConditionContext(Mapping[str, Any]):
-    def __init__(self, attempt: Attempt, failure: Failure | None = None) -> None:
-        self.attempt, self.failure = attempt, failure
+    def __init__(self, attempt: Attempt, source: str, failure: Failure | None = None) -> None:
+        self.attempt, self.source, self.failure = attempt, source, failure
 
     def __getitem__(self, name: str) -> Any:
         if name == "failure":
             return self.failure.model_dump(mode="json") if self.failure else None
-        return _VARIABLES[name](self.attempt)
+        return _args(self.attempt, self.source) if name == "args" else _VARIABLES[name](self.attempt)
 
     def __iter__(self) -> Iterator[str]:
-        return iter((*_VARIABLES, "failure"))
+        return iter((*_VARIABLES, "args", "failure"))
 
     def __len__(self) -> int:
-        return len(_VARIABLES) + 1
+        return len(_VARIABLES) + 2
 
 
 def result_data(attempt: Attempt) -> Any:
     value = None if attempt.result is NOTHING else attempt.call.value(attempt.result)
     return to_jsonable(maybe_parse_json(value))
+
+
+def _args(attempt: Attempt, source: str) -> Any:
+    if (arguments := attempt.call.arguments) is None:
+        return to_jsonable(attempt.call.args)
+    # `has(args.cc)` asks whether there is a value, and a default of null is none.
+    view, tested = arguments.view, {"".join(name) for name in _PRESENCE_TEST.findall(source)}
+    unset = {
+        path
+        for path in view.defaulted
+        if not tested.isdisjoint((path[-1], *view.aliases_of(path))) and value_at(view.data, path) is None
+    }
+    names = {*re.findall(r"\w+", source), *re.split("[\"']", source)}
+    return _with_numbers(selected := view.select(names, unset), to_jsonable(selected))
+
+
+def _with_numbers(value: Any, data: Any) -> Any:
+    """`data` is `value` as JSON, which has a `Decimal` as text."""
+    if isinstance(value, dict) and isinstance(data, dict):
+        return {key: _with_numbers(value.get(key), item) for key, item in data.items()}
+    if isinstance(value, list) and isinstance(data, list):
+        return list(map(_with_numbers, value, data))
+    return float(value) if isinstance(value, Decimal) and value.is_finite() else data
 
 
 def _call_counts(attempt: Attempt) -> dict[str, int]:
@@ -47,7 +75,6 @@ def _spent(attempt: Attempt) -> dict[str, Any]:
 
 
 _VARIABLES: dict[str, Callable[[Attempt], Any]] = {
-    "args": lambda attempt: to_jsonable(attempt.call.args),
     "result": result_data,
     "text": lambda attempt: "" if attempt.result is NOTHING else attempt.call.text(attempt.result),
     "results": lambda attempt: dict(attempt.invocation.thread.results),

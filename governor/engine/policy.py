@@ -27,6 +27,12 @@ RECOVERING_ACTIONS = ("use_cached_if_available", "use_tool", "use_model", "use_v
 MAX_RECORDED_DETAIL = 300
 _STEP_LIMIT = "MAX_ITERATIONS_REACHED"
 """Only an action that ends the run can follow this code."""
+_NO_LIMITS = StepConfig().constraints
+_IGNORE_ARGS = (
+    *("max_calls_per_task", "rate_limit", "max_wait_seconds", "max_concurrent", "timeout_seconds", "after"),
+    *("requires", "ensures"),
+)
+"""The constraints that read no arguments, unless their condition does. Any other is taken to read them."""
 _CALL_COUNT = re.compile(r"""calls\.(\w+)|calls\[["'](.+?)["']\]""")
 
 
@@ -64,6 +70,7 @@ class Policy:
         self.input = None if spec.input is None else Contract(spec.input)
         self.output = None if spec.output is None else Contract(spec.output)
         self.rules = [(str(at), rule) for at, rule in enumerate(config.rules) if rule.after == name]
+        self._checks_declared_input = declared.input is not None and declared.config is None
         self.caps = StepCaps(config, kind, name)
 
     def fallback(self, code: str) -> ActionSpec | None:
@@ -93,6 +100,24 @@ class Policy:
                 if (violation := check(value)) is not None:
                     return violation
         return None
+
+    @property
+    def reads_args(self) -> bool:
+        """Whether a rule or a person may read the arguments of a call."""
+        limits, config = self.constraints, self.config
+        responses = (*self.on_failure.values(), *self.protocol.definitions.values())
+        sources = (
+            *(limits.requires, limits.ensures, config.error_when, *config.sets.values()),
+            *(rule.when for _, rule in self.rules),
+            *(source for each in responses for source in each.args.values()),
+        )
+        return (
+            any("args" in self.protocol.conditions[source].names for source in sources if source)
+            or any(value != getattr(_NO_LIMITS, key) for key, value in limits if key not in _IGNORE_ARGS)
+            or self.may_take("ask_human")
+            or self.input is not None
+            or self._checks_declared_input
+        )
 
     @property
     def is_unlisted(self) -> bool:

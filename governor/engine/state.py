@@ -225,6 +225,8 @@ class RunState(ThreadState):
     """By tool, the arguments of a call that `call_tool` has queued."""
     forced_for_code: StateTable[bool] = table("called_for")
     questions: StateTable[Question] = table("question")
+    shown_arguments: StateTable[dict[str, Any]] = table("arguments")
+    """By question, the parsed arguments that it is about. After an edit, also that `edit` and what it has `sent`."""
     has_new_answers: StateValue[bool] = table("answered", StateValue)
     deferred_question: StateValue[str] = table("ask next", StateValue)
     answered_at: StateValue[int] = table("consume resume", StateValue)

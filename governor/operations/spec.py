@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from governor.adapter import StepHandle, StepSpec
-from governor.contracts import Contract
+from governor.contracts import ArgumentParser, Contract
 from governor.contracts.data import JsonView
 from governor.errors import ProtocolError
 from governor.operations.execution import GRACE_SECONDS, OperationContext, on_own_thread, seconds_allowed
@@ -44,18 +44,21 @@ class OperationSpec:
         self._run, self._arun = getattr(operation, "run", None), getattr(operation, "arun", None)
         self._check_methods()
         self.undo_tool: Any = None
+        self.parser = ArgumentParser(
+            self.arguments, operation.input_schema if typed else self.input_schema, self._defaults()
+        )
 
     # Running the body once, without any checks
 
     def run(self, args: Mapping[str, Any], step: StepHandle) -> Any:
         with OperationContext(step):
-            return self._parse_result((self._run or self._run_on_own_loop)(**self.arguments(args)))
+            return self._parse_result((self._run or self._run_on_own_loop)(**self._values(args, step)))
 
     async def arun(self, args: Mapping[str, Any], step: StepHandle) -> Any:
         if self._arun is None:
             return await on_own_thread(lambda: self._run_in_future(args, step))
         with OperationContext(step):
-            return self._parse_result(await self._arun(**self.arguments(args)))
+            return self._parse_result(await self._arun(**self._values(args, step)))
 
     def arguments(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
         """If the input schema is a type, parse the arguments with it: defaults are added, and dates parsed."""
@@ -68,6 +71,10 @@ class OperationSpec:
         if is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in fields(value)}
         return dict(value)
+
+    def _values(self, args: Mapping[str, Any], step: StepHandle) -> Mapping[str, Any]:
+        """Where rules have read the arguments, they are not parsed again."""
+        return self.arguments(args) if step.call.arguments is None else step.call.arguments.values
 
     def _parse_result(self, result: Any) -> Any:
         """A contract validates JSON text as the value that it encodes, so the caller must get that value."""
@@ -158,6 +165,15 @@ class OperationSpec:
             return load({"tools": {self.name: entry}}).tools[self.name]
         except ProtocolError as error:
             self._refuse(re.sub(r"^.*?(constraints|retry_policy)\.", "", str(error).splitlines()[0]))
+
+    def _defaults(self) -> dict[str, Any]:
+        body: Any = self._run or self._arun
+        listed = (
+            each
+            for each in inspect.signature(body).parameters.values()
+            if each.name in self.input_schema["properties"]
+        )
+        return {each.name: each.default for each in listed if each.default is not each.empty}
 
     def _check_methods(self) -> None:
         if self._run is None and self._arun is None:

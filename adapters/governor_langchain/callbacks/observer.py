@@ -1,5 +1,6 @@
 """Sees the model, tool and retriever calls that a user's own code makes, to meter or refuse them."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, cast
@@ -24,16 +25,23 @@ from governor.adapter import (
     StepHandle,
     StepSpec,
 )
+from governor.contracts import ArgumentParser
 from governor.errors import StepFailed
 from governor.records import Kind
 from governor.util import typed_json
 from governor.util.serialization import fix_surrogates
 from governor_langchain.callbacks.base import GovernorHandler
-from governor_langchain.compat.private_api import calling_object, is_in_run, sync_or_async
+from governor_langchain.compat.private_api import (
+    calling_object,
+    calling_tool,
+    is_in_run,
+    parsing_hook,
+    sync_or_async,
+)
 from governor_langchain.compat.task import ambient_config
 from governor_langchain.wrap.base import LangChainCall, with_handler
 from governor_langchain.wrap.model_call import ChatModelCall
-from governor_langchain.wrap.tool_call import BaseToolCall
+from governor_langchain.wrap.tool_call import PARSED_CALL, BaseToolCall, parsed_input
 
 _observations: dict[UUID, dict[Runtime, Continuation]] = {}
 """By LangChain's id for each observed call that is in progress."""
@@ -47,6 +55,9 @@ class ObservedCall(LangChainCall):
 
     async def arun(self) -> Any:
         return self.run()
+
+    def on_admitted(self) -> None:
+        """Its caller is about to make it."""
 
     def on_end(self, step: StepHandle) -> None:
         by_runtime = _observations.get(cast(UUID, self.run_id), {})
@@ -75,9 +86,25 @@ class ObservedModelCall(ObservedCall, ChatModelCall):
 class ObservedToolCall(ObservedCall, BaseToolCall):
     def __init__(self, runtime: Runtime, config: RunnableConfig, event: Any, name: str, text: str) -> None:
         # A tool that reports itself without BaseTool.run is known only by its name.
-        tool = calling_object(BaseTool) or Tool(name, None, "")
+        tool, tool_input = calling_tool()
         args = text if event.get("inputs") is None else event["inputs"]
-        super().__init__(runtime, config, tool, args, StepSpec(), event.get("tool_call_id"))
+        super().__init__(
+            runtime, config, tool or Tool(name, None, ""), args, StepSpec(), event.get("tool_call_id")
+        )
+        self._input = tool_input
+
+    def argument_parser(self) -> ArgumentParser | None:
+        return None if self._input is None else super().argument_parser()
+
+    def on_admitted(self) -> None:
+        """The callback runs in the tool's own context, just before the tool parses its input."""
+        if self.arguments is not None:
+            _install_parsing_hook(type(self.tool))
+            PARSED_CALL.set((self, self._input))
+
+    def on_end(self, step: StepHandle) -> None:
+        super().on_end(step)
+        self.arguments = None  # The context outlives the call.
 
     def stop_error(self, step: StepHandle) -> BaseException:
         """With nothing around it to repair the history, the call is answered. The next model call will stop."""
@@ -85,6 +112,13 @@ class ObservedToolCall(ObservedCall, BaseToolCall):
         if stop and stop.failure and self.call_id and self._is_in_unwrapped_graph(step):
             return StepFailed(stop.failure)
         return super().stop_error(step)
+
+
+@functools.cache
+def _install_parsing_hook(kind: type[BaseTool]) -> None:
+    """It has no effect on any other call."""
+    for name, method in parsing_hook(kind, parsed_input).items():
+        setattr(kind, name, method)
 
 
 class RetrieverCall(LangChainCall):
@@ -167,6 +201,7 @@ class CallObserver(GovernorHandler):
                 await _end(driver, run_id, Outcome(error=refusal))
                 raise refusal
             _observations.setdefault(run_id, {})[runtime] = observation
+            call.on_admitted()
 
 
 def with_observer(config: Any) -> Any:

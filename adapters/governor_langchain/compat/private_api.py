@@ -138,6 +138,23 @@ def injected_keys(tool: BaseTool) -> frozenset[str]:
     return _injected[schema] | tool._injected_args_keys
 
 
+def parse_tool_input(
+    tool: BaseTool, tool_input: Any, call_id: str | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tool._to_args_and_kwargs(tool_input, call_id)
+
+
+def parsing_hook(kind: type[BaseTool], parsed: Callable[[BaseTool, Any], Any]) -> dict[str, Any]:
+    """A method that skips a tool's parsing of its input where `parsed(tool, input)` has the result."""
+    original = kind._to_args_and_kwargs
+
+    @functools.wraps(original)
+    def parse(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        return parsed(self, tool_input) or original(self, tool_input, *args, **kwargs)
+
+    return {"_to_args_and_kwargs": parse}
+
+
 def inject_args(tool: BaseTool, args: dict[str, Any], runtime: ToolRuntime[Any, Any]) -> dict[str, Any]:
     call = ToolCall(name=tool.name, args=args, id=runtime.tool_call_id)
     return ToolNode([tool])._inject_tool_args(call, runtime)["args"]
@@ -249,10 +266,20 @@ def without_sdk_retries(model: BaseChatModel) -> tuple[dict[str, Any], int]:
 
 def calling_object(kind: Any) -> Any:
     """The model or tool whose callback is running. Callbacks are told its name, but not its profile or schema."""
+    return _calling_locals(kind).get("self")
+
+
+def calling_tool() -> tuple[BaseTool | None, Any]:
+    """The tool whose callback is running, and its input with the injected arguments."""
+    found = _calling_locals(BaseTool)
+    return found.get("self"), found.get("tool_input")
+
+
+def _calling_locals(kind: Any) -> Mapping[str, Any]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if "langchain_core" in frame.f_code.co_filename and isinstance(frame.f_locals.get("self"), kind):
-            return frame.f_locals["self"]
-    return None
+            return frame.f_locals
+    return {}
 
 
 # Callbacks

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from types import CodeType
@@ -24,10 +25,12 @@ from governor_langchain.compat.task import ambient_config
 from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
 from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, make_subclass, unwrap
 from governor_langchain.wrap.tool_call import (
+    PARSED_CALL,
     BaseToolCall,
     UnknownToolCall,
     dump_command,
     load_result,
+    parsed_input,
     result_data,
     tool_message_in,
 )
@@ -58,7 +61,7 @@ class GovernedToolCall(BaseToolCall):
         config: Any = options.get("config") or {**ambient_config(), "callbacks": options.get("callbacks")}
         super().__init__(binding.runtime, config, unwrap(governed), tool_input, binding.declared, call_id)
         self.inline = binding.inline
-        self.options, self.message_name, self._input = options, self.name, tool_input
+        self.options, self.message_name = options, self.name
         self._returned = NOTHING, NOTHING
         """A result, and the value that it was made from."""
         given = tool_input if isinstance(tool_input, dict) else {}
@@ -67,19 +70,25 @@ class GovernedToolCall(BaseToolCall):
     # Executing
 
     def run(self) -> Any:
-        token = RETURN_VALUES.set(returned := list[Any]())
-        try:
-            return self._on_return(self.tool.run(self._prepare_input(), **self._prepare_options()), returned)
-        finally:
-            RETURN_VALUES.reset(token)
+        with self._running() as (tool_input, returned):
+            return self._on_return(self.tool.run(tool_input, **self._prepare_options()), returned)
 
     async def arun(self) -> Any:
+        with self._running() as (tool_input, returned):
+            return self._on_return(await self.tool.arun(tool_input, **self._prepare_options()), returned)
+
+    @contextmanager
+    def _running(self) -> Iterator[tuple[Any, list[Any]]]:
+        """Yields the tool's input, and a list that receives what its function returns."""
+        tool_input = self._prepare_input()
+        parsed = None if self.arguments is None else PARSED_CALL.set((self, tool_input))
         token = RETURN_VALUES.set(returned := list[Any]())
         try:
-            result = await self.tool.arun(self._prepare_input(), **self._prepare_options())
-            return self._on_return(result, returned)
+            yield tool_input, returned
         finally:
             RETURN_VALUES.reset(token)
+            if parsed is not None:
+                PARSED_CALL.reset(parsed)
 
     def _prepare_input(self) -> Any:
         if not isinstance(self._input, dict):
@@ -101,7 +110,7 @@ class GovernedToolCall(BaseToolCall):
 
     def set_args(self, args: Mapping[str, Any]) -> None:
         injected = private_api.injected_keys(self.tool)
-        self.args = {key: value for key, value in args.items() if key not in injected}
+        super().set_args({key: value for key, value in args.items() if key not in injected})
         self._input = {**self.args, **self._injected}
 
     # Reading
@@ -160,7 +169,7 @@ class GovernedToolCall(BaseToolCall):
         if (tool := find_tool(self.runtime, step.invocation.info, target)) is None:
             self.runtime.warn_once(f"use_tool names {target!r}, which is not one of the governed tools.")
             return None
-        given, tool_runtime = dict(self.args if args is None else args), _TOOL_RUNTIME.get()
+        given, tool_runtime = dict(self.sent_args if args is None else args), _TOOL_RUNTIME.get()
         given = given if tool_runtime is None else private_api.inject_args(tool, given, tool_runtime)
         options = {**self.options, "run_id": None, "run_name": None}
         call = GovernedToolCall(govern_tool(self.runtime, tool), given, options)
@@ -212,7 +221,7 @@ def govern_tool(
 
 @functools.cache
 def _capturing_subclass(base: type[BaseTool]) -> type:
-    """A subclass that also reports what the tool's function returned, which is what its contract is about."""
+    """A subclass that takes the arguments that the rules have read, and reports what its function returned."""
 
     def capturing(body: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -224,7 +233,8 @@ def _capturing_subclass(base: type[BaseTool]) -> type:
         return functools.wraps(body)(arun if inspect.iscoroutinefunction(body) else run)
 
     bodies = private_api.overridden_bodies(base)
-    return make_subclass(base, {name: capturing(body) for name, body in bodies.items()})
+    methods = {name: capturing(body) for name, body in bodies.items()}
+    return make_subclass(base, methods | private_api.parsing_hook(base, parsed_input))
 
 
 def _capture(value: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,17 @@ from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
 from governor.adapter import NOTHING, Runtime, StepSpec
-from governor.contracts import Contract
+from governor.contracts import ArgumentParser, Contract
 from governor.errors import ProtocolError
 from governor.records import Kind
 from governor.util.serialization import canonical_json, fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.compat import private_api
 from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
 from governor_langchain.wrap.base import LangChainCall
+from governor_langchain.wrap.tool_parser import ToolInputParser
+
+PARSED_CALL: ContextVar[tuple["BaseToolCall", Any] | None] = ContextVar("governor_parsed_call", default=None)
+"""A call whose arguments the rules have read, and the input that its tool is being run with."""
 
 
 class BaseToolCall(LangChainCall):
@@ -40,6 +45,7 @@ class BaseToolCall(LangChainCall):
     ) -> None:
         super().__init__(runtime, config)
         self.tool, self.name, self.call_id = tool, fix_surrogates(tool.name), call_id
+        self._input = tool_input
         self.definition = functools.partial(definition_of, tool)
         own = getattr(vars(tool).get("spec"), "declared", None)
         self.remote = isinstance(tool.args_schema, dict) and not isinstance(own, StepSpec)
@@ -54,6 +60,10 @@ class BaseToolCall(LangChainCall):
             self.args = {key: value for key, value in tool_input.items() if key not in injected}
         else:
             self.args = {next(iter(tool.args), "input"): tool_input}
+
+    def argument_parser(self) -> ArgumentParser | None:
+        self._parser = ToolInputParser(self.tool, self._input, self.call_id)
+        return self._parser.describe(self.sent_args, functools.partial(definition_of, self.tool))
 
     def value(self, result: Any) -> Any:
         return result_data(result)
@@ -71,12 +81,28 @@ class BaseToolCall(LangChainCall):
             return None  # An operation's schema is its input contract.
         if isinstance(schema, dict):
             contract = lenient_contract(canonical_json(schema))
-            return None if contract is None else contract.violation(self.args)
-        found = [
-            f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}"
-            for each in model_errors(self.tool, self.args)
-        ]
+            return None if contract is None else contract.violation(self.sent_args)
+        parsed = self.arguments
+        errors = model_errors(self.tool, self.args) if parsed is None else _errors_in(self.tool, parsed.error)
+        found = [f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in errors]
         return "; ".join(found[:5]) or None
+
+
+def parsed_input(tool: BaseTool, tool_input: Any) -> Any:
+    """The arguments that the rules have read, if this is the run that they were parsed for."""
+    call, expected = PARSED_CALL.get() or (None, None)
+    if call is None or call.arguments is None or call.declared.config is not None:
+        return None  # An operation takes its arguments from its step.
+    # A subclass may have changed the input in its own `run`.
+    if vars(call.tool) is vars(tool) and _is_same_input(tool_input, expected):
+        return call._parser.call_arguments(call.arguments, tool_input)
+    return None
+
+
+def _is_same_input(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(one[key] is other[key] for key in one)
+    return one is other
 
 
 class UnknownToolCall(LangChainCall):
@@ -173,12 +199,16 @@ def model_errors(tool: BaseTool, args: Mapping[str, Any]) -> list[Any]:
     try:
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             schema.model_validate(dict(args))
-    except ValidationError as error:
-        injected = private_api.injected_keys(tool)
-        return [each for each in error.errors(include_url=False) if injected.isdisjoint(each["loc"][:1])]
-    except Exception:
-        pass  # A validator that needs an injected value. The tool itself will run it.
+    except Exception as error:
+        return _errors_in(tool, error)
     return []
+
+
+def _errors_in(tool: BaseTool, error: Exception | None) -> list[Any]:
+    if not isinstance(error, ValidationError):
+        return []  # The tool itself will raise it, unless the validator only lacked an injected value.
+    injected = private_api.injected_keys(tool)
+    return [each for each in error.errors(include_url=False) if injected.isdisjoint(each["loc"][:1])]
 
 
 @functools.lru_cache(maxsize=1024)

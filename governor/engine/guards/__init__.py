@@ -30,6 +30,7 @@ GUARDS: tuple[type[Guard], ...] = (
     health.RequireHealthyProbe,
     health.RequirePinnedDefinition,
     health.CircuitBreakerGuard,
+    contracts.ParseArguments,
     contracts.InputContract,
     contracts.RejectErrorResult,
     permissions.AllowedDomains,

@@ -57,7 +57,7 @@ class Guard:
 def evaluate(attempt: Attempt, condition: str) -> bool | str:
     """Whether a condition holds, or the reason why it cannot be evaluated."""
     try:
-        return attempt.run.protocol.conditions[condition].holds(ConditionContext(attempt))
+        return attempt.run.protocol.conditions[condition].holds(ConditionContext(attempt, condition))
     except ConditionError as error:
         return f"it cannot be evaluated ({error})"
 

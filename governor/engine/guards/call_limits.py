@@ -6,8 +6,10 @@ from governor.engine.guards.base import Guard
 from governor.engine.policy import Policy
 from governor.engine.run import Run
 from governor.failures.fault import Fault
+from governor.util.serialization import to_payload
 
 MODEL_CALLS = "taken model"
+_REJECTED = "APPROVAL_DENIED"
 
 
 def _counter(policy: Policy) -> str:
@@ -86,25 +88,50 @@ class RepeatLimit(Guard):
     id, setting = "Repeats", "{entry}.constraints.max_repeats"
 
     async def admit(self, attempt: Attempt) -> None:
-        _, count = attempt.run.stored.repeats.get(self._key(attempt), (None, 0))
-        if count >= (self.constraints.max_repeats or 0) and count and attempt.count == 1:
-            raise Fault(
-                "LOOP_DETECTED",
-                f"{self.name} has given the same result for these arguments {count} times (max_repeats). "
-                "Use that result, or try something else",
-            )
+        for key in _repeat_keys(attempt) if attempt.count == 1 else ():
+            last, count = attempt.run.stored.repeats.get(key, (None, 0))
+            if count and count >= (self.constraints.max_repeats or 0):
+                message = (
+                    f"A person has rejected this call to {self.name} {count} times (max_repeats). Go on without it"
+                    if last == _REJECTED
+                    else f"{self.name} has given the same result for these arguments {count} times (max_repeats). "
+                    "Use that result, or try something else"
+                )
+                raise Fault("LOOP_DETECTED", message)
 
     async def settle(self, attempt: Attempt) -> None:
-        if not attempt.took_effect or attempt.input.opaque or (attempt.output and attempt.output.opaque):
-            return
-        result = attempt.output.hash if attempt.output else attempt.fault.code if attempt.fault else None
-        repeats, key = attempt.run.stored.repeats, self._key(attempt)
+        if attempt.took_effect and not (attempt.output and attempt.output.opaque):
+            _count_repeat(
+                attempt,
+                attempt.output.hash if attempt.output else attempt.fault.code if attempt.fault else None,
+            )
+
+
+def count_rejection(attempt: Attempt) -> None:
+    """A call that a person has rejected reaches no guard, but counts towards `max_repeats` and `max_refusals`."""
+    if attempt.policy.constraints.max_repeats is not None:
+        _count_repeat(attempt, _REJECTED)
+    if attempt.call.kind == "tool":
         with attempt.run.lock:
+            attempt.run.counters["turn refused"] += 1
+
+
+def _count_repeat(attempt: Attempt, result: str | None) -> None:
+    repeats, keys = attempt.run.stored.repeats, _repeat_keys(attempt)
+    with attempt.run.lock:
+        for key in keys:
             last, count = repeats.get(key, (None, 0))
             repeats[key] = result, (count + (attempt.count == 1) if result == last else 1)
 
-    def _key(self, attempt: Attempt) -> str:
-        return f"{self.kind} {self.name} {attempt.input.hash}"
+
+def _repeat_keys(attempt: Attempt) -> list[str]:
+    """Calls are equal if they were sent the same, since a default may differ each time, or if they get the same."""
+    call, payloads = attempt.call, {"": attempt.input}
+    if call.arguments is not None:
+        payloads["parsed "] = to_payload(call.args)
+    return [
+        f"{prefix}{call.kind} {call.name} {each.hash}" for prefix, each in payloads.items() if not each.opaque
+    ]
 
 
 class RefusalLimit(Guard):

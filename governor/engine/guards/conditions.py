@@ -62,7 +62,9 @@ class ApplyEffects(Guard):
         values = {}
         for name, source in self.config.sets.items():
             try:
-                values[name] = attempt.run.protocol.conditions[source].value(ConditionContext(attempt))
+                values[name] = attempt.run.protocol.conditions[source].value(
+                    ConditionContext(attempt, source)
+                )
             except ConditionError as error:
                 message = f"The result of {self.name} cannot give `sets.{name}: {source}`"
                 raise Fault("OUTPUT_INVALID", message, str(error)) from None

@@ -1,9 +1,27 @@
 """Guards on the shape of what goes into a call and what comes out."""
 
+from governor.contracts import Arguments
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, evaluate
 from governor.engine.policy import Policy
 from governor.failures.fault import Fault
+
+
+class ParseArguments(Guard):
+    """Gives the later guards the arguments that the tool will really get."""
+
+    id = "ParsedArguments"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind == "tool" and policy.reads_args
+
+    async def admit(self, attempt: Attempt) -> None:
+        call = attempt.call
+        if call.arguments is not None:
+            call.use_arguments(call.arguments.for_retry() if attempt.count > 1 else call.arguments)
+        elif (parser := call.argument_parser()) is not None:
+            call.use_arguments(Arguments(parser, call.args))
 
 
 class InputContract(Guard):
@@ -19,8 +37,16 @@ class InputContract(Guard):
             raise Fault("TOOL_CALL_INVALID", f"There is no tool named {self.name}", native=True)
         violation = None
         for contract in (call.declared.input, policy.input):
-            if contract is not None and violation is None:
-                violation = contract.violation(call.args)
+            if contract is None or violation is not None:
+                continue
+            if call.arguments is None or (
+                contract is call.declared.input and call.declared.config is not None
+            ):
+                violation = contract.violation(call.sent_args)  # An operation's contract is what parses them.
+            else:
+                violation = contract.violation(
+                    call.supplied_args(contract.names if call.arguments.view.aliases else ())
+                )
         if violation is None and policy.input is None and policy.protocol.exists:
             violation = call.schema_violation()
         if violation is not None:

@@ -46,7 +46,11 @@ class GroundedArguments(Guard):
     id, setting = "Grounded", "{entry}.constraints.grounded"
 
     async def admit(self, attempt: Attempt) -> None:
-        args, index = to_jsonable(attempt.call.args) or {}, attempt.invocation.thread.grounding_index()
+        names = {name for path in self.constraints.grounded for name in path.split(".")}
+        args, index = (
+            to_jsonable(attempt.call.supplied_args(names)) or {},
+            attempt.invocation.thread.grounding_index(),
+        )
         for path in self.constraints.grounded or ():
             if path.split(".")[0] not in args:
                 self._warn_if_unknown(attempt, path.split(".")[0])

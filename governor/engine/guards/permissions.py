@@ -92,7 +92,9 @@ class AllowedDomains(Guard):
 
     async def admit(self, attempt: Attempt) -> None:
         allowed = self.constraints.allowed_domains or ()
-        urls = attempt.guard_state[self] = domains.urls_in(to_jsonable(attempt.call.args))
+        urls = domains.urls_in(to_jsonable(attempt.call.args))
+        # A URL that is only a default, such as that of a search API, says nothing about the result's records.
+        attempt.guard_state[self] = urls and domains.urls_in(to_jsonable(attempt.call.supplied_args()))
         for url in urls:
             if not domains.allows(allowed, url):
                 raise self.invalid_call(

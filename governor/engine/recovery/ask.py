@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from governor.adapter.calls import NOTHING
+from governor.contracts import Arguments
 from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
+from governor.engine.guards.call_limits import count_rejection
 from governor.engine.policy_provider import NO_CHECKPOINTER
 from governor.engine.state import Question
 from governor.errors import ProtocolError
@@ -61,6 +63,8 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
     elif call.kind == "model" and not call.observed:
         decisions.append("respond")
     earlier = run.stored.questions.get(key) or Question(waived=[], args=None)
+    if call.arguments is not None:
+        _save_arguments(attempt, key, call.arguments, earlier["args"])
     question = run.stored.questions[key] = Question(
         id=hashlib.sha256(f"{run.id} {attempt.id} {key}".encode()).hexdigest()[:32],
         step=attempt.id,
@@ -86,8 +90,9 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
     if (question := run.stored.questions.get(key)) is None:
         return ()
     decision = question.get("decision")
-    if question["args"] is not None:
-        attempt.set_args(question["args"])
+    if not _restore_arguments(attempt, key, question["args"]) and "request" not in question:
+        # These are not the arguments that were approved, so the rules apply to them afresh.
+        question = run.stored.questions[key] = Question(waived=[], args=question["args"])
     if run.protocol.checks_grounding:
         text = flatten_text([question["args"], (decision or {}).get("message")])
         attempt.invocation.thread.add_grounding_text("user", text)
@@ -99,7 +104,33 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
         attempt.set_result(result, "answered")
     else:
         attempt.set_status("refused", _rejection_fault(call.name, question, decision.get("message") or ""))
+        # A node that is resumed makes the call again.
+        if question["fault"]["code"] == APPROVAL_NEEDED and not decision.get("counted"):
+            run.stored.questions[key] = {**question, "decision": {**decision, "counted": True}}
+            count_rejection(attempt)
     return None
+
+
+def _restore_arguments(attempt: Attempt, key: str, edit: dict[str, Any] | None) -> bool:
+    """Give the call the arguments that the person saw, with their edit. Returns false if that is not possible."""
+    call, saved = attempt.call, attempt.run.stored.shown_arguments.get(key)
+    if edit is not None and (saved is None or saved["edit"] is not None):
+        attempt.set_args(edit if saved is None else saved["sent"])
+    if saved is None or (parser := call.argument_parser()) is None:
+        return True
+    call.use_arguments(shown := Arguments.load(parser, call.sent_args, saved))
+    if edit is None or edit == saved["edit"]:
+        return bool(to_jsonable(call.args) == saved["args"])
+    sent, unchanged = shown.apply_edit(saved["args"], edit)
+    attempt.set_args(sent)
+    call.use_arguments(edited := Arguments(call.argument_parser() or parser, call.sent_args, unchanged))
+    _save_arguments(attempt, key, edited, edit)
+    return edited.error is not None or edited.matches(unchanged)
+
+
+def _save_arguments(attempt: Attempt, key: str, arguments: Arguments, edit: dict[str, Any] | None) -> None:
+    sent = None if edit is None else to_jsonable(arguments.sent)
+    attempt.run.stored.shown_arguments[key] = {**arguments.dump(), "edit": edit, "sent": sent}
 
 
 def with_reviewer_note(attempt: Attempt) -> Any:

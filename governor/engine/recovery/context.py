@@ -50,9 +50,12 @@ class FailureContext:
 
     def evaluate_args(self, spec: ActionSpec) -> dict[str, Any] | None:
         """The action's `args`, or `None` if one cannot be evaluated."""
-        context, conditions = ConditionContext(self.attempt, self.failure), self.run.protocol.conditions
+        conditions = self.run.protocol.conditions
         try:
-            return {name: conditions[source].value(context) for name, source in spec.args.items()}
+            return {
+                name: conditions[source].value(ConditionContext(self.attempt, source, self.failure))
+                for name, source in spec.args.items()
+            }
         except ConditionError as error:
             log.warning("The args of %s for %s cannot be evaluated: %s", spec.action, self.fault.code, error)
             return None

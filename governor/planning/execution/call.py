@@ -140,7 +140,7 @@ class PlanCall(Call):
         self.origins = dict.fromkeys(self.args, ("user",)) | self._planned_origins(self.args)
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
-        given = dict(self.args if args is None else args)
+        given = dict(self.sent_args if args is None else args)
         changed = replace(self._input_step, args=given, origins=self._planned_origins(given))
         if (other := self.call_to(target, changed)) is None:
             warning = f"use_tool names {target!r}, which is not one of the plan's operations."

@@ -71,7 +71,7 @@ def _finished_entry(call: PlanCall, entry: CheckpointEntry, value: Any, order: i
     entry = _entry_for(call, entry, ran=call.succeeded)
     kept = {
         "value": dump_value(value) if entry.output or entry.undo else None,
-        "args": dump_value(call.args) if entry.undo else None,
+        "args": dump_value(call.sent_args) if entry.undo else None,
     }
     return entry.model_copy(update={"finished": True, "order": order, **kept})
 
