@@ -12,6 +12,8 @@ StepStatus = Literal["ok", "failed", "refused", "interrupted", "cancelled"]
 RunStatus = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
 
 STRONG = 0.5
+SOURCE_MARK = "source:"
+"""Followed by a step's id, it marks a call that `grounded` refused for a value from that step."""
 
 
 class Record(BaseModel):
@@ -113,7 +115,7 @@ class Step(Record):
     cost: Cost = Cost()
     failures: tuple[Failure, ...] = ()
     marks: tuple[str, ...] = ()
-    """Such as `stale`, `replaced`, `filtered`, `opaque_input` and `opaque_output`."""
+    """Such as `stale`, `replaced`, `filtered`, `untrusted`, `tainted`, `opaque_input` and `opaque_output`."""
     deviations: tuple[Deviation, ...] = ()
     baseline_runs: int | None = None
     """How many earlier runs it was compared with. `None` if it was not compared, as when it has no result."""

@@ -1,19 +1,19 @@
 """What a config and an input say about the invocation that they start or belong to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Send
 
-from governor.adapter import SCOPES, InvocationHandle, InvocationInfo, Runtime, Scope
+from governor.adapter import SCOPES, InvocationHandle, InvocationInfo, Passage, PassageRole, Runtime, Scope
 from governor.util import typed_json
-from governor.util.serialization import fix_surrogates, is_json, to_jsonable
+from governor.util.serialization import fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.callbacks.base import GovernorHandler
 from governor_langchain.compat.task import NO_TASK, GraphTask, ambient_config
 from governor_langchain.control_flow import questions_in
-from governor_langchain.messages import grounding_texts
+from governor_langchain.history import Seen, histories_in, is_history, read_new
 from governor_langchain.state import fields_of
 
 NO_SCOPE = Scope()
@@ -32,6 +32,11 @@ def scope_of(runtime: Runtime, config: RunnableConfig) -> Scope:
     return NO_SCOPE
 
 
+def thread_of(config: RunnableConfig) -> str | None:
+    thread = (config.get("configurable") or {}).get("thread_id")
+    return None if thread is None else fix_surrogates(str(thread))
+
+
 @dataclass
 class LangChainInvocation(InvocationInfo):
     from_user: bool = True
@@ -41,26 +46,42 @@ class LangChainInvocation(InvocationInfo):
     first_superstep: int | None = None
     closers: list[Any] = field(default_factory=list)
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
+    seen_messages: Seen = field(default_factory=dict)
+    has_read_input: bool = False
 
     @classmethod
     def of(cls, config: RunnableConfig, operation: str, name: str, **known: Any) -> Self:
-        configurable = config.get("configurable") or {}
-        thread, labels = configurable.get("thread_id"), configurable.get("governor_labels")
-        thread = None if thread is None else fix_surrogates(str(thread))
-        return cls(operation, name, labels=labels, config=config, thread=thread, **known)
+        labels = (config.get("configurable") or {}).get("governor_labels")
+        return cls(operation, name, labels=labels, config=config, thread=thread_of(config), **known)
 
     def questions_in(self, error: BaseException) -> Mapping[str, Any] | None:
         return questions_in(error)
 
     def user_input(self) -> Iterator[Any]:
-        """All that the caller put into the graph, except replies that a model wrote."""
+        """All that the caller put into the graph or resumed it with. Of messages, only the user's."""
+        yield from (to_jsonable(value) for key, value in self._given().items() if not is_history(key, value))
+        for history in histories_in(self._given()):
+            passages = read_new(history, {}, "user")
+            yield from (maybe_parse_json(each.content) for each in passages if each.role == "user")
+        if self.answer is not None:
+            yield to_jsonable(self.answer)
+
+    def new_passages(self, states: Iterable[Any]) -> Iterator[Passage]:
+        """Those in a step's states that no earlier step was given. The first step also gets those of the input."""
+        human: PassageRole = "message"
+        if not self.has_read_input:
+            self.has_read_input, human, states = True, "inherited", [self._given(), *states]
+            # Beside the conversation, the caller may pass in earlier replies for the agent to work from.
+            for key, value in self._given().items():
+                if key != "messages" and is_history(key, value):
+                    yield Passage("message", to_jsonable(value))
+        for state in states:
+            for history in histories_in(state):
+                yield from read_new(history, self.seen_messages, human)
+
+    def _given(self) -> dict[str, Any]:
         given = self.input.update if isinstance(self.input, Command) else self.input
-        for key, value in (fields_of(given) or {"": given}).items() if self.from_user else ():
-            if key == "messages":
-                messages = value if isinstance(value, list) else [value]
-                yield from (text for _, text in grounding_texts(messages))
-            else:
-                yield to_jsonable(value)
+        return dict(fields_of(given) or {"": given}) if self.from_user else {}
 
     def on_first_step(self, invocation: InvocationHandle, call: Any) -> None:
         if not (task := self._task_of(call)):

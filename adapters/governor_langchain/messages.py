@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
@@ -11,6 +11,8 @@ from governor.adapter import Attachment, RunHandle
 from governor.util.serialization import to_jsonable, to_payload
 
 SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
+REFUSAL_METADATA = {"governor": "refusal"}
+"""Marks an answer that has nothing from its tool in it. A tool could imitate the text of one."""
 _ATTACHMENTS: dict[str, Literal["image", "file", "audio", "video"]] = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("file", "input_file", "document", "media"), "file"),
@@ -112,23 +114,14 @@ def _is_text(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
-def grounding_texts(items: Sequence[Any]) -> Iterator[tuple[str, str]]:
-    """The user's messages and the good results among `items`."""
-    for message in map(as_message, items):
-        if message is not None and message.type == "human":
-            yield "user", message.text
-        elif isinstance(message, ToolMessage) and message.status != "error":
-            yield "result", message.text
-
-
 def history_of(state: Any) -> list[Any] | None:
     messages = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", None)
     return messages if isinstance(messages, list) else None
 
 
-def error_message(content: Mapping[str, Any], call_id: str, name: str) -> ToolMessage:
-    text = json.dumps(content, ensure_ascii=False)
-    return ToolMessage(text, tool_call_id=call_id, name=name, status="error")
+def error_message(content: Mapping[str, Any], call_id: str, name: str, *, ran: bool = False) -> ToolMessage:
+    text, metadata = json.dumps(content, ensure_ascii=False), {} if ran else dict(REFUSAL_METADATA)
+    return ToolMessage(text, tool_call_id=call_id, name=name, status="error", response_metadata=metadata)
 
 
 def closing_messages(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from governor.adapter.context import InvocationInfo, PauseSignal, Scope, StepHandle, StopSignal
 from governor.budget.estimates import Prompt, PromptEstimator
@@ -52,6 +52,23 @@ class Upstream:
 
     def publish(self, step_id: str) -> None:
         """The step has finished, so later steps may depend on it."""
+
+
+PassageRole = Literal["user", "inherited", "message", "prompt", "result"]
+
+
+class Passage(NamedTuple):
+    """The text of a message that is not a model's reply, for the rules on where data came from."""
+
+    role: PassageRole
+    """A message in the user's role is `user` if the caller gave it, `inherited` if the thread had it when the
+    invocation began, and otherwise only a `message`, which a model may have written. A system message is `prompt`.
+    """
+    content: Any
+    tool: str | None = None
+    args: Any = None
+    """With `tool`, the call that a `result` answers, as far as that is known."""
+    failed: bool = False
 
 
 class Call:  # Not an ABC, whose isinstance is slow.
@@ -137,6 +154,25 @@ class Call:  # Not an ABC, whose isinstance is slow.
 
     def on_end(self, step: StepHandle) -> None:
         """An attempt has ended, in whatever way."""
+
+    # Where its data came from
+
+    @property
+    def thread(self) -> str | None:
+        """The saved thread that it is made on. A subagent's need not be that of the invocation."""
+        return None
+
+    def batch(self) -> str | None:
+        """A name that the tool calls of one reply share, also after a resume, if this is known to be one of them."""
+        return None
+
+    def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
+        """What it is given of a conversation. What an earlier step of the invocation got may be left out."""
+        return ()
+
+    def passages_in(self, result: Any) -> Iterable[Passage]:
+        """The messages in the user's role that a result adds to the conversation."""
+        return ()
 
     # Reading its arguments and results
 
@@ -348,10 +384,6 @@ class ModelCall(Call):
 
     def optional_tools(self) -> Sequence[str]:
         """The names of the tools that can be left out of the request."""
-        return ()
-
-    def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
-        """What is new in the prompt and was not written by a model, as (`user` or `result`, text)."""
         return ()
 
     def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:

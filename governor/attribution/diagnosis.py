@@ -8,6 +8,7 @@ from decimal import Decimal
 
 from governor.attribution.argument_provenance import NOWHERE
 from governor.attribution.baselines import MIN_RUNS, RELIABLE_RUNS
+from governor.attribution.data_flow import data_flow_evidence
 from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures
 from governor.errors import GovernorError
@@ -85,6 +86,8 @@ def _collect_evidence(
                 argument = deviation.field or " or ".join(unsourced) or "an argument"
                 line = f"wrote {argument} for {step.id}, and {deviation.message}"
                 rankings[_argument_writer(step, graph).id].add(strength, line)
+    for source, line in data_flow_evidence(graph):
+        rankings[source].add(FAILURE_STRENGTH, line)
     return {each: ranking for each, ranking in rankings.items() if ranking.strength}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from governor.adapter.calls import NOTHING
 from governor.contracts.arguments import value_at
+from governor.engine import taint
 from governor.engine.attempt import Attempt
 from governor.records import Amounts, Failure
 from governor.util.serialization import maybe_parse_json, to_jsonable
@@ -83,4 +84,5 @@ _VARIABLES: dict[str, Callable[[Attempt], Any]] = {
     "labels": lambda attempt: attempt.run.labels,
     "vars": lambda attempt: dict(attempt.invocation.thread.variables),
     "state": lambda attempt: attempt.run.state,
+    "tainted": taint.is_tainted,
 }

@@ -23,7 +23,7 @@ from governor.engine.run import PROGRESS_KEY, Run, state_space
 from governor.engine.run_block import RunBlock
 from governor.engine.run_lock import RunLock
 from governor.engine.run_manager import SANDBOX, RunManager
-from governor.engine.state import Question, ThreadState
+from governor.engine.state import Question, TextOrigin, ThreadState
 from governor.errors import ProtocolError, ResumeConflict
 from governor.stores.keys import make_key
 from governor.util.drivers import Driver, Poller
@@ -52,6 +52,10 @@ class Invocation(InvocationHandle):
         """It has state to save after each step."""
         self.in_flight: set[StepHandle] = set()
         self.has_steps = self.has_records = False
+        self.nested_threads: dict[str | None, ThreadState] = {}
+        """The states of the threads that its subagents have of their own."""
+        self.history_lock = threading.Lock()
+        """Held while a step reads its history into the thread's state, so that a parallel one waits for that."""
         self._runs, self._labels = runs, scope.labels
         self._lock = threading.Lock()
         self._owns_run = self._drained = False
@@ -215,7 +219,7 @@ class Invocation(InvocationHandle):
             interceptor.invocation_started(lambda: self.info.replay_input(self, call), is_async=is_async)
         self.info.on_first_step(self, call)
         for part in self.info.user_input() if self.run.protocol.checks_grounding else ():
-            self.thread.add_grounding_text("user", flatten_text(part))
+            self.add_user_input(part)
 
     # During steps
 
@@ -245,6 +249,23 @@ class Invocation(InvocationHandle):
         finally:
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()
+
+    def add_user_input(self, data: Any) -> None:
+        self.add_grounding_text(flatten_text(data), TextOrigin(role="user", tool=None))
+
+    def add_grounding_text(self, text: str, origin: TextOrigin) -> None:
+        self.thread.add_grounding_text(text, origin if self.run.protocol.grounding_sources else None)
+
+    def nested_thread(self, thread: str | None) -> ThreadState | None:
+        """The state of a thread that a step is on, unless that is the invocation's own. It may not be loaded."""
+        if thread is None or thread == self.info.thread or self.sandbox is not None:
+            return None
+        if thread not in self.nested_threads:
+            state = ThreadState(
+                self.engine.store, make_key("thread", self.run.task, thread), self.run.stored.ttl
+            )
+            self.nested_threads.setdefault(thread, state)
+        return self.nested_threads[thread]
 
     def reset_thread(self) -> None:
         if self.thread is not self.run.stored:

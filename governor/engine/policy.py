@@ -55,6 +55,7 @@ class Policy:
         if declared.config is not None:
             self.config = self.config.over(declared.config)
         self.constraints = self.config.constraints
+        self.untrusted = (config.entry("tool", name) if kind == "retriever" else self.config).untrusted
         overridden = "idempotent" in self.config.model_fields_set
         self.idempotent = self.config.idempotent if overridden else declared.idempotent
         rules = config.llm.on_failure if kind == "model" else self.config.on_failure
@@ -165,6 +166,8 @@ class CompiledProtocol:
         steps = [*config.tools.values(), *config.nodes.values()]
         self.prerequisites = {name for step in steps for name in step.constraints.after or ()}
         self.checks_grounding = any(step.constraints.grounded for step in steps)
+        self.grounding_sources = {name for step in steps for name in step.constraints.grounding_sources()}
+        self.tracks_taint = any(step.untrusted for step in steps)
         rules = [*config.llm.on_failure, *(rule for step in steps for rule in step.on_failure)]
         by_level = config.failure_states.escalation_policy.model_dump().values()
         self.common_actions = {*(each.action for each in ordered), *by_level}
@@ -174,6 +177,7 @@ class CompiledProtocol:
         self.needs_thread_state = bool(
             self.prerequisites
             or self.checks_grounding
+            or self.tracks_taint
             or self._reading_results
             or "use_cached_if_available" in self.used_actions
             or any(step.sets for step in steps)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from governor.engine.policy import CompiledProtocol
 from governor.errors import ProtocolError
+from governor.protocol.scalars import BUILT_IN_SOURCES
 
 NO_CHECKPOINTER = (
     "{what} may need a person, so the graph must be able to pause. Compile it with a checkpointer "
@@ -56,6 +57,7 @@ def unmatched_names(
         ("budget.allocations.tool", config.budget.allocations.tool, tools),
         ("nodes", config.nodes, nodes),
         ("after", sorted(referenced - {*config.tools, *config.nodes}), {*tools, *nodes}),
+        ("grounded", sorted(protocol.grounding_sources - {*BUILT_IN_SOURCES, *config.tools}), tools),
     ]
     for section, patterns, names in sections:
         for pattern in patterns:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NotRequired, TypedDict, TypeVar
 
@@ -119,6 +119,27 @@ class CacheEntry(TypedDict):
     result: Any
 
 
+class TaintSource(TypedDict):
+    """An untrusted step. For a result that was found in a history, `step` is `None`, and `tool` may be."""
+
+    tool: str | None
+    run: str
+    step: str | None
+    batches: list[str]
+    """The `Call.batch` of the step and of those around it. The calls in them cannot have read its output."""
+    at: float
+
+
+class TextOrigin(TypedDict):
+    role: str
+    """`user`, `prompt`, `result` or `message`, as in a `Passage`."""
+    tool: str | None
+    run: NotRequired[str]
+    step: NotRequired[str]
+    args: NotRequired[str]
+    """The arguments of its call that the text may only be repeating."""
+
+
 @dataclass(eq=False)
 class ThreadState(StoredState):
     """What rules need to know of a thread's past."""
@@ -130,22 +151,36 @@ class ThreadState(StoredState):
     cache: StateTable[CacheEntry] = table("cache")
     grounding_texts: StateTable[str] = table("said")
     """User messages and results, by their hashes."""
+    origins: StateTable[list[TextOrigin]] = table("origin")
+    """By the same hashes. They are kept only under a protocol that names sources."""
+    taint: StateTable[TaintSource] = table("taint")
     _index: TextIndex | None = None
     _index_lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def grounding_index(self) -> TextIndex:
-        with self._index_lock:
-            self._index = self._index or TextIndex(list(self.grounding_texts.values()))
-            return self._index
-
-    def add_grounding_text(self, source: str, text: str) -> None:
-        """Let later arguments be grounded in a user's message or a result."""
+    def add_grounding_text(self, text: str, origin: TextOrigin | None) -> None:
         key = to_payload(text).hash
         with self._index_lock:
+            if origin is not None and origin not in (known := self.origins.get(key, [])):
+                self.origins[key] = [*known, origin]
             if key not in self.grounding_texts:
                 self.grounding_texts[key] = text
                 if self._index is not None:
-                    self._index.add(source, text)
+                    self._index.add(key, text)
+
+    def origins_of(self, text: str) -> Sequence[TextOrigin]:
+        return self.origins.get(to_payload(text).hash, ())
+
+    def find_origins(
+        self, value: str | int | float, accept: Callable[[Sequence[TextOrigin]], bool]
+    ) -> Sequence[TextOrigin] | None:
+        """The origins of the first text that has the whole value, and whose origins are accepted."""
+        with self._index_lock:
+            if (index := self._index) is None:
+                index = self._index = TextIndex(whole_values=True)
+                for key, text in list(self.grounding_texts.items()):
+                    index.add(key, text)
+        found = index.find(value, lambda key: accept(self.origins.get(key, ())))
+        return None if found is None else self.origins.get(found, ())
 
     def load(self) -> None:
         super().load()

@@ -148,6 +148,11 @@ class Constraints(MergeableSection):
     approval: v.CelBefore | None = key(None, "When a person must approve the call: true, or a CEL condition.")
     max_repeats: v.PositiveCount | None = key(None, "Maximum calls with equal arguments and results.")
 
+    def grounding_sources(self) -> list[str]:
+        """The sources that `grounded` names."""
+        by_argument = self.grounded.values() if isinstance(self.grounded, Mapping) else ()
+        return [source for sources in by_argument for source in sources]
+
 
 class Cache(MergeableSection):
     scope: v.Scope = key("thread", "Who shares results: `thread`, `task`, or the name of a run label.")

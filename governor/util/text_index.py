@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -11,8 +11,22 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _LETTER = rf"[^\W{_UNSPACED}]"
 _WORD = re.compile(rf"{_LETTER}+|\w")
 _WITHIN_WORD = re.compile(_LETTER * 2)
+_DIGIT = re.compile(r"\d")
 _ASCII_BREAKS = {code: code if _WORD.match(chr(code)) else " " for code in range(128)}
 _NUMBER = re.compile(r"\d(?:(?<![\w.]\d)\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?")
+
+# Each of these matches at a position that is inside a longer value.
+_WITHIN_VALUE = re.compile(
+    rf"""(?<={_LETTER}) (?=[-.+@]?{_LETTER}) | (?<={_LETTER}[-.+@]) (?={_LETTER})
+    | (?<=\d) (?=[:/]\d|,\d{{3}}(?!\d)) | (?<=\d[:/]) (?=\d) | (?<=\d,) (?=\d{{3}}(?!\d))
+    | (?<=\.) (?<!\.\.) (?=\d)""",
+    re.X,
+)
+_WITHIN_PATH = re.compile(rf"(?<={_LETTER})(?=/{_LETTER})|(?<={_LETTER}/)(?={_LETTER})")
+_BEFORE_MAILBOX = re.compile(rf"(?<={_LETTER}['\u2019%&])")
+_AFTER_URL = re.compile(rf"[/?#:&=%~]+{_LETTER}")
+_NUMBER_SUFFIX = re.compile(r"(?:\.0+|-?[^\W\d_]+)(?![-.+@]?\w)")
+"""What can follow a number without changing it: `.00`, or a unit."""
 
 
 def json_leaves(data: Any, *, keys: bool = False) -> Iterator[str | int | float]:
@@ -42,8 +56,41 @@ def occurs(value: str, text: str) -> bool:
     return False
 
 
+def occurs_whole(value: str, text: str) -> bool:
+    """As `occurs`, but not as a part of a longer address, id, path or number: `a.org` is not in `a.org.uk`."""
+    start = text.find(value)
+    while start >= 0:
+        end = start + len(value)
+        has_zero_decimals = value.isdigit() and text.startswith(".0", end) and _NUMBER_SUFFIX.match(text, end)
+        if not (
+            _WITHIN_VALUE.match(text, start)
+            or (_WITHIN_VALUE.match(text, end) and not has_zero_decimals)
+            or ("@" in value and _BEFORE_MAILBOX.match(text, start))
+            or ("/" in value and (_WITHIN_PATH.match(text, start) or _WITHIN_PATH.match(text, end)))
+            or ("://" in value and _AFTER_URL.match(text, end))
+        ):
+            return True
+        start = text.find(value, start + 1)
+    return False
+
+
+def may_repeat(text: str, values: Iterable[str]) -> Iterator[str]:
+    """The values that have a word in common with `text`, or may have a number."""
+    folded, has_digits = text.casefold(), _DIGIT.search(text) is not None
+    for value in values:
+        if (has_digits and _DIGIT.search(value)) or any(word in folded for word in _words(value.casefold())):
+            yield value
+
+
 def _words(text: str) -> list[str]:
     return text.translate(_ASCII_BREAKS).split() if text.isascii() else _WORD.findall(text)
+
+
+def _whole_numbers(text: str) -> Iterator[str]:
+    for found in _NUMBER.finditer(text):
+        continues = _WITHIN_VALUE.match(text, found.end()) and not _NUMBER_SUFFIX.match(text, found.end())
+        if not (continues or _WITHIN_VALUE.match(text, found.start())):
+            yield found[0]
 
 
 class TextIndex:
@@ -52,42 +99,49 @@ class TextIndex:
     A text is indexed only once a look-up has missed in all the earlier ones.
     """
 
-    def __init__(self, texts: Iterable[str] = ()) -> None:
+    def __init__(self, texts: Iterable[str] = (), *, whole_values: bool = False) -> None:
+        """A value is found at word boundaries or, with `whole_values`, only where it is no part of a longer one."""
         self._lock = threading.Lock()
         self._texts = [("earlier", text.casefold()) for text in texts]
+        self._occurs = occurs_whole if whole_values else occurs
+        self._numbers_in: Callable[[str], Iterable[str]] = _whole_numbers if whole_values else _NUMBER.findall
         self._words: dict[str, list[int]] = {}
-        self._numbers: dict[Decimal, str] = {}
+        self._numbers: dict[Decimal, list[str]] = {}
         self._word_cursor = self._number_cursor = 0
 
     def add(self, source: str, text: str) -> None:
         self._texts.append((source, text.casefold()))
 
-    def find(self, value: str | int | float) -> str | None:
-        """Return the first source that contains the value at word boundaries, ignoring case."""
+    def find(self, value: str | int | float, accept: Callable[[str], bool] | None = None) -> str | None:
+        """Return the first source that contains the value, ignoring case, and that `accept` is true for."""
         with self._lock:
             if isinstance(value, str):
-                return self._find_text(value.strip().casefold())
-            return self._find_number(abs(Decimal(str(value))))
+                sources = self._sources_of_text(value.strip().casefold())
+            else:
+                sources = self._sources_of_number(abs(Decimal(str(value))))
+            return next(filter(accept, sources), None)
 
-    def _find_text(self, value: str) -> str | None:
+    def _sources_of_text(self, value: str) -> Iterator[str]:
         if not (words := _words(value)):
-            return None
+            return
         for index in min((self._words.get(word, ()) for word in words), key=len):
-            if occurs(value, self._texts[index][1]):
-                return self._texts[index][0]
+            if self._occurs(value, self._texts[index][1]):
+                yield self._texts[index][0]
         while (index := self._word_cursor) < len(self._texts):
             source, text = self._texts[index]
             self._word_cursor += 1
             for word in set(_words(text)):
                 self._words.setdefault(word, []).append(index)
-            if occurs(value, text):
-                return source
-        return None
+            if self._occurs(value, text):
+                yield source
 
-    def _find_number(self, value: Decimal) -> str | None:
-        while value not in self._numbers and self._number_cursor < len(self._texts):
+    def _sources_of_number(self, value: Decimal) -> Iterator[str]:
+        yield from self._numbers.get(value, ())
+        while self._number_cursor < len(self._texts):
             source, text = self._texts[self._number_cursor]
             self._number_cursor += 1
-            for number in set(_NUMBER.findall(text)):
-                self._numbers.setdefault(Decimal(number.replace(",", "")), source)
-        return self._numbers.get(value)
+            numbers = {Decimal(number.replace(",", "")) for number in set(self._numbers_in(text))}
+            for number in numbers:
+                self._numbers.setdefault(number, []).append(source)
+            if value in numbers:
+                yield source

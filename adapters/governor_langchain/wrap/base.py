@@ -1,6 +1,6 @@
 """What all of this adapter's calls share, and how one is passed to the runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import UUID
 
@@ -9,13 +9,25 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand, is_invalid_resume
 
-from governor.adapter import ASYNC, SYNC, Call, InvocationInfo, Runtime, Scope, StepHandle, Upstream, run_sync
+from governor.adapter import (
+    ASYNC,
+    SYNC,
+    Call,
+    InvocationInfo,
+    Passage,
+    Prompt,
+    Runtime,
+    Scope,
+    StepHandle,
+    Upstream,
+    run_sync,
+)
 from governor.errors import ResumeConflict, RunStopped
 from governor.records import StepStatus
 from governor_langchain import control_flow
 from governor_langchain.callbacks.root_tracker import with_root_invocation
 from governor_langchain.compat.task import GraphTask
-from governor_langchain.invocation import LangChainInvocation, scope_of
+from governor_langchain.invocation import LangChainInvocation, scope_of, thread_of
 
 _MALFORMED_REPLY_ERRORS = {"StructuredOutputError", "LengthFinishReasonError"}
 
@@ -64,6 +76,14 @@ class LangChainCall(Call):
     def on_end(self, step: StepHandle) -> None:
         if not step.concluded:
             self.config = {**self.config, "run_id": None}  # A retry is another LangChain run.
+
+    @property
+    def thread(self) -> str | None:
+        return thread_of(self.config) if self.task.checkpointer else None
+
+    def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
+        info, states = step.invocation.info, [self.task.state(), self.args if self.kind == "node" else None]
+        return info.new_passages(states) if isinstance(info, LangChainInvocation) else ()
 
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         if isinstance(error, ParentCommand):

@@ -17,6 +17,7 @@ from governor.adapter import (
     SCOPES,
     Call,
     ModelCall,
+    Passage,
     Prompt,
     PromptEstimator,
     Reply,
@@ -27,12 +28,13 @@ from governor.adapter import (
 )
 from governor.util.serialization import canonical_json, fix_surrogates, to_payload
 from governor_langchain.compat import private_api
+from governor_langchain.history import read_from
+from governor_langchain.invocation import LangChainInvocation
 from governor_langchain.llm import resolve_model, split_model_name
 from governor_langchain.messages import (
     answer_superseded_calls,
     as_data,
     as_text,
-    grounding_texts,
     uncounted_parts,
 )
 from governor_langchain.wrap.base import LangChainCall
@@ -112,8 +114,13 @@ class ChatModelCall(LangChainCall, ModelCall):
             transient_bytes=notice,
         )
 
-    def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
-        return grounding_texts(prompt.new_messages)
+    def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterator[Passage]:
+        yield from super().new_passages(step, prompt)
+        info, new = step.invocation.info, prompt.new_messages if prompt else ()
+        seen = info.seen_messages if isinstance(info, LangChainInvocation) else {}
+        # The messages of a lone call are the caller's own. It may end with a notice, which `new` leaves out.
+        start, is_lone = max(0, len(self.messages) - len(new) - 1), info.input is self.messages
+        yield from read_from(self.messages, start, seen, "inherited" if is_lone else "message")
 
     def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:
         recent = prompt.new_messages[-_MAX_REPLIES_LINKED:]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -10,13 +10,14 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, 
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from governor.adapter import NOTHING, SCOPES, Runtime, StateCall, StepHandle, StepSpec, Upstream
+from governor.adapter import NOTHING, SCOPES, Passage, Runtime, StateCall, StepHandle, StepSpec, Upstream
 from governor.records import Kind
 from governor.util.hashing import StateHasher
 from governor.util.serialization import Payload, fix_surrogates, to_jsonable
 from governor_langchain.callbacks.observer import CallObserver
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import GraphTask, ambient_config
+from governor_langchain.history import histories_in, read_new
 from governor_langchain.invocation import LangChainInvocation
 from governor_langchain.lineage import NodeSources
 from governor_langchain.messages import closing_messages, history_of
@@ -73,6 +74,10 @@ class NodeCall(LangChainCall, StateCall):
 
     def value(self, result: Any) -> Any:
         return update_of(result)
+
+    def passages_in(self, result: Any) -> Iterator[Passage]:
+        for history in histories_in(update_of(result)):
+            yield from (each for each in read_new(history, {}, "message") if each.role == "message")
 
     def caller_identity(self, *, across_threads: bool) -> Any:
         return self.task.caller_identity()

@@ -22,7 +22,7 @@ from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
 from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import ambient_config
-from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
+from governor_langchain.messages import REFUSAL_METADATA, as_text, error_message, history_of, join_text_blocks
 from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, make_subclass, unwrap
 from governor_langchain.wrap.tool_call import (
     PARSED_CALL,
@@ -55,6 +55,8 @@ class GovernedTool:
 
 
 class GovernedToolCall(BaseToolCall):
+    _has_run = False
+
     def __init__(self, governed: BaseTool, tool_input: Any, options: dict[str, Any]) -> None:
         """`options` are the keywords of the tool's `run`."""
         binding, call_id = binding_of(governed), options.get("tool_call_id")
@@ -97,7 +99,7 @@ class GovernedToolCall(BaseToolCall):
         return self._input | {key: replace(each, config=with_observer(each.config)) for key, each in runtimes}
 
     def _prepare_options(self) -> dict[str, Any]:
-        options, self.options = self.options, {**self.options, "run_id": None}
+        options, self.options, self._has_run = self.options, {**self.options, "run_id": None}, True
         if "config" in options and _takes_config(self.tool):
             return {**options, "config": with_observer(options["config"])}
         return options
@@ -129,7 +131,7 @@ class GovernedToolCall(BaseToolCall):
 
     def error_result(self, content: Mapping[str, Any]) -> Any:
         if self.call_id is not None:
-            return error_message(content, self.call_id, self.message_name)
+            return error_message(content, self.call_id, self.message_name, ran=self._has_run)
         return json.dumps(content, ensure_ascii=False) if self.inline else NOTHING
 
     def result_of(self, value: Any) -> Any:
@@ -154,7 +156,9 @@ class GovernedToolCall(BaseToolCall):
     def dump_result(self, result: Any) -> Any:
         if isinstance(result, ToolMessage):
             artifact = to_jsonable(result.artifact) if is_json(result.artifact) else None
-            return {"content": to_jsonable(result.content), "status": result.status, "artifact": artifact}
+            data = {"content": to_jsonable(result.content), "status": result.status, "artifact": artifact}
+            is_refusal = result.response_metadata == REFUSAL_METADATA
+            return {**data, "response_metadata": dict(REFUSAL_METADATA)} if is_refusal else data
         return dump_command(result) if isinstance(result, Command) else super().dump_result(result)
 
     def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:

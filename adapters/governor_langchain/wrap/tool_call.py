@@ -21,6 +21,7 @@ from governor.errors import ProtocolError
 from governor.records import Kind
 from governor.util.serialization import canonical_json, fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.compat import private_api
+from governor_langchain.history import batch_of
 from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
 from governor_langchain.wrap.base import LangChainCall
 from governor_langchain.wrap.tool_parser import ToolInputParser
@@ -60,6 +61,10 @@ class BaseToolCall(LangChainCall):
             self.args = {key: value for key, value in tool_input.items() if key not in injected}
         else:
             self.args = {next(iter(tool.args), "input"): tool_input}
+        self._requested_args = self.args
+
+    def batch(self) -> str | None:
+        return self.call_id and batch_of(self.task, self.call_id, self.name, self._requested_args)
 
     def argument_parser(self) -> ArgumentParser | None:
         self._parser = ToolInputParser(self.tool, self._input, self.call_id)

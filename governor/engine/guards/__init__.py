@@ -8,19 +8,22 @@ from governor.engine.guards import (
     call_limits,
     conditions,
     contracts,
+    grounded,
     health,
     history,
     model_budget,
     permissions,
     rate_limits,
     run_control,
+    taint,
 )
 from governor.engine.guards.base import Guard
 
 GUARDS: tuple[type[Guard], ...] = (
     budget.RequireLabels,
     run_control.RunDeadline,
-    history.TrackUserInput,
+    taint.TrackTaint,
+    history.TrackMessages,
     run_control.ForcedCall,
     call_limits.RefusalLimit,
     permissions.WarnUnenforceable,
@@ -37,7 +40,7 @@ GUARDS: tuple[type[Guard], ...] = (
     contracts.OutputContract,
     history.RequireThreadState,
     history.CallOrder,
-    history.GroundedArguments,
+    grounded.GroundedArguments,
     conditions.Precondition,
     conditions.Postcondition,
     call_limits.RepeatLimit,

@@ -1,6 +1,7 @@
 """Guards that the protocol writes as CEL conditions."""
 
 from governor.contracts.conditions import ConditionError
+from governor.engine import taint
 from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
@@ -16,6 +17,8 @@ class Precondition(Guard):
         source = self.constraints.requires or ""
         if (verdict := evaluate(attempt, source)) is not True:
             reason = verdict or "that is not so. Change the arguments, or do first what it needs"
+            if verdict is False and (cause := _taint_behind(attempt, source)):
+                raise self.invalid_call(f"{self.name} requires `{source}`, and that is not so.{cause}")
             raise self.invalid_call(f"{self.name} requires `{source}`", reason)
 
 
@@ -38,9 +41,19 @@ class RequireApproval(Guard):
         verdict = evaluate(attempt, source)
         if verdict is True:
             because = "" if source == "true" else f", because {source}"
-            raise Fault(APPROVAL_NEEDED, f"{self.name} needs a person's approval{because}.")
+            cause = _taint_behind(attempt, source)
+            raise Fault(APPROVAL_NEEDED, f"{self.name} needs a person's approval{because}.{cause}")
         if verdict is not False:
             raise self.invalid_call(f"{self.name} is checked with `approval: {source}`", verdict)
+
+
+def _taint_behind(attempt: Attempt, condition: str) -> str:
+    """If the condition that stops a call has read that it is tainted, mark the step and say where that came from."""
+    if "tainted" not in attempt.run.protocol.conditions[condition].names or not taint.is_tainted(attempt):
+        return ""
+    if "tainted" not in attempt.marks:
+        attempt.marks.append("tainted")
+    return f" {taint.explain(attempt)}."
 
 
 class ApplyEffects(Guard):

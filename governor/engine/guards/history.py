@@ -1,14 +1,12 @@
 """Guards on what came earlier in the thread, and those that keep as much of it as they need."""
 
-from governor.adapter.calls import ModelCall
+from governor.engine import grounding, taint
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import result_data
 from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import Policy
 from governor.engine.recovery import cache
 from governor.errors import StoreError
-from governor.util.serialization import maybe_parse_json, to_jsonable
-from governor.util.text_index import flatten_text, json_leaves
 
 
 class RequireThreadState(Guard):
@@ -21,7 +19,7 @@ class RequireThreadState(Guard):
         limits, conditions = policy.constraints, policy.protocol.conditions
         sources = filter(None, (limits.requires, limits.approval))
         read = {name for source in sources for name in conditions[source].names}
-        return bool(limits.after or limits.grounded or read & {"vars", "results"})
+        return bool(limits.after or limits.grounded or read & {"vars", "results", "tainted"})
 
     async def admit(self, attempt: Attempt) -> None:
         if not (thread := attempt.invocation.thread).loaded:
@@ -42,54 +40,32 @@ class CallOrder(Guard):
             )
 
 
-class GroundedArguments(Guard):
-    id, setting = "Grounded", "{entry}.constraints.grounded"
-
-    async def admit(self, attempt: Attempt) -> None:
-        names = {name for path in self.constraints.grounded for name in path.split(".")}
-        args, index = (
-            to_jsonable(attempt.call.supplied_args(names)) or {},
-            attempt.invocation.thread.grounding_index(),
-        )
-        for path in self.constraints.grounded or ():
-            if path.split(".")[0] not in args:
-                self._warn_if_unknown(attempt, path.split(".")[0])
-            values = [args]
-            for key in path.split("."):
-                items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-                values = [item.get(key) for item in items if isinstance(item, dict)]
-            if any(value != "" and index.find(value) is None for value in json_leaves(values)):
-                raise self.invalid_call(
-                    f"The argument {path} of {self.name} is not grounded: its value is in no message from "
-                    "the user and no earlier result. Look it up or ask for it; do not make it up"
-                )
-
-    def _warn_if_unknown(self, attempt: Attempt, argument: str) -> None:
-        """An optional argument may be left out. A misspelt one would turn the rule off."""
-        definition = attempt.call.definition
-        known = definition().get("parameters", {}).get("properties") if definition else None
-        if known is not None and argument not in known:
-            others = f"only {', '.join(known)}" if known else "nor any other"
-            attempt.run.engine.warn_once(
-                f"`grounded` checks nothing for {self.name}: it has no argument {argument!r}, {others}."
-            )
-
-
-class TrackUserInput(Guard):
-    """Collects what the user has said from the prompts that go to the model."""
+class TrackMessages(Guard):
+    """Reads the messages that a step is given, for `grounded` and `tainted`."""
 
     id = "Listening"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
-        return policy.kind == "model" and policy.protocol.checks_grounding
+        return policy.protocol.checks_grounding or policy.protocol.tracks_taint
 
     async def admit(self, attempt: Attempt) -> None:
-        assert isinstance(attempt.call, ModelCall) and attempt.prompt is not None
-        # The "user" of a subagent is the model that called it.
-        if all(each.call.kind == "node" for each in attempt.ancestors):
-            for source, text in attempt.call.grounding_texts(attempt.prompt):
-                attempt.invocation.thread.add_grounding_text(source, flatten_text(maybe_parse_json(text)))
+        protocol = attempt.run.protocol
+        with attempt.invocation.history_lock:
+            for passage in attempt.call.new_passages(attempt, attempt.prompt):
+                if protocol.checks_grounding:
+                    grounding.add_passage(attempt, passage)
+                if protocol.tracks_taint and passage.role == "result":
+                    may_be_untrusted = passage.tool is None or protocol.policy("tool", passage.tool).untrusted
+                    if may_be_untrusted and not taint.is_tainted(attempt):
+                        taint.add_earlier_result(attempt, passage.tool)
+
+    async def settle(self, attempt: Attempt) -> None:
+        """A message that a step wrote must not be taken for the user's in the next turn."""
+        if attempt.succeeded and attempt.run.protocol.grounding_sources:
+            with attempt.invocation.history_lock:
+                for passage in attempt.call.passages_in(attempt.result):
+                    grounding.add_passage(attempt, passage)
 
 
 class TrackResults(Guard):
@@ -110,6 +86,6 @@ class TrackResults(Guard):
         if protocol.reads_result_of(self.name):
             thread.results[self.name] = result_data(attempt)
         if protocol.checks_grounding and self.kind != "node":
-            thread.add_grounding_text(attempt.id, flatten_text(result_data(attempt)))
+            grounding.add_result(attempt, result_data(attempt))
         if attempt.policy.may_take("use_cached_if_available"):
             await cache.save_result(attempt)

@@ -5,6 +5,7 @@ from typing import Any
 
 from governor.adapter.calls import NOTHING, ModelCall
 from governor.adapter.context import Stop
+from governor.engine import taint
 from governor.engine.attempt import Attempt
 from governor.engine.policy import ActionSpec
 from governor.engine.recovery import ask, cache
@@ -72,7 +73,10 @@ async def ask_human(context: FailureContext, spec: ActionSpec) -> Outcome | None
 
 
 async def use_cached(context: FailureContext, spec: ActionSpec) -> Outcome | None:
-    return _replace_result(context.attempt, await cache.load_result(context.attempt), "stale")
+    outcome = _replace_result(context.attempt, await cache.load_result(context.attempt), "stale")
+    if outcome is not None and context.attempt.policy.untrusted:
+        taint.add_output(context.attempt)
+    return outcome
 
 
 async def use_value(context: FailureContext, spec: ActionSpec) -> Outcome | None:

@@ -17,7 +17,6 @@ from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.util.drivers import Outcome
 from governor.util.serialization import to_jsonable
-from governor.util.text_index import flatten_text
 from governor.util.units import from_units
 
 _NOT_APPROVABLE = ("RUN_TIMEOUT", "PRICE_UNKNOWN", "LABEL_MISSING", "STORE_UNAVAILABLE")
@@ -94,8 +93,7 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
         # These are not the arguments that were approved, so the rules apply to them afresh.
         question = run.stored.questions[key] = Question(waived=[], args=question["args"])
     if run.protocol.checks_grounding:
-        text = flatten_text([question["args"], (decision or {}).get("message")])
-        attempt.invocation.thread.add_grounding_text("user", text)
+        attempt.invocation.add_user_input([question["args"], (decision or {}).get("message")])
     if "request" not in question:
         return question["waived"]
     if decision is None:

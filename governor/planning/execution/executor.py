@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from governor.adapter import NOTHING, Driver
+from governor.engine import taint
 from governor.engine.runtime import EngineRuntime
 from governor.errors import PlanError, ProtocolError, StoreError
 from governor.plan_format.binding import Signature
@@ -30,7 +31,6 @@ from governor.planning.execution.step import call_id_prefix, run_step
 from governor.planning.validation import CheckedStep, validate_plan
 from governor.util.error_text import did_you_mean, quoted
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
-from governor.util.text_index import flatten_text
 
 DEFAULT_NAMESPACE = ("memory",)
 PLAN_KEY = "$plan"
@@ -152,7 +152,10 @@ class PlanExecution:
         await session.open(self.resumed_run, answer, recorded | self.given)
         run_id = self.resumed_run or session.run.id
         if session.outer is None and session.run.protocol.checks_grounding:
-            session.invocation.thread.add_grounding_text("user", flatten_text(to_jsonable(self.given)))
+            session.invocation.add_user_input(to_jsonable(self.given))
+        for entry in (*self.progress.finished.values(), *self.progress.producers.values()):
+            if session.run.protocol.policy("tool", entry.operation).untrusted:
+                taint.add_finished_step(session.invocation, entry.operation, entry.run, entry.by)
         try:
             await self._write_header()
             await self._run_steps(memory)

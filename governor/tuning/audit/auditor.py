@@ -22,9 +22,9 @@ from governor.tuning.audit.guards import AuditedProtocol, audited_guards
 from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.report import RunAudit
 from governor.tuning.audit.simulation import RunSimulation
-from governor.tuning.audit.unknown_facts import STATE, SimulatedThread, facts_set_by
+from governor.tuning.audit.unknown_facts import STATE, TAINT, SimulatedThread
 from governor.tuning.audit.virtual_clock import SimulatedTask, VirtualClock
-from governor.tuning.history.model import UNKNOWN, PastRun
+from governor.tuning.history.model import UNKNOWN, PastRun, PastStep
 
 _AUDITING = ContextVar("governor_auditing", default=False)
 _SECONDS_BETWEEN_CONVERSATIONS = 3600.0
@@ -113,15 +113,17 @@ class Auditor:
         if not past_run.is_timed:
             self._threads.clear()  # A conversation's turns are consecutive.
             for name in self._protocol.nodes:
-                thread.mark_unknown(facts_set_by(self._timed.policy("node", name)), MissingData.NODES)
+                thread.mark_no_outcome(self._timed.policy("node", name), MissingData.NODES)
         elif past_run.thread is not None and self._may_have_earlier_runs(past_run):
             thread.mark_unknown(self._timed.thread_facts(), MissingData.EARLIER_RUNS)
+        elif any(step.args is UNKNOWN for step in _model_calls(past_run)[:1]) and self._timed.tracks_taint:
+            thread.mark_unknown([TAINT], MissingData.TRUNCATED)  # The caller may have passed in a history.
         if past_run.thread is not None:
             self._threads[past_run.thread] = thread
         return thread
 
     def _may_have_earlier_runs(self, past_run: PastRun) -> bool:
-        prompt = next((step.args for step in past_run.steps if step.kind == "model"), UNKNOWN)
+        prompt = next((step.args for step in _model_calls(past_run)), UNKNOWN)
         if prompt is UNKNOWN:
             return self._partial
         return any(isinstance(message, dict) and message.get("role") == "ai" for message in prompt)
@@ -164,6 +166,10 @@ def _without_timed_limits(protocol: Protocol) -> Protocol:
     budget = protocol.budget.model_copy(update={"shared": shared})
     execution = protocol.execution.model_copy(update={"timeout_seconds": None})
     return protocol.model_copy(update={"budget": budget, "execution": execution})
+
+
+def _model_calls(past_run: PastRun) -> list[PastStep]:
+    return [step for step in past_run.steps if step.kind == "model"]
 
 
 def _start_of(past_run: PastRun) -> float:

@@ -6,13 +6,14 @@ from dataclasses import fields, replace
 from typing import Any, cast
 
 from governor.adapter import PromptEstimator, StateCall, StepHandle
-from governor.adapter.calls import NOTHING, Call, ModelCall, Reply
+from governor.adapter.calls import NOTHING, Call, ModelCall, Passage, Reply
 from governor.budget.estimates import Prompt
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.records import StepStatus
 from governor.tuning.audit.missing_data import MissingData, Undecidable
+from governor.tuning.audit.passages import passages_in
 from governor.tuning.audit.unknown_facts import AuditContext
 from governor.tuning.history.model import UNKNOWN, PastStep
 from governor.util.drivers import Outcome
@@ -62,6 +63,7 @@ class RecordedCall(StateCall):
     def on_start(self, step: StepHandle) -> None:
         attempt = self.attempt = cast(Attempt, step)
         self.state_at_start, attempt.count = attempt.run.state, max(attempt.count, self.step.attempt)
+        attempt.id = self.step.id  # A message that names a step must name the recorded one.
         attempt.retry.possible = False  # Nothing really runs, so nothing needs the journal.
 
     def on_end(self, step: StepHandle) -> None:
@@ -110,6 +112,15 @@ class RecordedCall(StateCall):
         return self._code or "EXECUTION_ERROR"
 
     # Reading
+
+    def batch(self) -> str | None:
+        step, stored, run = self.step, self.step.stored, self.context.past_run
+        if stored is None:
+            reply = step.place
+        else:
+            requested = stored.call_id is not None and stored.upstream
+            reply = stored.upstream[0] if requested and stored.upstream[0] in self.context.replies else None
+        return f"{run.id} {reply}" if self.kind == "tool" and reply else None
 
     @property
     def args(self) -> Any:
@@ -214,9 +225,9 @@ class RecordedModelCall(RecordedCall, ModelCall):
     def reply_in(self, error: BaseException) -> Reply | None:
         return Reply(self.usage) if self.usage and not isinstance(error, NoOutcome) else None
 
-    def grounding_texts(self, prompt: Prompt) -> Iterable[tuple[str, str]]:
-        self._content(self.step.args, "input")  # Raises if the prompt was not recorded.
-        return self.step.new_messages or ()
+    def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
+        messages = self._content(self.step.args, "input")
+        return passages_in(messages) if isinstance(messages, list) else ()
 
 
 def _payload_of(digest: str | None) -> Payload:

@@ -10,25 +10,41 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from governor.contracts.conditions import ACTION_VARIABLES, Condition
-from governor.engine import approvals
+from governor.engine import approvals, taint
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
 from governor.engine.guards import GUARDS, call_limits, conditions, contracts, permissions
 from governor.engine.guards.base import Guard
+from governor.engine.guards.grounded import GroundedArguments
 from governor.engine.guards.health import CircuitBreakerGuard, TrackServiceLevel
-from governor.engine.guards.history import CallOrder, GroundedArguments, TrackResults, TrackUserInput
+from governor.engine.guards.history import CallOrder, TrackMessages, TrackResults
 from governor.engine.guards.model_budget import ModelBudget
 from governor.engine.guards.rate_limits import ConcurrencyLimit, RateLimitGuard
+from governor.engine.guards.taint import TrackTaint
 from governor.engine.policy import CompiledProtocol
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
 from governor.tuning.audit.calls import RecordedCall, RecordedModelCall
 from governor.tuning.audit.missing_data import MissingData, Undecidable
-from governor.tuning.audit.unknown_facts import GROUNDING, SPENT, STATE, Fact, facts_set_by, may_change_state
+from governor.tuning.audit.unknown_facts import (
+    GROUNDING,
+    SPENT,
+    STATE,
+    TAINT,
+    Fact,
+    facts_set_by,
+    may_change_state,
+)
 from governor.util.serialization import maybe_parse_json
 from governor.util.text_index import TextIndex, flatten_text, json_leaves
 
-_THREAD_STATE_GUARDS = (TrackUserInput, contracts.RejectErrorResult, TrackResults, conditions.ApplyEffects)
+_THREAD_STATE_GUARDS = (
+    TrackTaint,
+    TrackMessages,
+    contracts.RejectErrorResult,
+    TrackResults,
+    conditions.ApplyEffects,
+)
 _TIMED_GUARDS = (RateLimitGuard, ConcurrencyLimit, CircuitBreakerGuard, TrackServiceLevel)
 
 
@@ -40,6 +56,7 @@ class AuditedProtocol(CompiledProtocol):
     def thread_facts(self) -> list[Fact]:
         """Every fact about a thread's history that its rules can read."""
         facts = [GROUNDING, *(("succeeded", name) for name in self.prerequisites)]
+        facts += [TAINT] if self.tracks_taint else []
         for source, condition in self.conditions.items():
             for variable in condition.names & {"results", "vars"}:
                 facts += [(variable, key) for key in _keys_read(source, variable) or [""]]
@@ -50,7 +67,8 @@ class AuditedCondition(Condition):
     def value(self, context: Mapping[str, Any]) -> Any:
         call = cast(RecordedCall, cast(ConditionContext, context).attempt.call)
         for (variable, key), missing in call.context.unknown_facts_at(call.step).items():
-            if variable in self.names:
+            # Nothing that is unknown can have cleared taint.
+            if variable in self.names and not ((variable, key) == TAINT and taint.is_tainted(call.attempt)):
                 keys = _keys_read(self.source, variable)
                 if not key or keys is None or key in keys:
                     raise Undecidable(missing)
@@ -145,7 +163,7 @@ def _update_unknown_facts(call: RecordedCall) -> None:
 def _mark_undecided(guard: Guard, call: RecordedCall, missing: MissingData) -> None:
     context, attempt, policy = call.context, call.attempt, call.attempt.policy
     rules = [call.setting_of(guard)]
-    if isinstance(guard, TrackUserInput | TrackResults):  # These enforce no rule of their own.
+    if isinstance(guard, TrackMessages | TrackResults):  # These enforce no rule of their own.
         rules = []
         context.thread.mark_unknown([GROUNDING, ("results", call.name)], missing)
     elif isinstance(guard, ModelBudget):
@@ -189,6 +207,8 @@ def _missing_behind_refusal(fault: Fault, guard: Guard, call: RecordedCall) -> M
     if not isinstance(guard, GroundedArguments):
         return None
     parallel = call.context.parallel_calls(call.step)
+    if isinstance(guard.constraints.grounded, Mapping):
+        parallel = [each for each in parallel if each.name in guard.constraints.grounding_sources()]
     results = TextIndex(flatten_text(maybe_parse_json(each.text)) for each in parallel)
     if any(results.find(value) for value in json_leaves(call.args)):
         return MissingData.PARALLEL

@@ -15,7 +15,7 @@ from governor.tuning.audit.calls import NoOutcome, RecordedCall, RecordedModelCa
 from governor.tuning.audit.findings import findings_in, make_finding, savings_of
 from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.report import Finding, RunAudit, Savings, UndecidedRule
-from governor.tuning.audit.unknown_facts import STATE, AuditContext, SimulatedThread, facts_set_by
+from governor.tuning.audit.unknown_facts import STATE, AuditContext, SimulatedThread
 from governor.tuning.audit.virtual_clock import SimulatedTask, VirtualClock
 from governor.tuning.history.model import UNKNOWN, PastRun, PastStep
 from governor.util.drivers import Driver, Executable, Outcome
@@ -104,14 +104,14 @@ class RunSimulation(AuditContext):
             await self._apply_to_thread(step)
         elif not call.has_outcome and step.status != "interrupted" and step.id not in self._children:
             self.mark_undecided(MissingData.NO_OUTCOME, call.entry)
-            self.thread.mark_unknown(facts_set_by(call.attempt.policy), MissingData.NO_OUTCOME)
+            self.thread.mark_no_outcome(call.attempt.policy, MissingData.NO_OUTCOME)
 
     async def _take_step(self, call: RecordedCall, invocation: Invocation, parent: Attempt | None) -> None:
         try:
             await self._runtime.pipeline.take_step(call, invocation, parent, SimulatedDriver(self, call))
         except Undecidable as undecidable:
             if call.state_only or call.step.id not in self.retried:
-                self.thread.mark_unknown(facts_set_by(call.attempt.policy), undecidable.missing)
+                self.thread.mark_no_outcome(call.attempt.policy, undecidable.missing)
                 if not call.state_only:
                     self.mark_undecided(undecidable.missing, f"{call.entry}.on_failure")
 

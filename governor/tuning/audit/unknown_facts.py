@@ -10,7 +10,7 @@ from governor.tuning.history.model import PastRun, PastStep
 
 Fact = tuple[str, str]
 """A condition variable (or `succeeded`, or `grounding`), and a key in it if it has keys."""
-GROUNDING, STATE, SPENT = ("grounding", ""), ("state", ""), ("spent", "")
+GROUNDING, STATE, SPENT, TAINT = ("grounding", ""), ("state", ""), ("spent", ""), ("tainted", "")
 
 
 class SimulatedThread:
@@ -26,6 +26,10 @@ class SimulatedThread:
     def mark_unknown(self, facts: list[Fact], missing: MissingData) -> None:
         self.unknown_facts.update((fact, missing) for fact in facts if not self.is_certain(fact))
 
+    def mark_no_outcome(self, policy: Policy, missing: MissingData) -> None:
+        """What a step returned is unknown, and so is whether it returned anything."""
+        self.mark_unknown([*facts_set_by(policy), *([TAINT] if policy.untrusted else [])], missing)
+
     def is_certain(self, fact: Fact) -> bool:
         """Whether the fact is a known success, which no later step can undo."""
         return fact[0] == "succeeded" and fact[1] in self.state.succeeded and fact not in self.unknown_facts
@@ -39,6 +43,7 @@ class AuditContext:
         self.unknown_facts: dict[Fact, MissingData] = {}
         """Those of this run only. The thread has the others."""
         self.undecided: Counter[tuple[str, MissingData]] = Counter()
+        self.replies = {step.id for step in past_run.steps if step.kind == "model"}
         self.retried: set[str] = set()
         """The steps whose next attempt was recorded."""
         self.malformed_replies: set[str | None] = set()

@@ -8,10 +8,9 @@ from typing import Any
 
 from governor.errors import GovernorError
 from governor.tuning.history.messages import MessageError, SavedMessage, SavedToolCall, parse_message
-from governor.tuning.history.model import PastRun, PastStep
-from governor.util.serialization import canonical_json, maybe_parse_json, to_payload
+from governor.tuning.history.model import REFUSAL_CODES, PastRun, PastStep, reported_code
+from governor.util.serialization import canonical_json, to_payload
 
-_REFUSAL_CODES = ("TOOL_CALL_INVALID", "LOOP_DETECTED", "APPROVAL_DENIED", "TOOL_UNAVAILABLE", "TOOL_DRIFTED")
 _Numbered = list[tuple[int, SavedMessage]]
 """Messages, each with its position in the conversation."""
 
@@ -83,7 +82,7 @@ def _build_steps(messages: _Numbered, prompt: _PendingPrompt) -> list[PastStep]:
     counts: Counter[str] = Counter()
     pending: list[tuple[SavedToolCall, PastStep]] = []
     for number, message in messages:
-        data = message.as_data()
+        size = len(canonical_json(data := message.as_data()) or b"") + 1
         if message.role == "ai":
             # The calls of consecutive replies stay pending together.
             if prompt.new_messages and prompt.new_messages[-1]["role"] != "ai":
@@ -98,8 +97,9 @@ def _build_steps(messages: _Numbered, prompt: _PendingPrompt) -> list[PastStep]:
             pending += zip(message.tool_calls, calls, strict=True)
             prompt.new_messages = []
         elif message.role == "tool" and pending:
-            _set_result(_pop_matching_call(pending, message), message)
-        prompt.size += len(canonical_json(data) or b"") + 1
+            _set_result(answered := _pop_matching_call(pending, message), message)
+            data["name"] = answered.name
+        prompt.size += size
         prompt.new_messages.append(data)
     return steps
 
@@ -126,10 +126,9 @@ def _set_result(step: PastStep, result: SavedMessage) -> None:
     content, step.unmarked = result.content, result.unmarked
     step.text = content if isinstance(content, str) else (canonical_json(content) or b"").decode()
     # Governor itself may have returned an error in place of the result.
-    match maybe_parse_json(step.text) if step.text.startswith('{"status": "error", "code": ') else None:
-        case {"code": str(code), "error_message": str()}:
-            step.status, step.error = ("refused", None) if code in _REFUSAL_CODES else ("failed", code)
-        case _:
-            payload = to_payload(content)
-            step.result, step.output_hash = content, None if payload.opaque else payload.hash
-            step.status, step.error = ("failed", "EXECUTION_ERROR") if result.failed else ("ok", None)
+    if (code := reported_code(step.text)) is not None:
+        step.status, step.error = ("refused", None) if code in REFUSAL_CODES else ("failed", code)
+    else:
+        payload = to_payload(content)
+        step.result, step.output_hash = content, None if payload.opaque else payload.hash
+        step.status, step.error = ("failed", "EXECUTION_ERROR") if result.failed else ("ok", None)

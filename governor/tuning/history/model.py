@@ -8,6 +8,9 @@ from typing import Any, Final
 
 from governor.budget.prices import Usage
 from governor.records import Kind, RunStatus, RunSummary, Step, StepStatus
+from governor.util.serialization import maybe_parse_json
+
+REFUSAL_CODES = ("TOOL_CALL_INVALID", "LOOP_DETECTED", "APPROVAL_DENIED", "TOOL_UNAVAILABLE", "TOOL_DRIFTED")
 
 
 class _UnknownType(Enum):
@@ -73,18 +76,6 @@ class PastStep:
         """Whether it counts as a call. An interrupted call runs again as another step."""
         return self.status not in ("refused", "interrupted")
 
-    @property
-    def new_messages(self) -> list[tuple[str, str]] | None:
-        """The messages that were new to a model, each as (`user` or `result`, text)."""
-        if self.args is UNKNOWN:
-            return None
-        sources = {"human": "user", "tool": "result"}
-        return [
-            (sources[message["role"]], content_text(message.get("content")))
-            for message in (self.args if self.kind == "model" else ())
-            if isinstance(message, dict) and message.get("role") in sources and "status" not in message
-        ]
-
 
 @dataclass(slots=True)
 class PastRun:
@@ -105,6 +96,14 @@ class PastRun:
     @property
     def is_timed(self) -> bool:
         return all(step.started is not None for step in self.steps)
+
+
+def reported_code(text: str) -> str | None:
+    """The failure's code, if a tool's answer is Governor's report of one."""
+    match maybe_parse_json(text) if text.startswith('{"status": "error", "code": ') else None:
+        case {"code": str(code), "error_message": str()}:
+            return code
+    return None
 
 
 def content_text(content: Any) -> str:

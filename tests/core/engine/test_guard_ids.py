@@ -7,7 +7,7 @@ Labelled Deadline Listening OwedCall Refusals OutOfReach Listed AllowedInState R
 Pinned CircuitBreaker InputContract ReportedError Domains OutputContract ThreadKnown After Grounded
 Requires Ensures Repeats CallsLeft Approval OwedQuestion CallLimit Withholding ModelSpending
 ToolSpending Concurrency RateLimit ShadowTimeout ServiceLevel Remembering Consequences
-ParsedArguments
+ParsedArguments TrackTaint
 """
 
 
