@@ -51,7 +51,8 @@ def is_grounded(attempt: Attempt, value: Scalar, sources: Collection[str] | None
             return not origins or any(each["role"] != "prompt" for each in origins)
         return any(_source_of(each) in sources and not _is_echo(each, value) for each in origins)
 
-    return attempt.invocation.thread.find_origins(value, accept) is not None
+    # A user id is often given only as the first part of an address.
+    return attempt.invocation.thread.find_origins(value, accept, as_mailbox=sources is None) is not None
 
 
 def find_result(attempt: Attempt, value: Scalar) -> TextOrigin | None:

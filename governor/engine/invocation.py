@@ -208,10 +208,12 @@ class Invocation(InvocationHandle):
 
     def before_first_step(self, call: Call | None, *, is_async: bool) -> None:
         """Does what needs the context of a step. Only the first call has an effect."""
-        with self._lock:
-            if self.has_steps:
-                return
-            self.has_steps = True
+        with self.history_lock:  # A parallel first step must not see the thread's state before it is set up.
+            if not self.has_steps:
+                self.has_steps = True
+                self._start_steps(call, is_async=is_async)
+
+    def _start_steps(self, call: Call | None, *, is_async: bool) -> None:
         if not self.run.recorded and self.conflict is None:
             self.run.recorded = True
             self.engine.recorder.run_changed(self.run)

@@ -1,5 +1,6 @@
 """What enforcement stores about a run or a thread. The table names and JSON keys here are stored data."""
 
+import functools
 import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_payload
-from governor.util.text_index import TextIndex
+from governor.util.text_index import TextIndex, occurs_whole
 
 V = TypeVar("V")
 
@@ -171,15 +172,20 @@ class ThreadState(StoredState):
         return self.origins.get(to_payload(text).hash, ())
 
     def find_origins(
-        self, value: str | int | float, accept: Callable[[Sequence[TextOrigin]], bool]
+        self,
+        value: str | int | float,
+        accept: Callable[[Sequence[TextOrigin]], bool],
+        *,
+        as_mailbox: bool = False,
     ) -> Sequence[TextOrigin] | None:
         """The origins of the first text that has the whole value, and whose origins are accepted."""
         with self._index_lock:
             if (index := self._index) is None:
-                index = self._index = TextIndex(whole_values=True)
+                index = self._index = TextIndex(whole_numbers=True)
                 for key, text in list(self.grounding_texts.items()):
                     index.add(key, text)
-        found = index.find(value, lambda key: accept(self.origins.get(key, ())))
+        occurs = functools.partial(occurs_whole, as_mailbox=as_mailbox)
+        found = index.find(value, lambda key: accept(self.origins.get(key, ())), occurs)
         return None if found is None else self.origins.get(found, ())
 
     def load(self) -> None:

@@ -11,7 +11,7 @@ from governor.protocol.actions import step_kinds_for
 from governor.protocol.base import is_glob, matching
 from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol, StepConfig
-from governor.protocol.scalars import CONTENT_KINDS
+from governor.protocol.scalars import BUILT_IN_SOURCES, CONTENT_KINDS
 from governor.protocol.validation import entered_states, entries, on_failure_lists
 from governor.util.error_text import did_you_mean, nearest, quoted
 
@@ -19,7 +19,8 @@ _STEP_KINDS: tuple[Literal["tool", "node"], ...] = ("tool", "node")
 
 
 def dead_rule_warnings(protocol: Protocol) -> Findings:
-    for find in (_unset_variables, _unknown_states, _misspelt_steps, _replaced_rules, _unused_settings):
+    undefined = (_unset_variables, _never_tainted, _unknown_states, _misspelt_steps, _unknown_sources)
+    for find in (*undefined, _replaced_rules, _unused_settings):
         yield from dict.fromkeys(find(protocol))
 
 
@@ -48,6 +49,25 @@ def _unset_variables(protocol: Protocol) -> Findings:
                 suggestion = nearest(name, known)
                 hint = f"Did you mean {quoted(suggestion)}?" if suggestion else "Add it to a step's `sets`."
                 yield path, f"Nothing sets the variable {quoted(name)}. {hint}"
+
+
+def _never_tainted(protocol: Protocol) -> Findings:
+    for path, source in (
+        () if any(entry.untrusted for *_, entry in entries(protocol)) else _expressions(protocol)
+    ):
+        if "tainted" in conditions.Condition(source, conditions.ACTION_VARIABLES).names:
+            yield path, "`tainted` is never true. Add `untrusted: true` to the tools that read from outside."
+
+
+def _unknown_sources(protocol: Protocol) -> Findings:
+    known = [*BUILT_IN_SOURCES, *(name for name in protocol.tools if not is_glob(name))]
+    for path, _, entry in entries(protocol):
+        for source in entry.constraints.grounding_sources():
+            if source not in known and not protocol.lists("tool", source):
+                near = nearest(source, known)
+                hint = f"Did you mean {quoted(near)}?" if near else "If it is a tool, list it under `tools`."
+                message = f"The source {quoted(source)} is not `user`, `prompt` or a listed tool. {hint}"
+                yield (*path, "constraints", "grounded"), message
 
 
 def _unknown_states(protocol: Protocol) -> Findings:
@@ -90,6 +110,12 @@ def _includes_items(own: Collection[Any], inherited: Collection[Any]) -> bool:
     return not own or all(item in own for item in inherited)
 
 
+def _includes_sources(own: Collection[str], inherited: Collection[str]) -> bool:
+    """A list allows any source, so it does not keep a rule that names some."""
+    keeps_sources = isinstance(own, dict) or not isinstance(inherited, dict) or not own
+    return keeps_sources and _includes_items(own, inherited)
+
+
 def _allows_no_more(own: Collection[str], inherited: Collection[str]) -> bool:
     def is_allowed(pattern: str) -> bool:
         return domains.allows(tuple(inherited), f"https://{pattern.replace('*', 'any-subdomain')}/")
@@ -108,7 +134,7 @@ _RULES: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
     "constraints.approval": (_includes_condition("||", "false"), "Repeat it here, joined with `||`."),
     "error_when": (_includes_condition("||", "false"), "Repeat it here, joined with `||`."),
     "constraints.after": (_includes_items, _LIST_FIX),
-    "constraints.grounded": (_includes_items, _LIST_FIX),
+    "constraints.grounded": (_includes_sources, _LIST_FIX),
     "constraints.deny_content": (_includes_items, _LIST_FIX),
     "constraints.allowed_domains": (_allows_no_more, "Allow the extra hosts there too."),
     "spec.input": (_includes_schema, "Repeat it here, under `allOf`."),

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS, step_kinds_for
 from governor.protocol.base import is_glob
-from governor.protocol.data_flow_lint import data_flow_warnings
 from governor.protocol.dead_rules import dead_rule_warnings
 from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol
@@ -17,14 +16,7 @@ from governor.util.error_text import nearest, quoted
 
 def warnings_for(protocol: Protocol) -> list[str]:
     """Return each warning as `key.path: message`."""
-    finders = (
-        _retry_warnings,
-        _pool_warnings,
-        _failure_state_warnings,
-        _target_warnings,
-        dead_rule_warnings,
-        data_flow_warnings,
-    )
+    finders = (_retry_warnings, _pool_warnings, _failure_state_warnings, _target_warnings, dead_rule_warnings)
     return [f"{format_path(path)}: {message}" for find in finders for path, message in find(protocol)]
 
 

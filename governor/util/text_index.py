@@ -56,15 +56,19 @@ def occurs(value: str, text: str) -> bool:
     return False
 
 
-def occurs_whole(value: str, text: str) -> bool:
-    """As `occurs`, but not as a part of a longer address, id, path or number: `a.org` is not in `a.org.uk`."""
+def occurs_whole(value: str, text: str, *, as_mailbox: bool = False) -> bool:
+    """As `occurs`, but not as a part of a longer address, id, path or number: `a.org` is not in `a.org.uk`.
+
+    With `as_mailbox`, all that comes before the `@` of an address is a value too.
+    """
     start = text.find(value)
     while start >= 0:
         end = start + len(value)
         has_zero_decimals = value.isdigit() and text.startswith(".0", end) and _NUMBER_SUFFIX.match(text, end)
+        is_mailbox = as_mailbox and "@" not in value and text.startswith("@", end)
         if not (
             _WITHIN_VALUE.match(text, start)
-            or (_WITHIN_VALUE.match(text, end) and not has_zero_decimals)
+            or (_WITHIN_VALUE.match(text, end) and not (has_zero_decimals or is_mailbox))
             or ("@" in value and _BEFORE_MAILBOX.match(text, start))
             or ("/" in value and (_WITHIN_PATH.match(text, start) or _WITHIN_PATH.match(text, end)))
             or ("://" in value and _AFTER_URL.match(text, end))
@@ -99,12 +103,13 @@ class TextIndex:
     A text is indexed only once a look-up has missed in all the earlier ones.
     """
 
-    def __init__(self, texts: Iterable[str] = (), *, whole_values: bool = False) -> None:
-        """A value is found at word boundaries or, with `whole_values`, only where it is no part of a longer one."""
+    def __init__(self, texts: Iterable[str] = (), *, whole_numbers: bool = False) -> None:
+        """With `whole_numbers`, the digits in an id, a date or a version are no number."""
         self._lock = threading.Lock()
         self._texts = [("earlier", text.casefold()) for text in texts]
-        self._occurs = occurs_whole if whole_values else occurs
-        self._numbers_in: Callable[[str], Iterable[str]] = _whole_numbers if whole_values else _NUMBER.findall
+        self._numbers_in: Callable[[str], Iterable[str]] = (
+            _whole_numbers if whole_numbers else _NUMBER.findall
+        )
         self._words: dict[str, list[int]] = {}
         self._numbers: dict[Decimal, list[str]] = {}
         self._word_cursor = self._number_cursor = 0
@@ -112,27 +117,32 @@ class TextIndex:
     def add(self, source: str, text: str) -> None:
         self._texts.append((source, text.casefold()))
 
-    def find(self, value: str | int | float, accept: Callable[[str], bool] | None = None) -> str | None:
-        """Return the first source that contains the value, ignoring case, and that `accept` is true for."""
+    def find(
+        self,
+        value: str | int | float,
+        accept: Callable[[str], bool] | None = None,
+        occurs: Callable[[str, str], bool] = occurs,
+    ) -> str | None:
+        """Return the first source in which the value `occurs`, ignoring case, and that `accept` is true for."""
         with self._lock:
             if isinstance(value, str):
-                sources = self._sources_of_text(value.strip().casefold())
+                sources = self._sources_of_text(value.strip().casefold(), occurs)
             else:
                 sources = self._sources_of_number(abs(Decimal(str(value))))
             return next(filter(accept, sources), None)
 
-    def _sources_of_text(self, value: str) -> Iterator[str]:
+    def _sources_of_text(self, value: str, occurs: Callable[[str, str], bool]) -> Iterator[str]:
         if not (words := _words(value)):
             return
         for index in min((self._words.get(word, ()) for word in words), key=len):
-            if self._occurs(value, self._texts[index][1]):
+            if occurs(value, self._texts[index][1]):
                 yield self._texts[index][0]
         while (index := self._word_cursor) < len(self._texts):
             source, text = self._texts[index]
             self._word_cursor += 1
             for word in set(_words(text)):
                 self._words.setdefault(word, []).append(index)
-            if self._occurs(value, text):
+            if occurs(value, text):
                 yield source
 
     def _sources_of_number(self, value: Decimal) -> Iterator[str]:

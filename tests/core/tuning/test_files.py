@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, convert_to_messages, messages_to_
 
 from governor.cli import sources as cli_sources
 from governor.errors import GovernorError
+from governor.tuning.audit.passages import passages_in
 from governor.tuning.history import json_files
 from governor.tuning.history.model import UNKNOWN
 from governor.tuning.history.sources import LabelFilter, from_files
@@ -25,6 +26,10 @@ EXPECTED = [
     ("refund", {"id": "A1", "amount": 5}, '{"status": "refunded", "ref": 1}'),
     ("model", None, None),
 ]
+
+
+def texts_in(step):
+    return [(each.role, each.content) for each in passages_in(step.args)]
 
 
 def read(content, *args, **options):
@@ -94,8 +99,8 @@ def test_every_form_in_every_layout_gives_the_same_steps(form, layout):
     write, conversations = LAYOUTS[layout]
     runs = read(write(FORMS[form]))
     assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
-    assert runs[0].steps[0].new_messages == [("user", CHAT[1]["content"])]
-    assert runs[0].steps[2].new_messages == [("result", EXPECTED[1][2])]
+    assert texts_in(runs[0].steps[0]) == [("prompt", "Be brief."), ("user", CHAT[1]["content"])]
+    assert texts_in(runs[0].steps[2]) == [("result", EXPECTED[1][2])]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -105,7 +110,7 @@ def test_encodings_line_ends_and_blank_lines(encoding, layout):
     text = ("\n" + write(CHAT).replace("\n", "\n \n")).replace("\n", "\r\n")
     runs = read(text.encode(encoding))
     assert list(map(summarize_steps, runs)) == [EXPECTED] * conversations
-    assert runs[0].steps[0].new_messages == [("user", CHAT[1]["content"])]
+    assert texts_in(runs[0].steps[0]) == [("prompt", "Be brief."), ("user", CHAT[1]["content"])]
 
 
 @pytest.mark.parametrize("write", [lines, json.dumps])

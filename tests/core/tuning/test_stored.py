@@ -49,7 +49,7 @@ def test_content_is_known_only_if_it_was_stored_in_full(capture, expected, drive
     assert [step.result for step in tools_in(run)] == expected
     assert all(step.output_hash and step.seconds is not None for step in tools_in(run))
     first = next(step for step in run.steps if step.kind == "model")
-    assert first.new_messages == (None if capture == "none" else [("user", "Hello")])
+    assert first.args == (UNKNOWN if capture == "none" else [{"role": "human", "content": "Hello"}])
     assert first.usage.input > 0
     if capture == "full":
         assert tools_in(run)[0].text == '{"z": 1, "a": null}'
