@@ -12,6 +12,7 @@ from governor.adapter import (
     PromptEstimator,
     Reply,
     RequestCall,
+    Runtime,
     StepHandle,
     provider_of,
 )
@@ -32,8 +33,8 @@ class HttpCall(RequestCall):
     has_output = False
     """The response has started to arrive."""
 
-    def __init__(self, api: ApiRequest, parent: StepHandle | None, *, signed: bool) -> None:
-        self.api = self.sent = api
+    def __init__(self, runtime: Runtime, api: ApiRequest, parent: StepHandle | None, *, signed: bool) -> None:
+        self.runtime, self.api, self.sent = runtime, api, api
         self._framework: Call = parent.call if parent else Call()  # type: ignore[abstract]
         self.namespace, self.args = self._framework.namespace, {}
         self.address, self.billed_by = api.url.netloc, provider_of(api.url.geturl())

@@ -34,3 +34,10 @@ def check_thread(url: object) -> None:
                 "A thread that was started inside a run calls a model outside it, so the call is neither capped "
                 "nor recorded. Use a ThreadPoolExecutor, or Thread(target=contextvars.copy_context().run, args=[f])."
             )
+
+
+def warn_of_late_read(runtime: Runtime) -> None:
+    runtime.warn_once(
+        "A stream that was read in part counted as abandoned when its step ended, so the rest of it is not "
+        "charged. Read it to its end in one step, or pass it on before reading any of it."
+    )

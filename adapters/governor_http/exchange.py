@@ -1,6 +1,7 @@
 """One request and its response, from admission to settlement. It does no I/O: the hooks do."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Self
 from urllib.parse import urlsplit
@@ -12,6 +13,8 @@ from governor_http.formats import may_be_model_api, parse_request
 from governor_http.formats.base import ApiRequest, Json, ProviderError
 from governor_http.framing import END_OF_STREAM, JsonReader, parse_json, reader_for
 from governor_http.sdk_errors import passing_through
+
+log = logging.getLogger("governor")
 
 
 def is_governed(method: str, url: object) -> bool:
@@ -58,7 +61,7 @@ class Exchange:
         exchange = cls(url, body, api, is_async=driver is ASYNC)
         try:
             for runtime, scope in SCOPES.get().items():
-                call = HttpCall(api, scope.step, signed=signed)
+                call = HttpCall(runtime, api, scope.step, signed=signed)
                 if runtime.sees_requests and (step := await runtime.request(call, driver)) is not None:
                     exchange._steps.append((call, step))
                     if step.step is None:
@@ -123,6 +126,9 @@ class Exchange:
         if self._reader is None:
             self._reader = reader_for(self._content_type, chunk, streams=self._api.streams)
             self._set_has_output()
+        for call, step in self._steps:
+            if step.step is None:
+                escapes.warn_of_late_read(call.runtime)
         pending = self._withheld + chunk
         if self._hides_usage and self._reader.reads_lines:
             pending = self._withheld
@@ -142,12 +148,17 @@ class Exchange:
     def _read(self, events: Iterable[Json]) -> bool:
         """Returns whether one of them is to be hidden from the client."""
         is_hidden = False
-        for event in events:
-            if event is END_OF_STREAM:
-                self._is_complete = True
-            else:
-                self._api.read(event)
-                is_hidden |= self._api.is_usage_only(event)
+        try:
+            for event in events:
+                if event is END_OF_STREAM:
+                    self._is_complete = True
+                else:
+                    self._api.read(event)
+                    is_hidden |= self._api.is_usage_only(event)
+        except Exception:  # The client may still be able to read it.
+            if not self._api.response.pending:
+                log.exception("A response of %s could not be read, so its cost is unknown.", self._api.model)
+            self._api.response.pending = True
         return is_hidden
 
     def _set_has_output(self) -> None:

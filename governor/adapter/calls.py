@@ -323,7 +323,7 @@ class Reply:
     unlimited_output: int = 0
     """Output that was counted apart from the completion, and that the limit may not cover, as on xAI."""
     pending: bool = False
-    """The provider has only queued the request, so its cost is unknown."""
+    """Its cost is unknown, as when the provider has only queued the request."""
     output: bytes | None = None
     """What was seen of the output, where `usage` is missing or does not cover it."""
 

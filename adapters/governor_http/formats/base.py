@@ -38,7 +38,7 @@ class ResponseData:
     unlimited_output: int = 0
     """The output that only the total includes."""
     pending: bool = False
-    """The provider has only queued the request, and will bill it later."""
+    """Its cost cannot be read from it, as when the provider has only queued the request."""
     truncated: bool = False
     """The output reached its limit."""
     text: list[str] = field(default_factory=list)

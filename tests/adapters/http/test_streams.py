@@ -184,3 +184,22 @@ def test_an_error_inside_a_stream_gets_its_code_and_is_charged_for_what_was_seen
     assert not isinstance(raised.value, RunStopped)
     assert failures(gov) == [("NETWORK_ERROR", "raise")]
     assert model_steps(gov)[0].cost.estimated and 0 < spent(gov).usd < Decimal("0.002")
+
+
+def test_reading_on_after_the_run_has_ended_is_warned_of(provider):
+    provider.default = Reply(tokens=200, pause=(rest := threading.Event()))
+    with capped().run():
+        next(stream := open_stream(provider))
+    rest.set()
+    with pytest.warns(UserWarning, match="read in part"):
+        assert list(stream)
+
+
+def test_a_response_that_cannot_be_read_reaches_its_client_and_is_charged_at_its_hold():
+    garbled = httpx.Response(
+        200, content=bytes(64), headers={"content-type": "application/vnd.amazon.eventstream"}
+    )
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: garbled))
+    with (gov := capped()).run():
+        response = client.post("http://127.0.0.1/v1/chat/completions", json=BODY | {"max_tokens": 500})
+    assert (response.content, model_steps(gov)[0].cost.output_tokens) == (bytes(64), 500)
