@@ -17,6 +17,7 @@ from governor_langchain.history import Seen, histories_in, is_history, read_new
 from governor_langchain.state import fields_of
 
 NO_SCOPE = Scope()
+RESPONSE_KEY = "structured_response"
 
 typed_json.register("Send", Send, lambda send: [send.node, send.arg])
 
@@ -48,6 +49,10 @@ class LangChainInvocation(InvocationInfo):
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
     seen_messages: Seen = field(default_factory=dict)
     has_read_input: bool = False
+    closed_agents: set[str] = field(default_factory=set)
+    """The namespaces of the unwrapped agents with structured output that have been given a last reply."""
+    earlier_response: Any = None
+    """The `structured_response` that an earlier turn left on the thread."""
 
     @classmethod
     def of(cls, config: RunnableConfig, operation: str, name: str, **known: Any) -> Self:
@@ -87,6 +92,8 @@ class LangChainInvocation(InvocationInfo):
         if not (task := self._task_of(call)):
             return
         self.first_superstep = task.superstep
+        if RESPONSE_KEY not in (fields_of(self.input) or ()):
+            self.earlier_response = task.last_value(RESPONSE_KEY)
         if invocation.used_single_answer:
             invocation.answered_at = task.superstep
         # The checkpoint keeps the answer, and offers it again if this superstep is run again with no input.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 
 from governor.adapter import Attachment, RunHandle
-from governor.util.serialization import to_jsonable, to_payload
+from governor.util.serialization import maybe_parse_json, to_jsonable, to_payload
 
 SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
 REFUSAL_METADATA = {"governor": "refusal"}
@@ -122,6 +122,14 @@ def history_of(state: Any) -> list[Any] | None:
 def error_message(content: Mapping[str, Any], call_id: str, name: str, *, ran: bool = False) -> ToolMessage:
     text, metadata = json.dumps(content, ensure_ascii=False), {} if ran else dict(REFUSAL_METADATA)
     return ToolMessage(text, tool_call_id=call_id, name=name, status="error", response_metadata=metadata)
+
+
+def is_failure_report(result: Any) -> bool:
+    """Whether a tool's result is one in which Governor reports a failure to the model."""
+    text = result.content if isinstance(result, ToolMessage) and result.status == "error" else result
+    if not (isinstance(text, str) and text.startswith('{"status": "error", "code": ')):
+        return False
+    return isinstance(data := maybe_parse_json(text), dict) and "error_message" in data
 
 
 def closing_messages(

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
+from langchain.agents.structured_output import StructuredOutputValidationError
+from langchain_core.messages import AIMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from governor.adapter import Runtime
 from governor_langchain.callbacks import root_tracker
 from governor_langchain.wrap.dispatch import govern_parts
+from governor_langchain.wrap.model_call import FINAL_REPLY_ID
 from governor_langchain.wrap.tool import ahandle_request, handle_request
 
 
@@ -37,6 +40,18 @@ class GovernorMiddleware(ModelRequestMiddleware):
         root_tracker.install()
         super().__init__(runtime)
 
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        try:
+            return super().wrap_model_call(request, handler)
+        except StructuredOutputValidationError as error:
+            return _final_reply_in(error)
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        try:
+            return await super().awrap_model_call(request, handler)
+        except StructuredOutputValidationError as error:
+            return _final_reply_in(error)
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         return handle_request(self._runtime, request, handler)
 
@@ -48,3 +63,10 @@ class GovernorMiddleware(ModelRequestMiddleware):
             if isinstance(tool, BaseTool):
                 self._runtime.add_tool(tool.name, tool)
         return request.override(model=govern_parts(self._runtime, request.model))
+
+
+def _final_reply_in(error: StructuredOutputValidationError) -> AIMessage:
+    """A reply that says why the run has ended is no structured answer, and need not be one."""
+    if not (error.ai_message.id or "").startswith(FINAL_REPLY_ID):
+        raise error
+    return error.ai_message

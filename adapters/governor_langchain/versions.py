@@ -22,6 +22,7 @@ PRIVATE_PARTS = {
     ),
     "langgraph._internal._runnable": "RunnableCallable RunnableSeq",
     "langgraph._internal._scratchpad:PregelScratchpad": "get_null_resume interrupt_counter",
+    "langgraph.graph._branch:BranchSpec": "_finish",
     "langgraph.prebuilt:ToolNode": "_execute_tool_sync _execute_tool_async _inject_tool_args _func _afunc",
     "langgraph.pregel._algo": "LazyAtomicCounter",
 }

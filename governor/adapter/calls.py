@@ -319,6 +319,8 @@ class Reply:
     """Served from the application's own cache."""
     malformed: str | None = None
     """Why it cannot be parsed."""
+    answer: tuple[str, str] | None = None
+    """For an agent's structured answer, which it may ask for again: the schema's name and the answer's hash."""
     calls_tools: bool = False
     unlimited_output: int = 0
     """Output that was counted apart from the completion, and that the limit may not cover, as on xAI."""

@@ -37,7 +37,7 @@ _KINDS_BY_CODE = {
     **dict.fromkeys(("LLM_RESPONSE_MALFORMED", "MAX_ITERATIONS_REACHED"), ("model",)),
     **dict.fromkeys(("BUDGET_EXCEEDED_TOOL", "TOOL_DRIFTED", "SLO_BREACHED"), ("tool",)),
     **dict.fromkeys(("TOOL_CALL_INVALID", "TOOL_UNAVAILABLE", "OUTPUT_INVALID"), ("tool", "node")),
-    **dict.fromkeys(("LOOP_DETECTED", "APPROVAL_DENIED"), ("tool", "node")),
+    "APPROVAL_DENIED": ("tool", "node"),
     "INPUT_INVALID": ("node",),
 }
 

@@ -38,6 +38,7 @@ from governor_langchain.compat.private_api import (
     parsing_hook,
     sync_or_async,
 )
+from governor_langchain.compat.return_direct import return_to_model
 from governor_langchain.compat.task import ambient_config
 from governor_langchain.wrap.base import LangChainCall, with_handler
 from governor_langchain.wrap.model_call import ChatModelCall
@@ -197,7 +198,7 @@ class CallObserver(GovernorHandler):
             call.run_id, call.parent_run_id = run_id, event.get("parent_run_id")
             observation = await runtime.observe(call, driver)
             if observation.step is None:
-                refusal = _error_to_raise(observation.outcome, call.call_id)
+                refusal = _error_to_raise(observation.outcome, call)
                 await _end(driver, run_id, Outcome(error=refusal))
                 raise refusal
             _observations.setdefault(run_id, {})[runtime] = observation
@@ -224,15 +225,19 @@ async def _end(driver: Driver, run_id: UUID, executed: Outcome) -> None:
         if (step := observation.step) is not None:
             await observation.resume(driver, executed)
             if observation.outcome.error not in (None, executed.error):
-                error = _error_to_raise(observation.outcome, step.call.call_id)
+                error = _error_to_raise(observation.outcome, step.call)
     if error is not None:
         raise error
 
 
-def _error_to_raise(outcome: Outcome, call_id: str | None) -> BaseException:
+def _error_to_raise(outcome: Outcome, call: Any) -> BaseException:
     error = outcome.error
     assert error is not None, "an observed call can be given no other result"
-    return ToolCallFailed(error) if isinstance(error, StepFailed) and call_id is not None else error
+    if not isinstance(error, StepFailed) or call.call_id is None:
+        return error
+    if call.tool.return_direct:
+        return_to_model(call.task)
+    return ToolCallFailed(error)
 
 
 def _first_message(response: LLMResult) -> Any:

@@ -28,6 +28,8 @@ from governor.adapter import ASYNC, SYNC, run_sync
 PREBUILT_MODULES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 MODEL_FACTORY_METHODS = ("_model", "with_config", "bind_tools", "with_structured_output")
 """The methods of a configurable model that return a model, or another like it."""
+STRUCTURED_FORMAT_KEY = "ls_structured_output_format"
+"""The keyword that `with_structured_output` binds for tracing. A model removes it before it makes its request."""
 _HOOKED_MODULES = (
     *(
         "langchain_anthropic.",
@@ -199,6 +201,17 @@ def is_in_run(run_id: UUID) -> bool:
         if has_manager and getattr(frame.f_locals.get("run_manager"), "run_id", None) == run_id:
             return True
     return False
+
+
+def agent_strategy() -> Any:
+    """The strategy for structured output of the `create_agent` node that is calling its model, if there is one."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == PREBUILT_MODULES[0]:
+            return frame.f_locals.get("effective_response_format")
+        if not module.startswith(("langchain_", "governor_langchain.", "governor.util.")):
+            break
+    return None
 
 
 def can_stream(model: BaseChatModel, kwargs: Mapping[str, Any], *, is_async: bool) -> bool:

@@ -102,6 +102,11 @@ class GraphTask:
             name: each.get() for name, each in channels if not name.startswith("__") and each.is_available()
         }
 
+    def last_value(self, key: str) -> Any:
+        """The current value of a state key that has no reducer, or `None`."""
+        channel = self.channels.get(key)
+        return channel.get() if isinstance(channel, LastValue) and channel.is_available() else None
+
     def user_settings(self) -> dict[str, Any]:
         """What the application put in `configurable`, except the thread."""
         reserved = ("__", "checkpoint_", "thread_id")

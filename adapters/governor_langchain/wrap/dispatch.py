@@ -34,6 +34,8 @@ from governor.operations.tools import tool_if_operation
 from governor_langchain.callbacks import root_tracker
 from governor_langchain.compat import private_api
 from governor_langchain.compat.prebuilt_agents import with_governed_model
+from governor_langchain.compat.return_direct import executor_hooks
+from governor_langchain.structured_output import with_answer_checks
 from governor_langchain.versions import check_versions
 from governor_langchain.wrap.graph import GovernedGraph, tools_and_nodes
 from governor_langchain.wrap.model import GovernedModel, govern_model
@@ -45,7 +47,14 @@ from governor_langchain.wrap.node import (
     is_decorated,
     prevent_flattening,
 )
-from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, unwrap
+from governor_langchain.wrap.proxy import (
+    binding_of,
+    find_binding,
+    make_proxy,
+    make_subclass,
+    share_state,
+    unwrap,
+)
 from governor_langchain.wrap.runnable import GovernedRunnable, is_executor
 from governor_langchain.wrap.tool import govern_tool, govern_tool_node
 
@@ -160,7 +169,12 @@ def govern_parts(runtime: Runtime, target: Any) -> Any:
     for kind, fields in _COMPOSITE_FIELDS.items():
         if isinstance(target, kind):
             parts = {name: govern_parts(runtime, vars(target)[name]) for name in fields}
-            return target.model_copy(update=parts)
+            governed = target.model_copy(update=parts)
+            return (
+                with_answer_checks(governed)
+                if kind is RunnableSequence and runtime.has_protocol
+                else governed
+            )
     return target
 
 
@@ -188,4 +202,10 @@ def _govern_executor(runtime: Runtime, executor: Any) -> Any:
     if hasattr(agent, "runnable"):
         agent = agent.model_copy(update={"runnable": govern_parts(runtime, agent.runnable)})
     tools = [govern_tool(runtime, each, inline=True) for each in executor.tools]
-    return executor.model_copy(update={"agent": agent, "tools": tools})
+    copied = executor.model_copy(update={"agent": agent, "tools": tools})
+    return share_state(copied, _executor_class(executor.__class__))
+
+
+@functools.cache
+def _executor_class(base: Any) -> type:
+    return make_subclass(base, executor_hooks(base))

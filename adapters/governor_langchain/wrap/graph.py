@@ -20,7 +20,7 @@ from governor_langchain.callbacks.root_tracker import find_root
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import GraphTask
 from governor_langchain.control_flow import GraphStop
-from governor_langchain.invocation import LangChainInvocation, scope_of
+from governor_langchain.invocation import RESPONSE_KEY, LangChainInvocation, scope_of
 from governor_langchain.messages import SUPERSEDED, closing_messages, history_of
 from governor_langchain.wrap.base import with_handler
 from governor_langchain.wrap.graph_stream import GraphStream
@@ -180,15 +180,34 @@ class GraphInvocation:
         node = self.info.last_task.node if self.info.last_task.node in nodes else list(nodes)[-1]
         close = functools.partial(closing_messages, run=run, code=code, reason=reason, finish=finish)
         added: list[Any] = []
+        cleared = {RESPONSE_KEY: None} if run.stop is not None and self._has_stale_response() else {}
         if self.invocation.resumable and not self.task:
-            saved, added = await self._repair_thread(driver, node, close)
+            # A state that is a class may not take `None`.
+            saved, added = await self._repair_thread(
+                driver, node, close, {} if nodes[node].mapper else cleared
+            )
             if isinstance(state, dict):
                 state = {key: saved.get(key, value) for key, value in state.items()}
         elif (history := history_of(state)) is not None or "messages" in self.graph.channels:
             added = close(history or [])
-        return self.stream.closing_chunks(node, state, added) if finish and added else []
+        return (
+            self.stream.closing_chunks(node, state, added, cleared) if finish and (added or cleared) else []
+        )
 
-    async def _repair_thread(self, driver: Driver, node: str, close: Any) -> tuple[Any, list[Any]]:
+    def _has_stale_response(self) -> bool:
+        """Whether the caller would get the structured response of an earlier turn."""
+        current = self.info.last_task.last_value(RESPONSE_KEY)
+        if current is None:  # A graph around this one keeps its own value, unless that is overwritten.
+            return (
+                bool(self.task)
+                and self.task.last_value(RESPONSE_KEY) is not None
+                and RESPONSE_KEY in self.graph.channels
+            )
+        return current is self.info.earlier_response
+
+    async def _repair_thread(
+        self, driver: Driver, node: str, close: Any, cleared: dict[str, None]
+    ) -> tuple[Any, list[Any]]:
         """Add the messages `close(history)` to the checkpointed thread. Returns its state before them, and them.
 
         A thread that has only failed, and needs none, is left as it is so that it can be resumed.
@@ -198,7 +217,8 @@ class GraphInvocation:
         config: RunnableConfig = {"configurable": latest}
         state = graph.get_state(config) if driver is SYNC else await graph.aget_state(config)
         added = [] if (history := history_of(state.values)) is None else close(history)
-        updates: list[tuple[Any, str]] = [({"messages": added}, node)] if added else []
+        update: dict[str, Any] = {**({"messages": added} if added else {}), **cleared}
+        updates: list[tuple[Any, str]] = [(update, node)] if update else []
         if (stopped or added) and any(task.result is not None or task.interrupts for task in state.tasks):
             updates.insert(0, (None, END))  # keeps the work of the nodes that finished beside the stopped one
         for values, as_node in updates:

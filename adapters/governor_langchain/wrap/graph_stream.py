@@ -40,12 +40,18 @@ class GraphStream:
             self.state = {key: value for key, value in self.state.items() if key != INTERRUPT}
         return [chunk for chunk in self.buffered if not self._is_interrupt(chunk, *self._unpack(chunk)[1:])]
 
-    def closing_chunks(self, node: str, state: Any, added: list[BaseMessage]) -> list[Any]:
+    def closing_chunks(
+        self, node: str, state: Any, added: list[BaseMessage], cleared: Mapping[str, None]
+    ) -> list[Any]:
         messages = [("messages", (message, {"langgraph_node": node})) for message in added]
-        chunks: list[tuple[str, Any]] = [*messages, ("updates", {node: {"messages": added}})]
+        update = {**({"messages": added} if added else {}), **cleared}
+        chunks: list[tuple[str, Any]] = [*messages, ("updates", {node: update})]
+        changes = dict[str, Any](cleared)
         if (history := history_of(state)) is not None:
+            changes["messages"] = [*history, *added]
+        if changes and (isinstance(state, dict) or hasattr(state, "__dict__")):
             state = copy.copy(state)
-            (state if isinstance(state, dict) else vars(state))["messages"] = [*history, *added]
+            (state if isinstance(state, dict) else vars(state)).update(changes)
             chunks.append(("values", state))
         return [self._pack(mode, data) for mode, data in chunks if mode in self._modes]
 

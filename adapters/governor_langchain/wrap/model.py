@@ -15,9 +15,10 @@ from governor_langchain.callbacks.root_tracker import find_root
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import ambient_config
 from governor_langchain.invocation import NO_SCOPE, scope_of
+from governor_langchain.structured_output import with_answer_checks
 from governor_langchain.wrap.base import with_handler
 from governor_langchain.wrap.model_call import GovernedModelCall
-from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, unwrap
+from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, ungoverned_class, unwrap
 
 _CONFIG_KEYWORDS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 _COMPLETE_CONFIG = {"callbacks", "configurable", "metadata", "recursion_limit", "tags"}
@@ -61,6 +62,10 @@ class GovernedModel:
         async with _shared_run(calls):
             replies = await asyncio.gather(*(call.agovern() for call in calls))
         return _combine(calls, replies)
+
+    def with_structured_output(self: Any, *args: Any, **kwargs: Any) -> Any:
+        chain = ungoverned_class(self).with_structured_output(self, *args, **kwargs)
+        return with_answer_checks(chain) if binding_of(self).runtime.has_protocol else chain
 
     def stream_events(self: Any, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return _events(self, "stream_events", input, config, kwargs)

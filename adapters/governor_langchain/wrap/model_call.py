@@ -7,7 +7,7 @@ from json import JSONDecodeError
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import RunnableConfig
@@ -37,11 +37,14 @@ from governor_langchain.messages import (
     as_text,
     uncounted_parts,
 )
+from governor_langchain.structured_output import AnswerFormat, StrategyFormat
 from governor_langchain.wrap.base import LangChainCall
 from governor_langchain.wrap.tool_call import lenient_contract
 
 NOTICE_ID = "governor-note"
 """The id of a last message that is written afresh for each call, and is no part of the conversation."""
+FINAL_REPLY_ID = "governor-final-"
+"""The start of the id of a reply that only says why the run has ended."""
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 _PROMPT_KEYS = (
     *("tools", "functions", "tool_choice", "instructions", "system", "system_instruction"),
@@ -63,6 +66,7 @@ class ChatModelCall(LangChainCall, ModelCall):
 
     _seen: Any = None
     """What a stream had delivered when it was abandoned."""
+    answer_format: AnswerFormat | None = None
 
     def __init__(
         self,
@@ -87,6 +91,10 @@ class ChatModelCall(LangChainCall, ModelCall):
         self.sends_request = (
             runtime.sees_requests and model is not None and private_api.sends_requests(type(model))
         )
+        if isinstance(given := params.get(private_api.STRUCTURED_FORMAT_KEY), AnswerFormat):
+            self.answer_format = given
+        elif runtime.has_protocol and self.task and (strategy := private_api.agent_strategy()) is not None:
+            self.answer_format = StrategyFormat(strategy)
         self.choices, self.tier = settings.get("n") or 1, settings.get("service_tier")
         if self.model in (fields.get("model_name"), fields.get("model")) or "model" not in params:
             self.model_max_output_tokens = (fields.get("profile") or {}).get("max_output_tokens")
@@ -145,7 +153,7 @@ class ChatModelCall(LangChainCall, ModelCall):
         reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
         reason = reason or (metadata.get("incomplete_details") or {}).get("reason")
         model = metadata.get("model_name") or metadata.get("model")
-        usage = _parse_usage(counts, metadata)
+        usage, expected = _parse_usage(counts, metadata), self.answer_format
         return Reply(
             usage=usage,
             output=None if usage else _output_of(result),
@@ -153,7 +161,9 @@ class ChatModelCall(LangChainCall, ModelCall):
             model=fix_surrogates(model) if isinstance(model, str) else None,
             truncated=str(reason).lower() in _TRUNCATED,
             free=counts.get("total_cost") == 0,
-            malformed=_why_malformed(result, self._sent.get("response_format")),
+            malformed=_why_malformed(result, self._sent.get("response_format"))
+            or (expected.why_invalid(result) if expected is not None else None),
+            answer=expected.answer_in(result) if expected is not None else None,
         )
 
     def reply_in(self, error: BaseException) -> Reply | None:
@@ -172,6 +182,7 @@ class ChatModelCall(LangChainCall, ModelCall):
 
 class GovernedModelCall(ChatModelCall, StreamingCall):
     _clients: Mapping[str, Any] = {}
+    _is_fallback = False
     _copy: tuple[BaseChatModel, dict[str, Any]] | None = None
 
     def __init__(
@@ -201,11 +212,16 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
 
     def run(self) -> Any:
         model, config, kwargs = self.prepare()
-        return model.invoke(self._input, config, **kwargs)
+        return self._adapt(model.invoke(self._input, config, **kwargs))
 
     async def arun(self) -> Any:
         model, config, kwargs = self.prepare()
-        return await model.ainvoke(self._input, config, **kwargs)
+        return self._adapt(await model.ainvoke(self._input, config, **kwargs))
+
+    def _adapt(self, reply: AIMessage) -> AIMessage:
+        return (
+            self.answer_format.adapt(reply) if self._is_fallback and self.answer_format is not None else reply
+        )
 
     def chunks(self) -> Iterator[Any]:
         model, config, kwargs = self.prepare()
@@ -268,10 +284,18 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
     # Replacing its result
 
     def result_of(self, value: Any) -> Any:
-        return _reply(as_text(value))
+        reply = _reply(as_text(value))
+        return self.answer_format.with_answer(reply, value) if self.answer_format is not None else reply
 
     def final_result(self, step: StepHandle, reason: str, *, finish: bool) -> Any:
-        return _reply(reason) if finish else super().final_result(step, reason, finish=finish)
+        info = step.invocation.info
+        if isinstance(self.answer_format, StrategyFormat) and isinstance(info, LangChainInvocation):
+            # An agent with no tools asks again until it has a structured answer.
+            finish = finish and self.task.graph not in info.closed_agents
+            info.closed_agents.add(self.task.graph)
+        if not finish:
+            return super().final_result(step, reason, finish=finish)
+        return AIMessage(reason, id=f"{FINAL_REPLY_ID}{uuid.uuid4().hex}")
 
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
         call_id = f"call_{uuid.uuid4().hex[:24]}"
@@ -288,8 +312,13 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         if type(other).__name__ != type(self.chat_model).__name__:
             # Another provider has its own format for tools, and would reject this one's other keywords.
             tools = kwargs.get("tools")
-            kwargs = dict(getattr(other.bind_tools(tools), "kwargs", {})) if tools else {}
-        return GovernedModelCall(self.runtime, {**self.config, "run_id": None}, other, self.messages, kwargs)
+            if self.answer_format is not None:
+                kwargs = self.answer_format.keywords_for(other, tools)
+            else:
+                kwargs = dict(getattr(other.bind_tools(tools), "kwargs", {})) if tools else {}
+        call = GovernedModelCall(self.runtime, {**self.config, "run_id": None}, other, self.messages, kwargs)
+        call.answer_format, call._is_fallback = self.answer_format, True
+        return call
 
 
 def wrapped_models(runtime: Runtime) -> dict[str, BaseChatModel]:
@@ -303,7 +332,7 @@ def _history_is_repaired(runtime: Runtime) -> bool:
     return scope is not None and scope.invocation is not None and scope.invocation.info.repairs_history
 
 
-def _reply(content: str, **fields: Any) -> BaseMessage:
+def _reply(content: str, **fields: Any) -> AIMessage:
     return AIMessage(content, id=f"governor-{uuid.uuid4().hex}", **fields)
 
 

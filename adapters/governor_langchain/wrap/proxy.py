@@ -60,6 +60,11 @@ def unwrap(governed: T) -> T:
     return share_state(governed, binding_of(governed).base)
 
 
+def ungoverned_class(governed: Any) -> Any:
+    """Its class before any Governor made a proxy of it."""
+    return next(kind for kind in type(governed).__mro__ if not hasattr(kind, "__governed__"))
+
+
 def make_subclass(base: type, functions: dict[str, Any]) -> type:
     """A subclass that looks like `base` in traces, drawings and cache keys."""
     namespace = {**functions, "__module__": base.__module__, "__qualname__": base.__qualname__}

@@ -21,8 +21,16 @@ from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle,
 from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
 from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
+from governor_langchain.compat.return_direct import return_to_model
 from governor_langchain.compat.task import ambient_config
-from governor_langchain.messages import REFUSAL_METADATA, as_text, error_message, history_of, join_text_blocks
+from governor_langchain.messages import (
+    REFUSAL_METADATA,
+    as_text,
+    error_message,
+    history_of,
+    is_failure_report,
+    join_text_blocks,
+)
 from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, make_subclass, unwrap
 from governor_langchain.wrap.tool_call import (
     PARSED_CALL,
@@ -47,11 +55,13 @@ _takes_config_by_code: dict[CodeType, bool] = {}
 class GovernedTool:
     def run(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         options = dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
-        return GovernedToolCall(self, tool_input, options).govern()
+        call = GovernedToolCall(self, tool_input, options)
+        return call.route(call.govern())
 
     async def arun(self: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         options = dict(zip(_RUN_PARAMETERS, args, strict=False), **kwargs)
-        return await GovernedToolCall(self, tool_input, options).agovern()
+        call = GovernedToolCall(self, tool_input, options)
+        return call.route(await call.agovern())
 
 
 class GovernedToolCall(BaseToolCall):
@@ -91,6 +101,12 @@ class GovernedToolCall(BaseToolCall):
             RETURN_VALUES.reset(token)
             if parsed is not None:
                 PARSED_CALL.reset(parsed)
+
+    def route(self, result: Any) -> Any:
+        """A report of a failure is for the model, even from a tool whose result would end the agent."""
+        if self.tool.return_direct and self.call_id is not None and is_failure_report(result):
+            return_to_model(self.task)
+        return result
 
     def _prepare_input(self) -> Any:
         if not isinstance(self._input, dict):

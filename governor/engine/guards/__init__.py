@@ -35,6 +35,7 @@ GUARDS: tuple[type[Guard], ...] = (
     health.CircuitBreakerGuard,
     contracts.ParseArguments,
     contracts.InputContract,
+    call_limits.RepeatedAnswerLimit,
     contracts.RejectErrorResult,
     permissions.AllowedDomains,
     contracts.OutputContract,

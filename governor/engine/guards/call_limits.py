@@ -107,6 +107,35 @@ class RepeatLimit(Guard):
             )
 
 
+class RepeatedAnswerLimit(Guard):
+    """An agent's structured answer counts as a call to a tool that has its schema's name."""
+
+    id, setting = "RepeatedAnswers", "tools.*.constraints.max_repeats"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        tools = policy.protocol.config.tools.values()
+        return policy.kind == "model" and any(each.constraints.max_repeats for each in tools)
+
+    def verify(self, attempt: Attempt) -> None:
+        run, reply = attempt.run, attempt.reply
+        if reply is None or reply.answer is None or reply.malformed is None or not _is_new_turn(attempt):
+            return
+        name, key = reply.answer[0], "answer {} {}".format(*reply.answer)
+        with run.lock:
+            _, count = run.stored.repeats.get(key, (None, 0))
+            run.stored.repeats[key] = None, count + 1
+        if (
+            limit := run.protocol.policy("tool", name).constraints.max_repeats
+        ) is not None and count >= limit:
+            message = f"{self.name} has given the same invalid {name} {count + 1} times (max_repeats)"
+            raise Fault("LOOP_DETECTED", message, reply.malformed)
+
+
+def _is_new_turn(attempt: Attempt) -> bool:
+    return attempt.count == 1 and attempt.replaces is None
+
+
 def count_rejection(attempt: Attempt) -> None:
     """A call that a person has rejected reaches no guard, but counts towards `max_repeats` and `max_refusals`."""
     if attempt.policy.constraints.max_repeats is not None:
@@ -135,7 +164,10 @@ def _repeat_keys(attempt: Attempt) -> list[str]:
 
 
 class RefusalLimit(Guard):
-    """Tool calls count whether they were refused, and each model call checks the turn before it."""
+    """Tool calls count whether they were refused, and each model call checks the turn before it.
+
+    An agent's structured answer counts as a tool call, which is refused if it is invalid.
+    """
 
     id, setting = "Refusals", "execution.max_refusals"
 
@@ -144,7 +176,7 @@ class RefusalLimit(Guard):
         return policy.kind != "node" and policy.protocol.exists
 
     async def admit(self, attempt: Attempt) -> None:
-        if self.kind != "model" or attempt.embeds:
+        if self.kind != "model" or attempt.embeds or not _is_new_turn(attempt):
             return
         limit, counters = attempt.run.protocol.config.execution.max_refusals, attempt.run.counters
         with attempt.run.lock:
@@ -163,3 +195,6 @@ class RefusalLimit(Guard):
             refused = attempt.status == "refused" or attempt.would_refuse
             with attempt.run.lock:
                 attempt.run.counters["turn refused" if refused else "turn ran"] += 1
+        elif (reply := attempt.reply) is not None and reply.answer is not None:
+            with attempt.run.lock:
+                attempt.run.counters["turn ran" if reply.malformed is None else "turn refused"] += 1

@@ -8,6 +8,7 @@ Pinned CircuitBreaker InputContract ReportedError Domains OutputContract ThreadK
 Requires Ensures Repeats CallsLeft Approval OwedQuestion CallLimit Withholding ModelSpending
 ToolSpending Concurrency RateLimit ShadowTimeout ServiceLevel Remembering Consequences
 ParsedArguments TrackTaint
+RepeatedAnswers
 """
 
 
