@@ -188,10 +188,10 @@ def accepts_max_tokens(kind: type[BaseChatModel]) -> bool:
 def sends_requests(kind: type[Any]) -> bool:
     """Whether each call of such a model makes a request that can be held and clamped."""
     methods = [getattr(kind, name) for name in ("_generate", "_agenerate", "_stream", "_astream")]
-    modules = [each.__module__ for each in methods if not each.__module__.startswith("langchain_core.")]
+    own = [each for each in methods[1:] if not each.__module__.startswith("langchain_core.")]
     # Anthropic's client for Bedrock signs a request before it can be changed.
     is_signed = any("AnthropicBedrock" in base.__name__ for base in kind.__mro__)
-    return not is_signed and all(module.startswith(_HOOKED_MODULES) for module in modules)
+    return not is_signed and all(each.__module__.startswith(_HOOKED_MODULES) for each in (methods[0], *own))
 
 
 def is_in_run(run_id: UUID) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from json import JSONDecodeError
 from typing import Any
 
+from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.ai import add_ai_message_chunks
@@ -95,6 +96,9 @@ class ChatModelCall(LangChainCall, ModelCall):
             self.answer_format = given
         elif runtime.has_protocol and self.task and (strategy := private_api.agent_strategy()) is not None:
             self.answer_format = StrategyFormat(strategy)
+        self._has_cache = (
+            fields.get("cache") is not False and (fields.get("cache") or get_llm_cache()) is not None
+        )
         self.choices, self.tier = settings.get("n") or 1, settings.get("service_tier")
         if self.model in (fields.get("model_name"), fields.get("model")) or "model" not in params:
             self.model_max_output_tokens = (fields.get("profile") or {}).get("max_output_tokens")
@@ -160,10 +164,11 @@ class ChatModelCall(LangChainCall, ModelCall):
             calls_tools=bool(getattr(result, "tool_calls", None)),
             model=fix_surrogates(model) if isinstance(model, str) else None,
             truncated=str(reason).lower() in _TRUNCATED,
-            free=counts.get("total_cost") == 0,
             malformed=_why_malformed(result, self._sent.get("response_format"))
             or (expected.why_invalid(result) if expected is not None else None),
             answer=expected.answer_in(result) if expected is not None else None,
+            # A cache hit is marked only in its usage, if it has any.
+            free=counts.get("total_cost") == 0 or (usage is None and self.sends_request and self._has_cache),
         )
 
     def reply_in(self, error: BaseException) -> Reply | None:

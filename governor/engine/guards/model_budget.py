@@ -151,10 +151,7 @@ class ModelBudget(BudgetGuard):
         if request is not None and not held.settled:  # Its client left the response unfinished.
             request.error = error = error or (TimeoutError() if attempt.fault else GeneratorExit())
             request.reply = request.call.reply_in(error)
-        if request is not None and (
-            request.reply is None or request.reply.usage or not (reply and reply.usage)
-        ):
-            reply = request.reply
+        reply = request.reply if request else reply
         if attempt.executed and (request or self._was_sent(attempt, held)):
             await self.charge(attempt, attempt.driver, reply, error)
         else:
@@ -190,17 +187,19 @@ class ModelBudget(BudgetGuard):
         if reply.free if reply else error is not None and not may_be_billed(error):
             await held.hold.settle(driver, {})
             return
-        call, reserved, reported = (
-            held.call,
-            held.hold.amounts,
-            reply and reply.output is None and reply.usage,
-        )
-        worst = (
-            Usage(held.input_tokens, held.output_tokens * call.choices, tier=call.tier) if reserved else None
-        )
+        call, reserved = held.call, held.hold.amounts
+        reported = reply.usage if reply and reply.output is None else None
+        worst = None
+        if reserved:
+            worst = Usage(held.input_tokens, held.output_tokens * call.choices, tier=call.tier)
         usage = reported or held.costs.estimate(held.prompt, worst, reply, error)
         if reported:
             held.prompt.set_actual_tokens(usage.input + usage.reasoning)
+        elif reply and error is None and reserved and not call.embeds and attempt.run.protocol.enforces:
+            attempt.run.engine.warn_once(
+                f"{self.name} reported no usage, so its charge is an estimate. If it streams, set "
+                "stream_usage=True on the model, or have its server report usage."
+            )
         if reply is not None and error is None:
             was_cut = reply.truncated and call.clamp is not None
             held.history.overruns.append(reply.unlimited_output)

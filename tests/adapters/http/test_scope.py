@@ -10,10 +10,10 @@ from typing import Any
 import httpx
 import pytest
 from langchain_core.caches import InMemoryCache
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, FakeListChatModel
 from langchain_core.messages import HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -204,7 +204,12 @@ class OwnTransport(httpx.BaseTransport):
 def test_a_model_whose_requests_cannot_be_seen_is_charged_and_then_held():
     gov = capped(max_tokens=320)
     model = gov.wrap(
-        ChatOpenAI(model="gpt-4o", api_key="none", http_client=httpx.Client(transport=OwnTransport()))
+        ChatOpenAI(
+            model="gpt-4o",
+            api_key="none",
+            base_url="http://127.0.0.1/v1",
+            http_client=httpx.Client(transport=OwnTransport()),
+        )
     )
     with pytest.raises(RunStopped), pytest.warns(UserWarning, match="standard transport"), gov.run():
         for _ in range(30):
@@ -244,3 +249,24 @@ def test_shadow_mode_changes_no_request(provider):
         in_node(gov, lambda client=client: client.stream().text).invoke({})
         assert provider.requests[-1].raw == provider.requests[-2].raw
         assert ("BUDGET_EXCEEDED_LLM", "stop_and_report") in failures(gov)
+
+
+def test_a_cached_reply_that_has_no_usage_is_free(drive, provider):
+    model = (gov := capped()).wrap(chat_model(provider, streaming=True, cache=InMemoryCache()))
+    with gov.run():
+        drive.invoke(model, "Hi"), drive.invoke(model, "Hi")
+    assert [step.cost.usd for step in model_steps(gov)] == [provider.usd, 0]
+
+
+def test_a_model_that_sends_no_request_is_held_from_its_first_call():
+    with pytest.raises(RunStopped, match="BUDGET_EXCEEDED_LLM"):
+        capped(max_tokens=10).wrap(FakeListChatModel(responses=["Fine"])).invoke("Hi")
+
+
+def test_a_completion_models_batch_is_charged_once():
+    reply = {"model": "gpt-3.5-turbo-instruct", "usage": REPLY["usage"]}
+    reply["choices"] = [{"index": index, "text": "Fine", "finish_reason": "stop"} for index in range(3)]
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(200, json=reply)))
+    with (gov := capped()).run():
+        assert OpenAI(api_key="none", base_url="http://127.0.0.1/v1", http_client=client).batch([*"abc"])
+    assert spent(gov).tokens == 15
