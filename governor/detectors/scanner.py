@@ -1,8 +1,9 @@
 """Runs detectors over text, and over each key, string and number of JSON text."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -97,6 +98,13 @@ class Scanner:
         if self._detectors or any(each.may_find(text) for each in self._secrets):
             return True
         return may_hide_words(text) and any(each.may_find(unescape(text)) for each in self._secrets)
+
+
+def mask_content(data: Any, content: Sequence[str]) -> Any:
+    """JSON data with `content` masked, as `deny_content` lists it."""
+    if not content:
+        return data
+    return json.loads(Scanner(content).mask_json(json.dumps(data, separators=(",", ":"), ensure_ascii=False)))
 
 
 def _matcher(source: str) -> Detector:

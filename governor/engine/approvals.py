@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from governor.detectors.scanner import mask_content
 from governor.engine.run import Run
 from governor.engine.state import Question
 from governor.errors import ProtocolError
@@ -128,6 +129,7 @@ def publish(run: Run) -> None:
     listed = [
         {"run": run.id, "task": run.task, "thread": run.thread, "interrupt": each["id"]}
         | {"step": each["step"], "since": each["at"], **each["request"]["action_requests"][0]}
+        | {"args": mask_content(each["request"]["action_requests"][0]["args"], run.protocol.denied_content)}
         | {"decisions": each["request"]["review_configs"][0]["allowed_decisions"]}
         for each in _waiting(run).values()
     ]

@@ -145,7 +145,6 @@ class CompiledProtocol:
         self.enforces = self.exists and not self.shadow
         self.fails_closed = self.enforces and config.budget.on_store_error == "deny"
         self.prices = PriceTable(config.budget.prices)
-        self.redactor = Redactor(config.telemetry.redact)
         # The definition of one budget code overrides a definition of both.
         ordered = sorted(config.failure_states.definitions, key=lambda each: -len(expand_code(each.code)))
         self.definitions: dict[str, FailureDefinition] = {
@@ -165,6 +164,8 @@ class CompiledProtocol:
         """The names that conditions look up in `calls`, which count 0 until they are called."""
         steps = [*config.tools.values(), *config.nodes.values()]
         self.prerequisites = {name for step in steps for name in step.constraints.after or ()}
+        self.denied_content = sorted({each for step in steps for each in step.constraints.deny_content})
+        self.redactor = Redactor(config.telemetry.redact, self.denied_content)
         self.checks_grounding = any(step.constraints.grounded for step in steps)
         self.grounding_sources = {name for step in steps for name in step.constraints.grounding_sources()}
         self.tracks_taint = any(step.untrusted for step in steps)
@@ -220,11 +221,11 @@ class CompiledProtocol:
         resource = fault.resource or step.rpartition("#")[0]
         return definition.message.format(resource=resource, step=step, code=fault.code, message=message)
 
-    def redact_detail(self, detail: str) -> str:
-        """As much of an error's own text as `capture` lets a record keep."""
+    def redact_detail(self, detail: str, redactor: Redactor | None = None) -> str:
+        """As much of an error's own text as `capture` lets a record keep. A run has its own `redactor`."""
         if self.config.telemetry.capture == "none":
             return ""
-        return self.redactor.redact_text(detail[: MAX_RECORDED_DETAIL * 10])[:MAX_RECORDED_DETAIL]
+        return (redactor or self.redactor).redact_text(detail, MAX_RECORDED_DETAIL)
 
     # States
 

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from functools import cached_property
 
 from governor.adapter.context import RunHandle, StepHandle, Stop
 from governor.adapter.runtime import Continuation
@@ -15,6 +16,7 @@ from governor.budget.estimates import PromptEstimator
 from governor.budget.holds import Ledger
 from governor.budget.leases import SharedHold
 from governor.engine import stop_requests
+from governor.engine.content_sources import ContentSources
 from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.lineage import Lineage
@@ -76,6 +78,10 @@ class Run(RunHandle, RecordedRun):
         self._failure_counts: Counter[str] = Counter()
         self._seconds = 0.0
         self._running_since: float | None = engine.clock.now()
+
+    @cached_property
+    def content_sources(self) -> ContentSources:
+        return ContentSources()
 
     def enter_state(self, state: str, step: str) -> None:
         with self.lock:

@@ -56,12 +56,12 @@ class RecordingInterceptor(CallInterceptor):
     def after_call(self, call: Call, step_id: str, input: Payload, outcome: Outcome) -> None:
         if call.kind == "node":
             return
-        entry: dict[str, Any] = {"cue": call_key(call, input.hash)}
+        entry: dict[str, Any] = {}
         if (stop := self._run.stop) is not None and (stop.failure is None or stop.failure.step == step_id):
             entry["stop"] = stop.dump()
         if (dumped := dump_outcome(call, outcome)) is not NOTHING:
             entry["outcome"] = dumped
-        self._recording.calls[step_id] = self._redact(entry)
+        self._recording.calls[step_id] = {"cue": call_key(call, input.hash), **self._redact(entry)}
 
     def invocation_ended(self, questions: Mapping[str, Any]) -> None:
         self._recording.questions.value = {key: to_payload(value).hash for key, value in questions.items()}

@@ -7,6 +7,7 @@ from governor.engine.guards import (
     budget,
     call_limits,
     conditions,
+    content,
     contracts,
     grounded,
     health,
@@ -34,6 +35,8 @@ GUARDS: tuple[type[Guard], ...] = (
     health.RequirePinnedDefinition,
     health.CircuitBreakerGuard,
     contracts.ParseArguments,
+    content.DenyContent,  # before any guard whose refusal may quote an argument
+    content.TrackContentSources,
     contracts.InputContract,
     call_limits.RepeatedAnswerLimit,
     contracts.RejectErrorResult,

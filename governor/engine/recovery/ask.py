@@ -7,6 +7,7 @@ from typing import Any
 
 from governor.adapter.calls import NOTHING
 from governor.contracts import Arguments
+from governor.detectors.scanner import mask_content
 from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
 from governor.engine.guards.call_limits import count_rejection
@@ -57,7 +58,7 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
         args = {"amount": amount if unit == "tokens" else float(from_units(unit, amount))}
         why += f" Approve to add this amount of {'USD' if unit == 'usd' else unit} to the run's budget."
     elif call.kind == "tool":
-        args = to_jsonable(call.args) or {}
+        args = mask_content(to_jsonable(call.args) or {}, attempt.policy.constraints.deny_content)
         decisions = decisions if call.observed else ["approve", "edit", "reject", "respond"]
     elif call.kind == "model" and not call.observed:
         decisions.append("respond")

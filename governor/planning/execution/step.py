@@ -92,7 +92,8 @@ def _note_unfinished(session: PlanSession, step: str, call: PlanCall, error: Bas
     elif attempt.failures:
         session.failures.append((step, attempt.failures[-1], error))
     else:
-        session.fail(step, attempt.id, f"{call.name} failed: {run.protocol.redact_detail(str(error))}", error)
+        detail = run.protocol.redact_detail(str(error), run.redactor)
+        session.fail(step, attempt.id, f"{call.name} failed: {detail}", error)
 
 
 def _can_be_answered(run: Run, ids: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
 from governor.engine.guards import GUARDS, call_limits, conditions, contracts, permissions
 from governor.engine.guards.base import Guard
+from governor.engine.guards.content import DenyContent, TrackContentSources, describe
 from governor.engine.guards.grounded import GroundedArguments
 from governor.engine.guards.health import CircuitBreakerGuard, TrackServiceLevel
 from governor.engine.guards.history import CallOrder, TrackMessages, TrackResults
@@ -24,6 +25,7 @@ from governor.engine.guards.taint import TrackTaint
 from governor.engine.policy import CompiledProtocol
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
+from governor.protocol.scalars import CONTENT_KINDS
 from governor.tuning.audit.calls import RecordedCall, RecordedModelCall
 from governor.tuning.audit.missing_data import MissingData, Undecidable
 from governor.tuning.audit.unknown_facts import (
@@ -35,6 +37,7 @@ from governor.tuning.audit.unknown_facts import (
     facts_set_by,
     may_change_state,
 )
+from governor.tuning.history.model import UNKNOWN
 from governor.util.serialization import maybe_parse_json
 from governor.util.text_index import TextIndex, flatten_text, json_leaves
 
@@ -104,6 +107,8 @@ class AuditedGuard(Guard):
         with self._catch_undecidable(call):
             if missing := _missing_before_admit(self, call):
                 raise Undecidable(missing)
+            if isinstance(self, DenyContent) and call.step.args is UNKNOWN:
+                _refuse_from_record(self, call)
             try:
                 await super().admit(attempt)
             except Fault as fault:
@@ -147,6 +152,30 @@ class AuditedGuard(Guard):
             _mark_undecided(self, call, undecidable.missing)
 
 
+def _refuse_from_record(guard: DenyContent, call: RecordedCall) -> None:
+    """Where arguments were cut or masked, the part that was kept or the refusal at the time may still decide."""
+    if (stored := call.step.stored) is None:
+        return
+    if (fault := guard.check(call.attempt, [stored.input or ""])) is not None:
+        raise fault
+    earlier = " ".join(each.message for each in stored.failures if "deny_content" in each.message)
+    # A refusal does not say which pattern matched, so it counts only if the protocol is the same.
+    summary, protocol = call.context.past_run.summary, call.context.protocol
+    same = summary is not None and summary.protocol_hash in _hashes_in_each_mode(protocol.config)
+    kinds = [each for each in guard.constraints.deny_content if same or each in CONTENT_KINDS]
+    if found := [kind for kind in kinds if describe(kind) in earlier]:
+        raise guard.refusal(dict.fromkeys(found))
+
+
+def _hashes_in_each_mode(protocol: Protocol) -> set[str]:
+    """An audit sets the mode and `capture` itself."""
+    captures = [
+        protocol.telemetry.model_copy(update={"capture": each}) for each in ("none", "preview", "full")
+    ]
+    updates = ({"mode": mode, "telemetry": each} for mode in ("enforce", "shadow") for each in captures)
+    return {protocol.model_copy(update=update).hash for update in updates}
+
+
 def _update_unknown_facts(call: RecordedCall) -> None:
     thread, facts = call.context.thread, facts_set_by(call.attempt.policy)
     if call.result_unknown is not None:
@@ -162,6 +191,8 @@ def _update_unknown_facts(call: RecordedCall) -> None:
 
 def _mark_undecided(guard: Guard, call: RecordedCall, missing: MissingData) -> None:
     context, attempt, policy = call.context, call.attempt, call.attempt.policy
+    if isinstance(guard, TrackContentSources):  # A refusal only goes without the name of its source.
+        return
     rules = [call.setting_of(guard)]
     if isinstance(guard, TrackMessages | TrackResults):  # These enforce no rule of their own.
         rules = []

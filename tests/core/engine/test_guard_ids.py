@@ -4,6 +4,7 @@ from governor.engine.guards import GUARDS
 
 IDS = """
 Labelled Deadline Listening OwedCall Refusals OutOfReach Listed AllowedInState Reachable Probed
+DenyContent ContentSources
 Pinned CircuitBreaker InputContract ReportedError Domains OutputContract ThreadKnown After Grounded
 Requires Ensures Repeats CallsLeft Approval OwedQuestion CallLimit Withholding ModelSpending
 ToolSpending Concurrency RateLimit ShadowTimeout ServiceLevel Remembering Consequences
