@@ -1,20 +1,32 @@
 """What a config and an input say about the invocation that they start or belong to."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Send
 
-from governor.adapter import SCOPES, InvocationHandle, InvocationInfo, Passage, PassageRole, Runtime, Scope
+from governor.adapter import (
+    SCOPES,
+    Driver,
+    InvocationHandle,
+    InvocationInfo,
+    Passage,
+    PassageRole,
+    Runtime,
+    Scope,
+    ThreadPast,
+)
 from governor.util import typed_json
 from governor.util.serialization import fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.callbacks.base import GovernorHandler
 from governor_langchain.compat.task import NO_TASK, GraphTask, ambient_config
 from governor_langchain.control_flow import questions_in
 from governor_langchain.history import Seen, histories_in, is_history, read_new
+from governor_langchain.messages import history_of
 from governor_langchain.state import fields_of
+from governor_langchain.thread_past import last_checkpoint, succeeded_steps, written_at
 
 NO_SCOPE = Scope()
 RESPONSE_KEY = "structured_response"
@@ -45,6 +57,9 @@ class LangChainInvocation(InvocationInfo):
     last_task: GraphTask = NO_TASK
     """That of the top-level node that was last started or refused."""
     first_superstep: int | None = None
+    checkpointer: Any = None
+    known_tools: Collection[str] = ()
+    """In an unwrapped graph, all the governed tools."""
     closers: list[Any] = field(default_factory=list)
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
     seen_messages: Seen = field(default_factory=dict)
@@ -101,6 +116,20 @@ class LangChainInvocation(InvocationInfo):
             task.consume_resume()
         if invocation.resumable and not self.resuming and not task.graph and task.superstep <= 1:
             invocation.reset_thread()
+
+    async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
+        thread_id = self.config["configurable"]["thread_id"]
+        if (saved := await last_checkpoint(self.checkpointer, thread_id, before, driver)) is None:
+            return None
+        is_conversation = history_of(saved["channel_values"]) is not None
+        governed = self.repairs_history and not self.namespace
+        return ThreadPast(
+            written_at(saved),
+            succeeded_steps(saved),
+            frozenset(self.tools or self.known_tools) if is_conversation else None,
+            governed,
+            maybe_this_turn=not governed and (self.resuming or bool(self.namespace)),
+        )
 
     def replay_input(self, invocation: InvocationHandle, call: Any) -> dict[str, Any]:
         task, given = self._task_of(call), self.input

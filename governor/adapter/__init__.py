@@ -26,6 +26,7 @@ from governor.adapter.context import (
     Scope,
     StepHandle,
     StopSignal,
+    ThreadPast,
 )
 from governor.adapter.runtime import SCOPES, STARTED_IN, Continuation, Runtime
 from governor.budget.attachments import Attachment
@@ -67,6 +68,7 @@ __all__ = [
     "StepSpec",
     "StopSignal",
     "StreamingCall",
+    "ThreadPast",
     "ToolDescription",
     "Upstream",
     "Usage",

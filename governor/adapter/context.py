@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import abstractmethod
 from collections.abc import (
     AsyncGenerator,
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 from opentelemetry.trace import Span
 
 from governor.errors import GovernorError, RunStopped
-from governor.records import Failure, RunReport, RunStatus
+from governor.records import Failure, Kind, RunReport, RunStatus
 from governor.util.drivers import Driver
 
 T = TypeVar("T")
@@ -92,6 +93,21 @@ class PauseSignal(GovernorError):
         self.questions = questions
 
 
+@dataclass(frozen=True, slots=True)
+class ThreadPast:
+    """What the framework has saved of a thread's earlier steps."""
+
+    at: float
+    """When the last of them ended."""
+    succeeded: Collection[tuple[Kind, str]]
+    tools: frozenset[str] | None
+    """The tools whose calls it would show. `None` if it is no conversation."""
+    governed: bool
+    """The whole graph is wrapped, so none of its turns can have gone without a step."""
+    maybe_this_turn: bool
+    """They may only be the steps that this turn took before its first governed one."""
+
+
 @dataclass
 class InvocationInfo:
     """What the adapter knows about an invocation. A subclass adds the adapter's own state, and overrides the hooks."""
@@ -125,6 +141,11 @@ class InvocationInfo:
     tools: Mapping[str, Any] = field(default_factory=dict)
     nodes: Collection[str] = ()
     """With `tools`, what the invoked graph is known to contain."""
+    started_at: float = field(default_factory=time.time)
+
+    async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
+        """`None` if the thread had taken no step by that time. It is asked for only where the store has no state."""
+        return None
 
     def questions_in(self, error: BaseException) -> Mapping[str, Any] | None:
         """The questions by id if `error` is a pause, else `None`."""

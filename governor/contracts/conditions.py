@@ -1,5 +1,6 @@
 """Conditions, written in the Common Expression Language."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -95,6 +96,16 @@ def keys_read(source: str, variable: str) -> list[str]:
         | "(\d+)"\s*in\s+{own}(?!\s*[.\[])"""
     found = re.findall(lookups, code, re.X)
     return [name or texts[int(index or member)] for name, index, member in found]
+
+
+@functools.lru_cache(maxsize=1024)
+def all_keys_read(source: str, variable: str) -> frozenset[str] | None:
+    """As `keys_read`, or `None` if the condition also uses the variable in a way that may read any key."""
+    keys, uses = (
+        keys_read(source, variable),
+        re.findall(rf"(?<![\w.]){variable}\b", _number_strings(source)[0]),
+    )
+    return frozenset(keys) if len(keys) == len(uses) else None
 
 
 def texts_compared_with(source: str, variable: str) -> list[str]:

@@ -13,6 +13,7 @@ from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import PolicyProvider
 from governor.engine.run_lock import Heartbeats
 from governor.engine.stop_requests import StopRequests
+from governor.engine.threads import ThreadStates
 from governor.health.monitor import HealthMonitor
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
@@ -38,6 +39,7 @@ class Engine:
         """These see the calls of every run."""
         self.health = HealthMonitor(client, clock, policies.current.config, policies.current.redact_detail)
         self.leases = Leases(client)
+        self.threads = ThreadStates(client)
         self.heartbeats = Heartbeats(client)
         self.model_history = model_histories()
         self.stop_requests = StopRequests(client)
@@ -56,6 +58,7 @@ class Engine:
     def close(self) -> None:
         self.policies.close()
         self.leases.close()
+        self.threads.close()
         self.recorder.close()
         self.spans.close()
         self.store.close()

@@ -71,15 +71,25 @@ class Invocation(InvocationHandle):
         self._run_lock: RunLock | None = None
         self._conflict: ResumeConflict | None = None
         self._is_attached = self._is_suspended = self._took_answer = False
-        if (
-            info.thread is not None
-            and on_a_thread
-            and self.resumable
-            and self.engine.policies.current.enforces
-        ):
-            self._run_lock = RunLock(
-                self.engine.store, self.engine.clock, info.thread, info.namespace, resuming=info.resuming
-            )
+        if on_a_thread and self.resumable and self.engine.policies.current.enforces:
+            self._run_lock = self._new_lock()
+
+    def _new_lock(self) -> RunLock | None:
+        """`None` inside another Governor's invocation that has the same lock."""
+        engine, info = self.engine, self.info
+        for scope in SCOPES.get().values() if engine.store.blocking else ():
+            if isinstance(outer := scope.invocation, Invocation) and outer._lock_name == self._lock_name:
+                return None
+        return RunLock(engine.store, engine.clock, info.thread or "", info.namespace, resuming=info.resuming)
+
+    @property
+    def _lock_name(self) -> tuple[str | None, ...]:
+        return (
+            str(self.engine.store),
+            self.engine.policies.current.task,
+            self.info.thread,
+            self.info.namespace,
+        )
 
     # Opening
 
@@ -202,9 +212,11 @@ class Invocation(InvocationHandle):
         if self.info.checkpointed:
             self._is_attached = self._runs.attach_to_thread(run, thread, self.info.namespace)
         if run.protocol.needs_thread_state:
-            space = make_key("thread", run.task, thread)
-            self.thread = ThreadState(self.engine.store, space, run.protocol.state_retention)
-            self.engine.client.try_call(self.thread.load)
+            self.thread = self.engine.threads.get(run.protocol, thread)
+            self.engine.client.try_call(self.load_thread)
+
+    def load_thread(self) -> None:
+        self.engine.threads.load(self.thread, self.run.task, self.info, self.run.id)
 
     def before_first_step(self, call: Call | None, *, is_async: bool) -> None:
         """Does what needs the context of a step. Only the first call has an effect."""
@@ -263,15 +275,13 @@ class Invocation(InvocationHandle):
         if thread is None or thread == self.info.thread or self.sandbox is not None:
             return None
         if thread not in self.nested_threads:
-            state = ThreadState(
-                self.engine.store, make_key("thread", self.run.task, thread), self.run.stored.ttl
-            )
-            self.nested_threads.setdefault(thread, state)
+            self.nested_threads.setdefault(thread, self.engine.threads.get(self.run.protocol, thread))
         return self.nested_threads[thread]
 
     def reset_thread(self) -> None:
         if self.thread is not self.run.stored:
             self.thread.clear()
+            self.thread.continuity.value = "intact"
 
     def graph_lineage(self, graph: str, load: Callable[[Any], T]) -> T:
         if (found := self._graphs.get(graph)) is None or isinstance(found, dict):
@@ -338,13 +348,18 @@ class Invocation(InvocationHandle):
         try:
             self.run.stored.save(lock.write if lock else None)
         except ResumeConflict:
-            self.run.recorded = False
+            self._stop_recording()
             return False
         return True
 
+    def _stop_recording(self) -> None:
+        """Unless it is a later invocation of the same block that has taken over."""
+        if self._run_lock in self.run.locks.values():
+            self.run.recorded = False
+
     async def _save_thread(self, driver: Driver) -> None:
         if self.thread is not self.run.stored and self.thread.has_changes:
-            await self.engine.client.atry_call(driver, self.thread.save)
+            await self.engine.threads.save(self.thread, driver)
 
     # Closing
 
@@ -362,6 +377,8 @@ class Invocation(InvocationHandle):
     async def close(self, driver: Driver, error: BaseException | None) -> None:
         await self.run.cancel_observed(driver, lambda step: step.invocation is self)
         await self.drain(driver)
+        if self.persists and not self.has_steps and not self.info.resuming:
+            await self._save_thread(driver)
         paused = self.interrupts is not None
         if (stop := self.run.stop) is not None:
             self.run.set_status(stop.status)  # at once, though its block may continue
@@ -371,7 +388,7 @@ class Invocation(InvocationHandle):
     def _close(self, error: BaseException | None, paused: bool) -> None:
         run, lock, info, client = self.run, self._run_lock, self.info, self.engine.client
         if lock is not None and client.try_call(lock.is_held) is False:
-            run.recorded = False
+            self._stop_recording()
             if self._owns_run:
                 self._runs.end(run, error, paused=paused)
             return

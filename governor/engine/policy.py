@@ -12,7 +12,7 @@ from governor.adapter.calls import Call, StepSpec
 from governor.budget.caps import StepCaps
 from governor.budget.prices import PriceTable
 from governor.contracts import Contract
-from governor.contracts.conditions import ACTION_VARIABLES, Condition
+from governor.contracts.conditions import ACTION_VARIABLES, Condition, all_keys_read
 from governor.failures.codes import LEVELS, expand_code
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
@@ -186,6 +186,17 @@ class CompiledProtocol:
 
     def reads_result_of(self, name: str) -> bool:
         return any(name in source or "results[" in source for source in self._reading_results)
+
+    def keeps_state_of(self, kind: Kind, name: str) -> bool:
+        """Whether a good result of this step changes what the conditions of its thread read."""
+        policy = self.policy(kind, name)
+        return bool(policy.config.sets or policy.untrusted) or self.reads_result_of(name)
+
+    def state_writers(self) -> set[str]:
+        """The names and globs of those steps."""
+        entries = (*self.config.tools.items(), *self.config.nodes.items())
+        read = (all_keys_read(source, "results") or {"*"} for source in self._reading_results)
+        return {name for name, step in entries if step.sets or step.untrusted}.union(*read)
 
     # Failures
 

@@ -185,8 +185,13 @@ class RunManager:
 
     def call_for_resume(self, work: Callable[..., T], *args: Any) -> T | None:
         """Fails closed: a resume that cannot read what its run has spent would start the budget again."""
-        client = self.engine.client
-        return (client.call if self.engine.policies.current.fails_closed else client.try_call)(work, *args)
+        try:
+            # Tried even in an outage, since a store that refuses writes may still have the run to read.
+            return self.engine.client.call(work, *args)
+        except StoreError:
+            if self.engine.policies.current.fails_closed:
+                raise
+            return None
 
     def _original_protocol(self, run_id: str) -> CompiledProtocol | None:
         protocol_hash = stored_protocol_hash(self.engine.store, run_id)

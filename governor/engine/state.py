@@ -5,8 +5,9 @@ import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
+from governor.contracts.conditions import Condition, all_keys_read
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_payload
@@ -68,14 +69,15 @@ class StoredState:
     def has_changes(self) -> bool:
         return self.store is not None and any(each.changed for each in self._tables().values())
 
-    def load(self) -> None:
-        """A value that was set before the store could be read is newer, and is kept."""
-        tables = self._tables()
-        for name, value in self.store.get_all(self.space).items() if self.store else ():
+    def load(self) -> bool:
+        """Returns whether anything was stored. A value that was set before that could be read is newer, and stays."""
+        tables, stored = self._tables(), self.store.get_all(self.space) if self.store else {}
+        for name, value in stored.items():
             table_name, key = json.loads(name)
             if table_name in tables:
                 tables[table_name].setdefault(key, json.loads(value))
         self.loaded = True
+        return bool(stored)
 
     def save(self, write: Callable[[Mapping[str, bytes | None]], None] | None = None) -> None:
         """`write` takes the place of a plain `put`, and is called even if nothing has changed."""
@@ -149,6 +151,8 @@ class ThreadState(StoredState):
     results: StateTable[Any] = table("result")
     """The latest of each tool or node that a condition reads."""
     variables: StateTable[Any] = table("var")
+    continuity: StateValue[Literal["intact", "lost"] | float] = table("continuity", StateValue)
+    """Whether an earlier state is missing from this one. Until a rule needs to know: when it was found empty."""
     cache: StateTable[CacheEntry] = table("cache")
     grounding_texts: StateTable[str] = table("said")
     """User messages and results, by their hashes."""
@@ -188,10 +192,21 @@ class ThreadState(StoredState):
         found = index.find(value, lambda key: accept(self.origins.get(key, ())), occurs)
         return None if found is None else self.origins.get(found, ())
 
-    def load(self) -> None:
-        super().load()
+    def load(self) -> bool:
+        was_stored = super().load()
         with self._index_lock:
             self._index = None
+        return was_stored
+
+    def has_lost(self, condition: Condition) -> bool:
+        """Whether the condition reads something that was lost, and that has not been set again since."""
+        if self.continuity.value != "lost":
+            return False
+        for variable, known in ("vars", self.variables), ("results", self.results):
+            keys = all_keys_read(condition.source, variable)
+            if keys is None or not keys <= known.keys():
+                return True
+        return "tainted" in condition.names and not self.taint
 
     def clear(self, *, keep: StateTable[Any] | None = None) -> None:
         super().clear(keep=keep)

@@ -73,6 +73,10 @@ class StoreClient:
     def try_call(self, work: Callable[..., T], *args: Any) -> T | None:
         return run_sync(self.atry_call(SYNC, work, *args))
 
+    def probe(self) -> None:
+        """A write, since a store that is full or read-only still answers reads."""
+        self.store.put("probe", {"": b""}, 1)
+
     def _call_when_responsive(self, job: Callable[[], T], asked_at: float) -> T:
         if (outage := self._outage) is not None:
             outage.needed_at = now = time.monotonic()
@@ -112,11 +116,9 @@ class StoreClient:
         outage.over.set()
 
     def _probe(self, outage: _Outage) -> None:
-        # A write, since a store that is full or read-only still answers reads.
-        write = functools.partial(self.store.put, "probe", {"": b""}, 1)
         while not outage.over.is_set() and time.monotonic() - outage.needed_at < MAX_PROBE_IDLE_SECONDS:
             try:
-                self._try(write)
+                self._try(self.probe)
             except StoreError:
                 outage.over.wait(0 if outage.unresponsive else PROBE_SECONDS)
         self._end_outage(outage)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -35,6 +36,7 @@ class RootRun:
         self.interrupts: dict[str, Any] | None = None
         self.continues = False
         """The input of its graph continues a thread. A task knows that only in the first superstep."""
+        self._started_at = time.time()
         self._first_tasks: set[str] = set()
         self._supersteps: list[int] = []
         """The first of its graph, and the latest if that is another."""
@@ -63,7 +65,8 @@ class RootRun:
                 info.answer = self.answer
                 info.checkpointed = bool(task.checkpointer)
                 info.resuming = task.resuming or (info.checkpointed and self.continues)
-                info.resume_points = self._first_tasks
+                info.resume_points, info.started_at = self._first_tasks, self._started_at
+                info.checkpointer, info.known_tools = task.checkpointer, runtime.tools
                 self.invocations[runtime] = runtime.invocation(info, scope)
             return self.invocations[runtime]
 

@@ -133,6 +133,7 @@ class GraphInvocation:
             checkpointed=isinstance(saver, BaseCheckpointSaver),
             resuming=input is None or isinstance(input, Command) or (bool(task) and task.resuming),
             answer=input.resume if isinstance(input, Command) else root.answer if root else None,
+            checkpointer=saver,
             repairs_history=True,
             tools=tools,
             nodes=nodes,

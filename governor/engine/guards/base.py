@@ -9,6 +9,8 @@ from governor.engine.policy import Policy
 from governor.errors import StoreError
 from governor.failures.fault import Fault
 
+LOST_STATE = "it cannot be evaluated, because the store has lost what came earlier in this thread"
+
 
 class Guard:
     """It is shared by concurrent steps. What it needs between the stages of one goes in `attempt.guard_state`."""
@@ -56,10 +58,16 @@ class Guard:
 
 def evaluate(attempt: Attempt, condition: str) -> bool | str:
     """Whether a condition holds, or the reason why it cannot be evaluated."""
+    if reads_lost_state(attempt, condition):
+        return LOST_STATE
     try:
         return attempt.run.protocol.conditions[condition].holds(ConditionContext(attempt, condition))
     except ConditionError as error:
         return f"it cannot be evaluated ({error})"
+
+
+def reads_lost_state(attempt: Attempt, condition: str) -> bool:
+    return attempt.invocation.thread.has_lost(attempt.run.protocol.conditions[condition])
 
 
 def handle_store_error(attempt: Attempt, limit: str, error: StoreError) -> None:

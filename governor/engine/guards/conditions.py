@@ -5,7 +5,7 @@ from governor.engine import taint
 from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
-from governor.engine.guards.base import Guard, evaluate
+from governor.engine.guards.base import LOST_STATE, Guard, evaluate, reads_lost_state
 from governor.engine.policy import Policy
 from governor.failures.fault import Fault
 
@@ -43,6 +43,8 @@ class RequireApproval(Guard):
             because = "" if source == "true" else f", because {source}"
             cause = _taint_behind(attempt, source)
             raise Fault(APPROVAL_NEEDED, f"{self.name} needs a person's approval{because}.{cause}")
+        if verdict == LOST_STATE:
+            raise Fault(APPROVAL_NEEDED, f"{self.name} needs a person's approval if {source}, and {verdict}.")
         if verdict is not False:
             raise self.invalid_call(f"{self.name} is checked with `approval: {source}`", verdict)
 
@@ -74,6 +76,9 @@ class ApplyEffects(Guard):
     def _set_variables(self, attempt: Attempt) -> None:
         values = {}
         for name, source in self.config.sets.items():
+            if reads_lost_state(attempt, source):
+                attempt.invocation.thread.variables.remove(name)  # It is as unknown as what it is made from.
+                continue
             try:
                 values[name] = attempt.run.protocol.conditions[source].value(
                     ConditionContext(attempt, source)

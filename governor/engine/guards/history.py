@@ -10,23 +10,34 @@ from governor.errors import StoreError
 
 
 class RequireThreadState(Guard):
-    """A rule must not be evaluated on a history that could not be read."""
+    """A rule must not be evaluated on a history that could not be read, nor a step add to one that cannot be kept."""
 
     id = "ThreadKnown"
 
     @staticmethod
     def applies(policy: Policy) -> bool:
         limits, conditions = policy.constraints, policy.protocol.conditions
-        sources = filter(None, (limits.requires, limits.approval))
+        after_the_call = (limits.ensures, *(rule.when for _, rule in policy.rules))
+        sources = filter(None, (limits.requires, limits.approval, *after_the_call))
         read = {name for source in sources for name in conditions[source].names}
+        if policy.kind != "model" and policy.protocol.keeps_state_of(policy.kind, policy.name):
+            return True
         return bool(limits.after or limits.grounded or read & {"vars", "results", "tainted"})
 
     async def admit(self, attempt: Attempt) -> None:
-        if not (thread := attempt.invocation.thread).loaded:
-            try:
-                await attempt.run.engine.client.acall(attempt.driver, thread.load)
-            except StoreError as error:
-                handle_store_error(attempt, "what came earlier in its thread", error)
+        invocation, run, driver = attempt.invocation, attempt.run, attempt.driver
+        thread, client = invocation.thread, run.engine.client
+        if thread is run.stored or thread.store is None:
+            return
+        was_down = client.down  # A store that is full still answers the reads below.
+        try:
+            if not thread.loaded:
+                await client.acall(driver, invocation.load_thread)
+            await run.engine.threads.verify(thread, run.protocol, invocation.info, run.id, driver)
+            if was_down and run.protocol.keeps_state_of(self.kind, self.name):
+                await client.acall(driver, client.probe)
+        except StoreError as error:
+            handle_store_error(attempt, "what came earlier in its thread", error)
 
 
 class CallOrder(Guard):

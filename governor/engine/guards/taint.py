@@ -28,7 +28,7 @@ class TrackTaint(Guard):
             taint.add_output(attempt)
         for thread in list(attempt.invocation.nested_threads.values()):
             if thread.has_changes:
-                await attempt.run.engine.client.atry_call(attempt.driver, thread.save)
+                await attempt.run.engine.threads.save(thread, attempt.driver)
 
     async def _load_nested_thread(self, attempt: Attempt) -> None:
         """A subagent may have a thread of its own, which other runs use too."""

@@ -3,13 +3,11 @@
 A new guard is audited with no change here. Add it to `_TIMED_GUARDS` if it reads the clock.
 """
 
-import functools
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
-from governor.contracts.conditions import ACTION_VARIABLES, Condition
+from governor.contracts.conditions import ACTION_VARIABLES, Condition, all_keys_read
 from governor.engine import approvals, taint
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
@@ -62,7 +60,7 @@ class AuditedProtocol(CompiledProtocol):
         facts += [TAINT] if self.tracks_taint else []
         for source, condition in self.conditions.items():
             for variable in condition.names & {"results", "vars"}:
-                facts += [(variable, key) for key in _keys_read(source, variable) or [""]]
+                facts += [(variable, key) for key in all_keys_read(source, variable) or [""]]
         return facts
 
 
@@ -72,22 +70,14 @@ class AuditedCondition(Condition):
         for (variable, key), missing in call.context.unknown_facts_at(call.step).items():
             # Nothing that is unknown can have cleared taint.
             if variable in self.names and not ((variable, key) == TAINT and taint.is_tainted(call.attempt)):
-                keys = _keys_read(self.source, variable)
+                keys = all_keys_read(self.source, variable)
                 if not key or keys is None or key in keys:
                     raise Undecidable(missing)
         if "labels" in self.names and not call.context.timed:
-            keys = _keys_read(self.source, "labels")
+            keys = all_keys_read(self.source, "labels")
             if keys is None or not keys <= call.context.past_run.labels.keys():
                 raise Undecidable(MissingData.LABELS)
         return super().value(context)
-
-
-@functools.lru_cache(maxsize=1024)
-def _keys_read(source: str, variable: str) -> frozenset[str] | None:
-    """The keys that a condition looks up in a variable, or `None` if it may read any."""
-    found = re.findall(rf"""(?<![\w.]){variable}\b(?:\.(\w+)\b(?!\s*\()|\[["']([^"']+)["']\])?""", source)
-    keys = frozenset(map("".join, found))
-    return None if "" in keys else keys
 
 
 def audited_guards() -> list[type[Guard]]:

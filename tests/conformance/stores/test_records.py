@@ -31,6 +31,18 @@ def test_swap_needs_the_old_value(store):
     assert store.get_all("s") == {}
 
 
+def test_put_if_writes_all_or_nothing_and_returns_what_it_found(store, advance_past):
+    assert store.put_if("s", "lock", b"", {"k": b"0"}) is None
+    assert store.put_if("s", "lock", None, {"lock": b"", "k": b"1", "gone": b"x"}) is None
+    assert store.put_if("s", "lock", None, {"k": b"2"}, ttl=0.02) == b""
+    advance_past(0.02)
+    assert store.put_if("s", "lock", b"", {"lock": EVERY_BYTE, "gone": None}) == b""
+    assert store.get_all("s") == {"lock": EVERY_BYTE, "k": b"1"}
+    assert store.put_if("s", "lock", EVERY_BYTE, {}, ttl=0.02) == EVERY_BYTE
+    advance_past(0.02)
+    assert store.get_all("s") == {}
+
+
 def test_updates_from_many_threads_all_count(store):
     def count(_):
         return store.update("s", "k", lambda old: b"%d" % (int(old or 0) + 1))

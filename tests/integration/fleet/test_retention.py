@@ -34,7 +34,7 @@ def kept_for(seconds):
 
 
 def lasting(names):
-    """Without those that are meant to last: pinned tool definitions, and the tasks that have some."""
+    """Without those that are meant to last: pinned tool definitions, and what is known of each task."""
     return [name for name in names if "pins" not in name and "tasks" not in name]
 
 
