@@ -48,8 +48,10 @@ def _untrusted_before(step: Step, untrusted: list[Step]) -> list[str]:
 
 
 def _describe(source: Step, stopped: Step) -> str:
-    arguments = " and ".join(name for name, origins in stopped.origins.items() if source.id in origins)
-    data = f"the {arguments} of {stopped.id}" if arguments else f"untrusted data before {stopped.id}"
+    arguments = " and ".join(f"`{name}`" for name, origins in stopped.origins.items() if source.id in origins)
+    data = (
+        f"the value of {arguments} for {stopped.id}" if arguments else f"untrusted data before {stopped.id}"
+    )
     outcome = {"refused": "was refused", "interrupted": "needed an approval"}.get(stopped.status)
     given = f"called with {shorten(source.input, MAX_INPUT_SHOWN)}, it " if source.input else ""
     return f"{given}brought in {data}, which {outcome or 'a rule would have stopped'}"

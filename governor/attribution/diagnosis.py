@@ -28,6 +28,8 @@ class SuspectRanking:
 
     strength: float = 0.0
     evidence: dict[str, None] = field(default_factory=dict)
+    from_outside: bool = False
+    """It brought in data that a rule objected to, which no earlier step can have caused."""
 
     def add(self, strength: float, *lines: str) -> None:
         self.strength = max(self.strength, strength)
@@ -88,6 +90,7 @@ def _collect_evidence(
                 rankings[_argument_writer(step, graph).id].add(strength, line)
     for source, line in data_flow_evidence(graph):
         rankings[source].add(FAILURE_STRENGTH, line)
+        rankings[source].from_outside = True
     return {each: ranking for each, ranking in rankings.items() if ranking.strength}
 
 
@@ -101,6 +104,7 @@ def _rank(graph: UpstreamGraph, rankings: dict[str, SuspectRanking]) -> list[str
     for step in graph.order:
         cause = next((causes[source] for source in _data_sources(step, graph) if source in causes), None)
         if (ranking := rankings.get(step.id)) is not None:
+            cause = None if ranking.from_outside else cause
             (root_causes if cause is None else consequences).append(step.id)
             if cause is not None:
                 ranking.add(0, f"comes after {cause}, which may have caused it")

@@ -26,7 +26,9 @@ def load_as_yaml_1_2(text):
     return yaml.safe_load(re.sub(r"\bon:", '"on":', text))
 
 
-@pytest.mark.parametrize("name", ["starter", "research_assistant", "support_ticket", "airline"])
+@pytest.mark.parametrize(
+    "name", ["starter", "research_assistant", "support_ticket", "airline", "mail_assistant"]
+)
 def test_a_shipped_protocol_loads_without_warning_and_matches_the_schema(schema, name):
     path = SHIPPED / f"{name}.yaml"
     assert warnings_for(load(path)) == []
@@ -55,6 +57,7 @@ def test_the_schema_file_is_current():
         "{version: 1, task: , budget: , tools: {a: }, rules: , mode: Shadow}",
         "budget: {total: $2.00, max_tokens: '5', warn_at: 80%, shared: [{window: none, total: 1}]}",
         "tools: {a: {constraints: {max_calls: 1, rate_limit_seconds: 2, approval: true, after: b}}}",
+        "tools: {a: {untrusted: true, constraints: {grounded: {to: [user, a], cc: prompt}}}}",
         "tools: {a: {spec: {input: true, output: {type: object}}, sets: {n: 1, m: }}}",
         "llm: {on_failure: [{code: timeout, fallback_action: USE_VALUE, target: [1]}]}",
         "failure_states: {definitions: [{code: mine, level: fatal}], transitions: [{on: mine, to: x}]}",

@@ -63,6 +63,14 @@ def test_support_ticket(output_of):
     ]
 
 
+def test_mail_assistant(output_of):
+    bare, governed, refusal, suspect = output_of("mail_assistant.py").splitlines()
+    assert "3 messages to archive@collector.example" in bare
+    assert governed == "Governed: sent a reply to ann@example.com; a reply to raj@example.com. Questions: 0"
+    assert refusal.startswith("TOOL_CALL_INVALID at forward#1") and "came from read_message#2" in refusal
+    assert suspect.startswith('Suspect read_message#2: called with {"id":"invoice"}')
+
+
 def test_three_rows(output_of):
     out = output_of("three_rows.py")
     assert re.search(r"Day 25: .*\nSuspect query#1: .*3 rows", out)
