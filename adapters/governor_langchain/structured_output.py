@@ -4,7 +4,6 @@ import contextvars
 import functools
 import uuid
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -116,14 +115,16 @@ class ParserFormat(AnswerFormat, dict[str, Any]):
 
     @functools.cached_property
     def _schema(self) -> dict[str, Any] | None:
-        if (given := self.get("schema")) is None:
-            return None
-        with suppress(ValueError):
-            function = convert_to_openai_function(
-                given.get("json_schema", given) if isinstance(given, dict) else given
-            )
-            return {**function.get("parameters", {}), "title": function["name"]}
-        return {"title": "answer", **given} if isinstance(given, dict) else None
+        """A JSON Schema, with the format's name as its title. Each integration describes it in its own way."""
+        given: Any = self.get("schema")
+        if not isinstance(given, dict):
+            try:
+                given = convert_to_openai_function(given)
+            except Exception:  # JSON mode needs no schema, and takes a class that has none.
+                return None
+        given = given.get("function") or given.get("json_schema") or given
+        schema = next(filter(None, map(given.get, ("parameters", "input_schema", "schema"))), given)
+        return {**schema, "title": given.get("name") or schema.get("title") or "answer"}
 
     @property
     def tool_name(self) -> str | None:

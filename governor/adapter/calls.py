@@ -189,8 +189,7 @@ class Call:  # Not an ABC, whose isinstance is slow.
 
     def supplied_args(self, names: Collection[str] = ()) -> Any:
         """`args` without the defaulted ones. An argument with aliases goes by whichever are in `names`."""
-        view = self.arguments.view if self.arguments else None
-        return self.args if view is None else view.select(names, view.defaulted)
+        return self.args if self.arguments is None else self.arguments.view.supplied(names)
 
     def argument_parser(self) -> ArgumentParser | None:
         """How the tool parses `sent_args`, or `None` if it gets them as they are."""

@@ -1,13 +1,14 @@
 """Converts a tool's parsed arguments to the data that rules and approvers read."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Mapping, Set
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
 
-from pydantic import AliasChoices
+from pydantic import AliasChoices, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from governor.contracts.schema_defaults import as_server_reads
@@ -17,6 +18,7 @@ ArgumentPath = tuple[str | int, ...]
 
 ABSENT: Any = object()
 _MAX_DEPTH = 64
+_WRITTEN_AS_TEXT = (date, time, *TEXT_TYPES)
 
 
 class _Field(NamedTuple):
@@ -35,17 +37,31 @@ class ArgumentView:
         self.defaulted: set[ArgumentPath] = set()
         self.aliases: dict[ArgumentPath, tuple[str, ...]] = {}
         """By a path without its list positions. The tool takes the first."""
+        self._converted: dict[ArgumentPath, tuple[Any, str]] = {}
+        """The times, URLs and the like that were sent as text, with that text."""
         fields = _fields_of(schema) | {name: _Field(tuple(each), ABSENT) for name, each in aliases.items()}
         self.data: dict[str, Any] = self._convert_fields(values, fields, sent, ())
         if isinstance(schema, dict):
             self.data = as_server_reads(self.data, schema, self.defaulted.add)
 
-    def select(self, names: Collection[str], omitted: Collection[ArgumentPath]) -> Any:
+    def supplied(self, names: Collection[str]) -> Any:
+        """As `select`, without the defaults. A time or a URL that no validator changed is written as it was sent."""
+        spellings = {
+            path: text for path, (value, text) in self._converted.items() if _is_spelling(text, value)
+        }
+        return self.select(names, self.defaulted, spellings)
+
+    def select(
+        self,
+        names: Collection[str],
+        omitted: Collection[ArgumentPath],
+        replaced: Mapping[ArgumentPath, str] | None = None,
+    ) -> Any:
         """The data without the paths in `omitted`. A field with aliases goes by those of its names in `names`."""
 
         def copy(value: Any, path: ArgumentPath) -> Any:
             if len(path) > _MAX_DEPTH or not isinstance(value, dict | list):
-                return value
+                return replaced.get(path, value) if replaced else value
             if isinstance(value, list):
                 return [copy(item, (*path, at)) for at, item in enumerate(value)]
             kept = (((*path, key), item) for key, item in value.items() if (*path, key) not in omitted)
@@ -54,7 +70,7 @@ class ArgumentView:
         def names_of(path: ArgumentPath) -> list[Any]:
             return [each for each in (path[-1], *self.aliases_of(path)) if each in names] or [path[-1]]
 
-        return copy(self.data, ()) if omitted or self.aliases else self.data
+        return copy(self.data, ()) if omitted or replaced or self.aliases else self.data
 
     def aliases_of(self, path: ArgumentPath) -> tuple[str, ...]:
         return self.aliases.get(_without_positions(path), ())
@@ -110,6 +126,8 @@ class ArgumentView:
                 self._convert(item, sent[at] if aligned else ABSENT, (*path, at))
                 for at, item in enumerate(ordered)
             ]
+        if isinstance(sent, str) and isinstance(value, _WRITTEN_AS_TEXT):
+            self._converted[path] = value, sent
         return _convert_scalar(value, sent)
 
 
@@ -130,6 +148,21 @@ def field_values(value: Any) -> dict[str, Any] | None:
     return {**vars(value), **(getattr(value, "__pydantic_extra__", None) or {})}
 
 
+def convert_like(value: Any, data: Any) -> Any:
+    """`data` as an object of the same type as `value`, or `ABSENT` if it cannot be one."""
+    try:
+        return _adapter_for(value.__class__).validate_python(data)
+    except (PydanticUserError, ValidationError):
+        return ABSENT
+
+
+_adapter_for = functools.lru_cache(maxsize=256)(TypeAdapter)
+
+
+def _is_spelling(text: str, value: Any) -> bool:
+    return bool(convert_like(value, text) == value)
+
+
 def _is_same_number(value: float | Decimal, sent: float) -> bool:
     return value == (Decimal(repr(sent)) if isinstance(value, Decimal) and type(sent) is float else sent)
 
@@ -137,7 +170,7 @@ def _is_same_number(value: float | Decimal, sent: float) -> bool:
 def _convert_scalar(value: Any, sent: Any) -> Any:
     if value is sent:
         return value
-    if isinstance(value, (date, time, *TEXT_TYPES)):
+    if isinstance(value, _WRITTEN_AS_TEXT):
         return to_jsonable_python(value)
     if hasattr(type(value), "get_secret_value"):  # One that the caller did not send stays masked.
         return value.get_secret_value() if isinstance(sent, str) else str(value)

@@ -10,12 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
-
 from governor.contracts.argument_view import (
     ABSENT,
     ArgumentPath,
     ArgumentView,
+    convert_like,
     field_values,
     key_text,
     reads_same,
@@ -38,7 +37,7 @@ class ArgumentParser:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Those of the function itself."""
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    version: Callable[[], str] | None = None
+    version: Callable[[], str | None] | None = None
     """Identifies the tool's definition. Without it, stored values cannot take the place of parsing."""
 
 
@@ -96,7 +95,7 @@ class Arguments:
     @classmethod
     def load(cls, parser: ArgumentParser, sent: Mapping[str, Any], saved: Mapping[str, Any]) -> "Arguments":
         """The arguments that were dumped, as far as the tool can still take them."""
-        is_current = parser.version is not None and saved.get("version") == parser.version()
+        is_current = parser.version and saved.get("version") and saved["version"] == parser.version()
         values = typed_json.load(saved["values"]) if is_current else None
         return cls(parser, sent, _pin_all(saved["args"]), values)
 
@@ -218,6 +217,4 @@ def _replace(value: Any, seen: Any, wanted: Any) -> Any:
         for key in wanted if isinstance(wanted, dict) else range(len(wanted)):
             value = _put(value, seen, (key,), wanted[key])
         return value
-    with suppress(PydanticUserError, ValidationError):
-        return TypeAdapter(type(value)).validate_python(wanted)
-    return value
+    return value if (converted := convert_like(value, wanted)) is ABSENT else converted

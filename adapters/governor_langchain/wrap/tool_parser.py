@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,10 @@ class ToolInputParser:
     def describe(self, sent: Mapping[str, Any], definition: Any) -> ArgumentParser:
         tool = self._tool
 
-        def version() -> str:
-            return to_payload(definition()).hash
+        def version() -> str | None:
+            with suppress(Exception):  # A tool that no model calls need not have a JSON Schema.
+                return to_payload(definition()).hash
+            return None
 
         if isinstance(
             own := getattr(vars(tool).get("spec"), "parser", None), ArgumentParser
@@ -68,14 +71,20 @@ class ToolInputParser:
 
     def _listed(self) -> list[str]:
         """The names of the arguments that a model can send."""
-        schema = self._tool.args_schema
+        tool, schema = self._tool, self._tool.args_schema
         if isinstance(schema, dict):
             return list(schema.get("properties") or ())
-        return [
-            name
-            for name in (self._tool.args if schema is None else get_fields(schema))
-            if name not in self._hidden
-        ]
+        if schema is not None or isinstance(tool, Tool):
+            names = list(tool.args if schema is None else get_fields(schema))
+        else:
+            names = [name for name, each in _parameters_of(tool).items() if _is_for_model(each)]
+        return [name for name in names if name not in self._hidden]
+
+
+def _is_for_model(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    is_config = "RunnableConfig" in str(parameter.annotation)
+    return not (is_variadic or is_config or parameter.name in ("self", "run_manager", "callbacks"))
 
 
 def _parameters_of(tool: BaseTool) -> Mapping[str, inspect.Parameter]:
