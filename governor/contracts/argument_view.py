@@ -88,8 +88,7 @@ class ArgumentView:
             at, field = (*path, name), fields.get(name, _Field((), ABSENT))
             key = next(filter(given.__contains__, (*field.aliases, name)), None)
             if field.aliases:
-                accepted = dict.fromkeys((key or field.aliases[0], *field.aliases))
-                self.aliases.setdefault(_without_positions(at), tuple(accepted))
+                self.aliases[_without_positions(at)] = field.aliases
             # A validator may have moved the value here from one of the other keys.
             moved = has_other_keys and field.default is not ABSENT and not reads_same(value, field.default)
             if key is None and not moved:
@@ -109,18 +108,19 @@ class ArgumentView:
         if (root := _root_of(value)) is not ABSENT:
             return self._convert(root, sent, path)
         if (values := field_values(value)) is not None:
-            given = sent if isinstance(sent, Mapping) else dict.fromkeys(_set_fields(value, values), ABSENT)
-            return self._convert_fields(values, _fields_of(type(value)), given, path)
+            fields, given = _fields_of(type(value)), sent if isinstance(sent, Mapping) else {}
+            # A validator may have reordered a list, so only the item itself knows which fields it was given.
+            if given is not sent or (isinstance(path[-1], int) and not dataclasses.is_dataclass(value)):
+                given = {
+                    name: _sent_for(name, fields.get(name), given) for name in _set_fields(value, values)
+                }
+            return self._convert_fields(values, fields, given, path)
         if isinstance(value, Mapping):
             given = sent if isinstance(sent, Mapping) else {}
             items = ((key_text(key), item) for key, item in value.items())
             return {key: self._convert(item, given.get(key, ABSENT), (*path, key)) for key, item in items}
         if isinstance(value, list | tuple | Set):
-            ordered = (
-                sorted(value, key=lambda each: canonical_json(each) or b"")
-                if isinstance(value, Set)
-                else value
-            )
+            ordered = sorted(value, key=_sort_key) if isinstance(value, Set) else value
             aligned = isinstance(sent, list | tuple) and len(sent) == len(value) and ordered is value
             return [
                 self._convert(item, sent[at] if aligned else ABSENT, (*path, at))
@@ -159,6 +159,14 @@ def convert_like(value: Any, data: Any) -> Any:
 _adapter_for = functools.lru_cache(maxsize=256)(TypeAdapter)
 
 
+def _sent_for(name: str, field: _Field | None, sent: Mapping[str, Any]) -> Any:
+    return next((sent[key] for key in (*(field.aliases if field else ()), name) if key in sent), ABSENT)
+
+
+def _sort_key(value: Any) -> bytes:
+    return canonical_json(value) or b""
+
+
 def _is_spelling(text: str, value: Any) -> bool:
     return bool(convert_like(value, text) == value)
 
@@ -172,6 +180,8 @@ def _convert_scalar(value: Any, sent: Any) -> Any:
         return value
     if isinstance(value, _WRITTEN_AS_TEXT):
         return to_jsonable_python(value)
+    if isinstance(value, bytes) and isinstance(sent, str):
+        return value.decode(errors="replace")
     if hasattr(type(value), "get_secret_value"):  # One that the caller did not send stays masked.
         return value.get_secret_value() if isinstance(sent, str) else str(value)
     # What a validator has made of some JSON is best described by that JSON.
@@ -202,6 +212,8 @@ def _fields_of(kind: Any) -> dict[str, _Field]:
 
 
 def _default(field: Any) -> Any:
+    if field.default_factory in (list, dict, set, tuple):
+        return field.default_factory()
     return field.default if field.default_factory in (None, dataclasses.MISSING) else ABSENT
 
 

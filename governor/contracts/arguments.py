@@ -8,7 +8,10 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from governor.contracts.argument_view import (
     ABSENT,
@@ -24,6 +27,7 @@ from governor.util.serialization import is_json, to_jsonable
 
 PinnedValues = Mapping[ArgumentPath, Any]
 """How the arguments at some paths must read."""
+_SCALARS = (type(None), str, bytes, int, float, bool, Decimal, UUID, date, datetime, time, timedelta)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,16 +83,18 @@ class Arguments:
 
     def for_retry(self) -> "Arguments":
         """The same arguments, even if the tool has changed them in place."""
-        if reads_same(self._read().data, self.view.data):
-            return self
-        return Arguments(self.parser, self.sent, _pin_all(self.view.data))
+        return self if self._is_intact() else Arguments(self.parser, self.sent, _pin_all(self.view.data))
 
     def dump(self) -> dict[str, Any]:
         """JSON data for `load`."""
         saved = {"args": to_jsonable(self.view.data) or {}}
-        # A model has more state than can be stored, such as which of its fields were set.
-        if self.parser.version and self.error is None and not _has_objects(self._values):
-            with suppress(typed_json.Unserializable, RecursionError):
+        with suppress(RecursionError):
+            if (
+                self.parser.version
+                and self.error is None
+                and _is_storable(self._values)
+                and self._is_intact()
+            ):
                 return {**saved, "values": typed_json.dump(self._values), "version": self.parser.version()}
         return saved
 
@@ -99,58 +105,14 @@ class Arguments:
         values = typed_json.load(saved["values"]) if is_current else None
         return cls(parser, sent, _pin_all(saved["args"]), values)
 
-    def apply_edit(self, shown: Mapping[str, Any], edit: Mapping[str, Any]) -> tuple[Any, PinnedValues]:
-        """What to send for a person's edit of `shown`, and the values that they left as they were.
-
-        Those have been through the validators, so what was first sent for them is sent again.
-        """
-        pinned: dict[ArgumentPath, Any] = {}
-
-        def resend(new: Any, old: Any, sent: Any, path: ArgumentPath) -> Any:
-            if path and reads_same(new, old):
-                pinned[path] = old
-                return ABSENT if path in self.view.defaulted else new if sent is ABSENT else sent
-            if isinstance(new, list) and isinstance(old, list):
-                aligned = sent if isinstance(sent, list) and len(sent) == len(old) else [ABSENT] * len(old)
-                return [resend_item(item, old, aligned, (*path, at), len(new)) for at, item in enumerate(new)]
-            if not isinstance(new, Mapping):
-                return new
-            old, sent, result = (
-                (old if isinstance(old, Mapping) else {}),
-                (sent if isinstance(sent, Mapping) else {}),
-                {},
-            )
-            left_out = {key: item for key, item in old.items() if (*path, key) in self.view.defaulted}
-            for key, item in {**left_out, **new}.items():
-                names = (*self.view.aliases_of((*path, key)), key)
-                if key not in new and not new.keys().isdisjoint(names):
-                    continue  # It is there under an alias.
-                name = next(filter(sent.__contains__, names), names[0])
-                if (
-                    value := resend(item, old.get(key, ABSENT), sent.get(name, ABSENT), (*path, key))
-                ) is not ABSENT:
-                    result[name] = value
-            return result
-
-        def resend_item(item: Any, old: list[Any], sent: list[Any], path: ArgumentPath, length: int) -> Any:
-            """An item is found by its value, since others may have been added or removed before it."""
-            at = int(path[-1])
-            found = next((each for each in (at, *range(len(old))) if old[each : each + 1] == [item]), None)
-            if found is not None:
-                return resend(item, item, sent[found], path)
-            return (
-                resend(item, old[at], sent[at], path)
-                if length == len(old)
-                else resend(item, ABSENT, ABSENT, path)
-            )
-
-        return resend(edit, shown, self.sent, ()), pinned
-
     def _read(self) -> ArgumentView:
         parser = self.parser
         if self.error is not None:
             return ArgumentView(self._values, self.sent, None, {})
         return ArgumentView({**parser.defaults, **self._values}, self.sent, parser.schema, parser.aliases)
+
+    def _is_intact(self) -> bool:
+        return reads_same(self._read().data, self.view.data)
 
     def _reads_as(self, path: ArgumentPath, wanted: Any) -> bool:
         return reads_same(value_at(self.view.data, path), wanted)
@@ -169,16 +131,11 @@ def _pin_all(data: Mapping[str, Any]) -> PinnedValues:
     return {(name,): value for name, value in data.items()}
 
 
-def _has_objects(value: Any) -> bool:
+def _is_storable(value: Any) -> bool:
+    """Whether it loads as it was. A model would lose which of its fields were set, and a time its zone's name."""
     if type(value) in (dict, list, tuple, set, frozenset):
-        return any(map(_has_objects, value.items() if isinstance(value, dict) else value))
-    return type(value).__module__.partition(".")[0] not in (
-        "builtins",
-        "datetime",
-        "decimal",
-        "uuid",
-        "pathlib",
-    )
+        return all(map(_is_storable, value.items() if isinstance(value, dict) else value))
+    return type(value) in _SCALARS and getattr(value, "tzinfo", None) in (None, UTC)
 
 
 def _put(value: Any, seen: Any, path: ArgumentPath, wanted: Any) -> Any:

@@ -32,10 +32,8 @@ class ToolInputParser:
                 return to_payload(definition()).hash
             return None
 
-        if isinstance(
-            own := getattr(vars(tool).get("spec"), "parser", None), ArgumentParser
-        ):  # an operation's
-            return replace(own, version=version)
+        if isinstance(of_operation := getattr(vars(tool).get("spec"), "parser", None), ArgumentParser):
+            return replace(of_operation, version=version)
         parameters, listed = _parameters_of(tool), self._listed()
         defaults = {
             name: each.default

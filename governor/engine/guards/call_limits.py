@@ -181,13 +181,12 @@ class RefusalLimit(Guard):
         limit, counters = attempt.run.protocol.config.execution.max_refusals, attempt.run.counters
         with attempt.run.lock:
             refused, ran = counters.pop("turn refused", 0), counters.pop("turn ran", 0)
-            if ran or refused:
+            if (invalid := counters.pop("turn invalid", 0)) or ran or refused:
                 counters["refused turns"] = 0 if ran else counters["refused turns"] + 1
             if limit is not None and counters["refused turns"] >= limit:
                 turns = counters.pop("refused turns")
-                message = (
-                    f"Every tool call was refused in {turns} model turns in a row (execution.max_refusals)"
-                )
+                what = "The structured answer was invalid" if invalid else "Every tool call was refused"
+                message = f"{what} in {turns} model turns in a row (execution.max_refusals)"
                 raise Fault("TOO_MANY_REFUSALS", message)
 
     async def settle(self, attempt: Attempt) -> None:
@@ -197,4 +196,4 @@ class RefusalLimit(Guard):
                 attempt.run.counters["turn refused" if refused else "turn ran"] += 1
         elif (reply := attempt.reply) is not None and reply.answer is not None:
             with attempt.run.lock:
-                attempt.run.counters["turn ran" if reply.malformed is None else "turn refused"] += 1
+                attempt.run.counters["turn ran" if reply.malformed is None else "turn invalid"] += 1

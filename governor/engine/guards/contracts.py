@@ -1,6 +1,9 @@
 """Guards on the shape of what goes into a call and what comes out."""
 
-from governor.contracts import Arguments
+from typing import Any
+
+from governor.adapter.calls import Call
+from governor.contracts import Arguments, Contract
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, evaluate
 from governor.engine.policy import Policy
@@ -37,21 +40,21 @@ class InputContract(Guard):
             raise Fault("TOOL_CALL_INVALID", f"There is no tool named {self.name}", native=True)
         violation = None
         for contract in (call.declared.input, policy.input):
-            if contract is None or violation is not None:
-                continue
-            if call.arguments is None or (
-                contract is call.declared.input and call.declared.config is not None
-            ):
-                violation = contract.violation(call.sent_args)  # An operation's contract is what parses them.
-            else:
-                violation = contract.violation(
-                    call.supplied_args(contract.names if call.arguments.view.aliases else ())
-                )
+            if contract is not None and violation is None:
+                violation = contract.violation(_input_for(contract, call))
         if violation is None and policy.input is None and policy.protocol.exists:
             violation = call.schema_violation()
         if violation is not None:
             what = "arguments break" if self.kind == "tool" else "input breaks"
             raise self.invalid_call(f"The {what} the input contract of {self.name}", violation)
+
+
+def _input_for(contract: Contract, call: Call) -> Any:
+    if call.arguments is None:
+        return call.args
+    if contract is call.declared.input and call.declared.config is not None:
+        return call.sent_args  # An operation's contract is what parses them.
+    return call.supplied_args(contract.names if call.arguments.view.aliases else ())
 
 
 class OutputContract(Guard):

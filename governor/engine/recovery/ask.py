@@ -7,6 +7,7 @@ from typing import Any
 
 from governor.adapter.calls import NOTHING
 from governor.contracts import Arguments
+from governor.contracts.argument_edits import ArgumentEdit
 from governor.detectors.scanner import mask_content
 from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
@@ -120,11 +121,13 @@ def _restore_arguments(attempt: Attempt, key: str, edit: dict[str, Any] | None) 
     call.use_arguments(shown := Arguments.load(parser, call.sent_args, saved))
     if edit is None or edit == saved["edit"]:
         return bool(to_jsonable(call.args) == saved["args"])
-    sent, unchanged = shown.apply_edit(saved["args"], edit)
-    attempt.set_args(sent)
-    call.use_arguments(edited := Arguments(call.argument_parser() or parser, call.sent_args, unchanged))
+    change = ArgumentEdit(shown.view, shown.sent, saved["args"], edit)
+    attempt.set_args(change.input)
+    call.use_arguments(
+        edited := Arguments(call.argument_parser() or parser, call.sent_args, change.unchanged)
+    )
     _save_arguments(attempt, key, edited, edit)
-    return edited.error is not None or edited.matches(unchanged)
+    return edited.error is not None or edited.matches(change.unchanged)
 
 
 def _save_arguments(attempt: Attempt, key: str, arguments: Arguments, edit: dict[str, Any] | None) -> None:

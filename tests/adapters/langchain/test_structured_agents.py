@@ -133,7 +133,7 @@ def test_invalid_answers_in_a_row_count_as_refusals(drive, way):
     agent = rater(
         drive, {"execution": {"max_refusals": 3}}, ["a", "b", call("look"), "c", "d", "e"], look, way=way
     )
-    with pytest.raises(RunStopped, match="max_refusals"):
+    with pytest.raises(RunStopped, match="answer was invalid in 3 model turns"):
         agent.say()
     assert len(agent.model.requests) == 6
 

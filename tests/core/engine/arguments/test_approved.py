@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, create_model, v1
 
@@ -22,7 +22,7 @@ from tests.core.engine.arguments.parts import (
     tool_of,
     unstable_schema,
 )
-from tests.core.engine.rules.support import APPROVE, REJECT, Agent, chain, edit, limits, merged
+from tests.core.engine.rules.support import APPROVE, REJECT, Agent, chain, edit, limits, merged, on_failure
 
 ALWAYS = limits("act", approval=True)
 
@@ -289,3 +289,19 @@ def test_a_rejection_counts_once_however_often_its_node_is_resumed(drive):
 
     Agent(drive, build, limits("act", approval=True, max_repeats=2), []).say().decide_all(lambda _: REJECT)
     assert codes == ["APPROVAL_DENIED"] * 4
+
+
+def test_a_call_that_a_person_has_tried_again_gets_the_values_that_it_began_with(drive):
+    got = []
+
+    @tool
+    def act(ids: list[int]):
+        """Fails once."""
+        got.append(ids.pop())
+        if len(got) == 1:
+            raise ConnectionError
+
+    agent = start(drive, on_failure("act", "NETWORK_ERROR", fallback_action="ask_human"), act, {"ids": ["7"]})
+    assert agent.asked[0]["args"] == {"ids": [7]}
+    agent.decide(APPROVE)
+    assert got == [7, 7]

@@ -398,3 +398,16 @@ def test_an_object_is_passed_on_as_it_is(drive):
     gov = Governor(limits("act", requires="args.rows == 2"), store="memory://")
     drive.invoke(gov.tool(tool_of(Query, got), input=Query), {"connection": connection, "rows": 2})
     assert got[0]["connection"] is connection
+
+
+def test_grounding_follows_the_items_of_a_list_that_a_validator_reorders(drive):
+    act = tool_of(schema(lines=Annotated[list[Line], AfterValidator(lambda lines: lines[::-1])]), [])
+    agent = start(
+        drive,
+        {"grounded": ["lines.qty"]},
+        act,
+        {"lines": [{"qty": 8}, {}]},
+        {"lines": [{"qty": 3}, {}]},
+        text="3",
+    )
+    assert agent.answers == ["TOOL_CALL_INVALID", "done"]
