@@ -11,6 +11,9 @@ from governor.adapter import Attachment, RunHandle
 from governor.util.serialization import maybe_parse_json, to_jsonable, to_payload
 
 SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
+LEFT_UNFINISHED = (
+    "New input came before this call had ended, and its outcome is unknown. Check whether it took effect."
+)
 REFUSAL_METADATA = {"governor": "refusal"}
 """Marks an answer that has nothing from its tool in it. A tool could imitate the text of one."""
 _ATTACHMENTS: dict[str, Literal["image", "file", "audio", "video"]] = {
@@ -146,7 +149,7 @@ def closing_messages(
                 if call["id"] and call["id"] not in answered:
                     ran = run.tool_call_ran(call["id"])
                     prefix = "This call ran, but its result was lost. " if ran else "This call did not run. "
-                    text = reason if reason is SUPERSEDED else prefix + reason
+                    text = reason if reason in (SUPERSEDED, LEFT_UNFINISHED) else prefix + reason
                     content = {"status": "error", "code": code, "error_message": text}
                     closing.append(error_message(content, call["id"], call["name"] or ""))
         break

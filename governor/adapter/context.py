@@ -17,7 +17,7 @@ from collections.abc import (
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from opentelemetry.trace import Span
 
@@ -26,6 +26,8 @@ from governor.records import Failure, Kind, RunReport, RunStatus
 from governor.util.drivers import Driver
 
 T = TypeVar("T")
+Superseded = Literal["question", "claim"]
+"""What a turn was left at: a question to a person, or a call whose outcome is unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,8 +178,8 @@ class InvocationHandle:
     """The adapter sets this to the questions by id, if the invocation paused without raising."""
     abandoned = False
     """The caller stopped reading at a pause, and so may already be resuming it."""
-    superseded_approval = False
-    """Its input replaced a turn that was waiting for a person, whose tool calls are still unanswered."""
+    superseded: Superseded | None = None
+    """Its input replaced a turn whose tool calls are still unanswered."""
     used_single_answer = False
     """`info.answer` had no question id, and the one question that waited has taken it."""
     answered_at: int | None

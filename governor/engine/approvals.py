@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from governor.adapter.context import InvocationInfo
 from governor.detectors.scanner import mask_content
 from governor.engine.run import Run
 from governor.engine.state import Question
@@ -53,6 +54,12 @@ def accept_answers(run: Run, answer: Any) -> bool:
     run.stored.has_new_answers.value = True
     run.engine.client.try_call(publish, run)
     return is_single
+
+
+def predates_question(run: Run, info: InvocationInfo) -> bool:
+    """Whether an answer was sent before the questions that wait were asked, and so cannot be meant for them."""
+    asked_at = [each["at"] for each in _waiting(run).values()]
+    return info.answer is not None and bool(asked_at) and info.started_at < min(asked_at)
 
 
 def apply_approvals(run: Run) -> None:

@@ -19,7 +19,8 @@ from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
 from governor.adapter.runtime import SCOPES, STARTED_IN, Runtime
 from governor.engine import approvals
-from governor.engine.run import PROGRESS_KEY, Run, state_space
+from governor.engine.claims import InvocationClaims
+from governor.engine.run import Run, state_space
 from governor.engine.run_block import RunBlock
 from governor.engine.run_lock import RunLock
 from governor.engine.run_manager import SANDBOX, RunManager
@@ -62,14 +63,10 @@ class Invocation(InvocationHandle):
         self._graphs: dict[str, Any] = {}
         self._call_counts: dict[str, Counter[str]] = {}
         self._initial_questions: dict[str, Question] = {}
-        self.claims: dict[StepHandle, str | None] = {}
-        """The attempts that have claimed their calls, with their positions."""
-        self.unhandled_errors: list[BaseException] = []
-        """What its outermost steps have raised."""
-        self.raised: dict[str, BaseException] = {}
-        """By journal key, what calls that are not idempotent have raised."""
+        self.claims = InvocationClaims()
         self._run_lock: RunLock | None = None
         self._conflict: ResumeConflict | None = None
+        """Why it could not be opened, for the parallel steps that try as well."""
         self._is_attached = self._is_suspended = self._took_answer = False
         if on_a_thread and self.resumable and self.engine.policies.current.enforces:
             self._run_lock = self._new_lock()
@@ -78,18 +75,13 @@ class Invocation(InvocationHandle):
         """`None` inside another Governor's invocation that has the same lock."""
         engine, info = self.engine, self.info
         for scope in SCOPES.get().values() if engine.store.blocking else ():
-            if isinstance(outer := scope.invocation, Invocation) and outer._lock_name == self._lock_name:
+            if isinstance(outer := scope.invocation, Invocation) and outer._lock_name() == self._lock_name():
                 return None
         return RunLock(engine.store, engine.clock, info.thread or "", info.namespace, resuming=info.resuming)
 
-    @property
     def _lock_name(self) -> tuple[str | None, ...]:
-        return (
-            str(self.engine.store),
-            self.engine.policies.current.task,
-            self.info.thread,
-            self.info.namespace,
-        )
+        engine, info = self.engine, self.info
+        return str(engine.store), engine.policies.current.task, info.thread, info.namespace
 
     # Opening
 
@@ -107,8 +99,8 @@ class Invocation(InvocationHandle):
             try:
                 while not await driver.blocking(self._open):
                     await poller.wait()
-            except BaseException:
-                await driver.blocking(self._release_lock, ended=False)
+            except BaseException as error:
+                await driver.blocking(self._abort_opening, error)
                 raise
 
     def _open(self) -> bool:
@@ -116,13 +108,16 @@ class Invocation(InvocationHandle):
         with self._lock:
             if self.is_open:
                 return True
+            if self._conflict is not None:
+                raise self._conflict
             info, runs, title = self.info, self._runs, (self.info.operation, self.info.name)
             open_runs, client = {}, self.engine.client
             if info.thread is not None and info.checkpointed:
                 open_runs = runs.open_runs(info.thread, resuming=info.resuming)
             resumed = info.run_id or (open_runs.get(info.namespace) if info.resuming else None)
             run_id, resumes = resumed or (self.block.id if self.block else runs.new_id()), resumed is not None
-            if info.resuming and runs.call_for_resume(self._try_lock, run_id, resumes) is False:
+            lock = self._run_lock if info.resuming else None
+            if lock and runs.call_for_resume(runs.try_lock, lock, info, run_id, resumes) is False:
                 return False
             run = self.block._join(resumed, self._labels, title) if self.block else None
             if run is None or resumed not in (None, run.id):
@@ -138,8 +133,8 @@ class Invocation(InvocationHandle):
             self._hold_lock()
             for namespace, other in open_runs.items():
                 if not info.resuming and other != run.id and _supersedes(info.namespace, namespace):
-                    asked = client.try_call(runs.cancel_superseded, other, info.thread, namespace)
-                    self.superseded_approval |= bool(asked)
+                    left = client.try_call(runs.cancel_superseded, other, info.thread, namespace)
+                    self.superseded = self.superseded if left is None or self.superseded == "claim" else left
             if run.stored.questions:
                 self._accept_answers()
             run.set_status("running")
@@ -152,29 +147,15 @@ class Invocation(InvocationHandle):
             self.is_open = True
             return True
 
-    def _try_lock(self, run_id: str, exists: bool) -> bool:
-        lock, runs, info = self._run_lock, self._runs, self.info
-        if lock is None or info.thread is None:
-            return True
-        if self._conflict is not None:
-            raise self._conflict
-        lock.space, lock.ttl = state_space(run_id), self.engine.policies.current.state_retention
-        try:
-            if not lock.try_acquire(PROGRESS_KEY if exists else None):
-                return False
-            if runs.was_resumed(info.thread, list(info.resume_points)):
-                lock.release(ended=True) if exists else lock.give_up()
-                raise ResumeConflict(
-                    f"The thread {info.thread!r} has already been resumed from this checkpoint, so this resume was "
-                    "not applied. To run from there again on purpose, first invoke it there with None as the input."
-                )
-        except ResumeConflict as conflict:
-            self._conflict = conflict
-            raise
-        if exists or runs.reserve_thread(run_id, info.thread, info.namespace):
-            return True
-        lock.give_up()
-        return False
+    def _abort_opening(self, error: BaseException) -> None:
+        with self._lock:
+            if self.is_open:
+                if self.info.repairs_history:  # It was cancelled, and has no other step to close it.
+                    self._close(error, paused=False)
+            elif self._run_lock is not None:
+                self._release_lock(ended=False)
+                self._conflict = error if isinstance(error, ResumeConflict) else None
+                self._run_lock = self._new_lock()
 
     def _hold_lock(self) -> None:
         if (lock := self._run_lock) is None:
@@ -183,7 +164,7 @@ class Invocation(InvocationHandle):
         self.run.locks[lock.key] = lock
         # Until new input has claimed a call, nothing is lost if a resume takes its run over.
         lock.is_busy = functools.partial(
-            _is_busy, self.in_flight, None if self.info.resuming else self.claims
+            _is_busy, self.in_flight, None if self.info.resuming else self.claims.positions
         )
         if self.info.resuming:
             self.engine.heartbeats.add(lock)
@@ -197,9 +178,15 @@ class Invocation(InvocationHandle):
     def _accept_answers(self) -> None:
         self._initial_questions = dict(self.run.stored.questions)
         try:
+            if (
+                (lock := self._run_lock)
+                and lock.has_waited
+                and approvals.predates_question(self.run, self.info)
+            ):
+                raise lock.conflict()
             self.used_single_answer = approvals.accept_answers(self.run, self.info.answer)
             self._took_answer = self._initial_questions != dict(self.run.stored.questions)
-        except ProtocolError:
+        except (ProtocolError, ResumeConflict):
             if self._owns_run:
                 self._runs.end(self.run, None, paused=True)
             else:
@@ -327,7 +314,7 @@ class Invocation(InvocationHandle):
 
     async def save_claim(self, step: StepHandle, position: str | None, driver: Driver) -> None:
         """As `save`, before a call that must not be made twice. Raises `StoreError` or `ResumeConflict`."""
-        self.claims[step] = position
+        self.claims.positions[step.id] = position
         if (lock := self._run_lock) is not None:
             if self._is_suspended:
                 raise ResumeConflict(
@@ -394,7 +381,12 @@ class Invocation(InvocationHandle):
             return
         self._is_suspended = paused or error is not None
         moved_on = info.moved_on or not self._is_suspended
-        if lock is not None and info.thread is not None and moved_on and (self.claims or self._took_answer):
+        if (
+            lock is not None
+            and info.thread is not None
+            and moved_on
+            and (self.claims.positions or self._took_answer)
+        ):
             client.try_call(self._runs.mark_resumed, info.thread, list(info.resume_points))
         try:
             self._store_ending(error, paused)
@@ -404,7 +396,6 @@ class Invocation(InvocationHandle):
     def _store_ending(self, error: BaseException | None, paused: bool) -> None:
         run, stored = self.run, self.run.stored
         run.lineage.graphs = self._graphs
-        stored.positions.remove(*filter(None, list(self.claims.values())))
         if error is not None and not self.has_steps and self._initial_questions:
             # The framework rejected the resume, so everything waits as it did.
             error, paused = None, True
@@ -412,8 +403,7 @@ class Invocation(InvocationHandle):
                 stored.questions[key] = question
         elif stored.questions:
             approvals.mark_shown(run, self.interrupts or ())
-        if isinstance(error, Exception):
-            self._reopen_failed_calls([error, *self.unhandled_errors])
+        self.claims.close(stored, error)
         for interceptor in run.interceptors:
             interceptor.invocation_ended(self.interrupts or {})
         if self._owns_run:
@@ -426,30 +416,9 @@ class Invocation(InvocationHandle):
         self.engine.recorder.run_changed(run)
         self.engine.recorder.flush()
 
-    def _reopen_failed_calls(self, errors: list[BaseException]) -> None:
-        """Resuming a failed run asks for the calls that failed it to be made again, as it does unwrapped."""
-        stored, causes = self.run.stored, {id(each) for error in errors for each in _causes(error)}
-        for key in [key for key, raised in list(self.raised.items()) if id(raised) in causes]:
-            if (entry := stored.journal.get(key, {})).get("in_doubt"):
-                stored.journal[key] = {"step": entry["step"], "ended": False}
-            elif "raised" in entry:
-                stored.journal.remove(key)
-                stored.questions.remove(key)  # A person has approved one call, not two.
 
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, and all those that it groups or was raised from."""
-    todo, seen = [error], set()
-    while todo:
-        if id(each := todo.pop()) not in seen:
-            seen.add(id(each))
-            yield each
-            todo += filter(None, (each.__cause__, each.__context__))
-            todo += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-
-
-def _is_busy(in_flight: set[StepHandle], among: Collection[StepHandle] | None) -> bool:
-    return any(among is None or each in among for each in list(in_flight))
+def _is_busy(in_flight: set[StepHandle], among: Collection[str] | None) -> bool:
+    return any(among is None or each.id in among for each in list(in_flight))
 
 
 def _supersedes(new: str, old: str) -> bool:

@@ -61,7 +61,7 @@ class Journal:
         if "raised" in entry:
             outcome = load_outcome(entry["raised"])
             if outcome.error is not None:
-                self._invocation.raised[self.key] = outcome.error
+                self._invocation.claims.raised[self.key] = outcome.error
             return outcome
         if "result" in entry:
             return Outcome(call.load_result(entry["result"]))
@@ -165,7 +165,7 @@ class Journal:
         elif had_effect and (raised := dump_outcome(self._call, outcome)) is not NOTHING:
             entries[key] = {"step": attempt.id, "raised": raised, "in_doubt": _is_in_doubt(attempt)}
             assert outcome.error is not None
-            self._invocation.raised[key] = outcome.error
+            self._invocation.claims.raised[key] = outcome.error
             attempt.forbid_enclosing_retries()
         elif (fault := attempt.fault) and fault.fallback_interrupted and (attempt.took_effect or self.fault):
             entries[key] = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}

@@ -226,7 +226,7 @@ async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome)
     attempt.conclude(outcome.error)
     if invocation.persists:
         if attempt.parent is None and outcome.error is not None:
-            invocation.unhandled_errors.append(outcome.error)
+            invocation.claims.unhandled.append(outcome.error)
         await invocation.save(attempt.driver)
         if (conflict := invocation.conflict) is not None and isinstance(outcome.error, Exception | None):
             return Outcome(error=attempt.call.conflict_error(conflict))

@@ -2,7 +2,7 @@
 
 The lock is a key in the run's own space. Each save of the run's state is conditional on that key, so it needs no
 round trip of its own, and an invocation that has been replaced can no longer claim a call. Clocks decide only
-when a holder is presumed dead. A wrong clock can end an invocation early, but never repeats an effect.
+when a holder is presumed dead, so a wrong one can end an invocation early.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ class RunLock:
 
         `progress_key` exists once the run has been saved. It is `None` for a run that starts with this resume.
         """
-        value = self._store.get(self.space, self.key) if progress_key else None
+        value = self._store.get(self.space, self.key)
         holder = None if value is None else LockValue.parse(value)
         unsaved = value is None and progress_key and self._store.get(self.space, progress_key) is None
         if unsaved or (holder is not None and holder.is_held):
@@ -105,6 +105,10 @@ class RunLock:
             return True
         self._met_resume |= found is None or LockValue.parse(found).state in ("resume", "ended")
         return False
+
+    @property
+    def has_waited(self) -> bool:
+        return self._waiting is not None or self._met_resume
 
     def give_up(self) -> None:
         """Delete the lock of a run that will not start, because another resume came first."""

@@ -8,13 +8,15 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from governor.adapter.context import InvocationInfo, Superseded
 from governor.engine import approvals
 from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
-from governor.engine.run import Run, state_space, stored_protocol_hash
-from governor.engine.run_lock import MARKER_SECONDS
-from governor.errors import StoreError
+from governor.engine.run import PROGRESS_KEY, Run, state_space, stored_protocol_hash
+from governor.engine.run_lock import MARKER_SECONDS, RunLock
+from governor.engine.state import RunState
+from governor.errors import ResumeConflict, StoreError
 from governor.records import RunStatus
 from governor.stores.base import RunWrite
 from governor.stores.client import StoreClient
@@ -128,10 +130,24 @@ class RunManager:
         found: dict[str, bytes] | None = read(self.engine.store.get_all, self._thread_space(thread))
         return {namespace: run_id.decode() for namespace, run_id in (found or {}).items()}
 
-    def reserve_thread(self, run_id: str, thread: str, namespace: str) -> bool:
-        """Give a thread that has no open run this one, unless another resume has just given it one."""
-        ttl = self.engine.policies.current.state_retention
-        return self.engine.store.swap(self._thread_space(thread), namespace, None, run_id.encode(), ttl)
+    def try_lock(self, lock: RunLock, info: InvocationInfo, run_id: str, exists: bool) -> bool:
+        """Take a run's lock for a resume. Returns false if that has to be tried again. Raises `ResumeConflict`."""
+        store, thread = self.engine.store, info.thread or ""
+        lock.space, lock.ttl = state_space(run_id), self.engine.policies.current.state_retention
+        if not lock.try_acquire(PROGRESS_KEY if exists else None):
+            return False
+        if any(store.get(self._resumed_space(thread, point), "") for point in list(info.resume_points)):
+            if not exists:
+                lock.give_up()
+            raise ResumeConflict(
+                f"The thread {thread!r} has already been resumed from this checkpoint, so this resume was not "
+                "applied. To run from there again on purpose, first invoke it there with None as the input."
+            )
+        # A thread that has no open run gets this one, unless another resume has just given it one.
+        if exists or store.swap(self._thread_space(thread), info.namespace, None, run_id.encode(), lock.ttl):
+            return True
+        lock.give_up()
+        return False
 
     def attach_to_thread(self, run: Run, thread: str, namespace: str) -> bool:
         """Make `run` the one that a resume of this thread continues. Returns whether the store knows it."""
@@ -157,26 +173,26 @@ class RunManager:
         for point in points:
             self.engine.store.put(self._resumed_space(thread, point), {"": b"1"}, ttl)
 
-    def was_resumed(self, thread: str, points: Collection[str]) -> bool:
-        return any(self.engine.store.get(self._resumed_space(thread, point), "") for point in points)
-
     def _resumed_space(self, thread: str, point: str) -> str:
         return make_key("resumed", self.engine.policies.current.task, thread, point)
 
-    def cancel_superseded(self, run_id: str, thread: str, namespace: str) -> bool:
-        """End a run that new input has replaced, and return whether it was waiting for an approval."""
+    def cancel_superseded(self, run_id: str, thread: str, namespace: str) -> Superseded | None:
+        """End a run that new input has replaced, and return what it was left at."""
         engine = self.engine
         store, protocol = engine.store, engine.policies.current
         store.swap(self._thread_space(thread), namespace, run_id.encode(), None, protocol.state_retention)
         engine.recorder.flush()
         summary = store.summary(run_id)
-        store.drop(state_space(run_id))
+        (left := RunState(store, state_space(run_id))).load()
+        left.discard()
         had_questions = approvals.withdraw(store, run_id)
         if summary is not None and summary.status == "waiting":
             logs.status_changed(run_id, "waiting", "cancelled")
             ended = summary.model_copy(update={"status": "cancelled", "ended_at": datetime.now(UTC)})
             store.write([RunWrite(ended, (), protocol.retention)])
-        return had_questions
+        if any(entry.get("ended") is False for entry in left.journal.values()):
+            return "claim"
+        return "question" if had_questions else None
 
     def _thread_space(self, thread: str) -> str:
         return make_key("open", self.engine.policies.current.task, thread)

@@ -21,7 +21,7 @@ from governor_langchain.compat import private_api
 from governor_langchain.compat.task import GraphTask
 from governor_langchain.control_flow import GraphStop
 from governor_langchain.invocation import RESPONSE_KEY, LangChainInvocation, scope_of
-from governor_langchain.messages import SUPERSEDED, closing_messages, history_of
+from governor_langchain.messages import LEFT_UNFINISHED, SUPERSEDED, closing_messages, history_of
 from governor_langchain.wrap.base import with_handler
 from governor_langchain.wrap.graph_stream import GraphStream
 from governor_langchain.wrap.node import MARKER
@@ -143,7 +143,9 @@ class GraphInvocation:
             self.info.resume_points = [start]
         self.invocation = invocation = self.runtime.invocation(self.info, self.scope)
         await invocation.open(driver)
-        if invocation.superseded_approval:
+        if invocation.superseded == "claim":
+            await self._repair_history(driver, "EXECUTION_ERROR", LEFT_UNFINISHED, finish=False)
+        elif invocation.superseded:
             await self._repair_history(driver, "APPROVAL_DENIED", SUPERSEDED, finish=False)
         if not invocation.resumable:
             return self.given_config

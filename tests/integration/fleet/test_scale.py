@@ -8,8 +8,9 @@ from collections import Counter
 
 import pytest
 
-from benchmarks import scale, soak
+from benchmarks import approval_soak, scale, soak
 from governor.attribution.baselines import WINDOW
+from governor.engine.journal import Journal
 from governor.stores.redis.store import RedisStore
 from tests.integration.fleet.support import HELLO, shopper
 from tests.support.redis import wait_until
@@ -22,6 +23,23 @@ def test_a_small_soak_reaches_every_cap_and_passes_none(scenario):
     result = soak.soak(scenario, calls=600, processes=4, seconds=120)
     assert (result.problems, result.caps_passed, result.lost_usd) == ([], 0, 0)
     assert result.calls >= 580 and result.refused
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_a_small_soak_of_approvals_repeats_no_effect(store):
+    if store == "redis":
+        require("redis-server")
+    result = approval_soak.soak(store, approvals=40, kill_every=10)
+    assert (result.repeated, result.unexplained) == (0, 0)
+    assert result.kills >= 4 and result.conflicts and result.outcomes["unknown", 1] >= 4
+
+
+def test_the_soak_of_approvals_notices_a_missing_claim(monkeypatch):
+    async def no_claim(self, attempt):
+        return True
+
+    monkeypatch.setattr(Journal, "claim", no_claim)
+    assert approval_soak.soak("sqlite", approvals=10, kill_every=10).repeated
 
 
 def test_the_soak_notices_a_ledger_that_forgets(monkeypatch):

@@ -78,6 +78,15 @@ class Gate:
             assert self.opened.wait(PATIENCE)
         return "paid"
 
+    def holding(self, selected):
+        """For `Faults.decide`: the first request to the store that is selected waits here, and then succeeds."""
+
+        def decide(*request):
+            if selected(*request):
+                self()
+
+        return decide
+
 
 @contextlib.contextmanager
 def held_at(gate, work):
@@ -165,6 +174,24 @@ def test_an_answer_that_waited_is_not_taken_for_the_next_question(drive, url, mo
         with pytest.raises(ResumeConflict):
             loser.decide(APPROVE)
     assert loser.decide(REJECT).answers == ["paid", "APPROVAL_DENIED"]
+
+
+def test_an_answer_is_not_taken_for_a_question_that_was_asked_after_it_was_sent(drive, url):
+    gate, looks = Gate(), []
+    first, second = workers(drive, "wrap", ASKS, [LOOK, PAY], url, look=gate)
+    with held_at(gate, first.say) as paused:
+
+        def let_it_pause(method, args):
+            looks.extend([args] * (method == "get"))
+            if len(looks) == 2:
+                gate.opened.set()
+                paused.result()
+
+        Faults(second.gov).decide = let_it_pause
+        with pytest.raises(ResumeConflict):
+            second.decide(APPROVE)
+    assert (second.ran, second.report.status) == ([], "waiting")
+    assert second.decide(APPROVE).ran == [("pay", 5)]
 
 
 def test_resumes_of_the_applications_own_question_exclude_each_other(drive, url):
@@ -320,6 +347,27 @@ async def test_a_cancelled_call_is_not_repeated(way, url):
     assert_reported_unknown(it)
 
 
+@pytest.mark.parametrize("way", ["wrap", "graph"])
+def test_new_input_after_a_cancelled_call_says_that_its_outcome_is_unknown(way):
+    it = Agent(SyncDriver(), way, ASKS, replying(PAY), pay=[KeyboardInterrupt()]).say()
+    with pytest.raises(KeyboardInterrupt):
+        it.decide(APPROVE)
+    assert "outcome is unknown" in it.say("well?").told
+    assert_valid(it.messages)
+
+
+async def test_a_resume_that_is_cancelled_as_it_starts_leaves_its_question_waiting(url):
+    it, gate = Agent(SyncDriver(), "wrap", ASKS, replying(PAY), store=url).say(), Gate()
+    Faults(it.gov).decide = gate.holding(lambda method, args: method == "report")
+    task = asyncio.create_task(it.graph.ainvoke(resume(), THREAD))
+    await asyncio.to_thread(gate.reached.wait, PATIENCE)
+    task.cancel()
+    gate.opened.set()
+    await asyncio.wait([task])
+    assert it.report.status == "waiting"
+    assert it.decide(REJECT).answers == ["APPROVAL_DENIED"]
+
+
 def test_a_cancelled_call_that_is_idempotent_is_repeated():
     protocol = merged(ASKS, {"tools": {"pay": {"idempotent": True}}})
     it = Agent(SyncDriver(), "wrap", protocol, replying(PAY), pay=[KeyboardInterrupt(), "paid"])
@@ -439,7 +487,7 @@ def test_a_worker_that_wakes_after_a_takeover_changes_nothing(drive, way, frozen
     gate, in_call = Gate(), frozen == "in its call"
     old, new = workers(drive, way, ASKS, [PAY], url, pay=lambda _: gate() if in_call else "paid")
     old.say()
-    Faults(old.gov).decide = lambda *request: (not in_call and is_claim(*request) and gate() and None) or None
+    Faults(old.gov).decide = gate.holding(lambda *request: not in_call and is_claim(*request))
     with held_at(gate, lambda: old.decide(APPROVE)) as woken:
         new.clock.advance(60)
         messages = new.decide(APPROVE).messages

@@ -1,0 +1,40 @@
+"""What one invocation's calls that are not idempotent leave for a resume."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from governor.engine.state import RunState
+
+
+@dataclass(slots=True)
+class InvocationClaims:
+    positions: dict[str, str | None] = field(default_factory=dict)
+    """By step, the position of each call that it has claimed."""
+    raised: dict[str, BaseException] = field(default_factory=dict)
+    """By journal key, what those calls have raised."""
+    unhandled: list[BaseException] = field(default_factory=list)
+    """What its outermost steps have raised."""
+
+    def close(self, stored: RunState, error: BaseException | None) -> None:
+        """Resuming a failed run asks for the calls that failed it to be made again, as it does unwrapped."""
+        stored.positions.remove(*filter(None, list(self.positions.values())))
+        if not isinstance(error, Exception):
+            return
+        causes = {id(cause) for each in (error, *self.unhandled) for cause in _causes(each)}
+        for key in [key for key, raised in list(self.raised.items()) if id(raised) in causes]:
+            if (entry := stored.journal.get(key, {})).get("in_doubt"):
+                stored.journal[key] = {"step": entry["step"], "ended": False}
+            elif "raised" in entry:
+                stored.journal.remove(key)
+                stored.questions.remove(key)  # A person has approved one call, not two.
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all those that it groups or was raised from."""
+    todo, seen = [error], set()
+    while todo:
+        if id(each := todo.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            todo += filter(None, (each.__cause__, each.__context__))
+            todo += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
