@@ -8,6 +8,7 @@ from typing import Any
 from governor.adapter import (
     Attachment,
     Call,
+    Passage,
     Prompt,
     PromptEstimator,
     Reply,
@@ -19,6 +20,7 @@ from governor.adapter import (
 from governor.records import StepStatus
 from governor.util.serialization import fix_surrogates, to_payload
 from governor_http.formats.base import ApiRequest, ProviderError
+from governor_http.passages import passages_in
 
 MAX_STORED_RESPONSES = 10_000
 
@@ -63,6 +65,13 @@ class HttpCall(RequestCall):
             hidden_input=api.continues is not None and earlier is None,
             template=not api.embeds,
         )
+
+    def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
+        if prompt is None or self.embeds:
+            return ()
+        start = len(self.api.messages) - len(prompt.new_messages)
+        # Outside any step, the messages are the caller's own.
+        return passages_in(self.api, start, "message" if step.parent else "inherited")
 
     def _attachments_of(self, message: Any) -> tuple[list[Attachment], int]:
         found: list[Attachment] = []

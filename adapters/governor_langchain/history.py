@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage
 
 from governor.adapter import Passage, PassageRole
-from governor.util.serialization import maybe_parse_json, to_payload
+from governor.util.serialization import to_payload
 from governor_langchain.compat.task import GraphTask
 from governor_langchain.messages import REFUSAL_METADATA, as_message
 from governor_langchain.state import fields_of
@@ -62,7 +62,7 @@ def _passages_of(
             yield from _passages_of(answer, history, index, human)
     elif role in ("tool", "function") and not REFUSAL_METADATA.items() <= message.response_metadata.items():
         name, args = _find_call(history, index, getattr(message, "tool_call_id", None))
-        failed = getattr(message, "status", None) == "error" or _is_error_text(message.text)
+        failed = getattr(message, "status", None) == "error"
         for tool in dict.fromkeys(filter(None, (name, message.name))) or [None]:
             yield Passage("result", message.text, tool, args, failed)
 
@@ -81,12 +81,6 @@ def _find_call(history: Sequence[Any], index: int, call_id: str | None) -> tuple
                 if call.get("id") == call_id:
                     return call.get("name"), call.get("args", call.get("input"))
     return None, None
-
-
-def _is_error_text(text: str) -> bool:
-    """Whether it is Governor's report of a failure. In OpenAI's format, a message has no status to say so."""
-    data = maybe_parse_json(text) if '"error_message"' in text[:200] else None
-    return isinstance(data, dict) and data.get("status") == "error" and "code" in data
 
 
 def batch_of(task: GraphTask, call_id: str, name: str, args: Mapping[str, Any]) -> str | None:

@@ -30,7 +30,10 @@ def add_passage(attempt: Attempt, passage: Passage) -> None:
     is_wanted = "prompt" in attempt.run.protocol.grounding_sources if role == "prompt" else not callers
     if passage.failed or not is_wanted:
         return
-    text = flatten_text(maybe_parse_json(passage.content))
+    match data := maybe_parse_json(passage.content):
+        case {"status": "error", "code": str(), "error_message": str()} if role == "result":
+            return  # Governor's own report. In OpenAI's format, a message has no status to say so.
+    text = flatten_text(data)
     origins = invocation.thread.origins_of(text)
     if role == "result" and any("step" in each and each["tool"] == passage.tool for each in origins):
         return  # The step that returned it knew its arguments for certain.
