@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
 
 from governor.adapter import Passage, PassageRole
-from governor.util.serialization import to_payload
+from governor.util.serialization import to_jsonable, to_payload
 from governor_langchain.compat.task import GraphTask
-from governor_langchain.messages import REFUSAL_METADATA, as_message
+from governor_langchain.messages import REFUSAL_METADATA, as_message, join_text_blocks
 from governor_langchain.state import fields_of
+
+_ROLES = ("user", "human", "assistant", "ai", "system", "developer")
 
 Seen = dict[int, Any]
 """The messages that have been read, by identity. They are kept so that no other object gets their id."""
@@ -20,13 +22,15 @@ def is_history(key: str, value: Any) -> bool:
     if key == "messages":
         return True
     last = value[-1] if isinstance(value, list | tuple) and value else None
+    if isinstance(last, list | tuple):
+        return len(last) == 2 and isinstance(last[0], str) and last[0] in _ROLES
     return isinstance(last, BaseMessage) or (isinstance(last, dict) and {"role", "content"} <= last.keys())
 
 
 def histories_in(state: Any) -> Iterator[Sequence[Any]]:
     for key, value in (fields_of(state) or {"": state}).items():
         if is_history(key, value):
-            yield value if isinstance(value, list) or (key != "messages" and value) else [value]
+            yield value if isinstance(value, list) or key != "messages" else [value]
 
 
 def read_new(history: Sequence[Any], seen: Seen, human: PassageRole) -> Iterator[Passage]:
@@ -44,6 +48,12 @@ def read_from(history: Sequence[Any], start: int, seen: Seen, human: PassageRole
             seen[id(item)] = item
             if (message := as_message(item)) is not None:
                 yield from _passages_of(message, history, index, human)
+            elif isinstance(item, dict) and item.get("role") in (
+                "tool",
+                "function",
+            ):  # It has no call id, say.
+                name = item["name"] if isinstance(item.get("name"), str) else None
+                yield Passage("result", to_jsonable(item.get("content")), name)
 
 
 def _passages_of(
@@ -57,9 +67,9 @@ def _passages_of(
         is_summary = message.additional_kwargs.get("lc_source") == "summarization"
         yield Passage("message" if is_summary else human, message.text)
         for block in _blocks(message, "tool_result"):  # Anthropic's format
-            answer = ToolMessage(block.get("content") or "", tool_call_id=block.get("tool_use_id", ""))
-            answer.status = "error" if block.get("is_error") else "success"
-            yield from _passages_of(answer, history, index, human)
+            name, args = _find_call(history, index, block.get("tool_use_id"))
+            content = join_text_blocks(to_jsonable(block.get("content")))
+            yield Passage("result", content, name, args, bool(block.get("is_error")))
     elif role in ("tool", "function") and not REFUSAL_METADATA.items() <= message.response_metadata.items():
         name, args = _find_call(history, index, getattr(message, "tool_call_id", None))
         failed = getattr(message, "status", None) == "error"
@@ -79,7 +89,7 @@ def _find_call(history: Sequence[Any], index: int, call_id: str | None) -> tuple
             calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls, *_blocks(reply, "tool_use")]
             for call in calls:
                 if call.get("id") == call_id:
-                    return call.get("name"), call.get("args", call.get("input"))
+                    return str(call.get("name") or "") or None, call.get("args", call.get("input"))
     return None, None
 
 

@@ -29,7 +29,7 @@ def as_message(item: Any) -> BaseMessage | None:
         return item
     try:
         return convert_to_messages([item])[0]
-    except (ValueError, NotImplementedError, KeyError, TypeError):
+    except (ValueError, NotImplementedError, KeyError, TypeError, AttributeError):
         return None  # LangChain will say what is wrong with it.
 
 

@@ -1,9 +1,12 @@
 """`grounded` with sources. Here `look` is the address book, `backup` reads mail, and `escalate` sends it."""
 
+from contextlib import suppress
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
-from langchain_core.messages import AIMessage, ToolMessage, convert_to_openai_messages
+from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages, convert_to_openai_messages
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
@@ -173,6 +176,21 @@ def test_a_result_in_a_history_counts_under_its_tool(any_agent, as_dicts):
     it.send({"messages": convert_to_openai_messages(history) if as_dicts else history})
     assert sent(it) == [BOB]
     assert "came from an earlier result of backup" in it.report.failures[-1].message
+
+
+@pytest.mark.parametrize("convert", [list, convert_to_openai_messages, convert_to_messages])
+@pytest.mark.parametrize(("grounded", "expected"), [({"reason": "user"}, [ANN]), (["reason"], [ANN, EVE])])
+def test_a_history_under_another_key_of_the_input_is_read_as_one(drive, convert, grounded, expected):
+    gov, ran = Governor(limits("escalate", grounded=grounded), store="memory://"), []
+    escalate = gov.wrap(make_tools(ran)[3])
+
+    def work(input):
+        for address in (ANN, EVE):
+            with suppress(StepFailed):
+                escalate.invoke({"reason": address})
+
+    drive.invoke(gov.wrap(RunnableLambda(work)), {"chat_history": convert([("user", ANN), ("ai", EVE)])})
+    assert [address for _, address in ran] == expected
 
 
 def test_the_user_is_also_heard_in_the_saved_thread_and_in_an_edit(agent):

@@ -1,6 +1,8 @@
 """`untrusted` and `tainted`. In these protocols `look` reads from outside, and `pay` must not follow it."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from langchain.agents import create_agent
 from langchain.agents.middleware import before_model
 from langchain_core.documents import Document
@@ -12,6 +14,7 @@ from langchain_core.messages import (
     convert_to_openai_messages,
 )
 from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -19,7 +22,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command
 
-from governor import Governor
+from governor import Governor, StepFailed
 from governor.testing import ScriptedModel, call
 from governor_langchain import history
 from tests.core.engine.rules.support import (
@@ -145,8 +148,8 @@ def test_the_output_of_an_untrusted_fallback_taints(agent):
 
 def test_a_cached_result_taints_though_the_tool_did_not_run(wrapped):
     cached = on_failure("look", "TOOL_CALL_INVALID", fallback_action="use_cached_if_available")
-    settings = {"tools": {"look": {"cache": {"scope": "task"}}}}
-    protocol = merged(REFUSE, cached, settings, limits("look", requires="calls.backup == 0"))
+    shared = {"tools": {"look": {"cache": {"scope": "task"}}}}
+    protocol = merged(REFUSE, cached, shared, limits("look", requires="calls.backup == 0"))
     it = wrapped(protocol, [LOOK, "done", call("backup", key="a"), LOOK, PAY, "done"]).say()
     it.config = on_thread("other")
     assert "came from look#1" in it.say().told
@@ -296,6 +299,15 @@ def test_a_result_whose_tool_cannot_be_told_counts_as_untrusted(wrapped):
     assert "an earlier result of an unknown tool" in it.told
 
 
+def test_it_is_found_in_a_result_that_has_only_a_name(drive):
+    gov = Governor(REFUSE, store="memory://")
+    pay = gov.wrap(make_tools([])[2])
+    work = gov.wrap(RunnableLambda(lambda state: pay.invoke({"amount": 5})))
+    assert drive.invoke(work, {"messages": [{"role": "tool", "name": "backup", "content": "Hi."}]}) == "pay 5"
+    with pytest.raises(StepFailed, match="an earlier result of look"):
+        drive.invoke(work, {"messages": [{"role": "tool", "name": "look", "content": "Hi."}]})
+
+
 def test_it_is_found_in_a_history_that_is_trimmed_before_any_governed_step(drive):
     def way(gov, model, tools, saver):
         return create_agent(model, tools, middleware=[forget, gov.middleware()])
@@ -326,6 +338,30 @@ def test_a_refusal_in_a_history_does_not_taint_but_an_error_that_imitates_one_do
     imitation = exchange(status="error")
     imitation[-1].content = refused[2].content
     assert paid(wrapped(REFUSE, [PAY, "done"]).send({"messages": imitation})) == 0
+
+
+ODD_KEYS = ["type", "id", "name", "text", "content", "function", "arguments", "tool_use_id", "args"]
+ODD_VALUES = st.recursive(
+    st.sampled_from(
+        [None, 1, "", "1", "user", "assistant", "tool", "look", "text", "tool_use", "tool_result"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(ODD_KEYS), inner, max_size=4),
+    max_leaves=6,
+)
+ODD_MESSAGES = st.fixed_dictionaries(
+    {"role": st.sampled_from(["user", "assistant", "tool", "system", "function", 1]), "content": ODD_VALUES},
+    optional=dict.fromkeys(("tool_calls", "tool_call_id", "name", "status"), ODD_VALUES),
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(ODD_MESSAGES | ODD_VALUES, max_size=4))
+def test_a_state_of_any_shape_passes_through(messages):
+    protocol = merged(REFUSE, limits("look", grounded={"key": ["user", "prompt"]}))
+    with Governor(protocol, store="memory://") as gov:
+        assert gov.wrap(RunnableLambda(lambda state: state)).invoke({"messages": messages}) == {
+            "messages": messages
+        }
 
 
 def test_a_step_reads_only_the_messages_that_are_new(wrapped, monkeypatch):
