@@ -122,6 +122,7 @@ def test_the_user_of_a_subagent_in_a_tool_is_not_the_user(drive):
     assert sent(with_subagent(drive, sources("user"), script, inner).say(ANN)) == [ANN]
 
 
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
 def test_nor_is_that_of_a_subagent_in_a_node(drive):
     def way(gov, model, tools, saver):
         def delegate(state):

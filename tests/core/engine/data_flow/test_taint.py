@@ -354,6 +354,7 @@ ODD_MESSAGES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(ODD_MESSAGES | ODD_VALUES, max_size=4))
 def test_a_state_of_any_shape_passes_through(messages):
@@ -427,6 +428,7 @@ def test_a_call_is_not_tainted_by_a_subagent_that_the_same_reply_started(drive):
     assert it.say().answers == ["Done.", "pay 5", REFUSED]
 
 
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
 def test_the_calls_inside_an_untrusted_tool_are_tainted(drive):
     it = with_subagent(drive, untrusted("delegate"), [DELEGATE, "done"], [PAY, "done"]).say()
     assert paid(it) == 0 and "delegate#1" in it.report.failures[0].message
