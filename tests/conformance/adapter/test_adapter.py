@@ -169,6 +169,14 @@ def test_an_argument_can_be_grounded_in_what_the_user_said(conversation):
     assert shop.calls == [("pay", 5)]
 
 
+def test_an_untrusted_result_taints_the_calls_after_it(conversation):
+    gov = governor({"tools": {"pay": {"untrusted": True, "constraints": {"requires": "!tainted"}}}})
+    shop = Shop()
+    conversation(gov, [PAY, ToolRequest("pay", {"amount": 6}), "Done."], shop.tools).say("Pay 5.")
+
+    assert shop.calls == [("pay", 5)]
+
+
 @pytest.mark.parametrize(
     ("answer", "paid"),
     [

@@ -23,6 +23,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command
 
 from governor import Governor, StepFailed
+from governor.engine.run import state_space
 from governor.testing import ScriptedModel, call
 from governor_langchain import history
 from tests.core.engine.rules.support import (
@@ -452,12 +453,17 @@ def test_it_follows_a_handoff_that_drops_the_history(drive):
 # Plans
 
 
-def test_it_follows_a_plan_and_its_resume(drive):
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_it_follows_a_plan_and_its_resume(drive, is_lost):
     ran, runner = [], Runner(drive, REFUSE)
     tools = make_tools(ran, backup=[DOWN, "ok"])
     steps = ("A: look -> page", {"key": "a"}), ("B: backup -> copy", {"key": "a"}), ("C: pay", {"amount": 5})
     plan = dot(*steps, arrows="A -> B -> C;")
     failed = runner.fails(plan, tools)
+    if is_lost:
+        store, space = runner.gov._engine.store, state_space(failed.run_id)
+        (key,) = [each for each in store.get_all(space) if each.startswith('["taint"')]
+        store.put(space, {key: None}, None)
     runner.fails(plan, tools, resume=failed.run_id, match="came from look#1")
     assert [name for name, _ in ran] == ["look", "backup", "backup"]
     runner.execute(dot(steps[2]), tools)
