@@ -1,5 +1,7 @@
 """A run's ledger, and the holds that calls take on it and, for shared caps, on the store's."""
 
+import asyncio
+import gc
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,14 +12,16 @@ from governor.budget.leases import SharedHold
 from governor.errors import StoreError
 from governor.records import Spent
 from governor.stores.base import Balance, Claim
+from governor.stores.keys import make_key
 from governor.util.drivers import Driver, Poller
 from governor.util.units import from_units, to_units
 
 UNLIMITED = 1 << 62
 AMPLE_TOKENS = 4096
 """A call waits for those in flight rather than have its output clamped below this because of their holds."""
-SHARES = 10
-"""Calls that compete for a cap each hold for output worth at most one part in this many."""
+LARGE_SHARE, SMALL_SHARE = 2, 16
+"""Of a cap that calls compete for, one at a time may hold a half for its output, and each other a sixteenth."""
+OWN_STREAM_WAIT_SECONDS = 1.0
 
 
 class LinearCost(NamedTuple):
@@ -53,9 +57,9 @@ class Demand(NamedTuple):
     streams: bool = False
     """Its reader may make other calls meanwhile, so it leaves room for them."""
 
-    def share_of(self, cap: Cap, spent: int) -> int:
+    def share_of(self, cap: Cap, spent: int, parts: int) -> int:
         output = LinearCost(0, self.costs[cap.unit].per_token)
-        return max(self.minimum, self.ample, output.tokens_within((cap.limit - spent) // SHARES))
+        return max(self.minimum, self.ample, output.tokens_within((cap.limit - spent) // parts))
 
 
 class OverBudget(Exception):
@@ -76,6 +80,8 @@ class Ledger:
         self._holds: dict[str, tuple[str, Mapping[str, int]]] = {}
         self.fixed_holds: dict[str, tuple[Sequence[Cap], Mapping[str, int]]] = {}
         """The caps and amounts of the holds that will be spent in full, as a tool's are."""
+        self.stream_readers: dict[str, object] = {}
+        """By hold, the task or thread that opened each stream."""
 
     def hold(
         self, hold_id: str, pool: str, amounts: Mapping[str, int], caps: Sequence[Cap]
@@ -92,6 +98,7 @@ class Ledger:
 
     def settle(self, hold_id: str, pool: str, amounts: Mapping[str, int]) -> None:
         with self._lock:
+            self.stream_readers.pop(hold_id, None)
             if hold_id in self._holds:
                 _add(self._held, *self._holds.pop(hold_id), -1)
             _add(self._spent, pool, amounts, 1)
@@ -143,23 +150,26 @@ class BudgetHold:
         """A `fixed` hold will be spent in full, so other calls do not wait for it to be released."""
         self._ledger, self._id, self._pool, self._fixed = ledger, hold_id, pool, fixed
         self.caps = caps
+        self._spent: dict[Cap, int] = {}
+        """As last seen, for the caps of which it takes only a share."""
+        self._parts = LARGE_SHARE
 
     async def take(self, driver: Driver, demand: Demand) -> int:
         """Hold for the most output that is affordable and fair, and return it. Raises `OverBudget`."""
-        costs, minimum = demand.costs, demand.minimum
-        trying = maximum = min([demand.maximum, *(demand.share_of(cap, 0) for cap in self.shared_caps)])
+        self._spent = {cap: self._spent.get(cap, 0) for cap in self.shared_caps}
+        trying, minimum = self._share(demand, self._parts), demand.minimum
         poller, settled, timed_out = None, 0, False
-        while (balances := await self._try(driver, costs, trying)) is not None:
-            for cap, balance in balances.items():
-                if cap.per is not None:
-                    maximum = min(maximum, demand.share_of(cap, balance.spent))
+        while (balances := await self._try(driver, demand, trying)) is not None:
+            self._spent |= {cap: each.spent for cap, each in balances.items() if cap in self._spent}
+            share = self._share(demand, self._parts)
             fixed = {cap: min(each.held, self._ledger.fixed_holds_on(cap)) for cap, each in balances.items()}
-            after_waiting = _affordable(costs, balances, fixed)
-            at_once = _affordable(costs, balances, {cap: each.held for cap, each in balances.items()})
-            best, now = min(maximum, *after_waiting.values()), min(maximum, *at_once.values())
+            after_waiting = _affordable(demand.costs, balances, fixed)
+            at_once = _affordable(demand.costs, balances, {cap: each.held for cap, each in balances.items()})
+            best, now = min(share, *after_waiting.values()), min(share, *at_once.values())
             if now >= (minimum if timed_out else max(minimum, min(best, demand.ample))):
-                leaves_room = demand.streams and max(minimum, demand.ample) < now // 2 and now < maximum
-                trying = min(now - now // SHARES if leaves_room else now, max(trying - 1, minimum))
+                if demand.streams and now < share:
+                    now = self._leaving_room(demand, now)
+                trying = min(now, max(trying - 1, minimum))
             elif best < minimum or timed_out:
                 options = after_waiting if best < minimum else at_once
                 cap = min(options, key=options.__getitem__)
@@ -167,12 +177,40 @@ class BudgetHold:
             else:
                 # A model call keeps its place for as long as the run's other calls keep ending.
                 if poller is None or (settled != self._ledger.used("tokens") and not self._fixed):
-                    poller, settled = Poller(driver, demand.max_wait), self._ledger.used("tokens")
-                timed_out, shares = not await poller.wait(), (demand.share_of(cap, 0) for cap in balances)
-                trying = maximum = min(maximum, *shares)
+                    poller, settled = self._start_waiting(driver, demand), self._ledger.used("tokens")
+                if not self._reads_a_stream():  # Others are queuing too, so it takes a share of this cap.
+                    self._spent, self._parts = dict.fromkeys(balances, 0) | self._spent, SMALL_SHARE
+                timed_out, trying = not await poller.wait(), self._share(demand, self._parts)
         if self._fixed:
             self._ledger.fixed_holds[self._id] = (*self.caps, *self.shared_caps), self.amounts
+        elif demand.streams:
+            self._ledger.stream_readers[self._id] = _current_reader()
         return trying
+
+    def _share(self, demand: Demand, parts: int) -> int:
+        return min(
+            [demand.maximum, *(demand.share_of(cap, spent, parts) for cap, spent in self._spent.items())]
+        )
+
+    def _reads_a_stream(self) -> bool:
+        """Whether the caller has a stream open, which cannot end while it waits here."""
+        return _current_reader() in self._ledger.stream_readers.copy().values()
+
+    def _leaving_room(self, demand: Demand, affordable: int) -> int:
+        """For a stream that could take all that is left."""
+        if self._reads_a_stream():
+            return max(demand.minimum, affordable // 2)
+        return (
+            affordable - affordable // 10
+            if affordable > 2 * max(demand.minimum, demand.ample)
+            else affordable
+        )
+
+    def _start_waiting(self, driver: Driver, demand: Demand) -> Poller:
+        if not self._reads_a_stream():
+            return Poller(driver, demand.max_wait)
+        gc.collect()  # An SDK's stream refers to itself, so one that was dropped is closed only by this.
+        return Poller(driver, min(demand.max_wait, OWN_STREAM_WAIT_SECONDS))
 
     async def settle(self, driver: Driver, amounts: Mapping[str, int]) -> None:
         """End the hold, and charge `amounts` by unit."""
@@ -184,13 +222,18 @@ class BudgetHold:
         finally:
             self._ledger.fixed_holds.pop(self._id, None)
 
-    async def _try(self, driver: Driver, costs: Costs, tokens: int) -> dict[Cap, Balance] | None:
+    async def _try(self, driver: Driver, demand: Demand, tokens: int) -> dict[Cap, Balance] | None:
         """`None` if the hold is granted, else the balances of the caps that refused it."""
-        amounts = {unit: cost.at(tokens) for unit, cost in costs.items()}
+        amounts = {unit: cost.at(tokens) for unit, cost in demand.costs.items()}
         if (balances := self._ledger.hold(self._id, self._pool, amounts, self.caps)) is not None:
             return dict(zip(self.caps, balances, strict=True))
         if self.shared_hold is not None:
             claims = [Claim(cap.key, amounts[cap.unit], cap.limit, cap.window) for cap in self.shared_caps]
+            claims += [
+                Claim(make_key("large share", cap.key), 1, 1, cap.window, spends=False)
+                for cap in self.shared_caps
+                if self._parts == LARGE_SHARE and tokens > demand.share_of(cap, self._spent[cap], SMALL_SHARE)
+            ]
             try:
                 balances = await self.shared_hold.take(driver, claims)
             except StoreError:
@@ -198,9 +241,15 @@ class BudgetHold:
                 raise
             if balances is not None:
                 self._ledger.settle(self._id, self._pool, {})
-                return dict(zip(self.shared_caps, balances, strict=True))
+                if any(slot.held for slot in balances[len(self.shared_caps) :]):
+                    self._parts = SMALL_SHARE
+                return dict(zip(self.shared_caps, balances, strict=False))
         self.amounts = amounts
         return None
+
+
+def _current_reader() -> object:
+    return asyncio.current_task() if asyncio._get_running_loop() else threading.current_thread()
 
 
 def _affordable(costs: Costs, balances: Mapping[Cap, Balance], held: Mapping[Cap, int]) -> dict[Cap, int]:

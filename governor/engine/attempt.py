@@ -15,6 +15,7 @@ from governor.engine.invocation import Invocation
 from governor.engine.lineage import EdgeQuery
 from governor.engine.model_costs import cost_inputs
 from governor.failures.classify import retry_after
+from governor.failures.error_details import wrapped_by_library
 from governor.failures.fault import Fault
 from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
@@ -46,6 +47,7 @@ class SentRequest:
 
     call: RequestCall
     prompt: Prompt
+    admitted: bool = False
     reply: Reply | None = None
     error: BaseException | None = None
 
@@ -255,6 +257,8 @@ class Attempt(StepHandle):
                 self.reply = call.parse_reply(result)
 
     def set_error(self, error: BaseException) -> None:
+        if (inner := self.child_error) is not None and self.call.control_flow_status(inner) is not None:
+            error = inner if inner in wrapped_by_library(error) else error
         call, self.error = self.call, error
         self.reply = call.reply_in(error) if isinstance(call, ModelCall) else None
         if (status := call.control_flow_status(error)) is not None:

@@ -57,6 +57,7 @@ class RunBlock:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         self._end(error)
+        _raise_hidden_stop(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -64,6 +65,7 @@ class RunBlock:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         await ASYNC.blocking(self._end, error)
+        _raise_hidden_stop(error)
 
     def _join(
         self, resumed_id: str | None = None, labels: Mapping[str, str] = {}, title: Title | None = None
@@ -99,3 +101,9 @@ class RunBlock:
             if run.status == "waiting":
                 self._runs.check_locks(run)
             self._runs.end(run, error, paused=paused)
+
+
+def _raise_hidden_stop(error: BaseException | None) -> None:
+    for inner in wrapped_by_library(error) if error is not None else ():
+        if type(inner) is RunStopped:
+            raise RunStopped(inner.failure, inner.report) from error

@@ -30,6 +30,8 @@ _STATUS_BY_NAME = {
 }
 # LangChain raises some errors of a stream as a ValueError that has only their text.
 _NAME_IN_TEXT = re.compile(r"(?:ResponseError\(code='|Received AWS exception )?(\w+_\w+|\w+Exception)[:']")
+_WRAPPING_LIBRARIES = {"crewai", "dspy", "instructor", "litellm", "openai", "tenacity"}
+"""These catch whatever their client raises, and raise an error of their own."""
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -122,3 +124,12 @@ def _field(source: Any, *path: str) -> Any:
 
 def _first_status(*values: object) -> int | None:
     return next((value for value in values if isinstance(value, int) and 400 <= value < 600), None)
+
+
+def wrapped_by_library(error: BaseException) -> Iterator[BaseException]:
+    """The errors behind one of a model library's own. An application's own error is left as it is."""
+    if type(error).__module__.partition(".")[0] in _WRAPPING_LIBRARIES:
+        seen = [error]
+        while (inner := seen[-1].__cause__ or seen[-1].__context__) is not None and inner not in seen:
+            seen.append(inner)
+            yield inner
