@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from urllib.parse import SplitResult, urlsplit
 
-from governor.adapter import STARTED_IN, Runtime, provider_of
+from governor.adapter import SCOPES, STARTED_IN, Runtime, provider_of
 from governor_http.formats import may_be_model_api
 
 _UNCOVERED_API = re.compile(
@@ -32,7 +32,7 @@ def check_thread(url: object) -> None:
         if run() is not None and may_be_model_api(urlsplit(str(url))):
             runtime.warn_once(
                 "A thread that was started inside a run calls a model outside it, so the call is neither capped "
-                "nor recorded. Use a ThreadPoolExecutor, or Thread(target=contextvars.copy_context().run, args=[f])."
+                "nor recorded. Give the work to a ThreadPoolExecutor, and wait for it before the run ends."
             )
 
 
@@ -41,3 +41,11 @@ def warn_of_late_read(runtime: Runtime) -> None:
         "A stream that was read in part counted as abandoned when its step ended, so the rest of it is not "
         "charged. Read it to its end in one step, or pass it on before reading any of it."
     )
+
+
+def warn_of_hidden_retries() -> None:
+    for runtime in filter(lambda each: each.sees_requests, SCOPES.get()):
+        runtime.warn_once(
+            "urllib3 retries a model request below where Governor sees it, so only its last try is held and "
+            "charged. Leave POST out of the Retry's allowed_methods, and retry the call itself."
+        )

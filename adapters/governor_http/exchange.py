@@ -66,7 +66,7 @@ class Exchange:
                     exchange._steps.append((call, step))
                     if step.step is None:
                         assert step.outcome.error is not None
-                        raise passing_through(step.outcome.error, api)
+                        raise passing_through(step.outcome.error)
         except BaseException:
             await exchange._resume(driver, Outcome(error=ProviderError(402, "It was not sent.")))
             raise
@@ -175,7 +175,7 @@ class Exchange:
         error = response.error or error
         own = await self._resume(driver, Outcome(self._status, error))
         if own is not None and isinstance(error, Exception | None):
-            raise passing_through(own, self._api)
+            raise passing_through(own)
         rest, self._withheld = self._withheld, b""
         return rest
 

@@ -1,22 +1,27 @@
-"""Gets an error that is raised in a transport through the provider's SDK."""
+"""Gets an error that is raised in a transport through the SDK that called it."""
 
-import functools
-import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-from governor_http.formats.base import ApiRequest
-
-
-def passing_through(error: BaseException, api: ApiRequest) -> BaseException:
-    """Anthropic's SDK retries any error but its own, and wraps it in a connection error. So it becomes one."""
-    base = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
-    is_anthropic = api.provider == "anthropic" or "anthropic_version" in api.body
-    if base is not None and is_anthropic and not isinstance(error, base):
-        kind: Any = type(error)
-        error.__class__ = _subclass(kind, base)
-    return error
+_IN_SDK = ContextVar("governor_in_sdk", default=False)
 
 
-@functools.cache
-def _subclass(kind: Any, base: Any) -> type[BaseException]:
-    return type(kind.__name__, (kind, base), {"__module__": kind.__module__})
+class _Uncaught(BaseException):
+    """Not an `Exception`, so that the SDK neither retries nor wraps it."""
+
+
+def passing_through(error: BaseException) -> BaseException:
+    return _Uncaught(error) if _IN_SDK.get() else error
+
+
+@contextmanager
+def unwrapping() -> Iterator[None]:
+    """Around an SDK's request."""
+    token = _IN_SDK.set(True)
+    try:
+        yield
+    except _Uncaught as carrier:
+        raise carrier.args[0] from carrier.args[0].__cause__
+    finally:
+        _IN_SDK.reset(token)

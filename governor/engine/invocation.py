@@ -41,6 +41,7 @@ class Invocation(InvocationHandle):
     run: Run
     thread: ThreadState
     """The thread's state, or the run's own where there is no thread."""
+    is_closed = False
 
     def __init__(self, runtime: Runtime, runs: RunManager, info: InvocationInfo, scope: Scope) -> None:
         self.runtime, self.engine, self.info = runtime, runs.engine, info
@@ -362,6 +363,7 @@ class Invocation(InvocationHandle):
         return self._drained and (parent is None or parent not in self.in_flight)
 
     async def close(self, driver: Driver, error: BaseException | None) -> None:
+        self.is_closed = True
         await self.run.cancel_observed(driver, lambda step: step.invocation is self)
         await self.drain(driver)
         if self.persists and not self.has_steps and not self.info.resuming:
@@ -458,36 +460,64 @@ def follow_threads() -> None:
 
     @functools.wraps(submit)
     def submit_in_run(self: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not (
-            scopes := {runtime: scope for runtime, scope in SCOPES.get().items() if runtime.sees_requests}
-        ):
+        if not (scopes := _followed_scopes()):
             return submit(self, function, *args, **kwargs)
-        # A worker that this starts will also do other work, so it starts outside the run.
-        return _in_scopes({}, submit, self, _in_scopes, scopes, function, *args, **kwargs)
+        token = SCOPES.set({})  # A worker that this starts will also do other work.
+        try:
+            return submit(self, _work_in_scopes, scopes, function, *args, **kwargs)
+        finally:
+            SCOPES.reset(token)
 
     @functools.wraps(start)
     def start_noting_run(self: threading.Thread) -> None:
-        for runtime, scope in SCOPES.get().items():
-            if (
-                runtime.sees_requests
-                and not self.name.startswith("governor")
-                and (around := scope.invocation or scope.block)
-            ):
-                STARTED_IN.setdefault(self, []).append((runtime, weakref.ref(around)))
+        if (scopes := _followed_scopes()) and not self.name.startswith("governor"):
+            _note_start(self, scopes)
         start(self)
 
     ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign]
     threading.Thread.start = start_noting_run  # type: ignore[method-assign]
 
 
-def _in_scopes(
-    scopes: Mapping[Runtime, Scope], function: Callable[..., T], /, *args: Any, **kwargs: Any
+def _followed_scopes() -> dict[Runtime, Scope]:
+    return {runtime: scope for runtime, scope in SCOPES.get().items() if runtime.sees_requests}
+
+
+def _note_start(thread: threading.Thread, scopes: Mapping[Runtime, Scope]) -> None:
+    places = ((runtime, scope.invocation or scope.block) for runtime, scope in scopes.items())
+    STARTED_IN[thread] = [(runtime, weakref.ref(place)) for runtime, place in places if place]
+
+
+def _work_in_scopes(
+    scopes: Mapping[Runtime, Scope], work: Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> T:
-    token = SCOPES.set(scopes)
+    token = SCOPES.set(_WhileRunning(scopes))
+    _note_start(thread := threading.current_thread(), scopes)
     try:
-        return function(*args, **kwargs)
+        return work(*args, **kwargs)
     finally:
+        STARTED_IN.pop(thread, None)
         SCOPES.reset(token)
+
+
+def _has_ended(scope: Scope) -> bool:
+    if scope.block is not None and not scope.block._ended:
+        return False
+    return cast(Invocation, scope.invocation).is_closed if scope.invocation else scope.block is not None
+
+
+class _WhileRunning(dict[Runtime, Scope]):
+    """Scopes that lapse when their runs end, since a worker may go on to serve other runs."""
+
+    def items(self) -> Any:
+        for runtime in [runtime for runtime, scope in list(super().items()) if _has_ended(scope)]:
+            self.pop(runtime, None)
+        return list(super().items())
+
+    def get(self, *args: Any) -> Any:
+        return dict(self.items()).get(*args)
+
+    def __len__(self) -> int:
+        return len(self.items())
 
 
 def _leave_runs(_: object) -> None:

@@ -101,7 +101,8 @@ async def join(pipeline: Pipeline, attempt: Attempt, call: RequestCall, driver: 
                 return JoinedRequest(attempt, admitted=False)
     if attempt.invocation.persists:
         await attempt.invocation.save(driver)
-    return JoinedRequest(attempt, admitted=not attempt.timer.stopped)
+    request.admitted = not attempt.timer.stopped
+    return JoinedRequest(attempt, admitted=request.admitted)
 
 
 def _observed_calls() -> list[Attempt]:

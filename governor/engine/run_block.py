@@ -10,7 +10,8 @@ from governor.adapter.context import Scope
 from governor.adapter.runtime import SCOPES, Runtime
 from governor.engine.run import Run
 from governor.engine.run_manager import RunManager, Title
-from governor.errors import PlanPaused, ProtocolError, ResumeConflict
+from governor.errors import PlanPaused, ProtocolError, ResumeConflict, RunStopped
+from governor.failures.error_details import wrapped_by_library
 from governor.records import RunReport
 from governor.util.drivers import ASYNC, SYNC, run_sync
 

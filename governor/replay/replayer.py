@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from governor.adapter.calls import NOTHING, Call, RequestCall
+from governor.adapter.calls import NOTHING, Call
 from governor.adapter.context import Stop
 from governor.engine.engine import Engine
 from governor.engine.guards.conditions import RequireApproval
@@ -71,9 +71,6 @@ class Replayer(ReplaySandbox):
     def answer(self, run: Run, call: Call, step_id: str, input: Payload) -> Interception | None:
         """The recorded outcome, or none for a call that is really to be made."""
         if run.stop is not None:
-            return None
-        if isinstance(call, RequestCall):  # The body of its response is not recorded.
-            self.live_calls.append(step_id)
             return None
         if call.kind == "node":
             for step in map(self._steps.__getitem__, self._changes):

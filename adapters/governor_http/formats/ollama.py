@@ -48,6 +48,8 @@ class OllamaRequest(ApiRequest):
                 has_input = has_roles(body.get("messages")) and dig(body, "messages", 0, "parts") is None
             case "embed":
                 has_input = bool(body.get("input"))
+            case "generate" if url.port != 11434 and body.keys().isdisjoint(("stream", "options")):
+                has_input = False  # Many services take a model and a prompt at this path.
             case _:
                 has_input = bool(as_text(body.get("prompt")) or body.get("images"))
         return cls(url, body) if has_input and as_text(body.get("model")) else None

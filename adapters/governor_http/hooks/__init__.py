@@ -6,12 +6,16 @@ from typing import Any
 
 import wrapt
 
+_SDKS = ("anthropic", "cerebras.cloud.sdk", "groq", "together")
+"""They are made by one generator. OpenAI's is too, but lets errors through."""
+
 HOOKS = {
     "aiohttp": "aiohttp_session",
     "botocore.client": "botocore_events",
     "httpx": "httpx_transports",
     "httpx2": "httpx_transports",
     "requests": "requests_adapter",
+    **{f"{sdk}._base_client": "sdk_clients" for sdk in _SDKS},
 }
 """By library, the module here whose `install` is given it."""
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from governor.adapter import SYNC, run_sync
+from governor_http import escapes
 from governor_http.exchange import Exchange, is_governed, is_signed
 from governor_http.taps import TappedFile
 
@@ -18,6 +19,9 @@ def install(requests: Any) -> None:
             exchange = run_sync(Exchange.open(SYNC, request.url, body, signed=is_signed(request.headers)))
         if exchange is None:
             return original(adapter, request, *args, **kwargs)
+        retry = adapter.max_retries
+        if retry.total and "POST" in (retry.allowed_methods or ["POST"]):
+            escapes.warn_of_hidden_retries()
         while True:
             outgoing = request.copy()
             outgoing.prepare_body(exchange.body, None)

@@ -148,11 +148,13 @@ class ModelBudget(BudgetGuard):
     async def settle(self, attempt: Attempt) -> None:
         held: ModelHold = attempt.guard_state[self]
         request, reply, error = attempt.request, attempt.reply, attempt.error
-        if request is not None and not held.settled:  # Its client left the response unfinished.
+        if (
+            request is not None and request.admitted and not held.settled
+        ):  # Its client left the response unfinished.
             request.error = error = error or (TimeoutError() if attempt.fault else GeneratorExit())
             request.reply = request.call.reply_in(error)
         reply = request.reply if request else reply
-        if attempt.executed and (request or self._was_sent(attempt, held)):
+        if attempt.executed and (request.admitted if request else self._was_sent(attempt, held)):
             await self.charge(attempt, attempt.driver, reply, error)
         else:
             await self.release(attempt, attempt.driver)
@@ -237,26 +239,33 @@ class ModelBudget(BudgetGuard):
             truncated = reply.truncated and (call.clamp, own.clamp) != (None, None)
         if not truncated:
             return
-        message = f"The reply of {self.name} was cut at {held.output_tokens} tokens to keep within the budget"
-        fix, refusal = "Raise the budget or max_output_tokens, or set max_tokens on the model", None
+        cut, has_room, refusal = (
+            f"The reply of {self.name} was cut at {held.output_tokens} tokens",
+            False,
+            None,
+        )
         try:
-            if await self._affords_longer_reply(attempt, held) and own.repeatable and not own.observed:
-                message = (
-                    f"The reply of {self.name} was cut at {held.output_tokens} tokens, its share of a cap"
-                )
-                attempt.fail(Fault("OUTPUT_CLAMPED", message, retry_at_once=True))
-                return
-        except Fault as fault:
-            refusal = fault
-        attempt.warnings.append(Fault("OUTPUT_CLAMPED", f"{message}. {fix}"))
-        code, shortfall = "BUDGET_EXCEEDED_LLM", refusal.shortfall if refusal else None
-        exceeded = Fault(code, message, resource=self.name, shortfall=shortfall, setting="budget")
+            has_room = await self._affords_longer_reply(attempt, held)
+        except Fault as error:
+            refusal = error
+        if has_room:
+            fix = "Its next call is given more"
+            fault = Fault("OUTPUT_CLAMPED", f"{cut}, its share of a cap")
+            fault.retry_at_once = own.repeatable and not own.observed
+        else:
+            fix = "Raise the budget or max_output_tokens, or set max_tokens on the model"
+            fault = Fault("BUDGET_EXCEEDED_LLM", f"{cut} to keep within the budget", resource=self.name)
+            fault.setting, fault.shortfall = "budget", refusal.shortfall if refusal else None
+        if fault.retry_at_once:
+            attempt.fail(fault)
+            return
+        attempt.warnings.append(Fault("OUTPUT_CLAMPED", f"{fault.message}. {fix}"))
         # Clients repair the JSON of a call that was cut off, so it can look complete.
         if attempt.reply and attempt.reply.calls_tools and attempt.error is None and reply.truncated:
-            exceeded.message += f", in the middle of a tool call, which was not made. {fix}"
-            attempt.reject_result(exceeded)
+            fault.message += f", in the middle of a tool call, which was not made. {fix}"
+            attempt.reject_result(fault)
         elif refusal is not None and attempt.parent is not None and own.is_request:
-            attempt.parent.note_cut_reply(attempt.id, exceeded)
+            attempt.parent.note_cut_reply(attempt.id, fault)
 
     async def _affords_longer_reply(self, attempt: Attempt, held: ModelHold) -> bool:
         """False if a limit other than the caps cut it. Raises the refusal if they cannot pay for twice as much."""

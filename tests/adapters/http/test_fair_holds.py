@@ -44,12 +44,33 @@ async def test_calls_that_queue_for_a_runs_cap_then_share_it(provider):
 
 
 def test_a_reply_that_needs_more_than_its_share_is_asked_for_again(drive, provider):
-    provider.default, gov = Reply(tokens=15_000), tenant_cap()
+    provider.default, gov = Reply(tokens=9000), tenant_cap()
     model = gov.wrap(chat_model(provider, model="gpt-5"))
-    assert drive.invoke(model, "Hi").response_metadata["finish_reason"] == "stop"
-    assert (failures(gov), spent(gov).usd) == ([("OUTPUT_CLAMPED", "retry")], provider.usd)
-    drive.invoke(model, "Hi")  # It is now held for as much from the start.
-    assert (failures(gov), len(provider.requests)) == ([], 3)
+    with gov.run(), sdk(provider).chat.completions.create(model="gpt-5", messages=HI, stream=True):
+        assert drive.invoke(model, "Hi").response_metadata["finish_reason"] == "stop"
+        drive.invoke(model, "Hi")  # It is now held for as much from the start.
+    assert (failures(gov), len(provider.requests)) == ([("OUTPUT_CLAMPED", "retry")], 4)
+
+
+def test_a_call_that_is_alone_under_a_shared_cap_gets_half_of_it(provider):
+    provider.default = Reply(tokens=20_000)
+    with (gov := tenant_cap(0.5)).run():
+        sdk(provider).chat.completions.create(model="gpt-5", messages=HI)
+    assert (provider.requests[0].limit, failures(gov)) == (25_000, [])
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_a_call_that_is_cancelled_while_it_waits_for_its_hold_is_free(provider, wrapped):
+    provider.default, gov = Reply(hang=True), capped(total=0.15)
+    model = gov.wrap(chat_model(provider)) if wrapped else chat_model(provider)
+    async with gov.run():
+        calls = [asyncio.ensure_future(model.ainvoke("Hi")) for _ in range(10)]
+        await asyncio.to_thread(wait_until, lambda: provider.requests, "the first request")
+        await asyncio.sleep(0.1)
+        for each in calls:
+            each.cancel()
+        await asyncio.wait(calls)
+    assert sum(step.cost.usd > 0 for step in model_steps(gov)) == 1 and spent(gov).usd <= Decimal("0.15")
 
 
 def test_a_reply_that_the_cap_cut_is_not_asked_for_again(drive, provider):

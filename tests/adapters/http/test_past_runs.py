@@ -32,11 +32,12 @@ def test_an_audit_finds_the_call_that_enforcement_refuses(provider, name, rules)
     assert refused == enforced.report("last").stopped_by.step
 
 
-def test_a_replay_answers_a_langchain_call_and_lists_a_request_as_live(provider):
+def test_a_replay_answers_a_langchain_call_and_sends_a_request_only_if_live(provider):
     gov = govern({"telemetry": {"capture": "full"}})
     clients = [CLIENTS[name](provider) for name in ("ChatOpenAI", CHAT)]
     graph = in_node(gov, lambda: [each.invoke().text for each in clients])
     graph.invoke({})
     request = model_steps(gov)[1]
-    assert gov.replay("last", graph).live == (request.id,)
+    assert request.id in gov.replay("last", graph).stopped and len(provider.requests) == 2
+    assert gov.replay("last", graph, live=True).live == (request.id,)
     assert len(provider.requests) == 3

@@ -53,6 +53,7 @@ def test_the_switch_turns_it_off(provider):
         ("GET", "/v1/chat/completions", None),
         ("POST", "/orders", json.dumps({"model": "gpt-4o", "messages": HI})),
         ("POST", "/v1/messages", json.dumps({"to": "ann", "text": "Hi"})),
+        ("POST", "/api/generate", json.dumps({"model": "sdxl", "prompt": "A cat"})),
         ("POST", "/v1/responses", json.dumps([1, 2])),
         ("POST", "/v1/chat/completions", "not JSON"),
     ],
@@ -270,3 +271,38 @@ def test_a_completion_models_batch_is_charged_once():
     with (gov := capped()).run():
         assert OpenAI(api_key="none", base_url="http://127.0.0.1/v1", http_client=client).batch([*"abc"])
     assert spent(gov).tokens == 15
+
+
+def test_a_worker_leaves_the_run_that_started_it_when_that_ends(provider):
+    gov, ended = capped(), threading.Event()
+    with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="before the run ends"):
+        with gov.run() as run:
+            late = pool.submit(lambda: ended.wait() and ask(provider) and in_node(gov, lambda: 1).invoke({}))
+        ended.set()
+        late.result()
+    assert (run.report.steps, provider.requests[0].limit, len(gov.runs())) == ((), None, 2)
+
+
+def through_a_library(provider):
+    """As LiteLLM does."""
+    try:
+        return ask(provider)
+    except Exception as error:
+        raise type("APIError", (Exception,), {"__module__": "litellm.exceptions"})(str(error))  # noqa: B904
+
+
+def test_a_stop_or_a_pause_that_a_library_wraps_is_still_one(provider):
+    with pytest.raises(RunStopped), capped(max_tokens=10).run():
+        through_a_library(provider)
+    ask_human = {"definitions": [{"code": "BUDGET_EXCEEDED", "action": "ask_human"}]}
+    gov = govern({"budget": {"max_tokens": 10}, "failure_states": ask_human})
+    graph = in_node(gov, lambda: through_a_library(provider), InMemorySaver())
+    assert "__interrupt__" in graph.invoke({}, thread("1"))
+
+
+def test_the_applications_own_error_for_a_stop_is_kept(provider):
+    with pytest.raises(PermissionError), capped(max_tokens=10).run():
+        try:
+            ask(provider)
+        except RunStopped as stop:
+            raise PermissionError from stop

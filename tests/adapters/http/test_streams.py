@@ -9,6 +9,7 @@ from decimal import Decimal
 import httpx
 import pytest
 import requests
+import urllib3
 
 from governor import RunStopped
 from tests.adapters.http.builders import (
@@ -203,3 +204,32 @@ def test_a_response_that_cannot_be_read_reaches_its_client_and_is_charged_at_its
     with (gov := capped()).run():
         response = client.post("http://127.0.0.1/v1/chat/completions", json=BODY | {"max_tokens": 500})
     assert (response.content, model_steps(gov)[0].cost.output_tokens) == (bytes(64), 500)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(25)  # less than the wait for a hold
+async def test_streams_that_are_dropped_do_not_block_the_next(provider):
+    provider.default, client = Reply(tokens=40, pause=threading.Event()), CLIENTS[CHAT](provider)
+    async with (gov := capped(total=0.15)).run():
+        for _ in range(4):
+            async for _ in await client.send(client.async_sdk, "Hi", True):
+                break
+    await client.aclose()
+    assert len(provider.requests) == 4 and spent(gov).usd < Decimal("0.01")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(25)
+def test_several_streams_can_be_opened_before_any_is_read(provider):
+    with (gov := capped(total=0.15)).run():
+        assert all(map(list, [open_stream(provider) for _ in range(3)]))
+    assert spent(gov).usd == provider.usd
+
+
+def test_retries_inside_urllib3_are_warned_of(provider):
+    session = requests.Session()
+    session.mount(
+        "http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(3, allowed_methods=None))
+    )
+    with pytest.warns(UserWarning, match="allowed_methods"), capped().run():
+        session.post(f"{provider.url}/v1/chat/completions", json=BODY)

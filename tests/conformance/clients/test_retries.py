@@ -35,7 +35,7 @@ def test_a_stop_reaches_the_caller_and_is_not_retried(case, provider, backoffs):
         with suppress(RunStopped), gov.run() as run, pytest.raises(Exception) as raised:
             call(client, case.mode)
 
-        assert isinstance(raised.value, RunStopped)
+        assert raised.type is RunStopped
         assert provider.requests == []
         assert backoffs == []
         assert [step.status for step in model_steps(run.report)] == ["refused"]
