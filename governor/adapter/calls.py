@@ -199,7 +199,7 @@ class Call:  # Not an ABC, whose isinstance is slow.
         """How the arguments break the schema that the tool itself declares."""
         return None
 
-    def caller_identity(self, *, across_threads: bool) -> Any:
+    def caller_identity(self, labels: Mapping[str, str], *, across_threads: bool) -> Any:
         """Whatever, apart from the arguments, says on whose behalf the call is made. Part of a cache key."""
         return None
 

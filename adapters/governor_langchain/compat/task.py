@@ -79,7 +79,15 @@ class GraphTask:
 
     @property
     def context(self) -> Any:
-        return getattr(self.configurable.get(_constants.CONFIG_KEY_RUNTIME), "context", None)
+        return getattr(self._runtime, "context", None)
+
+    @property
+    def store(self) -> Any:
+        return getattr(self._runtime, "store", None)
+
+    @property
+    def _runtime(self) -> Any:
+        return self.configurable.get(_constants.CONFIG_KEY_RUNTIME)
 
     @property
     def writes(self) -> Collection[tuple[str, Any]]:
@@ -116,7 +124,14 @@ class GraphTask:
         """All in the config that may say on whose behalf a call is made."""
         reserved = ("langgraph_", "checkpoint_", "ls_", "lc_", "thread_id", "run_id")
         metadata = {key: value for key, value in self.metadata.items() if not key.startswith(reserved)}
-        return self.user_settings(), metadata, self.context
+        # An application marks a setting as private with two underscores, as LangGraph does its own.
+        private = {
+            key: value
+            for key, value in self.configurable.items()
+            if key.startswith("__") and not key.startswith(("__pregel_", "__governor_"))
+        }
+        user = getattr(getattr(self._runtime, "server_info", None), "user", None)
+        return self.user_settings() | private, metadata, self.context, getattr(user, "identity", None)
 
     def has_work_left(self) -> bool:
         """After its graph has returned: whether it stopped at a breakpoint, with nodes still to run."""

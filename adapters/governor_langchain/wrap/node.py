@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -18,6 +18,7 @@ from governor_langchain.callbacks.observer import CallObserver
 from governor_langchain.compat import private_api
 from governor_langchain.compat.task import GraphTask, ambient_config
 from governor_langchain.history import histories_in, read_new
+from governor_langchain.identity import CallerIdentity
 from governor_langchain.invocation import LangChainInvocation
 from governor_langchain.lineage import NodeSources
 from governor_langchain.messages import closing_messages, history_of
@@ -33,6 +34,8 @@ class NodeCall(LangChainCall, StateCall):
     kind: Kind = "node"
     exposes_config = False
     """A user's code gets its config, and may take it to a thread."""
+    target: Any = None
+    """The runnable or function that it runs."""
     _has_run = False
 
     def __init__(
@@ -79,8 +82,9 @@ class NodeCall(LangChainCall, StateCall):
         for history in histories_in(update_of(result)):
             yield from (each for each in read_new(history, {}, "message") if each.role == "message")
 
-    def caller_identity(self, *, across_threads: bool) -> Any:
-        return self.task.caller_identity()
+    def caller_identity(self, labels: Mapping[str, str], *, across_threads: bool) -> Any:
+        identity = CallerIdentity(self.target, self.config, across_threads=across_threads)
+        return identity.ambient(labels, takes_config=True)
 
     def hash_input(self, hasher: StateHasher) -> Payload:
         return hash_state(hasher, self.args, written=not self.task or self.task.was_sent)
@@ -132,7 +136,7 @@ class GovernedNode:
 def _call(node: Any, state: Any, config: RunnableConfig | None, body: Any) -> NodeCall:
     binding, config = binding_of(node), config or ensure_config()
     call = NodeCall(binding.runtime, config, binding.name, state, body, binding.tracks_reads)
-    call.declared = binding.declared
+    call.declared, call.target = binding.declared, node
     call.closes_history, call.exposes_config = isinstance(node, ToolNode), binding.exposes_config
     return call
 
@@ -186,7 +190,7 @@ def govern_function(
         in_graph = None if name else _name_in_graph(runtime, GraphTask(config))
         step_name = name or (unnamed and in_graph) or own_name
         call = NodeCall(runtime, config, step_name, state, body, tracks=True)
-        call.declared, call.exposes_config, call.alias = declared, True, in_graph
+        call.declared, call.exposes_config, call.alias, call.target = declared, True, in_graph, inner
         return call
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,6 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
-from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle, StepSpec
@@ -23,11 +22,11 @@ from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
 from governor_langchain.compat.return_direct import return_to_model
 from governor_langchain.compat.task import ambient_config
+from governor_langchain.identity import CallerIdentity
 from governor_langchain.messages import (
     REFUSAL_METADATA,
     as_text,
     error_message,
-    history_of,
     is_failure_report,
     join_text_blocks,
 )
@@ -139,9 +138,11 @@ class GovernedToolCall(BaseToolCall):
         # An operation returns data, even where its rows look like content blocks.
         return self._returned[1] if self.declared.config else result_data(self._returned[1])
 
-    def caller_identity(self, *, across_threads: bool) -> Any:
-        found = {key: _identity_in(value, across_threads) for key, value in self._injected.items()}
-        return found, self.task.caller_identity() if _takes_config(self.tool) else self.task.context
+    def caller_identity(self, labels: Mapping[str, str], *, across_threads: bool) -> Any:
+        identity = CallerIdentity(self.tool, self.config, across_threads=across_threads)
+        injected = {key: identity.injected(value) for key, value in self._injected.items()}
+        takes_config = _takes_config(self.tool) or ToolRuntime in map(type, self._injected.values())
+        return injected, identity.ambient(labels, takes_config=takes_config)
 
     # Replacing its result
 
@@ -195,16 +196,6 @@ class GovernedToolCall(BaseToolCall):
         call = GovernedToolCall(govern_tool(self.runtime, tool), given, options)
         call.inline, call.message_name = self.inline, self.message_name
         return call
-
-
-def _identity_in(injected: Any, across_threads: bool) -> Any:
-    """The part of an injected value that may say who is calling."""
-    if isinstance(injected, ToolRuntime):
-        injected = injected.state
-    elif history_of(injected) is None:
-        return injected if across_threads or not isinstance(injected, list | BaseStore) else None
-    fields = injected if isinstance(injected, Mapping) else getattr(injected, "__dict__", {})
-    return {key: value for key, value in fields.items() if key not in ("messages", "remaining_steps")}
 
 
 def _takes_config(tool: BaseTool) -> bool:

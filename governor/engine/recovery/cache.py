@@ -41,7 +41,7 @@ def _key(attempt: Attempt) -> str | None:
     """`None` where it is not certain whose result this is, so that nobody gets another's."""
     call, run, scope = attempt.call, attempt.run, attempt.policy.config.cache.scope
     owner = "" if scope in ("thread", "task") else run.labels.get(scope)
-    caller = to_payload(call.caller_identity(across_threads=scope != "thread"))
+    caller = to_payload(call.caller_identity(run.labels, across_threads=scope != "thread"))
     if call.observed or owner is None or attempt.input.opaque or caller.opaque:
         return None
     return make_key("cache", run.task, scope, owner, call.kind, call.name, attempt.input.hash, caller.hash)

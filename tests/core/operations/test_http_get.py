@@ -1,7 +1,9 @@
 """Every request goes to a loopback server that the test starts, and no name is looked up outside it."""
 
 import asyncio
+import base64
 import gzip
+import html
 import json
 import socket
 import ssl
@@ -13,6 +15,7 @@ from contextlib import ExitStack, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import pytest
 from langchain.agents import create_agent
@@ -406,3 +409,72 @@ def test_bad_settings_are_refused_immediately(settings, words):
     with pytest.raises(ProtocolError, match=words) as caught:
         http_get(**settings)
     assert "hunter2" not in str(caught.value)
+
+
+KEY = 'k9/Fz+Qw"7<Lm&2xYp'
+
+
+def holding(headers):
+    return get(headers=headers, allowed_domains=["127.0.0.1", "*.test"], retries=0)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        *(str, str.lower, quote, quote_plus, html.escape),
+        lambda text: json.dumps(json.dumps(text))[3:-3].replace("/", "\\/"),
+        lambda text: text.encode().hex(),
+        lambda text: base64.urlsafe_b64encode(text.encode()).decode().rstrip("="),
+    ],
+)
+@pytest.mark.parametrize(
+    "header", [{"X-Key": KEY}, {"Authorization": f"Bearer {KEY}"}, {"Cookie": f"a=1; id={KEY}"}]
+)
+def test_an_echoed_header_is_masked_in_any_body(serve, header, encode):
+    text = f"got {encode(KEY)} today"
+    data = json.dumps({"rows": [{text: text}], "n": 1, "scheme": "Bearer"}).encode()
+    site = serve(
+        ok(text.encode("utf-16"), content_type="text/plain; charset=utf-16"),
+        (200, JSON, data),
+        (401, {}, text.encode()),
+    )
+    operation, masked = holding(header), "got [redacted] today"
+    as_text, as_data, error = (operation(url=site.url) for _ in range(3))
+    assert (as_text["data"], as_data["data"]) == (
+        masked,
+        {"rows": [{masked: masked}], "n": 1, "scheme": "Bearer"},
+    )
+    assert error["error_message"].endswith(f"{masked}.")
+
+
+@pytest.mark.parametrize("before", ["", "a", "ab"])
+def test_an_echo_inside_longer_base64(serve, before):
+    site = serve(ok(base64.b64encode(f"{before}{KEY} and more".encode())))
+    kept = holding({"X-Key": KEY})(url=site.url)["data"].split("[redacted]")
+    assert len(kept) == 2 and len(kept[0]) <= 3
+
+
+def test_an_echo_of_a_password_or_a_number_is_masked_but_ordinary_data_is_kept(serve):
+    headers = {"Authorization": f"Basic {base64.b64encode(b'ann:plum-tree').decode()}", "X-Pin": "90417"}
+    headers |= {"Accept": "application/json", "X-Api-Version": "2026-01-02", "X-Debug": "1"}
+    ordinary = ["ann", "application/json", "2026-01-02", 1, 904170]
+    site = serve((200, JSON, json.dumps(["plum-tree", 90417, *ordinary]).encode()))
+    assert holding(headers)(url=site.url)["data"] == ["[redacted]", "[redacted]", *ordinary]
+
+
+SLUG = "Zq7xWv9k" * 8
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [to(f"/login/{SLUG}"), (404, {}, b"")],
+        [to(f"ftp://files.test/{SLUG}")],
+        [ok(b"\0", content_type=f"application/{SLUG}")],
+        [ok(content_encoding=SLUG)],
+        [lambda write: write(f"HTTP/1.1 200 OK\r\nbad {SLUG}\r\n\r\n".encode())],
+    ],
+)
+def test_no_error_quotes_an_echoed_header(serve, replies):
+    message = holding({"X-Key": SLUG})(url=serve(*replies).url)["error_message"]
+    assert "[redacted]" in message and "zq7x" not in message.lower()

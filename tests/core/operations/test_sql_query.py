@@ -397,3 +397,14 @@ def test_why_names_a_query_with_too_few_rows(lite, governor):
     suspect = gov.why(run.id).suspects[0]
     assert suspect.step.name == "sql_query"
     assert "3 rows; usually 60" in str(suspect.evidence)
+
+
+@pytest.mark.parametrize(
+    "query", ["sslpassword=plum%20%20tree", "odbc_connect=UID%3Dann%3BPWD%3D{plum tree}"]
+)
+@pytest.mark.filterwarnings("ignore:Query string argument")
+def test_no_error_holds_a_secret_from_the_urls_query(tmp_path, query):
+    operation = sql_query({"shop": f"sqlite:///{tmp_path}/shop.db?{query}"}, read_only=False)
+    assert operation(query="SELECT * FROM [plum tree]")["error_message"].endswith(
+        "no such table: [redacted]."
+    )

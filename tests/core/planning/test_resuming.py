@@ -3,6 +3,7 @@ import pickle
 import signal
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -177,6 +178,7 @@ def test_types_come_back_as_they_were(drive):
             Point((1, 2)),
             {date(2026, 1, 2)},
         ],
+        "usage": {"$input": 1, "token_usage": Counter("aab")},
         "$type": (b"\xff\x00", timedelta(days=1, microseconds=1), Path("a"), float("inf"), 2**70, "\ud800é"),
     }
     made, tries, resume = kept_through_a_failure(Runner(drive), lambda: value)

@@ -1,7 +1,6 @@
 """`http_get`: fetches a URL, with limits on destinations, headers, size and time."""
 
 import asyncio
-import re
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -20,7 +19,9 @@ from governor.operations.builtin.common import (
     OperationSettings,
     UnusableResult,
 )
+from governor.operations.builtin.echoes import EchoMask
 from governor.operations.builtin.http import ssrf
+from governor.operations.builtin.http.headers import secrets_in, validate_headers
 from governor.operations.builtin.http.response import read_data
 from governor.operations.execution import GRACE_SECONDS, on_own_thread, protocol_domains
 from governor.util.error_text import quoted
@@ -31,14 +32,6 @@ CONNECT_TIMEOUT_SECONDS = 3.0
 """For each address of a host except the last, so that the next one can be tried."""
 
 _DEFAULT_HEADERS = {"accept": "*/*", "accept-encoding": "gzip", "user-agent": "langgraph-governor"}
-_FORBIDDEN_HEADERS = (
-    "host",
-    "accept-encoding",
-    "connection",
-    "content-length",
-    "transfer-encoding",
-    "upgrade",
-)
 _Scalar = str | int | float | bool
 
 
@@ -94,7 +87,7 @@ class http_get(BuiltinOperation):
             )
         self._max_bytes = self._validate_limit("max_bytes", max_bytes)
         try:
-            self._headers = _validate_headers(headers or {})
+            self._headers = validate_headers(headers or {})
             self._domains = None if allowed_domains is None else _parse_all(domains.pattern, allowed_domains)
         except (CallNotAllowed, TypeError, ValueError) as error:
             raise self._config_error(str(error)) from None
@@ -110,22 +103,32 @@ class http_get(BuiltinOperation):
             self._proxy = None if proxy is None else httpx.Proxy(proxy)
         except (httpx.InvalidURL, TypeError, ValueError):  # Their messages may quote its password.
             raise self._config_error("`proxy` is a URL such as http://proxy.internal:3128.") from None
+        login = self._proxy and self._proxy.auth
+        self._secrets = [*secrets_in(self._headers), *([login[1], ":".join(login)] if login else [])]
+        self._echoes = EchoMask(self._secrets)
 
     async def arun(
         self, url: str, params: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> Any:
         """There is no sync version: only a task can be cancelled at any point, as when headers arrive slowly."""
-        target, all_headers = _build_url(url, params), _validate_headers(headers or {}) | self._headers
+        target, all_headers = _build_url(url, params), validate_headers(headers or {}) | self._headers
+        # A call's own headers are no secret from its caller, but the text of an error is recorded.
+        echoes = EchoMask([*self._secrets, *secrets_in(all_headers)])
         try:
             async with asyncio.timeout(MAX_TIMEOUT_SECONDS + GRACE_SECONDS):  # A protocol cannot extend this.
-                return await self._fetch(target, all_headers)
+                return self._echoes.data(await self._fetch(target, all_headers, echoes))
         except TimeoutError:
             raise TimeoutError(f"No complete response arrived within {MAX_TIMEOUT_SECONDS} seconds") from None
+        except Exception as error:
+            # It may quote a line of the response, or the host of a redirect.
+            if (message := echoes.text(str(error))) == str(error):
+                raise
+            error.args = (message,)
+            raise error from None
 
-    async def _fetch(self, url: httpx.URL, headers: dict[str, str]) -> Any:
-        secrets = list(headers.values())
+    async def _fetch(self, url: httpx.URL, headers: dict[str, str], echoes: EchoMask) -> Any:
         for hops in range(MAX_REDIRECTS + 1):
-            source = _redact_url(url)
+            source = _redact_url(url, echoes)
             addresses = await self._check_destination(url, f"A redirect to {source}" if hops else source)
             # A bare transport has no cookies, netrc or URL logging. A new one per hop shares no connection.
             async with (
@@ -133,13 +136,13 @@ class http_get(BuiltinOperation):
                 aclosing(await _send(transport, url, headers, addresses)) as response,
             ):
                 if not response.has_redirect_location:
-                    return await read_data(response, source, self._max_bytes, secrets)
+                    return await read_data(response, source, self._max_bytes, echoes)
             try:
                 previous, url = url, url.join(response.headers["location"])
             except (httpx.InvalidURL, ValueError):
                 raise UnusableResult(f"{source} redirects to something that is not a URL") from None
             headers = headers if may_forward_headers(previous, url) else {}
-        raise UnusableResult(f"More than {MAX_REDIRECTS} redirects, the last to {_redact_url(url)}")
+        raise UnusableResult(f"More than {MAX_REDIRECTS} redirects, the last to {_redact_url(url, echoes)}")
 
     async def _check_destination(self, url: httpx.URL, subject: str) -> list[str]:
         """Raise if the URL is forbidden. Returns the addresses to connect to, or none if a proxy resolves it."""
@@ -218,21 +221,9 @@ def _build_url(url: str, params: Mapping[str, Any] | None) -> httpx.URL:
         raise CallNotAllowed(f"The url is not valid: {error}") from None
 
 
-def _validate_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Return the headers with lowercase names. Errors never quote a value, which may be a secret."""
-    for name, value in dict(headers).items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise CallNotAllowed("A header name is letters, digits and hyphens, with no colon or space")
-        if name.lower() in _FORBIDDEN_HEADERS:
-            raise CallNotAllowed(f"The header {quoted(name)} cannot be set. Leave it out")
-        if not isinstance(value, str) or not re.fullmatch(r"[\t -~]*", value.strip()):
-            raise CallNotAllowed(f"The value of the header {quoted(name)} must be one line of ASCII text")
-    return {name.lower(): value.strip() for name, value in dict(headers).items()}
-
-
-def _redact_url(url: httpx.URL) -> str:
+def _redact_url(url: httpx.URL, echoes: EchoMask) -> str:
     """The URL for an error message, without its login and query, which may contain a secret."""
-    return quoted(str(url.copy_with(userinfo=b"", query=None, fragment=None)))
+    return quoted(echoes.text(str(url.copy_with(userinfo=b"", query=None, fragment=None))))
 
 
 def _parse_all(parse: Callable[[str], Any], values: Iterable[str]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from sqlalchemy import URL, Connection, Engine, create_engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.pool import NullPool, SingletonThreadPool, StaticPool
 
+from governor.detectors.scanner import SECRET_WORDS, Scanner
 from governor.operations.builtin.cancellation import Canceller
 from governor.operations.builtin.common import CallNotAllowed
+from governor.operations.builtin.echoes import EchoMask
 from governor.operations.builtin.sql.read_only import SESSION_BY_DRIVER
 from governor.operations.builtin.sql.statements import bind_statement, fetch_rows
 
@@ -42,7 +44,7 @@ class SqlDatabase:
             raise ValueError(_IN_MEMORY_ERROR)
         is_file = self.dialect == "sqlite" and not isinstance(target, Engine) and "uri" not in url.query
         self._file = Path(url.database or "").absolute() if is_file else None
-        self._passwords = [str(each) for each in (url.password, url.query.get("password")) if each]
+        self._echoes = EchoMask(_secrets_in(url))
         one_connection = isinstance(self._engine.pool, StaticPool)
         self._lock: AbstractContextManager[Any] = threading.Lock() if one_connection else nullcontext()
 
@@ -99,10 +101,7 @@ class SqlDatabase:
         # PostgreSQL's full message also quotes the cursor's declaration.
         diagnostics = getattr(cause, "diag", None)
         parts = [getattr(diagnostics, f"message_{part}", None) for part in ("primary", "hint")]
-        message = ". ".join(filter(None, parts)) or " ".join(str(cause).split())
-        for password in self._passwords:
-            message = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "[redacted]", message)
-        return message
+        return self._echoes.text(". ".join(filter(None, parts)) or " ".join(str(cause).split()))
 
 
 _IN_MEMORY_ERROR = (
@@ -127,6 +126,17 @@ def _parse_url(target: object) -> URL:
     elif "@" in f"{url.host}{url.database}":
         raise ValueError("its URL has a second @. In a password, write %40.")
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
+
+
+def _secrets_in(url: URL) -> Iterator[str]:
+    """Its password, and the secrets in its query, such as `sslpassword` or the `PWD` in `odbc_connect`."""
+    yield str(url.password or "")
+    scanner = Scanner(secret_words=SECRET_WORDS)
+    for name, values in url.normalized_query.items():
+        for value in values:
+            if scanner.find(f"{name}=x"):
+                yield value
+            yield from (value[start:end].strip("{}") for start, end, _ in scanner.find(value))
 
 
 def _driver_name(url: URL) -> str:

@@ -1,16 +1,25 @@
 """`use_cached_if_available`: whose result may stand in, and for how long."""
 
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Annotated, Any
+from uuid import uuid4
 
+import httpx
 import pytest
 from langchain.agents import AgentState
-from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import tool
+from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langchain_core.tools import BaseTool, tool
+from langgraph.config import get_config, get_store
+from langgraph.config import get_config as settings
 from langgraph.prebuilt import InjectedState, ToolRuntime
+from langgraph.runtime import get_runtime
+from langgraph.store.memory import InMemoryStore
 
 from governor import StepFailed
+from governor.operations import AtomicOperation
 from governor.testing import FakeClock, call
+from governor_langchain import reachable
 from tests.core.engine.pipeline.builders import (
     HELLO,
     Body,
@@ -161,3 +170,133 @@ def test_a_nodes_update_stands_in_for_its_own_user_alone(drive, source):
     assert ask("ann") == ask("ann") == 5
     with pytest.raises(StepFailed, match="NETWORK_ERROR"):
         ask("bob")
+
+
+USER = ContextVar("user")
+REQUEST = ContextVar("request")
+
+
+class Session:
+    @property
+    def user(self):
+        return USER.get()
+
+
+SERVICES = {"session": Session()}
+
+
+def ambient_tools(bank):
+    """Tools that learn who is calling without being passed anything."""
+    inner = RunnableLambda(lambda _, config: config["configurable"].get("user"))
+    read_user = USER.get
+
+    def late_import():
+        from langgraph import config
+
+        return config.get_config()["metadata"]["user"]
+
+    def from_messages(runtime: ToolRuntime):
+        return bank(runtime.state["messages"][0].text)
+
+    class Subclass(BaseTool):
+        name: str = "get_balance"
+        description: str = "The balance."
+
+        def _run(self, run_manager=None):
+            return bank(run_manager.metadata["user"])
+
+    class Operation(AtomicOperation):
+        name, description = "get_balance", "The balance."
+        input_schema, output_schema = {"type": "object"}, Any
+
+        def run(self):
+            return bank(USER.get())
+
+    functions = {
+        "config": lambda: bank(get_config()["configurable"]["user"]),
+        "config renamed": lambda: bank(settings()),
+        "config of a runnable": lambda: bank(inner.invoke(None)),
+        "private": lambda: bank(get_config()["configurable"]["__user"]),
+        "metadata": lambda: bank(late_import()),
+        "tags": lambda: bank(get_config()["tags"]),
+        "thread": lambda: bank(get_config()["configurable"]["thread_id"]),
+        "context": lambda: bank(get_runtime().context.user),
+        "messages": from_messages,
+        "variable": lambda: bank(USER.get()),
+        "variable behind objects": lambda: bank(SERVICES["session"].user),
+        "variable's method": lambda: bank(read_user()),
+    }
+    tools = {name: tool("get_balance", description="The balance.")(each) for name, each in functions.items()}
+    return tools | {"metadata of the manager": Subclass(), "variable in an operation": Operation().as_tool()}
+
+
+def ask_as(drive, governed, user, sources):
+    """One turn on a new thread, in which only `sources` say who the user is."""
+
+    def named(source):
+        return user if source in sources else "anyone"
+
+    config = thread(user if "thread" in sources else str(uuid4()), user=named("config"))
+    config["configurable"]["__user"] = named("private")
+    config |= {"metadata": {"user": named("metadata")}, "tags": [named("tags")]}
+    context = copy_context()
+    context.run(USER.set, named("variable"))
+    context.run(REQUEST.set, object())
+    given = {"messages": [("user", named("messages"))]}
+    return told(context.run(drive.invoke, governed, given, config, context=Context(named("context"))))
+
+
+@pytest.mark.parametrize("source", list(ambient_tools(None)))
+def test_a_result_is_its_users_alone_however_the_tool_learnt_who_that_is(drive, source):
+    tools = [ambient_tools(Body("Ann has 5", DOWN))[source]]
+    governed = agent(caching(scope="task"), [call("get_balance")], tools, context_schema=Context)
+    got = [ask_as(drive, governed, user, source) for user in ("ann", "bob", "ann")]
+    assert got == [["Ann has 5"], ["NETWORK_ERROR"], [stale("Ann has 5")]]
+
+
+def test_a_tool_that_cannot_know_its_user_shares_its_results(drive):
+    service = Body("1.1", DOWN)
+
+    @tool
+    def get_rate():
+        """The exchange rate."""
+        with httpx.Client(
+            transport=httpx.MockTransport(lambda _: httpx.Response(200, text=service(None)))
+        ) as client:
+            return client.get("http://rates.test").text
+
+    governed = agent(caching(scope="task"), [call("get_rate")], [get_rate], context_schema=Context)
+    everywhere = "config private metadata tags thread context messages variable"
+    assert [ask_as(drive, governed, user, everywhere) for user in ("ann", "bob")] == [["1.1"], [stale(1.1)]]
+
+
+def test_a_tool_that_reads_the_store_shares_nothing_across_threads():
+    gov, bank = caching(scope="task"), Body("Ann has 5", DOWN)
+    get_balance = tool("get_balance", description="The balance.")(lambda: bank(get_store()))
+    agents = (agent(gov, [call("get_balance")], [get_balance], store=InMemoryStore()) for _ in range(2))
+    assert [told(each.invoke(HELLO)) for each in agents] == [["Ann has 5"], ["NETWORK_ERROR"]]
+
+
+def test_a_node_that_reads_a_context_variable(drive):
+    gov, bank = caching(section="nodes", scope="task"), Body({"n": 5}, DOWN)
+    graph = gov.wrap(line(balance=lambda state: bank(USER.get())))
+
+    def ask(user):
+        (context := copy_context()).run(USER.set, user)
+        return context.run(drive.invoke, graph, {})["n"]
+
+    assert ask("ann") == ask("ann") == 5
+    with pytest.raises(StepFailed, match="NETWORK_ERROR"):
+        ask("bob")
+
+
+def test_code_that_is_too_large_to_follow_is_taken_to_read_everything(drive, monkeypatch):
+    monkeypatch.setattr(reachable, "MAX_OBJECTS", 1)
+    tools = [ambient_tools(Body("Ann has 5", DOWN))["variable"]]
+    governed = agent(caching(scope="task"), [call("get_balance")], tools)
+
+    def ask(user):
+        (context := copy_context()).run(USER.set, user)
+        return told(context.run(drive.invoke, governed, HELLO))
+
+    assert list(map(ask, ["ann", "bob", "ann"])) == [["Ann has 5"], ["NETWORK_ERROR"], [stale("Ann has 5")]]
