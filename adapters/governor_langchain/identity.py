@@ -9,7 +9,7 @@ from langgraph.store.base import BaseStore
 
 from governor_langchain.compat.task import GraphTask
 from governor_langchain.messages import history_of
-from governor_langchain.reachable import Reachable
+from governor_langchain.reachable import reachable_from
 
 _CONFIG_NAMES = {"get_config", "get_runtime", "ensure_config", "var_child_runnable_config", "configurable"}
 _CONFIG_VARIABLE = "child_runnable_config"
@@ -19,13 +19,17 @@ class CallerIdentity:
     """`target` is the tool or node. What its code cannot read is left out, so that callers still share results."""
 
     def __init__(self, target: Any, config: RunnableConfig, *, across_threads: bool) -> None:
-        self._code, self._task, self._across_threads = Reachable(target), GraphTask(config), across_threads
+        self._code, self._task, self._across_threads = (
+            reachable_from(target),
+            GraphTask(config),
+            across_threads,
+        )
         self._tags = sorted(tag for tag in config.get("tags") or () if ":step:" not in tag)
 
     def ambient(self, labels: Mapping[str, str], *, takes_config: bool) -> dict[str, Any] | None:
         """What the code can learn from outside its arguments."""
         code, task = self._code, self._task
-        variables = sorted(dict.fromkeys(code.variables), key=lambda each: each.name)
+        variables = sorted(code.variables(), key=lambda each: (each.name, id(each)))
         found: dict[str, Any] = {
             "variables": [
                 (each.name, each.get(None))

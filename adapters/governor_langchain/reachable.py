@@ -16,11 +16,12 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
-MAX_OBJECTS = 5000
+MAX_OBJECTS = 20_000
 MAX_ITEMS = 200
-MAX_LIBRARY_CALLS = 3
+MAX_LIBRARY_CALLS = 2
 """How deep it follows calls into installed libraries other than the code's own."""
 
+_LARGE_SIZE, _MAX_KEPT = 300, 256
 _OWN = {"governor", "governor_http", "governor_langchain"}
 _NOT_READ = {*_OWN, "langchain", "langchain_core", "langgraph", "langsmith", "opentelemetry", "pydantic"}
 _NOT_READ |= sys.stdlib_module_names
@@ -39,10 +40,11 @@ class Reachable:
         self.names = set(_ENTRY_POINTS)
         """The names and the strings in the code."""
         self.parameters: set[str] = set()
-        self.variables: list[ContextVar[Any]] = []
+        self._variables: set[ContextVar[Any]] = set()
         self.has_runnable = False
         """It may call another runnable, which gets the config without being passed it."""
-        self._root, self._package = root, ""
+        self._root, self._root_state = root, getattr(root, "__dict__", None)
+        self._package = ""
         self._queue = deque([(root, 0)])
         self._unused: defaultdict[str, list[tuple[Any, int]]] = defaultdict(list)
         seen: dict[int, Any] = {}
@@ -51,16 +53,21 @@ class Reachable:
             if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(value, depth)
-        self.complete = not self._queue
-        if not self.complete:  # It may read any that the application has set.
-            self.variables += (each for each, value in copy_context().items() if _is_applications(value))
+        self.complete, self.size = not self._queue, len(seen)
+        self._queue.clear()
+        self._unused.clear()
+
+    def variables(self) -> set[ContextVar[Any]]:
+        """If not all the code was followed, it may read any that the application has set."""
+        others = () if self.complete else copy_context().items()
+        return self._variables | {each for each, value in others if _is_applications(value)}
 
     def _visit(self, value: Any, depth: int) -> None:
         kind = type(value)  # `isinstance` would ask a proxy for its class.
         if kind is str:
             self._use([value])
         elif kind is ContextVar:
-            self.variables.append(value)
+            self._variables.add(value)
         elif kind is FunctionType:
             self._visit_function(value, depth)
         elif issubclass(kind, ModuleType):
@@ -71,7 +78,7 @@ class Reachable:
         elif kind in (dict, list, tuple):
             self._add(list(islice(value.values() if kind is dict else value, MAX_ITEMS)), depth)
         else:
-            self.has_runnable |= Runnable in kind.__mro__ and value is not self._root
+            self.has_runnable |= Runnable in kind.__mro__ and vars(value) is not self._root_state
             has_slots = "__slots__" in vars(kind) and _is_read(kind.__module__)
             self._add(gc.get_referents(value) if has_slots or issubclass(kind, _WRAPPERS) else [], depth)
             self._add([kind], depth)
@@ -90,8 +97,8 @@ class Reachable:
         depth += package != self._package and "-packages" in function.__code__.co_filename
         if depth > MAX_LIBRARY_CALLS:
             return
-        names = _names_in(function.__code__)
-        self._use(names)
+        names, strings = _words_in(function.__code__)
+        self._use(names + strings)
         self.parameters.update(function.__code__.co_varnames)
         self._add([function.__defaults__, function.__kwdefaults__], depth)
         self._queue += ((function.__globals__[name], depth) for name in names if name in function.__globals__)
@@ -113,6 +120,21 @@ class Reachable:
             self._queue += self._unused.pop(name, ())
 
 
+_large: dict[int, Reachable] = {}
+"""By the id of a target's attributes, which its proxies share. Each keeps its target, so that no id is reused."""
+
+
+def reachable_from(target: Any) -> Reachable:
+    """Code that takes long to follow, such as a database client's, is followed only once."""
+    key = id(vars(target) if isinstance(target, Runnable) else target)
+    found = _large.get(key) or Reachable(target)
+    if found.size > _LARGE_SIZE and key not in _large:
+        if len(_large) >= _MAX_KEPT:
+            _large.clear()
+        _large[key] = found
+    return found
+
+
 def _is_read(module: object) -> bool:
     return str(module).partition(".")[0] not in _NOT_READ
 
@@ -130,13 +152,15 @@ def _attributes(holder: Any) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    names, constants = list(code.co_names), list(code.co_consts)
+def _words_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """Its names and its strings, with those of the functions inside it."""
+    names, strings, constants = list(code.co_names), [], list(code.co_consts)
     for constant in constants:  # The loop appends to the list.
         if isinstance(constant, CodeType):
-            names += _names_in(constant)
+            names += constant.co_names
+            constants += constant.co_consts
         elif isinstance(constant, tuple | frozenset):
             constants += constant
         elif isinstance(constant, str):
-            names.append(constant)
-    return tuple(dict.fromkeys(names))
+            strings.append(constant)
+    return names, strings

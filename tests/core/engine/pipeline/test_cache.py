@@ -195,7 +195,7 @@ def ambient_tools(bank):
 
         return config.get_config()["metadata"]["user"]
 
-    def from_messages(runtime: ToolRuntime):
+    def from_messages(runtime: ToolRuntime[Context]):
         return bank(runtime.state["messages"][0].text)
 
     class Subclass(BaseTool):
