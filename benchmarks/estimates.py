@@ -4,7 +4,7 @@
 
 The folders are searched for prose, code, JSON, CSV and gettext catalogues. Identifiers, numbers and
 random letters are generated. Files are split in two by a hash of their name. `--fit` prints the table
-`SAVINGS` of `governor/budget/tokens.py` from one half, and needs scipy. The report is on the other half.
+`SAVINGS` of `governor/budget/estimates.py` from one half, and needs scipy. The report is on the other half.
 `--hub` needs `tokenizers<0.23`. The table is fitted to cl100k_base, o200k_base and SmolLM2.
 """
 
@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from governor.budget.tokens import SAVINGS, class_pairs, conservative_tokens
+from governor.budget.estimates import SAVINGS, class_pairs, conservative_tokens
 
 KINDS = {
     **dict.fromkeys((".md", ".rst", ".pod"), "English documentation"),

@@ -84,7 +84,7 @@ def _watch_collections() -> None:
     gc.callbacks.append(_on_collection)
 
 
-class TappedFile(wrapt.ObjectProxy[Any]):
+class TappedFile(wrapt.ObjectProxy):  # type: ignore[type-arg]  # Older versions take no parameter.
     """A response of urllib3, whose body is always given decoded."""
 
     def __init__(self, raw: Any, exchange: Exchange) -> None:

@@ -6,11 +6,9 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from governor.budget.estimates import BYTES_PER_TOKEN, UNKNOWN_FILE, Tokens, conservative_tokens
 from governor.budget.pdf import count_pages
-from governor.budget.tokens import BYTES_PER_TOKEN, Tokens, conservative_tokens
 
-UNKNOWN_FILE = Tokens(100_000, 20_000, 10_000)
-"""The allowance for input that cannot be read here."""
 _IMAGES = {
     # The first pattern found in "provider/model" gives an image, and an image in low detail.
     r"gpt-4o-mini": (Tokens(48_169, 48_169, 25_501), Tokens(2_833, 2_833, 2_833)),
@@ -40,6 +38,9 @@ class Attachment(NamedTuple):
     """Its content as bytes, base64 or a data URL. `None` if the provider fetches it."""
     mime_type: str | None = None
     low_detail: bool = False
+
+    def size(self) -> "AttachmentSize":
+        return size_of(self)
 
 
 class AttachmentSize(NamedTuple):

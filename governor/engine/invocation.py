@@ -405,7 +405,8 @@ class Invocation(InvocationHandle):
                 stored.questions[key] = question
         elif stored.questions:
             approvals.mark_shown(run, self.interrupts or ())
-        self.claims.close(stored, error)
+        if self.resumable or stored.journal:
+            self.claims.close(stored, error)
         for interceptor in run.interceptors:
             interceptor.invocation_ended(self.interrupts or {})
         if self._owns_run:

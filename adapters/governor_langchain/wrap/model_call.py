@@ -111,7 +111,7 @@ class ChatModelCall(LangChainCall, ModelCall):
 
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         messages, notice = self.messages, 0
-        if messages and getattr(messages[-1], "id", None) == NOTICE_ID:
+        if self._ends_with_notice():
             messages, notice = messages[:-1], to_payload(as_data(messages[-1])).size
         extras = {
             key: _as_schema(value) for key, value in self._sent.items() if key in _PROMPT_KEYS and value
@@ -130,9 +130,13 @@ class ChatModelCall(LangChainCall, ModelCall):
         yield from super().new_passages(step, prompt)
         info, new = step.invocation.info, prompt.new_messages if prompt else ()
         seen = info.seen_messages if isinstance(info, LangChainInvocation) else {}
-        # The messages of a lone call are the caller's own. It may end with a notice, which `new` leaves out.
-        start, is_lone = max(0, len(self.messages) - len(new) - 1), info.input is self.messages
-        yield from read_from(self.messages, start, seen, "inherited" if is_lone else "message")
+        messages = self.messages[:-1] if self._ends_with_notice() else self.messages
+        # The messages of a lone call are the caller's own.
+        origin = "inherited" if info.input is self.messages else "message"
+        yield from read_from(messages, max(0, len(messages) - len(new) - 1), seen, origin)
+
+    def _ends_with_notice(self) -> bool:
+        return bool(self.messages) and getattr(self.messages[-1], "id", None) == NOTICE_ID
 
     def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:
         recent = prompt.new_messages[-_MAX_REPLIES_LINKED:]
