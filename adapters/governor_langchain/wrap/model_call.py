@@ -132,8 +132,8 @@ class ChatModelCall(LangChainCall, ModelCall):
         seen = info.seen_messages if isinstance(info, LangChainInvocation) else {}
         messages = self.messages[:-1] if self._ends_with_notice() else self.messages
         # The messages of a lone call are the caller's own.
-        origin = "inherited" if info.input is self.messages else "message"
-        yield from read_from(messages, max(0, len(messages) - len(new) - 1), seen, origin)
+        start, is_lone = max(0, len(messages) - len(new) - 1), info.input is self.messages
+        yield from read_from(messages, start, seen, "inherited" if is_lone else "message")
 
     def _ends_with_notice(self) -> bool:
         return bool(self.messages) and getattr(self.messages[-1], "id", None) == NOTICE_ID

@@ -132,8 +132,8 @@ def _secrets_in(url: URL) -> Iterator[str]:
     """Its password, and the secrets in its query, such as `sslpassword` or the `PWD` in `odbc_connect`."""
     yield str(url.password or "")
     scanner = Scanner(secret_words=SECRET_WORDS)
-    for name, values in url.normalized_query.items():
-        for value in values:
+    for name, values in url.query.items():  # `normalized_query` is broken in SQLAlchemy 2.0.0.
+        for value in [values] if isinstance(values, str) else values:
             if scanner.find(f"{name}=x"):
                 yield value
             yield from (value[start:end].strip("{}") for start, end, _ in scanner.find(value))
