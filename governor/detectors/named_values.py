@@ -33,16 +33,22 @@ _IS_NAME = re.compile(rf"{_NAME_KEY}(?:{_Q})?(?:[\w/:.-]+[ /:])?\Z")
 _VALUE_KEY = re.compile(rf"(?:[vV]alue|\bval)(?P<quote>{_Q})?(?:\s*+[:=][ \t]*+|>)")
 _NEXT_OBJECT = re.compile(r"[{}]|\)\s*+,|\n\s*+-\s|/>|\n\n")
 _OPENS_TAG = re.compile(r"<(?:[\w.-]+:)?\Z")
+_VALUE_ATTRIBUTE = re.compile(r"\s(?:[^<>]{0,200}?\s)?value=")
 _TAG_BODY = re.compile(r"(?:\s[^<>]{0,200}+)?(?<!/)>\s*+")
 _ELEMENT_TEXT = re.compile(rf"{_Q}[^<>]{{0,200}}+(?<!/)>([^<\s][^<]*+)")
 _SPACE = re.compile(r"[ \t]++(?!-)")
 _COMMAND = re.compile(r"(?:\b(?:ENV|ARG|setenv|SetEnv|setx|set(?: -\w+)?)|\blogin\s+\S+)\s+\Z")
+_NO_WORD = r"(?=[^\s=|]{0,64}\d)(?=[^\s=|]{0,64}[A-Za-z])[^\s=|]{6}"
 _STATED = re.compile(
-    rf"""[ ](?:(?:is|was|is[ ]now|to):?[ ])?(?={_Q}\S|`\S|(?=\S{{0,64}}\d)(?=\S{{0,64}}[A-Za-z])\S{{6}})""",
+    rf"""(?:(?P<verb> (?:is now|is|was|-):? |\t|\r?\n\s*+)| to | )(?={_Q}\S|`\S|{_NO_WORD})"""
+)
+_COMMON_NOUNS = ("secret", "token", "authorization", "cookie", "credential", "auth")
+_CELL = re.compile(
+    rf"""[*`]{{0,3}}+[ \t]*+\|[ \t]*+(?=[^|\n]*+\|[ \t]*+(?:\r?\n|\Z)|{_NO_WORD})
+         ([^|\n]*[^|\s])[ \t]*+\|[^\n]*+(?!\n[ |:]*+---)""",
     re.X,
 )
-_CELL = re.compile(r"[*`]{0,3}+[ \t]*+\|[ \t]*+([^|\n]*[^|\s])[ \t]*+\|[ \t]*+(?:\r?\n(?![ |:]*+---)|\Z)")
-_OPENS_ROW = re.compile(r"(?:\A|\n)[ \t]*\|[\w *`]*\Z")
+_OPENS_ROW = re.compile(r"""(?:\A|[\n"'=])[ \t]*\|[\w *`]*\Z""")
 
 
 class NamedValues:
@@ -143,18 +149,28 @@ class NamedValues:
     def _element(self, name: SecretName, before: str) -> Region | None:
         """`<name>value</name>`"""
         text = self.text
-        if not _OPENS_TAG.search(before) or (found := _TAG_BODY.match(text, name.end)) is None:
+        if not _OPENS_TAG.search(before):
+            return None
+        if attribute := _VALUE_ATTRIBUTE.match(text, name.end):
+            return self._value_at(attribute.end(), WORD)
+        if (found := _TAG_BODY.match(text, name.end)) is None:
             return None
         tag = before.rpartition("<")[2] + text[name.start : name.end]
         # Without its closing tag, as in `login <password>`, it is a placeholder, unless the text was cut.
-        is_placeholder = before.rpartition("<")[0][-1:] in (" ", ":", "=") and found[0] != ">"
+        starts_line = _STARTS_LINE.search(before.rpartition("<")[0]) or before.rpartition("<")[0].endswith(
+            ">"
+        )
+        is_placeholder = not (
+            starts_line or (found[0] == ">" and text[found.end() : found.end() + 1].isalnum())
+        )
         if is_placeholder and text.find(f"</{tag}", found.end(), found.end() + 10 * _MAX_GAP) < 0:
             return None
         return self._until(f"</{tag}", found.end())
 
     def _until(self, closing: str, start: int) -> Region | None:
         end = self.text.find(closing, start)
-        return Region(start, len(self.text) if end < 0 else end) if end != start else None
+        end = len(self.text) if end < 0 else end
+        return Region(start, end) if end > start else None
 
     def _argument(self, name: SecretName, before: str) -> Region | None:
         """`--name value`, `ENV NAME value`, and `the name is value` if that is quoted or is no plain word."""
@@ -163,9 +179,13 @@ class NamedValues:
         is_setting = _COMMAND.search(before) and (
             not text[name.start : name.end].isalpha() or "login" in before
         )
-        if found := (_SPACE if is_option or is_setting else _STATED).match(text, name.end):
-            return None if name.plural and found.re is _STATED else self._value_at(found.end(), WORD)
-        return None
+        if (found := (_SPACE if is_option or is_setting else _STATED).match(text, name.end)) is None:
+            return None
+        if found.re is _STATED:
+            is_noun = text[name.start : name.end].lower() in _COMMON_NOUNS  # as in "a secret 3rd floor"
+            if name.plural or text.endswith(".", 0, name.end) or (is_noun and not found["verb"]):
+                return None
+        return self._value_at(found.end(), WORD)
 
     def _cell(self, name: SecretName, before: str) -> Region | None:
         """`| name | value |` in a Markdown table."""

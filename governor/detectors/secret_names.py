@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _ALSO_MEANS = {
     "password": ("passwd", "passphrase", "pwd"),
-    "authorization": ("cookie",),
+    "authorization": ("cookie", "auth"),
     "apikey": ("access key", "private key", "account key", "subscription key"),
     "secret": ("credential",),
 }
@@ -24,7 +24,7 @@ _QUANTITY = re.compile(
     r"(?i)(?:max|min|num|total|input|output|prompt|completion|cached?|reasoning|budget|used|most)[\W_]?$"
 )
 _CURSOR = re.compile(r"(?i)(?:page|next|continuation|pagination|sync|cursor|idempotency|[be]os|pad)[\W_]?$")
-_SECRET_ENDING = re.compile(r"(?i)(?:[\W_]?(?:access|key|value|string|hash|base|\d+))*+\.?")
+_SECRET_ENDING = re.compile(r"(?i)(?:[\W_]?(?:access|key|value|string|hash|base|\d+))*+[._]*+")
 
 
 class SecretName(NamedTuple):
@@ -71,7 +71,7 @@ class SecretNames:
             return None
         before = _matched(_NAME_START, text[max(0, found.start() - 64) : found.start()][::-1], 0)[::-1]
         after = _matched(_NAME_END, text, word_end)
-        if plural and (after.strip(". ") or _QUANTITY.search(before)):
+        if (plural or word == "auth") and (after.strip(". ") or _QUANTITY.search(before)):
             return None
         if _DESCRIBES.match(after) or (word == "_pass" and not found[1].isupper() and before.lower() != "db"):
             return None

@@ -23,8 +23,10 @@ _PLACEHOLDER = re.compile(
     | null | none | true | false | redacted | required | optional | missing | expired | invalid | str(?:ing)?"""
 )
 _PUNCTUATION = " \t\r\n\\\"'`*[]}.\u2022\u2026"
-_SENTENCE = re.compile(r"[A-Za-z][a-z']*+(?:,? [A-Za-z][a-z']*+)++")
-_STARTS_FIELD = re.compile(r"(?:\A|\n|\\n)[ \t*#-]*+\Z")
+_PLAIN_WORDS = re.compile(r"(?:[A-Za-z][a-z']*+\d?(?!\w)|\d{1,3}+(?!\w)|[ ,.!?-])*+")
+_SENTENCE_WORD = re.compile(
+    r"(?i)\b(?:a|an|and|be|for|has|in|is|must|not|of|on|or|please|the|to|was|you|your)\b"
+)
 
 
 class SecretFinder:
@@ -86,16 +88,16 @@ class SecretFinder:
             return False
         if name.plural and name.word == "token" and _ONLY_NUMBERS.fullmatch(_KEYS.sub("", value)):
             return False
-        if (name.word == "pwd" and bare.startswith("/")) or (name.word == "cookie" and "=" not in value):
+        if name.word == "pwd" and bare.startswith("/"):
+            return False
+        if name.word in ("cookie", "auth") and _PLAIN_WORDS.fullmatch(bare):
             return False
         if not self._strict:
             return True
         if len(bare) < (6 if name.word == "token" else 3) or _is_placeholder(value):
             return False
-        is_field = region.quote or _STARTS_FIELD.search(
-            "\0" * (name.start > 20) + text[max(0, name.start - 20) : name.start]
-        )
-        return bool(is_field) or not _SENTENCE.fullmatch(bare)
+        # A pass phrase is several words too, but rarely has these among them.
+        return bool(region.quote) or not (_PLAIN_WORDS.fullmatch(bare) and _SENTENCE_WORD.search(bare))
 
 
 def _is_placeholder(value: str) -> bool:

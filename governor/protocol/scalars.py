@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
 from typing import Annotated, Any
@@ -217,9 +218,13 @@ def _parse_denied_content(value: object) -> str:
         return pattern.lower()
     elif _PLAIN_WORDS.fullmatch(pattern):
         _reject_misspelt_kind(pattern)
+    if "\xa0" in pattern:
+        raise ValueError(
+            "This pattern has a no-break space, as pasted from a web page. Retype it as a plain space."
+        )
     if re.fullmatch(_parse_regex(pattern), ""):
         raise ValueError(f"{quoted(pattern)} matches empty text, and so every call. Write `+` for `*`.")
-    return pattern
+    return unicodedata.normalize("NFC", pattern)
 
 
 def _reject_misspelt_kind(text: str) -> None:

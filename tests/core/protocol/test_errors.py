@@ -43,6 +43,7 @@ MISTAKES = [
     (limit("deny_content: 'emails, ibans'"), 2, "several names"),
     (limit("deny_content: ['a(']"), 2, "not a regular expression"),
     (limit("deny_content: [{pattern: 'a*'}]"), 2, "matches empty text"),
+    (limit("deny_content: ['top\xa0plan']"), 2, "no-break space"),
     (limit("deny_content: [{regex: a}]"), 2, "{pattern: ...}"),
     (tool("max_calls: 3"), 2, "belongs under `constraints`"),
     ("budget: {total:2}", 1, "space after the colon"),
