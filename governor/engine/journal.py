@@ -169,10 +169,8 @@ class Journal:
             attempt.forbid_enclosing_retries()
         elif (fault := attempt.fault) and fault.fallback_interrupted and (attempt.took_effect or self.fault):
             entries[key] = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}
-        elif had_effect and attempt.status == "cancelled":
-            attempt.forbid_enclosing_retries()  # The claim stays.
-        else:
-            entries.remove(key)  # It paused or did not start, and has yet to end.
+        elif not (had_effect and attempt.status == "cancelled"):
+            entries.remove(key)  # It paused or did not start. A call that was cancelled keeps its claim.
 
 
 def _is_in_doubt(attempt: Attempt) -> bool:

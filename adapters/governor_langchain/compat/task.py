@@ -18,7 +18,9 @@ def top_level_task(metadata: Mapping[str, Any]) -> tuple[str, int] | None:
     """The namespace and superstep of the top-level task that a callback with this metadata comes from."""
     namespace = metadata.get("langgraph_checkpoint_ns")
     return (
-        (namespace, metadata["langgraph_step"]) if namespace and _constants.NS_SEP not in namespace else None
+        (namespace, metadata.get("langgraph_step", 0))
+        if namespace and _constants.NS_SEP not in namespace
+        else None
     )
 
 
