@@ -211,7 +211,7 @@ class ModelBudget(BudgetGuard):
             amounts = {unit: reserved[unit] for unit in amounts}
         if "usd" not in amounts:
             attempt.marks.append("unpriced")
-            if "usd" in self.units:
+            if "usd" in self.units and not cast(ModelCall, attempt.call).needs_price:
                 message = _no_price_message(held.call.model or self.name)
                 attempt.run.engine.warn_once(f"{message}. Until then, its calls count as 0 USD.")
         over = any(amounts.get(unit, 0) > reserved.get(unit, 0) for unit in self.caps.units if reserved)

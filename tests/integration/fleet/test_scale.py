@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -75,7 +76,9 @@ def test_finished_runs_leave_nothing_in_memory(sqlite_url, govern, drive):
     before = kept()
     for number in range(100, 120):
         drive.invoke(agent, *scale.turn(number))
-    wait_until(lambda: not kept() - before, "the last run to be let go", seconds=20)
+    with suppress(TimeoutError):
+        wait_until(lambda: not kept() - before, "the last run to be let go", seconds=20)
+    assert kept() - before == {}
 
 
 def test_listing_runs_does_not_import_langchain(url, govern):
