@@ -17,11 +17,22 @@ from governor.errors import (
     StepFailed,
     StoreError,
 )
+from governor.events import (
+    ApprovalWaitingEvent,
+    CircuitClosedEvent,
+    CircuitOpenedEvent,
+    Event,
+    RunStoppedEvent,
+    StoreDownEvent,
+    StoreRecoveredEvent,
+    ThresholdEvent,
+)
 from governor.health import ToolVerdict
 from governor.health.check_tools import Probes
 from governor.protocol import Protocol
 from governor.records import (
     Amounts,
+    CapBalance,
     Cost,
     Deviation,
     Diagnosis,
@@ -40,11 +51,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Amounts",
+    "ApprovalWaitingEvent",
+    "CapBalance",
     "Change",
+    "CircuitClosedEvent",
+    "CircuitOpenedEvent",
     "Clock",
     "Cost",
     "Deviation",
     "Diagnosis",
+    "Event",
     "Failure",
     "Governor",
     "GovernorError",
@@ -62,12 +78,16 @@ __all__ = [
     "RunBlock",
     "RunReport",
     "RunStopped",
+    "RunStoppedEvent",
     "RunSummary",
     "Spent",
     "Step",
     "StepFailed",
+    "StoreDownEvent",
     "StoreError",
+    "StoreRecoveredEvent",
     "Suspect",
+    "ThresholdEvent",
     "ToolVerdict",
 ]
 

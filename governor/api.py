@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
+from governor import events
 from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, registry, run_sync
 from governor.attribution.diagnosis import diagnose
 from governor.attribution.listener import AttributionListener
@@ -255,6 +256,39 @@ class Governor:
         describe = functools.partial(adapter.describe_tool, self._runtime)
         tools = [tools] if adapter.is_tool(tools) else tools
         return await check_tools(self._engine.health, tools, describe, probes, schedule, driver)
+
+    # Events
+
+    @overload
+    def on(self, name: Literal["threshold"], fn: Callable[[events.ThresholdEvent], object]) -> None: ...
+    @overload
+    def on(self, name: Literal["run_stopped"], fn: Callable[[events.RunStoppedEvent], object]) -> None: ...
+    @overload
+    def on(
+        self, name: Literal["approval_waiting"], fn: Callable[[events.ApprovalWaitingEvent], object]
+    ) -> None: ...
+    @overload
+    def on(
+        self, name: Literal["circuit_opened"], fn: Callable[[events.CircuitOpenedEvent], object]
+    ) -> None: ...
+    @overload
+    def on(
+        self, name: Literal["circuit_closed"], fn: Callable[[events.CircuitClosedEvent], object]
+    ) -> None: ...
+    @overload
+    def on(self, name: Literal["store_down"], fn: Callable[[events.StoreDownEvent], object]) -> None: ...
+    @overload
+    def on(
+        self, name: Literal["store_recovered"], fn: Callable[[events.StoreRecoveredEvent], object]
+    ) -> None: ...
+    @overload
+    def on(self, name: str, fn: Callable[[events.Event], object]) -> None: ...
+    def on(self, name: str, fn: Callable[[Any], object]) -> None:
+        """Call `fn`, which may be async, with each event of this name. It runs on a thread of its own.
+
+        What it raises is logged. Raises `ProtocolError` if there is no such event, or `fn` cannot take one.
+        """
+        self._engine.events.subscribe(name, fn)
 
     # Planning
 

@@ -43,6 +43,26 @@ class Cost(Amounts):
     """The provider billed more than was held."""
 
 
+class CapBalance(Record):
+    """The state of one shared cap in its current window. Amounts are in its `unit`."""
+
+    ledger: str
+    """The cap's `ledger`, or else the task."""
+    per: str
+    """`task`, `thread` or the name of a label."""
+    owner: str
+    """The value of that label, or the task or thread."""
+    window: str | None
+    unit: str
+    """`usd`, `tokens` or `credits`."""
+    total: Decimal
+    spent: Decimal
+    held: Decimal
+    """By calls in flight."""
+    left: Decimal
+    resets_at: datetime | None
+
+
 class Failure(Record):
     code: str
     level: Level

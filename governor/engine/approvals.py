@@ -14,6 +14,7 @@ from governor.detectors.scanner import mask_content
 from governor.engine.run import Run
 from governor.engine.state import Question
 from governor.errors import ProtocolError
+from governor.events import ApprovalWaitingEvent
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_jsonable
@@ -30,6 +31,26 @@ def mark_shown(run: Run, shown_ids: Collection[str]) -> None:
     for key, question in list(run.stored.questions.items()):
         if "request" in question and "decision" not in question:
             run.stored.questions[key] = {**question, "shown": question["id"] in shown_ids}
+
+
+def mark_announced(run: Run) -> list[Question]:
+    """Return the waiting questions that have had no event yet. A question may wait through several resumes."""
+    new = {key: each for key, each in _waiting(run).items() if not each.get("announced")}
+    for key, question in new.items():
+        run.stored.questions[key] = {**question, "announced": True}
+    return list(new.values())
+
+
+def announce(run: Run, question: Question) -> None:
+    request = question["request"]["action_requests"][0]
+    run.emit(
+        ApprovalWaitingEvent,
+        thread=run.thread,
+        interrupt_id=question["id"],
+        step=question["step"],
+        action=request["name"],
+        args=mask_content(request["args"], run.protocol.denied_content),
+    )
 
 
 def accept_answers(run: Run, answer: Any) -> bool:

@@ -1,5 +1,6 @@
 """The services that all the runs of one Governor share."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
@@ -14,9 +15,11 @@ from governor.engine.policy_provider import PolicyProvider
 from governor.engine.run_lock import Heartbeats
 from governor.engine.stop_requests import StopRequests
 from governor.engine.threads import ThreadStates
+from governor.events import StoreDownEvent, StoreRecoveredEvent
 from governor.health.monitor import HealthMonitor
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
+from governor.telemetry.event_bus import EventBus
 from governor.telemetry.recorder import NullRecorder, Recorder, StepListener
 from governor.telemetry.spans import SpanFactory
 from governor.util.threads import at_exit
@@ -45,6 +48,8 @@ class Engine:
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)
         self.recorder = NullRecorder(client) if listeners is None else Recorder(client, listeners)
+        self.events = EventBus(listeners or ())
+        client.on_change = functools.partial(_report_store, self.events, policies.current.task)
         self._warned: set[str] = set()
         at_exit(self, Engine.close)
         policies.on_change = self._on_protocol_change
@@ -60,8 +65,15 @@ class Engine:
         self.leases.close()
         self.threads.close()
         self.recorder.close()
+        self.events.close()
         self.spans.close()
         self.store.close()
 
     def _on_protocol_change(self, protocol: CompiledProtocol) -> None:
         self.health.configure(protocol.config, protocol.redact_detail)
+
+
+def _report_store(events: EventBus, task: str, reason: str | None) -> None:
+    events.emit(
+        StoreRecoveredEvent(task=task) if reason is None else StoreDownEvent(task=task, reason=reason)
+    )

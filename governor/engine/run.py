@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import Any
 
 from governor.adapter.context import RunHandle, StepHandle, Stop
 from governor.adapter.runtime import Continuation
@@ -23,6 +24,7 @@ from governor.engine.lineage import Lineage
 from governor.engine.policy import CompiledProtocol
 from governor.engine.run_lock import RunLock
 from governor.engine.state import RunState
+from governor.events import Event, RunStoppedEvent
 from governor.failures.fault import Fault
 from governor.records import RunReport, RunStatus, RunSummary, Step
 from governor.stores.base import Store
@@ -95,8 +97,16 @@ class Run(RunHandle, RecordedRun):
 
     def set_stop(self, stop: Stop, *, even_in_shadow: bool = False) -> None:
         with self.lock:
-            if self.stop is None and (even_in_shadow or not self.protocol.shadow):
-                self.stop = stop
+            if self.stop is not None or (self.protocol.shadow and not even_in_shadow):
+                return
+            self.stop = stop
+        if stop.failure is not None:
+            self.emit(RunStoppedEvent, failure=stop.failure)
+
+    def emit(self, event: type[Event], **fields: Any) -> None:
+        """Emit an event that has happened in this run. A replay emits none."""
+        if not self.sandboxed:
+            self.engine.events.emit(event(task=self.task, run_id=self.id, labels=self.labels, **fields))
 
     # Steps
 

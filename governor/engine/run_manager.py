@@ -112,10 +112,13 @@ class RunManager:
             run.stored.ttl = run.protocol.state_retention
         run.snapshot_progress()
         run.stored.lineage.value, run.stored.sampled.value = run.lineage.dump(), run.span.sampled
+        questions = approvals.mark_announced(run)
         try:
             self.engine.client.call(self._save, run)
         except StoreError as error:
             logs.log.error("Run %s could not be stored for its resume: %s", run.id, error)
+        for question in questions:  # Only now, since a callback may resume the run at once.
+            approvals.announce(run, question)
 
     def check_locks(self, run: Run) -> None:
         """Learn whether a resume has taken over a run that was left waiting in this process."""

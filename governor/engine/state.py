@@ -258,6 +258,7 @@ class Question(TypedDict):
     shortfall: NotRequired[tuple[str, int] | None]
     request: NotRequired[dict[str, Any]]
     shown: NotRequired[bool]
+    announced: NotRequired[bool]
     decision: NotRequired[dict[str, Any]]
 
 

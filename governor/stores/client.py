@@ -1,5 +1,6 @@
 """Store access with outage detection. It stays off the event loop, and fails open or closed as the caller needs."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -37,7 +38,10 @@ class StoreClient:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.on_change: Callable[[str | None], None] = lambda reason: None
+        """Called with the reason when an outage starts, and with `None` once the store takes writes again."""
         self._failed_at = float("-inf")
+        self._reported_down = False
         self._reset()
         after_fork(self, StoreClient._reset)
 
@@ -103,6 +107,9 @@ class StoreClient:
                 self._outage = _Outage()
                 start_daemon("probe", self._probe, self._outage)
             self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
+            was_reported, self._reported_down = self._reported_down, True
+        if is_new or not was_reported:
+            self.on_change(reason)
         if is_new:
             logging.getLogger("governor").warning(
                 "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
@@ -122,3 +129,14 @@ class StoreClient:
             except StoreError:
                 outage.over.wait(0 if outage.unresponsive else PROBE_SECONDS)
         self._end_outage(outage)
+        self._report_recovery()
+
+    def _report_recovery(self) -> None:
+        """A read can end an outage, so a store that is full would otherwise be reported up and down in turn."""
+        with contextlib.suppress(StoreError):
+            self.probe()
+            with self._lock:
+                if not self._reported_down or self._outage is not None:
+                    return
+                self._reported_down = False
+            self.on_change(None)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from governor.events import Event
 from governor.records import Cost, Failure
 
 log = logging.getLogger("governor")
@@ -14,11 +15,12 @@ events = logging.getLogger("governor.events")
 events.addHandler(logging.NullHandler())
 
 _LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR, "FATAL": logging.CRITICAL}
+_ROUTINE_EVENTS = ("approval_waiting", "circuit_closed", "store_recovered")
 
 
-def emit(level: int, event: str, run_id: str, text: str, /, **fields: Any) -> None:
+def emit(level: int, event: str, run_id: str | None, text: str, /, **fields: Any) -> None:
     # The text holds names and messages from outside, which must not pass for further lines of the log.
-    line = f"run {run_id}: {text}"
+    line = text if run_id is None else f"run {run_id}: {text}"
     line = line if line.isprintable() else line.encode("unicode_escape").decode()
     events.log(level, "%s", line, extra={"governor": {"event": event, "run": run_id, **fields}})
 
@@ -31,6 +33,12 @@ def step_ended(run_id: str, step: str, cost: Cost, failures: Sequence[Failure]) 
     for failure in failures:
         text = f"{failure} Action: {failure.action}"
         emit(_LEVELS[failure.level], "failure", run_id, text, **failure.model_dump())
+
+
+def event_emitted(event: Event) -> None:
+    level = logging.INFO if event.name in _ROUTINE_EVENTS else logging.WARNING
+    fields = event.model_dump(mode="json", exclude={"run_id", "args"})
+    emit(level, event.name, event.run_id, str(event), **fields)
 
 
 def state_changed(run_id: str, step: str, old: str, new: str) -> None:

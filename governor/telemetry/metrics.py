@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry import metrics
 
+from governor.events import Event, ThresholdEvent
 from governor.records import Kind, Step
 from governor.telemetry import attributes
 from governor.telemetry.logs import log
@@ -55,6 +56,12 @@ class MetricsListener(StepListener):
             if self._instruments and end.status != "waiting":
                 labels = {"governor.task": end.run.task, "governor.run.status": end.status}
                 self._instruments.runs.record(end.seconds, labels)
+
+    def event_emitted(self, event: Event) -> None:
+        with self._warning_once():
+            self._connect()
+            if self._instruments:
+                self._instruments.event_emitted(event)
 
     def close(self) -> None:
         if self._own_provider is not None:
@@ -129,6 +136,7 @@ class Instruments:
         self._credits = meter.create_counter("governor.credits", "{credit}", "Credits charged")
         self._refusals = meter.create_counter("governor.refusals", "{step}", "Steps that were refused")
         self._failures = meter.create_counter("governor.failures", "{failure}", "Failures, by their code")
+        self._events = meter.create_counter("governor.events", "{event}", "Events, by their name")
         self._names = {kind: _BoundedLabel() for kind in self._durations}
         self._answering_models = _BoundedLabel()
 
@@ -150,6 +158,12 @@ class Instruments:
                 counter.add(float(amount), labels | {"governor.cost.estimated": cost.estimated})
         for failure in step.failures:
             self._failures.add(1, labels | attributes.failure_attributes(failure, content=False))
+
+    def event_emitted(self, event: Event) -> None:
+        labels: dict[str, str | float] = {"governor.task": event.task, "governor.event.name": event.name}
+        if isinstance(event, ThresholdEvent):
+            labels["governor.threshold.share"] = event.share
+        self._events.add(1, labels)
 
     def _labels(self, task: str, step: Step) -> dict[str, Any]:
         name = self._names[step.kind].label(step.name, succeeded=step.status == "ok")

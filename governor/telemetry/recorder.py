@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from governor.events import Event
 from governor.records import Step
 from governor.stores.base import RunWrite
 from governor.stores.client import StoreClient
@@ -31,6 +32,9 @@ class StepListener:
     def step_ended(self, record: StepRecord, step: Step) -> None: ...
 
     def run_ended(self, end: RunEnd) -> None: ...
+
+    def event_emitted(self, event: Event) -> None:
+        """Unlike the others, it is called on the thread where the event happens."""
 
     def flush(self) -> None:
         """Wait for whatever it has not delivered, apart from `queue`."""

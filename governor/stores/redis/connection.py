@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -16,11 +17,15 @@ from redis.sentinel import MasterNotFoundError
 from governor.errors import StoreError
 from governor.stores.common import FORMAT_VERSION, check_format
 from governor.stores.redis import keys
+from governor.stores.redis.eviction import warn_of_eviction
+from governor.util.threads import start_daemon
 
 Argument = bytes | int | float
 Command = tuple[str, bytes, *tuple[Argument, ...]]
 
 _RAW: dict[str, Any] = {NEVER_DECODE: True}
+_EVICTION_CHECK_SECONDS = 1.0
+"""The longest that closing waits for it."""
 
 
 @cache
@@ -42,6 +47,9 @@ class RedisConnection:
         # By process id: a forked child must not use its parent's sockets and locks.
         self._clients: dict[int, Any] = {}
         self._format_checked = False
+        self._eviction_check: threading.Thread | None = None
+        self._first_use = threading.Lock()
+        """Taken once, and never released."""
 
     def __str__(self) -> str:
         return self._name
@@ -79,6 +87,8 @@ class RedisConnection:
                 return
 
     def close(self) -> None:
+        if self._eviction_check is not None:
+            self._eviction_check.join(_EVICTION_CHECK_SECONDS)
         client = self._clients.pop(os.getpid(), None)
         if client and self._owned:
             client.close()
@@ -93,6 +103,8 @@ class RedisConnection:
             client = self._clients.get(pid) or self._clients.setdefault(pid, self._connect())
             if not self._format_checked:
                 self._check_format(client)
+                if self._create and self._first_use.acquire(blocking=False):
+                    self._eviction_check = start_daemon("eviction", warn_of_eviction, client, self._name)
             yield client
         except (RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
             if isinstance(self._clients.get(pid), RedisCluster):
