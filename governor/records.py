@@ -152,6 +152,14 @@ class Step(Record):
     span_id: str
 
 
+class Feedback(Record):
+    """A verdict on a run, from a user or an evaluation."""
+
+    ok: bool
+    note: str | None = None
+    at: datetime
+
+
 class RunSummary(Record):
     """A run without its steps."""
 
@@ -170,6 +178,7 @@ class RunSummary(Record):
     step_count: int = 0
     failure_counts: dict[str, int] = {}
     stopped_by: Failure | None = None
+    feedback: Feedback | None = None
     trace_id: str
     span_id: str
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Literal, Self
 
 from governor.clock import Clock
-from governor.records import RunReport, RunSummary, Step
+from governor.records import Feedback, RunReport, RunSummary, Step
 
 Window = Literal["minute", "hour", "day", "week", "month"]
 
@@ -74,6 +74,10 @@ class Store(ABC):
     @abstractmethod
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
         """A page of run summaries, most recently started first."""
+
+    @abstractmethod
+    def set_feedback(self, run_id: str, feedback: Feedback) -> bool:
+        """Replace a run's feedback, which `write` never changes. Returns false if there is no such run."""
 
     @abstractmethod
     def find_run_by_span(self, span_id: str) -> str | None:

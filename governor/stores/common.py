@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from governor.errors import StoreError
+from governor.records import Feedback, RunSummary
 from governor.stores.base import Window
 
 FORMAT_VERSION = 1
@@ -34,6 +35,18 @@ def translate_decode_errors(store: object) -> Iterator[None]:
             f"The store {store} holds a run that this Governor cannot read. "
             "It is damaged, or a newer Governor wrote it."
         ) from error
+
+
+def dump_summary(summary: RunSummary) -> str:
+    """Without the feedback, which is stored apart so that it outlasts later writes of the run."""
+    return summary.model_dump_json(exclude_defaults=True, exclude={"feedback"})
+
+
+def parse_summary(text: str | bytes, feedback: str | bytes | None) -> RunSummary:
+    summary = RunSummary.model_validate_json(text)
+    if feedback is None:
+        return summary
+    return summary.model_copy(update={"feedback": Feedback.model_validate_json(feedback)})
 
 
 def window_end(window: Window | None, now: float) -> int:

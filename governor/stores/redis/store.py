@@ -9,12 +9,14 @@ from typing import Any, Self
 import orjson
 
 from governor.clock import Clock
-from governor.records import RunReport, RunSummary
+from governor.records import Feedback, RunReport, RunSummary
 from governor.stores.base import Balance, Claim, RunWrite, Store
 from governor.stores.common import (
     FORMAT_VERSION,
     IDEMPOTENCY_SECONDS,
     check_format,
+    dump_summary,
+    parse_summary,
     reset_time,
     translate_decode_errors,
 )
@@ -24,6 +26,7 @@ from governor.stores.redis.url import connection_from_url
 
 _STEPS_PER_BATCH = 250
 _RECEIPT_SECONDS = 120
+_SUMMARY_FIELDS = b"format", b"run", b"feedback"
 
 
 class RedisStore(Store):
@@ -58,7 +61,7 @@ class RedisStore(Store):
         key, run_id, ttl_ms = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
         fields = run_hash.encode(steps)
         spans = [summary.span_id, *(step.span_id for step in steps)]
-        summary_json = summary.model_dump_json(exclude_defaults=True).encode()
+        summary_json = dump_summary(summary).encode()
         commands: list[Command] = [("HSET", key, *chain.from_iterable(fields.items()))] if steps else []
         commands += [
             ("HSET", key, b"format", FORMAT_VERSION, b"run", summary_json),
@@ -71,13 +74,15 @@ class RedisStore(Store):
             self._server.call("HDEL", key, *run_hash.absent_fields(steps, fields))
 
     def summary(self, run_id: str) -> RunSummary | None:
-        return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), b"format", b"run"))
+        return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), *_SUMMARY_FIELDS))
 
-    def _parse_summary(self, version: bytes | None, text: bytes | None) -> RunSummary | None:
+    def _parse_summary(
+        self, version: bytes | None, text: bytes | None, feedback: bytes | None
+    ) -> RunSummary | None:
         with translate_decode_errors(self):
             if version is not None:
                 check_format(version.decode(), self)
-            return RunSummary.model_validate_json(text) if text else None
+            return parse_summary(text, feedback) if text else None
 
     def report(self, run_id: str) -> RunReport | None:
         if not (summary := self.summary(run_id)):
@@ -92,7 +97,7 @@ class RedisStore(Store):
             if not isinstance(ids, list):
                 continue
             rows = self._server.pipeline(
-                [("HMGET", keys.run(run_id.decode()), b"format", b"run") for run_id in ids]
+                [("HMGET", keys.run(run_id.decode()), *_SUMMARY_FIELDS) for run_id in ids]
             )
             found = {
                 run_id: summary
@@ -104,6 +109,11 @@ class RedisStore(Store):
             # The run was deleted or evicted, or its id now names a run of another task.
             self._server.call("ZREM", index[0], *(set(ids) - found.keys()))
         return []
+
+    def set_feedback(self, run_id: str, feedback: Feedback) -> bool:
+        return bool(
+            self._server.run_script("feedback", [keys.run(run_id)], feedback.model_dump_json().encode())
+        )
 
     def find_run_by_span(self, span_id: str) -> str | None:
         found: bytes | None = self._server.call("GET", keys.span(span_id))

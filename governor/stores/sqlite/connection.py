@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from governor.errors import StoreError
-from governor.stores.common import FORMAT_VERSION, check_format
+from governor.stores.common import check_format
+from governor.stores.sqlite import schema
 
-_APPLICATION_ID = int.from_bytes(b"GVNR")
 _BUSY_TIMEOUT_SECONDS = 15
 _EMPTY_IDENTITY = (0, 0, 0)
 
@@ -93,13 +93,14 @@ class SqliteDatabase:
             db.execute("BEGIN IMMEDIATE")
             with db:
                 if _read_identity(db) == _EMPTY_IDENTITY:  # Another process may have created them.
-                    _create_tables(db)
+                    schema.create_tables(db)
         application, version, _ = _read_identity(db)
-        if application != _APPLICATION_ID:
+        if application != schema.APPLICATION_ID:
             raise StoreError(f"The file {self.path} is not a Governor store. Name another file.")
         check_format(version, self)
         _switch_to_wal(db)
         db.execute("PRAGMA synchronous = NORMAL")
+        schema.upgrade(db)
 
 
 def _read_identity(db: sqlite3.Connection) -> tuple[int, ...]:
@@ -111,14 +112,6 @@ def _read_identity(db: sqlite3.Connection) -> tuple[int, ...]:
         if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
             raise
         return -1, -1, -1
-
-
-def _create_tables(db: sqlite3.Connection) -> None:
-    # Not `executescript`, which would commit the transaction that keeps other processes out.
-    for statement in Path(__file__).with_name("schema.sql").read_text().split(";"):
-        db.execute(statement)
-    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 def _switch_to_wal(db: sqlite3.Connection) -> None:

@@ -6,9 +6,9 @@ from sqlite3 import Connection
 from typing import Any, Self
 
 from governor.clock import Clock
-from governor.records import RunReport, RunSummary, Step
+from governor.records import Feedback, RunReport, RunSummary, Step
 from governor.stores.base import RunWrite
-from governor.stores.common import translate_decode_errors
+from governor.stores.common import dump_summary, parse_summary, translate_decode_errors
 from governor.stores.sqlite.connection import SqliteDatabase
 from governor.stores.sqlite.ledger import SqliteLedger, expire_ledger
 
@@ -16,7 +16,8 @@ _CLEANUP_INTERVAL_SECONDS = 60
 _CLEANUP_ROWS = 1000
 # In these, ?1 is the current time.
 _WHERE_LIVE_SPACE = "space = ?2 AND NOT EXISTS (SELECT 1 FROM spaces WHERE space = ?2 AND expires_at <= ?1)"
-_SELECT_RUN = "SELECT number, summary FROM runs WHERE id = ?2 AND expires_at > ?1"
+_RUNS = "runs LEFT JOIN feedback ON run = number"
+_SELECT_RUN = f"SELECT number, summary, feedback FROM {_RUNS} WHERE id = ?2 AND expires_at > ?1"
 _SELECT_VALUE = f"SELECT value FROM records WHERE {_WHERE_LIVE_SPACE} AND key = ?3"
 
 
@@ -73,7 +74,7 @@ class SqliteStore(SqliteLedger):
     def summary(self, run_id: str) -> RunSummary | None:
         rows = self._select(_SELECT_RUN, run_id)
         with translate_decode_errors(self):
-            return RunSummary.model_validate_json(rows[0][1]) if rows else None
+            return parse_summary(*rows[0][1:]) if rows else None
 
     def report(self, run_id: str) -> RunReport | None:
         with self._database.transaction(write=False) as db:
@@ -82,16 +83,21 @@ class SqliteStore(SqliteLedger):
             texts = db.execute("SELECT step FROM steps WHERE run = ?", (row[0],)).fetchall()
         with translate_decode_errors(self):
             steps = [Step.model_validate_json(text) for (text,) in texts]
-            return RunReport.of(RunSummary.model_validate_json(row[1]), steps)
+            return RunReport.of(parse_summary(*row[1:]), steps)
 
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
         query = (
-            f"SELECT summary FROM runs WHERE {'' if task is None else 'task = ?2 AND'} +expires_at > ?1 "
+            f"SELECT summary, feedback FROM {_RUNS} WHERE {'' if task is None else 'task = ?2 AND'} +expires_at > ?1 "
             "ORDER BY started_at DESC, id DESC LIMIT ?3 OFFSET ?4"
         )
-        texts = self._select(query, task, max(limit, 0), offset)
+        rows = self._select(query, task, max(limit, 0), offset)
         with translate_decode_errors(self):
-            return [RunSummary.model_validate_json(text) for (text,) in texts]
+            return [parse_summary(*row) for row in rows]
+
+    def set_feedback(self, run_id: str, feedback: Feedback) -> bool:
+        statement = "REPLACE INTO feedback SELECT number, ? FROM runs WHERE id = ? AND expires_at > ?"
+        with self._database.transaction(write=True) as db:
+            return db.execute(statement, (feedback.model_dump_json(), run_id, self._clock.now())).rowcount > 0
 
     def find_run_by_span(self, span_id: str) -> str | None:
         has_span = "span_id = ?2 OR number IN (SELECT run FROM steps WHERE span_id = ?2)"
@@ -160,7 +166,8 @@ def _write_summary(db: Connection, now: float, summary: RunSummary, retention: f
     number, expires_at = db.execute(query, (summary.id,)).fetchone() or (None, now)
     if number and expires_at <= now:  # Expired but not yet deleted: its old steps must not reappear.
         db.execute("DELETE FROM steps WHERE run = ?", (number,))
-    text = summary.model_dump_json(exclude_defaults=True)
+        db.execute("DELETE FROM feedback WHERE run = ?", (number,))
+    text = dump_summary(summary)
     started_at = summary.started_at.timestamp()
     row = (number, summary.id, summary.task, summary.span_id, started_at, now + retention, text)
     cursor = db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)", row)

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from governor.records import Amounts, RunReport, Spent
+from governor.records import Amounts, Feedback, RunReport, Spent
 from tests.conformance.stores.samples import AWKWARD, START, full_step, run, span_of, step
 
 
@@ -96,6 +96,23 @@ def test_the_last_write_sets_the_retention(store, advance_past):
         None,
         [],
     )
+
+
+def test_feedback_outlasts_later_writes_and_ends_with_its_run(store, advance_past):
+    good, bad = Feedback(ok=True, at=START), Feedback(ok=False, note="é\n", at=START)
+    assert not store.set_feedback("r", good)
+    store.write([run()])
+    assert store.summary("r").feedback is None
+    assert store.set_feedback("r", good) and store.set_feedback("r", bad)
+    store.write([run(steps=[step(1)], feedback=good)])
+    assert [store.summary("r").feedback, store.report("r").feedback, store.summaries(1)[0].feedback] == [
+        bad
+    ] * 3
+    store.write([run(retention=0.02)])
+    advance_past(0.02)
+    assert not store.set_feedback("r", good)
+    store.write([run()])
+    assert store.summary("r").feedback is None
 
 
 def test_a_closed_store_opens_again(store):
