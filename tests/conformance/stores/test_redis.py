@@ -132,7 +132,7 @@ def test_the_users_client_stays_connected(client):
     connection = client.client_id()
     with closing(open_store(client)) as store:
         store.write([run()])
-    assert client.client_id() == connection
+    assert str(connection) in [each["id"] for each in client.client_list()]
 
 
 def warm_up(store):
