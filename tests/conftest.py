@@ -33,6 +33,18 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
+@pytest.fixture(autouse=True)
+def _no_run_left_open():
+    """A run that one test leaves open would record the calls of every later test."""
+    from governor.adapter import SCOPES
+
+    token = SCOPES.set({})
+    yield
+    left = SCOPES.get()
+    SCOPES.reset(token)
+    assert not left
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of public test data."""
