@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from governor import events
@@ -26,7 +27,10 @@ from governor.health.probes import ProbeSchedule
 from governor.live_protocol.sources import ProtocolSource, PushedVersions, WatchedFile
 from governor.live_protocol.watcher import ProtocolWatcher
 from governor.protocol import Protocol, load
-from governor.records import Diagnosis, RunReport
+from governor.queries.filters import RunFilter, parse_time
+from governor.queries.finder import list_runs
+from governor.queries.terms import index_terms
+from governor.records import Diagnosis, RunOrder, RunReport, RunStatus, RunSummary
 from governor.replay.recording import RecordingInterceptor
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
@@ -91,7 +95,14 @@ class Governor:
         if isinstance(policies, ProtocolSource):
             policies = ProtocolWatcher(policies, client.store, clock)
         listeners = [AttributionListener(client, clock), MetricsListener(meter_provider), SpanListener()]
-        self._engine = Engine(policies, client, clock, listeners=listeners, tracer_provider=tracer_provider)
+        self._engine = Engine(
+            policies,
+            client,
+            clock,
+            listeners=listeners,
+            index_terms=index_terms,
+            tracer_provider=tracer_provider,
+        )
         self._runtime = EngineRuntime(
             RunManager(self._engine, RecordingInterceptor), labels=labels, http=http
         )
@@ -357,10 +368,44 @@ class Governor:
 
     # Reading. Each of these raises `StoreError` if the store cannot be read.
 
-    def runs(self, limit: int = 20) -> list[RunReport]:
-        """Return up to `limit` runs from the store, newest first."""
+    def runs(
+        self,
+        limit: int = 20,
+        *,
+        labels: Mapping[str, Any] | None = None,
+        task: str | None = None,
+        status: RunStatus | None = None,
+        failure: str | None = None,
+        tool: str | None = None,
+        thread: str | None = None,
+        feedback: Literal["good", "bad"] | None = None,
+        suspect: bool | None = None,
+        since: datetime | timedelta | str | None = None,
+        until: datetime | timedelta | str | None = None,
+        order: RunOrder = "newest",
+        after: RunSummary | str | None = None,
+    ) -> list[RunReport]:
+        """Return up to `limit` of the stored runs that match every filter given, by default the newest first.
+
+        `failure` is a code that the run has, `tool` one that it called, and `suspect` whether `why` names a step.
+        `since` and `until` bound its start: each is a time, or how long ago, as in `"2026-03-01"` or `"12h"`.
+        For the next page, pass the last run of this one, or its id, as `after`.
+        Raises `GovernorError` for a bad filter.
+        """
+        wanted = RunFilter(
+            labels=parse_labels(labels, "labels"),
+            task=task,
+            status=status,
+            failure=failure,
+            tool=tool,
+            thread=thread,
+            feedback=feedback,
+            suspect=suspect,
+            since=parse_time("since", since),
+            until=parse_time("until", until),
+        )
         store = self._flushed_store()
-        reports = (store.report(summary.id) for summary in store.summaries(limit))
+        reports = (store.report(summary.id) for summary in list_runs(store, wanted, limit, order, after))
         return [report for report in reports if report is not None]
 
     def report(self, run_id: str) -> RunReport:

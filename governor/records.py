@@ -10,6 +10,7 @@ Kind = Literal["node", "tool", "model", "retriever"]
 Level = Literal["WARNING", "ERROR", "FATAL"]
 StepStatus = Literal["ok", "failed", "refused", "interrupted", "cancelled"]
 RunStatus = Literal["running", "waiting", "completed", "stopped", "failed", "cancelled"]
+RunOrder = Literal["newest", "oldest", "costliest"]
 
 STRONG = 0.5
 SOURCE_MARK = "source:"

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from governor.errors import GovernorError
 from governor.stores import Store, open_store
 from governor.util.serialization import fix_surrogates
 
@@ -20,3 +21,15 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", callback=fix_surrogat
 def open_existing_store(store: str | None) -> closing[Store]:
     """Open the store that `--store` names, for a `with` block. A missing store is an error, and is not created."""
     return closing(open_store(store, create=False))
+
+
+def parse_label_options(pairs: list[str]) -> dict[str, str]:
+    """Read the values of `--label NAME=VALUE`. Raises `GovernorError`."""
+    labels: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = fix_surrogates(pair).partition("=")
+        if not (name and equals):
+            raise GovernorError(f"Write a label as NAME=VALUE, such as tenant=acme, not {pair!r}.")
+        if labels.setdefault(name, value) != value:
+            raise GovernorError(f"A run has only one value of {name!r}. Run the command once for each value.")
+    return labels

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from governor.cli.options import JsonOption, StoreOption, open_existing_store
+from governor.cli.options import JsonOption, StoreOption, open_existing_store, parse_label_options
 from governor.cli.output import print_json, print_line
 from governor.cli.runs import print_runs
 from governor.engine.stop_requests import request_stop
@@ -39,7 +39,7 @@ def stop(
         raise GovernorError(
             "Name one run, or give labels: governor stop RUN, or governor stop --label NAME=VALUE"
         )
-    labels = _parse_labels(label or [])
+    labels = parse_label_options(label or [])
     message = "An operator stopped the run" + (f": {fix_surrogates(reason)}" if reason else ".")
     with open_existing_store(store) as source:
         if run is None:
@@ -62,17 +62,6 @@ def stop(
         print_runs(affected)
     else:
         print_line(no_match)
-
-
-def _parse_labels(pairs: list[str]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for pair in pairs:
-        name, equals, value = fix_surrogates(pair).partition("=")
-        if not (name and equals):
-            raise GovernorError(f"Write a label as NAME=VALUE, such as tenant=acme, not {pair!r}.")
-        if labels.setdefault(name, value) != value:
-            raise GovernorError(f"A run has only one value of {name!r}. Run the command once for each value.")
-    return labels
 
 
 def _open_runs(store: Store, labels: Mapping[str, str], at: datetime) -> Iterator[RunSummary]:

@@ -20,7 +20,7 @@ from governor.health.monitor import HealthMonitor
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
 from governor.telemetry.event_bus import EventBus
-from governor.telemetry.recorder import NullRecorder, Recorder, StepListener
+from governor.telemetry.recorder import IndexTerms, NullRecorder, Recorder, StepListener
 from governor.telemetry.spans import SpanFactory
 from governor.util.threads import at_exit
 
@@ -33,6 +33,7 @@ class Engine:
         clock: Clock,
         *,
         listeners: Sequence[StepListener] | None = None,
+        index_terms: IndexTerms | None = None,
         tracer_provider: TracerProvider | None = None,
     ) -> None:
         """Without `listeners`, nothing is recorded."""
@@ -47,7 +48,9 @@ class Engine:
         self.model_history = model_histories()
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)
-        self.recorder = NullRecorder(client) if listeners is None else Recorder(client, listeners)
+        self.recorder = (
+            NullRecorder(client) if listeners is None else Recorder(client, listeners, index_terms)
+        )
         self.events = EventBus(listeners or ())
         client.on_change = functools.partial(_report_store, self.events, policies.current.task)
         self._warned: set[str] = set()

@@ -1,13 +1,14 @@
 """The interface that every store implements: run graphs, working records, a ledger and rate limits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, Self
 
 from governor.clock import Clock
 from governor.records import Feedback, RunReport, RunSummary, Step
+from governor.stores.run_index import RunIndex
 
 Window = Literal["minute", "hour", "day", "week", "month"]
 
@@ -19,6 +20,8 @@ class RunWrite:
     summary: RunSummary
     steps: Sequence[Step]
     retention: float
+    terms: Collection[str] | None = None
+    """What to index the run by. Without them it is pending, and is indexed when runs are next queried."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class Store(ABC):
 
     blocking = True
     """Whether a call can wait on a disk or a network, and so must be kept off an event loop."""
+    index: RunIndex
 
     @classmethod
     @abstractmethod
@@ -68,12 +72,24 @@ class Store(ABC):
     @abstractmethod
     def summary(self, run_id: str) -> RunSummary | None: ...
 
+    def summaries_of(self, run_ids: Sequence[str]) -> list[RunSummary | None]:
+        """The `summary` of each."""
+        return [self.summary(run_id) for run_id in run_ids]
+
     @abstractmethod
     def report(self, run_id: str) -> RunReport | None: ...
 
     @abstractmethod
     def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
         """A page of run summaries, most recently started first."""
+
+    @abstractmethod
+    def run_ids(self, prefix: str, limit: int) -> list[str]:
+        """Up to `limit` of the ids that start with `prefix`, sorted."""
+
+    @abstractmethod
+    def delete_runs(self, run_ids: Collection[str]) -> None:
+        """Delete the runs, with their steps, feedback and index entries."""
 
     @abstractmethod
     def set_feedback(self, run_id: str, feedback: Feedback) -> bool:

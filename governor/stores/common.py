@@ -17,6 +17,10 @@ _WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _FIRST_MONDAY = 4 * 86400
 
 
+class UnreadableRun(StoreError):
+    """The store works, but one of its runs cannot be parsed."""
+
+
 def check_format(found: int | str, store: object) -> None:
     if str(found) != str(FORMAT_VERSION):
         raise StoreError(
@@ -31,7 +35,7 @@ def translate_decode_errors(store: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise StoreError(
+        raise UnreadableRun(
             f"The store {store} holds a run that this Governor cannot read. "
             "It is damaged, or a newer Governor wrote it."
         ) from error

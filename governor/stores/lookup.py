@@ -4,7 +4,8 @@ from governor.errors import GovernorError
 from governor.records import RunReport
 from governor.stores.base import Store
 
-_MAX_RUNS_SEARCHED = 1000
+_MIN_PREFIX_LENGTH = 4
+_MAX_MATCHES_COUNTED = 100
 
 
 def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
@@ -23,10 +24,10 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     run_id = store.find_run_by_span(span_id)
     if run_id is not None and (report := store.report(run_id)) is not None:
         return report, next((step.id for step in report.steps if step.span_id == span_id), None)
-    recent = store.summaries(_MAX_RUNS_SEARCHED) if len(name) >= 4 else []
-    matches = [run.id for run in recent if run.id.startswith(name)]
+    matches = store.run_ids(name, _MAX_MATCHES_COUNTED) if len(name) >= _MIN_PREFIX_LENGTH else []
     if len(matches) > 1:
-        raise GovernorError(f"{len(matches)} runs have an id that starts with {name!r}. Give more of it.")
+        count = len(matches) if len(matches) < _MAX_MATCHES_COUNTED else f"At least {len(matches)}"
+        raise GovernorError(f"{count} runs have an id that starts with {name!r}. Give more of it.")
     if matches and (report := store.report(matches[0])) is not None:
         return report, None
     raise GovernorError(f"There is no run or span {name!r} in {store}. `governor runs` lists what is there.")

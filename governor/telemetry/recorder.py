@@ -3,17 +3,22 @@
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from governor.events import Event
-from governor.records import Step
+from governor.records import RunReport, Step
 from governor.stores.base import RunWrite
 from governor.stores.client import StoreClient
 from governor.telemetry.batch_queue import BatchQueue, handle_each
+from governor.telemetry.logs import log
 from governor.telemetry.step_record import RecordedRun, RunEnd, StepRecord
 
 MEMORY_SAMPLE_SECONDS = 0.1
+MAX_STEPS_INDEXED_AT_EACH_WRITE = 500
+"""A run's terms come from all its steps, so those of a longer run are worked out only when it ends or is queried."""
+
+IndexTerms = Callable[[RunReport], Collection[str]]
 
 
 class StepListener:
@@ -45,11 +50,16 @@ class StepListener:
 class Recorder:
     """Building, storing and exporting each have a queue, so that none delays another, and none delays a run."""
 
-    def __init__(self, client: StoreClient, listeners: Sequence[StepListener] = ()) -> None:
+    def __init__(
+        self,
+        client: StoreClient,
+        listeners: Sequence[StepListener] = (),
+        index_terms: IndexTerms | None = None,
+    ) -> None:
         self._listeners = self._unstarted = listeners
         process = functools.partial(handle_each, self._process, "steps could not be recorded")
         self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", process, 2.0)
-        self.records = BatchQueue("records", functools.partial(_write, client), 2.0)
+        self.records = BatchQueue("records", functools.partial(_write, client, index_terms), 2.0)
         self._memory_sample = (-MEMORY_SAMPLE_SECONDS, 0)
 
     # On the caller's thread
@@ -131,16 +141,26 @@ class NullRecorder(Recorder):
     step_ended = run_changed = run_ended = _ignore
 
 
-def _write(client: StoreClient, batch: list[tuple[RecordedRun, Step | None]]) -> None:
-    by_run: dict[RecordedRun, list[Step]] = {}
+def _write(
+    client: StoreClient, index_terms: IndexTerms | None, batch: list[tuple[RecordedRun, Step | None]]
+) -> None:
+    by_run: dict[RecordedRun, list[Step | None]] = {}
     for run, step in batch:
-        if not run.recorded:
-            continue
-        steps = by_run.setdefault(run, [])
-        if step is not None:
-            steps.append(step)
-    writes = [RunWrite(run.summary(), steps, run.telemetry.retention) for run, steps in by_run.items()]
-    client.call(client.store.write, writes)
+        if run.recorded:
+            by_run.setdefault(run, []).append(step)
+    client.call(client.store.write, [_run_write(run, items, index_terms) for run, items in by_run.items()])
+
+
+def _run_write(run: RecordedRun, items: list[Step | None], index_terms: IndexTerms | None) -> RunWrite:
+    """Among the `items`, `None` stands for a change of the run itself."""
+    summary, terms = run.summary(), None
+    has_ended = summary.status != "running" and items[-1] is None
+    if index_terms and (has_ended or summary.step_count <= MAX_STEPS_INDEXED_AT_EACH_WRITE):
+        try:
+            terms = index_terms(RunReport.of(summary, list(run.steps.values())))
+        except Exception:
+            log.exception("Run %s could not be indexed, and is stored as it is.", run.id)
+    return RunWrite(summary, [step for step in items if step is not None], run.telemetry.retention, terms)
 
 
 @functools.lru_cache(maxsize=1)

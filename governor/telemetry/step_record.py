@@ -30,6 +30,7 @@ class RecordedRun:
     """Its steps are built, but reach neither the store nor a listener."""
     recorded = True
     """False while the store must not get it: another process has taken it over, or it may turn out to be no run."""
+    steps: dict[str, Step]
     pending_steps: set[str]
     """The steps that have ended, and that the recorder has yet to build."""
     span_contexts: dict[str, SpanContext]

@@ -4,6 +4,11 @@ import os
 from urllib.parse import quote, unquote
 
 FORMAT = b"governor:format"
+RUN_INDEX = [
+    b"governor:{runs}:" + part for part in b"started expiring indexed numbers entries bitmaps bounds".split()
+]
+"""In the order that index.lua expects."""
+RUNS_STARTED, RUNS_PENDING, _, RUN_NUMBERS, RUN_ENTRIES, _, _ = RUN_INDEX
 CAPS_PATTERN = b"governor:{task:*}:caps"
 
 
@@ -15,10 +20,9 @@ def span(span_id: str) -> bytes:
     return f"governor:span:{span_id}".encode(errors="surrogatepass")
 
 
-def index(task: str | None) -> list[bytes]:
-    """The two sorted sets that index one task's runs, or all runs."""
-    suffix = b"" if task is None else b":" + _escape(task)
-    return [b"governor:{runs}:started" + suffix, b"governor:{runs}:expiring" + suffix]
+def task_runs(task: str) -> list[bytes]:
+    """The two sorted sets that list one task's runs: by start, and by expiry."""
+    return [key + b":" + _escape(task) for key in (RUNS_STARTED, RUNS_PENDING)]
 
 
 def space(name: str) -> bytes:

@@ -1,7 +1,6 @@
 """The Redis implementation of `Store`. docs/stores.md lists its keys."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
@@ -9,29 +8,24 @@ from typing import Any, Self
 import orjson
 
 from governor.clock import Clock
-from governor.records import Feedback, RunReport, RunSummary
-from governor.stores.base import Balance, Claim, RunWrite, Store
+from governor.stores.base import Balance, Claim
 from governor.stores.common import (
-    FORMAT_VERSION,
     IDEMPOTENCY_SECONDS,
-    check_format,
-    dump_summary,
-    parse_summary,
     reset_time,
-    translate_decode_errors,
 )
-from governor.stores.redis import keys, run_hash
-from governor.stores.redis.connection import Argument, Command, RedisConnection
+from governor.stores.redis import keys
+from governor.stores.redis.connection import Argument, RedisConnection
+from governor.stores.redis.run_index import RedisRunIndex
+from governor.stores.redis.runs import RedisRuns
 from governor.stores.redis.url import connection_from_url
 
-_STEPS_PER_BATCH = 250
 _RECEIPT_SECONDS = 120
-_SUMMARY_FIELDS = b"format", b"run", b"feedback"
 
 
-class RedisStore(Store):
+class RedisStore(RedisRuns):
     def __init__(self, server: RedisConnection) -> None:
         self._server = server
+        self.index = RedisRunIndex(server)
 
     @classmethod
     def from_url(cls, scheme: str, rest: str, *, clock: Clock, create: bool) -> Self:
@@ -42,84 +36,6 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._server.close()
-
-    # Run graphs
-
-    def write(self, runs: Sequence[RunWrite]) -> None:
-        by_task: defaultdict[str, list[Argument]] = defaultdict(list)
-        for run in runs:
-            for start in range(0, len(run.steps) or 1, _STEPS_PER_BATCH):
-                self._write_batch(run, start)
-            summary = run.summary
-            by_task[summary.task] += summary.id.encode(), summary.started_at.timestamp(), run.retention
-        # Indexed last, so that a run in an index can always be read.
-        for task, entries in by_task.items():
-            self._server.run_script("clock index index_add", keys.index(None) + keys.index(task), *entries)
-
-    def _write_batch(self, run: RunWrite, start: int) -> None:
-        summary, steps = run.summary, run.steps[start : start + _STEPS_PER_BATCH]
-        key, run_id, ttl_ms = keys.run(summary.id), summary.id.encode(), _milliseconds(run.retention)
-        fields = run_hash.encode(steps)
-        spans = [summary.span_id, *(step.span_id for step in steps)]
-        summary_json = dump_summary(summary).encode()
-        commands: list[Command] = [("HSET", key, *chain.from_iterable(fields.items()))] if steps else []
-        commands += [
-            ("HSET", key, b"format", FORMAT_VERSION, b"run", summary_json),
-            ("PEXPIRE", key, ttl_ms),
-            *(("PSETEX", keys.span(span_id), ttl_ms, run_id) for span_id in spans),
-        ]
-        added = self._server.pipeline(commands)[0]
-        # An earlier version of a step may have stored fields that this one leaves at their default.
-        if steps and added < len(fields):
-            self._server.call("HDEL", key, *run_hash.absent_fields(steps, fields))
-
-    def summary(self, run_id: str) -> RunSummary | None:
-        return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), *_SUMMARY_FIELDS))
-
-    def _parse_summary(
-        self, version: bytes | None, text: bytes | None, feedback: bytes | None
-    ) -> RunSummary | None:
-        with translate_decode_errors(self):
-            if version is not None:
-                check_format(version.decode(), self)
-            return parse_summary(text, feedback) if text else None
-
-    def report(self, run_id: str) -> RunReport | None:
-        if not (summary := self.summary(run_id)):
-            return None
-        with translate_decode_errors(self):
-            return RunReport.of(summary, run_hash.decode(self._server.read_hash(keys.run(run_id))))
-
-    def summaries(self, limit: int, *, task: str | None = None, offset: int = 0) -> list[RunSummary]:
-        index = keys.index(task)
-        while limit > 0:
-            ids = self._server.run_script("clock index index_page", index, offset, offset + limit - 1)
-            if not isinstance(ids, list):
-                continue
-            rows = self._server.pipeline(
-                [("HMGET", keys.run(run_id.decode()), *_SUMMARY_FIELDS) for run_id in ids]
-            )
-            found = {
-                run_id: summary
-                for run_id, row in zip(ids, rows, strict=True)
-                if (summary := self._parse_summary(*row)) and task in (None, summary.task)
-            }
-            if len(found) == len(ids):
-                return list(found.values())
-            # The run was deleted or evicted, or its id now names a run of another task.
-            self._server.call("ZREM", index[0], *(set(ids) - found.keys()))
-        return []
-
-    def set_feedback(self, run_id: str, feedback: Feedback) -> bool:
-        return bool(
-            self._server.run_script("feedback", [keys.run(run_id)], feedback.model_dump_json().encode())
-        )
-
-    def find_run_by_span(self, span_id: str) -> str | None:
-        found: bytes | None = self._server.call("GET", keys.span(span_id))
-        if found is None or not self._server.call("EXISTS", keys.run(found.decode())):
-            return None
-        return found.decode()
 
     # Working records
 

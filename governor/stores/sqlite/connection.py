@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from governor.errors import StoreError
 from governor.stores.common import check_format
@@ -50,6 +51,10 @@ class SqliteDatabase:
             raise StoreError(f"Cannot use the store {self}: {error}.") from error
         finally:
             self._lock.release()
+
+    def select(self, query: str, *params: object) -> list[Any]:
+        with self.transaction(write=False) as db:
+            return db.execute(query, params).fetchall()
 
     def close(self) -> None:
         with self._lock:

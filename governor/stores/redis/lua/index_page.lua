@@ -1,3 +1,3 @@
--- A range of run ids, newest first. Returns nil if more expired runs remain to be pruned.
+-- A range of the ids of all runs or of a task's, newest first. Returns nil if more expired runs remain to be pruned.
 
-return prune(KEYS[1], KEYS[2], 1000) and redis.call('ZREVRANGE', KEYS[1], ARGV[1], ARGV[2])
+return prune(200) and redis.call('ZREVRANGE', TASK_STARTED or STARTED, ARGV[1], ARGV[2])

@@ -1,0 +1,1 @@
+"""Finds, counts and groups stored runs, through the index that each store keeps."""

@@ -1,0 +1,89 @@
+"""Which runs a query asks for, and the checks of what a user gave for that."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import get_args
+
+from pydantic import TypeAdapter
+
+from governor.errors import GovernorError
+from governor.protocol.scalars import Period
+from governor.queries.terms import Cause
+from governor.records import RunStatus
+from governor.stores.keys import make_key
+from governor.util.serialization import fix_surrogates
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFilter:
+    """A run must match every field that is set. Raises `GovernorError` for a value that no run can have."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    task: str | None = None
+    status: str | None = None
+    failure: str | None = None
+    """A code that any of its failures has."""
+    tool: str | None = None
+    thread: str | None = None
+    feedback: str | None = None
+    suspect: bool | None = None
+    cause: Cause | None = None
+    has_cause: bool | None = None
+    since: datetime | None = None
+    """It started at this time or later."""
+    until: datetime | None = None
+    """It started before this time."""
+
+    def __post_init__(self) -> None:
+        check_choice("status", self.status, (None, *get_args(RunStatus)))
+        check_choice("feedback", self.feedback, (None, "good", "bad"))
+        check_choice("suspect", self.suspect, (None, True, False))
+        for name in ("task", "failure", "tool"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise GovernorError(f"{name} must be one name, as text, not a {type(value).__name__}.")
+
+    def terms(self) -> set[str]:
+        """The terms that a matching run has, as `index_terms` makes them."""
+        texts = {
+            name: getattr(self, name) for name in ("task", "status", "failure", "tool", "thread", "feedback")
+        }
+        flags = {"has suspect": self.suspect, "has cause": self.has_cause}
+        parts = [
+            *(("label", *label) for label in self.labels.items()),
+            *((name, fix_surrogates(str(text))) for name, text in texts.items() if text is not None),
+            *((name, "yes" if flag else "no") for name, flag in flags.items() if flag is not None),
+            *([("cause", *self.cause)] if self.cause else []),
+        ]
+        return {make_key(*each) for each in parts}
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise a `GovernorError` that lists the choices, unless the value is one of them."""
+    if value not in choices:
+        listed = ", ".join(repr(each) for each in choices if each is not None)
+        raise GovernorError(f"{name} cannot be {value!r}. Use one of {listed}.")
+
+
+def parse_time(name: str, given: datetime | timedelta | str | None) -> datetime | None:
+    """Read a time, or how long ago it was. One without a zone is local. Raises `GovernorError`."""
+    if given is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        moment = _parse_time_text(given) if isinstance(given, str) else given
+        if isinstance(moment, timedelta) and moment >= timedelta(0):
+            return datetime.now(UTC) - moment
+        if isinstance(moment, datetime):
+            return moment if moment.tzinfo else moment.astimezone()
+    raise GovernorError(
+        f"{name} cannot be {given!r}. Give a time, such as 2026-03-01 or 2026-03-01T09:30Z, "
+        "or how long ago, such as 90m, 12h or 7d."
+    )
+
+
+def _parse_time_text(text: str) -> datetime | timedelta:
+    try:
+        return datetime.fromisoformat(text.strip())
+    except ValueError:
+        return timedelta(seconds=TypeAdapter(Period).validate_python(text))

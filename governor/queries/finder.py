@@ -1,0 +1,120 @@
+"""The queries that `gov.runs`, the commands and the viewer ask of a store's runs."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from typing import NamedTuple
+
+from governor.queries.backfill import backfill
+from governor.queries.filters import RunFilter, check_choice
+from governor.queries.selection import RANKS, Cursor, Selection
+from governor.records import RunOrder, RunSummary
+from governor.stores.base import Store
+from governor.stores.lookup import find_run
+from governor.stores.run_index import IndexEntry, term_prefix
+
+_SUMMARIES_PER_READ = 1000
+
+
+class ListedRun(NamedTuple):
+    summary: RunSummary
+    entry: IndexEntry
+
+    @property
+    def suspect(self) -> str | None:
+        """The name of the step that `why` names first."""
+        return next((name for (name,) in self.entry.values("suspect")), None)
+
+
+class RunPage(NamedTuple):
+    runs: list[ListedRun]
+    next: Cursor | None
+    """Where the next page starts, if there is one."""
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """The runs that share a cause, a tool, a task or the value of a label."""
+
+    key: tuple[str, ...]
+    entries: list[IndexEntry]
+    """Oldest first. They have the times for a trend, and the labels of the customers affected."""
+
+    @property
+    def count(self) -> int:
+        return len(self.entries)
+
+    @property
+    def first(self) -> datetime:
+        return datetime.fromtimestamp(self.entries[0].started_at, UTC)
+
+    @property
+    def last(self) -> datetime:
+        return datetime.fromtimestamp(self.entries[-1].started_at, UTC)
+
+
+class RunFinder:
+    """Creating one brings the index up to date, so create one for each request. All may raise `StoreError`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        backfill(store)
+
+    def page(
+        self, wanted: RunFilter, limit: int, *, order: RunOrder = "newest", after: Cursor | None = None
+    ) -> RunPage:
+        """Up to `limit` matching runs, from the one that follows `after`."""
+        check_choice("order", order, tuple(RANKS))
+        entries = self.entries(wanted, order=order, after=after)
+        runs: list[ListedRun] = []
+        while batch := list(islice(entries, max(0, min(limit - len(runs), _SUMMARIES_PER_READ)))):
+            summaries = self._store.summaries_of([entry.id for entry in batch])
+            # A run may have expired or been evicted since it was indexed.
+            runs += [
+                ListedRun(summary, entry) for summary, entry in zip(summaries, batch, strict=True) if summary
+            ]
+        has_more = bool(runs) and next(entries, None) is not None
+        return RunPage(runs, Cursor.of(runs[-1].entry) if has_more else None)
+
+    def entries(
+        self, wanted: RunFilter, *, order: RunOrder = "newest", after: Cursor | None = None
+    ) -> Iterator[IndexEntry]:
+        """The index entries of all matching runs, read as they are needed."""
+        return Selection(self._store.index, wanted).ordered(order, after)
+
+    def count(self, wanted: RunFilter) -> int:
+        return Selection(self._store.index, wanted).count()
+
+    def groups(self, wanted: RunFilter, *by: str) -> list[RunGroup]:
+        """Group the matching runs, largest group first. This reads the entry of each.
+
+        `by` is the start of a term: `"cause"`, `"tool"`, `"task"`, `"failure"` or `"label", name`. The rest of the term
+        is a group's key, such as the two fields of a `Cause`. A run is in a group for each such term that it has.
+        """
+        by_key: defaultdict[tuple[str, ...], list[IndexEntry]] = defaultdict(list)
+        for entry in self.entries(wanted, order="oldest"):
+            for key in entry.values(*by):
+                by_key[key].append(entry)
+        return sorted(
+            (RunGroup(*each) for each in by_key.items()), key=lambda group: (-group.count, group.key)
+        )
+
+    def values(self, *of: str, starting_with: str = "", limit: int = 100) -> list[str]:
+        """The first values in use of `"label", name`, or of `"label name"`, `"task"`, `"tool"` or `"failure"`."""
+        terms = self._store.index.terms(term_prefix(*of, starting_with), limit)
+        return sorted(json.loads(term)[-1] for term in terms)
+
+
+def list_runs(
+    store: Store, wanted: RunFilter, limit: int, order: RunOrder, after: RunSummary | str | None
+) -> list[RunSummary]:
+    """A page of runs. `after` is the last run of the page before, or anything that `find_run` takes."""
+    if (wanted, order, after) == (RunFilter(task=wanted.task), "newest", None):
+        return store.summaries(limit, task=wanted.task)  # This need not wait for earlier runs to be indexed.
+    if not isinstance(after, RunSummary | None):
+        after = find_run(store, after)[0]
+    cursor = None if after is None else Cursor.of(IndexEntry.of(after, ()))
+    return [run.summary for run in RunFinder(store).page(wanted, limit, order=order, after=cursor).runs]

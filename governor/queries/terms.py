@@ -1,0 +1,49 @@
+"""The terms that a run is indexed by. Their parts are stored data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from governor.attribution.diagnosis import diagnose
+from governor.records import RunReport
+from governor.stores.keys import make_key
+
+
+class Cause(NamedTuple):
+    """What went wrong in a run, and the name of the step where it did."""
+
+    code: str
+    """A failure code, or `SUSPECT` for a first suspect that has no failure."""
+    step: str
+
+
+SUSPECT = "suspect"
+
+
+def index_terms(report: RunReport) -> set[str]:
+    """All the terms of a run, but for its feedback, which the store adds."""
+    return {make_key(*parts) for parts in _term_parts(report)}
+
+
+def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
+    yield "task", report.task
+    yield "status", report.status
+    if report.thread is not None:
+        yield "thread", report.thread
+    for name, value in report.labels.items():
+        yield "label name", name
+        yield "label", name, value
+    yield from {("tool", step.name) for step in report.steps if step.kind == "tool"}
+    causes = {Cause(failure.code, step.name) for step in report.steps for failure in step.failures}
+    if (stop := report.stopped_by) is not None:
+        causes.add(Cause(stop.code, next((s.name for s in report.steps if s.id == stop.step), stop.step)))
+    for code in {*report.failure_counts, *(cause.code for cause in causes)}:
+        yield "failure", code
+    suspects = diagnose(report).suspects
+    yield "has suspect", "yes" if suspects else "no"
+    if suspects:
+        yield "suspect", suspects[0].step.name
+        if not suspects[0].step.failures:
+            causes.add(Cause(SUSPECT, suspects[0].step.name))
+    for cause in causes:
+        yield "cause", *cause
+    yield "has cause", "yes" if causes else "no"
