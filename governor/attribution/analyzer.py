@@ -7,9 +7,10 @@ from typing import Any
 import orjson
 
 from governor.attribution.argument_provenance import NOWHERE, ArgumentSources, check_unsourced, sample_values
-from governor.attribution.baselines import MAX_STEPS, MIN_RUNS, Baseline, Baselines, BaselineSample, run_key
+from governor.attribution.baselines import MAX_STEPS, MIN_RUNS, Baseline, Baselines, BaselineSample
 from governor.attribution.deviations import check_staleness, compare_with_baseline, select_significant
 from governor.attribution.profiles import Profile, Profiler
+from governor.attribution.verdicts import run_key
 from governor.records import Deviation, Step
 from governor.telemetry.step_record import RecordedRun, StepRecord
 from governor.util.serialization import Payload

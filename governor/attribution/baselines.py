@@ -1,10 +1,9 @@
 """Baselines: the measures of each step in its latest runs. A run is one sample, however often the step ran."""
 
 import functools
-import hashlib
 import json
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from governor.attribution.profiles import Profile
+from governor.attribution.verdicts import RunVerdict, drop_unmatched, load_verdicts, run_key
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
 from governor.telemetry.batch_queue import BatchQueue
@@ -146,15 +146,19 @@ class Baselines:
     """A task's baselines. One thread uses them, and another reads and writes the store.
 
     Each sample is a separate record, so processes add to a baseline without a lock.
+    The samples of a run that was marked wrong are kept but not used, since it may yet be marked right.
     """
 
-    def __init__(self, client: StoreClient, space: str, retention: float) -> None:
+    def __init__(self, client: StoreClient, task: str, space: str, retention: float) -> None:
         self._retention = retention
         self._samples: dict[str, dict[str, BaselineSample]] = {}
         """By step, then by store key; oldest first."""
+        self._verdicts: dict[str, RunVerdict] = {}
+        self.new_verdicts: deque[tuple[str, RunVerdict]] = deque(maxlen=10_000)
+        """By run key. Any thread may add to it."""
         self._cache: dict[str, Baseline] = {}
         self._requested_at: float | None = None
-        self._fetched = fetched = list[dict[str, bytes]]()
+        self._fetched = fetched = list[tuple[dict[str, bytes], dict[str, RunVerdict]]]()
         self.loaded = False
 
         def sync(batch: list[_Changes | None]) -> None:
@@ -162,14 +166,17 @@ class Baselines:
             if changes := {key: value for each in batch if each for key, value in each.items()}:
                 client.call(client.store.put, space, changes, retention)
             if None in batch:
-                fetched[:] = [client.call(client.store.get_all, space)]
+                stored = client.call(client.store.get_all, space)
+                verdicts = client.call(load_verdicts, client.store, task, _runs_of(stored), retention)
+                fetched[:] = [(stored, verdicts)]
 
         self.queue: BatchQueue[_Changes | None] = BatchQueue("baselines", sync, FIRST_READ_SECONDS)
         self.queue.limit = 1_000
 
     def for_step(self, step: str) -> Baseline:
         if step in self._samples and step not in self._cache:
-            self._cache[step] = Baseline(list(self._samples[step].values()))
+            used = [sample for key, sample in self._samples[step].items() if not self._is_wrong(key)]
+            self._cache[step] = Baseline(used)
         return self._cache.get(step) or Baseline(())
 
     def refresh(self, now: float) -> None:
@@ -181,13 +188,10 @@ class Baselines:
             if first:
                 self.queue.flush()
             self._save({}, list(self._samples), now)
+        while self.new_verdicts:
+            self._add_verdict(*self.new_verdicts.popleft())
         while self._fetched:
-            known = {key for samples in self._samples.values() for key in samples}
-            for key, value in self._fetched.pop().items():
-                if key not in known:
-                    with suppress(ValidationError):
-                        sample = _sample_adapter().validate_json(value)
-                        self._samples.setdefault(key.rpartition(" ")[0], {})[key] = sample
+            self._merge(*self._fetched.pop())
             self.loaded = True
             self._save({}, list(self._samples), now)
 
@@ -202,11 +206,34 @@ class Baselines:
             changes[f"{step} {run}"] = _sample_adapter().dump_json(sample)
         self._save(changes, list(samples), now)
 
+    def _merge(self, stored: dict[str, bytes], verdicts: dict[str, RunVerdict]) -> None:
+        known = {key for samples in self._samples.values() for key in samples}
+        for key in stored.keys() - known:
+            with suppress(ValidationError):
+                sample = _sample_adapter().validate_json(stored[key])
+                self._samples.setdefault(key.rpartition(" ")[0], {})[key] = sample
+        for run, verdict in verdicts.items():
+            self._add_verdict(run, verdict)
+        drop_unmatched(self._verdicts, _runs_of((*known, *stored)))
+
+    def _add_verdict(self, run: str, verdict: RunVerdict) -> None:
+        if run not in self._verdicts or verdict.at >= self._verdicts[run].at:
+            self._verdicts[run] = verdict
+            self._cache.clear()
+
+    def _is_wrong(self, key: str) -> bool:
+        verdict = self._verdicts.get(key.rpartition(" ")[2]) if self._verdicts else None
+        return verdict is not None and not verdict.ok
+
     def _save(self, changes: _Changes, steps: list[str], now: float) -> None:
         """Store the changes, and evict the expired and surplus samples of `steps`."""
         for step in steps:
             ordered = sorted(self._samples.pop(step).items(), key=lambda item: item[1].at)
-            kept = {key: sample for key, sample in ordered[-WINDOW:] if now - sample.at < self._retention}
+            wrong = {key: None for key, _ in ordered if self._is_wrong(key)}
+            surplus = {*[key for key, _ in ordered if key not in wrong][:-WINDOW], *list(wrong)[:-WINDOW]}
+            kept = {
+                key: each for key, each in ordered if key not in surplus and now - each.at < self._retention
+            }
             changes.update((key, None) for key, _ in ordered if key not in kept)
             self._cache.pop(step, None)
             if kept:
@@ -225,9 +252,8 @@ def baseline_space(task: str, *, private: bool) -> str:
     return f"baselines 1 {'hashed' if private else 'named'} {task}"
 
 
-def run_key(run_id: str) -> str:
-    """The hash that stands for a run in the keys of its samples."""
-    return hashlib.sha256(run_id.encode()).hexdigest()[:16]
+def _runs_of(sample_keys: Iterable[str]) -> set[str]:
+    return {key.rpartition(" ")[2] for key in sample_keys}
 
 
 def stored_output_shape(store: Store, task: str, run_id: str, step: str) -> tuple[list[str], set[str]]:

@@ -1,25 +1,19 @@
 """Builds a diagnosis: the ranked steps that may have caused a run to go wrong, and its caveats."""
 
 import difflib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 
-from governor.attribution.argument_provenance import NOWHERE
 from governor.attribution.baselines import MIN_RUNS, RELIABLE_RUNS
-from governor.attribution.data_flow import data_flow_evidence
+from governor.attribution.evidence import DATA_FLOW, EvidenceKind, collect_evidence
 from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures
 from governor.errors import GovernorError
-from governor.records import STRONG, Diagnosis, Failure, RunReport, Step, Suspect
+from governor.records import STRONG, Diagnosis, RunReport, Step, Suspect
 from governor.util.formatting import pluralize
 
-FAILURE_STRENGTH = 1.0
-WORKED_AROUND_STRENGTH = 0.4
-"""For a failure that was reported to the model, after which other calls succeeded."""
 MAX_LISTED = 3
-_LIMIT_CODES = ("BUDGET_EXCEEDED_LLM", "BUDGET_EXCEEDED_TOOL", "MAX_ITERATIONS_REACHED", "RUN_TIMEOUT")
 
 
 @dataclass(slots=True)
@@ -36,15 +30,24 @@ class SuspectRanking:
         self.evidence.update(dict.fromkeys(lines))
 
 
-def diagnose(report: RunReport, step: str | None = None) -> Diagnosis:
-    """Rank the suspects upstream of `step`, or in the whole run, using only the report."""
+def diagnose(
+    report: RunReport, step: str | None = None, weights: Mapping[EvidenceKind, float] | None = None
+) -> Diagnosis:
+    """Rank the suspects upstream of `step`, or in the whole run, using only the report.
+
+    `weights` multiply the strength of evidence by its kind, and are 1 by default. They change the order of the
+    suspects, and only 0 removes one. A suspect that falls below `STRONG` is not taken as the cause of later ones.
+    """
     target = None if step is None else find_step(report, step)
     if not report.steps:
         return Diagnosis(notes=("The run has no steps.",))
     graph = UpstreamGraph(report, target)
     recovery = RecoveredSteps(graph)
-    rankings = _collect_evidence(report, graph, recovery)
-    ranked = _rank(graph, rankings)
+    rankings: dict[str, SuspectRanking] = defaultdict(SuspectRanking)
+    for each in collect_evidence(report, graph, recovery):
+        rankings[each.step].add(each.strength * (weights or {}).get(each.kind, 1), each.line)
+        rankings[each.step].from_outside |= each.kind.check == DATA_FLOW
+    ranked = _rank(graph, {step_id: ranking for step_id, ranking in rankings.items() if ranking.strength})
     suspects = (Suspect(step=graph.steps[each], evidence=tuple(rankings[each].evidence)) for each in ranked)
     return Diagnosis(
         suspects=tuple(suspects),
@@ -65,35 +68,6 @@ def find_step(report: RunReport, wanted: str) -> Step:
     raise GovernorError(f"The run {report.id} has no step {wanted!r}. {hint}")
 
 
-def _collect_evidence(
-    report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps
-) -> dict[str, SuspectRanking]:
-    rankings: dict[str, SuspectRanking] = defaultdict(SuspectRanking)
-    for step in graph.flagged:
-        if step.id in recovery.recovered:
-            continue
-        ranking = rankings[step.id]
-        max_strength = WORKED_AROUND_STRENGTH if step.id in recovery.worked_around else FAILURE_STRENGTH
-        for failure in harmful_failures(step):
-            attempt = f" (attempt {step.attempt})" if step.attempt > 1 else ""
-            ranking.add(max_strength, f"{failure.code}{attempt}: {failure.message}".removesuffix(": "))
-        if report.stopped_by is not None and report.stopped_by.step == step.id:
-            ranking.add(0, *_explain_limit(report.stopped_by, graph))
-        for deviation in step.deviations:
-            strength = min(deviation.strength, max_strength)
-            if deviation.kind != "origin":
-                ranking.add(strength if deviation.strong else 0, str(deviation))
-            elif deviation.strong:
-                unsourced = [name for name, sources in step.origins.items() if NOWHERE in sources]
-                argument = deviation.field or " or ".join(unsourced) or "an argument"
-                line = f"wrote {argument} for {step.id}, and {deviation.message}"
-                rankings[_argument_writer(step, graph).id].add(strength, line)
-    for source, line in data_flow_evidence(graph):
-        rankings[source].add(FAILURE_STRENGTH, line)
-        rankings[source].from_outside = True
-    return {each: ranking for each, ranking in rankings.items() if ranking.strength}
-
-
 def _rank(graph: UpstreamGraph, rankings: dict[str, SuspectRanking]) -> list[str]:
     """Suspects with no suspect upstream, strongest first; then their consequences, in graph order."""
     if not rankings:
@@ -102,7 +76,7 @@ def _rank(graph: UpstreamGraph, rankings: dict[str, SuspectRanking]) -> list[str
     root_causes: list[str] = []
     consequences: list[str] = []
     for step in graph.order:
-        cause = next((causes[source] for source in _data_sources(step, graph) if source in causes), None)
+        cause = next((causes[source] for source in graph.data_sources(step) if source in causes), None)
         if (ranking := rankings.get(step.id)) is not None:
             cause = None if ranking.from_outside else cause
             (root_causes if cause is None else consequences).append(step.id)
@@ -114,22 +88,6 @@ def _rank(graph: UpstreamGraph, rankings: dict[str, SuspectRanking]) -> list[str
             causes[step.id] = cause
     root_causes.sort(key=lambda each: (each not in graph.upstream_of_end, -rankings[each].strength))
     return root_causes + consequences
-
-
-def _data_sources(step: Step, graph: UpstreamGraph) -> Iterator[str]:
-    """The steps whose data `step` may have read. Calls in one node have no data edges, so siblings count."""
-    for source in step.upstream:
-        is_sibling = source in graph.steps and graph.steps[source].parent == step.parent
-        if (is_sibling and step.kind != "node") or source not in step.control:
-            yield source
-
-
-def _argument_writer(call: Step, graph: UpstreamGraph) -> Step:
-    """The model step that wrote a call's arguments, or the call itself if none did."""
-    near = [graph.steps[each] for each in _data_sources(call, graph) if each in graph.steps]
-    inside = (graph.last_model_call[step.id] for step in reversed(near) if step.id in graph.last_model_call)
-    writer = next((step for step in reversed(near) if step.kind == "model"), None) or next(inside, None)
-    return writer or call
 
 
 def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) -> Iterator[str]:
@@ -158,26 +116,6 @@ def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) 
         yield f"The baselines{where} had {had}, and {RELIABLE_RUNS} are needed: silent faults {effect}."
     elif not runs and any(step.status == "ok" for step in graph.order):
         yield "No step was compared with a baseline: silent faults are not detected."
-
-
-def _explain_limit(failure: Failure, graph: UpstreamGraph) -> Iterator[str]:
-    """Name the calls that used up a limit, since the call that is refused is seldom the cause."""
-    calls = [step for step in graph.steps.values() if step.kind != "node" and step.status != "refused"]
-    if failure.code not in _LIMIT_CODES or not calls:
-        return
-    spent: dict[str, tuple[Decimal, int, float, int]] = {}
-    for step in calls:
-        usd, tokens, ms, made = spent.get(step.name, (Decimal(0), 0, 0.0, 0))
-        spent[step.name] = usd + step.cost.usd, tokens + step.cost.tokens, ms + step.duration_ms, made + 1
-    by_time = failure.code == "RUN_TIMEOUT"
-    name = max(spent, key=lambda each: spent[each][2] if by_time else spent[each])
-    usd, tokens, ms, made = spent[name]
-    amount = f"{ms / 1000:.1f} s" if by_time else f"${usd.normalize():f}" if usd else f"{tokens:,} tokens"
-    yield f"most went to {name}: {amount} in {pluralize(made, 'call')}"
-    same = Counter((s.name, s.input_hash) for s in calls if s.kind == "tool" and s.attempt == 1)
-    for (name, _), repeats in same.most_common(1):
-        if repeats >= 3:
-            yield f"{name} was called {repeats} times with the same arguments"
 
 
 def _list_some(items: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """The part of a run graph that is upstream of a step."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from governor.records import RunReport, Step
@@ -39,6 +40,13 @@ class UpstreamGraph:
             path[at] = None
             at = routes[at][2]
         return tuple(reversed(path))
+
+    def data_sources(self, step: Step) -> Iterator[str]:
+        """The steps whose data `step` may have read. Calls in one node have no data edges, so siblings count."""
+        for source in step.upstream:
+            is_sibling = source in self.steps and self.steps[source].parent == step.parent
+            if (is_sibling and step.kind != "node") or source not in step.control:
+                yield source
 
     @cached_property
     def last_model_call(self) -> dict[str, Step]:

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from governor.attribution.analyzer import RunAnalyzer
 from governor.attribution.baselines import Baselines, baseline_space
 from governor.attribution.profiles import Profiler
+from governor.attribution.verdicts import RunVerdict, run_key
 from governor.clock import Clock
 from governor.records import Step
 from governor.stores.client import StoreClient
@@ -43,6 +44,12 @@ class AttributionListener(StepListener):
         except Exception:
             self._log_error_once(end.run)
 
+    def apply_verdict(self, task: str, run_id: str, verdict: RunVerdict) -> None:
+        """Make what `store_verdict` returned count from this process's next step. Any thread may call it."""
+        for private in (False, True):
+            if (found := self._tasks.get(baseline_space(task, private=private))) is not None:
+                found[0].new_verdicts.append((run_key(run_id), verdict))
+
     def flush(self) -> None:
         for baselines, _ in list(self._tasks.values()):
             baselines.queue.flush(force=True)
@@ -56,7 +63,7 @@ class AttributionListener(StepListener):
             private = run.telemetry.capture == "none"
             space = baseline_space(run.task, private=private)
             if space not in self._tasks:
-                baselines = Baselines(self._client, space, run.telemetry.retention)
+                baselines = Baselines(self._client, run.task, space, run.telemetry.retention)
                 self._tasks[space] = baselines, Profiler(run.redactor, private=private)
             analyzer = self._runs[run] = RunAnalyzer(run, *self._tasks[space], self._schemas)
         return analyzer

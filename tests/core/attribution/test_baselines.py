@@ -5,6 +5,7 @@ import pytest
 
 from governor import Governor
 from governor.attribution.baselines import MAX_DEVIATION_STREAK, WINDOW
+from governor.attribution.verdicts import store_verdict
 from governor.stores import open_store
 from governor.testing import FakeClock
 from tests.core.attribution.parts import Shop, sales, step_of, suspects
@@ -85,6 +86,18 @@ def test_baselines_are_bounded_and_expire_with_retention():
     clock.advance(2 * 86_400)
     assert step_of(shop.run(), "query#1").baseline_runs == 0
     assert len(stored(shop)) == 3
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+def test_a_run_that_another_process_marks_wrong_leaves_the_baselines_until_it_is_marked_right(store_url):
+    clock = FakeClock()
+    shop = Shop(store=store_url, clock=clock)
+    marked = shop.run()
+    for ok, expected in [(False, 1), (True, 4)]:
+        store_verdict(open_store(store_url), marked.task, marked.id, ok=ok, retention=3600)
+        clock.advance(60)
+        shop.warm(1).gov.close()
+        assert step_of(shop.run(), "query#1").baseline_runs == expected
 
 
 def test_a_replay_adds_no_sample():

@@ -11,6 +11,7 @@ from langgraph.types import RetryPolicy
 
 from governor import Governor, GovernorError, RunStopped
 from governor.attribution.diagnosis import diagnose
+from governor.attribution.evidence import evidence_kinds
 from governor.testing import ScriptedModel, call
 from tests.core.attribution.parts import Shop, converse, find_order, get_order, sales, step_of, suspects
 
@@ -173,6 +174,15 @@ def test_only_what_is_upstream_of_the_step_asked_about_is_suspected():
     assert suspects(gov.why("last")) == ["load_a#1"]
     assert suspects(gov.why("last", "report")) == []
     assert gov.why(step_of(gov.report("last"), "load_a#1").span_id).path == ("load_a#1",)
+
+
+def test_weights_by_kind_of_evidence_change_the_order_of_suspects():
+    report = Shop().warm(10).run(sales(3))
+    kinds = evidence_kinds(report)
+    assert {("query", "rows", ""), ("fetch", "rows", "rows")} <= kinds
+    weights = {kind: 0.3 for kind in kinds if kind.name == "query"}
+    assert suspects(diagnose(report))[0] == "query#1"
+    assert suspects(diagnose(report, weights=weights))[:2] == ["fetch#1", "query#1"]
 
 
 def test_a_run_that_failed_in_no_step_says_so():
