@@ -12,6 +12,7 @@ from governor import events
 from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, registry, run_sync
 from governor.attribution.diagnosis import diagnose
 from governor.attribution.listener import AttributionListener
+from governor.budget.balances import read_balances
 from governor.clock import Clock
 from governor.contracts import Contract
 from governor.engine.engine import Engine
@@ -30,7 +31,7 @@ from governor.protocol import Protocol, load
 from governor.queries.filters import RunFilter, parse_time
 from governor.queries.finder import list_runs
 from governor.queries.terms import index_terms
-from governor.records import Diagnosis, RunOrder, RunReport, RunStatus, RunSummary
+from governor.records import CapBalance, Diagnosis, RunOrder, RunReport, RunStatus, RunSummary
 from governor.replay.recording import RecordingInterceptor
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
@@ -367,6 +368,14 @@ class Governor:
         return await abandon(self._runtime, ASYNC, run_id, operations, answer)
 
     # Reading. Each of these raises `StoreError` if the store cannot be read.
+
+    def balances(self, /, **labels: Any) -> list[CapBalance]:
+        """Return the state of each shared cap that a run with these labels draws on, in the protocol's order.
+
+        A cap per thread needs `thread=`. Raises `ProtocolError` if no cap is per any of the labels.
+        """
+        protocol = self._engine.policies.current.config
+        return read_balances(self._engine.store, protocol, parse_labels(labels, "gov.balances"))
 
     def runs(
         self,

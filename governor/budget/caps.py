@@ -1,11 +1,15 @@
 """Which caps a call is charged to."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Decimal
+from typing import Any
 
 from governor.protocol import Protocol
+from governor.protocol.model import ByLabel, Threshold
 from governor.records import Kind
-from governor.stores.base import Window
+from governor.stores.base import MILLION, UNKNOWN_LIMIT, Window
+from governor.stores.keys import make_key
 from governor.util.units import to_units
 
 
@@ -14,11 +18,55 @@ class Cap:
     key: str
     unit: str
     limit: int
+    """The protocol's. A shared cap's `Balance` has the limit that applies, which may be an override."""
     setting: str
     """Where the protocol sets it."""
     per: str | None = None
     """For a shared cap: a label, `thread` or `task`."""
     window: Window | None = None
+    ledger: str = ""
+    at: tuple[Threshold, ...] = field(default=(), compare=False)
+    by_label: ByLabel[Any] | None = field(default=None, compare=False)
+    """If a label chooses the limit, it is `UNKNOWN_LIMIT` until `for_owner` is called."""
+
+    def for_owner(self, owner: str, labels: Mapping[str, str]) -> "Cap":
+        """This shared cap with the key of one owner's balance, and with the limit that `labels` choose, if any."""
+        limit = self.limit
+        if (table := self.by_label) is not None:
+            amount = table.values.get(labels.get(table.by, ""), table.default)
+            limit = UNKNOWN_LIMIT if amount is None else to_units(self.unit, amount)
+        return replace(self, key=balance_key(self.per or "", owner, self.window, self.unit), limit=limit)
+
+
+def balance_key(per: str, owner: str, window: Window | None, unit: str) -> str:
+    return make_key(per, owner, window or "", unit)
+
+
+def millionths(threshold: Threshold) -> int:
+    """A threshold's share, as a ledger counts it."""
+    return round(threshold.share * MILLION)
+
+
+def shared_caps(protocol: Protocol) -> Iterator[Cap]:
+    """A cap for each limit of each entry of `budget.shared`."""
+    for entry in protocol.budget.shared:
+        ledger = entry.ledger or protocol.task
+        for unit, limit in (("usd", entry.total), ("tokens", entry.max_tokens), ("credits", entry.credits)):
+            cap = Cap(unit, unit, UNKNOWN_LIMIT, "budget.shared", entry.per, entry.window, ledger, entry.at)
+            if isinstance(limit, ByLabel):
+                yield replace(cap, by_label=limit)
+            elif limit is not None:
+                yield replace(cap, limit=to_units(unit, limit))
+
+
+def merge_caps(caps: Iterable[Cap]) -> list[Cap]:
+    """Two caps on one balance are the lower of them, with the thresholds of both."""
+    merged: dict[tuple[str, str], Cap] = {}
+    for cap in caps:
+        if (other := merged.get((cap.ledger, cap.key))) is not None:
+            cap = replace(min(other, cap, key=lambda each: each.limit), at=other.at + cap.at)
+        merged[cap.ledger, cap.key] = cap
+    return list(merged.values())
 
 
 class StepCaps:
@@ -54,13 +102,5 @@ class StepCaps:
             for key, unit, limit, setting in limits
             if limit is not None and unit in units
         ]
-        shared = [
-            Cap(unit, unit, to_units(unit, limit), "budget.shared", cap.per, cap.window)
-            for cap in budget.shared
-            for unit, limit in (("usd", cap.total), ("tokens", cap.max_tokens), ("credits", cap.credits))
-            if limit is not None and unit in units
-        ]
-        # Two caps on one balance are the lower of them.
-        lowest = {(cap.unit, cap.per, cap.window): cap for cap in sorted(shared, key=lambda cap: -cap.limit)}
-        self.shared = list(lowest.values())
+        self.shared = [cap for cap in shared_caps(protocol) if cap.unit in units]
         self.units = {cap.unit for cap in (*self.per_run, *self.shared)}

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from governor.budget.caps import Cap
-from governor.budget.leases import SharedHold
+from governor.budget.shared_holds import SharedCapsHold
 from governor.errors import StoreError
 from governor.records import Spent
-from governor.stores.base import Balance, Claim
-from governor.stores.keys import make_key
+from governor.stores.base import Balance
 from governor.util.drivers import Driver, Poller
 from governor.util.units import from_units, to_units
 
@@ -57,9 +56,9 @@ class Demand(NamedTuple):
     streams: bool = False
     """Its reader may make other calls meanwhile, so it leaves room for them."""
 
-    def share_of(self, cap: Cap, spent: int, parts: int) -> int:
+    def share_of(self, cap: Cap, unspent: int, parts: int) -> int:
         output = LinearCost(0, self.costs[cap.unit].per_token)
-        return max(self.minimum, self.ample, output.tokens_within((cap.limit - spent) // parts))
+        return max(self.minimum, self.ample, output.tokens_within(unspent // parts))
 
 
 class OverBudget(Exception):
@@ -143,24 +142,34 @@ class BudgetHold:
 
     amounts: Mapping[str, int] = {}
     """What is held, by unit."""
-    shared_caps: Sequence[Cap] = ()
-    shared_hold: SharedHold | None = None
+    shared: SharedCapsHold | None = None
 
     def __init__(self, ledger: Ledger, hold_id: str, pool: str, caps: Sequence[Cap], *, fixed: bool) -> None:
         """A `fixed` hold will be spent in full, so other calls do not wait for it to be released."""
         self._ledger, self._id, self._pool, self._fixed = ledger, hold_id, pool, fixed
         self.caps = caps
-        self._spent: dict[Cap, int] = {}
+        self._unspent: dict[Cap, int] = {}
         """As last seen, for the caps of which it takes only a share."""
         self._parts = LARGE_SHARE
 
+    @property
+    def shared_caps(self) -> Sequence[Cap]:
+        return () if self.shared is None else self.shared.caps
+
+    @property
+    def balances(self) -> Mapping[Cap, Balance]:
+        """Those of its shared caps: as they were found at admission, and once it is settled, after that."""
+        return {} if self.shared is None else self.shared.balances
+
     async def take(self, driver: Driver, demand: Demand) -> int:
         """Hold for the most output that is affordable and fair, and return it. Raises `OverBudget`."""
-        self._spent = {cap: self._spent.get(cap, 0) for cap in self.shared_caps}
+        self._unspent = {cap: self._unspent.get(cap, cap.limit) for cap in self.shared_caps}
         trying, minimum = self._share(demand, self._parts), demand.minimum
         poller, settled, timed_out = None, 0, False
         while (balances := await self._try(driver, demand, trying)) is not None:
-            self._spent |= {cap: each.spent for cap, each in balances.items() if cap in self._spent}
+            self._unspent |= {
+                cap: each.limit - each.spent for cap, each in balances.items() if cap in self._unspent
+            }
             share = self._share(demand, self._parts)
             fixed = {cap: min(each.held, self._ledger.fixed_holds_on(cap)) for cap, each in balances.items()}
             after_waiting = _affordable(demand.costs, balances, fixed)
@@ -179,7 +188,8 @@ class BudgetHold:
                 if poller is None or (settled != self._ledger.used("tokens") and not self._fixed):
                     poller, settled = self._start_waiting(driver, demand), self._ledger.used("tokens")
                 if not self._reads_a_stream():  # Others are queuing too, so it takes a share of this cap.
-                    self._spent, self._parts = dict.fromkeys(balances, 0) | self._spent, SMALL_SHARE
+                    self._unspent = {cap: cap.limit for cap in balances} | self._unspent
+                    self._parts = SMALL_SHARE
                 timed_out, trying = not await poller.wait(), self._share(demand, self._parts)
         if self._fixed:
             self._ledger.fixed_holds[self._id] = (*self.caps, *self.shared_caps), self.amounts
@@ -189,7 +199,7 @@ class BudgetHold:
 
     def _share(self, demand: Demand, parts: int) -> int:
         return min(
-            [demand.maximum, *(demand.share_of(cap, spent, parts) for cap, spent in self._spent.items())]
+            [demand.maximum, *(demand.share_of(cap, left, parts) for cap, left in self._unspent.items())]
         )
 
     def _reads_a_stream(self) -> bool:
@@ -212,13 +222,12 @@ class BudgetHold:
         gc.collect()  # An SDK's stream refers to itself, so one that was dropped is closed only by this.
         return Poller(driver, min(demand.max_wait, OWN_STREAM_WAIT_SECONDS))
 
-    async def settle(self, driver: Driver, amounts: Mapping[str, int]) -> None:
+    async def settle(self, driver: Driver, amounts: Mapping[str, int], *, estimated: bool = False) -> None:
         """End the hold, and charge `amounts` by unit."""
         self._ledger.settle(self._id, self._pool, amounts)
         try:
-            if self.shared_hold is not None:
-                charges = {cap.key: amounts[cap.unit] for cap in self.shared_caps if cap.unit in amounts}
-                await self.shared_hold.settle(driver, charges)
+            if self.shared is not None:
+                await self.shared.settle(driver, amounts, estimated=estimated)
         finally:
             self._ledger.fixed_holds.pop(self._id, None)
 
@@ -227,23 +236,23 @@ class BudgetHold:
         amounts = {unit: cost.at(tokens) for unit, cost in demand.costs.items()}
         if (balances := self._ledger.hold(self._id, self._pool, amounts, self.caps)) is not None:
             return dict(zip(self.caps, balances, strict=True))
-        if self.shared_hold is not None:
-            claims = [Claim(cap.key, amounts[cap.unit], cap.limit, cap.window) for cap in self.shared_caps]
-            claims += [
-                Claim(make_key("large share", cap.key), 1, 1, cap.window, spends=False)
-                for cap in self.shared_caps
-                if self._parts == LARGE_SHARE and tokens > demand.share_of(cap, self._spent[cap], SMALL_SHARE)
+        if self.shared is not None:
+            large = [
+                cap
+                for cap in self.shared.caps
+                if self._parts == LARGE_SHARE
+                and tokens > demand.share_of(cap, self._unspent[cap], SMALL_SHARE)
             ]
             try:
-                balances = await self.shared_hold.take(driver, claims)
+                refusal = await self.shared.take(driver, amounts, large)
             except StoreError:
                 self._ledger.settle(self._id, self._pool, {})
                 raise
-            if balances is not None:
+            if refusal is not None:
                 self._ledger.settle(self._id, self._pool, {})
-                if any(slot.held for slot in balances[len(self.shared_caps) :]):
+                if refusal.large_share_taken:
                     self._parts = SMALL_SHARE
-                return dict(zip(self.shared_caps, balances, strict=False))
+                return refusal.balances
         self.amounts = amounts
         return None
 
@@ -255,6 +264,6 @@ def _current_reader() -> object:
 def _affordable(costs: Costs, balances: Mapping[Cap, Balance], held: Mapping[Cap, int]) -> dict[Cap, int]:
     """By cap, the output that fits beside what is spent and `held`."""
     return {
-        cap: costs[cap.unit].tokens_within(cap.limit - each.spent - held[cap])
+        cap: costs[cap.unit].tokens_within(each.limit - each.spent - held[cap])
         for cap, each in balances.items()
     }

@@ -5,10 +5,10 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from governor.errors import StoreError
-from governor.stores.base import Balance, Claim
+from governor.stores.base import Balance, Claim, Crossing, LedgerReply, SpendEntry, SpendTotals
 from governor.stores.client import StoreClient
 from governor.telemetry.logs import log
 from governor.util.drivers import Driver
@@ -22,37 +22,76 @@ MAX_UNSETTLED = 1000
 
 
 class SharedHold:
-    """One call's hold on some of a task's shared caps or slots."""
+    """One call's hold on some of a ledger's caps or slots."""
 
-    def __init__(self, leases: "Leases", task: str, *, fail_closed: bool) -> None:
-        """Unless `fail_closed`, a store that is known to be down is not asked."""
+    def __init__(
+        self,
+        leases: "Leases",
+        ledger: str,
+        *,
+        fail_closed: bool,
+        on_crossing: Callable[[str, Crossing], None] | None = None,
+    ) -> None:
+        """Unless `fail_closed`, a store that is known to be down is not asked.
+
+        `on_crossing` is given the ledger and each threshold that this hold finds, on any thread.
+        """
         self._leases, self._client, self._fail_closed = leases, leases.client, fail_closed
-        self.task, self.id = task, os.urandom(12).hex()
+        self.ledger, self.id = ledger, os.urandom(12).hex()
         self.charges: Mapping[str, int] = {}
+        self.totals: SpendTotals | None = None
+        self.balances: Sequence[Balance] = ()
+        """As of the store's last reply."""
+        self._on_crossing = on_crossing
+        self._reported: dict[object, Crossing] = {}
 
-    async def take(self, driver: Driver, claims: Sequence[Claim]) -> list[Balance] | None:
+    async def take(
+        self, driver: Driver, claims: Sequence[Claim], spend: SpendEntry | None = None
+    ) -> Sequence[Balance] | None:
         """Returns `None` if the hold is granted, else the balances. Raises `StoreError`."""
-        leases, client, store = self._leases, self._client, self._client.store
+        leases, client = self._leases, self._client
         if client.down and not self._fail_closed:
-            raise StoreError(f"The store {store} is down.")
+            raise StoreError(f"The store {client.store} is down.")
         leases.add(self)  # Until the reply comes, it may have been granted.
         try:
-            balances = await client.acall(driver, store.hold, self.task, self.id, claims, leases.seconds)
+            if await client.acall(driver, self._send_hold, claims, spend):
+                return None
         except StoreError:
             leases.release_later(self)
             raise
-        if balances is not None:
-            leases.remove(self)
-        return balances
+        leases.remove(self)
+        return self.balances
 
     async def settle(self, driver: Driver, charges: Mapping[str, int]) -> None:
         """End the hold with `charges` by claim key: now, or else as soon as the store is back."""
-        if self._leases.mark_unsettled(self, charges):
-            await self._client.atry_call(driver, self.send_settlement)
+        if self.end(charges):
+            await self.try_settlement(driver)
+
+    def end(self, charges: Mapping[str, int], totals: SpendTotals | None = None) -> bool:
+        """Leave its settlement to `try_settlement`, or else to the thread. Returns whether it was open."""
+        return self._leases.mark_unsettled(self, charges, totals)
+
+    async def try_settlement(self, driver: Driver) -> None:
+        await self._client.atry_call(driver, self.send_settlement)
 
     def send_settlement(self) -> None:
-        self._client.store.settle(self.task, self.id, self.charges)
+        self._receive(self._client.store.settle(self.ledger, self.id, self.charges, self.totals))
         self._leases.remove(self)
+
+    def _send_hold(self, claims: Sequence[Claim], spend: SpendEntry | None) -> bool:
+        return self._receive(
+            self._client.store.hold(self.ledger, self.id, claims, self._leases.seconds, spend)
+        )
+
+    def _receive(self, reply: LedgerReply) -> bool:
+        """On the thread that got the reply, so that a cancelled caller loses no threshold."""
+        self.balances = reply.balances
+        for crossing in reply.crossings:
+            threshold = crossing.millionths, crossing.balance.key, crossing.balance.resets_at
+            # Atomic, since the thread that retries settlements may get the same crossing.
+            if self._reported.setdefault(threshold, crossing) is crossing and self._on_crossing:
+                self._on_crossing(self.ledger, crossing)
+        return reply.ok
 
 
 class Leases:
@@ -78,17 +117,19 @@ class Leases:
                 start_daemon("leases", self._maintain)
                 self._has_thread = True
 
-    def mark_unsettled(self, hold: SharedHold, charges: Mapping[str, int]) -> bool:
+    def mark_unsettled(
+        self, hold: SharedHold, charges: Mapping[str, int], totals: SpendTotals | None
+    ) -> bool:
         """Returns whether the hold was open."""
         with self._lock:
             if self._open.pop(hold, None) is None:
                 return False
-            hold.charges, self._unsettled[hold] = charges, time.monotonic()
+            hold.charges, hold.totals, self._unsettled[hold] = charges, totals, time.monotonic()
             return True
 
     def release_later(self, hold: SharedHold) -> None:
         if len(self._unsettled) < MAX_UNSETTLED:
-            self.mark_unsettled(hold, {})
+            self.mark_unsettled(hold, {}, None)
         else:
             self.remove(hold)
 
@@ -116,14 +157,14 @@ class Leases:
             self._settle(ended_before=time.monotonic() - RETRY_SECONDS)
 
     def _renew(self) -> None:
-        now, by_task = time.monotonic(), defaultdict(list)
+        now, by_ledger = time.monotonic(), defaultdict(list)
         with self._lock:
             for hold, renewed_at in self._open.items():
                 if now - renewed_at >= self.seconds / RENEWALS_PER_LEASE:
-                    by_task[hold.task].append(hold)
+                    by_ledger[hold.ledger].append(hold)
         with contextlib.suppress(StoreError):
-            for task, holds in by_task.items():
-                self.client.call(self.client.store.renew, task, [hold.id for hold in holds], self.seconds)
+            for ledger, holds in by_ledger.items():
+                self.client.call(self.client.store.renew, ledger, [hold.id for hold in holds], self.seconds)
                 with self._lock:
                     self._open.update((hold, now) for hold in holds if hold in self._open)
 

@@ -8,6 +8,7 @@ from opentelemetry.trace import TracerProvider
 
 from governor.budget.history import model_histories
 from governor.budget.leases import Leases
+from governor.budget.spend import SpendBuffer
 from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
@@ -43,13 +44,16 @@ class Engine:
         """These see the calls of every run."""
         self.health = HealthMonitor(client, clock, policies.current.config, policies.current.redact_detail)
         self.leases = Leases(client)
+        self.spend = SpendBuffer(client)
         self.threads = ThreadStates(client)
         self.heartbeats = Heartbeats(client)
         self.model_history = model_histories()
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)
         self.recorder = (
-            NullRecorder(client) if listeners is None else Recorder(client, listeners, index_terms)
+            NullRecorder(client)
+            if listeners is None
+            else Recorder(client, listeners, index_terms, self.spend.flush)
         )
         self.events = EventBus(listeners or ())
         client.on_change = functools.partial(_report_store, self.events, policies.current.task)
@@ -68,6 +72,7 @@ class Engine:
         self.leases.close()
         self.threads.close()
         self.recorder.close()
+        self.spend.close()
         self.events.close()
         self.spans.close()
         self.store.close()

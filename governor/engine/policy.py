@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from governor.adapter.calls import Call, StepSpec
-from governor.budget.caps import StepCaps
+from governor.budget.caps import StepCaps, shared_caps
 from governor.budget.prices import PriceTable
+from governor.budget.spend import KeptLabels
 from governor.contracts import Contract
 from governor.contracts.conditions import ACTION_VARIABLES, Condition, all_keys_read
 from governor.failures.codes import LEVELS, expand_code
@@ -145,6 +146,7 @@ class CompiledProtocol:
         self.enforces = self.exists and not self.shadow
         self.fails_closed = self.enforces and config.budget.on_store_error == "deny"
         self.prices = PriceTable(config.budget.prices)
+        self.shared_caps, self.kept_labels = list(shared_caps(config)), KeptLabels.of(config)
         # The definition of one budget code overrides a definition of both.
         ordered = sorted(config.failure_states.definitions, key=lambda each: -len(expand_code(each.code)))
         self.definitions: dict[str, FailureDefinition] = {

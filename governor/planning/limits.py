@@ -24,7 +24,7 @@ def limit_problems(steps: Sequence[PlanStep], protocol: Protocol, spent: Decimal
     cost, budget = plan_cost(steps, protocol), protocol.budget
     totals = [(budget.total, "budget.total"), *((each.total, "budget.shared") for each in budget.shared)]
     for total, setting in totals:
-        if total is not None and cost and cost > total - spent:
+        if isinstance(total, Decimal) and cost and cost > total - spent:
             cap = f"{format_usd(max(total - spent, Decimal(0)))} {'left ' if spent else ''}of `{setting}`"
             yield PlanProblem(
                 f"The plan costs {format_usd(cost)}, above the {cap}. Use fewer or cheaper steps."

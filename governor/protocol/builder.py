@@ -5,9 +5,10 @@ produces a model on which the cross-field checks can run in the same pass.
 """
 
 import math
+import operator
 import re
 from decimal import Decimal
-from functools import cache
+from functools import cache, reduce
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -42,7 +43,10 @@ class ProtocolBuilder:
         if _is_section(kind):
             return self.read_section(kind, node, path)
         if get_origin(kind) in (Union, UnionType):
-            return self.read_list_or_mapping(*get_args(kind), node=node, path=path)
+            plain, nested = get_args(kind)
+            if _is_section(nested):
+                return self.read(nested if isinstance(node.value, dict) else plain, node, path)
+            return self.read_list_or_mapping(plain, nested, node=node, path=path)
         if get_origin(kind) is dict:
             return self.read_mapping(*get_args(kind), node=node, path=path)
         if get_origin(kind) is tuple:
@@ -196,6 +200,6 @@ def _keys_of(model: type[Section]) -> dict[str, tuple[str, Any]]:
         if field.metadata:
             kind = Annotated[kind, *field.metadata]
         elif get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind):
-            (kind,) = (option for option in get_args(kind) if option is not NoneType)
+            kind = reduce(operator.or_, (option for option in get_args(kind) if option is not NoneType))
         keys[field.alias or attribute] = (attribute, kind)
     return keys | dict(model.spellings)

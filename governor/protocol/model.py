@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import cached_property, reduce
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from governor.protocol import scalars as v
 from governor.protocol.base import MergeableSection, Section, key, matching
@@ -57,14 +57,46 @@ class Rates(Section):
 Window = Literal["minute", "hour", "day", "week", "month"]
 
 
+Amount = TypeVar("Amount")
+
+
+class ByLabel(Section, Generic[Amount]):
+    """A limit that depends on a label of the run, such as the customer's plan."""
+
+    by: v.Name = key(..., "The label that chooses the limit.")
+    values: dict[v.Name, Amount] = key(..., "The limit for each value of the label.")
+    default: Amount | None = key(None, "The limit for any other value, or none. Without it, that is refused.")
+
+
+class UsdByLabel(ByLabel[v.Usd]):
+    pass
+
+
+class TokensByLabel(ByLabel[v.Count]):
+    pass
+
+
+class CreditsByLabel(ByLabel[v.CreditAmount]):
+    pass
+
+
+class Threshold(Section):
+    share: v.Fraction = key(..., "The share of the cap at which the `threshold` event fires.")
+    use_model: v.Name | None = key(None, "The model that takes over from there on.")
+
+
 class SharedCap(Section):
     per: v.Scope = key("task", "Who shares the cap: `task`, `thread`, or the name of a run label.")
     window: Annotated[Window | None, v.one_of("minute", "hour", "day", "week", "month", none="none")] = key(
         None, "The UTC calendar period after which the cap resets. Without one it never does."
     )
-    total: v.Usd | None = key(None, "USD in one window.")
-    max_tokens: v.Count | None = key(None, "Tokens in one window.")
-    credits: v.CreditAmount | None = key(None, "Credits in one window, at the rates of `budget.credits`.")
+    ledger: v.Title | None = key(None, "Tasks that name one ledger share its balances. By default, the task.")
+    total: v.Usd | UsdByLabel | None = key(None, "USD in one window.")
+    max_tokens: v.Count | TokensByLabel | None = key(None, "Tokens in one window.")
+    credits: v.CreditAmount | CreditsByLabel | None = key(
+        None, "Credits in one window, at the rates of `budget.credits`."
+    )
+    at: tuple[Threshold, ...] = key((), "Thresholds, each a share of the cap.")
 
 
 class Budget(Section):
@@ -81,6 +113,9 @@ class Budget(Section):
     credits: Credits | None = key(None, "A budget in units of your own, counted from tokens.")
     prices: dict[v.Name, Rates] = key(dict, "Prices by model name. They override the built-in ones.")
     shared: tuple[SharedCap, ...] = key((), "Caps that many runs and processes share.")
+    spend_labels: v.Names | None = key(
+        None, "The labels that `governor spend` keeps, besides those of shared caps. Without it, all."
+    )
     on_store_error: Annotated[Literal["deny", "allow"], v.one_of("deny", "allow")] = key(
         "deny", "What happens to a call that needs a shared limit while the store is down."
     )

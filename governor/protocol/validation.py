@@ -6,7 +6,7 @@ from governor.contracts.json_schema import find_schema_error
 from governor.failures.codes import GROUPS, LEVELS
 from governor.protocol.actions import ACTION_KINDS, ACTION_TARGETS, ACTIONS_WITH_ARGS, step_kinds_for
 from governor.protocol.diagnostics import Diagnostics, Findings, KeyPath
-from governor.protocol.model import FailureResponse, OnFailure, Protocol, StepConfig
+from governor.protocol.model import ByLabel, FailureResponse, OnFailure, Protocol, StepConfig
 from governor.util.error_text import did_you_mean, quoted
 
 
@@ -139,3 +139,10 @@ def _bad_budget(protocol: Protocol, problems: Diagnostics) -> Findings:
             yield path, "This cap limits nothing. Add `total`, `max_tokens` or `credits`."
         if no_rates and cap.credits is not None:
             yield (*path, "credits"), needs_rates
+        for limit in limits:
+            if isinstance(table := getattr(cap, limit), ByLabel) and table.values == {}:
+                yield (*path, limit, "values"), "This has no values. Write them like {free: 1, pro: 20}."
+        shares = [threshold.share for threshold in cap.at]
+        for number, share in enumerate(shares):
+            if share is not None and share in shares[:number]:
+                yield (*path, "at", number, "share"), "An earlier threshold has this share. Merge the two."

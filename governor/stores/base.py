@@ -1,16 +1,22 @@
 """The interface that every store implements: run graphs, working records, a ledger and rate limits."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Literal, Self
+from datetime import date, datetime
+from typing import Literal, NamedTuple, Self
 
 from governor.clock import Clock
 from governor.records import Feedback, RunReport, RunSummary, Step
 from governor.stores.run_index import RunIndex
 
 Window = Literal["minute", "hour", "day", "week", "month"]
+
+MILLION = 1_000_000
+UNKNOWN_LIMIT = -1
+"""The limit of a balance that no call has claimed in this window."""
+MAX_BOUNDED_ROWS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,8 @@ class Claim:
     """The cap resets at the start of each such UTC calendar period."""
     spends: bool = True
     """Whether an expired hold is charged. Money may have been billed; a concurrency slot is only freed."""
+    thresholds: tuple[int, ...] = ()
+    """Shares of the limit, in millionths."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +54,70 @@ class Balance:
     spent: int
     held: int
     resets_at: datetime | None = None
+    overridden: bool = False
+    """Whether `limit` is an operator's, and not a protocol's."""
+
+    def has_reached(self, millionths: int) -> bool:
+        """Whether this share of the limit is spent. Holds do not count."""
+        return self.spent > 0 and self.spent * MILLION >= self.limit * millionths
+
+
+class BalanceId(NamedTuple):
+    key: str
+    window: Window | None
+
+
+class Crossing(NamedTuple):
+    """A threshold of a claim, and the balance that was first seen to have reached it."""
+
+    millionths: int
+    balance: Balance
+
+
+class LedgerReply(NamedTuple):
+    ok: bool
+    balances: Sequence[Balance] = ()
+    crossings: Sequence[Crossing] = ()
+    """Each is given to one hold in each window. That hold may be given it again, in case a reply was lost."""
+
+
+class SpendTotals(NamedTuple):
+    usd: int = 0
+    estimated_usd: int = 0
+    adjusted_usd: int = 0
+    """This and `estimated_usd` are parts of `usd`."""
+    tokens: int = 0
+    credits: int = 0
+    calls: int = 0
+
+    def plus(self, other: Iterable[int]) -> "SpendTotals":
+        return SpendTotals(*map(operator.add, self, other))
+
+
+class SpendKey(NamedTuple):
+    """Names a row of spending, within a ledger and a day. Neither text has a line break."""
+
+    series: str
+    """The rows of one series are read together."""
+    row: str
+    bounded: bool = False
+    """The row is not created if its series has `MAX_BOUNDED_ROWS` on that day."""
+
+
+class SpendEntry(NamedTuple):
+    """Totals to add to each of some rows."""
+
+    keys: Sequence[SpendKey]
+    totals: SpendTotals
+    day: date | None = None
+    """By default, the store's current UTC day."""
+
+
+class StoredSpend(NamedTuple):
+    ledger: str
+    day: date
+    row: str
+    totals: SpendTotals
 
 
 class Store(ABC):
@@ -148,30 +220,74 @@ class Store(ABC):
             if new == old or self.swap(space, key, old, new, ttl):
                 return new
 
-    # The ledger of a task's shared caps
+    # Ledgers of shared caps. A task's own ledger has the task's name.
 
     @abstractmethod
-    def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:
-        """Take all the claims or none. Returns `None` if they are taken, else each claim's balance, in order.
+    def hold(
+        self,
+        ledger: str,
+        hold_id: str,
+        claims: Sequence[Claim],
+        lease: float,
+        spend: SpendEntry | None = None,
+    ) -> LedgerReply:
+        """Take all the claims or none. The reply has each claim's balance as it was found, in order.
 
         Repeating a granted hold changes nothing, even once it has ended. A refused one may be tried again.
+        `spend` is added to today's rows if the lease ends before the hold is settled.
         """
 
     @abstractmethod
-    def settle(self, task: str, hold_id: str, amounts: Mapping[str, int]) -> bool:
+    def settle(
+        self, ledger: str, hold_id: str, amounts: Mapping[str, int], totals: SpendTotals | None = None
+    ) -> LedgerReply:
         """End a hold, charging `amounts` by claim key to the windows that it was taken in. `{}` releases it.
 
-        Returns false, and changes no balance, if the hold has already ended or was never taken.
+        `totals` are added to the rows of the hold's `spend`. The reply has the new balances, by key.
+        It is not `ok`, and nothing is charged, if the hold has already ended or was never taken.
         Either way it has ended now, so a delayed `hold` request for it takes nothing.
         """
 
     @abstractmethod
-    def renew(self, task: str, hold_ids: Sequence[str], lease: float) -> None:
+    def renew(self, ledger: str, hold_ids: Sequence[str], lease: float) -> None:
         """Extend the leases of those holds that have not ended."""
 
     @abstractmethod
     def balances(self) -> dict[str, list[Balance]]:
-        """By task, each spending cap that was used in its current window, with the limit last claimed."""
+        """By ledger, each spending cap that is overridden or was used in its current window.
+
+        Its limit is the override, or else the one last claimed.
+        """
+
+    @abstractmethod
+    def read_balances(self, ledger: str, ids: Sequence[BalanceId]) -> list[Balance]:
+        """These balances in order, used or not, with limits as in `balances`."""
+
+    @abstractmethod
+    def set_override(self, ledger: str, cap: BalanceId, limit: int | None, record: bytes) -> None:
+        """Replace the limit of all claims on a cap, in every window, or with `None` no longer do so.
+
+        `record` is added to the audit records. It is unique, and repeating one changes nothing.
+        """
+
+    @abstractmethod
+    def adjust(self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes) -> LedgerReply:
+        """Add `spend`, and add its `usd` to what these balances have spent. `record` is as in `set_override`.
+
+        It is refused if the first balance would fall below zero. The others stop at zero.
+        """
+
+    @abstractmethod
+    def audit_records(self) -> list[bytes]:
+        """Those of all ledgers, in no order."""
+
+    @abstractmethod
+    def add_spend(self, ledger: str, writer: str, sequence: int, entries: Sequence[SpendEntry]) -> None:
+        """Add spending that had no hold, unless this writer has already added this `sequence` or a later one."""
+
+    @abstractmethod
+    def read_spend(self, series: str, first: date, last: date) -> list[StoredSpend]:
+        """A series' rows in all ledgers, from the first day to the last, in no order."""
 
     # Rate limits
 

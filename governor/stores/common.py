@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from governor.errors import StoreError
 from governor.records import Feedback, RunSummary
-from governor.stores.base import Window
 
 FORMAT_VERSION = 1
 
 IDEMPOTENCY_SECONDS = 600
 """How long an ended hold or a past rate-limit slot is remembered, so that a repeated request has no effect."""
 
+WRITER_SECONDS = 30 * 86400
+"""How long a writer's last batch of spending is remembered, and so the longest outage after a lost reply."""
+
 _WINDOW_SECONDS = {"minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _FIRST_MONDAY = 4 * 86400
+_EPOCH = date(1970, 1, 1)
 
 
 class UnreadableRun(StoreError):
@@ -53,9 +56,9 @@ def parse_summary(text: str | bytes, feedback: str | bytes | None) -> RunSummary
     return summary.model_copy(update={"feedback": Feedback.model_validate_json(feedback)})
 
 
-def window_end(window: Window | None, now: float) -> int:
+def window_end(window: str | None, now: float) -> int:
     """The timestamp at which the UTC calendar period that contains `now` ends, or 0 if there is no window."""
-    if window is None:
+    if not window:
         return 0
     if window == "month":
         next_month = datetime.fromtimestamp(int(now), UTC).replace(day=1) + timedelta(days=31)
@@ -66,3 +69,12 @@ def window_end(window: Window | None, now: float) -> int:
 
 def reset_time(ends_at: int) -> datetime | None:
     return datetime.fromtimestamp(ends_at, UTC) if ends_at else None
+
+
+def day_number(day: date) -> int:
+    """The days since the epoch."""
+    return (day - _EPOCH).days
+
+
+def day_from_number(number: int) -> date:
+    return _EPOCH + timedelta(days=number)

@@ -55,11 +55,13 @@ class Recorder:
         client: StoreClient,
         listeners: Sequence[StepListener] = (),
         index_terms: IndexTerms | None = None,
+        after_write: Callable[[], None] = lambda: None,
     ) -> None:
+        """`after_write` stores what goes with each batch of records. It is retried after a `StoreError`."""
         self._listeners = self._unstarted = listeners
         process = functools.partial(handle_each, self._process, "steps could not be recorded")
         self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", process, 2.0)
-        self.records = BatchQueue("records", functools.partial(_write, client, index_terms), 2.0)
+        self.records = BatchQueue("records", functools.partial(_write, client, index_terms, after_write), 2.0)
         self._memory_sample = (-MEMORY_SAMPLE_SECONDS, 0)
 
     # On the caller's thread
@@ -142,13 +144,20 @@ class NullRecorder(Recorder):
 
 
 def _write(
-    client: StoreClient, index_terms: IndexTerms | None, batch: list[tuple[RecordedRun, Step | None]]
+    client: StoreClient,
+    index_terms: IndexTerms | None,
+    after_write: Callable[[], None],
+    batch: list[tuple[RecordedRun, Step | None]],
 ) -> None:
     by_run: dict[RecordedRun, list[Step | None]] = {}
     for run, step in batch:
         if run.recorded:
             by_run.setdefault(run, []).append(step)
-    client.call(client.store.write, [_run_write(run, items, index_terms) for run, items in by_run.items()])
+    writes = [_run_write(run, items, index_terms) for run, items in by_run.items()]
+    try:
+        client.call(client.store.write, writes)
+    finally:
+        after_write()
 
 
 def _run_write(run: RecordedRun, items: list[Step | None], index_terms: IndexTerms | None) -> RunWrite:

@@ -1,19 +1,27 @@
 """Guards that hold a call's worst-case cost before it runs, and charge its real cost after."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from governor.budget.caps import Cap
+from governor.adapter.calls import ModelCall
+from governor.budget.balances import describe_balance
+from governor.budget.caps import Cap, merge_caps
 from governor.budget.holds import AMPLE_TOKENS, BudgetHold, Demand, LinearCost, OverBudget
+from governor.budget.leases import SharedHold
+from governor.budget.shared_holds import SharedCapsHold
+from governor.budget.spend import Payer, UnheldCharge
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import Policy
 from governor.engine.run import Run
 from governor.errors import StoreError
+from governor.events import ThresholdEvent
 from governor.failures.fault import Fault
-from governor.stores.keys import make_key
+from governor.stores.base import MILLION, UNKNOWN_LIMIT, Crossing
 from governor.telemetry.step_record import Charge
 from governor.util.drivers import Driver
+from governor.util.error_text import quoted
 from governor.util.units import format_units
 
 
@@ -24,10 +32,11 @@ def caps_with_top_ups(run: Run, caps: Sequence[Cap]) -> Sequence[Cap]:
     return [replace(cap, limit=cap.limit + run.counters[f"added {cap.unit}"]) for cap in caps]
 
 
-def _owner(attempt: Attempt, per: str) -> str:
+def _owner(attempt: Attempt, cap: Cap) -> str:
     """Whose balance a shared cap charges."""
+    per = cap.per or ""
     if per == "task":
-        return attempt.run.task
+        return cap.ledger
     owner = attempt.invocation.info.thread if per == "thread" else attempt.run.labels.get(per)
     if not owner:
         fix = "invoke with a thread_id" if per == "thread" else f"give it one with gov.run({per}=...)"
@@ -35,9 +44,28 @@ def _owner(attempt: Attempt, per: str) -> str:
     return owner
 
 
-def _with_balance_key(attempt: Attempt, cap: Cap) -> Cap:
-    per = cap.per or ""
-    return replace(cap, key=make_key(per, _owner(attempt, per), cap.window or "", cap.unit))
+def _cap_for_run(attempt: Attempt, cap: Cap) -> Cap:
+    labels = attempt.run.labels
+    cap = cap.for_owner(_owner(attempt, cap), labels)
+    if cap.limit == UNKNOWN_LIMIT and (table := cap.by_label) is not None:
+        found = f"the {table.by} {quoted(labels[table.by])}" if labels.get(table.by) else f"no {table.by}"
+        raise Fault(
+            "LABEL_MISSING",
+            f"budget.shared has a limit by {table.by}, and this run has {found}: give it one of "
+            f"{', '.join(table.values)} with gov.run({table.by}=...), or give the limit a default",
+        )
+    return cap
+
+
+def _payer(attempt: Attempt) -> Payer:
+    run, call = attempt.run, attempt.request.call if attempt.request else attempt.call
+    model = (call.model or call.name) if isinstance(call, ModelCall) else None
+    return Payer(run.task, model, tuple(run.labels.items()), run.protocol.kept_labels)
+
+
+def _emit_threshold(run: Run, ledger: str, crossing: Crossing) -> None:
+    balance = describe_balance(ledger, crossing.balance)
+    run.emit(ThresholdEvent, cap=balance.total, share=crossing.millionths / MILLION, balance=balance)
 
 
 class RequireLabels(Guard):
@@ -46,8 +74,11 @@ class RequireLabels(Guard):
     id, setting = "Labelled", "budget.shared"
 
     async def admit(self, attempt: Attempt) -> None:
-        for cap in () if attempt.call.closes_history else attempt.run.protocol.config.budget.shared:
-            _owner(attempt, cap.per)
+        for cap in () if attempt.call.closes_history else attempt.run.protocol.shared_caps:
+            if cap.by_label is None or cap.by_label.default is not None:
+                _owner(attempt, cap)
+            else:
+                _cap_for_run(attempt, cap)
 
 
 class BudgetGuard(Guard):
@@ -65,8 +96,14 @@ class BudgetGuard(Guard):
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, demand: Demand, advice: str = ""
     ) -> int:
         if self.caps.shared:
-            hold.shared_caps = [_with_balance_key(attempt, cap) for cap in self.caps.shared]
-            hold.shared_hold = attempt.run.new_shared_hold()
+            run, caps = attempt.run, merge_caps(_cap_for_run(attempt, cap) for cap in self.caps.shared)
+            new_hold = functools.partial(
+                SharedHold,
+                run.engine.leases,
+                fail_closed=run.protocol.fails_closed,
+                on_crossing=functools.partial(_emit_threshold, run),
+            )
+            hold.shared = SharedCapsHold(caps, _payer(attempt), new_hold)
         while True:
             try:
                 return await hold.take(driver, demand)
@@ -74,13 +111,16 @@ class BudgetGuard(Guard):
                 raise self._refusal(over, demand, advice) from over
             except StoreError as error:
                 handle_store_error(attempt, "budget.shared", error)
-                hold.shared_caps, hold.shared_hold = (), None
+                hold.shared = None
 
     async def settle_hold(
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, amounts: Mapping[str, int]
     ) -> None:
-        await hold.settle(driver, amounts)
-        run = attempt.run
+        run, estimated = attempt.run, attempt.charge.estimated
+        if amounts and not (hold.shared and hold.shared.granted):
+            charge = UnheldCharge(_payer(attempt), amounts, estimated, run.engine.clock.now())
+            run.engine.spend.charges.append(charge)
+        await hold.settle(driver, amounts, estimated=estimated)
         for cap in hold.caps if amounts else ():
             used = run.ledger.used(cap.key)
             if used and used >= self.budget.warn_at * cap.limit:
@@ -93,12 +133,16 @@ class BudgetGuard(Guard):
 
     def _refusal(self, over: OverBudget, demand: Demand, advice: str) -> Fault:
         cap, balance, unit, cost = over.cap, over.balance, over.cap.unit, demand.costs[over.cap.unit]
-        least, left, where = cost.at(demand.minimum), cap.limit - balance.spent - balance.held, cap.setting
+        least, left, where = (
+            cost.at(demand.minimum),
+            balance.limit - balance.spent - balance.held,
+            cap.setting,
+        )
         if cap.per is not None:
             where += f" for this {cap.per}" + (f" and {cap.window}" if cap.window else "")
         message = (
             f"{self.name} may cost {format_units(unit, least)}, and {where} has "
-            f"{format_units(unit, left)} left of {format_units(unit, cap.limit)}"
+            f"{format_units(unit, left)} left of {format_units(unit, balance.limit)}"
         )
         if balance.held:
             message += f", with {format_units(unit, balance.held)} held by calls in flight"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from decimal import Decimal
 from typing import Any
 
 from governor.errors import ProtocolError
@@ -60,7 +61,7 @@ def _amendable_keys(protocol: Protocol, tools: Collection[str]) -> Iterator[Key]
     yield from (tuple(key.split(".")) for key in _RUN_LIMITS)
     for cap in protocol.budget.shared:
         for unit in ("total", "max_tokens", "credits"):
-            if getattr(cap, unit) is not None:
+            if isinstance(getattr(cap, unit), Decimal | int):
                 yield (*_SHARED, cap.per, cap.window or "none", unit)
     names = [*protocol.tools, *sorted(name for name in tools if not is_glob(name))]
     yield from ((*_POOLS, name, "total") for name in (*protocol.budget.allocations.tool, *names))
@@ -88,7 +89,8 @@ def protocol_path(protocol: Protocol, key: Key) -> KeyPath:
     limits = {
         index: limit
         for index, cap in enumerate(protocol.budget.shared)
-        if (cap.per, cap.window or "none") == (per, window) and (limit := getattr(cap, unit)) is not None
+        if (cap.per, cap.window or "none") == (per, window)
+        and isinstance(limit := getattr(cap, unit), Decimal | int)
     }
     if not limits:
         raise ProtocolError(f"The protocol no longer has the shared cap {quoted('.'.join(key))}.")

@@ -10,6 +10,10 @@ RUN_INDEX = [
 """In the order that index.lua expects."""
 RUNS_STARTED, RUNS_PENDING, _, RUN_NUMBERS, RUN_ENTRIES, _, _ = RUN_INDEX
 CAPS_PATTERN = b"governor:{task:*}:caps"
+LEDGERS = b"governor:ledgers"
+RECEIPT_SECONDS = 120
+
+_LEDGER_PARTS = b"caps windows holds leases ended overrides thresholds audit spend listed".split()
 
 
 def run(run_id: str) -> bytes:
@@ -38,10 +42,14 @@ def space_name(key: bytes) -> str:
     return unquote(key.removeprefix(b"governor:{space:").removesuffix(b"}"), errors="surrogatepass")
 
 
-def ledger(task: str) -> list[bytes]:
-    """A task's ledger keys, in the order that ledger.lua expects."""
-    prefix = _task_prefix(task)
-    return [prefix + part for part in (b":caps", b":windows", b":holds", b":leases", b":ended")]
+def ledger(name: str) -> list[bytes]:
+    """A ledger's keys, in the order that ledger_keys.lua expects."""
+    prefix = _task_prefix(name)
+    return [b"%s:%s" % (prefix, part) for part in _LEDGER_PARTS]
+
+
+def ledger_part(name: str, part: str) -> bytes:
+    return _task_prefix(name) + b":" + _escape(part)
 
 
 def task_name(caps: bytes) -> str:

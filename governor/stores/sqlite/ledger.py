@@ -1,17 +1,42 @@
-"""The ledger and rate limits on SQLite. Each call is one write transaction."""
+"""Ledgers and rate limits on SQLite. Each call is one write transaction. A ledger's name is in `task`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from sqlite3 import Connection
 
 import orjson
 
 from governor.clock import Clock
-from governor.stores.base import Balance, Claim, Store
-from governor.stores.common import IDEMPOTENCY_SECONDS, reset_time, window_end
+from governor.stores.base import (
+    UNKNOWN_LIMIT,
+    Balance,
+    BalanceId,
+    Claim,
+    Crossing,
+    LedgerReply,
+    SpendEntry,
+    SpendTotals,
+    Store,
+    StoredSpend,
+)
+from governor.stores.common import IDEMPOTENCY_SECONDS, WRITER_SECONDS, reset_time, window_end
 from governor.stores.sqlite.connection import SqliteDatabase
+from governor.stores.sqlite.spend import add_to_rows, entry_day, read_rows
+
+_CapRow = tuple[str, str, str, int]
+"""A cap's primary key: its ledger, key and window, and the end of that."""
 
 _WHERE_CAP = "task = ? AND key = ? AND window = ? AND ends_at = ?"
+_SELECT_BALANCE = (
+    "SELECT (SELECT cap_limit FROM overrides WHERE task = ?1 AND key = ?2 AND window = ?3), "
+    f"coalesce(cap_limit, {UNKNOWN_LIMIT}), coalesce(spent, 0), coalesce(held, 0) "
+    "FROM (SELECT 1) LEFT JOIN caps ON task = ?1 AND key = ?2 AND window = ?3 AND ends_at = ?4"
+)
+_SELECT_OPEN_HOLDS = (
+    "SELECT task, id, claims, details FROM holds LEFT JOIN hold_details USING (task, id) "
+    "WHERE claims IS NOT NULL"
+)
 _DELETE_EXPIRED = [
     f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE {expiry} <= ? LIMIT 100)"
     for table, key, expiry in [
@@ -24,85 +49,197 @@ _DELETE_EXPIRED = [
 
 def expire_ledger(db: Connection, now: float) -> None:
     """End every hold whose lease has expired, and delete a batch of expired rows."""
-    expired = "SELECT task, id, claims FROM holds WHERE claims IS NOT NULL AND expires_at <= ?"
-    for task, hold_id, claims in db.execute(expired, (now,)).fetchall():
-        _end_hold(db, now, task, hold_id, claims, None)
+    for row in db.execute(f"{_SELECT_OPEN_HOLDS} AND expires_at <= ?", (now,)).fetchall():
+        _OpenHold(db, *row).expire(now)
     for statement in _DELETE_EXPIRED:
         db.execute(statement, (now,))
 
 
-def _end_hold(
-    db: Connection, now: float, task: str, hold_id: str, claims: str, amounts: Mapping[str, int] | None
-) -> None:
-    """With no `amounts`, the hold is charged in full."""
-    for key, window, ends_at, held, spends in orjson.loads(claims):
-        charge = held if amounts is None else amounts.get(key, 0)
+class _OpenHold:
+    def __init__(self, db: Connection, ledger: str, hold_id: str, claims: str, details: bytes | None) -> None:
+        self._db, self._ledger, self._id = db, ledger, hold_id
+        self._claims = orjson.loads(claims)
+        self._details = orjson.loads(details or "{}")
+
+    def expire(self, now: float) -> None:
+        """Charge it in full. Its thresholds are left to the next call, which can report them."""
+        amounts = {key: held for key, _, _, held, _ in self._claims}
+        self._end(now, amounts, self._details.get("totals"))
+
+    def settle(self, now: float, amounts: Mapping[str, int], totals: SpendTotals | None) -> LedgerReply:
+        self._end(now, amounts, totals)
+        balances, crossings = [], []
+        for key, window, ends_at, _, spends in sorted(self._claims):
+            if spends and not 0 < ends_at <= now:
+                cap = self._ledger, key, window, ends_at
+                limit, thresholds = self._details.get("limits", {}).get(key, (None, ()))
+                balances.append(balance := _read_balance(self._db, cap, limit))
+                crossings += _mark_thresholds(self._db, cap, balance, thresholds)
+        return LedgerReply(True, balances, crossings)
+
+    def _end(self, now: float, amounts: Mapping[str, int], totals: Sequence[int] | None) -> None:
+        db, ledger = self._db, self._ledger
+        for key, window, ends_at, held, spends in self._claims:
+            db.execute(
+                f"UPDATE caps SET held = held - ?, spent = spent + ? WHERE {_WHERE_CAP}",
+                (held, amounts.get(key, 0) if spends else 0, ledger, key, window, ends_at),
+            )
+        if totals and "keys" in self._details:
+            add_to_rows(db, ledger, self._details["day"], self._details["keys"], totals)
         db.execute(
-            f"UPDATE caps SET held = held - ?, spent = spent + ? WHERE {_WHERE_CAP}",
-            (held, charge if spends else 0, task, key, window, ends_at),
+            "UPDATE holds SET claims = NULL, expires_at = ? WHERE task = ? AND id = ?",
+            (now + IDEMPOTENCY_SECONDS, ledger, self._id),
         )
-    db.execute(
-        "UPDATE holds SET claims = NULL, expires_at = ? WHERE task = ? AND id = ?",
-        (now + IDEMPOTENCY_SECONDS, task, hold_id),
-    )
+
+
+def _current_cap(ledger: str, key: str, window: str | None, now: float) -> _CapRow:
+    return ledger, key, window or "", window_end(window, now)
+
+
+def _read_balance(db: Connection, cap: _CapRow, limit: int | None = None) -> Balance:
+    """Its limit is the override, or else `limit`, or else the one last claimed."""
+    override, last_claimed, spent, held = db.execute(_SELECT_BALANCE, cap).fetchone()
+    limit = next(each for each in (override, limit, last_claimed) if each is not None)
+    return Balance(cap[1], limit, spent, held, reset_time(cap[3]), override is not None)
+
+
+def _mark_thresholds(db: Connection, cap: _CapRow, balance: Balance, shares: Sequence[int]) -> list[Crossing]:
+    """Returns those that it has newly reached."""
+    mark = "INSERT OR IGNORE INTO thresholds VALUES (?, ?, ?, ?, ?)"
+    reached = filter(balance.has_reached, shares)
+    return [Crossing(share, balance) for share in reached if db.execute(mark, (*cap, share)).rowcount]
+
+
+def _hold_details(claims: Sequence[Claim], spend: SpendEntry | None, now: float) -> bytes:
+    details: dict[str, object] = {"limits": {claim.key: (claim.limit, claim.thresholds) for claim in claims}}
+    if spend is not None:
+        details |= {"day": entry_day(spend, now), "keys": spend.keys, "totals": spend.totals}
+    return orjson.dumps(details, default=tuple)
 
 
 class SqliteLedger(Store):
-    """The part of `SqliteStore` that keeps shared caps and rate limits."""
+    """The part of `SqliteStore` that keeps shared caps, spending and rate limits."""
 
     _database: SqliteDatabase
     _clock: Clock
 
-    def hold(self, task: str, hold_id: str, claims: Sequence[Claim], lease: float) -> list[Balance] | None:
+    def hold(
+        self,
+        ledger: str,
+        hold_id: str,
+        claims: Sequence[Claim],
+        lease: float,
+        spend: SpendEntry | None = None,
+    ) -> LedgerReply:
         with self._ledger_transaction() as (db, now):
-            if db.execute("SELECT 1 FROM holds WHERE task = ? AND id = ?", (task, hold_id)).fetchone():
-                return None
-            by_cap, current, fits = {}, [], True
+            by_cap, balances, crossings, fits = {}, [], [], True
             for claim in claims:
-                cap = claim.key, claim.window or "", window_end(claim.window, now)
-                row = db.execute(f"SELECT spent, held FROM caps WHERE {_WHERE_CAP}", (task, *cap)).fetchone()
-                spent, held = row or (0, 0)
+                cap = _current_cap(ledger, claim.key, claim.window, now)
                 by_cap[cap] = claim
-                current.append(Balance(claim.key, claim.limit, spent, held, reset_time(cap[2])))
-                fits &= spent + held + claim.amount <= claim.limit
+                balances.append(balance := _read_balance(db, cap, claim.limit))
+                crossings += _mark_thresholds(db, cap, balance, claim.thresholds)
+                fits &= balance.spent + balance.held + claim.amount <= balance.limit
+            if db.execute("SELECT 1 FROM holds WHERE task = ? AND id = ?", (ledger, hold_id)).fetchone():
+                return LedgerReply(True, balances, crossings)
             if not fits:
-                limits = [(claim.limit, task, *cap) for cap, claim in by_cap.items()]
+                limits = [(claim.limit, *cap) for cap, claim in by_cap.items()]
                 db.executemany(f"UPDATE caps SET cap_limit = ? WHERE {_WHERE_CAP}", limits)
-                return current
+                return LedgerReply(False, balances, crossings)
             db.executemany(
                 "INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (task, key, window, ends_at) "
                 "DO UPDATE SET spends = excluded.spends, cap_limit = excluded.cap_limit, held = held + excluded.held",
-                [(task, *cap, claim.spends, claim.limit, claim.amount) for cap, claim in by_cap.items()],
+                [(*cap, claim.spends, claim.limit, claim.amount) for cap, claim in by_cap.items()],
             )
-            record = orjson.dumps([(*cap, claim.amount, claim.spends) for cap, claim in by_cap.items()])
-            db.execute("INSERT INTO holds VALUES (?, ?, ?, ?)", (task, hold_id, record.decode(), now + lease))
-            return None
+            record = orjson.dumps([(*cap[1:], claim.amount, claim.spends) for cap, claim in by_cap.items()])
+            db.execute(
+                "INSERT INTO holds VALUES (?, ?, ?, ?)", (ledger, hold_id, record.decode(), now + lease)
+            )
+            details = _hold_details(claims, spend, now)
+            db.execute("INSERT INTO hold_details VALUES (?, ?, ?)", (ledger, hold_id, details))
+            return LedgerReply(True, balances, crossings)
 
-    def settle(self, task: str, hold_id: str, amounts: Mapping[str, int]) -> bool:
+    def settle(
+        self, ledger: str, hold_id: str, amounts: Mapping[str, int], totals: SpendTotals | None = None
+    ) -> LedgerReply:
         with self._ledger_transaction() as (db, now):
-            query = "SELECT claims FROM holds WHERE task = ? AND id = ? AND claims IS NOT NULL"
-            if row := db.execute(query, (task, hold_id)).fetchone():
-                _end_hold(db, now, task, hold_id, row[0], amounts)
-            else:
-                expires_at = now + IDEMPOTENCY_SECONDS
-                db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?, NULL, ?)", (task, hold_id, expires_at))
-            return row is not None
+            if row := db.execute(
+                f"{_SELECT_OPEN_HOLDS} AND task = ? AND id = ?", (ledger, hold_id)
+            ).fetchone():
+                return _OpenHold(db, *row).settle(now, amounts, totals)
+            expires_at = now + IDEMPOTENCY_SECONDS
+            db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?, NULL, ?)", (ledger, hold_id, expires_at))
+            return LedgerReply(False)
 
-    def renew(self, task: str, hold_ids: Sequence[str], lease: float) -> None:
+    def renew(self, ledger: str, hold_ids: Sequence[str], lease: float) -> None:
         with self._ledger_transaction() as (db, now):
             statement = "UPDATE holds SET expires_at = ? WHERE task = ? AND id = ? AND claims IS NOT NULL"
-            db.executemany(statement, [(now + lease, task, hold_id) for hold_id in hold_ids])
+            db.executemany(statement, [(now + lease, ledger, hold_id) for hold_id in hold_ids])
 
     def balances(self) -> dict[str, list[Balance]]:
-        by_task: dict[str, list[Balance]] = {}
+        query = (
+            "SELECT task, key, window FROM caps WHERE spends AND (ends_at = 0 OR ends_at > ?) "
+            "UNION SELECT task, key, window FROM overrides ORDER BY task, key, window"
+        )
+        by_ledger: dict[str, list[Balance]] = {}
+        with self._reading_ledger() as (db, now):
+            for ledger, key, window in db.execute(query, (now,)):
+                balance = _read_balance(db, _current_cap(ledger, key, window, now))
+                by_ledger.setdefault(ledger, []).append(balance)
+        return by_ledger
+
+    def read_balances(self, ledger: str, ids: Sequence[BalanceId]) -> list[Balance]:
         with self._ledger_transaction() as (db, now):
-            for task, key, limit, spent, held, ends_at in db.execute(
-                "SELECT task, key, cap_limit, spent, held, ends_at FROM caps "
-                "WHERE spends AND (ends_at = 0 OR ends_at > ?) ORDER BY task, key, window",
-                (now,),
-            ):
-                by_task.setdefault(task, []).append(Balance(key, limit, spent, held, reset_time(ends_at)))
-        return by_task
+            return [_read_balance(db, _current_cap(ledger, *each, now)) for each in ids]
+
+    # Operators' changes
+
+    def set_override(self, ledger: str, cap: BalanceId, limit: int | None, record: bytes) -> None:
+        row = ledger, cap.key, cap.window or ""
+        with self._ledger_transaction() as (db, _):
+            if db.execute("INSERT OR IGNORE INTO audit VALUES (?)", (record,)).rowcount:
+                db.execute("DELETE FROM overrides WHERE task = ? AND key = ? AND window = ?", row)
+                if limit is not None:
+                    db.execute("INSERT INTO overrides VALUES (?, ?, ?, ?)", (*row, limit))
+
+    def adjust(self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes) -> LedgerReply:
+        usd = spend.totals.usd
+        with self._ledger_transaction() as (db, now):
+            caps = [_current_cap(ledger, *each, now) for each in ids]
+            repeated = bool(db.execute("SELECT 1 FROM audit WHERE record = ?", (record,)).fetchone())
+            applies = not repeated and (not caps or _read_balance(db, caps[0]).spent + usd >= 0)
+            if applies:
+                db.executemany(
+                    "INSERT INTO caps VALUES (?1, ?2, ?3, ?4, 1, ?5, max(?6, 0), 0) "
+                    "ON CONFLICT (task, key, window, ends_at) DO UPDATE SET spent = max(spent + ?6, 0)",
+                    [(*cap, UNKNOWN_LIMIT, usd) for cap in caps],
+                )
+                add_to_rows(db, ledger, entry_day(spend, now), spend.keys, spend.totals)
+                db.execute("INSERT INTO audit VALUES (?)", (record,))
+            return LedgerReply(applies or repeated, [_read_balance(db, cap) for cap in caps])
+
+    def audit_records(self) -> list[bytes]:
+        with self._database.transaction(write=False) as db:
+            return [record for (record,) in db.execute("SELECT record FROM audit")]
+
+    # Spending
+
+    def add_spend(self, ledger: str, writer: str, sequence: int, entries: Sequence[SpendEntry]) -> None:
+        advance = (
+            "INSERT INTO spend_writers VALUES (?1, ?2, ?3, ?4) "
+            "ON CONFLICT (task, id) DO UPDATE SET sequence = ?3, expires_at = ?4 WHERE sequence < ?3"
+        )
+        with self._database.transaction(write=True) as db:
+            now = self._clock.now()
+            db.execute("DELETE FROM spend_writers WHERE expires_at <= ?", (now,))
+            if db.execute(advance, (ledger, writer, sequence, now + WRITER_SECONDS)).rowcount:
+                for entry in entries:
+                    add_to_rows(db, ledger, entry_day(entry, now), entry.keys, entry.totals)
+
+    def read_spend(self, series: str, first: date, last: date) -> list[StoredSpend]:
+        with self._reading_ledger() as (db, _):
+            return read_rows(db, series, first, last)
+
+    # Rate limits
 
     def reserve_rate_slot(
         self, task: str, key: str, slot_id: str, *, calls: int, period: float, max_wait: float
@@ -126,4 +263,12 @@ class SqliteLedger(Store):
         with self._database.transaction(write=True) as db:
             now = self._clock.now()
             expire_ledger(db, now)
+            yield db, now
+
+    @contextmanager
+    def _reading_ledger(self) -> Iterator[tuple[Connection, float]]:
+        """For a long read, during which other processes can write."""
+        with self._ledger_transaction() as (_, now):
+            pass
+        with self._database.transaction(write=False) as db:
             yield db, now

@@ -3,6 +3,7 @@
 The simulation has its own engine, with an in-memory store and a virtual clock.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextvars import Context, ContextVar
 from typing import NoReturn, Self
@@ -149,6 +150,7 @@ class AuditEngine(Engine):
         client = StoreClient(open_store("memory://", clock=clock))
         super().__init__(PolicyProvider(CompiledProtocol(protocol)), client, clock)
         self.leases.seconds = 1e9  # They are renewed in real time, so they must not expire in virtual time.
+        self.spend.charges = deque(maxlen=0)
         self.warnings: dict[str, None] = {}
 
     def warn_once(self, message: str) -> None:

@@ -17,38 +17,44 @@ def totals(store):
     return [(balance.spent, balance.held) for balance in store.balances().get("t", [])]
 
 
+def refused(reply):
+    assert not reply.ok
+    return reply.balances
+
+
 def test_a_hold_is_settled_once(store):
-    assert store.hold("t", "h", usd(60), 30) is None
+    assert store.hold("t", "h", usd(60), 30).ok
     assert totals(store) == [(0, 60)]
-    assert store.settle("t", "h", {"usd": 25})
-    assert not store.settle("t", "h", {"usd": 25})
-    assert not store.settle("t", "never", {"usd": 25})
+    assert store.settle("t", "h", {"usd": 25}).ok
+    assert not store.settle("t", "h", {"usd": 25}).ok
+    assert not store.settle("t", "never", {"usd": 25}).ok
     assert store.balances() == {"t": [Balance("usd", 100, 25, 0)]}
 
 
 def test_claims_are_taken_together_or_not_at_all(store):
     both = [Claim("new", 1, 5), *usd(41)]
     store.hold("t", "first", usd(60), 30)
-    assert store.hold("t", "h", both, 30) == [Balance("new", 5, 0, 0), Balance("usd", 100, 0, 60)]
+    assert refused(store.hold("t", "h", both, 30)) == [Balance("new", 5, 0, 0), Balance("usd", 100, 0, 60)]
     assert totals(store) == [(0, 60)]
     store.settle("t", "first", {})
-    assert store.hold("t", "h", both, 30) is None
+    assert store.hold("t", "h", both, 30).ok
     assert totals(store) == [(0, 1), (0, 41)]
 
 
 def test_a_hold_may_claim_nothing_or_one_cap_twice(store):
-    assert store.hold("t", "nothing", [], 30) is None
-    assert store.hold("t", "twice", usd(60) + usd(60, limit=70), 30) is None
-    assert store.settle("t", "nothing", {})
-    assert store.settle("t", "twice", {"usd": 5})
+    assert store.hold("t", "nothing", [], 30).ok
+    assert store.hold("t", "twice", usd(60) + usd(60, limit=70), 30).ok
+    assert store.settle("t", "nothing", {}).ok
+    assert store.settle("t", "twice", {"usd": 5}).ok
     assert totals(store) == [(5, 0)]
 
 
 def test_a_repeated_hold_changes_nothing_until_it_is_forgotten(store, clock):
-    assert store.hold("t", "h", usd(100), 30) is store.hold("t", "h", usd(100), 30) is None
+    assert store.hold("t", "h", usd(100), 30).ok
+    assert store.hold("t", "h", usd(100), 30).ok
     store.settle("t", "h", {"usd": 1})
     clock.time += IDEMPOTENCY_SECONDS - 1
-    assert store.hold("t", "h", usd(5), 30) is None
+    assert store.hold("t", "h", usd(5), 30).ok
     assert totals(store) == [(1, 0)]
     clock.time += 1
     store.hold("t", "h", usd(5), 30)
@@ -57,17 +63,17 @@ def test_a_repeated_hold_changes_nothing_until_it_is_forgotten(store, clock):
 
 def test_a_free_claim_is_granted_until_a_settlement_exceeds_the_cap(store):
     store.hold("t", "h", usd(100), 30)
-    assert store.hold("t", "full", usd(0), 30) is None
+    assert store.hold("t", "full", usd(0), 30).ok
     store.settle("t", "h", {"usd": 101})
-    assert store.hold("t", "passed", usd(0), 30) == [Balance("usd", 100, 101, 0)]
+    assert refused(store.hold("t", "passed", usd(0), 30)) == [Balance("usd", 100, 101, 0)]
 
 
 def test_large_amounts_are_exact(store):
     limit = 10**15
     store.hold("t", "a", usd(limit - 1, limit), 30)
-    assert store.hold("t", "b", usd(2, limit), 30) == [Balance("usd", limit, 0, limit - 1)]
-    assert store.hold("t", "b", usd(10**30, limit), 30)
-    assert store.hold("t", "b", usd(1, limit), 30) is None
+    assert refused(store.hold("t", "b", usd(2, limit), 30)) == [Balance("usd", limit, 0, limit - 1)]
+    assert not store.hold("t", "b", usd(10**30, limit), 30).ok
+    assert store.hold("t", "b", usd(1, limit), 30).ok
     store.settle("t", "a", {"usd": 3 * limit + 7})
     assert totals(store) == [(3 * limit + 7, 1)]
 
@@ -75,11 +81,11 @@ def test_large_amounts_are_exact(store):
 def test_an_expired_hold_is_charged_and_its_slot_freed(store, clock):
     slot = [Claim("slot", 1, 1, spends=False)]
     store.hold("t", "h", usd(60) + slot, 30)
-    assert store.hold("t", "next", slot, 30) == [Balance("slot", 1, 0, 1)]
+    assert refused(store.hold("t", "next", slot, 30)) == [Balance("slot", 1, 0, 1)]
     clock.time += 30
     store.renew("t", ["h"], 30)
-    assert not store.settle("t", "h", {"usd": 1})
-    assert store.hold("t", "next", slot, 30) is None
+    assert not store.settle("t", "h", {"usd": 1}).ok
+    assert store.hold("t", "next", slot, 30).ok
     assert totals(store) == [(60, 0)]
 
 
@@ -94,24 +100,26 @@ def test_renewal_extends_only_the_holds_named(store, clock):
 
 def test_a_hold_is_charged_to_the_window_that_it_was_taken_in(store, clock):
     store.hold("t", "h", usd(100, window="day"), 2 * DAY)
-    assert store.hold("t", "next", usd(7, window="day"), 30)[0].resets_at == datetime(2026, 3, 2, tzinfo=UTC)
+    assert refused(store.hold("t", "next", usd(7, window="day"), 30))[0].resets_at == datetime(
+        2026, 3, 2, tzinfo=UTC
+    )
     clock.time += DAY
     assert store.balances() == {}
-    assert store.hold("t", "next", usd(7, window="day"), 30) is None
-    assert store.settle("t", "h", {"usd": 100})
+    assert store.hold("t", "next", usd(7, window="day"), 30).ok
+    assert store.settle("t", "h", {"usd": 100}).ok
     assert store.balances() == {"t": [Balance("usd", 100, 0, 7, datetime(2026, 3, 3, tzinfo=UTC))]}
 
 
 def test_the_limit_shown_is_the_last_claimed_even_by_a_refused_hold(store):
     store.hold("t", "a", usd(60), 30)
-    assert store.hold("t", "b", usd(1, limit=50), 30)
+    assert not store.hold("t", "b", usd(1, limit=50), 30).ok
     assert store.balances()["t"][0].limit == 50
 
 
 def test_special_characters_in_names_are_preserved(store):
     for task in AWKWARD:
-        assert store.hold(task, task, [Claim(key, 1, 1) for key in AWKWARD], 30) is None
-        assert store.settle(task, task, {task: 1})
+        assert store.hold(task, task, [Claim(key, 1, 1) for key in AWKWARD], 30).ok
+        assert store.settle(task, task, {task: 1}).ok
         assert store.reserve_rate_slot(task, task, task, calls=1, period=60, max_wait=0) == 0
         assert store.reserve_rate_slot("t", task, "turn", calls=1, period=60, max_wait=0) == 0
     assert store.balances() == {
@@ -148,6 +156,6 @@ def test_a_repeated_turn_keeps_its_scheduled_time(turn, clock):
 
 
 def test_a_hold_that_arrives_after_its_release_takes_nothing(store):
-    assert not store.settle("t", "late", {})
+    assert not store.settle("t", "late", {}).ok
     store.hold("t", "late", [Claim("usd", 10, 100)], 30)
     assert store.balances() == {}

@@ -64,14 +64,14 @@ class Ledger(RuleBasedStateMachine):
         before = [self.balance(key) for key in held]
         answer = self.store.hold(self.task, hold_id, [Claim(k, n, *CAPS[k]) for k, n in held.items()], lease)
         fits = all(cap.spent + cap.held + held[cap.key] <= cap.limit for cap in before)
-        assert answer == (None if fits or hold_id in self.holds else before)
+        assert (answer.ok, answer.balances) == (fits or hold_id in self.holds, before)
         if fits:
             self.holds.setdefault(hold_id, Hold(held, self.clock.time, self.clock.time + lease))
 
     @rule(hold_id=hold_ids, charged=amounts | st.just({}))
     def settle(self, hold_id, charged):
         is_open = self.is_open(self.holds.get(hold_id))
-        assert self.store.settle(self.task, hold_id, charged) == is_open
+        assert self.store.settle(self.task, hold_id, charged).ok == is_open
         if is_open:
             self.holds[hold_id].settled = charged
         self.holds.setdefault(hold_id, Hold({}, self.clock.time, self.clock.time, {}))

@@ -48,7 +48,7 @@ def test_of_100_holds_at_once_with_room_for_5_exactly_5_are_granted(shared_url, 
             answers = pool.map(
                 lambda n: store.hold("t", f"{number}-{n}", [Claim("usd", 10, 59)], 600), range(20)
             )
-        return list(answers).count(None)
+        return sum(answer.ok for answer in answers)
 
     assert sum(in_processes(hold_20, 5)) == 5
     assert shared.balances() == {"t": [Balance("usd", 59, 0, 50)]}
@@ -74,8 +74,8 @@ def test_the_hold_of_a_killed_process_ends_once(shared):
     process.start()
     process.join(60)
     assert process.exitcode == -signal.SIGKILL
-    wait_until(lambda: not shared.hold("t", "next", [Claim("slot", 1, 1, spends=False)], 600), "the slot")
-    assert in_processes(lambda _: shared.settle("t", "h", {"usd": 3}), 3) == [False] * 3
+    wait_until(lambda: shared.hold("t", "next", [Claim("slot", 1, 1, spends=False)], 600).ok, "the slot")
+    assert in_processes(lambda _: shared.settle("t", "h", {"usd": 3}).ok, 3) == [False] * 3
     assert shared.balances() == {"t": [Balance("usd", 100, 10, 0)]}
 
 

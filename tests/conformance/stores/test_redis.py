@@ -154,8 +154,8 @@ def test_a_hold_is_one_round_trip_and_a_settlement_is_one(store, proxy):
 def test_a_lost_reply_changes_neither_the_effect_nor_the_answer(store, proxy):
     warm_up(store)
     for call, answer in [
-        (lambda: store.hold("t", "h", [Claim("usd", 100, 100)], 600), None),
-        (lambda: store.settle("t", "h", {"usd": 7}), True),
+        (lambda: store.hold("t", "h", [Claim("usd", 100, 100)], 600).ok, True),
+        (lambda: store.settle("t", "h", {"usd": 7}).ok, True),
         (lambda: store.update("s", "k", lambda old: (old or b"") + b"x"), b"x"),
         (lambda: store.reserve_rate_slot("t", "k", "turn", calls=1, period=600, max_wait=0), 0),
     ]:
@@ -173,7 +173,7 @@ def test_a_hold_whose_replies_are_all_lost_can_be_repeated(store, proxy):
     proxy.drop_reply(times=2)
     with pytest.raises(StoreError):
         store.hold("t", "h", USD, 600)
-    assert store.hold("t", "h", USD, 600) is None
+    assert store.hold("t", "h", USD, 600).ok
     assert store.balances() == {"t": [Balance("usd", 100, 0, 10)]}
 
 
@@ -191,8 +191,8 @@ def test_a_restarted_server_keeps_working():
         with pytest.raises(StoreError, match=f"{HOST}:{server.port}"):
             store.settle("t", "h", {"usd": 7})
         server.start()
-        assert store.hold("t", "h", USD, 600) is None
-        assert store.settle("t", "h", {"usd": 7})
+        assert store.hold("t", "h", USD, 600).ok
+        assert store.settle("t", "h", {"usd": 7}).ok
         assert store.balances() == {"t": [Balance("usd", 100, 7, 0)]}
 
 
@@ -208,7 +208,7 @@ def test_a_cluster_keeps_working_once_its_nodes_are_back(cluster):
             for node in cluster.nodes:
                 node.start()
             cluster.wait_until_whole()
-        assert store.hold("t", "h", USD, 600) is None
+        assert store.hold("t", "h", USD, 600).ok
         assert store.balances() == {"t": [Balance("usd", 100, 0, 10)]}
 
 
@@ -220,7 +220,7 @@ def test_a_failover_is_followed():
         servers.wait_for_replica()
         servers.fail_over()
         servers.sentinels[0].kill()
-        assert store.settle("t", "h", {"usd": 7})
+        assert store.settle("t", "h", {"usd": 7}).ok
         assert store.balances() == {"t": [Balance("usd", 100, 7, 0)]}
 
 

@@ -103,7 +103,7 @@ def assert_ended_once(url, hold_id, spent):
     wait_until(lambda: ledger(url) == {"shop": (spent, 0)}, "the hold to end")
     with closing(open_store(url)) as store:
         (balance,) = store.balances()["shop"]
-        assert not store.settle("shop", hold_id, {balance.key: 1})
+        assert not store.settle("shop", hold_id, {balance.key: 1}).ok
     assert ledger(url) == {"shop": (spent, 0)}
 
 

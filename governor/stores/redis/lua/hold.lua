@@ -1,38 +1,34 @@
--- Take all the claims or none. Returns nil if they are taken, else spent, held and window end for each.
+-- Take all the claims or none.
 
-local id, lease, claims = ARGV[2], ARGV[3], cjson.decode(ARGV[4])
+local id, lease, claims, spend = ARGV[2], ARGV[3], cjson.decode(ARGV[4]), ARGV[5]
+
+local fits, balances, caps, hold = true, {}, {}, {}
+for i, claim in ipairs(claims) do
+  local cap = current_cap(claim.key, claim.window)
+  cap.limit, cap.spends = claim.limit, claim.spends
+  balances[i], caps[cap.name], hold[cap.name] = balance_of(cap, claim.limit), cap, claim
+  fits = fits and cap.spent + cap.held + claim.amount <= tonumber(balances[i].limit)
+  mark_thresholds(cap, claim, balances[i])
+end
 
 if redis.call('HEXISTS', HOLDS, id) == 1 or redis.call('ZSCORE', ENDED, id) then
-  return false
+  return reply(true, balances, crossings())
 end
 
-local fits, balances, found, taken = true, {}, {}, {}
-for i, claim in ipairs(claims) do
-  local ends_at = window_end(claim.window, now)
-  local name = claim.window .. ':' .. format_integer(ends_at) .. ':' .. claim.key
-  local cap = read_cap(name) or { spent = 0, held = 0, new = true }
-  cap.limit, cap.ends_at = claim.limit, ends_at
-  found[name], taken[name] = cap, claim
-  balances[i] = { format_integer(cap.spent), format_integer(cap.held), format_integer(ends_at) }
-  fits = fits and cap.spent + cap.held + claim.amount <= tonumber(claim.limit)
-end
-
-if not fits then
-  for name, cap in pairs(found) do
-    if not cap.new then
-      write_cap(name, cap) -- Its limit may have changed.
-    end
+for name, cap in pairs(caps) do
+  if fits then
+    cap.held = cap.held + hold[name].amount
   end
-  return balances
-end
-
-for name, cap in pairs(found) do
-  cap.held, cap.spends = cap.held + taken[name].amount, taken[name].spends
-  write_cap(name, cap)
-  if cap.new and cap.ends_at > 0 then
-    redis.call('ZADD', WINDOWS, cap.ends_at, name)
+  if fits or not cap.new then -- Its limit may have changed.
+    write_cap(cap)
   end
 end
-redis.call('HSET', HOLDS, id, cjson.encode(taken))
-redis.call('ZADD', LEASES, now + lease, id)
-return false
+if fits then
+  if spend ~= '' then
+    hold.spend = cjson.decode(spend)
+    hold.spend.day = today()
+  end
+  redis.call('HSET', HOLDS, id, cjson.encode(hold))
+  redis.call('ZADD', LEASES, now + lease, id)
+end
+return reply(fits, balances, crossings())
