@@ -32,7 +32,9 @@ from governor.health.check_tools import Probes
 from governor.protocol import Protocol
 from governor.records import (
     Amounts,
+    CallPair,
     CapBalance,
+    Comparison,
     Cost,
     Deviation,
     Diagnosis,
@@ -55,11 +57,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Amounts",
     "ApprovalWaitingEvent",
+    "CallPair",
     "CapBalance",
     "Change",
     "CircuitClosedEvent",
     "CircuitOpenedEvent",
     "Clock",
+    "Comparison",
     "Cost",
     "Deviation",
     "Diagnosis",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from governor import events
 from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, registry, run_sync
-from governor.attribution.diagnosis import diagnose
+from governor.attribution.comparison.arguments import ArgumentHashListener
 from governor.attribution.listener import AttributionListener
 from governor.budget.balances import read_balances
 from governor.clock import Clock
@@ -95,7 +95,12 @@ class Governor:
         client = StoreClient(open_store(store, clock=clock))
         if isinstance(policies, ProtocolSource):
             policies = ProtocolWatcher(policies, client.store, clock)
-        listeners = [AttributionListener(client, clock), MetricsListener(meter_provider), SpanListener()]
+        listeners = [
+            AttributionListener(client, clock),
+            ArgumentHashListener(),
+            MetricsListener(meter_provider),
+            SpanListener(),
+        ]
         self._engine = Engine(
             policies,
             client,
@@ -422,19 +427,25 @@ class Governor:
         return find_run(self._flushed_store(), run_id)[0]
 
     def why(
-        self, run_id: str, step: str | None = None, *, judge: str | BaseChatModel | None = None
+        self,
+        run_id: str,
+        step: str | None = None,
+        *,
+        against: str | None = None,
+        judge: str | BaseChatModel | None = None,
     ) -> Diagnosis:
         """Return where a run first went wrong, upstream of `step`. `run_id` is as for `report`.
 
+        `against` is a good run of the same request, whose writes are compared with this one's.
         `judge` is a chat model, or its name, that reads the steps and adds an opinion.
         """
-        report, span_step = find_run(self._flushed_store(), run_id)
-        diagnosis = diagnose(report, step or span_step)
-        if judge is None:
-            return diagnosis
-        from governor.attribution.llm_judge import add_opinion
+        from governor.attribution.explain import explain
 
-        return add_opinion(diagnosis, report, step or span_step, judge)
+        store = self._flushed_store()
+        report, span_step = find_run(store, run_id)
+        good = None if against is None else find_run(store, against)[0]
+        protocol = self._engine.policies.current.config
+        return explain(report, step or span_step, good=good, protocol=protocol, judge=judge)
 
     def replay(
         self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False

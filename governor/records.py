@@ -13,6 +13,8 @@ RunStatus = Literal["running", "waiting", "completed", "stopped", "failed", "can
 RunOrder = Literal["newest", "oldest", "costliest"]
 
 STRONG = 0.5
+ALL_ARGUMENTS = "*"
+"""In `Step.argument_hashes`, the hash that decides whether two calls differ. The others only say where."""
 SOURCE_MARK = "source:"
 """Followed by a step's id, it marks a call that `grounded` refused for a value from that step."""
 
@@ -147,6 +149,10 @@ class Step(Record):
     `earlier` (a result from before this run), `plan` (written in one), `memory` (a plan's) or `nowhere`.
     An argument that could not be traced is left out.
     """
+    read_only: bool | None = None
+    """Whether a tool only reads. `None` if neither the protocol nor the tool said."""
+    argument_hashes: dict[str, str] = Field(default_factory=dict)
+    """For a tool that may write: a short hash of each argument, and under `*` of all, without their wording."""
     metered: dict[str, int | str] = Field(default_factory=dict)
     """For an audit: how long it waited for its turn, and what a model call's hold and charge came from."""
     trace_id: str
@@ -209,6 +215,31 @@ class Opinion(Record):
     reason: str
 
 
+class CallPair(Record):
+    """A tool call in a run, and the one that corresponds to it in a good run. Either may be absent."""
+
+    tool: str
+    step: str | None
+    """The step's id in the run."""
+    good_step: str | None
+    """The step's id in the good run."""
+    is_write: bool
+    """It changed something, as far as is known. A call that was refused or failed did not."""
+    arguments: tuple[str, ...] = ()
+    """The arguments whose values differ, as far as they can be named."""
+    difference: Literal["missing", "extra", "arguments"] | None = None
+    """Only a write has a difference that matters."""
+
+
+class Comparison(Record):
+    """The tool calls of a run, aligned with those of a good run."""
+
+    against: str
+    """The good run's id."""
+    calls: tuple[CallPair, ...] = ()
+    """In the run's order. A call that only the good run made follows the one that it followed there."""
+
+
 class Diagnosis(Record):
     suspects: tuple[Suspect, ...] = ()
     """Best first. No evidence gives no suspect."""
@@ -217,3 +248,4 @@ class Diagnosis(Record):
     notes: tuple[str, ...] = ()
     """What limits the diagnosis, such as baselines of too few runs."""
     opinion: Opinion | None = None
+    comparison: Comparison | None = None

@@ -8,7 +8,7 @@ from langchain_core.tools import BaseTool
 
 from governor.adapter import Call, InvocationInfo, PrimaryAdapter, Runtime
 from governor_langchain.compat.replay_patches import intercept_all_calls
-from governor_langchain.llm import ask_model
+from governor_langchain.llm import ask_model, context_window
 from governor_langchain.operations import operation_tool
 from governor_langchain.replay import replay_turn
 from governor_langchain.tools import builtin_tool, describe_tool
@@ -19,6 +19,7 @@ from governor_langchain.wrap.tool import GovernedToolCall, find_tool, govern_too
 class LangChainAdapter(PrimaryAdapter):
     wrap, node, tool = staticmethod(dispatch.wrap), staticmethod(dispatch.node), staticmethod(dispatch.tool)
     operation_tool, ask_model = staticmethod(operation_tool), staticmethod(ask_model)
+    context_window = staticmethod(context_window)
     builtin_tool, describe_tool = staticmethod(builtin_tool), staticmethod(describe_tool)
     replay_turn, intercept_all_calls = staticmethod(replay_turn), staticmethod(intercept_all_calls)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from governor.errors import GovernorError
 
+OLLAMA_DEFAULT_CONTEXT = 4096
 _PROVIDER_ALIASES = {
     "azure_openai": "azure",
     "bedrock": "amazon_bedrock",
@@ -28,6 +29,16 @@ def resolve_model(model: Any) -> Any:
     from langchain.chat_models import init_chat_model
 
     return init_chat_model(model)
+
+
+def context_window(model: Any) -> int | None:
+    try:
+        model = resolve_model(model)
+    except Exception:  # Asking it gives the error.
+        return None
+    if hasattr(model, "num_ctx"):  # Ollama cuts a longer prompt short, and reports no error.
+        return model.num_ctx or OLLAMA_DEFAULT_CONTEXT
+    return (getattr(model, "profile", None) or {}).get("max_input_tokens")
 
 
 def ask_model(model: Any, instructions: str, question: str, *, role: str) -> tuple[str, str]:

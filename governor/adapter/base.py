@@ -63,6 +63,10 @@ class PrimaryAdapter(Adapter):
         """One ungoverned call to a model, or to the model of a name. Returns its name and its answer."""
 
     @abstractmethod
+    def context_window(self, model: Any) -> int | None:
+        """How many tokens a model, or the model of a name, takes as input. `None` if that is not known."""
+
+    @abstractmethod
     def plan_host(self) -> Any:
         """A `governor.planning.host.PlanHost`."""
 

@@ -31,6 +31,8 @@ class StepSpec:
     idempotent: bool = False
     config: StepConfig | None = field(default=None, hash=False)
     """Protocol keys that apply even with no protocol. The protocol's own entry overrides them."""
+    read_only: bool | None = None
+    """It is only recorded, and does not make the call idempotent."""
 
 
 @dataclass(slots=True)

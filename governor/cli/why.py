@@ -1,21 +1,26 @@
 """`governor why`: where a run first went wrong."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from governor.attribution.diagnosis import diagnose
+from governor.attribution.explain import explain
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_json, print_line
 from governor.errors import GovernorError
-from governor.records import Diagnosis, RunReport
+from governor.protocol import load
+from governor.records import Comparison, Diagnosis, RunReport
 from governor.stores.lookup import find_run
+from governor.util.formatting import pluralize
 
 MAX_SUSPECTS_SHOWN = 5
 MAX_PATH_SHOWN = 12
 _RUN_HELP = "A run's id or the start of it, a span's id, `last`, or a file of OTLP JSON."
 _STEP_HELP = "Look only upstream of this step: its id or its name."
+_AGAINST_HELP = "Compare its writes with those of this good run of the same request."
+_PROTOCOL_HELP = "For --against: take `read_only` from this protocol, and not from what the runs recorded."
 _JUDGE_HELP = "Also ask this model, such as openai:gpt-4o. It is sent the steps' redacted previews."
 _PICK_HELP = "Which run or span of a file. By default its newest run."
 
@@ -23,25 +28,20 @@ _PICK_HELP = "Which run or span of a file. By default its newest run."
 def why(
     run: Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)] = "last",
     step: Annotated[str | None, typer.Option("--step", metavar="STEP", help=_STEP_HELP)] = None,
+    against: Annotated[str | None, typer.Option("--against", metavar="RUN", help=_AGAINST_HELP)] = None,
+    protocol: Annotated[Path | None, typer.Option("--protocol", metavar="FILE", help=_PROTOCOL_HELP)] = None,
     judge: Annotated[str | None, typer.Option("--judge", metavar="MODEL", help=_JUDGE_HELP)] = None,
     pick: Annotated[str | None, typer.Option("--run", metavar="ID", help=_PICK_HELP)] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Name the step where a run first went wrong. Exits with 1 if there is a suspect."""
-    path = Path(run)
-    if path.suffix.lower() in (".json", ".jsonl") or (path.suffix and path.is_file()):
-        report, span_step = _find_in_file(path, pick)
-    elif pick is not None:
+    if pick is not None and not _is_file(run):
         raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
-    else:
-        with open_existing_store(store) as source:
-            report, span_step = find_run(source, run)
-    diagnosis = diagnose(report, step or span_step)
-    if judge is not None:
-        from governor.attribution.llm_judge import add_opinion
-
-        diagnosis = add_opinion(diagnosis, report, step or span_step, judge)
+    report, span_step = _find(run, pick, store)
+    good = None if against is None else _find_good_run(against, run, store)
+    marks = None if protocol is None else load(protocol)
+    diagnosis = explain(report, step or span_step, good=good, protocol=marks, judge=judge)
     if json:
         print_json(diagnosis)
     else:
@@ -52,8 +52,12 @@ def why(
 
 def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
     print_line("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
+    if diagnosis.comparison is not None:
+        _print_comparison(diagnosis.comparison)
     print_line()
-    if not diagnosis.suspects:
+    if not diagnosis.suspects and diagnosis.comparison is not None:
+        print_line("No suspect.")
+    elif not diagnosis.suspects:
         print_line("No suspect: no step has an unrecovered failure, and none deviates from its earlier runs.")
     for rank, suspect in enumerate(diagnosis.suspects[:MAX_SUSPECTS_SHOWN], 1):
         step = suspect.step
@@ -78,6 +82,34 @@ def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
         print_line()
     for note in diagnosis.notes:
         print_line((note, "dim"))
+
+
+def _print_comparison(comparison: Comparison) -> None:
+    writes = [each for each in comparison.calls if each.is_write]
+    counts: Counter[str | None] = Counter(each.difference for each in writes)
+    labels = {"arguments": "with other arguments", "extra": "extra", "missing": "missing"}
+    differences = [f"{counts[kind]} {label}" for kind, label in labels.items() if counts[kind]]
+    summary = ", ".join([f"{pluralize(counts[None], 'write')} the same", *differences])
+    print_line("Against ", (comparison.against, "bold"), f": {summary}")
+
+
+def _is_file(run: str) -> bool:
+    path = Path(run)
+    return path.suffix.lower() in (".json", ".jsonl") or bool(path.suffix and path.is_file())
+
+
+def _find(run: str, pick: str | None, store: str | None) -> tuple[RunReport, str | None]:
+    if _is_file(run):
+        return _find_in_file(Path(run), pick)
+    with open_existing_store(store) as source:
+        return find_run(source, run)
+
+
+def _find_good_run(against: str, run: str, store: str | None) -> RunReport:
+    """An id is looked up where the run itself is, unless a store is named."""
+    if _is_file(run) and not _is_file(against) and store is None:
+        return _find_in_file(Path(run), against)[0]
+    return _find(against, None, store)[0]
 
 
 def _find_in_file(path: Path, pick: str | None) -> tuple[RunReport, str | None]:

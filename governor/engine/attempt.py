@@ -372,6 +372,7 @@ class Attempt(StepHandle):
             has_children=bool(self.children),
             origins=call.origins,
             definition=call.definition,
+            read_only=self.policy.read_only,
             invocation_input=None if self.invocation.has_records else self._invocation_input(),
         )
 

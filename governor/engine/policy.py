@@ -57,8 +57,8 @@ class Policy:
             self.config = self.config.over(declared.config)
         self.constraints = self.config.constraints
         self.untrusted = (config.entry("tool", name) if kind == "retriever" else self.config).untrusted
-        overridden = "idempotent" in self.config.model_fields_set
-        self.idempotent = self.config.idempotent if overridden else declared.idempotent
+        self.idempotent = self.config.is_idempotent(declared.idempotent)
+        self.read_only = config.is_read_only(name, declared.read_only) if kind == "tool" else None
         rules = config.llm.on_failure if kind == "model" else self.config.on_failure
         self.on_failure: dict[str, OnFailure] = {
             code: rule for rule in rules[::-1] for code in expand_code(rule.code)

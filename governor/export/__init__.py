@@ -1,6 +1,7 @@
 """Exports a run as one file: an HTML page, a graph diagram or OTLP spans."""
 
 from governor.records import RunReport, Step
+from governor.telemetry.attributes import hashes_without_content
 
 SIGNATURE = "Written by governor export"
 """Near the start of every export, so that a later export knows that it may replace the file."""
@@ -23,4 +24,4 @@ def _step_without_content(step: Step) -> Step:
     failures = tuple(each.model_copy(update={"message": ""}) for each in step.failures)
     deviations = tuple(each.model_copy(update={"field": None}) for each in step.deviations)
     update = {"input": None, "output": None, "failures": failures, "deviations": deviations}
-    return step.model_copy(update=update)
+    return step.model_copy(update=update | {"argument_hashes": hashes_without_content(step)})

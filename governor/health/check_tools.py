@@ -152,8 +152,7 @@ def _probe_functions(
         elif not isinstance(probe, Mapping):
             raise ProtocolError(f"The probe of {name} must be a function, or a dict of sample arguments.")
         elif name in tools:
-            config = monitor.protocol.entry("tool", name)
-            if not (config.idempotent if "idempotent" in config.model_fields_set else tools[name].idempotent):
+            if not monitor.protocol.entry("tool", name).is_idempotent(tools[name].idempotent):
                 raise ProtocolError(
                     f"Sample arguments would call {name} again and again, and it is not declared idempotent. "
                     "Declare it so, or give a function as its probe."

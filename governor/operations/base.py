@@ -50,6 +50,7 @@ class AtomicOperation(metaclass=_OperationMeta):
     undo: Callable[..., Any]
 
     _retried: tuple[str, ...] = TRANSIENT_CODES
+    _read_only: bool | None = None
     _definition: OperationSpec
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -38,7 +38,9 @@ class OperationSpec:
         input_contract, self._output = self._contract("input_schema"), self._contract("output_schema")
         self.input_schema = self._object_schema(_json_schema(operation.input_schema, "validation"))
         self.output_schema = _json_schema(operation.output_schema, "serialization")
-        self.declared = StepSpec(input_contract, self._output, operation.idempotent, self._config())
+        self.declared = StepSpec(
+            input_contract, self._output, operation.idempotent, self._config(), operation._read_only
+        )
         typed = not isinstance(operation.input_schema, Mapping)
         self._adapter: TypeAdapter[Any] | None = TypeAdapter(operation.input_schema) if typed else None
         self._run, self._arun = getattr(operation, "run", None), getattr(operation, "arun", None)

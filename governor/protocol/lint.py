@@ -35,7 +35,7 @@ def _retry_warnings(protocol: Protocol) -> Findings:
                 message = "`max_attempts: 1` never retries: the first attempt counts. Write 2 for one retry."
                 yield (*path, index, "retry_policy"), message
 
-    idempotent = [name for name, entry in protocol.tools.items() if entry.idempotent]
+    idempotent = [name for name, entry in protocol.tools.items() if entry.is_idempotent()]
     for glob, entry in protocol.tools.items():
         retries = is_glob(glob) and any(response.retry_policy for response in entry.on_failure)
         if retries and not any(fnmatchcase(name, glob) or fnmatchcase(glob, name) for name in idempotent):

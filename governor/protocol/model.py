@@ -207,6 +207,7 @@ class Slo(MergeableSection):
 class StepConfig(MergeableSection):
     description: v.Text | None = key(None, "A note for whoever reads the protocol. No model sees it.")
     idempotent: v.Flag = key(False, "Running it twice does no harm, so a glob's retry policy applies.")
+    read_only: v.Flag = key(False, "It changes nothing. So it is idempotent, and `why` need not compare it.")
     untrusted: v.Flag = key(False, "Its output comes from outside, and makes `tainted` true for the thread.")
     spec: Spec = key(Spec, "Contracts for the input and the output.")
     constraints: Constraints = key(Constraints, "Limits and rules for each call.")
@@ -223,6 +224,13 @@ class StepConfig(MergeableSection):
         inherited = tuple(response for response in other.on_failure if response.code not in own)
         joined = {"on_failure": self.on_failure + inherited, "sets": other.sets | self.sets}
         return super().over(other).model_copy(update=joined)
+
+    def is_idempotent(self, declared: bool = False) -> bool:
+        """Whether it may run twice. `declared` is what its code says, which a written `idempotent` overrides."""
+        if "idempotent" in self.model_fields_set:
+            return self.idempotent
+        # An idempotent call may be repeated on one approval, which `read_only` alone must not allow.
+        return declared or (self.read_only and self.constraints.approval in (None, "false"))
 
 
 class ResultRule(Section):
@@ -328,6 +336,17 @@ class Protocol(Section):
     def lists(self, kind: Literal["tool", "node"], name: str) -> bool:
         """Whether an entry other than `*` matches."""
         return any(pattern != "*" for pattern in matching(self.entries(kind), name))
+
+    def is_read_only(self, tool: str, declared: bool | None = None) -> bool | None:
+        """Whether a tool only reads, or `None` if neither this protocol nor `declared` says.
+
+        Once any tool is marked `read_only`, the rest are taken to write.
+        """
+        if "read_only" in (entry := self.entry("tool", tool)).model_fields_set:
+            return entry.read_only
+        if declared is None and any(each.read_only for each in self.tools.values()):
+            return False
+        return declared
 
     def tool_pool(self, name: str) -> ToolPool:
         layers = matching(self.budget.allocations.tool, name).values()

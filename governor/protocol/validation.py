@@ -38,8 +38,8 @@ def entered_states(protocol: Protocol) -> set[str]:
 
 def _bad_entries(protocol: Protocol, problems: Diagnostics) -> Findings:
     for path, kind, entry in entries(protocol):
-        for key in ("circuit_breaker", "slo"):
-            if kind == "node" and getattr(entry, key) is not None:
+        for key in ("circuit_breaker", "slo", "read_only"):
+            if kind == "node" and getattr(entry, key):
                 yield (*path, key), "Only a tool can have this key. Remove it, or move it under `tools`."
         for side, schema in entry.spec:
             if schema is not None and (error := find_schema_error(schema)):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from governor.records import Deviation, Failure, Kind, RunSummary, Step
+from governor.records import ALL_ARGUMENTS, Deviation, Failure, Kind, RunSummary, Step
 
 OPERATIONS: dict[Kind, str] = {
     "node": "invoke_workflow",
@@ -43,6 +43,7 @@ STEP_ATTRIBUTES = {
     "attempt": "governor.step.attempt",
     "parent": "governor.step.parent",
     "marks": "governor.step.marks",
+    "read_only": "governor.step.read_only",
     "upstream": "governor.upstream",
     "control": "governor.control",
     "input_hash": "governor.input.hash",
@@ -106,7 +107,14 @@ def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]
         values["governor.cost.over_hold"] = cost.over_hold or None
     if content:
         values["governor.input"], values["governor.output"] = step.input, step.output
+    if hashes := step.argument_hashes if content else hashes_without_content(step):
+        values["governor.input.argument_hashes"] = to_json(hashes).decode()
     return {key: value for key, value in values.items() if value is not None}
+
+
+def hashes_without_content(step: Step) -> dict[str, str]:
+    """Only the hash of all arguments, since a short value can be guessed from its own."""
+    return {name: each for name, each in step.argument_hashes.items() if name == ALL_ARGUMENTS}
 
 
 def _usage_attributes(step: Step) -> dict[str, Any]:

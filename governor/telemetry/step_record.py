@@ -98,6 +98,7 @@ class StepRecord(NamedTuple):
     has_children: bool
     origins: Mapping[str, tuple[str, ...]] | None
     definition: Callable[[], Mapping[str, Any]] | None
+    read_only: bool | None
     invocation_input: Payload | None
     """The graph's input, with the first step to end in an invocation."""
 
@@ -133,6 +134,7 @@ class StepRecord(NamedTuple):
             cost=self.charge.as_cost(),
             failures=self.failures,
             marks=(*self.marks, *(f"opaque_{side}" for side, content in sides if content and content.opaque)),
+            read_only=self.read_only,
             metered={
                 key: value for key, value in self.metered.items() if value and isinstance(value, int | str)
             },

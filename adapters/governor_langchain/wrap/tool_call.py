@@ -53,9 +53,13 @@ class BaseToolCall(LangChainCall):
         # An operation's contracts are enforced by the one step that runs its body.
         if isinstance(own, StepSpec) and not (self.observed or hasattr(type(tool), "__governed__")):
             contracts = declared.input or own.input, declared.output or own.output
-            declared = StepSpec(*contracts, declared.idempotent or own.idempotent, own.config)
-        hinted = (tool.metadata or {}).get("idempotentHint") is True
-        self.declared = replace(declared, idempotent=True) if hinted else declared
+            declared = StepSpec(*contracts, declared.idempotent or own.idempotent, own.config, own.read_only)
+        hints = tool.metadata or {}
+        if hints.get("idempotentHint") is True:
+            declared = replace(declared, idempotent=True)
+        if isinstance(read_only := hints.get("readOnlyHint"), bool):
+            declared = replace(declared, read_only=read_only)
+        self.declared = declared
         if isinstance(tool_input, dict):
             injected = private_api.injected_keys(tool)
             self.args = {key: value for key, value in tool_input.items() if key not in injected}

@@ -82,6 +82,7 @@ def _decode_step(span: Json, values: Json) -> Step:
         "failures": [{"message": "", "step": step_id, **each} for each in _events(span, "failure")],
         "deviations": _events(span, "deviation"),
         "origins": json.loads(values.get("governor.origins", "{}")),
+        "argument_hashes": json.loads(values.get("governor.input.argument_hashes", "{}")),
         "metered": json.loads(values.get("governor.metered", "{}")),
         **_pick_fields(STEP_ATTRIBUTES | _OPTIONAL_STEP_ATTRIBUTES, values),
     }

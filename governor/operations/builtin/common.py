@@ -35,7 +35,7 @@ class UnusableResult(Exception):
 
 
 class BuiltinOperation(AtomicOperation):
-    idempotent = True
+    idempotent = _read_only = True
 
     def __init__(self, settings: OperationSettings) -> None:
         known = list(OperationSettings.__annotations__)

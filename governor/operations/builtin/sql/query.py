@@ -54,7 +54,8 @@ class sql_query(BuiltinOperation):
             )
         if not isinstance(read_only, bool):
             raise self._config_error(f"`read_only` is True or False, not {read_only!r}.")
-        self.idempotent, self._max_rows = read_only, self._validate_limit("max_rows", max_rows)
+        self.idempotent = self._read_only = read_only
+        self._max_rows = self._validate_limit("max_rows", max_rows)
         self._databases: dict[str, SqlDatabase] = {}
         for name, target in databases.items():
             try:

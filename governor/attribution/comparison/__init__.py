@@ -1,0 +1,1 @@
+"""Compares a run with a good run of the same request."""
