@@ -200,7 +200,7 @@ class Invocation(InvocationHandle):
         if self.info.checkpointed:
             self._is_attached = self._runs.attach_to_thread(run, thread, self.info.namespace)
         if run.protocol.needs_thread_state:
-            self.thread = self.engine.threads.get(run.protocol, thread)
+            self.thread = self.engine.threads.get(run.protocol, thread, run.labels)
             self.engine.client.try_call(self.load_thread)
 
     def load_thread(self) -> None:
@@ -263,7 +263,9 @@ class Invocation(InvocationHandle):
         if thread is None or thread == self.info.thread or self.sandbox is not None:
             return None
         if thread not in self.nested_threads:
-            self.nested_threads.setdefault(thread, self.engine.threads.get(self.run.protocol, thread))
+            self.nested_threads.setdefault(
+                thread, self.engine.threads.get(self.run.protocol, thread, self.run.labels)
+            )
         return self.nested_threads[thread]
 
     def reset_thread(self) -> None:

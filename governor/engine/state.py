@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
@@ -14,6 +14,7 @@ from governor.util.serialization import to_payload
 from governor.util.text_index import TextIndex, occurs_whole
 
 V = TypeVar("V")
+_LABELS_TABLE = "label"
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +61,9 @@ class StoredState:
     space: str = ""
     ttl: float | None = None
     loaded: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Those of the run that is using it. They are stored with its changes, so that `governor forget` finds it."""
+    stored_labels: StateTable[bool] = table(_LABELS_TABLE)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def _tables(self) -> dict[str, StateTable[Any]]:
@@ -85,6 +89,9 @@ class StoredState:
             if self.store is None:
                 return
             tables = self._tables()
+            for key in (make_key(*label) for label in self.labels.items()):
+                if key not in self.stored_labels and self.has_changes:
+                    self.stored_labels[key] = True
             changed = [
                 (name, each.changed.pop()) for name, each in tables.items() for _ in range(len(each.changed))
             ]
@@ -110,6 +117,16 @@ class StoredState:
             store, self.store = self.store, None
             if store is not None:
                 store.drop(self.space)
+
+
+def stored_label_key(name: str, value: str) -> str:
+    """The key that the space of a `StoredState` has once a run with this label has changed it."""
+    return make_key(_LABELS_TABLE, make_key(name, value))
+
+
+def stored_label_names(keys: Iterable[str]) -> set[str]:
+    """The names of the labels among the keys of such a space."""
+    return {json.loads(key)[0] for table_name, key in map(json.loads, keys) if table_name == _LABELS_TABLE}
 
 
 def _encode(values: StateTable[Any], key: str) -> bytes | None:

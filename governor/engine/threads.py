@@ -1,18 +1,23 @@
 """Opens and saves the rule state of threads, and tells a thread whose state is lost from one that never had any."""
 
+import hashlib
 import json
 import threading
 import time
+from collections.abc import Mapping
 
 from governor.adapter.context import InvocationInfo, ThreadPast
 from governor.engine.policy import CompiledProtocol
 from governor.engine.state import ThreadState
 from governor.errors import StoreError
+from governor.stores.base import Store
 from governor.stores.client import PROBE_SECONDS, StoreClient
 from governor.stores.keys import make_key
 from governor.telemetry.logs import log
 from governor.util.drivers import Driver
 from governor.util.threads import after_fork, start_daemon
+
+_ERASED_SPACE = "erased threads"
 
 
 class ThreadStates:
@@ -28,12 +33,12 @@ class ThreadStates:
         """By space, the states with changes that the store has refused. A thread saves them once it can."""
         self._is_retrying = False
 
-    def get(self, protocol: CompiledProtocol, thread: str) -> ThreadState:
+    def get(self, protocol: CompiledProtocol, thread: str, labels: Mapping[str, str]) -> ThreadState:
         """A state that has yet to be loaded."""
         space = make_key("thread", protocol.task, thread)
         if (state := self._unsaved.get(space)) is None:
-            return ThreadState(self._store, space, protocol.state_retention)
-        state.loaded = False
+            return ThreadState(self._store, space, protocol.state_retention, labels=labels)
+        state.loaded, state.labels = False, labels
         return state
 
     def load(self, state: ThreadState, task: str, info: InvocationInfo, run_id: str) -> None:
@@ -48,6 +53,11 @@ class ThreadStates:
             state.continuity.value = info.started_at
             if task not in self._tracked_tasks:
                 self._client.try_call(self._tracking, task, info.started_at, run_id)
+        elif self._was_erased(state):
+            state.continuity.value = "lost"
+
+    def _was_erased(self, state: ThreadState) -> bool:
+        return self._store.get(_ERASED_SPACE, _hash_of(state.space)) is not None
 
     # Saving
 
@@ -111,6 +121,7 @@ class ThreadStates:
         else:
             # It is older than all that the store knows, so either the store or the protocol is new.
             lost = not (had_runs or past.maybe_this_turn or _shows_every_step(past, protocol))
+        lost = lost or await self._client.acall(driver, self._was_erased, state)
         state.continuity.value = "lost" if lost else "intact"
         if lost:
             log.warning("The rule state of the thread %r is lost, so its rules fail closed.", info.thread)
@@ -127,6 +138,16 @@ class ThreadStates:
         since, had_runs = json.loads(self._store.update("tracked tasks", task, start) or b"")
         self._tracked_tasks.add(task)
         return since, had_runs
+
+
+def erase_thread_state(store: Store, space: str) -> None:
+    """Delete a thread's state. A hash of its name is kept, so that its rules fail closed if it goes on."""
+    store.put(_ERASED_SPACE, {_hash_of(space): b""})
+    store.drop(space)
+
+
+def _hash_of(space: str) -> str:
+    return hashlib.sha256(space.encode()).hexdigest()[:32]
 
 
 def _shows_every_step(past: ThreadPast, protocol: CompiledProtocol) -> bool:

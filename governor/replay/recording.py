@@ -40,7 +40,9 @@ def call_key(call: Call, input_hash: str) -> str:
 class RecordingInterceptor(CallInterceptor):
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._recording = Recording(run.engine.store, make_key("tape", run.id), run.protocol.retention)
+        self._recording = Recording(
+            run.engine.store, make_key("tape", run.id), run.protocol.retention, labels=run.labels
+        )
 
     def invocation_started(self, replay_input: Callable[[], dict[str, Any]], *, is_async: bool) -> None:
         turn: dict[str, Any] = {"async": is_async}

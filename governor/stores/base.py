@@ -204,6 +204,10 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def remove(self, space: str, names: Collection[str]) -> None:
+        """Delete the keys with these names. Unlike `put`, it leaves the space's time to live as it is."""
+
+    @abstractmethod
     def drop(self, space: str) -> None: ...
 
     @abstractmethod
@@ -299,6 +303,10 @@ class Store(ABC):
 
         Nothing is reserved if the wait exceeds `max_wait`. Repeating a `slot_id` reserves nothing more.
         """
+
+    @abstractmethod
+    def purge(self) -> None:
+        """Leave no copy of what was deleted or has expired, as far as the backend allows. It may take long."""
 
     @abstractmethod
     def close(self) -> None:

@@ -19,7 +19,7 @@ async def save_result(attempt: Attempt) -> None:
         attempt.invocation.thread.cache[key] = entry
     else:
         ttl = min(cache.max_age_seconds, attempt.run.protocol.retention)
-        fields = {"entry": json.dumps(entry).encode()}
+        fields = {"entry": json.dumps(entry).encode(), "labels": json.dumps(attempt.run.labels).encode()}
         await engine.client.atry_call(attempt.driver, engine.store.put, key, fields, ttl)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeVar
 
+from pydantic import Field
+
 from governor.engine.run import Run
 from governor.errors import GovernorError, ProtocolError
 from governor.live_protocol.amendments.keys import Key, LimitValue, format_limit, resolve_key, with_value
@@ -36,6 +38,7 @@ class Amendment(Record):
     """The limit's value in the run's protocol."""
     reason: str
     run: str
+    labels: dict[str, str] = Field(default_factory=dict)
     base: str
     """The hash of the run's protocol."""
     asked_at: datetime
@@ -85,6 +88,7 @@ def submit(run: Run, tools: Collection[str], key: str, value: LimitValue, reason
         was=was,
         reason=protocol.redactor.redact_text(reason),
         run=run.id,
+        labels=run.labels,
         base=protocol.hash,
         asked_at=now,
         expires_at=now + timedelta(seconds=min(protocol.retention, MAX_RETENTION_SECONDS)),
@@ -105,10 +109,12 @@ def submit(run: Run, tools: Collection[str], key: str, value: LimitValue, reason
     return run.engine.client.call(lambda: _update(run.engine.store, protocol.task, add))
 
 
-def amendments(store: Store) -> list[Amendment]:
-    """The requests of all tasks, oldest first."""
+def amendments(store: Store, *, expired: bool = False) -> list[Amendment]:
+    """The requests of all tasks, oldest first. `expired` adds those that have yet to be deleted."""
     stored = (store.get(name, "") for name in store.spaces(make_key("amendments")[:-1]))
-    return sorted((each for data in stored for each in _parse(data)), key=lambda each: each.asked_at)
+    return sorted(
+        (each for data in stored for each in _parse(data, expired=expired)), key=lambda each: each.asked_at
+    )
 
 
 def find(store: Store, prefix: str) -> Amendment:
@@ -141,6 +147,10 @@ def reopen(store: Store, amendment: Amendment) -> None:
     _update(store, amendment.task, lambda stored: stored.update({amendment.id: amendment}))
 
 
+def remove(store: Store, amendment: Amendment) -> None:
+    _update(store, amendment.task, lambda stored: stored.pop(amendment.id, None))
+
+
 def _update(store: Store, task: str, change: Callable[[dict[str, Amendment]], T]) -> T:
     """Atomically let `change` modify a task's requests, by id, and return its result."""
     space = make_key("amendments", task)
@@ -155,6 +165,6 @@ def _update(store: Store, task: str, change: Callable[[dict[str, Amendment]], T]
             return result
 
 
-def _parse(data: bytes | None) -> list[Amendment]:
+def _parse(data: bytes | None, *, expired: bool = False) -> list[Amendment]:
     stored = parse_stored(_StoredAmendments, b"{}" if data is None else data, "The list of requests")
-    return [each for each in stored.amendments if each.expires_at > datetime.now(UTC)]
+    return [each for each in stored.amendments if expired or each.expires_at > datetime.now(UTC)]

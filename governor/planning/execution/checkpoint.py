@@ -6,6 +6,8 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pydantic import Field
+
 from governor.adapter.calls import NOTHING
 from governor.errors import GovernorError, PlanError, StoreError
 from governor.records import Failure, Record
@@ -59,6 +61,8 @@ class CheckpointHeader(Record):
     """The marks of each version of the plan that has been tried."""
     after: str | None = None
     """The step that came before the plan."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Its run's, so that `governor forget` finds it."""
     at: float = 0.0
     failed: str | None = None
     failure: Failure | None = None
@@ -170,6 +174,12 @@ def unfinished_plans(store: Store, run: str) -> tuple[str, dict[str, CheckpointH
     if not (plans := _headers(store, report.id)):
         raise no_plan_error(report.id)
     return report.id, plans
+
+
+def stored_labels(store: Store, space: str) -> dict[str, str]:
+    """The labels of the checkpoint in this space."""
+    header = _header(store, store.get(space, _HEADER))
+    return header.labels if header else {}
 
 
 def dump_value(value: Any) -> str | None:

@@ -181,6 +181,7 @@ class PlanExecution:
             namespace=self.namespace,
             versions=tuple(versions),
             after=after,
+            labels=session.run.labels,
         )
         await session.blocking(self.checkpoint.save_header, self._header)
         session.register(self.checkpoint)

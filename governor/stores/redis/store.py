@@ -1,7 +1,7 @@
 """The Redis implementation of `Store`. docs/stores.md lists its keys."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Self
 
@@ -28,6 +28,10 @@ class RedisStore(RedisRuns, RedisLedger):
 
     def __str__(self) -> str:
         return str(self._server)
+
+    def purge(self) -> None:
+        """Redis deletes expired keys itself, and its files are its operator's to rewrite."""
+        self.index.pending(1)
 
     def close(self) -> None:
         self._server.close()
@@ -64,6 +68,9 @@ class RedisStore(RedisRuns, RedisLedger):
         args = _milliseconds(ttl), _encode_optional(expected), key.encode(), *_encode_values(values)
         found: bytes | None = self._server.run_script("space put_if", [keys.space(space)], *args)
         return found
+
+    def remove(self, space: str, names: Collection[str]) -> None:
+        self._server.pipeline([("HDEL", keys.space(space), name.encode()) for name in names])
 
     def drop(self, space: str) -> None:
         self._server.call("UNLINK", keys.space(space))

@@ -20,7 +20,7 @@ class Cleanup:
             self._due_at = now + _INTERVAL_SECONDS if finished else now
 
 
-def delete_expired(db: Connection, now: float, rows: int) -> bool:
+def delete_expired(db: Connection, now: float, rows: int = _ROWS) -> bool:
     """Delete up to `rows` expired rows from each table. Returns whether none remain."""
     expire_ledger(db, now)
     finished = prune_index(db, now, rows)

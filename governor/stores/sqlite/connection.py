@@ -39,14 +39,29 @@ class SqliteDatabase:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+        with self._connected() as db:
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            with db:
+                yield db
+
+    def vacuum(self) -> None:
+        """Rewrite the file and empty its write-ahead log, since both keep the bytes of deleted rows."""
+        with self._connected() as db:
+            db.execute("VACUUM")
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise StoreError(
+                    f"Deleted data is still in the files of {self}, because another process is in the middle of "
+                    "reading it. Try again when that has ended."
+                )
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
         # Without a timeout here, each queued thread would in turn wait the full time for another process's lock.
         if not self._lock.acquire(timeout=_BUSY_TIMEOUT_SECONDS):
             raise StoreError(f"Cannot use the store {self}: database is locked.")
         try:
-            db = self._connection = self._connection or self._connect()
-            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            with db:
-                yield db
+            self._connection = self._connection or self._connect()
+            yield self._connection
         except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
             raise StoreError(f"Cannot use the store {self}: {error}.") from error
         finally:

@@ -1,12 +1,12 @@
 """The SQLite implementation of `Store`. schema.sql has its tables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Self
 
 from governor.clock import Clock
-from governor.stores.sqlite.cleanup import Cleanup
+from governor.stores.sqlite.cleanup import Cleanup, delete_expired
 from governor.stores.sqlite.connection import SqliteDatabase
 from governor.stores.sqlite.ledger import SqliteLedger
 from governor.stores.sqlite.run_index import SqliteRunIndex
@@ -41,6 +41,13 @@ class SqliteStore(SqliteRuns, SqliteLedger):
 
     def __str__(self) -> str:
         return str(self._database)
+
+    def purge(self) -> None:
+        finished = False
+        while not finished:
+            with self._database.transaction(write=True) as db:
+                finished = delete_expired(db, self._clock.now())
+        self._database.vacuum()
 
     def close(self) -> None:
         self._database.close()
@@ -82,6 +89,10 @@ class SqliteStore(SqliteRuns, SqliteLedger):
             if current == expected:
                 _put(db, now, space, values, ttl)
             return current
+
+    def remove(self, space: str, names: Collection[str]) -> None:
+        with self._database.transaction(write=True) as db:
+            db.executemany("DELETE FROM records WHERE space = ? AND key = ?", [(space, key) for key in names])
 
     def drop(self, space: str) -> None:
         with self._database.transaction(write=True) as db:

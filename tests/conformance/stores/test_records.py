@@ -7,6 +7,16 @@ from tests.conformance.stores.samples import AWKWARD
 EVERY_BYTE = bytes(range(256))
 
 
+def test_removing_keys_leaves_the_others_and_the_time_to_live(store, advance_past):
+    store.put("kept", {"a": b"1", "b": b"2"})
+    store.put("brief", {"a": b"1", "b": b"2"}, ttl=0.05)
+    for space in "kept", "brief", "absent":
+        store.remove(space, ["a", "c"])
+    advance_past(0.05)
+    store.purge()
+    assert (store.spaces(""), store.get_all("kept")) == (["kept"], {"b": b"2"})
+
+
 def test_values_are_any_bytes(store):
     store.put("s", {"all": EVERY_BYTE, "empty": b"", "gone": b"x"})
     store.put("s", {"gone": None, "never": None})
