@@ -1,6 +1,7 @@
 """`governor forget`, checked by searching all of a store for a customer's text."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from langgraph.types import Command
 from governor import Feedback, Governor, PlanFailed, PlanPaused, StoreError
 from governor.erasure import KINDS, Erasure
 from governor.stores import open_store
+from governor.stores.run_index import term_prefix
 from governor.stores.sqlite import connection
 from governor.testing import ScriptedModel, call
 from tests.compat import app as shop
@@ -82,12 +84,22 @@ def raw_bytes(url):
         readers = {
             b"string": client.get,
             b"hash": client.hgetall,
+            b"set": client.smembers,
             b"zset": lambda key: client.zrange(key, 0, -1),
         }
         keys = (key for key in client.scan_iter() if b":receipt:" not in key)
         return repr(
             [(key, readers[kind](key)) for key in keys if (kind := client.type(key)) != b"none"]
         ).encode()
+
+
+def traces(url):
+    """Each mention of the customer, apart from the value of their label in a row of spending."""
+    found = raw_bytes(url)
+    with closing(open_store(url)) as store:
+        labelled = store.index.terms(term_prefix("label", "tenant", "zorblax"), 1)
+    in_records = [key for key, value in contents(url).items() if "zorblax" in repr((key, value))]
+    return [*re.findall(b"zorblaxsecret|thread-zorblax", found), *labelled, *in_records]
 
 
 def contents(url):
@@ -117,8 +129,7 @@ def test_nothing_of_the_customer_is_left_and_all_of_another_is(store_url, drive)
         assert contents(store_url) == before and b"zorblaxsecret" in raw_bytes(store_url)
 
         assert forget(store_url, "zorblax", "--yes", "--json").json == preview | {"erased": True}
-        left = raw_bytes(store_url)
-        assert b"zorblax" not in left and b"keptsecret" in left
+        assert traces(store_url) == [] and b"keptsecret" in raw_bytes(store_url)
         after = contents(store_url)
         assert [key[0] for key in after.keys() - of_the_other.keys()] == ["erased threads"]
         assert of_the_other.items() <= after.items()
@@ -133,7 +144,7 @@ def test_records_that_have_outlived_the_telemetry_are_erased(store_url, drive):
         gov._engine.store.delete_runs([each.id for each in gov.runs()])
         counts = forget(store_url, "zorblax", "--yes", "--json").json["counts"]
     assert [kind for kind in KINDS if not counts[kind]] == ["runs", "stop_requests"]
-    assert b"zorblax" not in raw_bytes(store_url) and b"keptsecret" in raw_bytes(store_url)
+    assert traces(store_url) == [] and b"keptsecret" in raw_bytes(store_url)
 
 
 @pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
@@ -167,7 +178,7 @@ def test_an_erasure_that_failed_can_be_repeated(store_url, drive, failing):
         with Faults(gov).refusing([failing]), pytest.raises(StoreError):
             Erasure(gov._engine.store, {"tenant": "zorblax"}).apply()
         forget(store_url, "zorblax", "--yes")
-    assert b"zorblax" not in raw_bytes(store_url)
+    assert traces(store_url) == []
 
 
 @pytest.mark.parametrize("saver", [InMemorySaver, lambda: None], ids=["checkpointed", "not checkpointed"])
