@@ -31,7 +31,7 @@ from governor.protocol import Protocol, load
 from governor.queries.filters import RunFilter, parse_time
 from governor.queries.finder import list_runs
 from governor.queries.terms import index_terms
-from governor.records import CapBalance, Diagnosis, RunOrder, RunReport, RunStatus, RunSummary
+from governor.records import CapBalance, Diagnosis, Feedback, RunOrder, RunReport, RunStatus, RunSummary
 from governor.replay.recording import RecordingInterceptor
 from governor.replay.result import Replay
 from governor.stores import Store, open_store
@@ -95,8 +95,9 @@ class Governor:
         client = StoreClient(open_store(store, clock=clock))
         if isinstance(policies, ProtocolSource):
             policies = ProtocolWatcher(policies, client.store, clock)
+        self._attribution = AttributionListener(client, clock)
         listeners = [
-            AttributionListener(client, clock),
+            self._attribution,
             ArgumentHashListener(),
             MetricsListener(meter_provider),
             SpanListener(),
@@ -440,12 +441,26 @@ class Governor:
         `judge` is a chat model, or its name, that reads the steps and adds an opinion.
         """
         from governor.attribution.explain import explain
+        from governor.attribution.feedback import evidence_history
 
         store = self._flushed_store()
         report, span_step = find_run(store, run_id)
         good = None if against is None else find_run(store, against)[0]
-        protocol = self._engine.policies.current.config
-        return explain(report, step or span_step, good=good, protocol=protocol, judge=judge)
+        history, protocol = evidence_history(store, report), self._engine.policies.current.config
+        return explain(report, step or span_step, history=history, good=good, protocol=protocol, judge=judge)
+
+    def feedback(self, run_id: str, *, ok: bool, note: str | None = None) -> Feedback:
+        """Record whether a run was right, replacing any earlier feedback. `run_id` is as for `report`.
+
+        A wrong run stays out of the baselines, and `why` ranks higher the evidence that wrong runs show.
+        """
+        from governor.attribution.feedback import parse_feedback, record_feedback
+
+        given = parse_feedback(ok, note, self._engine.policies.current.redactor, self._engine.clock.now())
+        store = self._flushed_store()
+        report, _ = find_run(store, run_id)
+        self._attribution.apply_verdict(report.task, report.id, record_feedback(store, report, given))
+        return given
 
     def replay(
         self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False

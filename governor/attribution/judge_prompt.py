@@ -115,6 +115,11 @@ def cut(text: str, limit: int) -> str:
 
 def _describe_run(report: RunReport, diagnosis: Diagnosis) -> dict[str, Any]:
     view = {"run": report.status, "stopped_by": report.stopped_by and cut(str(report.stopped_by), 300)}
+    if report.feedback is not None:
+        verdict = "right" if report.feedback.ok else "wrong"
+        view["feedback"] = cut(
+            f"{verdict}: {report.feedback.note or ''}".removesuffix(": "), MAX_FINDINGS_LENGTH
+        )
     if diagnosis.comparison is not None:
         found = [
             f"{each.difference}: {each.step or each.tool}"

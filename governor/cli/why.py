@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from governor.attribution.evidence import EvidenceKind
 from governor.attribution.explain import explain
+from governor.attribution.feedback import EvidenceHistory, evidence_history
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_json, print_line
 from governor.errors import GovernorError
@@ -39,9 +41,10 @@ def why(
     if pick is not None and not _is_file(run):
         raise GovernorError("--run chooses among the runs in a file. For a store, give the run as RUN.")
     report, span_step = _find(run, pick, store)
+    history = {} if _is_file(run) else _load_history(report, store)
     good = None if against is None else _find_good_run(against, run, store)
     marks = None if protocol is None else load(protocol)
-    diagnosis = explain(report, step or span_step, good=good, protocol=marks, judge=judge)
+    diagnosis = explain(report, step or span_step, history=history, good=good, protocol=marks, judge=judge)
     if json:
         print_json(diagnosis)
     else:
@@ -52,6 +55,10 @@ def why(
 
 def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
     print_line("Run ", (report.id, "bold"), f" of {report.task}: {report.status}")
+    if (feedback := report.feedback) is not None:
+        print_line(
+            f"Marked {'right' if feedback.ok else 'wrong'}", f": {feedback.note}" if feedback.note else ""
+        )
     if diagnosis.comparison is not None:
         _print_comparison(diagnosis.comparison)
     print_line()
@@ -103,6 +110,11 @@ def _find(run: str, pick: str | None, store: str | None) -> tuple[RunReport, str
         return _find_in_file(Path(run), pick)
     with open_existing_store(store) as source:
         return find_run(source, run)
+
+
+def _load_history(report: RunReport, store: str | None) -> dict[EvidenceKind, EvidenceHistory]:
+    with open_existing_store(store) as source:
+        return evidence_history(source, report)
 
 
 def _find_good_run(against: str, run: str, store: str | None) -> RunReport:

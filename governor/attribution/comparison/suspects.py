@@ -83,6 +83,8 @@ def _caveats(
         yield "The run was compared with itself."
     if report.task != good.task:
         yield f"The good run is of another task: {good.task}."
+    if good.feedback is not None and not good.feedback.ok:
+        yield "The good run was marked wrong."
     if good.status != "completed":
         yield f"The good run did not complete: it is {good.status}."
     if len(good.steps) < good.step_count:
