@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
     from governor.planning.planner import Planner
+    from governor.replay.runner import ReplayRunner
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -463,19 +465,40 @@ class Governor:
         return given
 
     def replay(
-        self, run_id: str, app: Any, *, set: Mapping[str, Any] | None = None, live: bool = False
+        self,
+        run_id: str | os.PathLike[str],
+        app: Any,
+        *,
+        set: Mapping[str, Any] | None = None,
+        live: bool | Literal["models"] = False,
     ) -> Replay:
         """Run `app` again on a run's recorded results, with those in `set` changed by step id, and return what differs.
 
-        For a plan's run, `app` is its operations. With `live`, calls that were not recorded are really made.
-        It intercepts every LangChain call in the process while it lasts, so keep it out of a live server.
-        Raises `GovernorError` if the run was not recorded with `capture: full`.
+        `run_id` is as for `report`, or the path of an exported recording. For a plan's run, `app` is its operations.
+        With `live=True`, calls that were not recorded are really made. With `live="models"`, every model call
+        is, and no tool runs. Raises `GovernorError` if the run was not recorded with `capture: full`.
         """
-        from governor.replay.runner import replay
+        return self._replay_runner(run_id, app, set, live).run()
 
-        store = self._flushed_store()
-        report, _ = find_run(store, run_id)
-        return replay(store, report, lambda: app, set or {}, live=live, runtime=self._runtime)
+    async def areplay(
+        self,
+        run_id: str | os.PathLike[str],
+        app: Any,
+        *,
+        set: Mapping[str, Any] | None = None,
+        live: bool | Literal["models"] = False,
+    ) -> Replay:
+        """`replay` for async code. An async run is replayed on the caller's event loop."""
+        return await (await ASYNC.blocking(self._replay_runner, run_id, app, set, live)).arun()
+
+    def _replay_runner(
+        self, run_id: str | os.PathLike[str], app: Any, changes: Mapping[str, Any] | None, live: Any
+    ) -> ReplayRunner:
+        from governor.replay.runner import ReplayRunner
+        from governor.replay.saved_run import find_saved_run
+
+        saved = find_saved_run(run_id, lambda: nullcontext(self._flushed_store()))
+        return ReplayRunner(saved, lambda: app, changes, live=live, runtime=self._runtime)
 
     def _flushed_store(self) -> Store:
         scope = SCOPES.get().get(self._runtime)

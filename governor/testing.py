@@ -1,21 +1,48 @@
-"""For an application's own tests: a scripted model, a clock that never waits, and faults to inject."""
+"""For an application's own tests: a scripted model, a clock that never waits, faults, and recorded runs."""
 
 import asyncio
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from governor.adapter import Call
 from governor.api import Governor
 from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor, InjectedFault
 from governor.errors import ProtocolError
+from governor.replay.result import Replay, describe_changes
+from governor.replay.runner import ReplayRunner
+from governor.replay.saved_run import SavedRun
 from governor_langchain.testing import ScriptedModel, ScriptedRequest, call
 
-__all__ = ["Delay", "FakeClock", "ScriptedModel", "ScriptedRequest", "call", "inject"]
+__all__ = ["Delay", "FakeClock", "ScriptedModel", "ScriptedRequest", "assert_replays", "call", "inject"]
+
+
+def assert_replays(recording: str | os.PathLike[str], app: Any) -> Replay:
+    """Replay the file that `governor export --format recording` wrote, with no store and no network.
+
+    `app` is the governed graph or Runnable, or a plan's operations. It may be called from async code too.
+    Raises `AssertionError` unless `app` does what it did then, and `GovernorError` if the file cannot be read.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    saved = SavedRun.from_file(Path(recording))
+    replay = ReplayRunner(saved, lambda: app).run()
+    problems = [f"  {mark} {text}" if mark else text for mark, text in describe_changes(replay)]
+    if replay.stopped:
+        problems.append(f"{replay.stopped}.")
+    if replay.error and saved.report.status in ("completed", "waiting"):
+        problems.append(f"The application raised {replay.error}")
+    if problems:
+        raise AssertionError(
+            "\n".join([f"The application no longer does what {recording} recorded.", *problems])
+        )
+    return replay
 
 
 class FakeClock(Clock):

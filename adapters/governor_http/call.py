@@ -2,10 +2,11 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from governor.adapter import (
+    NOTHING,
     Attachment,
     Call,
     Passage,
@@ -20,7 +21,9 @@ from governor.adapter import (
 from governor.records import StepStatus
 from governor.util.serialization import fix_surrogates, to_payload
 from governor_http.formats.base import ApiRequest, ProviderError
+from governor_http.framing import END_OF_STREAM, reader_for
 from governor_http.passages import passages_in
+from governor_http.recorded import RecordedResponse
 
 MAX_STORED_RESPONSES = 10_000
 
@@ -34,6 +37,8 @@ class HttpCall(RequestCall):
 
     has_output = False
     """The response has started to arrive."""
+    delivered: RecordedResponse | None = None
+    """What the client has been given of the response, if the call `keeps_response`."""
 
     def __init__(self, runtime: Runtime, api: ApiRequest, parent: StepHandle | None, *, signed: bool) -> None:
         self.runtime, self.api, self.sent = runtime, api, api
@@ -48,6 +53,12 @@ class HttpCall(RequestCall):
         self.clampable = api.clampable and not (api.embeds or signed)
 
     # The request
+
+    @property
+    def extras(self) -> Mapping[str, Any]:
+        api = self.api
+        token_ids = api.body.get("input", api.body.get("prompt")) if api.input_tokens else None
+        return {**api.extras, "stream": api.streams, "input": token_ids}
 
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         api, attachments = self.api, list[Attachment]()
@@ -131,6 +142,27 @@ class HttpCall(RequestCall):
         else:
             known = self.streams and self.has_output and not isinstance(error, Exception)
         return self.parse_reply(200) if known or response.usage_is_final else None
+
+    # Recording
+
+    def has_response(self, error: BaseException | None) -> bool:
+        return self.delivered is not None and isinstance(error, ProviderError | GeneratorExit | None)
+
+    def dump_response(self, redact: Callable[[str], str]) -> Any:
+        assert self.delivered is not None
+        response = self.sent.response
+        # A secret that is spread over a stream's events would not be found in any one of them.
+        texts = map("".join, (response.text, response.other_output)) if self.streams else ()
+        return NOTHING if any(redact(text) != text for text in texts) else self.delivered.dump()
+
+    def load_response(self, data: Any) -> RecordedResponse:
+        recorded = RecordedResponse.load(data)
+        body = bytes(recorded.body)
+        reader = reader_for(recorded.headers.get("content-type", ""), body, streams=self.streams)
+        for event in (*reader.feed(body), *reader.finish()) if recorded.status < 400 else ():
+            if event is not END_OF_STREAM:
+                self.sent.read(event)  # for the step's output
+        return recorded
 
     # Leaving through the framework that the client was called from
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from urllib.parse import SplitResult, urlsplit
 
-from governor.adapter import SCOPES, STARTED_IN, Runtime, provider_of
+from governor.adapter import SANDBOX, SCOPES, STARTED_IN, Runtime, provider_of
 from governor_http.formats import may_be_model_api
 
 _UNCOVERED_API = re.compile(
@@ -24,6 +24,14 @@ def check_api(url: SplitResult, runtimes: Iterable[Runtime]) -> None:
                 f"Governor does not cap or record requests to {re.sub(r'threads/.*runs', 'threads', match[0])} "
                 f"at {url.hostname}. Make them in a tool, and give that a cost_per_call in budget.allocations.tool."
             )
+
+
+def check_replay(method: str, url: object) -> None:
+    """For a request outside any run. No recording has it, so a replay refuses it."""
+    if (sandbox := SANDBOX.get()) and not sandbox.allows("model") and method.upper() == "POST":
+        parts = urlsplit(str(url))
+        if may_be_model_api(parts):
+            sandbox.on_ungoverned_call("model", f"{parts.hostname}{parts.path}")
 
 
 def check_thread(url: object) -> None:

@@ -12,6 +12,7 @@ from governor_http.call import HttpCall
 from governor_http.formats import may_be_model_api, parse_request
 from governor_http.formats.base import ApiRequest, Json, ProviderError
 from governor_http.framing import END_OF_STREAM, JsonReader, parse_json, reader_for
+from governor_http.recorded import RecordedResponse
 from governor_http.sdk_errors import passing_through
 
 log = logging.getLogger("governor")
@@ -20,6 +21,7 @@ log = logging.getLogger("governor")
 def is_governed(method: str, url: object) -> bool:
     """Whether a request may be one to govern. Outside a run, this is all that a hook does."""
     if not (scopes := SCOPES.get()):
+        escapes.check_replay(method, url)
         escapes.check_thread(url)
         return False
     runtimes = [runtime for runtime in scopes if runtime.sees_requests]
@@ -42,6 +44,8 @@ class Exchange:
 
     body: str | bytes
     """What to send."""
+    replayed: RecordedResponse | None = None
+    """If a replay has answered the request, the hook sends nothing and only returns this."""
 
     def __init__(self, url: str, original: str | bytes, api: ApiRequest, *, is_async: bool) -> None:
         self.is_async = is_async
@@ -52,6 +56,7 @@ class Exchange:
         self._limit: int | None = None
         self._hides_usage = self._is_complete = False
         self._withheld = b""
+        self._delivered: RecordedResponse | None = None
 
     @classmethod
     async def open(cls, driver: Driver, url: str, body: str | bytes, *, signed: bool = False) -> Self | None:
@@ -64,9 +69,12 @@ class Exchange:
                 call = HttpCall(runtime, api, scope.step, signed=signed)
                 if runtime.sees_requests and (step := await runtime.request(call, driver)) is not None:
                     exchange._steps.append((call, step))
-                    if step.step is None:
-                        assert step.outcome.error is not None
+                    if step.step is not None:
+                        continue
+                    if step.outcome.error is not None:
                         raise passing_through(step.outcome.error)
+                    exchange.replayed = step.outcome.value
+                    return exchange
         except BaseException:
             await exchange._resume(driver, Outcome(error=ProviderError(402, "It was not sent.")))
             raise
@@ -111,6 +119,8 @@ class Exchange:
             self._write_body()
             return True
         self._status = status
+        self._start_keeping(status, headers)
+        self._deliver(content)
         await self.end(driver, ProviderError(status, parse_json(text) or text, dict(headers)))
         return False
 
@@ -120,6 +130,7 @@ class Exchange:
         lowered = {name.lower(): value for name, value in headers.items()}
         self._status, self._content_type = status, lowered.get("content-type", "")
         self._api.read_headers(lowered)
+        self._start_keeping(status, headers)
 
     def feed(self, chunk: bytes) -> bytes:
         """Read the next part of the decoded body. Returns what the client may have of it now."""
@@ -143,7 +154,7 @@ class Exchange:
         if self._limit is not None and response.truncated and response.tool_calls:
             ready = 0  # The client must not see the end of a tool call that the clamp has cut.
         self._withheld = pending[ready:]
-        return pending[:ready]
+        return self._deliver(pending[:ready])
 
     def _read(self, events: Iterable[Json]) -> bool:
         """Returns whether one of them is to be hidden from the client."""
@@ -173,10 +184,10 @@ class Exchange:
         if isinstance(error, Exception) and self._is_complete:
             error = None  # Only the connection's clean-up failed.
         error = response.error or error
+        rest, self._withheld = self._deliver(self._withheld), b""
         own = await self._resume(driver, Outcome(self._status, error))
         if own is not None and isinstance(error, Exception | None):
             raise passing_through(own)
-        rest, self._withheld = self._withheld, b""
         return rest
 
     def mark_closed(self) -> bool:
@@ -191,6 +202,15 @@ class Exchange:
             is_complete = self._is_complete or response.usage_is_final
             error = response.error or (None if is_complete else GeneratorExit())
             await self._resume(driver, Outcome(self._status, error))
+
+    def _start_keeping(self, status: int, headers: Mapping[str, str]) -> None:
+        for call in (call for call, _ in self._steps if call.keeps_response):
+            call.delivered = self._delivered = self._delivered or RecordedResponse.start(status, headers)
+
+    def _deliver(self, data: bytes) -> bytes:
+        if self._delivered is not None:
+            self._delivered.body += data
+        return data
 
     async def _resume(self, driver: Driver, executed: Outcome) -> BaseException | None:
         steps, self._steps, raised = self._steps, [], None

@@ -7,7 +7,7 @@ from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 
 from governor.adapter import Call, InvocationInfo, PrimaryAdapter, Runtime
-from governor_langchain.compat.replay_patches import intercept_all_calls
+from governor_langchain.compat.replay_patches import replay_patches
 from governor_langchain.llm import ask_model, context_window
 from governor_langchain.operations import operation_tool
 from governor_langchain.replay import replay_turn
@@ -21,7 +21,7 @@ class LangChainAdapter(PrimaryAdapter):
     operation_tool, ask_model = staticmethod(operation_tool), staticmethod(ask_model)
     context_window = staticmethod(context_window)
     builtin_tool, describe_tool = staticmethod(builtin_tool), staticmethod(describe_tool)
-    replay_turn, intercept_all_calls = staticmethod(replay_turn), staticmethod(intercept_all_calls)
+    replay_turn, replay_patches = staticmethod(replay_turn), staticmethod(replay_patches)
 
     def accepts(self, target: Any) -> bool:
         return isinstance(target, Runnable)

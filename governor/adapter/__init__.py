@@ -4,7 +4,7 @@ An adapter presents each of its framework's calls as a `Call`, and passes it to 
 `tests/conformance/adapter` has a complete small adapter, and the suite that every adapter must pass.
 """
 
-from governor.adapter.base import Adapter, PrimaryAdapter
+from governor.adapter.base import Adapter, MethodPatch, PrimaryAdapter
 from governor.adapter.calls import (
     NOTHING,
     Call,
@@ -28,7 +28,7 @@ from governor.adapter.context import (
     StopSignal,
     ThreadPast,
 )
-from governor.adapter.runtime import SCOPES, STARTED_IN, Continuation, Runtime
+from governor.adapter.runtime import SANDBOX, SCOPES, STARTED_IN, Continuation, Runtime, Sandbox
 from governor.budget.attachments import Attachment
 from governor.budget.catalog import provider_of
 from governor.budget.estimates import Prompt, PromptEstimator
@@ -40,6 +40,7 @@ from governor.util.threads import start_daemon
 __all__ = [
     "ASYNC",
     "NOTHING",
+    "SANDBOX",
     "SCOPES",
     "STARTED_IN",
     "SYNC",
@@ -50,6 +51,7 @@ __all__ = [
     "Driver",
     "InvocationHandle",
     "InvocationInfo",
+    "MethodPatch",
     "ModelCall",
     "Outcome",
     "Passage",
@@ -62,6 +64,7 @@ __all__ = [
     "RequestCall",
     "RunHandle",
     "Runtime",
+    "Sandbox",
     "Scope",
     "StateCall",
     "StepHandle",

@@ -2,13 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from governor.adapter.calls import Call, StepSpec
 from governor.adapter.context import InvocationInfo
 from governor.adapter.runtime import Runtime
 from governor.health.check_tools import ToolDescription
+from governor.util.drivers import Driver
+
+
+class MethodPatch(NamedTuple):
+    """`wrap` takes a class's method, and returns the one to put in its place."""
+
+    owner: type
+    name: str
+    wrap: Callable[[Any], Any]
 
 
 class Adapter(ABC):
@@ -71,12 +79,14 @@ class PrimaryAdapter(Adapter):
         """A `governor.planning.host.PlanHost`."""
 
     @abstractmethod
-    def intercept_all_calls(self, on_ungoverned_call: Callable[[str], None]) -> AbstractContextManager[None]:
-        """While it lasts, calls that could only be observed are governed, so that a replay can answer them too."""
+    def replay_patches(self) -> Sequence[MethodPatch]:
+        """Inside a `SANDBOX`, these govern the calls that could only be observed, so that it can answer them too."""
 
     @abstractmethod
-    def replay_turn(self, app: Any, turn: Mapping[str, Any], thread: str | None, answers: Any) -> Any:
-        """Repeat one invocation and its resumes. `turn` is its `replay_input`, and says whether it was `async`.
+    async def replay_turn(
+        self, app: Any, turn: Mapping[str, Any], thread: str | None, answers: Any, driver: Driver
+    ) -> Any:
+        """Repeat one invocation and its resumes. `turn` is its `replay_input`.
 
         At each pause, `answers(questions)` returns what to resume with, by id (empty at a breakpoint), or `None`.
         """

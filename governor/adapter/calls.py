@@ -224,6 +224,10 @@ class Call:  # Not an ABC, whose isinstance is slow.
     def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
         return to_jsonable(data["value"])
 
+    def reuse_result(self, result: Any, call_id: str | None) -> Any:
+        """The recorded result of an equal call that had `call_id`, as an answer to this one."""
+        return result
+
     # Replacing its result. Each may return NOTHING.
 
     def error_result(self, content: Mapping[str, Any]) -> Any:
@@ -371,6 +375,11 @@ class ModelCall(Call):
     hidden_tools: Collection[str] = ()
     """Tools to leave out of the request."""
 
+    @property
+    def extras(self) -> Mapping[str, Any]:
+        """What shapes the reply beside the messages, such as `tools` and an output schema. A replay compares it."""
+        return {}
+
     @abstractmethod
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt: ...
 
@@ -407,6 +416,20 @@ class RequestCall(ModelCall):
 
     observed = is_request = True
     needs_price = False  # A program that calls an SDK itself has never needed one.
+    keeps_response = False
+    """Set before it is admitted, if `dump_response` will be called."""
+
+    def has_response(self, error: BaseException | None) -> bool:
+        """Whether its client was given a response, and not the `error` that its step ended with."""
+        return error is None
+
+    def dump_response(self, redact: Callable[[str], str]) -> Any:
+        """That response as JSON data for a recording, or `NOTHING`."""
+        return NOTHING
+
+    def load_response(self, data: Any) -> Any:
+        """The result with which a step that is answered from a recording ends, so that nothing is sent."""
+        raise NotImplementedError
 
     def run(self) -> Any:
         raise NotImplementedError("a request is sent by its client")

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from governor.adapter.calls import Call, RequestCall, StreamingCall
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
+from governor.records import Kind
 from governor.util.drivers import Driver, Outcome
 
 
@@ -104,6 +105,25 @@ class Runtime:
     def warn_once(self, message: str) -> None: ...
 
 
+class Sandbox:
+    """A replay. It is false once it has ended, since a thread that it started may go on to do other work."""
+
+    ended = False
+
+    def __bool__(self) -> bool:
+        return not self.ended
+
+    @abstractmethod
+    def allows(self, kind: Kind) -> bool:
+        """Whether a call that was not recorded may really be made."""
+
+    @abstractmethod
+    def on_ungoverned_call(self, kind: Kind, name: str) -> None:
+        """A call is about to be made outside any step, and so was not recorded. Raises unless it is allowed."""
+
+
+SANDBOX: ContextVar[Sandbox | None] = ContextVar("governor_sandbox", default=None)
+"""The replay that the current code runs in."""
 SCOPES: ContextVar[Mapping[Runtime, Scope]] = ContextVar("governor_scopes", default=MappingProxyType({}))
 """The current scope of each Governor that has one. Adapters only read it."""
 STARTED_IN: WeakKeyDictionary[Thread, list[tuple[Runtime, Callable[[], object]]]] = WeakKeyDictionary()

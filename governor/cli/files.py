@@ -21,6 +21,7 @@ _SUFFIXES = {
     "dot": (".dot", ".gv"),
     "mermaid": (".mmd", ".mermaid"),
     "otlp": (".json", ".jsonl"),
+    "recording": (".recording",),
     "svg": (".svg",),
     "png": (".png",),
 }

@@ -36,8 +36,11 @@ class CallInterceptor:
     def before_execute(self, call: Call) -> InjectedFault | None:
         return None
 
-    def after_call(self, call: Call, step_id: str, input: Payload, outcome: Outcome) -> None:
-        """The call's final outcome, after retries and fallbacks. Not called for one that has paused."""
+    def after_call(self, call: Call, step_id: str, outcome: Outcome, *, declined: bool) -> None:
+        """The call's final outcome, after retries and fallbacks. Not called for one that has paused.
+
+        It is `declined` if a person kept it from running.
+        """
 
     # Only for an interceptor that belongs to one run
 

@@ -46,7 +46,7 @@ class Invocation(InvocationHandle):
     def __init__(self, runtime: Runtime, runs: RunManager, info: InvocationInfo, scope: Scope) -> None:
         self.runtime, self.engine, self.info = runtime, runs.engine, info
         self.block: RunBlock | None = None if scope.block is None or scope.block._ended else scope.block
-        self.sandbox = SANDBOX.get()
+        self.sandbox = SANDBOX.get() or None
         self.span_starter = self.engine.spans.starter()
         on_a_thread = info.checkpointed and info.thread is not None
         self.resumable = (info.durable or on_a_thread) and self.sandbox is None

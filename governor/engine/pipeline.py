@@ -222,7 +222,8 @@ async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome)
     if journal is not None:
         journal.end(attempt, outcome)
     for interceptor in attempt.run.interceptors if attempt.status != "interrupted" else ():
-        interceptor.after_call(attempt.call, attempt.id, attempt.input, outcome)
+        declined = attempt.fault is not None and attempt.fault.declined and not attempt.executed
+        interceptor.after_call(attempt.call, attempt.id, outcome, declined=declined)
     attempt.conclude(outcome.error)
     if invocation.persists:
         if attempt.parent is None and outcome.error is not None:

@@ -2,12 +2,13 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from governor.adapter import runtime
 from governor.adapter.context import InvocationInfo, Superseded
 from governor.engine import approvals
 from governor.engine.engine import Engine
@@ -29,7 +30,7 @@ Title = tuple[str, str]
 """The operation and the name of a run's root span."""
 
 
-class ReplaySandbox(ABC):
+class ReplaySandbox(runtime.Sandbox):
     """While one is active, every Governor takes its runs from it, and nothing reaches the real store."""
 
     client: StoreClient
@@ -39,8 +40,12 @@ class ReplaySandbox(ABC):
     @abstractmethod
     def run_for(self, engine: Engine) -> Run: ...
 
+    @abstractmethod
+    def stop(self, run: Run, step_id: str, why: str) -> None:
+        """End the replay at a step that it cannot get past."""
 
-SANDBOX: ContextVar[ReplaySandbox | None] = ContextVar("governor_sandbox", default=None)
+
+SANDBOX = cast(ContextVar[ReplaySandbox | None], runtime.SANDBOX)
 
 
 class RunManager:

@@ -1,6 +1,5 @@
 """Executes a recording's plans again: the first, and each one that it was resumed with."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,15 +8,15 @@ from governor.engine.runtime import EngineRuntime
 from governor.errors import PlanFailed
 from governor.planning.execution.executor import DEFAULT_NAMESPACE, PLAN_KEY, execute
 from governor.planning.host import PlanHost
-from governor.util.drivers import ASYNC, SYNC, run_sync
+from governor.util.drivers import Driver
 
 
 def is_plan(turn: Mapping[str, Any]) -> bool:
     return isinstance(turn.get("input"), dict) and PLAN_KEY in turn["input"]
 
 
-def replay_plans(
-    runtime: EngineRuntime, operations: Any, turns: Sequence[Mapping[str, Any]]
+async def replay_plans(
+    runtime: EngineRuntime, operations: Any, turns: Sequence[Mapping[str, Any]], driver: Driver
 ) -> dict[str, Any]:
     host: PlanHost = registry.primary().plan_host()
     outputs: dict[str, Any] = {}
@@ -29,7 +28,7 @@ def replay_plans(
         resume = failed.run_id if failed and given["resumes"] else None
         execution = execute(
             runtime,
-            ASYNC if turn["async"] else SYNC,
+            driver,
             given[PLAN_KEY],
             operations,
             given["inputs"],
@@ -38,7 +37,7 @@ def replay_plans(
             rerun=given["rerun"] if resume else (),
         )
         try:
-            outputs, failed = (asyncio.run(execution) if turn["async"] else run_sync(execution)).outputs, None
+            outputs, failed = (await execution).outputs, None
         except PlanFailed as error:
             failed = error
     if failed is not None:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
-from governor.adapter.calls import NOTHING, Call
+from governor.adapter.calls import NOTHING, Call, RequestCall
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.journal import dump_outcome
 from governor.engine.run import Run
 from governor.engine.state import StateTable, StateValue, StoredState, table
+from governor.replay.prompts import prompt_parts
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util import typed_json
@@ -22,7 +24,10 @@ class Recording(StoredState):
     turns: StateTable[dict[str, Any]] = table("turn")
     """The input of each invocation, by its number."""
     calls: StateTable[dict[str, Any]] = table("call")
-    """By step: its `call_key` under `cue`, its `outcome`, and the `stop` that it caused."""
+    """By step: its `call_key` under `cue`, its `outcome` or an SDK's `response`, and the `stop` that it caused.
+
+    A model call also has its `prompt_parts` under `parts`, except in older recordings, and whether it was `observed`.
+    """
     questions: StateValue[dict[str, str]] = table("asked", StateValue)
     """By id, the hash of each question that the last invocation paused with."""
 
@@ -43,6 +48,7 @@ class RecordingInterceptor(CallInterceptor):
         self._recording = Recording(
             run.engine.store, make_key("tape", run.id), run.protocol.retention, labels=run.labels
         )
+        self._requested: WeakKeyDictionary[Call, dict[str, Any]] = WeakKeyDictionary()
 
     def invocation_started(self, replay_input: Callable[[], dict[str, Any]], *, is_async: bool) -> None:
         turn: dict[str, Any] = {"async": is_async}
@@ -55,15 +61,32 @@ class RecordingInterceptor(CallInterceptor):
         with self._run.lock:
             self._recording.turns[f"{len(self._recording.turns):09}"] = self._redact(turn)
 
-    def after_call(self, call: Call, step_id: str, input: Payload, outcome: Outcome) -> None:
-        if call.kind == "node":
+    def before_admit(self, call: Call, step_id: str, input: Payload) -> None:
+        """A replay makes the call as it was first requested, before a person could edit its arguments."""
+        if call in self._requested:
+            return
+        request = self._requested[call] = {"cue": call_key(call, input.hash)}
+        if call.kind == "model":
+            request["parts"] = prompt_parts(call)
+        if isinstance(call, RequestCall):
+            call.keeps_response = True
+        elif call.kind == "model" and call.observed:
+            request["observed"] = True
+
+    def after_call(self, call: Call, step_id: str, outcome: Outcome, *, declined: bool) -> None:
+        request = self._requested.pop(call, None)
+        if request is None or (call.kind == "node" and not declined):
             return
         entry: dict[str, Any] = {}
         if (stop := self._run.stop) is not None and (stop.failure is None or stop.failure.step == step_id):
             entry["stop"] = stop.dump()
-        if (dumped := dump_outcome(call, outcome)) is not NOTHING:
-            entry["outcome"] = dumped
-        self._recording.calls[step_id] = {"cue": call_key(call, input.hash), **self._redact(entry)}
+        if isinstance(call, RequestCall) and call.has_response(outcome.error):
+            key, dumped = "response", call.dump_response(self._run.redactor.redact_text)
+        else:
+            key, dumped = "outcome", dump_outcome(call, outcome)
+        if dumped is not NOTHING:
+            entry[key] = dumped
+        self._recording.calls[step_id] = {**request, **self._redact(entry)}
 
     def invocation_ended(self, questions: Mapping[str, Any]) -> None:
         self._recording.questions.value = {key: to_payload(value).hash for key, value in questions.items()}

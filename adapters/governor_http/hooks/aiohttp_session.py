@@ -1,5 +1,6 @@
 """Hooks aiohttp's session, which Google's SDK uses for async calls wherever it is installed."""
 
+import asyncio
 import functools
 import json
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import aiohttp
 from governor.adapter import ASYNC
 from governor_http import taps
 from governor_http.exchange import Exchange, is_governed, is_signed
+from governor_http.recorded import RecordedResponse
 
 _NO_FLOW_CONTROL: Any = SimpleNamespace(
     _reading_paused=False, pause_reading=lambda: None, resume_reading=lambda **options: None
@@ -27,6 +29,9 @@ def install(library: Any) -> None:
             exchange = await Exchange.open(ASYNC, str(url), body, signed=is_signed(headers))
         if exchange is None:
             return await original(session, method, str_or_url, **options)
+        if (recorded := exchange.replayed) is not None:
+            async with _session_for(recorded, session) as offline:
+                return await original(offline, method, url, raise_for_status=options.get("raise_for_status"))
         headers.popall("content-length", None)
         headers.setdefault("content-type", "application/json")
         while True:
@@ -54,6 +59,40 @@ def _body(options: dict[str, Any]) -> str | bytes | None:
     if options.get("json") is not None:
         return json.dumps(options["json"], default=str)
     return data if isinstance(data := options.get("data"), str | bytes) else None
+
+
+def _session_for(recorded: RecordedResponse, session: Any) -> aiohttp.ClientSession:
+    """A session that answers from memory. A response's own constructor differs from version to version."""
+    return aiohttp.ClientSession(
+        connector=_RecordedConnector(recorded),
+        raise_for_status=session.raise_for_status,
+        read_bufsize=len(recorded.body) + taps.CHUNK_BYTES,
+    )
+
+
+class _RecordedConnector(aiohttp.BaseConnector):
+    def __init__(self, recorded: RecordedResponse) -> None:
+        super().__init__(force_close=True)
+        self._recorded = recorded
+
+    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
+        recorded, protocol = self._recorded, self._factory()
+        fields = {**recorded.headers, "content-length": len(recorded.body)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        protocol.connection_made(_NullTransport())
+        protocol.data_received(f"HTTP/1.1 {recorded.status} \r\n{head}\r\n".encode() + recorded.body)
+        return protocol
+
+
+class _NullTransport(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return False
+
+    def write(self, data: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+    def abort(self) -> None: ...
 
 
 class TappedReader(aiohttp.StreamReader):

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from botocore.awsrequest import AWSResponse  # type: ignore[import-untyped]
+
 from governor.adapter import SYNC, run_sync
 from governor_http.exchange import Exchange, is_governed
 from governor_http.taps import TappedFile
@@ -33,7 +35,7 @@ def _admit(request: Any, **event: Any) -> None:
     if not context.pop(_RESEND, False):
         governed = is_governed(request.method, request.url)
         context[_EXCHANGE] = run_sync(Exchange.open(SYNC, request.url, _body(request))) if governed else None
-    if (exchange := context[_EXCHANGE]) is not None and exchange.is_changed:
+    if (exchange := context[_EXCHANGE]) is not None and exchange.replayed is None and exchange.is_changed:
         request.data = exchange.body
 
 
@@ -45,10 +47,18 @@ def _body(request: Any) -> Any:
     return body
 
 
+def _replay(request: Any, **event: Any) -> Any:
+    """If this returns a response, nothing is sent."""
+    if (exchange := request.context.get(_EXCHANGE)) is None or exchange.replayed is None:
+        return None
+    raw = exchange.replayed.for_urllib3()
+    return AWSResponse(request.url, raw.status, raw.headers, raw)
+
+
 def _read_response(
     context: Any, response_dict: Any, parsed_response: Any, exception: Any, **event: Any
 ) -> None:
-    if (exchange := context.get(_EXCHANGE)) is None:
+    if (exchange := context.get(_EXCHANGE)) is None or exchange.replayed is not None:
         return
     if exception is not None:
         run_sync(exchange.end(SYNC, exception))
@@ -70,4 +80,9 @@ def _retry_delay(request_dict: Any, **event: Any) -> int | None:
     return 0 if request_dict["context"].get(_RESEND) else None
 
 
-_HANDLERS = {"request-created": _admit, "response-received": _read_response, "needs-retry": _retry_delay}
+_HANDLERS = {
+    "request-created": _admit,
+    "before-send": _replay,
+    "response-received": _read_response,
+    "needs-retry": _retry_delay,
+}

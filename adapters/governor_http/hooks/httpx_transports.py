@@ -7,6 +7,7 @@ from typing import Any
 from governor.adapter import ASYNC, SYNC, run_sync
 from governor_http import taps
 from governor_http.exchange import Exchange, is_governed, is_signed
+from governor_http.recorded import RecordedResponse
 
 _FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 
@@ -14,12 +15,12 @@ _FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 def install(httpx: Any) -> None:
     body = type("TappedStream", (TappedStream, httpx.SyncByteStream, httpx.AsyncByteStream), {})
     for transport in (httpx.HTTPTransport, httpx.MockTransport):
-        transport.handle_request = _hook(transport.handle_request, body)
+        transport.handle_request = _hook(transport.handle_request, body, httpx.Response)
     for transport in (httpx.AsyncHTTPTransport, httpx.MockTransport):
-        transport.handle_async_request = _async_hook(transport.handle_async_request, body)
+        transport.handle_async_request = _async_hook(transport.handle_async_request, body, httpx.Response)
 
 
-def _hook(send: Any, body: type) -> Any:
+def _hook(send: Any, body: type, response_class: type) -> Any:
     @functools.wraps(send)
     def handle_request(transport: Any, request: Any) -> Any:
         if not is_governed(request.method, request.url):
@@ -27,6 +28,8 @@ def _hook(send: Any, body: type) -> Any:
         opening = Exchange.open(SYNC, str(request.url), request.read(), signed=is_signed(request.headers))
         if (exchange := run_sync(opening)) is None:
             return send(transport, request)
+        if exchange.replayed is not None:
+            return _replayed(exchange.replayed, response_class)
         while True:
             try:
                 response = send(transport, _outgoing(request, exchange))
@@ -42,7 +45,7 @@ def _hook(send: Any, body: type) -> Any:
     return handle_request
 
 
-def _async_hook(send: Any, body: type) -> Any:
+def _async_hook(send: Any, body: type, response_class: type) -> Any:
     @functools.wraps(send)
     async def handle_async_request(transport: Any, request: Any) -> Any:
         if not is_governed(request.method, request.url):
@@ -50,6 +53,8 @@ def _async_hook(send: Any, body: type) -> Any:
         content, signed = await request.aread(), is_signed(request.headers)
         if (exchange := await Exchange.open(ASYNC, str(request.url), content, signed=signed)) is None:
             return await send(transport, request)
+        if exchange.replayed is not None:
+            return _replayed(exchange.replayed, response_class)
         while True:
             try:
                 response = await send(transport, _outgoing(request, exchange))
@@ -75,6 +80,10 @@ def _outgoing(request: Any, exchange: Exchange) -> Any:
     return type(request)(
         request.method, request.url, headers=headers, content=exchange.body, extensions=request.extensions
     )
+
+
+def _replayed(recorded: RecordedResponse, response_class: type) -> Any:
+    return response_class(recorded.status, headers=recorded.headers, content=bytes(recorded.body))
 
 
 def _tapped(response: Any, exchange: Exchange, body: type) -> Any:

@@ -19,6 +19,8 @@ def install(requests: Any) -> None:
             exchange = run_sync(Exchange.open(SYNC, request.url, body, signed=is_signed(request.headers)))
         if exchange is None:
             return original(adapter, request, *args, **kwargs)
+        if exchange.replayed is not None:
+            return adapter.build_response(request, exchange.replayed.for_urllib3())
         retry = adapter.max_retries
         if retry.total and "POST" in (retry.allowed_methods or ["POST"]):
             escapes.warn_of_hidden_retries()

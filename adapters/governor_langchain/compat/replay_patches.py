@@ -1,11 +1,10 @@
-"""During a replay, every model, tool and retriever in the process is governed.
+"""Inside a replay, every model, tool and retriever is governed.
 
 A call that a user's own code makes can otherwise only be observed, and so would really be made.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from langchain_core.documents import Document
@@ -14,7 +13,8 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
-from governor.adapter import SCOPES, Runtime
+from governor.adapter import SANDBOX, SCOPES, MethodPatch, Runtime
+from governor.records import Kind
 from governor_langchain.callbacks.observer import RetrieverCall
 from governor_langchain.wrap.model import govern_model
 from governor_langchain.wrap.tool import govern_tool
@@ -50,35 +50,32 @@ def _retriever(runtime: Runtime, retriever: Any, method: str, *args: Any, **kwar
     return call.govern() if method == "invoke" else call.agovern()
 
 
-_PATCHES: list[tuple[type, tuple[str, ...], Callable[..., Any]]] = [
-    (BaseChatModel, ("invoke", "ainvoke", "stream", "astream", "generate", "agenerate"), _model),
-    (BaseTool, ("run", "arun"), _tool),
-    (BaseRetriever, ("invoke", "ainvoke"), _retriever),
+_METHODS: list[tuple[Kind, type, tuple[str, ...], Callable[..., Any]]] = [
+    ("model", BaseChatModel, ("invoke", "ainvoke", "stream", "astream", "generate", "agenerate"), _model),
+    ("tool", BaseTool, ("run", "arun"), _tool),
+    ("retriever", BaseRetriever, ("invoke", "ainvoke"), _retriever),
 ]
 
 
-@contextmanager
-def intercept_all_calls(on_ungoverned_call: Callable[[str], None]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for owner, methods, govern in _PATCHES:
-            for method in methods:
-                original = vars(owner)[method]
-                undo.callback(setattr, owner, method, original)
-                setattr(owner, method, _intercepting(on_ungoverned_call, original, govern))
-        yield
+def replay_patches() -> list[MethodPatch]:
+    return [
+        MethodPatch(owner, name, functools.partial(_intercepting, kind, name, govern))
+        for kind, owner, names, govern in _METHODS
+        for name in names
+    ]
 
 
-def _intercepting(
-    on_ungoverned_call: Callable[[str], None], original: Any, govern: Callable[..., Any]
-) -> Any:
-    @functools.wraps(original)
+def _intercepting(kind: Kind, name: str, govern: Callable[..., Any], original: Any) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        scopes = [(runtime, scope) for runtime, scope in SCOPES.get().items() if scope.invocation]
-        if not scopes:
-            on_ungoverned_call(self.get_name())
-        # Only a call that is let through live is ever executed, and with it whatever it calls.
-        if not scopes or any(scope.step and scope.step.call.kind != "node" for _, scope in scopes):
+        if not (sandbox := SANDBOX.get()):
             return original(self, *args, **kwargs)
-        return govern(scopes[-1][0], self, original.__name__, *args, **kwargs)
+        scopes = [(runtime, scope) for runtime, scope in SCOPES.get().items() if scope.invocation]
+        is_in_call = any(scope.step and scope.step.call.kind != "node" for _, scope in scopes)
+        if not scopes:
+            sandbox.on_ungoverned_call(kind, self.get_name())
+        # Only a call that is let through live is ever executed, and with it whatever it may call.
+        if not scopes or (is_in_call and sandbox.allows(kind)):
+            return original(self, *args, **kwargs)
+        return govern(scopes[-1][0], self, name, *args, **kwargs)
 
     return method

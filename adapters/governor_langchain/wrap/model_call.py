@@ -109,20 +109,21 @@ class ChatModelCall(LangChainCall, ModelCall):
     def input(self) -> Any:
         return self.messages
 
+    @property
+    def extras(self) -> Mapping[str, Any]:
+        return {key: _as_schema(value) for key, value in self._sent.items() if key in _PROMPT_KEYS and value}
+
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         messages, notice = self.messages, 0
         if self._ends_with_notice():
             messages, notice = messages[:-1], to_payload(as_data(messages[-1])).size
-        extras = {
-            key: _as_schema(value) for key, value in self._sent.items() if key in _PROMPT_KEYS and value
-        }
         return estimator.measure(
             messages,
             as_data,
             uncounted_parts,
             provider=self.provider or "",
             model=self.name,
-            extras=extras,
+            extras=self.extras,
             transient_bytes=notice,
         )
 

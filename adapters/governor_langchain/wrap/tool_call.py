@@ -84,6 +84,13 @@ class BaseToolCall(LangChainCall):
         message = tool_message_in(result)
         return self.text(result) if message is not None and message.status == "error" else None
 
+    def reuse_result(self, result: Any, call_id: str | None) -> Any:
+        if self.call_id not in (None, call_id):
+            for message in _tool_messages_in(result):
+                if message.tool_call_id == call_id:
+                    message.tool_call_id, message.id = str(self.call_id), None
+        return result
+
     def schema_violation(self) -> str | None:
         schema = self.tool.args_schema
         if self.declared.config is not None:
@@ -119,6 +126,7 @@ class UnknownToolCall(LangChainCall):
 
     kind: Kind = "tool"
     value, text, error_in = BaseToolCall.value, BaseToolCall.text, BaseToolCall.error_in
+    reuse_result = BaseToolCall.reuse_result
 
     def __init__(self, runtime: Runtime, request: ToolCallRequest, answer: ToolMessage) -> None:
         super().__init__(runtime, request.runtime.config)
@@ -142,13 +150,19 @@ def tool_message_in(result: Any) -> ToolMessage | None:
     """The tool message that a result is, or that its command adds."""
     if isinstance(result, ToolMessage):
         return result
+    return messages[-1] if (messages := _tool_messages_in(result)) else None
+
+
+def _tool_messages_in(result: Any) -> list[ToolMessage]:
+    if isinstance(result, ToolMessage):
+        return [result]
     if isinstance(result, Command):
         parts = (result.update if isinstance(result.update, list) else history_of(result.update)) or []
     elif isinstance(result, list) and result and isinstance(result[0], Command | ToolMessage):
         parts = result
     else:
-        return None
-    return next((found for part in reversed(parts) if (found := tool_message_in(part)) is not None), None)
+        return []
+    return [message for part in parts for message in _tool_messages_in(part)]
 
 
 def result_data(result: Any) -> Any:

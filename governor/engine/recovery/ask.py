@@ -33,7 +33,7 @@ def person_can_resolve(attempt: Attempt, fault: Fault) -> bool:
 def must_refuse_unasked(attempt: Attempt) -> bool:
     """Whether a live protocol needs a person where nothing can pause. Under a fixed protocol, `ask` raises."""
     run = attempt.run
-    if not run.engine.policies.live:
+    if not run.engine.policies.live or run.sandboxed:
         return False
     inside_unpausable = any(each.id in run.unpausable_steps for each in attempt.ancestors)
     if attempt.invocation.resumable and not inside_unpausable:
@@ -49,6 +49,9 @@ def unasked_fault(fault: Fault) -> Fault:
 
 def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None = None) -> Outcome:
     call, run = attempt.call, attempt.run
+    if (sandbox := attempt.invocation.sandbox) is not None:
+        sandbox.stop(run, attempt.id, f"{(failure or fault).message.rstrip('.')}. A replay asks nobody")
+        return Outcome(error=call.stop_error(attempt))
     if not attempt.invocation.resumable or key is None:
         return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
     why = f"{failure.code}: {failure.message}" if failure else fault.message

@@ -14,12 +14,10 @@ from pydantic import BaseModel
 
 from governor import Governor, GovernorError, RunStopped
 from governor.testing import ScriptedModel, call
+from tests.core.replay.parts import ASK, FULL, THREAD, adding_model
 from tests.support.openai_server import Reply
 
-FULL = {"telemetry": {"capture": "full"}}
 FREE = {"scripted": {"input": 0, "output": 0}}
-ASK = {"messages": [("user", "Add up the sales.")]}
-THREAD = {"configurable": {"thread_id": "t"}}
 
 
 class Quote(BaseModel):
@@ -33,32 +31,6 @@ class State(TypedDict, total=False):
     notes: list
     answer: str
     log: Annotated[list, operator.add]
-
-
-@pytest.fixture
-def effects():
-    return []
-
-
-@pytest.fixture
-def sales(effects):
-    @tool
-    def sales(region: str) -> list:
-        """Sales in a region."""
-        effects.append(region)
-        if region == "down":
-            raise ConnectionError("no route to the warehouse")
-        return [1, 2, 3]
-
-    return sales
-
-
-def adding_model():
-    def reply(messages):
-        last = messages[-1]
-        return f"It is {last.content}." if last.type == "tool" else call("sales", region="north")
-
-    return ScriptedModel(reply)
 
 
 @pytest.fixture

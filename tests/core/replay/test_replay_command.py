@@ -43,7 +43,7 @@ def replay(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_run_of_a_script_is_replayed_from_another_process(replay):
+def test_a_run_of_a_script_is_replayed_from_another_process(replay, cli):
     Path("shop.py").write_text(APP)
     Path("rows.json").write_bytes(b'\xef\xbb\xbf{"amount": 60}\r\n')
     subprocess.run([sys.executable, "shop.py"], check=True)
@@ -56,9 +56,16 @@ def test_a_run_of_a_script_is_replayed_from_another_process(replay):
 
     code, text = replay("--app", "shop:agent", "--set", "sales=60", "--live", "--json")
     assert (code, json.loads(text)["output"]["messages"][-1]["content"]) == (0, "It is 60")
+
+    code, text = replay("--app", "shop:agent", "--live-models")
+    assert (code, "1 calls came from the recording, 2 were made" in text) == (0, True)
+
+    assert cli("export", "last", "--format", "recording", "-o", "run.json").code == 0
+    assert cli("replay", "run.json", "--app", "shop:agent", "--store", "sqlite:///missing.db").code == 0
     assert Path("effects").read_text() == "x"
 
     for options, hint in [
+        (["--app", "shop:agent", "--live", "--live-models"], "one of them"),
         (["--app", "shop"], "my_agent:graph"),
         (["--app", "shop:nothing"], "no attribute 'nothing'"),
         (["--app", "shop:sales"], "graph or Runnable"),
