@@ -17,6 +17,7 @@ WORDING = "wording"
 """Stands for free text, and for its hash."""
 MAX_HASHED_BYTES = 2**18
 MAX_NAMED_ARGUMENTS = 32
+MAX_TEXT_READ = 2_000
 MIN_PROSE_WORDS = 8
 
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -141,9 +142,9 @@ def _is_wording(text: str, name: str) -> bool:
     if _PER_CALL_NAME.fullmatch(name):
         return True
     last_word = "".join(name_words(name)[-1:])
-    tokens = text[:2000].split()
+    tokens = [each for each in text[:MAX_TEXT_READ].split() if "://" not in each]
     words = [each for each in tokens if _WORD.fullmatch(each)]
-    if last_word in _EXACT_NAMES or 2 * len(words) <= len(tokens) or _CODE.search(text[:2000]):
+    if last_word in _EXACT_NAMES or 2 * len(words) <= len(tokens) or any(map(_CODE.search, tokens)):
         return False
     if last_word in _TEXT_NAMES:
         return len(words) > 1 or not text.isascii()  # Some scripts have no spaces.

@@ -80,8 +80,10 @@ class DifferenceEvidence:
         yield f"a write with other arguments than {good.id} in the good run: {which}"
         ours, theirs = _known_arguments(call), _known_arguments(good)
         for name in names[:MAX_ARGUMENTS_SHOWN]:
-            if name in ours and name in theirs:
-                path, value, good_value = _first_difference(name, ours[name], theirs[name])
+            if any(name not in known and _is_cut(step) for known, step in ((ours, call), (theirs, good))):
+                yield f"{name} is past the end of a preview: `capture: full` would show its values"
+            else:
+                path, value, good_value = _first_difference(name, ours.get(name), theirs.get(name))
                 yield f"{path} is {_show(value)}; in the good run {_show(good_value)}"
             if name in call.origins:
                 differs = name in good.origins and good.origins[name] != call.origins[name]
@@ -108,6 +110,10 @@ def _preview(call: Step) -> str:
     return f": {shorten(call.input, MAX_VALUE_SHOWN)}" if call.input else ""
 
 
+def _is_cut(call: Step) -> bool:
+    return (call.input or "").endswith("…")
+
+
 def _known_arguments(call: Step) -> dict[str, Any]:
     """The arguments that the preview shows in full."""
     preview = call.input or ""
@@ -117,7 +123,7 @@ def _known_arguments(call: Step) -> dict[str, Any]:
         return {}
     if not isinstance(found, dict):
         return {}
-    return dict(list(found.items())[:-1]) if preview.endswith("…") else found
+    return dict(list(found.items())[:-1]) if _is_cut(call) else found
 
 
 def _first_difference(path: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
@@ -135,4 +141,4 @@ def _first_difference(path: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]
 
 
 def _show(value: Any) -> str:
-    return shorten(json.dumps(value, ensure_ascii=False), MAX_VALUE_SHOWN)
+    return "absent" if value is None else shorten(json.dumps(value, ensure_ascii=False), MAX_VALUE_SHOWN)

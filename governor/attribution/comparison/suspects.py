@@ -1,5 +1,6 @@
 """Adds what a comparison with a good run shows to a diagnosis."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from governor.attribution.comparison.alignment import align, compare_arguments
@@ -21,6 +22,7 @@ def add_comparison(
     for each in (report, good):
         if not each.steps:
             raise GovernorError(f"The run {each.id} has no steps to compare. Choose another run.")
+    report, good = _with_origins(report), _with_origins(good)
     calls, good_calls = ([step for step in each.steps if step.kind == "tool"] for each in (report, good))
     read_only = ReadOnlyTools([*good_calls, *calls], protocol)
     pairs = align(calls, good_calls, read_only)
@@ -29,13 +31,24 @@ def add_comparison(
     differences = [
         each for each in DifferenceEvidence(report, good, pairs).suspects() if each.step.id in upstream
     ]
-    same_outcome = report.status == "completed" and not any(pair.difference for pair in pairs)
+    same_writes = report.status == "completed" and not any(pair.difference for pair in pairs)
+    has_writes = any(pair.is_write for pair in pairs)
     good_results = {(step.name, step.input_hash, step.output_hash) for step in good.steps if step.output_hash}
-    kept = [each for each in diagnosis.suspects if not _is_harmless(each, good_results, same_outcome)]
+
+    def is_harmless(step: Step) -> bool:
+        if (step.name, step.input_hash, step.output_hash) in good_results:
+            return True
+        # With no write to show that the run ended well, a read that failed may have spoilt its reply.
+        ended_well = same_writes and (has_writes or (step.kind == "tool" and step.name not in read_only))
+        return ended_well and _is_detour(step)
+
+    kept = [each for each in diagnosis.suspects if not is_harmless(each.step)]
     suspects = _merge(kept, differences, report, pairs)
     notes = [*_caveats(report, good, pairs, read_only), *diagnosis.notes]
     if cleared := {each.step.id for each in diagnosis.suspects} - {each.step.id for each in suspects}:
-        notes.append(f"Not suspected, since the good run had the same result: {_list(sorted(cleared))}.")
+        notes.append(
+            f"Not suspected, since the good run had the same result or made the same writes: {_list(sorted(cleared))}."
+        )
     return Diagnosis(
         suspects=suspects,
         path=graph.path_from(suspects[0].step.id) if suspects else (),
@@ -44,13 +57,25 @@ def add_comparison(
     )
 
 
-def _is_harmless(suspect: Suspect, good_results: set[tuple[str, str, str]], same_outcome: bool) -> bool:
-    """Whether the good run clears it: it had that very result, or this detour ended in the same writes."""
-    step = suspect.step
-    if (step.name, step.input_hash, step.output_hash) in good_results:
-        return True
-    is_error = step.kind == "tool" and step.status != "refused" and not took_effect(step)
-    return same_outcome and (is_error or (step.kind == "model" and not step.failures and not step.deviations))
+def _with_origins(report: RunReport) -> RunReport:
+    """A call that needed an approval is two steps, and only the one before the pause could be traced."""
+    paused = {
+        (step.name, step.input_hash): step.origins for step in report.steps if step.status == "interrupted"
+    }
+    steps = tuple(
+        step.model_copy(update={"origins": step.origins | origins})
+        if (origins := paused.get((step.name, step.input_hash)))
+        else step
+        for step in report.steps
+    )
+    return report.model_copy(update={"steps": steps})
+
+
+def _is_detour(suspect: Step) -> bool:
+    """Whether it is suspected only for a call that failed, or for an argument that it invented."""
+    if suspect.kind == "tool":
+        return suspect.status != "refused" and not took_effect(suspect)
+    return suspect.kind == "model" and not (suspect.failures or suspect.deviations)
 
 
 def _merge(
@@ -65,9 +90,7 @@ def _merge(
         for name in pair.arguments
         for source in steps[pair.step].origins.get(name, ())
     }
-    first = min(
-        (each.step.number for each in differences if each.step.kind == "tool"), default=len(steps) + 1
-    )
+    first = min((each.step.number for each in differences if each.step.kind == "tool"), default=math.inf)
     ended_early = report.status != "completed"
     causes = [each for each in found if each.step.id in sources or (ended_early and each.step.number < first)]
     evidence: dict[str, dict[str, None]] = {}

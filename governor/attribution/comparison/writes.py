@@ -95,7 +95,7 @@ class ReadOnlyTools:
 
 def took_effect(call: Step) -> bool:
     """Whether the tool ran, and reported no error. One whose result broke a contract did run."""
-    if "answered" in call.marks or any(each.kind == "error" for each in call.deviations):
+    if "answered" in call.marks or any(each.kind in ("error", "outage") for each in call.deviations):
         return False
     return call.status == "ok" or (
         call.status == "failed" and any(each.code == "OUTPUT_INVALID" for each in call.failures[-1:])

@@ -3,12 +3,15 @@ from itertools import count
 from typing import Literal
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.tools import StructuredTool, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 from pydantic import BaseModel
 
 from governor import Governor, GovernorError, ProtocolError
 from governor.protocol import load
-from governor.testing import call
+from governor.testing import ScriptedModel, call
 from tests.core.attribution.parts import converse, suspects
 
 MARKED = {"tools": {"orders_of": {"read_only": True}, "price_of": {"read_only": True}}}
@@ -114,6 +117,15 @@ def test_other_reads_another_order_and_failed_tries_are_no_suspects(drive):
     assert compare(replies, [READ, PRICE, REFUND, form], drive=drive).suspects == ()
 
 
+@pytest.mark.parametrize(("writes", "blamed"), [([], ["price_of#1"]), ([call("submit", form=1)], [])])
+def test_a_failed_read_is_cleared_only_by_writes_that_are_the_same(writes, blamed):
+    gov, results = Governor(MARKED, store="memory://"), iter([12, "Error: 503 Service Unavailable"])
+    tools = [orders_of, submit, tool("price_of", description="A price.")(lambda item: next(results))]
+    good, run = (play(gov, *writes, PRICE, tools=tools) for _ in range(2))
+    assert suspects(gov.why(run)) == ["price_of#1"]
+    assert suspects(gov.why(run, against=good)) == blamed
+
+
 def test_the_most_similar_writes_are_paired():
     def forms(*rows):
         return [call("submit", who=who, what=what, size=size) for who, what, size in rows]
@@ -137,6 +149,7 @@ SENTENCE = "we are sorry that your parcel did not reach you in time"
         ({"summary": "Refund"}, {"summary": "Wants a refund."}, None),
         ({"message": "您的退款已处理"}, {"message": "退款已经完成"}, None),
         ({"mail": {"to": "a", "x": SENTENCE}}, {"mail": {"to": "a", "x": f"Ada, {SENTENCE}"}}, None),
+        ({"body": "Please see https://a.example/?b=1"}, {"body": "It is at https://a.example/?b=1"}, None),
         ({"n": 5, "note": None}, {"n": 5.0}, None),
         ({"items": ["a", "b"]}, {"items": ["b", "a"]}, None),
         ({"idempotency_key": "a1"}, {"idempotency_key": "b2"}, None),
@@ -192,6 +205,25 @@ def test_an_id_that_each_run_created_is_no_difference():
     assert diagnosis.suspects == ()
     assert "Wording is not compared: summary of open_ticket." in diagnosis.notes
     assert suspects(compare([good[0], call("submit", ticket="Ada")], good)) == ["submit#1"]
+
+
+def test_an_approved_write_keeps_the_sources_of_its_arguments(drive):
+    gov = Governor({"tools": {"submit": {"constraints": {"approval": True}}}}, store="memory://")
+    runs = []
+    for order in ("ORD-100", "ORD-200"):
+        model, thread = (
+            ScriptedModel([READ, call("submit", order=order, **LONG), "Done."]),
+            {"thread_id": order},
+        )
+        agent = gov.wrap(create_agent(model, TOOLS, checkpointer=InMemorySaver()))
+        for given in ({"messages": [SAID]}, Command(resume={"decisions": [{"type": "approve"}]})):
+            drive.invoke(agent, given, {"configurable": thread})
+        runs.append(gov.report("last").id)
+    (suspect,) = gov.why(runs[1], against=runs[0]).suspects
+    assert suspect.evidence[1:] == (
+        "order is past the end of a preview: `capture: full` would show its values",
+        "order came from orders_of#1",
+    )
 
 
 def test_a_read_that_gave_other_data_is_named():
