@@ -3,6 +3,7 @@
 A revision only adds to the format, so that workers of an earlier release can go on using the file.
 """
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from governor.stores.common import FORMAT_VERSION
 APPLICATION_ID = int.from_bytes(b"GVNR")
 REVISION = 2
 """schema.sql is revision 1, and revision_<n>.sql makes revision n of the one before."""
+_CREATE = re.compile(r"^CREATE (?=TABLE|TRIGGER)", re.MULTILINE)
 
 
 def create_tables(db: sqlite3.Connection) -> None:
@@ -23,14 +25,23 @@ def create_tables(db: sqlite3.Connection) -> None:
 
 
 def upgrade(db: sqlite3.Connection) -> None:
-    """Apply the revisions that the store lacks, in one transaction."""
+    """Apply the revisions that the store lacks, in one transaction. A read-only file gets temporary tables."""
     if _read_revision(db) >= REVISION:
         return
-    db.execute("BEGIN IMMEDIATE")
+    try:
+        _apply_revisions(db, temporary=False)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY:
+            raise
+        _apply_revisions(db, temporary=True)
+
+
+def _apply_revisions(db: sqlite3.Connection, *, temporary: bool) -> None:
+    db.execute("BEGIN" if temporary else "BEGIN IMMEDIATE")
     with db:
         for revision in range(_read_revision(db) + 1, REVISION + 1):  # Another process may have come first.
             for statement in _statements(f"revision_{revision}.sql"):
-                db.execute(statement)
+                db.execute(_CREATE.sub("CREATE TEMP ", statement) if temporary else statement)
             db.execute("INSERT INTO revisions VALUES (?)", (revision,))
 
 

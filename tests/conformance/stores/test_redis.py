@@ -4,6 +4,7 @@ import socket
 import time
 import traceback
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import redis
@@ -69,7 +70,12 @@ def test_a_field_that_a_later_version_added_is_ignored(store, client):
 
 
 def test_nothing_of_a_run_outlasts_its_retention(store, client):
-    store.write([run(steps=[step(1)], retention=0.05)])
+    store.write(
+        [
+            replace(run(steps=[step(1)], retention=0.05), terms=['["tool","a"]']),
+            run("pending", retention=0.05),
+        ]
+    )
     wait_until(lambda: client.keys() == ["governor:format"], "the keys to expire", seconds=10)
 
 
