@@ -410,7 +410,7 @@ class Governor:
         Raises `GovernorError` for a bad filter.
         """
         wanted = RunFilter(
-            labels=parse_labels(labels, "labels"),
+            labels=labels or {},
             task=task,
             status=status,
             failure=failure,

@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from governor.attribution.verdicts import run_key
@@ -36,6 +37,8 @@ KINDS = (
     "stop_requests",
 )
 _RUNS_PER_DELETE = 200
+_SAMPLE_SPACES = "baselines ", "baseline verdicts ", "marked evidence "
+"""How the names start of the spaces whose keys end in a `run_key`."""
 
 
 class Removal(NamedTuple):
@@ -157,7 +160,7 @@ class Erasure:
 
     def _baseline_samples(self) -> Iterator[Removal]:
         hashes = set(map(run_key, self._runs))
-        for space in self._store.spaces("baseline"):  # Those of samples, and those of verdicts on them.
+        for space in chain.from_iterable(map(self._store.spaces, _SAMPLE_SPACES)):
             keys = [key for key in self._store.get_all(space) if key.rpartition(" ")[2] in hashes]
             yield from self._remove_keys("baseline_samples", space, keys)
 

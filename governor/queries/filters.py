@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import get_args
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
+from governor.engine.runtime import parse_labels
 from governor.errors import GovernorError
 from governor.protocol.scalars import Period
 from governor.queries.terms import Cause
@@ -20,7 +21,7 @@ from governor.util.serialization import fix_surrogates
 class RunFilter:
     """A run must match every field that is set. Raises `GovernorError` for a value that no run can have."""
 
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, Any] = field(default_factory=dict)
     task: str | None = None
     status: str | None = None
     failure: str | None = None
@@ -37,6 +38,8 @@ class RunFilter:
     """It started before this time."""
 
     def __post_init__(self) -> None:
+        if len(parse_labels(self.labels, "labels")) < len(self.labels):
+            raise GovernorError("A label to filter by cannot be None. Leave it out to match any value.")
         check_choice("status", self.status, (None, *get_args(RunStatus)))
         check_choice("feedback", self.feedback, (None, "good", "bad"))
         check_choice("suspect", self.suspect, (None, True, False))
@@ -51,7 +54,7 @@ class RunFilter:
         }
         flags = {"has suspect": self.suspect, "has cause": self.has_cause}
         parts = [
-            *(("label", *label) for label in self.labels.items()),
+            *(("label", *label) for label in parse_labels(self.labels, "labels").items()),
             *((name, fix_surrogates(str(text))) for name, text in texts.items() if text is not None),
             *((name, "yes" if flag else "no") for name, flag in flags.items() if flag is not None),
             *([("cause", *self.cause)] if self.cause else []),

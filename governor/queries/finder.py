@@ -61,6 +61,7 @@ class RunFinder:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._last: tuple[RunFilter, Selection] | None = None
         backfill(store)
 
     def page(
@@ -83,10 +84,10 @@ class RunFinder:
         self, wanted: RunFilter, *, order: RunOrder = "newest", after: Cursor | None = None
     ) -> Iterator[IndexEntry]:
         """The index entries of all matching runs, read as they are needed."""
-        return Selection(self._store.index, wanted).ordered(order, after)
+        return self._select(wanted).ordered(order, after)
 
     def count(self, wanted: RunFilter) -> int:
-        return Selection(self._store.index, wanted).count()
+        return self._select(wanted).count()
 
     def groups(self, wanted: RunFilter, *by: str) -> list[RunGroup]:
         """Group the matching runs, largest group first. This reads the entry of each.
@@ -106,6 +107,12 @@ class RunFinder:
         """The first values in use of `"label", name`, or of `"label name"`, `"task"`, `"tool"` or `"failure"`."""
         terms = self._store.index.terms(term_prefix(*of, starting_with), limit)
         return sorted(json.loads(term)[-1] for term in terms)
+
+    def _select(self, wanted: RunFilter) -> Selection:
+        """The last selection is used again, since a page is usually shown with its count."""
+        if self._last is None or self._last[0] != wanted:
+            self._last = wanted, Selection(self._store.index, wanted)
+        return self._last[1]
 
 
 def list_runs(

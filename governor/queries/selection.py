@@ -1,16 +1,27 @@
 """The runs that match a filter, as bits. Entries are read only from the blocks that an answer depends on."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from governor.queries.filters import RunFilter
+from governor.queries.terms import cost_band
 from governor.records import RunOrder
-from governor.stores.run_index import ANY_RUN, BLOCK_SIZE, BlockBounds, IndexEntry, RunIndex
+from governor.stores.keys import make_key
+from governor.stores.run_index import (
+    ANY_RUN,
+    BLOCK_SIZE,
+    Bitmap,
+    BlockBounds,
+    IndexEntry,
+    RunIndex,
+    term_prefix,
+)
 
 ENTRIES_PER_READ = 64
 """Sparse blocks are read together until they have this many entries, to save round trips."""
+_MAX_COST_BANDS = 100_000
 
 
 class Cursor(NamedTuple):
@@ -39,13 +50,9 @@ class Selection:
         self._index = index
         self._since = wanted.since.timestamp() if wanted.since else -math.inf
         self._until = wanted.until.timestamp() if wanted.until else math.inf
-        self._bits, *others = sorted(index.bitmaps(wanted.terms() or [ANY_RUN]), key=len)
-        for other in others:
-            self._bits = {
-                block: both for block, bits in self._bits.items() if (both := bits & other.get(block, 0))
-            }
+        self._bits = functools.reduce(_intersect, sorted(index.bitmaps(wanted.terms() or [ANY_RUN]), key=len))
 
-    @cached_property
+    @functools.cached_property
     def _blocks(self) -> dict[int, BlockBounds]:
         """The blocks that may have a match in the period."""
         return {
@@ -59,11 +66,29 @@ class Selection:
         return sum(
             self._bits[block].bit_count()
             if self._since <= bounds.first_start and bounds.last_start < self._until
-            else len(self._read([block]))
+            else len(self._read({block: self._bits[block]}))
             for block, bounds in self._blocks.items()
         )
 
     def ordered(self, order: RunOrder, after: Cursor | None = None) -> Iterator[IndexEntry]:
+        """The matching entries that follow `after`."""
+        bits = {block: self._bits[block] for block in self._blocks}
+        for part in self._cost_bands(bits, after) if order == "costliest" else [bits]:
+            yield from self._merge_blocks(part, order, after)
+
+    def _cost_bands(self, bits: Bitmap, after: Cursor | None) -> Iterator[Bitmap]:
+        """Split the runs by cost, the highest first, since nearly every block has some costly ones."""
+        highest = make_key("cost", cost_band(after.usd)) if after else None
+        for term in reversed(self._index.terms(term_prefix("cost", ""), _MAX_COST_BANDS)):
+            if _count(bits) <= BLOCK_SIZE // 4:
+                break
+            band = _intersect(bits, *self._index.bitmaps([term]))
+            bits = {block: rest for block in bits if (rest := bits[block] & ~band.get(block, 0))}
+            if highest is None or term <= highest:
+                yield band
+        yield bits
+
+    def _merge_blocks(self, bits: Bitmap, order: RunOrder, after: Cursor | None) -> Iterator[IndexEntry]:
         """Reads the block that could hold the highest rank first, and yields what no unread block can outrank."""
         rank = RANKS[order]
 
@@ -74,22 +99,30 @@ class Selection:
         unread = sorted(
             (max(rank(first, max_usd), rank(last, max_usd)), block)
             for block, (first, last, max_usd) in self._blocks.items()
-            if min(rank(first, 0), rank(last, 0)) <= start[0]
+            if block in bits and min(rank(first, 0), rank(last, 0)) <= start[0]
         )
         ready: list[tuple[tuple[Rank, str], IndexEntry]] = []
         while unread:
-            blocks, size = [], 0
-            while unread and size < ENTRIES_PER_READ:
-                blocks.append(unread.pop()[1])
-                size += self._bits[blocks[-1]].bit_count()
-            ready += [(place, entry) for entry in self._read(blocks) if (place := key(entry)) < start]
+            batch: Bitmap = {}
+            while unread and _count(batch) < ENTRIES_PER_READ:
+                _, block = unread.pop()
+                batch[block] = bits[block]
+            ready += [(place, entry) for entry in self._read(batch) if (place := key(entry)) < start]
             ready.sort()
             while ready and (not unread or ready[-1][0][0] > unread[-1][0]):
                 yield ready.pop()[1]
 
-    def _read(self, blocks: list[int]) -> list[IndexEntry]:
-        numbers = [block * BLOCK_SIZE + bit for block in blocks for bit in _set_bits(self._bits[block])]
+    def _read(self, bits: Bitmap) -> list[IndexEntry]:
+        numbers = [block * BLOCK_SIZE + bit for block in bits for bit in _set_bits(bits[block])]
         return [each for each in self._index.entries(numbers) if self._since <= each.started_at < self._until]
+
+
+def _count(bits: Bitmap) -> int:
+    return sum(map(int.bit_count, bits.values()))
+
+
+def _intersect(first: Bitmap, second: Bitmap) -> Bitmap:
+    return {block: both for block, bits in first.items() if (both := bits & second.get(block, 0))}
 
 
 def _set_bits(bits: int) -> Iterator[int]:

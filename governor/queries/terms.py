@@ -1,5 +1,6 @@
 """The terms that a run is indexed by. Their parts are stored data."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,9 +25,15 @@ def index_terms(report: RunReport) -> set[str]:
     return {make_key(*parts) for parts in _term_parts(report)}
 
 
+def cost_band(usd: float) -> str:
+    """Bands are about 2% wide, and sort as their costs do."""
+    return f"{max(0, 1000 + math.floor(32 * math.log2(usd))) if usd > 0 else 0:05}"
+
+
 def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
     yield "task", report.task
     yield "status", report.status
+    yield "cost", cost_band(float(report.spent.usd))
     if report.thread is not None:
         yield "thread", report.thread
     for name, value in report.labels.items():

@@ -13,7 +13,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from governor import Feedback, Governor, PlanFailed, PlanPaused, StoreError
+from governor import Governor, PlanFailed, PlanPaused, StoreError
 from governor.erasure import KINDS, Erasure
 from governor.stores import open_store
 from governor.stores.run_index import term_prefix
@@ -22,7 +22,7 @@ from governor.testing import ScriptedModel, call
 from tests.compat import app as shop
 from tests.compat.dumps import open_released_app
 from tests.compat.outputs import run_command
-from tests.conformance.stores.samples import START, run, step
+from tests.conformance.stores.samples import run, step
 from tests.support.faulty_store import Faults
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*matches nothing:UserWarning")
@@ -70,7 +70,7 @@ def serve(gov, drive, tenant):
     with gov.run(tenant=tenant, plan="pro") as block:
         drive.invoke(agent, {"messages": [("user", text)]}, config)
         assert drive.invoke(agent, Command(resume=shop.APPROVE), config)["__interrupt__"]
-    gov._engine.store.set_feedback(gov.report(block.id).id, Feedback(ok=False, note=text, at=START))
+    gov.feedback(block.id, ok=False, note=text)
     with suppress(PlanFailed, PlanPaused), gov.run(tenant=tenant):
         gov.execute(shop.PLAN, shop.OPERATIONS, {"item": text})
     gov._engine.recorder.flush(force=True)

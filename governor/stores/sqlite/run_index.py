@@ -21,6 +21,16 @@ from governor.stores.sqlite.connection import SqliteDatabase
 
 _PRUNE_ROWS = 1000
 _SELECT_EXPIRED = "SELECT run FROM run_entries WHERE expires_at <= ? LIMIT ?"
+# It goes from each term straight to the next, where DISTINCT would read all their blocks.
+_SELECT_TERMS = """
+    WITH RECURSIVE found (term) AS (
+        SELECT min(term) FROM run_terms WHERE term >= ?1
+        UNION ALL
+        SELECT (SELECT min(term) FROM run_terms WHERE term > found.term) FROM found WHERE term < ?1 || x'ff'
+        LIMIT ?2
+    )
+    SELECT term FROM found WHERE term < ?1 || x'ff'
+"""
 _SAVE_ENTRY = "REPLACE INTO run_entries SELECT number, expires_at, ?2 FROM runs WHERE number = ?1"
 _WIDEN_BOUNDS = (
     "INSERT INTO run_blocks VALUES (?1, ?2, ?2, ?3) ON CONFLICT (block) DO UPDATE SET "
@@ -69,8 +79,7 @@ class SqliteRunIndex(RunIndex):
         return [IndexEntry.parse(data) for (data,) in rows]
 
     def terms(self, prefix: str, limit: int) -> list[str]:
-        query = "SELECT DISTINCT term FROM run_terms WHERE term >= ?1 AND term < ?1 || x'ff' ORDER BY term LIMIT ?2"
-        return [term for (term,) in self._database.select(query, prefix, limit)]
+        return [term for (term,) in self._database.select(_SELECT_TERMS, prefix, limit)]
 
 
 def read_entry(db: Connection, number: int) -> IndexEntry | None:

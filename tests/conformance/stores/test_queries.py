@@ -167,7 +167,7 @@ def test_pages_over_several_blocks_agree_with_sorting_all_runs(store):
             f"r{n}",
             second=n // 3 - (rng.randrange(600) if n % 400 == 0 else 0),
             labels={"tenant": rng.choice("abc"), "plan": "pro" if rng.random() < 0.02 else "free"},
-            spent=Spent(usd=Decimal(rng.randrange(40)) / 100),
+            spent=Spent(usd=Decimal(rng.choice([0, 40, rng.randrange(400)])) / 100),
         )
         for n in range(2 * BLOCK_SIZE + 200)
     ]

@@ -97,6 +97,7 @@ def test_the_first_releases_runs_are_found(store_url, tmp_path, monkeypatch):
         ({"tool": ["a", "b"]}, "one name"),
         ({"order": "cost"}, "'costliest'"),
         ({"labels": "tenant=a"}, "must be a mapping"),
+        ({"labels": {"tenant": None}}, "cannot be None"),
         ({"after": "nothing"}, "no run or span"),
         *(({"since": text}, "such as 90m") for text in ("yesterday", "", "5", "-1d", "9" * 30 + "d", 5)),
     ],
