@@ -1,6 +1,6 @@
 """What a config and an input say about the invocation that they start or belong to."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from governor.util.serialization import fix_surrogates, is_json, maybe_parse_jso
 from governor_langchain.callbacks.base import GovernorHandler
 from governor_langchain.compat.task import NO_TASK, GraphTask, ambient_config
 from governor_langchain.control_flow import questions_in
+from governor_langchain.edits import CallEdit, latest_calls, without_edits
 from governor_langchain.history import Seen, histories_in, is_history, read_new
 from governor_langchain.messages import history_of
 from governor_langchain.state import fields_of
@@ -64,6 +65,8 @@ class LangChainInvocation(InvocationInfo):
     """In an unwrapped graph, the node calls that have met a stop. The first closes the conversation."""
     seen_messages: Seen = field(default_factory=dict)
     has_read_input: bool = False
+    edits: list[CallEdit] = field(default_factory=list)
+    """Those in `answer` that have yet to be compared with what the model wrote."""
     closed_agents: set[str] = field(default_factory=set)
     """The namespaces of the unwrapped agents with structured output that have been given a last reply."""
     earlier_response: Any = None
@@ -78,16 +81,17 @@ class LangChainInvocation(InvocationInfo):
         return questions_in(error)
 
     def user_input(self) -> Iterator[Any]:
-        """All that the caller put into the graph or resumed it with. Of messages, only the user's."""
+        """All that the caller put into the graph or resumed it with, except edits. Of messages, only the user's."""
         yield from (to_jsonable(value) for key, value in self._given().items() if not is_history(key, value))
         for history in histories_in(self._given()):
             passages = read_new(history, {}, "user")
             yield from (maybe_parse_json(each.content) for each in passages if each.role == "user")
         if self.answer is not None:
-            yield to_jsonable(self.answer)
+            yield without_edits(to_jsonable(self.answer), self.edits)
 
-    def new_passages(self, states: Iterable[Any]) -> Iterator[Passage]:
+    def new_passages(self, states: Sequence[Any], step_name: str) -> Iterator[Passage]:
         """Those in a step's states that no earlier step was given. The first step also gets those of the input."""
+        yield from self._edit_passages(states, step_name)
         human: PassageRole = "message"
         if not self.has_read_input:
             self.has_read_input, human, states = True, "inherited", [self._given(), *states]
@@ -98,6 +102,14 @@ class LangChainInvocation(InvocationInfo):
         for state in states:
             for history in histories_in(state):
                 yield from read_new(history, self.seen_messages, human)
+
+    def _edit_passages(self, states: Sequence[Any], step_name: str) -> Iterator[Passage]:
+        """The edited call may be a subagent's, so each edit waits for a step whose state has that call."""
+        calls = latest_calls(states) if self.edits else []
+        names = {None, step_name, *(each["name"] for each in calls)}
+        for edit in [each for each in self.edits if calls and each.tool in names]:
+            self.edits.remove(edit)
+            yield Passage("edit", edit.args, edit.tool, [each["args"] for each in calls])
 
     def _given(self) -> dict[str, Any]:
         given = self.input.update if isinstance(self.input, Command) else self.input

@@ -56,7 +56,7 @@ class Upstream:
         """The step has finished, so later steps may depend on it."""
 
 
-PassageRole = Literal["user", "inherited", "message", "prompt", "result"]
+PassageRole = Literal["user", "inherited", "message", "prompt", "result", "edit"]
 
 
 class Passage(NamedTuple):
@@ -65,11 +65,13 @@ class Passage(NamedTuple):
     role: PassageRole
     """A message in the user's role is `user` if the caller gave it, `inherited` if the thread had it when the
     invocation began, and otherwise only a `message`, which a model may have written. A system message is `prompt`.
+    An `edit` holds the arguments of a call as a person has left them.
     """
     content: Any
     tool: str | None = None
     args: Any = None
-    """With `tool`, the call that a `result` answers, as far as that is known."""
+    """With `tool`, the call that a `result` answers, as far as that is known. For an `edit`, a list of the
+    arguments that it may have replaced."""
     failed: bool = False
 
 

@@ -75,6 +75,15 @@ class ArgumentView:
     def aliases_of(self, path: ArgumentPath) -> tuple[str, ...]:
         return self.aliases.get(_without_positions(path), ())
 
+    def field_path(self, path: ArgumentPath) -> ArgumentPath:
+        """`path` with the name of its field in place of each alias."""
+        found: ArgumentPath = ()
+        for part in path:
+            parent = _without_positions(found)
+            fields = (at[-1] for at, names in self.aliases.items() if at[:-1] == parent and part in names)
+            found = (*found, next(fields, part))
+        return found
+
     def _convert_fields(
         self,
         values: Mapping[str, Any],

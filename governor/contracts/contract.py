@@ -1,10 +1,10 @@
 """A contract: the schema or type that a step's input or output must match."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from governor.contracts.data import Violation
@@ -25,10 +25,10 @@ class Contract:
         is_schema = isinstance(schema_or_type, dict | bool)
         self._check = SchemaCheck(schema_or_type) if is_schema else TypeCheck(schema_or_type)
 
-    def violation(self, value: object) -> str | None:
-        """Return None if `value` is valid, else a short description that does not quote it."""
+    def violation(self, value: object, excused: Callable[[Violation], bool] = lambda _: False) -> str | None:
+        """Return None if `value` has only `excused` faults or none, else a description that does not quote it."""
         try:
-            found = list(islice(self._check.violations(value), _MAX_REPORTED + 1))
+            found = list(islice(filterfalse(excused, self._check.violations(value)), _MAX_REPORTED + 1))
         except Exception as error:  # A type's own validators can raise anything.
             return f"the contract could not be checked: its validator raised {type(error).__name__}"
         if not found:
@@ -46,19 +46,20 @@ class Contract:
     @cached_property
     def names(self) -> frozenset[str]:
         """The names of the properties that it describes, at any depth."""
-        return frozenset(_property_names(self._check.schema))
+        return frozenset(property_names(self._check.schema))
 
     @cached_property
     def _expects_string(self) -> bool:
         return expects_string(self._check.schema)
 
 
-def _property_names(schema: Any) -> Iterator[str]:
+def property_names(schema: Any) -> Iterator[str]:
+    """The names of the properties that a JSON Schema describes, at any depth."""
     for keyword in ("properties", "required") if isinstance(schema, dict) else ():
         if isinstance(listed := schema.get(keyword), dict | list):
             yield from (name for name in listed if isinstance(name, str))
     for child in children(schema):
-        yield from _property_names(child)
+        yield from property_names(child)
 
 
 def _format_violation(violation: Violation) -> str:

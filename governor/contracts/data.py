@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set, Sized
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -31,6 +31,8 @@ _DESCRIPTIONS: dict[Any, str] = {
 class Violation(NamedTuple):
     location: Location
     message: str
+    checks: Literal["value", "number", "text", "list"] | None = None
+    """What the failed check applies to, if it says unconditionally what is allowed there."""
 
 
 class JsonView:

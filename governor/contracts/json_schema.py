@@ -34,6 +34,14 @@ _EXPECTED = {
     "uniqueItems": "no repeated items",
     "falseSchema": "nothing here",
 }
+_CHECKS: dict[str, Any] = {
+    **dict.fromkeys(("type", "enum", "const"), "value"),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
+    **dict.fromkeys(("pattern", "format", "minLength", "maxLength"), "text"),
+    **dict.fromkeys(("minItems", "maxItems", "uniqueItems"), "list"),
+}
+_CONDITIONAL = {"then", "else", "dependentSchemas", "dependencies"}
+_EXCLUDING_PATTERN = re.compile(r"\(\?<?!")
 
 
 class SchemaCheck:
@@ -131,13 +139,23 @@ def _violations(error: jsonschema_rs.ValidationError, data: JsonView) -> Iterato
         yield from (Violation((*location, name), "is not allowed; leave it out") for name in detail)
     elif len(near := _same_type_options(error)) == 1:
         yield from (violation for inner in near[0] for violation in _violations(inner, data))
-    elif keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"):
-        yield Violation(location, f"expected {_expected(error)}")
+    elif _CHECKS.get(keyword) == "number":
+        yield Violation(location, f"expected {_expected(error)}", _checked(error, data))
     else:
         # The error's own copy of the value is ambiguous if null, since NaN becomes null too.
         is_nan = error.instance is None and isinstance(data.at(location), float)
         actual = data.describe(location, data.at(location) if is_nan else error.instance)
-        yield Violation(location, f"expected {_expected(error)}, got {actual}")
+        yield Violation(location, f"expected {_expected(error)}, got {actual}", _checked(error, data))
+
+
+def _checked(error: jsonschema_rs.ValidationError, data: JsonView) -> Any:
+    """As `Violation.checks`. It is `None` for a large value, whose other errors are not known."""
+    keyword = error.kind.name
+    if data.size > _LARGE_VALUE_SIZE or not _CONDITIONAL.isdisjoint(error.evaluation_path):
+        return None
+    if keyword == "pattern" and _EXCLUDING_PATTERN.search(str(error.kind.value)):
+        return None
+    return "value" if _union_errors(error) and not _same_type_options(error) else _CHECKS.get(keyword)
 
 
 def _union_errors(error: jsonschema_rs.ValidationError) -> list[list[jsonschema_rs.ValidationError]]:

@@ -1,6 +1,7 @@
 """Contracts that are Python types."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,14 @@ from pydantic_core import ErrorDetails, SchemaError
 from governor.contracts.data import JsonView, Violation
 from governor.errors import ProtocolError
 from governor.util.error_text import quoted, shorten
+
+_CHECKS: dict[str, Any] = {
+    r"\w+_type|literal_error|enum": "value",
+    r"(less|greater)_than\w*|multiple_of": "number",
+    r"string_\w+": "text",
+    r"too_(short|long)": "list",
+}
+"""`Violation.checks`, by the type of pydantic's error."""
 
 
 class TypeCheck:
@@ -56,4 +65,5 @@ def _to_violation(error: ErrorDetails, data: JsonView) -> Violation:
     if error["type"] == "union_tag_invalid":  # Its own message quotes the value.
         message = "{discriminator} should be one of {expected_tags}".format_map(error["ctx"])
     actual = data.describe(location, error["input"])
-    return Violation(location, f"{message.removeprefix('Input ')}, got {actual}")
+    checks = next((each for pattern, each in _CHECKS.items() if re.fullmatch(pattern, error["type"])), None)
+    return Violation(location, f"{message.removeprefix('Input ')}, got {actual}", checks)

@@ -32,6 +32,10 @@ _SSN_LABEL = re.compile(r"(?i)(?<![a-z])ssn|(?-i:Ssn|SSN)|social[\W_]?sec")
 _EMAIL = re.compile(
     r"(?<![\w.%+-])(?!(?<=\\)[nrt])[\w.%+-]++@(?:[\w-]{1,63}+\.){1,8}(?P<last>[^\W\d_]{2,24}+)(?![\w-])"
 )
+_BEFORE_LOGIN = re.compile(
+    r"(?:://(?:[\w.%-]++:)?|\b(?:ssh|sftp|ssh-copy-id)(?: -\w++(?: [^\s-]\S*+(?= ))?)* )\Z"
+)
+_REMOTE_PATH = re.compile(r":(?:[~/]|[\w.-]++/)")
 _FILE_ENDINGS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "service"}
 
 
@@ -98,5 +102,13 @@ def find_us_ssns(text: str, key: str = "") -> Iterator[Region]:
 
 def find_emails(text: str, key: str = "") -> Iterator[Region]:
     for found in _EMAIL.finditer(text) if "@" in text else ():
-        if found["last"].lower() not in _FILE_ENDINGS:  # such as logo@2x.png
+        if found["last"].lower() not in _FILE_ENDINGS and not _is_login(text, found):  # as logo@2x.png
             yield Region(*found.span())
+
+
+def _is_login(text: str, found: re.Match[str]) -> bool:
+    """Whether it is a user at a host, as Git, SSH and URLs write that."""
+    if found[0].startswith("git@") or _REMOTE_PATH.match(text, found.end()):
+        return True
+    is_user = "@" in text[found.end() : found.end() + 64].partition(" ")[0].partition("/")[0]  # of a URL
+    return not is_user and _BEFORE_LOGIN.search(text, max(0, found.start() - 80), found.start()) is not None

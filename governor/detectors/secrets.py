@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from governor.detectors import credentials
+from governor.detectors import credentials, literals
 from governor.detectors.columns import find_columns
 from governor.detectors.named_values import NamedValues
 from governor.detectors.regions import Region
@@ -17,16 +17,8 @@ _NAME = re.compile(r"[\w ./:-]{1,256}")
 _KEYS = re.compile(r"""(?<!\\)\\*+["'][\w .-]*+\\*+["']\s*+:""")
 _ONLY_NUMBERS = re.compile(r"""(?i)(?:[\d\W_]|null|none|true|false|inf)*+""")
 _COUNT = re.compile(r"""(?i)\\*+["']?(?:\d[\d,_.]*+[km]?|null|none|true|false)(?![\w-])""")
-_PLACEHOLDER = re.compile(
-    r"""(?ix) (?:(?:bearer|basic)\b[ ]?)? (?: \$\{?\w+ | <[\w -]+> | \{\{? [\w .]+
-        | [a-z_][\w.]*+\(.* | x{3,} | your[\w -]+ | (?:os\.|process\.env).* )?
-    | null | none | true | false | redacted | required | optional | missing | expired | invalid | str(?:ing)?"""
-)
-_PUNCTUATION = " \t\r\n\\\"'`*[]}.\u2022\u2026"
-_PLAIN_WORDS = re.compile(r"(?:[A-Za-z][a-z']*+\d?(?!\w)|\d{1,3}+(?!\w)|[ ,.!?-])*+")
-_SENTENCE_WORD = re.compile(
-    r"(?i)\b(?:a|an|and|be|for|has|in|is|must|not|of|on|or|please|the|to|was|you|your)\b"
-)
+_MAX_REREADS = 4
+"""How many times over a text may be read for the names inside values that are no secrets."""
 
 
 class SecretFinder:
@@ -48,21 +40,28 @@ class SecretFinder:
         if not self.may_find(text):
             return
         for credential in credentials.find_credentials(text):
-            if not (self._strict and _is_placeholder(text[credential.start : credential.end])):
+            if not self._strict or _is_issued(text, credential):
                 yield credential
         if not self._may_have_name(text):
             return
         if not self._strict and "headers" in text:
             yield from _find_headers(text)
         named, position, has_name = NamedValues(text), 0, False
+        rereads = _MAX_REREADS * len(text) if self._strict else 0
         for name in self._names.find(text):
             has_name = True
             if name.end > position and (region := named.in_text(name)):
-                position = max(position, region.end)
-                if self._is_secret(text, name, region):
+                if is_secret := self._is_secret(text, name, region):
                     yield region
-        if has_name and "\n" in text:
-            yield from find_columns(text, self._is_secret_heading)
+                rereads -= region.end - region.start
+                if is_secret or rereads < 0:
+                    position = max(position, region.end)
+        for heading, cell in find_columns(text, self._is_secret_heading) if has_name and "\n" in text else ():
+            column = self._whole_name(heading)
+            if not (self._strict and column) or literals.is_credential(
+                column, heading, text[cell.start : cell.end]
+            ):
+                yield cell
 
     def value_for(self, string: str, start: int, end: int, named: NamedValues) -> Region | None:
         """The secret value, if any, that a string in JSON text names. `start` and `end` are inside its quotes."""
@@ -83,25 +82,25 @@ class SecretFinder:
 
     def _is_secret(self, text: str, name: SecretName, region: Region) -> bool:
         value = text[region.start : region.end]
-        bare = value.strip(_PUNCTUATION)
+        bare = value.strip(literals.PUNCTUATION)
         if name.plural and _COUNT.match(value):
             return False
         if name.plural and name.word == "token" and _ONLY_NUMBERS.fullmatch(_KEYS.sub("", value)):
             return False
         if name.word == "pwd" and bare.startswith("/"):
             return False
-        if name.word in ("cookie", "auth") and _PLAIN_WORDS.fullmatch(bare):
+        if name.word in ("cookie", "auth") and literals.is_plain_words(value):
             return False
-        if not self._strict:
-            return True
-        if len(bare) < (6 if name.word == "token" else 3) or _is_placeholder(value):
-            return False
-        # A pass phrase is several words too, but rarely has these among them.
-        return bool(region.quote) or not (_PLAIN_WORDS.fullmatch(bare) and _SENTENCE_WORD.search(bare))
+        return not self._strict or literals.is_credential(name, text[name.start : name.end], value)
 
 
-def _is_placeholder(value: str) -> bool:
-    return _PLACEHOLDER.fullmatch(value.strip(_PUNCTUATION)) is not None or value.strip("\"'").endswith("...")
+def _is_issued(text: str, region: Region) -> bool:
+    value = text[region.start : region.end]
+    if (
+        text[max(0, region.start - 16) : region.start].rstrip().lower().endswith("bearer")
+    ):  # as in "bearer bonds"
+        return literals.looks_generated(value)
+    return not literals.is_placeholder(value)
 
 
 def _find_headers(text: str) -> Iterator[Region]:

@@ -13,6 +13,7 @@ from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import PolicyProvider
+from governor.engine.reply_taint import ReplyTaint
 from governor.engine.run_lock import Heartbeats
 from governor.engine.stop_requests import StopRequests
 from governor.engine.threads import ThreadStates
@@ -46,6 +47,7 @@ class Engine:
         self.leases = Leases(client)
         self.spend = SpendBuffer(client)
         self.threads = ThreadStates(client)
+        self.reply_taint = ReplyTaint()
         self.heartbeats = Heartbeats(client)
         self.model_history = model_histories()
         self.stop_requests = StopRequests(client)

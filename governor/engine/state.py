@@ -1,6 +1,5 @@
 """What enforcement stores about a run or a thread. The table names and JSON keys here are stored data."""
 
-import functools
 import json
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ from governor.contracts.conditions import Condition, all_keys_read
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_payload
-from governor.util.text_index import TextIndex, occurs_whole
+from governor.util.text_index import TextIndex
 
 V = TypeVar("V")
 _LABELS_TABLE = "label"
@@ -157,7 +156,7 @@ class TextOrigin(TypedDict):
     run: NotRequired[str]
     step: NotRequired[str]
     args: NotRequired[str]
-    """The arguments of its call that the text may only be repeating."""
+    """What the text may only be repeating: the arguments of its call, or what a person's edit replaced."""
 
 
 @dataclass(eq=False)
@@ -193,20 +192,17 @@ class ThreadState(StoredState):
         return self.origins.get(to_payload(text).hash, ())
 
     def find_origins(
-        self,
-        value: str | int | float,
-        accept: Callable[[Sequence[TextOrigin]], bool],
-        *,
-        as_mailbox: bool = False,
+        self, value: str | int | float, accept: Callable[[str, Sequence[TextOrigin]], bool]
     ) -> Sequence[TextOrigin] | None:
-        """The origins of the first text that has the whole value, and whose origins are accepted."""
+        """The origins of the first text that has the value, and that is accepted with them."""
         with self._index_lock:
             if (index := self._index) is None:
-                index = self._index = TextIndex(whole_numbers=True)
+                index = self._index = TextIndex()
                 for key, text in list(self.grounding_texts.items()):
                     index.add(key, text)
-        occurs = functools.partial(occurs_whole, as_mailbox=as_mailbox)
-        found = index.find(value, lambda key: accept(self.origins.get(key, ())), occurs)
+        found = index.find(
+            value, lambda key: accept(self.grounding_texts.get(key, ""), self.origins.get(key, ()))
+        )
         return None if found is None else self.origins.get(found, ())
 
     def load(self) -> bool:

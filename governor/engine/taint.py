@@ -3,6 +3,7 @@
 Taint is kept with the run as well as with its threads, so that it also passes between the invocations of one run.
 """
 
+from governor.adapter.calls import ModelCall
 from governor.engine.attempt import Attempt
 from governor.engine.invocation import Invocation
 from governor.engine.state import TaintSource, ThreadState
@@ -43,6 +44,33 @@ def share(attempt: Attempt) -> None:
         for key, source in list(_sources(attempt).items())[:1]:
             for state in clean:
                 state.taint[key] = source
+
+
+def is_outside_runs(attempt: Attempt) -> bool:
+    """Whether it is in no graph, thread, plan or `gov.run()` block, any of which would keep its taint."""
+    invocation, info = attempt.invocation, attempt.invocation.info
+    return not (
+        invocation.block or invocation.sandbox or info.thread or info.durable or attempt.call.namespace
+    )
+
+
+def pass_to_requests(attempt: Attempt, call: ModelCall) -> None:
+    """A reply passes its taint to the tool calls that it requests."""
+    if (found := call.requests_in(attempt.result)) is None:
+        return
+    requests = call.value(attempt.result).get("tool_calls", ())
+    ids = set(found[1]) - {each["name"] for each in requests}
+    calls = [(each["name"], each["args"]) for each in requests if "args" in each]
+    attempt.run.engine.reply_taint.add(ids, calls, _sources(attempt))
+
+
+def take_from_reply(attempt: Attempt) -> bool:
+    """A tool call takes the taint of the reply that requested it. Returns false if its taint cannot be known."""
+    call, replies = attempt.call, attempt.run.engine.reply_taint
+    sources = replies.find(call.call_id, call.name, call.sent_args)
+    for key, source in (sources or {}).items():
+        attempt.invocation.thread.taint[key] = source
+    return sources is not None or not replies.has_untrusted_output or is_tainted(attempt)
 
 
 def explain(attempt: Attempt) -> str:

@@ -83,7 +83,7 @@ class LangChainCall(Call):
 
     def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
         info, states = step.invocation.info, [self.task.state(), self.args if self.kind == "node" else None]
-        return info.new_passages(states) if isinstance(info, LangChainInvocation) else ()
+        return info.new_passages(states, self.name) if isinstance(info, LangChainInvocation) else ()
 
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         if isinstance(error, ParentCommand):

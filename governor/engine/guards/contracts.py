@@ -1,7 +1,5 @@
 """Guards on the shape of what goes into a call and what comes out."""
 
-from typing import Any
-
 from governor.adapter.calls import Call
 from governor.contracts import Arguments, Contract
 from governor.engine.attempt import Attempt
@@ -41,7 +39,7 @@ class InputContract(Guard):
         violation = None
         for contract in (call.declared.input, policy.input):
             if contract is not None and violation is None:
-                violation = contract.violation(_input_for(contract, call))
+                violation = _input_violation(contract, call)
         if violation is None and policy.input is None and policy.protocol.exists:
             violation = call.schema_violation()
         if violation is not None:
@@ -49,12 +47,17 @@ class InputContract(Guard):
             raise self.invalid_call(f"The {what} the input contract of {self.name}", violation)
 
 
-def _input_for(contract: Contract, call: Call) -> Any:
-    if call.arguments is None:
-        return call.args
-    if contract is call.declared.input and call.declared.config is not None:
-        return call.sent_args  # An operation's contract is what parses them.
-    return call.supplied_args(contract.names if call.arguments.view.aliases else ())
+def _input_violation(contract: Contract, call: Call) -> str | None:
+    # An operation's contract is what parses its arguments.
+    if call.arguments is None or (contract is call.declared.input and call.declared.config is not None):
+        return contract.violation(call.sent_args)
+    parsed = call.supplied_args(contract.names if call.arguments.view.aliases else ())
+    violation = contract.violation(parsed)
+    if violation is None or contract.violation(call.sent_args) is not None:
+        return violation
+    from governor.contracts.sent_form import SentForm
+
+    return contract.violation(parsed, SentForm(call.arguments).excuses)
 
 
 class OutputContract(Guard):

@@ -9,6 +9,7 @@ from governor.adapter.calls import NOTHING
 from governor.contracts import Arguments
 from governor.contracts.argument_edits import ArgumentEdit
 from governor.detectors.scanner import mask_content
+from governor.engine import grounding
 from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
 from governor.engine.guards.call_limits import count_rejection
@@ -94,11 +95,11 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
     if (question := run.stored.questions.get(key)) is None:
         return ()
     decision = question.get("decision")
+    if run.protocol.checks_grounding:
+        _ground_answer(attempt, key, question)
     if not _restore_arguments(attempt, key, question["args"]) and "request" not in question:
         # These are not the arguments that were approved, so the rules apply to them afresh.
         question = run.stored.questions[key] = Question(waived=[], args=question["args"])
-    if run.protocol.checks_grounding:
-        attempt.invocation.add_user_input([question["args"], (decision or {}).get("message")])
     if "request" not in question:
         return question["waived"]
     if decision is None:
@@ -112,6 +113,13 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
             run.stored.questions[key] = {**question, "decision": {**decision, "counted": True}}
             count_rejection(attempt)
     return None
+
+
+def _ground_answer(attempt: Attempt, key: str, question: Question) -> None:
+    attempt.invocation.add_user_input(question.get("decision", {}).get("message"))
+    if question["args"] is not None:
+        saved = attempt.run.stored.shown_arguments.get(key) or {}
+        grounding.add_edit(attempt.invocation, [attempt.call.sent_args, saved.get("args")], question["args"])
 
 
 def _restore_arguments(attempt: Attempt, key: str, edit: dict[str, Any] | None) -> bool:

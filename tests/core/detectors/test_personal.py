@@ -36,7 +36,7 @@ FOUND = {
         "NO93-8601-1117-947",
     ],
     "us_ssns": ["536-90-4399", "536 90 4399", "078-05-1120"],
-    "emails": ["ann@shop.example", "a.b+c@mail.shop.example", "zo\xeb@caf\xe9.example"],
+    "emails": ["ann@shop.example", "a.b+c@mail.shop.example", "digit@shop.example", "zo\xeb@caf\xe9.example"],
     r"PRJ-\d+ (?i:draft)": ["PRJ-17 Draft"],
 }
 NOT_FOUND = {
@@ -66,7 +66,18 @@ NOT_FOUND = {
         "1-536-90-4399",
         "53690-4399",
     ],
-    "emails": ["@ann", "ann@localhost", "react@18.2.0", "logo@2x.png", "5 @ 3.50"],
+    "emails": [
+        "@ann",
+        "ann@localhost",
+        "react@18.2.0",
+        "logo@2x.png",
+        "5 @ 3.50",
+        "git@github.com",
+        "git@git.example:shop/app.git",
+        "ssh -p 22 -v ann@db.example",
+        "scp a ann@db.example:/srv",
+        "postgres://ann@db.example/shop",
+    ],
     r"PRJ-\d+ (?i:draft)": ["prj-17 draft"],
 }
 

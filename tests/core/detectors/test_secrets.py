@@ -171,3 +171,63 @@ def test_what_is_masked_to_be_safe_is_no_reason_to_refuse_a_call(value):
     data = canonical_json(value)
     assert "[redacted]" in REDACTOR.redact_json(data, None)
     assert list(STRICT.find_in_json(data.decode())) == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Reset your password: https://shop.example/reset/8f3a2c",
+        "Bearer bonds are sold by the Bearer Shares desk.",
+        "Lifetime of the token: 5 minutes",
+        "Authorization: pending approval",
+        "The secret: good butter",
+        "Credentials: MBA, CPA",
+        "def login(user: str, password: str, token: Token | None = None):",
+        "password: str",
+        'key = from_env("API_KEY", default=None)',
+        "client = Client(api_key=api_key, password=settings.db_password, token=tokens[0])",
+        "if not password:\n    raise ValueError(sha256_hint)",
+        'fetch(url, {credentials: "same-origin"})',
+        "credentials: include",
+        "token: ${{ secrets.GITHUB_TOKEN }}",
+        "secret: /run/secrets/db",
+        'API_KEY = "SHOP_API_KEY"',
+        "login(\n    password,\n    remember,\n)",
+        {
+            "credentials": "include",
+            "password": {"type": "string", "minLength": 8},
+            "tokens": ["Hello", "world"],
+        },
+    ],
+    ids=str,
+)
+def test_prose_code_and_settings_are_no_reason_to_refuse_a_call(value):
+    assert list(STRICT.find_in_json(canonical_json(value).decode())) == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "password: swordfish",
+        "password: correct horse battery staple",
+        "Password: Summer.2031",
+        "password=Tr0ub4dor(3",
+        "DB_PASSWORD=blue_moon7 make",
+        "password: 1234",
+        "password=Max.Power1!",
+        "API_TOKEN=abcdefghij",
+        "token: 482913",
+        "Authorization: Bearer abcdefgh",
+        "Use Bearer kQzXpLwRtYvN to log in",
+        'password: str = "swordfish"',
+        'if token:\n    login(password="swordfish")',
+        "auth:\n  user: ann\n  password: swordfish",
+        "Reset your password: https://shop.example/reset?token=8f3a2c9d",
+        {"password": "password"},
+        {"passwords": ["swordfish"]},
+        {"credentials": {"password": "swordfish"}},
+    ],
+    ids=str,
+)
+def test_a_weak_secret_or_one_inside_code_is_a_reason(value):
+    assert list(STRICT.find_in_json(canonical_json(value).decode()))

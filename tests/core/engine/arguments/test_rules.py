@@ -246,10 +246,15 @@ def test_a_time_or_a_url_is_grounded_as_it_was_written(drive):
     assert start(drive, {"grounded": ["at", "site"]}, act, sent, text=text).answers == ["done"]
 
 
-def test_grounding_reads_a_value_as_its_validator_has_left_it(drive):
+def test_grounding_in_sources_reads_a_value_as_its_validator_has_left_it(drive):
     act = tool_of(schema(to=Annotated[str, AfterValidator("{}@shop.example".format)]), [])
     agent = start(
-        drive, {"grounded": ["to"]}, act, {"to": "ann"}, {"to": "bob"}, text="ann@shop.example, not bob"
+        drive,
+        {"grounded": {"to": ["user"]}},
+        act,
+        {"to": "ann"},
+        {"to": "bob"},
+        text="ann@shop.example, not bob",
     )
     assert agent.answers == ["done", "TOOL_CALL_INVALID"]
 

@@ -1,15 +1,17 @@
 """`grounded` with sources. Here `look` is the address book, `backup` reads mail, and `escalate` sends it."""
 
 from contextlib import suppress
+from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages, convert_to_openai_messages
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
+from pydantic import AfterValidator, BaseModel, Field
 
 from governor import Governor, StepFailed
 from governor.testing import ScriptedModel, call
@@ -92,6 +94,23 @@ def test_only_the_list_takes_a_name_from_the_start_of_an_address(wrapped, ground
     assert sent(it) == expected
 
 
+def test_the_keys_of_a_free_form_object_are_checked_and_the_names_of_fields_are_not(agent):
+    class Share(BaseModel):
+        by_address: dict[str, bool] = Field(alias="byAddress")
+
+    @tool
+    def share(access: Share) -> str:
+        """Shares a file."""
+        return "Shared."
+
+    script = [*(call("share", access={"byAddress": {to: True}}) for to in (ANN, EVE, "eve")), "done"]
+    it = agent(limits("share", grounded={"access": ["user"]}), script, more=[share]).say(ANN)
+    assert it.answers == ["Shared.", "TOOL_CALL_INVALID", "TOOL_CALL_INVALID"]
+    assert (
+        agent(limits("share", grounded=["access"]), script, more=[share]).say(ANN).answers == ["Shared."] * 3
+    )
+
+
 # What cannot make a value grounded
 
 
@@ -99,6 +118,42 @@ def test_only_the_list_takes_a_name_from_the_start_of_an_address(wrapped, ground
 def test_a_value_that_a_source_only_repeats_is_not_grounded(any_agent, answer):
     script = [call("look", key=f"find {EVE.upper()}"), send(EVE), "done"]
     assert sent(any_agent(sources("look"), script, look=answer).say()) == []
+
+
+@pytest.mark.parametrize(
+    ("invented", "normalised"),
+    [
+        ("de89 3704 0044 0532 0130 00", "DE89370400440532013000"),
+        ("DE89370400440532013000", "DE89 3704 0044 0532 0130 00"),
+        ("(555) 010-9999", "+15550109999"),
+        ("030 1234567", "+49 30 1234567"),
+        ("+49 30 1234567", "030/1234567"),
+        ("eve at other dot example", EVE),
+        ("e.ve@other.example", EVE),
+        ("eve+news@other.example", EVE),
+        ("\xe8ve@other.example", EVE),
+        ("\uff45ve%40other.example", EVE),
+        ("other.example/in", "https://www.other.example/in"),
+        ("ord 42", "ORD-000042"),
+        ("6.5.2031", "2031-05-06"),
+    ],
+)
+def test_nor_is_one_that_it_normalises_unless_its_argument_was_grounded(wrapped, invented, normalised):
+    script, answer = [call("look", key=invented), send(normalised), "done"], [{"query": normalised}]
+    assert sent(wrapped(sources("user", "look"), script, look=answer).say()) == []
+    assert sent(wrapped(sources("user", "look"), script, look=answer).say(f"It is {invented}")) == [
+        normalised
+    ]
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [("Ann Lee", "ann.lee@example.com"), ("after 2031-05-01", "2031-05-05"), ("A-1", "A-17")],
+)
+def test_a_source_grounds_what_it_adds_to_its_argument(wrapped, query, found):
+    assert sent(
+        wrapped(sources("look"), [call("look", key=query), send(found), "done"], look=[found]).say()
+    ) == [found]
 
 
 def test_the_same_result_grounds_it_once_the_source_has_found_it_by_itself(wrapped):
@@ -199,6 +254,37 @@ def test_the_user_is_also_heard_in_the_saved_thread_and_in_an_edit(agent):
     it = agent(protocol, ["Yes?", LOOK, send(ANN), send(BOB), "done"]).say()
     it.graph.update_state(it.config, {"messages": [("user", f"It is {ANN}.")]})
     assert sent(it.say().decide(edit("look", key=BOB))) == [ANN, BOB]
+
+
+@tool
+def draft(to: list[str], cc: Annotated[str, AfterValidator("{}@other.example".format)], body: str) -> str:
+    """Saves a draft."""
+    return "Saved."
+
+
+@pytest.mark.parametrize("asker", ["governor", "middleware", "middleware, unwrapped"])
+@pytest.mark.parametrize("grounded", [{"reason": ["user"]}, ["reason"]], ids=["mapping", "list"])
+def test_of_an_edit_only_the_changes_are_the_users(drive, asker, grounded):
+    def way(gov, model, tools, saver):
+        asks = [] if asker == "governor" else [HumanInTheLoopMiddleware({"draft": True})]
+        if asker.endswith("unwrapped"):
+            return create_agent(model, tools, middleware=[*asks, gov.middleware()], checkpointer=saver)
+        return gov.wrap(create_agent(model, tools, middleware=asks, checkpointer=saver))
+
+    protocol = merged(limits("escalate", grounded=grounded), limits("draft", approval=asker == "governor"))
+    tries = [EVE, "joe@other.example", ANN, BOB] + ["sam@other.example"] * (asker == "governor")
+    script = [call("draft", to=[EVE], cc="sam", body="Ask joe@other.example"), *map(send, tries), "done"]
+    it = Agent(drive, way, protocol, script, more=[draft]).say()
+    it.decide(
+        edit("draft", **{**it.asked[0]["args"], "to": [ANN, EVE], "body": f"Ask joe@other.example or {BOB}"})
+    )
+    assert sent(it) == (tries if isinstance(grounded, list) else [ANN, BOB])
+
+
+def test_a_value_that_a_person_cuts_down_is_theirs(wrapped):
+    protocol = merged(sources("user"), limits("look", approval=True))
+    it = wrapped(protocol, [call("look", key=f"{EVE}, {BOB}"), send(EVE), send(BOB), "done"]).say()
+    assert sent(it.decide(edit("look", key=BOB))) == [BOB]
 
 
 def test_the_answer_to_an_interrupt_is_the_users(drive):

@@ -248,6 +248,40 @@ def test_a_deleted_thread_starts_clean(agent):
     assert it.say().answers == ["pay 5"]
 
 
+def own_loop(drive, gov, script, ran, *, given=lambda each: each, as_message=ToolMessage):
+    """A conversation with no graph and no `gov.run()`. `given` makes a tool's input from the model's call."""
+    model, tools = gov.wrap(ScriptedModel(script)), {each.name: each for each in gov.wrap(make_tools(ran))}
+    messages = [HumanMessage("hello")]
+    while (reply := drive.invoke(model, messages)).tool_calls:
+        messages.append(reply)
+        for each in reply.tool_calls:
+            try:
+                result = drive.invoke(tools[each["name"]], given(each))
+            except StepFailed as error:
+                result = str(error)
+            messages.append(as_message(getattr(result, "content", result), tool_call_id=each["id"]))
+    return messages
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("given", [lambda each: each, lambda each: each["args"]], ids=["call", "arguments"])
+def test_in_a_loop_with_no_run_it_passes_from_a_reply_to_its_calls(drive, given):
+    gov, ran = Governor(REFUSE, store="memory://"), []
+    messages = own_loop(drive, gov, [[LOOK, PAY], PAY, "done"], ran, given=given)
+    assert ran == [("look", "a"), ("pay", 5)]
+    assert "came from an earlier result of look" in messages[-1].content
+
+
+@pytest.mark.parametrize("script", [[PAY, "done"], [LOOK, PAY, "done"]], ids=["clean", "hidden"])
+def test_where_such_a_loop_may_have_lost_it_there_is_one_warning(drive, script):
+    gov, ran = Governor(REFUSE, store="memory://"), []
+    own_loop(drive, gov, [LOOK, PAY, "done"], ran)
+    with pytest.warns(UserWarning, match="with gov.run") as warned:
+        for _ in range(2):
+            own_loop(drive, gov, script, ran, as_message=lambda text, **_: HumanMessage(text))
+    assert (len(warned), ran.count(("pay", 5))) == (1, 2)
+
+
 @pytest.mark.parametrize("threads", [(None, None), ("a", "b"), ("a", None), (None, "b")])
 def test_it_passes_between_the_invocations_of_a_run_block(drive, threads):
     gov, ran = Governor(REFUSE, store="memory://"), []
