@@ -49,7 +49,7 @@ class SchemaCheck:
         try:
             self._validator = _compile(schema)
         except ValueError as error:
-            location, message = _describe_schema_error(error)
+            location, message, _ = _describe_schema_error(error)
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
         self.schema = schema
         # Only a reference lets the validator follow a value to any depth, which would overflow its stack.

@@ -95,7 +95,7 @@ class ArgumentChecker:
             inside = any(path[:length] in self.unresolved for length in range(len(path) + 1))
             if not inside and path not in ancestors:
                 self.violations.append(violation)
-        for path, message in dict.fromkeys(self.violations):
+        for path, message in dict.fromkeys(each[:2] for each in self.violations):
             subject = f"the argument {quoted('.'.join(map(str, path)))}" if path else "the arguments"
             yield f"For {owner}, {subject}: {shorten(message, 260).rstrip('.')}."
 

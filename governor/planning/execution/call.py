@@ -162,7 +162,7 @@ class _FailingContract(Contract):
         super().__init__({})
         self._problem = problem
 
-    def violation(self, value: Any) -> str:
+    def violation(self, value: Any, excused: Any = None) -> str:
         return self._problem
 
 
