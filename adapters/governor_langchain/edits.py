@@ -17,12 +17,11 @@ class CallEdit(NamedTuple):
 def without_edits(answer: Any, edits: list[CallEdit]) -> Any:
     """What a person wrote in an answer, other than the edits, which are added to `edits`."""
     match answer:
-        case {"type": "edit", "edited_action": {"args": dict(args), **action}} | {
-            "type": "edit",
-            "args": {"action": _, "args": dict(args)} as action,
-        }:
-            edits.append(CallEdit(action.get("name", action.get("action")), args))
-        case {"type": "edit", "args": dict(args)}:
+        case {"type": "edit", "edited_action": {"name": str(tool), "args": dict(args)}}:
+            edits.append(CallEdit(tool, args))
+        case {"type": "edit", "args": {"action": str(tool), "args": dict(args)}}:
+            edits.append(CallEdit(tool, args))
+        case {"type": "edit", "args": dict(args)} | {"type": "edit", "edited_action": {"args": dict(args)}}:
             edits.append(CallEdit(None, args))
         case dict():
             return {key: without_edits(value, edits) for key, value in answer.items()}
