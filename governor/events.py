@@ -66,9 +66,9 @@ class CircuitOpenedEvent(Event):
 
     name = "circuit_opened"
     kind: str
-    """`tool`, `node` or `model`."""
+    """`tool` or `model`."""
     target: str
-    """Its name."""
+    """The tool's name, or the model's after its provider: `openai:gpt-4o`."""
     failures: int
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -40,6 +41,11 @@ class AnswerFormat(ABC):
     def tool_name(self) -> str | None:
         """The tool whose arguments are the answer, or `None` if the answer is the reply's text."""
 
+    @property
+    def tool_names(self) -> Collection[str]:
+        """All the tools that can stand for the answer."""
+        return () if self.tool_name is None else (self.tool_name,)
+
     def answer_in(self, message: AIMessage) -> tuple[str, str] | None:
         """The schema's name and the answer's hash, where an agent may ask again after an invalid one."""
         return None
@@ -69,6 +75,10 @@ class StrategyFormat(AnswerFormat):
     @property
     def tool_name(self) -> str | None:
         return next(iter(self._specs)) if self._uses_tools else None
+
+    @property
+    def tool_names(self) -> Collection[str]:
+        return self._specs.keys() if self._uses_tools else ()
 
     def why_invalid(self, message: AIMessage) -> str | None:
         # Slow to import, and only needed where the application has done so.

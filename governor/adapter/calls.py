@@ -368,6 +368,8 @@ class ModelCall(Call):
     """The retries that the provider's SDK would have made, and that the pipeline makes instead."""
     clampable = False
     """The adapter applies `clamp` to the request."""
+    is_last = False
+    """It comes from `last_call`, or is the fallback of one that does."""
 
     # The guards set these three before each attempt, and the adapter applies them.
     clamp: int | None = None
@@ -411,6 +413,13 @@ class ModelCall(Call):
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
         """A reply that calls `tool`, or `NOTHING`."""
         return NOTHING
+
+    def last_call(self, share: float) -> ModelCall | None:
+        """A call that offers no tools and asks for the answer, with tool results cut to leave `share` of the prompt.
+
+        `None` if there can be none, or if a share below 1 cannot make it any shorter.
+        """
+        return None
 
 
 class RequestCall(ModelCall):

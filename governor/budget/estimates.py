@@ -129,6 +129,8 @@ class Prompt:
     _chain: HashChain | None = None
     _setting: tuple[object, ...] = ()
     _content: Tokens = Tokens()  # noqa: RUF009
+    uncounted: Tokens = Tokens()  # noqa: RUF009
+    """The estimates without the provider's count of an earlier prompt, which holds only for the same tools."""
 
     def set_actual_tokens(self, tokens: int) -> None:
         """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
@@ -186,6 +188,7 @@ class PromptEstimator:
         conservative += beside.conservative + preamble
         typical += beside.typical
 
+        fresh = Tokens(bound, conservative, typical)
         setting = provider, model, sent and sent.hash, beside
         counted = chain.metadata.get("counted")
         if counted is not None and counted[0] == setting:
@@ -201,7 +204,9 @@ class PromptEstimator:
         typical += -(-transient_bytes // BYTES_PER_TOKEN) + extra_tokens + hidden.typical
         conservative = min(max(conservative, typical), bound)
         typical = min(typical, bound)
-        return Prompt(chain.payload, chain.new_items, bound, conservative, typical, chain, setting, own)
+        return Prompt(
+            chain.payload, chain.new_items, bound, conservative, typical, chain, setting, own, fresh
+        )
 
     def _conservative_extras(self, sent: Payload) -> int:
         """The same tools come with call after call, so the last count is kept."""

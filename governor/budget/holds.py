@@ -5,9 +5,11 @@ import gc
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from governor.budget.caps import Cap
+from governor.budget.reserves import Reserve
 from governor.budget.shared_holds import SharedCapsHold
 from governor.errors import StoreError
 from governor.records import Spent
@@ -55,6 +57,10 @@ class Demand(NamedTuple):
     """Output that is almost always enough for it. It gets less only if the budget has no more."""
     streams: bool = False
     """Its reader may make other calls meanwhile, so it leaves room for them."""
+    reserve: Reserve | None = None
+
+    def reserve_on(self, cap: Cap, limit: int) -> int:
+        return 0 if self.reserve is None else self.reserve.on(cap, limit)
 
     def share_of(self, cap: Cap, unspent: int, parts: int) -> int:
         output = LinearCost(0, self.costs[cap.unit].per_token)
@@ -232,10 +238,14 @@ class BudgetHold:
             self._ledger.fixed_holds.pop(self._id, None)
 
     async def _try(self, driver: Driver, demand: Demand, tokens: int) -> dict[Cap, Balance] | None:
-        """`None` if the hold is granted, else the balances of the caps that refused it."""
+        """`None` if the hold is granted, else the balances of the caps that refused it, with the reserve as spent."""
         amounts = {unit: cost.at(tokens) for unit, cost in demand.costs.items()}
-        if (balances := self._ledger.hold(self._id, self._pool, amounts, self.caps)) is not None:
-            return dict(zip(self.caps, balances, strict=True))
+        caps = self.caps
+        if demand.reserve:
+            caps = [replace(cap, limit=cap.limit - demand.reserve_on(cap, cap.limit)) for cap in caps]
+        if (balances := self._ledger.hold(self._id, self._pool, amounts, caps)) is not None:
+            found = zip(self.caps, balances, strict=True)
+            return _less_reserve({cap: replace(each, limit=cap.limit) for cap, each in found}, demand)
         if self.shared is not None:
             large = [
                 cap
@@ -244,7 +254,7 @@ class BudgetHold:
                 and tokens > demand.share_of(cap, self._unspent[cap], SMALL_SHARE)
             ]
             try:
-                refusal = await self.shared.take(driver, amounts, large)
+                refusal = await self.shared.take(driver, amounts, large, demand.reserve)
             except StoreError:
                 self._ledger.settle(self._id, self._pool, {})
                 raise
@@ -252,9 +262,16 @@ class BudgetHold:
                 self._ledger.settle(self._id, self._pool, {})
                 if refusal.large_share_taken:
                     self._parts = SMALL_SHARE
-                return refusal.balances
+                return _less_reserve(refusal.balances, demand)
         self.amounts = amounts
         return None
+
+
+def _less_reserve(balances: Mapping[Cap, Balance], demand: Demand) -> dict[Cap, Balance]:
+    return {
+        cap: replace(each, spent=each.spent + demand.reserve_on(cap, each.limit))
+        for cap, each in balances.items()
+    }
 
 
 def _current_reader() -> object:

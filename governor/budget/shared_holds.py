@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from governor.budget.caps import Cap, millionths
 from governor.budget.leases import SharedHold
+from governor.budget.reserves import Reserve
 from governor.budget.spend import Payer, spend_keys, spend_totals
 from governor.errors import StoreError
 from governor.stores.base import Balance, Claim, SpendEntry
@@ -31,7 +32,11 @@ class SharedCapsHold:
         self.balances: dict[Cap, Balance] = {}
 
     async def take(
-        self, driver: Driver, amounts: Mapping[str, int], large_share_of: Collection[Cap]
+        self,
+        driver: Driver,
+        amounts: Mapping[str, int],
+        large_share_of: Collection[Cap],
+        reserve: Reserve | None = None,
     ) -> SharedRefusal | None:
         """Hold `amounts`, by unit, and the one large share of some caps. Raises `StoreError`."""
         taken: list[SharedHold] = []
@@ -50,6 +55,8 @@ class SharedCapsHold:
                 raise
             balances = dict(zip(caps, hold.balances, strict=False))
             self.balances |= balances
+            if refused is None and reserve is not None and not _leaves(reserve, balances, amounts):
+                refused, taken = hold.balances, [*taken, hold]
             if refused is not None:
                 await self._release(driver, taken)
                 self._holds = {ledger: hold} | self._holds  # A call that waits then polls only this ledger.
@@ -82,6 +89,13 @@ class SharedCapsHold:
         for hold in holds:
             self._holds[hold.ledger] = self._new_hold(hold.ledger)  # An ended hold cannot be taken again.
             await hold.settle(driver, {})
+
+
+def _leaves(reserve: Reserve, balances: Mapping[Cap, Balance], amounts: Mapping[str, int]) -> bool:
+    return all(
+        each.spent + each.held + amounts[cap.unit] + reserve.on(cap, each.limit) <= each.limit
+        for cap, each in balances.items()
+    )
 
 
 def _claim(cap: Cap, amount: int) -> Claim:

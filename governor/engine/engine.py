@@ -8,6 +8,7 @@ from opentelemetry.trace import TracerProvider
 
 from governor.budget.history import model_histories
 from governor.budget.leases import Leases
+from governor.budget.reserves import SharedReserves
 from governor.budget.spend import SpendBuffer
 from governor.clock import Clock
 from governor.engine.interceptor import CallInterceptor
@@ -19,7 +20,7 @@ from governor.engine.stop_requests import StopRequests
 from governor.engine.threads import ThreadStates
 from governor.events import StoreDownEvent, StoreRecoveredEvent
 from governor.health.monitor import HealthMonitor
-from governor.stores.base import Store
+from governor.stores.base import Balance, Store
 from governor.stores.client import StoreClient
 from governor.telemetry.event_bus import EventBus
 from governor.telemetry.recorder import IndexTerms, NullRecorder, Recorder, StepListener
@@ -50,6 +51,9 @@ class Engine:
         self.reply_taint = ReplyTaint()
         self.heartbeats = Heartbeats(client)
         self.model_history = model_histories()
+        self.reserves = SharedReserves()
+        self.known_balances: dict[tuple[str, str], Balance] = {}
+        """By ledger and key, as last seen, for the caps that can switch models."""
         self.stop_requests = StopRequests(client)
         self.spans = SpanFactory(tracer_provider)
         self.recorder = (

@@ -14,7 +14,7 @@ from governor.budget.prices import PriceTable
 from governor.budget.spend import KeptLabels
 from governor.contracts import Contract
 from governor.contracts.conditions import ACTION_VARIABLES, Condition, all_keys_read
-from governor.failures.codes import LEVELS, expand_code
+from governor.failures.codes import LEVELS, OUTAGE_CODES, expand_code
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
 from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS
@@ -78,13 +78,32 @@ class Policy:
     def fallback(self, code: str) -> ActionSpec | None:
         rule = self.on_failure.get(code)
         if rule is None or rule.fallback_action is None:
-            return None
+            return None if self.protocol.has_action_for(code) else self._implied_fallback(code)
         if code == _STEP_LIMIT and rule.fallback_action not in ENDING_ACTIONS:
             return None
         seconds = rule.backoff_seconds
         if seconds is None:
             seconds = rule.retry_policy.backoff_seconds if rule.retry_policy else 0.5
         return ActionSpec(rule.fallback_action, rule.target, rule.args, seconds)
+
+    def _implied_fallback(self, code: str) -> ActionSpec | None:
+        if code == "MODEL_UNAVAILABLE":  # An open breaker stands in for the failures that opened it.
+            specs = map(self.first_action, (*OUTAGE_CODES, "TOOL_UNAVAILABLE"))
+            return next((spec for spec in specs if spec.action in ("use_model", "use_value")), None)
+        if (
+            code == "BUDGET_EXCEEDED_TOOL" and self.protocol.reserves_last_call
+        ):  # The reserve may be the cause.
+            return ActionSpec("wrap_up")
+        return None
+
+    def first_action(self, code: str) -> ActionSpec:
+        return self.fallback(code) or self.actions(code)[0]
+
+    def wraps_up(self, code: str) -> bool:
+        """Whether `wrap_up` follows a code, at once or after a fallback that fails."""
+        actions = self.first_action(code).action, self.actions(code)[0].action
+        is_second = actions[0] in RECOVERING_ACTIONS and actions[1] == "wrap_up"
+        return self.protocol.enforces and (actions[0] == "wrap_up" or is_second)
 
     def actions(self, code: str) -> list[ActionSpec]:
         """The protocol's actions for a code, without those that do not fit this kind of step."""
@@ -185,6 +204,11 @@ class CompiledProtocol:
             or "use_cached_if_available" in self.used_actions
             or any(step.sets for step in steps)
         )
+
+    @functools.cached_property
+    def reserves_last_call(self) -> bool:
+        """Whether calls leave enough of each cap for `wrap_up`."""
+        return self.policy("model", "").wraps_up("BUDGET_EXCEEDED_LLM")
 
     def reads_result_of(self, name: str) -> bool:
         return any(name in source or "results[" in source for source in self._reading_results)

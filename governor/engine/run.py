@@ -53,6 +53,9 @@ class Run(RunHandle, RecordedRun):
         self.stop = None
         self.lock = threading.RLock()
         self.ledger = Ledger()
+        self.reserve: Mapping[str, int] = {}
+        """By unit, what its other calls leave for the last call of `wrap_up`."""
+        self.in_last_call = False
         self.counters: Counter[str] = Counter()
         """The guards' counts. Their keys are stored data."""
         self.stored = RunState(ttl=protocol.retention, loaded=True)

@@ -92,6 +92,8 @@ class RunManager:
 
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
         run.set_status(_final_status(run, error, paused))
+        if run.reserve:
+            self.engine.reserves.drop(run.id)
         client, stored = self.engine.client, run.stored
         # A failed or cancelled run on a checkpointed thread can still be resumed. So can an unfinished plan.
         resumable = run.status in ("waiting", "failed", "cancelled") and stored.open_threads

@@ -275,6 +275,14 @@ class Question(TypedDict):
     decision: NotRequired[dict[str, Any]]
 
 
+class WrapUp(TypedDict):
+    """The failure for which a run wraps up, and whether it has had its last model call."""
+
+    code: str
+    message: str
+    done: bool
+
+
 @dataclass(eq=False)
 class RunState(ThreadState):
     """What a resume needs. A run that has no thread keeps its thread state here too."""
@@ -294,6 +302,7 @@ class RunState(ThreadState):
     forced_calls: StateTable[dict[str, Any]] = table("owed")
     """By tool, the arguments of a call that `call_tool` has queued."""
     forced_for_code: StateTable[bool] = table("called_for")
+    wrap_up: StateValue[WrapUp] = table("wrap up", StateValue)
     questions: StateTable[Question] = table("question")
     shown_arguments: StateTable[dict[str, Any]] = table("arguments")
     """By question, the parsed arguments that it is about. After an edit, also that `edit` and what it has `sent`."""

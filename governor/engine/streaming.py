@@ -4,7 +4,7 @@ import asyncio
 import types
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import aclosing, closing
-from typing import Any
+from typing import Any, cast
 
 from governor.adapter.calls import StreamingCall
 from governor.adapter.runtime import Continuation
@@ -60,22 +60,23 @@ def stream(call: StreamingCall, suspended: SuspendedStep) -> Iterator[Any]:
     executed = None
     run_sync(suspended.resume(SYNC))
     while (attempt := suspended.step) is not None:
+        current = cast(StreamingCall, attempt.call)  # It may be a fallback.
         seen, executed = [], None
         try:
             with attempt.invocation.activate(attempt):
-                source = call.chunks()
+                source = current.chunks()
             with closing(attempt.invocation.iterate(source, attempt)) as chunks:
                 for chunk in chunks:
                     if (attempt.timer.remaining or 0) < 0:
                         break
-                    call.repeatable = False
+                    call.repeatable = current.repeatable = False
                     seen.append(chunk)
                     yield chunk
                 else:
-                    executed = Outcome(call.join_chunks(seen))
+                    executed = Outcome(current.join_chunks(seen))
         except BaseException as error:
             executed = Outcome(error=error)
-            call.on_abandoned(seen)
+            current.on_abandoned(seen)
         run_sync(suspended.resume(SYNC, executed))
     yield from _replacement(call, suspended.outcome, executed)
 
@@ -84,23 +85,24 @@ async def astream(call: StreamingCall, suspended: SuspendedStep) -> AsyncGenerat
     executed = None
     await suspended.resume(ASYNC)
     while (attempt := suspended.step) is not None:
+        current = cast(StreamingCall, attempt.call)
         seen, deadline = [], asyncio.timeout(None)
         try:
             with attempt.invocation.activate(attempt):
-                source = call.achunks()
+                source = current.achunks()
             async with aclosing(attempt.invocation.aiterate(source, attempt)) as chunks:
                 while True:
                     async with (deadline := asyncio.timeout(attempt.timer.remaining)):
                         chunk = await anext(chunks, END_OF_STREAM)
                     if chunk is END_OF_STREAM:
                         break
-                    call.repeatable = False
+                    call.repeatable = current.repeatable = False
                     seen.append(chunk)
                     yield chunk
-            executed = Outcome(call.join_chunks(seen))
+            executed = Outcome(current.join_chunks(seen))
         except BaseException as error:
             executed = None if deadline.expired() else Outcome(error=error)
-            call.on_abandoned(seen)
+            current.on_abandoned(seen)
         await suspended.resume(ASYNC, executed)
     for chunk in _replacement(call, suspended.outcome, executed):
         yield chunk

@@ -11,10 +11,14 @@ _CODES_BY_LEVEL: dict[Level, tuple[str, ...]] = {
         *("TOOL_CALL_INVALID", "OUTPUT_INVALID", "INPUT_INVALID"),
         *("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR"),
         *("TOOL_UNAVAILABLE", "TOOL_DRIFTED", "LOOP_DETECTED", "APPROVAL_DENIED", "LLM_RESPONSE_MALFORMED"),
+        "MODEL_UNAVAILABLE",
     ),
-    "WARNING": ("MAX_ITERATIONS_REACHED", "BUDGET_LOW", "OUTPUT_CLAMPED", "SLO_BREACHED"),
+    "WARNING": ("MAX_ITERATIONS_REACHED", "BUDGET_LOW", "OUTPUT_CLAMPED", "SLO_BREACHED", "MODEL_SWITCHED"),
 }
 LEVELS = {code: level for level, codes in _CODES_BY_LEVEL.items() for code in codes}
+
+OUTAGE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED")
+"""The failures that a model's circuit breaker counts."""
 
 GROUPS = {"BUDGET_EXCEEDED": ("BUDGET_EXCEEDED_LLM", "BUDGET_EXCEEDED_TOOL")}
 """Names that a protocol can use for several codes at once."""

@@ -17,6 +17,10 @@ class Fault(Exception):
     """Governor itself caused it, and another attempt will do better."""
     shortfall: tuple[str, int] | None = None
     """For a spent budget that a person may top up: the unit, and an amount that would let the call run."""
+    affordable_input: float | None = None
+    """For a call that a cap refused: the share of its input that the cap could pay for, beside a reply."""
+    keeps_result: bool = False
+    """A warning that no action may answer by discarding the result."""
     guard: str = ""
     """The guard that refused the call, which a person's approval waives."""
     setting: str = ""

@@ -9,7 +9,7 @@ from governor.records import Record
 
 
 class BreakerState(Record):
-    """The state of one tool's circuit breaker."""
+    """The state of one tool's or model's circuit breaker."""
 
     failures: int = 0
     """Consecutive failures."""
@@ -40,4 +40,5 @@ class FailedProbe(Record):
 
 
 breaker_repository = partial(ToolRecordRepository[BreakerState], BreakerState, "breakers")
+model_breaker_repository = partial(ToolRecordRepository[BreakerState], BreakerState, "model breakers")
 failed_probe_repository = partial(ToolRecordRepository[FailedProbe], FailedProbe, "probes")

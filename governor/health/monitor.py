@@ -54,6 +54,7 @@ class HealthMonitor:
         self.protocol, self.redact = protocol, redact
         where = self.client.store, protocol.task, protocol.telemetry.retention
         self.breakers = circuit_breaker.breaker_repository(*where)
+        self.model_breakers = circuit_breaker.model_breaker_repository(*where)
         self.failed_probes = circuit_breaker.failed_probe_repository(*where)
         self.windows = slo.window_repository(*where)
 

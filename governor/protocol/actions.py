@@ -4,7 +4,14 @@ from governor.failures.codes import expand_code
 
 STEP_KINDS = ("tool", "node", "model")
 
-POLICY_ACTIONS = ("retry_or_degrade", "continue_with_log", "stop_and_report", "finish", "ask_human")
+POLICY_ACTIONS = (
+    "retry_or_degrade",
+    "continue_with_log",
+    "stop_and_report",
+    "finish",
+    "wrap_up",
+    "ask_human",
+)
 """The actions that an escalation policy can use: they apply to any step and need no target."""
 
 ACTION_KINDS: dict[str, tuple[str, ...]] = {
@@ -28,13 +35,25 @@ ACTION_TARGETS = {
 
 ACTIONS_WITH_ARGS = ("use_tool", "call_tool")
 
-ENDING_ACTIONS = ("stop_and_report", "finish", "call_tool")
+ENDING_ACTIONS = ("stop_and_report", "finish", "wrap_up", "call_tool")
 """The actions that can follow MAX_ITERATIONS_REACHED, which always ends the run."""
+
+RESULT_KEEPING_ACTIONS = (
+    "continue_with_log",
+    "stop_and_report",
+    "finish",
+    "wrap_up",
+    "call_tool",
+    "ask_human",
+)
+BUDGET_LOW_ACTIONS = (*RESULT_KEEPING_ACTIONS, "use_model")
+"""BUDGET_LOW comes with a result that was paid for, so any other action is ignored."""
 
 # A code that is not listed can occur on any kind of step.
 _KINDS_BY_CODE = {
     **dict.fromkeys(("BUDGET_EXCEEDED_LLM", "PRICE_UNKNOWN", "OUTPUT_CLAMPED"), ("model",)),
     **dict.fromkeys(("LLM_RESPONSE_MALFORMED", "MAX_ITERATIONS_REACHED"), ("model",)),
+    **dict.fromkeys(("MODEL_UNAVAILABLE", "MODEL_SWITCHED"), ("model",)),
     **dict.fromkeys(("BUDGET_EXCEEDED_TOOL", "TOOL_DRIFTED", "SLO_BREACHED"), ("tool",)),
     **dict.fromkeys(("TOOL_CALL_INVALID", "TOOL_UNAVAILABLE", "OUTPUT_INVALID"), ("tool", "node")),
     "APPROVAL_DENIED": ("tool", "node"),

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from governor.contracts import conditions, domains
-from governor.protocol.actions import step_kinds_for
+from governor.protocol.actions import BUDGET_LOW_ACTIONS, step_kinds_for
 from governor.protocol.base import is_glob, matching
 from governor.protocol.diagnostics import Findings, KeyPath, format_path
 from governor.protocol.model import Protocol, StepConfig
@@ -20,7 +20,7 @@ _STEP_KINDS: tuple[Literal["tool", "node"], ...] = ("tool", "node")
 
 def dead_rule_warnings(protocol: Protocol) -> Findings:
     undefined = (_unset_variables, _never_tainted, _unknown_states, _misspelt_steps, _unknown_sources)
-    for find in (*undefined, _replaced_rules, _unused_settings):
+    for find in (*undefined, _replaced_rules, _unused_settings, _ignored_actions):
         yield from dict.fromkeys(find(protocol))
 
 
@@ -169,6 +169,25 @@ def _sets(entry: StepConfig, key: str) -> bool:
 
 
 # Settings that nothing uses
+
+
+def _ignored_actions(protocol: Protocol) -> Findings:
+    uses: list[tuple[KeyPath, str, list[str | None]]] = [
+        (("failure_states", "definitions", index), each.code, [each.action])
+        for index, each in enumerate(protocol.failure_states.definitions)
+    ]
+    for at, _, responses in on_failure_lists(protocol):
+        for index, each in enumerate(responses):
+            uses.append(
+                ((*at, index), each.code, [each.fallback_action, "retry" if each.retry_policy else None])
+            )
+    is_raised = any(rule.raise_ == "BUDGET_LOW" for rule in protocol.rules)
+    for path, code, actions in uses:
+        if code == "MODEL_SWITCHED" and any(actions):
+            yield path, f"{code} is only recorded, so this has no effect. Remove it."
+        elif code == "BUDGET_LOW" and not is_raised and {*actions} - {None, *BUDGET_LOW_ACTIONS}:
+            allowed = ", ".join(BUDGET_LOW_ACTIONS)
+            yield path, f"{code} never repeats a call or replaces its result. Use only one of: {allowed}."
 
 
 def _unused_settings(protocol: Protocol) -> Findings:

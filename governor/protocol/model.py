@@ -141,8 +141,14 @@ class OnFailure(FailureResponse):
     backoff_seconds: v.Seconds | None = key(None, "How long `pause_and_continue` waits.")
 
 
+class CircuitBreaker(MergeableSection):
+    failures: v.PositiveCount = key(5, "Failures in a row that open the breaker.")
+    reset_seconds: v.Seconds = key(30.0, "How long it stays open before a call is tried.")
+
+
 class Llm(Section):
     on_failure: tuple[OnFailure, ...] = key((), "How a failed model call is handled, by code.")
+    circuit_breaker: CircuitBreaker | None = key(None, "Stop calling a model during its outage.")
 
 
 class Spec(MergeableSection):
@@ -192,11 +198,6 @@ class Constraints(MergeableSection):
 class Cache(MergeableSection):
     scope: v.Scope = key("thread", "Who shares results: `thread`, `task`, or the name of a run label.")
     max_age_seconds: v.Seconds = key(3600.0, "The oldest result that may be used.")
-
-
-class CircuitBreaker(MergeableSection):
-    failures: v.PositiveCount = key(5, "Failures in a row that open the breaker.")
-    reset_seconds: v.Seconds = key(30.0, "How long it stays open before a call is tried.")
 
 
 class Slo(MergeableSection):

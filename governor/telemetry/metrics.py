@@ -146,7 +146,8 @@ class Instruments:
         if step.status != "ok":
             error["error.type"] = step.failures[-1].code if step.failures else step.status
         if step.status == "refused":
-            self._refusals.add(1, labels | error)
+            if "switched" not in step.marks:
+                self._refusals.add(1, labels | error)
         elif step.status != "interrupted":  # It is taken again after the pause, and measured then.
             self._durations[step.kind].record(step.duration_ms / 1000, labels | error)
         if cost.tokens and not cost.estimated:

@@ -162,7 +162,7 @@ def end_step(
     for deviation in step.deviations:
         fields = attributes.deviation_attributes(deviation, content=content)
         live.add_event("governor.deviation", fields, ended)
-    if step.status in ("failed", "refused"):
+    if step.status in ("failed", "refused") and "switched" not in step.marks:
         _fail(live, step.failures[-1].code if step.failures else step.status)
     live.end(ended)
 

@@ -4,6 +4,7 @@ A new rule is a `Guard` and a line here. Cheap checks come first, then a person,
 """
 
 from governor.engine.guards import (
+    breakers,
     budget,
     call_limits,
     conditions,
@@ -13,6 +14,7 @@ from governor.engine.guards import (
     health,
     history,
     model_budget,
+    model_switch,
     permissions,
     rate_limits,
     run_control,
@@ -26,6 +28,8 @@ GUARDS: tuple[type[Guard], ...] = (
     taint.TrackTaint,
     history.TrackMessages,
     run_control.ForcedCall,
+    model_switch.SwitchModel,
+    run_control.LastCall,
     call_limits.RefusalLimit,
     permissions.WarnUnenforceable,
     permissions.ToolAllowlist,
@@ -33,7 +37,8 @@ GUARDS: tuple[type[Guard], ...] = (
     permissions.RefuseUnreachable,
     health.RequireHealthyProbe,
     health.RequirePinnedDefinition,
-    health.CircuitBreakerGuard,
+    health.ToolBreaker,
+    breakers.ModelBreaker,
     contracts.ParseArguments,
     content.DenyContent,  # before any guard whose refusal may quote an argument
     content.TrackContentSources,

@@ -9,11 +9,13 @@ from governor.budget.balances import describe_balance
 from governor.budget.caps import Cap, merge_caps
 from governor.budget.holds import AMPLE_TOKENS, BudgetHold, Demand, LinearCost, OverBudget
 from governor.budget.leases import SharedHold
+from governor.budget.reserves import Reserve
 from governor.budget.shared_holds import SharedCapsHold
 from governor.budget.spend import Payer, UnheldCharge
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import Policy
+from governor.engine.recovery.wrap_up import is_last
 from governor.engine.run import Run
 from governor.errors import StoreError
 from governor.events import ThresholdEvent
@@ -57,10 +59,21 @@ def _cap_for_run(attempt: Attempt, cap: Cap) -> Cap:
     return cap
 
 
+def shared_caps_for_run(attempt: Attempt, caps: Sequence[Cap]) -> list[Cap]:
+    """With the keys and limits that its run's labels choose."""
+    return merge_caps(_cap_for_run(attempt, cap) for cap in caps)
+
+
 def _payer(attempt: Attempt) -> Payer:
     run, call = attempt.run, attempt.request.call if attempt.request else attempt.call
     model = (call.model or call.name) if isinstance(call, ModelCall) else None
     return Payer(run.task, model, tuple(run.labels.items()), run.protocol.kept_labels)
+
+
+def _describe(cap: Cap) -> str:
+    if cap.per is None:
+        return cap.setting
+    return f"{cap.setting} for this {cap.per}" + (f" and {cap.window}" if cap.window else "")
 
 
 def _emit_threshold(run: Run, ledger: str, crossing: Crossing) -> None:
@@ -95,8 +108,9 @@ class BudgetGuard(Guard):
     async def take_hold(
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, demand: Demand, advice: str = ""
     ) -> int:
+        run = attempt.run
         if self.caps.shared:
-            run, caps = attempt.run, merge_caps(_cap_for_run(attempt, cap) for cap in self.caps.shared)
+            caps = shared_caps_for_run(attempt, self.caps.shared)
             new_hold = functools.partial(
                 SharedHold,
                 run.engine.leases,
@@ -104,9 +118,20 @@ class BudgetGuard(Guard):
                 on_crossing=functools.partial(_emit_threshold, run),
             )
             hold.shared = SharedCapsHold(caps, _payer(attempt), new_hold)
+        if run.protocol.reserves_last_call:
+            own = {} if is_last(attempt) else run.reserve
+            demand = demand._replace(reserve=Reserve(run.id, own, run.engine.reserves))
         while True:
             try:
-                return await hold.take(driver, demand)
+                tokens = await hold.take(driver, demand)
+                if (
+                    demand.reserve is not None
+                    and run.reserve
+                    and run.status == "running"
+                    and not run.sandboxed
+                ):
+                    run.engine.reserves.keep(run.id, hold.shared_caps, demand.reserve.own)
+                return tokens
             except OverBudget as over:
                 raise self._refusal(over, demand, advice) from over
             except StoreError as error:
@@ -121,29 +146,34 @@ class BudgetGuard(Guard):
             charge = UnheldCharge(_payer(attempt), amounts, estimated, run.engine.clock.now())
             run.engine.spend.charges.append(charge)
         await hold.settle(driver, amounts, estimated=estimated)
-        for cap in hold.caps if amounts else ():
-            used = run.ledger.used(cap.key)
-            if used and used >= self.budget.warn_at * cap.limit:
-                with run.lock:
-                    if not run.counters[key := f"warned {cap.key} {cap.limit}"]:
-                        run.counters[key] = 1
-                        spent, limit = format_units(cap.unit, used), format_units(cap.unit, cap.limit)
-                        message = f"{spent} of {limit} is spent ({cap.setting})"
-                        attempt.warnings.append(Fault("BUDGET_LOW", message, resource=cap.setting))
+        if amounts:
+            for cap in hold.caps:
+                self._warn_if_low(attempt, cap, run.ledger.used(cap.key), cap.limit)
+            for cap, balance in hold.balances.items():
+                self._warn_if_low(attempt, cap, balance.spent, balance.limit)
+
+    def _warn_if_low(self, attempt: Attempt, cap: Cap, spent: int, limit: int) -> None:
+        if not spent or spent * MILLION < round(self.budget.warn_at * MILLION) * limit:
+            return
+        run, key = attempt.run, f"warned {cap.ledger}{cap.key} {limit}"
+        with run.lock:
+            if run.counters[key]:
+                return
+            run.counters[key] = 1
+        message = (
+            f"{format_units(cap.unit, spent)} of {format_units(cap.unit, limit)} is spent ({_describe(cap)})"
+        )
+        attempt.warnings.append(Fault("BUDGET_LOW", message, resource=cap.setting, keeps_result=True))
 
     def _refusal(self, over: OverBudget, demand: Demand, advice: str) -> Fault:
         cap, balance, unit, cost = over.cap, over.balance, over.cap.unit, demand.costs[over.cap.unit]
-        least, left, where = (
-            cost.at(demand.minimum),
-            balance.limit - balance.spent - balance.held,
-            cap.setting,
-        )
-        if cap.per is not None:
-            where += f" for this {cap.per}" + (f" and {cap.window}" if cap.window else "")
+        least, left = cost.at(demand.minimum), balance.limit - balance.spent - balance.held
         message = (
-            f"{self.name} may cost {format_units(unit, least)}, and {where} has "
+            f"{self.name} may cost {format_units(unit, least)}, and {_describe(cap)} has "
             f"{format_units(unit, left)} left of {format_units(unit, balance.limit)}"
         )
+        if reserve := demand.reserve_on(cap, balance.limit):
+            message += f", beside {format_units(unit, reserve)} that is reserved for wrap_up"
         if balance.held:
             message += f", with {format_units(unit, balance.held)} held by calls in flight"
         if balance.resets_at is not None:
@@ -152,7 +182,11 @@ class BudgetGuard(Guard):
         top_up = max(cap.limit, cost.at(min(demand.maximum, AMPLE_TOKENS)) - left, least)
         # A person adds to one run's budget, never to what others share.
         shortfall = (unit, top_up) if cap.per is None else None
-        return Fault(code, message + advice, resource=self.name, shortfall=shortfall, setting=cap.setting)
+        fault = Fault(code, message + advice, resource=self.name, shortfall=shortfall, setting=cap.setting)
+        if cost.fixed:
+            reply = cost.at(min(2 * demand.minimum, demand.maximum)) - cost.fixed
+            fault.affordable_input = max(left - reply, 0) / cost.fixed
+        return fault
 
 
 class ToolBudget(BudgetGuard):

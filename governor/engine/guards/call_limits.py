@@ -4,6 +4,7 @@ from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.policy import Policy
+from governor.engine.recovery.wrap_up import is_last
 from governor.engine.run import Run
 from governor.failures.fault import Fault
 from governor.util.serialization import to_payload
@@ -52,7 +53,7 @@ class CallLimit(Guard):
             return
         with attempt.run.lock:
             if self.kind == "model":
-                _check_model_calls(attempt.run)
+                _check_model_calls(attempt)
             else:
                 _check_calls_left(self, attempt)
             counter = attempt.guard_state[self] = _counter(attempt.policy)
@@ -73,15 +74,26 @@ def _check_calls_left(guard: Guard, attempt: Attempt) -> None:
         raise guard.invalid_call(f"{guard.name} has used its max_calls_per_task of {limit}. Go on without it")
 
 
-def _check_model_calls(run: Run) -> None:
-    config, made = run.protocol.config, run.counters[MODEL_CALLS]
-    message = "The run has made its {} model calls ({})"
-    if (limit := config.execution.max_steps) is not None and made >= limit:
-        key = "execution.max_steps"
-        raise Fault("MAX_ITERATIONS_REACHED", message.format(limit, key), setting=key)
-    if (limit := config.budget.allocations.llm.max_calls) is not None and made >= limit:
-        key = "budget.allocations.llm.max_calls"
-        raise Fault("BUDGET_EXCEEDED_LLM", message.format(limit, key), resource="model calls", setting=key)
+def _check_model_calls(attempt: Attempt) -> None:
+    config, made = attempt.run.protocol.config, attempt.run.counters[MODEL_CALLS]
+    for limit, key, code, resource in (
+        (config.execution.max_steps, "execution.max_steps", "MAX_ITERATIONS_REACHED", ""),
+        (
+            config.budget.allocations.llm.max_calls,
+            "budget.allocations.llm.max_calls",
+            "BUDGET_EXCEEDED_LLM",
+            "model calls",
+        ),
+    ):
+        if limit is None or made < limit - 1:
+            continue
+        if made >= limit:
+            raise Fault(
+                code, f"The run has made its {limit} model calls ({key})", resource=resource, setting=key
+            )
+        if attempt.policy.wraps_up(code) and not attempt.call.observed and not is_last(attempt):
+            message = f"The run has come to the last of its {limit} model calls ({key})"
+            raise Fault(code, message, resource=resource, setting=key)
 
 
 class RepeatLimit(Guard):

@@ -2,16 +2,15 @@
 
 from governor.adapter.calls import ModelCall
 from governor.engine.attempt import Attempt
-from governor.engine.guards.base import Guard, handle_store_error
+from governor.engine.guards.base import Guard
+from governor.engine.guards.breakers import Circuit, CircuitBreakerGuard
 from governor.engine.policy import RECOVERING_ACTIONS, Policy
 from governor.engine.run import Run
-from governor.errors import StoreError
 from governor.failures.classify import is_client_error
 from governor.failures.fault import Fault
 from governor.health.circuit_breaker import BreakerState
 from governor.health.probes import PROBING
 from governor.health.slo import SloWindow
-from governor.stores.base import Claim
 from governor.stores.keys import make_key
 
 TOOL_FAILURE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "OUTPUT_INVALID")
@@ -80,55 +79,22 @@ class RequirePinnedDefinition(Guard):
             raise Fault("TOOL_DRIFTED", f"{self.name} has changed: {reasons}. Go on without it. {fix}")
 
 
-class CircuitBreakerGuard(Guard):
-    """The trial call takes a slot, which is freed when the call ends or its process dies."""
-
+class ToolBreaker(CircuitBreakerGuard):
     id, setting = "CircuitBreaker", "{entry}.circuit_breaker"
 
-    async def admit(self, attempt: Attempt) -> None:
-        run = attempt.run
-        try:
-            if PROBING.get() or (breaker := await self._half_open_breaker(attempt)) is None:
-                return
-            slot = run.new_shared_hold()
-            attempt.guard_state[self] = slot, False
-            if await slot.take(attempt.driver, [Claim(make_key("trial", self.name), 1, 1, spends=False)]):
-                raise _unavailable(self.name, f"{breaker.reason}, and another call is trying it")
-            # Another trial may have ended between the two requests.
-            attempt.guard_state[self] = slot, await self._half_open_breaker(attempt) is not None
-        except StoreError as error:
-            handle_store_error(attempt, "its circuit_breaker", error)
+    def circuit(self, attempt: Attempt) -> Circuit:
+        assert self.config.circuit_breaker is not None
+        health = attempt.run.engine.health
+        return Circuit(self.name, self.config.circuit_breaker, health.breakers, make_key("trial", self.name))
 
-    async def _half_open_breaker(self, attempt: Attempt) -> BreakerState | None:
-        """`None` if the breaker is closed. Refuses the call if it is too early for a trial."""
-        engine = attempt.run.engine
-        if engine.client.down and not attempt.run.protocol.fails_closed:
-            raise StoreError(f"The store {engine.store} is down.")
-        breaker = await engine.client.acall(attempt.driver, engine.health.breakers.get, self.name)
-        engine.health.note_breaker(self.name, breaker)
-        if breaker is None or breaker.open_until is None:
-            return None
-        if wait := breaker.seconds_until_trial(engine.clock.now()):
-            raise _unavailable(self.name, breaker.reason, wait)
-        return breaker
+    def failed(self, attempt: Attempt) -> bool | None:
+        return _tool_failed(attempt)
 
-    async def settle(self, attempt: Attempt) -> None:
-        run, (slot, is_trial) = attempt.run, attempt.guard_state.get(self, (None, False))
-        try:
-            if (failed := _tool_failed(attempt)) is not None and not PROBING.get():
-                await run.engine.client.atry_call(attempt.driver, self._count, run, failed, is_trial)
-        finally:
-            if slot is not None:
-                await slot.settle(attempt.driver, {})
+    def refusal(self, reason: str, retry_after: float | None = None) -> Fault:
+        return _unavailable(self.name, reason, retry_after)
 
-    def _count(self, run: Run, failed: bool, is_trial: bool) -> None:
-        health, clock, settings = run.engine.health, run.engine.clock, self.config.circuit_breaker
-        assert settings is not None
-
-        def add(old: BreakerState | None) -> BreakerState | None:
-            return (old or BreakerState()).with_call(settings, clock.now(), failed=failed, trial=is_trial)
-
-        health.note_breaker(self.name, health.breakers.update(self.name, add)[1])
+    def note_state(self, attempt: Attempt, state: BreakerState | None) -> None:
+        attempt.run.engine.health.note_breaker(self.name, state)
 
 
 class TrackServiceLevel(Guard):

@@ -11,8 +11,10 @@ from governor.budget.holds import AMPLE_TOKENS, BudgetHold, Demand, OverBudget
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt, SentRequest
 from governor.engine.guards.budget import BudgetGuard
+from governor.engine.guards.model_switch import note_balances, recheck_model
 from governor.engine.model_costs import ModelCosts
 from governor.engine.policy import Policy
+from governor.engine.recovery.wrap_up import is_inside_tool
 from governor.failures.classify import may_be_billed
 from governor.failures.fault import Fault
 from governor.telemetry.step_record import Charge
@@ -21,6 +23,8 @@ from governor.util.units import format_units, to_units
 
 SHORT_REPLY_TOKENS = 64
 """The least that the default `min_output_tokens` falls to, for a model whose replies have all been short."""
+LAST_CALL_INPUT_TOKENS = 300
+"""What the last call of `wrap_up` adds to a prompt: its note, and the start of the latest tool results."""
 HOW_TO_CLAMP = "Set max_tokens on the model, or use gov.wrap(model), so that its output can be limited"
 
 
@@ -87,7 +91,15 @@ class ModelBudget(BudgetGuard):
         if self.units:
             if held.costs.price is None and "usd" in self.units and cast(ModelCall, attempt.call).needs_price:
                 raise Fault("PRICE_UNKNOWN", _no_price_message(call.model or self.pool.model or self.name))
-            held.output_tokens = await self._hold_worst_case(attempt, driver, held)
+            if attempt.run.protocol.reserves_last_call:
+                self._set_reserve(attempt, held)
+            try:
+                held.output_tokens = await self._hold_worst_case(attempt, driver, held)
+            except Fault:  # A cheaper model may be affordable.
+                recheck_model(attempt, held.hold.balances)
+                raise
+            if held.hold.balances:
+                recheck_model(attempt, held.hold.balances)
             if enforces and not (call.clampable or call.max_tokens or call.embeds):
                 attempt.run.engine.warn_once(
                     f"{self.name} has no max_tokens, and cannot be clamped where it is called. It is held at "
@@ -100,6 +112,18 @@ class ModelBudget(BudgetGuard):
             limited = self.units or self.pool.max_output_tokens
             if limited and (unclamped is None or held.output_tokens < unclamped):
                 call.clamp = held.output_tokens
+
+    def _set_reserve(self, attempt: Attempt, held: ModelHold) -> None:
+        """Enough for the last call of `wrap_up`, if that comes next in this conversation."""
+        if attempt.call.observed or is_inside_tool(attempt) or attempt.run.stored.wrap_up:
+            return
+        prompt, fresh = held.prompt, held.prompt.uncounted
+        sent = {"strict": fresh.bound, "bound": fresh.conservative}.get(self.budget.estimate, fresh.typical)
+        costs = held.costs.linear(max(sent, prompt.typical) + LAST_CALL_INPUT_TOKENS)
+        output = held.output_tokens
+        if held.call.clampable:
+            output = min(output, max(2 * self.pool.min_output_tokens, held.call.min_tokens))
+        attempt.run.reserve = {unit: cost.at(output) for unit, cost in costs.items()}
 
     async def _hold_worst_case(self, attempt: Attempt, driver: Driver, held: ModelHold) -> int:
         """Returns the output tokens that are paid for."""
@@ -220,6 +244,8 @@ class ModelBudget(BudgetGuard):
             Charge(usd, amounts["tokens"], credits, usage.input, usage.output, not reported, over)
         )
         await self.settle_hold(attempt, driver, held.hold, amounts)
+        if held.hold.balances:
+            note_balances(attempt, held.hold.balances)
 
     def _claim(self, attempt: Attempt) -> ModelHold | None:
         """A request may end on one thread while its call times out on another."""

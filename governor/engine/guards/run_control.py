@@ -5,6 +5,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.policy import Policy
 from governor.engine.recovery.forced_calls import FORCED_CALL_PENDING
+from governor.engine.recovery.wrap_up import LAST_CALL_DUE, is_last
 from governor.failures.fault import Fault
 
 
@@ -42,6 +43,20 @@ class ForcedCall(Guard):
     async def admit(self, attempt: Attempt) -> None:
         if attempt.run.stored.forced_calls and not attempt.embeds:
             raise Fault(FORCED_CALL_PENDING, "a forced tool call is queued")
+
+
+class LastCall(Guard):
+    """After `wrap_up`, the next model call is the run's last. An observed one cannot be changed, and is let through."""
+
+    id = "LastCall"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind == "model" and "wrap_up" in policy.protocol.used_actions
+
+    async def admit(self, attempt: Attempt) -> None:
+        if attempt.run.stored.wrap_up and not attempt.call.observed and not is_last(attempt):
+            raise Fault(LAST_CALL_DUE, "the run is wrapping up")
 
 
 class DeferredApproval(Guard):

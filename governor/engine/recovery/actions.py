@@ -3,15 +3,16 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from governor.adapter.calls import NOTHING, ModelCall
+from governor.adapter.calls import NOTHING, Call, ModelCall
 from governor.adapter.context import Stop
 from governor.engine import taint
 from governor.engine.attempt import Attempt
 from governor.engine.policy import ActionSpec
-from governor.engine.recovery import ask, cache
+from governor.engine.recovery import ask, cache, wrap_up
 from governor.engine.recovery.context import FailureContext
 from governor.engine.recovery.forced_calls import queue_forced_call, run_forced_calls
 from governor.engine.recovery.retry import Retry
+from governor.engine.recovery.switch import was_switched
 from governor.errors import StepFailed
 from governor.telemetry.logs import log
 from governor.util.drivers import Outcome
@@ -35,6 +36,8 @@ def act_keeping_result(context: FailureContext, spec: ActionSpec) -> None:
     """Take an action for a failure that leaves the step's result standing."""
     if spec.action in ("stop_and_report", "finish"):
         _set_stop(context, spec)
+    elif spec.action == "wrap_up":
+        wrap_up.request_wrap_up(context)
     elif spec.action == "call_tool":
         queue_forced_call(context, spec)
     elif spec.action == "ask_human":
@@ -96,10 +99,10 @@ async def use_fallback_call(context: FailureContext, spec: ActionSpec) -> Outcom
         return None
     tried: Attempt | None = attempt
     while tried is not None:
-        if tried.call.name == call.name:
+        if _identity(tried.call) == _identity(call) and not was_switched(tried):
             return None
         tried = tried.replaces
-    outcome = await context.take_step(call, attempt.invocation, attempt.parent, attempt.driver, attempt)
+    outcome = await context.call_instead(call)
     if outcome.error is None:
         return None if call.error_in(outcome.value) is not None and attempt.run.stop is None else outcome
     context.fault.fallback_interrupted = call.control_flow_status(outcome.error) is not None
@@ -134,6 +137,30 @@ async def call_tool(context: FailureContext, spec: ActionSpec) -> Outcome | Retr
     return await degrade(context, spec) if result is NOTHING else Outcome(result)
 
 
+async def wrap_up_run(context: FailureContext, spec: ActionSpec) -> Outcome | None:
+    attempt, call = context.attempt, context.call
+    if wrap_up.is_last(attempt):
+        return await wrap_up.shorten_last_call(context)
+    if call.kind == "tool" and call.call_id:
+        wrap_up.request_wrap_up(context)
+        return await degrade(context, spec)
+    if wrap_up.is_inside_tool(attempt):
+        wrap_up.request_wrap_up(context)
+        return Outcome(error=StepFailed(context.failure))
+    if call.kind != "model" or call.observed or not call.repeatable:
+        return None
+    wrap_up.request_wrap_up(context)
+    if await wrap_up.claim_last_call(attempt):
+        return await wrap_up.make_last_call(context)
+    context.record("finish")
+    return await stop(context, ActionSpec("finish"))
+
+
+def _identity(call: Call) -> tuple[str | None, str]:
+    """Another provider may serve a model of the same name."""
+    return call.provider if isinstance(call, ModelCall) else None, call.name
+
+
 def _set_stop(context: FailureContext, spec: ActionSpec) -> None:
     context.run.set_stop(Stop(context.failure.message, context.failure, finish=spec.action == "finish"))
 
@@ -150,6 +177,7 @@ ACTIONS: dict[str, Callable[[FailureContext, ActionSpec], Awaitable[Outcome | Re
     "continue_with_log": continue_with_log,
     "stop_and_report": stop,
     "finish": stop,
+    "wrap_up": wrap_up_run,
     "ask_human": ask_human,
     "use_cached_if_available": use_cached,
     "use_value": use_value,

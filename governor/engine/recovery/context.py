@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from governor.adapter.calls import NOTHING
+from governor.adapter.calls import NOTHING, Call
 from governor.contracts.conditions import ConditionError
 from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
@@ -42,6 +42,11 @@ class FailureContext:
             self._index = len(attempt.failures)
             attempt.failures.append(self.failure)
         attempt.failures[self._index] = self.failure
+
+    async def call_instead(self, call: Call) -> Outcome:
+        """Take a step that replaces the failed one."""
+        attempt = self.attempt
+        return await self.take_step(call, attempt.invocation, attempt.parent, attempt.driver, attempt)
 
     def error_result(self) -> Any:
         """A result that reports the failure to the model, or `NOTHING`."""

@@ -11,13 +11,15 @@ from governor.engine.recovery.actions import ACTIONS, act_keeping_result, stoppe
 from governor.engine.recovery.context import FailureContext, TakeStep
 from governor.engine.recovery.forced_calls import FORCED_CALL_PENDING, inject_forced_call
 from governor.engine.recovery.retry import Retry, client_may_retry, protocol_retry, sdk_retry
+from governor.engine.recovery.switch import MODEL_SWITCHED, switch_model
+from governor.engine.recovery.wrap_up import LAST_CALL_DUE, left_for_outer_model
 from governor.errors import GovernorError
 from governor.failures.fault import Fault
+from governor.protocol.actions import BUDGET_LOW_ACTIONS, RESULT_KEEPING_ACTIONS
 from governor.util.drivers import Outcome
 
 PREPARATORY_ACTIONS = ("pause_and_continue", "mark_unreachable_and_continue")
 """These report the failure to the model, unless its code has an action of its own."""
-RESULT_KEEPING_ACTIONS = ("continue_with_log", "stop_and_report", "finish", "call_tool", "ask_human")
 
 
 async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep) -> Outcome | Retry:
@@ -35,7 +37,11 @@ async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep
         attempt.set_status(attempt.status, fault := ask.unasked_fault(fault))
     if fault.code == FORCED_CALL_PENDING:
         return await inject_forced_call(attempt, take_step)
+    if fault.code == LAST_CALL_DUE:
+        return await _wrap_up_as_requested(attempt, take_step)
     context = FailureContext(attempt, fault, journal_key, take_step)
+    if fault.code == MODEL_SWITCHED:
+        return await switch_model(context)
     handled = not run.protocol.shadow and _is_handled(attempt, fault)
     retry = Retry() if fault.retry_at_once else sdk_retry(attempt, fault)
     if retry := retry or (protocol_retry(attempt, fault) if handled else None):
@@ -53,6 +59,16 @@ def record_retry(attempt: Attempt) -> None:
     """Record the failure of a try that its client is repeating."""
     assert attempt.fault is not None
     FailureContext(attempt, attempt.fault, None, cast(TakeStep, None)).record("retry")
+
+
+async def _wrap_up_as_requested(attempt: Attempt, take_step: TakeStep) -> Outcome | Retry:
+    """The failure was an earlier step's, which has applied its transition."""
+    cause = attempt.run.stored.wrap_up.value
+    assert cause is not None
+    context = FailureContext(attempt, Fault(cause["code"], cause["message"]), None, take_step)
+    outcome = await _act(context, ActionSpec("wrap_up")) or await _act(context, ActionSpec("finish"))
+    assert outcome is not None
+    return outcome
 
 
 async def _escalate(context: FailureContext) -> Outcome | Retry:
@@ -83,6 +99,8 @@ def _is_handled(attempt: Attempt, fault: Fault) -> bool:
     if fault.native and client_may_retry(attempt, fault):
         return False
     if not fault.native or fault.code in attempt.policy.on_failure:
+        return True
+    if attempt.call.kind == "tool" and attempt.call.call_id and left_for_outer_model(attempt.error):
         return True
     return not _raised_by_child(attempt) and attempt.run.protocol.handles(
         fault.code, raised=attempt.error is not None
@@ -115,8 +133,10 @@ def _handle_warning(context: FailureContext) -> None:
             context.record(_shadow_action(context), shadow=True)
             _apply_transition(context)
         return
-    spec = _first_action(context)
-    if spec.action in RESULT_KEEPING_ACTIONS and not protocol_retry(attempt, fault):
+    spec = attempt.policy.first_action(fault.code)
+    if fault.keeps_result and spec.action not in BUDGET_LOW_ACTIONS:
+        spec = ActionSpec("continue_with_log")
+    if fault.keeps_result or (spec.action in RESULT_KEEPING_ACTIONS and not protocol_retry(attempt, fault)):
         context.record(spec.action)
         _apply_transition(context)
         act_keeping_result(context, spec)
@@ -126,16 +146,12 @@ def _handle_warning(context: FailureContext) -> None:
         context.record("continue_with_log")
 
 
-def _first_action(context: FailureContext) -> ActionSpec:
-    policy, code = context.attempt.policy, context.fault.code
-    return policy.fallback(code) or policy.actions(code)[0]
-
-
 def _shadow_action(context: FailureContext) -> str:
     """What would have followed under enforcement."""
-    if context.fault.code == APPROVAL_NEEDED:
+    attempt, fault = context.attempt, context.fault
+    if fault.code == APPROVAL_NEEDED:
         return "ask_human"
-    return "retry" if protocol_retry(context.attempt, context.fault) else _first_action(context).action
+    return "retry" if protocol_retry(attempt, fault) else attempt.policy.first_action(fault.code).action
 
 
 def _apply_transition(context: FailureContext) -> None:

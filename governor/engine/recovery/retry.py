@@ -8,7 +8,7 @@ from governor.failures.classify import sdk_would_retry
 from governor.failures.fault import Fault
 from governor.protocol.model import RetryPolicy
 
-TRANSIENT_REFUSALS = ("RATE_LIMITED", "STORE_UNAVAILABLE", "TOOL_UNAVAILABLE")
+TRANSIENT_REFUSALS = ("RATE_LIMITED", "STORE_UNAVAILABLE", "TOOL_UNAVAILABLE", "MODEL_UNAVAILABLE")
 """Any other refusal would only be repeated."""
 JITTER = 0.25
 SDK_MAX_BACKOFF, SDK_MAX_RETRY_AFTER = 8.0, 60.0
@@ -22,7 +22,7 @@ class Retry:
 def protocol_retry(attempt: Attempt, fault: Fault) -> Retry | None:
     policy = attempt.policy
     rule = policy.on_failure.get(fault.code)
-    if rule is None or rule.retry_policy is None or fault.declined:
+    if rule is None or rule.retry_policy is None or fault.declined or fault.keeps_result:
         return None
     if attempt.executed:
         allowed = policy.kind == "model" or policy.idempotent or fault.code in policy.explicit_retries

@@ -222,6 +222,9 @@ class RecordedModelCall(RecordedCall, ModelCall):
             reply.malformed = ""
         return reply
 
+    def last_call(self, share: float) -> ModelCall | None:
+        raise Undecidable(MissingData.RECOVERY)
+
     def reply_in(self, error: BaseException) -> Reply | None:
         return Reply(self.usage) if self.usage and not isinstance(error, NoOutcome) else None
 

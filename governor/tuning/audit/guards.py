@@ -13,9 +13,10 @@ from governor.engine.attempt import Attempt
 from governor.engine.condition_context import ConditionContext
 from governor.engine.guards import GUARDS, call_limits, conditions, contracts, permissions
 from governor.engine.guards.base import Guard
+from governor.engine.guards.breakers import CircuitBreakerGuard
 from governor.engine.guards.content import DenyContent, TrackContentSources, describe
 from governor.engine.guards.grounded import GroundedArguments
-from governor.engine.guards.health import CircuitBreakerGuard, TrackServiceLevel
+from governor.engine.guards.health import TrackServiceLevel
 from governor.engine.guards.history import CallOrder, TrackMessages, TrackResults
 from governor.engine.guards.model_budget import ModelBudget
 from governor.engine.guards.rate_limits import ConcurrencyLimit, RateLimitGuard

@@ -47,6 +47,7 @@ class RunSimulation(AuditContext):
         """`started` is the run's recorded start time."""
         self._invocation = self._new_invocation()
         await self.run_children(None, None, self.clock.now() - started)
+        self._runtime.engine.reserves.drop(self.past_run.id)
         findings = tuple(each for each in self._findings if each.effect != "warned")
         undecided = (UndecidedRule(rule, why.reason, why.fix, n) for (rule, why), n in self.undecided.items())
         return RunAudit(

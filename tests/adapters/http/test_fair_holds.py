@@ -76,7 +76,8 @@ async def test_a_call_that_is_cancelled_while_it_waits_for_its_hold_is_free(prov
 def test_a_reply_that_the_cap_cut_is_not_asked_for_again(drive, provider):
     provider.default, gov = Reply(tokens=15_000), tenant_cap(0.05)
     drive.invoke(gov.wrap(chat_model(provider)), "Hi")
-    assert (failures(gov), len(provider.requests)) == ([("OUTPUT_CLAMPED", "continue_with_log")], 1)
+    assert [code for code, _ in failures(gov)] == ["BUDGET_LOW", "OUTPUT_CLAMPED"]
+    assert (failures(gov)[-1][1], len(provider.requests)) == ("continue_with_log", 1)
 
 
 PDF = base64.b64encode(b"%PDF-1.4\n1 0 obj <</Type /Page>> endobj\n%%EOF").decode()

@@ -10,6 +10,7 @@ Requires Ensures Repeats CallsLeft Approval OwedQuestion CallLimit Withholding M
 ToolSpending Concurrency RateLimit ShadowTimeout ServiceLevel Remembering Consequences
 ParsedArguments TrackTaint
 RepeatedAnswers
+LastCall ModelBreaker SwitchModel
 """
 
 

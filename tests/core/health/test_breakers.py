@@ -39,6 +39,21 @@ def test_a_breaker_opens_refuses_tries_once_and_closes(drive, check, clock, stor
     assert (service.calls, check(gov, [search])["search"].verdict) == (5, "ok")
 
 
+def test_opening_and_closing_are_events_and_a_failed_trial_is_none(drive, clock):
+    service, events = Service(OSError()), []
+    gov, search = governed(service, clock)
+    for name in ("circuit_opened", "circuit_closed"):
+        gov.on(name, events.append)
+    for service.error in (OSError(), OSError(), OSError(), None):
+        code(drive, search)
+        clock.advance(30)
+    gov.close()
+    assert [(each.kind, str(each)) for each in events] == [
+        ("tool", "the circuit breaker of search has opened after 2 failures in a row"),
+        ("tool", "the circuit breaker of search has closed"),
+    ]
+
+
 def test_a_success_starts_the_count_again(drive):
     service = Service()
     _, search = governed(service)

@@ -134,3 +134,18 @@ def test_other_settings_without_effect(protocol, told):
 
 def test_a_version_with_no_keys_that_is_already_stored_still_opens():
     assert ProtocolDocument.of("stored", "{}", {}).protocol.hash == load({}).hash
+
+
+@pytest.mark.parametrize(
+    ("response", "count"),
+    [
+        ({"code": "BUDGET_LOW", "fallback_action": "use_model", "target": "small"}, 0),
+        ({"code": "BUDGET_LOW", "fallback_action": "wrap_up"}, 0),
+        ({"code": "BUDGET_LOW", "fallback_action": "use_value", "target": "No."}, 1),
+        ({"code": "BUDGET_LOW", "retry_policy": {}}, 1),
+        ({"code": "MODEL_SWITCHED", "fallback_action": "finish"}, 1),
+    ],
+)
+def test_an_action_that_its_code_ignores(response, count):
+    found = warnings_for(load({"llm": {"on_failure": [response]}}))
+    assert [each.split(":")[0] for each in found] == ["llm.on_failure[0]"] * count

@@ -114,7 +114,7 @@ def test_output_is_clamped_to_what_others_have_left(url, govern, drive):
     model, gov = ScriptedModel(["word " * 500]), govern(rules, url)
     drive.invoke(gov.wrap(model), "hello")
     assert model.requests[0].kwargs["max_tokens"] == 30
-    assert [failure.code for failure in gov.report("last").failures] == ["OUTPUT_CLAMPED"]
+    assert [failure.code for failure in gov.report("last").failures] == ["BUDGET_LOW", "OUTPUT_CLAMPED"]
     assert ledger(url) == {"shop": (100, 0)}
 
 

@@ -1,0 +1,30 @@
+"""Makes a call with another model because of a threshold, or with its own again."""
+
+from governor.engine.attempt import Attempt
+from governor.engine.recovery.context import FailureContext
+from governor.errors import StepFailed
+from governor.util.drivers import Outcome
+
+MODEL_SWITCHED = "MODEL_SWITCHED"
+"""Its fault's `resource` is the target, or empty for the application's own model."""
+
+
+def was_switched(attempt: Attempt) -> bool:
+    return "switched" in attempt.marks
+
+
+def switched_to(attempt: Attempt) -> str | None:
+    """The target that this attempt was made for, or `None` if it does not follow a switch."""
+    before = attempt.replaces
+    return before.fault.resource if before is not None and before.fault and was_switched(before) else None
+
+
+async def switch_model(context: FailureContext) -> Outcome:
+    """Unlike a fallback's, the other model's outcome is final, even if it is an error."""
+    context.record("use_model")
+    context.attempt.marks.append("switched")
+    first, target = context.attempt, context.fault.resource
+    while first.replaces is not None and was_switched(first.replaces):
+        first = first.replaces
+    call = first.call.fallback_call(first, target, None) if target else first.call
+    return Outcome(error=StepFailed(context.failure)) if call is None else await context.call_instead(call)
