@@ -18,7 +18,7 @@ PRIVATE_PARTS = {
     "langgraph._internal._config": "ensure_config",
     "langgraph._internal._constants": (
         "CONFIG_KEY_CHECKPOINTER CONFIG_KEY_READ CONFIG_KEY_RESUMING CONFIG_KEY_RUNTIME CONFIG_KEY_SCRATCHPAD "
-        "CONFIG_KEY_SEND CONFIG_KEY_TASK_ID NS_END NS_SEP PUSH TASKS"
+        "CONFIG_KEY_CALL CONFIG_KEY_SEND CONFIG_KEY_TASK_ID NS_END NS_SEP PUSH TASKS"
     ),
     "langgraph._internal._runnable": "RunnableCallable RunnableSeq",
     "langgraph._internal._scratchpad:PregelScratchpad": "get_null_resume interrupt_counter",

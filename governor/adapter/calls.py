@@ -152,6 +152,14 @@ class Call:  # Not an ABC, whose isinstance is slow.
         """
         return None
 
+    def node_attempt(self) -> int:
+        """Which of the framework's own attempts at a node it is made in."""
+        return 1
+
+    def may_be_retried(self) -> bool:
+        """Whether the framework has a retry policy of its own for that node."""
+        return False
+
     def on_start(self, step: StepHandle) -> Upstream | None:
         """An attempt starts. Returns its sources, or `None` to have them derived from the conversation."""
         return None

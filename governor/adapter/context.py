@@ -145,6 +145,9 @@ class InvocationInfo:
     """With `tools`, what the invoked graph is known to contain."""
     started_at: float = field(default_factory=time.time)
 
+    async def before_open(self, driver: Driver) -> None:
+        """Called before the store is asked for the runs that the thread has left open."""
+
     async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
         """`None` if the thread had taken no step by that time. It is asked for only where the store has no state."""
         return None

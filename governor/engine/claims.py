@@ -1,7 +1,8 @@
-"""What one invocation's calls that are not idempotent leave for a resume."""
+"""What one invocation's calls that are not idempotent leave for a resume or a retry."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from governor.engine.state import RunState
 
@@ -14,10 +15,18 @@ class InvocationClaims:
     """By journal key, what those calls have raised."""
     unhandled: list[BaseException] = field(default_factory=list)
     """What its outermost steps have raised."""
+    running: dict[str, object] = field(default_factory=dict)
+    """By journal key, the tool calls that are being made."""
+    results: dict[str, Any] = field(default_factory=dict)
+    """By journal key, the results that a retry of their node gets as they are, JSON data or not."""
+    has_called_model: bool = False
+    follows_model: bool = False
+    """A claim came after a model call. Asked again, the model would make another request of it."""
 
     def close(self, stored: RunState, error: BaseException | None) -> None:
         """Resuming a failed run asks for the calls that failed it to be made again, as it does unwrapped."""
-        stored.positions.remove(*filter(None, list(self.positions.values())))
+        if error is None:  # After an error, the resume may be sent again from the checkpoint that it left.
+            stored.positions.remove(*filter(None, list(self.positions.values())))
         if not isinstance(error, Exception):
             return
         causes = {id(cause) for each in (error, *self.unhandled) for cause in _causes(each)}
@@ -25,8 +34,13 @@ class InvocationClaims:
             if (entry := stored.journal.get(key, {})).get("in_doubt"):
                 stored.journal[key] = {"step": entry["step"], "ended": False}
             elif "raised" in entry:
-                stored.journal.remove(key)
-                stored.questions.remove(key)  # A person has approved one call, not two.
+                allow_repeat(stored, key)
+
+
+def allow_repeat(stored: RunState, key: str) -> None:
+    """Let a call that raised be made again."""
+    stored.journal.remove(key)
+    stored.questions.remove(key)  # A person has approved one call, not two.
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

@@ -18,7 +18,7 @@ from opentelemetry import trace
 from governor.adapter.calls import Call
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StepHandle
 from governor.adapter.runtime import SCOPES, STARTED_IN, Runtime
-from governor.engine import approvals
+from governor.engine import approvals, resume_markers
 from governor.engine.claims import InvocationClaims
 from governor.engine.run import Run, state_space
 from governor.engine.run_block import RunBlock
@@ -63,12 +63,15 @@ class Invocation(InvocationHandle):
         self._owns_run = self._drained = False
         self._graphs: dict[str, Any] = {}
         self._call_counts: dict[str, Counter[str]] = {}
+        self._node_attempts: dict[str, int] = {}
         self._initial_questions: dict[str, Question] = {}
         self.claims = InvocationClaims()
         self._run_lock: RunLock | None = None
         self._conflict: ResumeConflict | None = None
         """Why it could not be opened, for the parallel steps that try as well."""
         self._is_attached = self._is_suspended = self._took_answer = False
+        self._is_time_travel = False
+        """It resumes the application's own pause at a checkpoint that the thread has left."""
         if on_a_thread and self.resumable and self.engine.policies.current.enforces:
             self._run_lock = self._new_lock()
 
@@ -98,6 +101,7 @@ class Invocation(InvocationHandle):
         else:
             poller = Poller(driver, math.inf)  # The lock decides when to give up.
             try:
+                await self.info.before_open(driver)
                 while not await driver.blocking(self._open):
                     await poller.wait()
             except BaseException as error:
@@ -118,7 +122,7 @@ class Invocation(InvocationHandle):
             resumed = info.run_id or (open_runs.get(info.namespace) if info.resuming else None)
             run_id, resumes = resumed or (self.block.id if self.block else runs.new_id()), resumed is not None
             lock = self._run_lock if info.resuming else None
-            if lock and runs.call_for_resume(runs.try_lock, lock, info, run_id, resumes) is False:
+            if lock and runs.call_for_resume(self._try_lock, lock, run_id, resumes) is False:
                 return False
             run = self.block._join(resumed, self._labels, title) if self.block else None
             if run is None or resumed not in (None, run.id):
@@ -147,6 +151,17 @@ class Invocation(InvocationHandle):
                 self._attach_thread(info.thread)
             self.is_open = True
             return True
+
+    def _try_lock(self, lock: RunLock, run_id: str, exists: bool) -> bool:
+        if not self._runs.try_lock(lock, run_id, exists):
+            return False
+        try:
+            self._is_time_travel = resume_markers.check(self.engine, self.info, run_id)
+        except ResumeConflict:
+            if not exists:
+                lock.give_up()
+            raise
+        return exists or self._runs.try_first_resume(lock, self.info, run_id)
 
     def _abort_opening(self, error: BaseException) -> None:
         with self._lock:
@@ -178,6 +193,8 @@ class Invocation(InvocationHandle):
 
     def _accept_answers(self) -> None:
         self._initial_questions = dict(self.run.stored.questions)
+        if self._is_time_travel:
+            return  # The questions that wait were asked at another checkpoint.
         try:
             if (
                 (lock := self._run_lock)
@@ -293,6 +310,13 @@ class Invocation(InvocationHandle):
             counts[identity] += 1
             return make_key(namespace, identity, str(counts[identity]))
 
+    def note_node_retry(self, namespace: str, node_attempt: int) -> None:
+        """A call is made in the framework's own retry of a node. The first one rewinds the node's keys."""
+        with self._lock:
+            if node_attempt > self._node_attempts.get(namespace, 1):
+                self._node_attempts[namespace] = node_attempt
+                self.rewind_journal_keys(namespace)
+
     def rewind_journal_keys(self, namespace: str) -> None:
         """A node is about to be retried, so the calls inside it must get the keys that they had."""
         self._call_counts.pop(namespace, None)
@@ -377,25 +401,34 @@ class Invocation(InvocationHandle):
             await driver.blocking(self._close, error, paused)
 
     def _close(self, error: BaseException | None, paused: bool) -> None:
-        run, lock, info, client = self.run, self._run_lock, self.info, self.engine.client
+        run, lock, client = self.run, self._run_lock, self.engine.client
         if lock is not None and client.try_call(lock.is_held) is False:
             self._stop_recording()
             if self._owns_run:
                 self._runs.end(run, error, paused=paused)
             return
         self._is_suspended = paused or error is not None
-        moved_on = info.moved_on or not self._is_suspended
-        if (
-            lock is not None
-            and info.thread is not None
-            and moved_on
-            and (self.claims.positions or self._took_answer)
-        ):
-            client.try_call(self._runs.mark_resumed, info.thread, list(info.resume_points))
+        if lock is not None and self.has_steps:
+            self._leave_resume_points(failed=error is not None)
         try:
             self._store_ending(error, paused)
         finally:
             self._release_lock(ended=isinstance(error, Exception | None) and not self.abandoned)
+
+    def _leave_resume_points(self, *, failed: bool) -> None:
+        """Record what a later resume from the same checkpoint would be: a duplicate, a retry or time travel."""
+        info, client, retry_points = self.info, self.engine.client, self.run.stored.retry_points
+        answered = self._took_answer or any(point in retry_points for point in info.resume_points)
+        if info.moved_on or not self._is_suspended:
+            client.try_call(resume_markers.mark, self.engine, info, answered)
+        elif self._is_time_travel:
+            # What it has asked at that checkpoint must be answerable there.
+            client.try_call(resume_markers.unmark, self.engine, info)
+        if not failed or self.claims.follows_model:
+            retry_points.remove(*retry_points)
+        elif answered:
+            for point in info.resume_points:
+                retry_points[point] = True
 
     def _store_ending(self, error: BaseException | None, paused: bool) -> None:
         run, stored = self.run, self.run.stored

@@ -1,31 +1,46 @@
 """Keeps a tool call from running twice when its node runs again, after a resume or for a retry."""
 
 import json
-from typing import Any
+import math
+from typing import Any, Self
 
 from governor.adapter.calls import NOTHING, Call
 from governor.engine.attempt import Attempt
+from governor.engine.claims import allow_repeat
 from governor.engine.invocation import Invocation
 from governor.engine.state import JournalEntry
 from governor.errors import ResumeConflict, StepFailed, StoreError
 from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.util import typed_json
-from governor.util.drivers import Outcome
+from governor.util.drivers import Driver, Outcome, Poller
 from governor.util.serialization import to_payload
 
 
+def may_be_repeated(call: Call, invocation: Invocation, parent: Attempt | None) -> bool:
+    """Only a resume, or a retry of the step or the node around it, can make a call a second time."""
+    if not invocation.run.protocol.enforces:
+        return False
+    if invocation.resumable or (parent is not None and parent.retry.possible):
+        return True
+    return call.kind == "tool" and call.may_be_retried()
+
+
 class Journal:
-    """One call's entry in its run's journal."""
+    """One call's entry in its run's journal. It is entered for as long as the call is being made."""
 
     fault: Fault | None = None
     """How the call failed before its fallback paused the run. Recovery continues from there."""
     in_doubt: JournalEntry | None = None
     """The entry of an earlier run of the call that left no outcome to return."""
 
-    def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None) -> None:
+    def __init__(self, call: Call, invocation: Invocation, parent: Attempt | None, driver: Driver) -> None:
         self._call, self._parent, self._entries = call, parent, invocation.run.stored.journal
-        self._invocation = invocation
+        self._invocation, self._claims, self._driver = invocation, invocation.claims, driver
+        self._is_node_retried = call.node_attempt() > 1
+        if self._is_node_retried:
+            invocation.note_node_retry(call.namespace, call.node_attempt())
+        self._claims.has_called_model |= call.kind == "model"
         # Providers reuse call ids, and a model that is asked again in the same node returns a new one.
         checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
         arguments = to_payload(call.args).hash if call.kind == "tool" else ""
@@ -39,6 +54,17 @@ class Journal:
         if self.has_entry and invocation.info.resuming and positions and self.key not in self._entries:
             self.key = positions.get(self._position() or "", self.key)
 
+    async def __aenter__(self) -> Self:
+        """A framework may retry a node without waiting for its other calls, so this waits for the same one."""
+        if self.has_entry:
+            poller = Poller(self._driver, math.inf)
+            while self._claims.running.setdefault(self.key, self) is not self:
+                await poller.wait()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._claims.running.pop(self.key, None)
+
     def _position(self) -> str | None:
         """A second name for the call. A crash can lose the checkpoint that its namespace was derived from."""
         enclosing = (self._parent, *self._parent.ancestors) if self._parent else ()
@@ -46,7 +72,8 @@ class Journal:
         if (top := outermost.position(outermost=True)) is None:
             return None
         _, *identity = json.loads(self.key)
-        return to_payload([top, [each.position(outermost=False) for each in inner], identity]).hash
+        places = [top, [each.position(outermost=False) for each in inner]]
+        return to_payload([self._invocation.info.thread, places, identity]).hash
 
     def earlier_outcome(self) -> Outcome | None:
         """What the call returned or raised when it ran before, if it did."""
@@ -61,8 +88,10 @@ class Journal:
         if "raised" in entry:
             outcome = load_outcome(entry["raised"])
             if outcome.error is not None:
-                self._invocation.claims.raised[self.key] = outcome.error
+                self._claims.raised[self.key] = outcome.error
             return outcome
+        if self.key in self._claims.results:
+            return Outcome(self._claims.results[self.key])
         if "result" in entry:
             return Outcome(call.load_result(entry["result"]))
         self.in_doubt = entry
@@ -90,6 +119,12 @@ class Journal:
         if not self.has_entry:
             return None
         entry = self._entries.get(self.key)
+        if entry is not None and self._is_node_retried:
+            if entry.get("harmless"):
+                return None
+            if "raised" in entry and not entry.get("in_doubt"):
+                allow_repeat(self._invocation.run.stored, self.key)  # That is what the retry is for.
+                return None
         enclosing = (self._parent, *self._parent.ancestors) if self._parent else ()
         for retried in (each for each in enclosing if each.count > 1):
             if entry is not None and entry.get("harmless"):
@@ -111,6 +146,7 @@ class Journal:
             if not claimed:
                 self._restore(earlier)
         if claimed:
+            self._claims.follows_model |= self._claims.has_called_model
             self._note_effect(attempt)
         return claimed
 
@@ -157,6 +193,8 @@ class Journal:
         entries, key, idempotent = self._entries, self.key, attempt.policy.idempotent
         harmless = idempotent or not (attempt.took_effect or attempt.count > 1)
         had_effect = attempt.took_effect and not idempotent
+        if outcome.error is None and not harmless and self._call.may_be_retried():
+            self._claims.results[key] = outcome.value
         result = self._call.dump_result(outcome.value) if outcome.error is None else NOTHING
         if result is not NOTHING:
             entries[key] = {"step": attempt.id, "ended": True, "result": result, "harmless": harmless}
@@ -165,7 +203,7 @@ class Journal:
         elif had_effect and (raised := dump_outcome(self._call, outcome)) is not NOTHING:
             entries[key] = {"step": attempt.id, "raised": raised, "in_doubt": _is_in_doubt(attempt)}
             assert outcome.error is not None
-            self._invocation.claims.raised[key] = outcome.error
+            self._claims.raised[key] = outcome.error
             attempt.forbid_enclosing_retries()
         elif (fault := attempt.fault) and fault.fallback_interrupted and (attempt.took_effect or self.fault):
             entries[key] = {"step": attempt.id, "fault": [fault.code, fault.message, fault.detail]}

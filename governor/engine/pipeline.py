@@ -19,7 +19,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.interceptor import InjectedFault, Interception
 from governor.engine.invocation import Invocation
-from governor.engine.journal import Journal
+from governor.engine.journal import Journal, may_be_repeated
 from governor.engine.policy import Policy
 from governor.engine.recovery import ask, dispatch
 from governor.engine.recovery.retry import Retry
@@ -46,14 +46,25 @@ class Pipeline:
         previous: Attempt | None = None,
     ) -> Outcome:
         """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
-        run, journal, attempt = invocation.run, None, previous
-        # Only a resume, or a retry of the step around it, can make a call a second time.
-        if run.protocol.enforces and (invocation.resumable or (parent is not None and parent.retry.possible)):
-            journal = Journal(call, invocation, parent)
+        if not may_be_repeated(call, invocation, parent):
+            return await self._make_attempts(call, invocation, parent, driver, replaces, previous, None)
+        async with Journal(call, invocation, parent, driver) as journal:
             if (earlier := journal.earlier_outcome()) is not None:
                 return earlier
             if journal.in_doubt is not None:
                 return _refuse_repeat(Attempt(call, invocation, parent, driver, previous, replaces), journal)
+            return await self._make_attempts(call, invocation, parent, driver, replaces, previous, journal)
+
+    async def _make_attempts(
+        self,
+        call: Call,
+        invocation: Invocation,
+        parent: Attempt | None,
+        driver: Driver,
+        replaces: Attempt | None,
+        attempt: Attempt | None,
+        journal: Journal | None,
+    ) -> Outcome:
         while True:
             attempt = Attempt(call, invocation, parent, driver, attempt, replaces)
             invocation.in_flight.add(attempt)

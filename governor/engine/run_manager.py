@@ -15,9 +15,9 @@ from governor.engine.engine import Engine
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
 from governor.engine.run import PROGRESS_KEY, Run, state_space, stored_protocol_hash
-from governor.engine.run_lock import MARKER_SECONDS, RunLock
+from governor.engine.run_lock import RunLock
 from governor.engine.state import RunState
-from governor.errors import ResumeConflict, StoreError
+from governor.errors import StoreError
 from governor.records import RunStatus
 from governor.stores.base import RunWrite
 from governor.stores.client import StoreClient
@@ -140,21 +140,15 @@ class RunManager:
         found: dict[str, bytes] | None = read(self.engine.store.get_all, self._thread_space(thread))
         return {namespace: run_id.decode() for namespace, run_id in (found or {}).items()}
 
-    def try_lock(self, lock: RunLock, info: InvocationInfo, run_id: str, exists: bool) -> bool:
+    def try_lock(self, lock: RunLock, run_id: str, exists: bool) -> bool:
         """Take a run's lock for a resume. Returns false if that has to be tried again. Raises `ResumeConflict`."""
-        store, thread = self.engine.store, info.thread or ""
         lock.space, lock.ttl = state_space(run_id), self.engine.policies.current.state_retention
-        if not lock.try_acquire(PROGRESS_KEY if exists else None):
-            return False
-        if any(store.get(self._resumed_space(thread, point), "") for point in list(info.resume_points)):
-            if not exists:
-                lock.give_up()
-            raise ResumeConflict(
-                f"The thread {thread!r} has already been resumed from this checkpoint, so this resume was not "
-                "applied. To run from there again on purpose, first invoke it there with None as the input."
-            )
-        # A thread that has no open run gets this one, unless another resume has just given it one.
-        if exists or store.swap(self._thread_space(thread), info.namespace, None, run_id.encode(), lock.ttl):
+        return lock.try_acquire(PROGRESS_KEY if exists else None)
+
+    def try_first_resume(self, lock: RunLock, info: InvocationInfo, run_id: str) -> bool:
+        """A thread that has no open run gets this one, unless another resume has just given it one."""
+        space = self._thread_space(info.thread or "")
+        if self.engine.store.swap(space, info.namespace, None, run_id.encode(), lock.ttl):
             return True
         lock.give_up()
         return False
@@ -176,15 +170,6 @@ class RunManager:
     def _point_at(self, run: Run, space: str, namespace: str) -> bool:
         self.engine.store.put(space, {namespace: run.id.encode()}, run.stored.ttl)
         return True
-
-    def mark_resumed(self, thread: str, points: Collection[str]) -> None:
-        """Remember that a resume has moved the thread on from these points, for as long as a duplicate may come."""
-        ttl = min(self.engine.policies.current.state_retention or MARKER_SECONDS, MARKER_SECONDS)
-        for point in points:
-            self.engine.store.put(self._resumed_space(thread, point), {"": b"1"}, ttl)
-
-    def _resumed_space(self, thread: str, point: str) -> str:
-        return make_key("resumed", self.engine.policies.current.task, thread, point)
 
     def cancel_superseded(self, run_id: str, thread: str, namespace: str) -> Superseded | None:
         """End a run that new input has replaced, and return what it was left at."""

@@ -15,6 +15,8 @@ from governor.util.text_index import TextIndex
 V = TypeVar("V")
 _LABELS_TABLE = "label"
 
+RETRY_POINTS = "retry from"
+
 
 @dataclass(eq=False, repr=False)
 class StateTable(dict[str, V]):
@@ -294,7 +296,9 @@ class RunState(ThreadState):
     """The space and key of each record that points a thread's resume at this run."""
     journal: StateTable[JournalEntry] = table("journal")
     positions: StateTable[str] = table("position")
-    """By position, the journal keys of the claims that an invocation has made and has not closed since."""
+    """By position, the journal keys of the claims whose invocations are under way, or ended in an error."""
+    retry_points: StateTable[bool] = table(RETRY_POINTS)
+    """The checkpoints at which a resume gave its answer and then failed. It can be sent there again."""
     repeats: StateTable[tuple[str | None, int]] = table("repeats")
     """By call, its last result's hash or failure code, and how often in a row it had that."""
     unreachable: StateTable[str] = table("unreachable")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
+from weakref import WeakValueDictionary, ref
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tracers.context import register_configure_hook
@@ -26,6 +29,27 @@ _roots: dict[UUID, RootRun] = {}
 """By the id of each LangChain run that is in progress."""
 _paused: deque[UUID] = deque(maxlen=1024)
 """The latest runs that ended in a pause."""
+_latest: WeakValueDictionary[tuple[Runtime, str | None], RootRun] = WeakValueDictionary()
+"""By Governor and thread, the root that was the last to take a step there."""
+
+
+@dataclass(kw_only=True)
+class RootInvocation(LangChainInvocation):
+    """That of an unwrapped graph or chain."""
+
+    runtime: Runtime
+    root: ref[RootRun]
+
+    async def before_open(self, driver: Driver) -> None:
+        """A caller may answer inside its loop over a stream, which then cannot end until the answer has."""
+        earlier = _latest.get((self.runtime, self.thread)) if self.checkpointed else None
+        if earlier is not None and earlier is not self.root():
+            await earlier.end_if_paused(driver, self.started_at)
+
+    def on_first_step(self, invocation: InvocationHandle, call: Any) -> None:
+        super().on_first_step(invocation, call)
+        if invocation.resumable and (root := self.root()) is not None:
+            _latest[self.runtime, self.thread] = root
 
 
 class RootRun:
@@ -41,6 +65,7 @@ class RootRun:
         self._supersteps: list[int] = []
         """The first of its graph, and the latest if that is another."""
         self._top_task: GraphTask | None = None
+        self._paused_at, self._has_ended = math.inf, False
         self._lock = threading.Lock()
 
     def note_start(self, input: Any, metadata: Mapping[str, Any]) -> None:
@@ -61,7 +86,9 @@ class RootRun:
             if task and not task.graph:
                 self._top_task = task
             if runtime not in self.invocations:
-                info = LangChainInvocation.of(config, "invoke_workflow", self.name, input=self.input)
+                info = RootInvocation.of(
+                    config, "invoke_workflow", self.name, input=self.input, runtime=runtime, root=ref(self)
+                )
                 info.answer = self.answer
                 info.checkpointed = bool(task.checkpointer)
                 info.resuming = task.resuming or (info.checkpointed and self.continues)
@@ -70,7 +97,27 @@ class RootRun:
                 self.invocations[runtime] = runtime.invocation(info, scope)
             return self.invocations[runtime]
 
+    def note_questions(self, questions: Mapping[str, Any]) -> None:
+        with self._lock:
+            if self.interrupts is None:
+                self.interrupts, self._paused_at = {}, time.time()
+            self.interrupts.update(questions)
+
+    async def end_if_paused(self, driver: Driver, by: float) -> None:
+        """End it as if its caller had stopped reading, if its graph had paused by that time."""
+        if self.interrupts is None and self._top_task and self._top_task.is_at_breakpoint():
+            self.interrupts, self._paused_at = {}, by
+        # A stop is left for its own caller to meet.
+        if self._paused_at <= by and not any(
+            each.is_open and each.run.stop for each in self.invocations.values()
+        ):
+            await self.end(driver, GeneratorExit())
+
     async def end(self, driver: Driver, error: BaseException | None) -> None:
+        with self._lock:
+            if self._has_ended:
+                return
+            self._has_ended = True
         if self.interrupts is None and error is None and self._top_task and self._top_task.has_work_left():
             self.interrupts = {}
         if abandoned := isinstance(error, GeneratorExit) and self.interrupts is not None:
@@ -121,7 +168,7 @@ class RootTracker(GovernorHandler):
         if (questions := questions_in(error)) is not None:
             _paused.append(run_id)
             if "graph:step" in "".join(kwargs.get("tags") or ()):
-                root.interrupts = (root.interrupts or {}) | questions
+                root.note_questions(questions)
         if root.run_id == run_id and root.invocations:
             await root.end(driver, error)
 

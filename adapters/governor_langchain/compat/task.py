@@ -92,6 +92,18 @@ class GraphTask:
         return self.configurable.get(_constants.CONFIG_KEY_RUNTIME)
 
     @property
+    def attempt(self) -> int:
+        info = getattr(self._runtime, "execution_info", None)
+        return 1 if info is None else int(info.node_attempt)
+
+    @property
+    def has_retry_policy(self) -> bool:
+        """Its own, or its graph's."""
+        if (call := self.configurable.get(_constants.CONFIG_KEY_CALL)) is None:
+            return False
+        return bool(call.keywords.get("retry_policy") or getattr(call.args[0](), "retry_policy", None))
+
+    @property
     def writes(self) -> Collection[tuple[str, Any]]:
         """The task's own list of writes, which its routers add to after the node has returned."""
         return getattr(self.configurable.get(_constants.CONFIG_KEY_SEND), "__self__", ())
@@ -139,6 +151,12 @@ class GraphTask:
         """After its graph has returned: whether it stopped at a breakpoint, with nodes still to run."""
         waiting = (name for name in self.channels if name.startswith("branch:") or name == _constants.TASKS)
         return any(self.channels[name].is_available() for name in waiting)
+
+    def is_at_breakpoint(self) -> bool:
+        """The same, while the graph's stream is still being read."""
+        if (call := self.configurable.get(_constants.CONFIG_KEY_CALL)) is None:
+            return False
+        return call.keywords["schedule_task"].__self__.status in ("interrupt_before", "interrupt_after")
 
     def consume_resume(self) -> None:
         """An answer that was for Governor must not also reach an `interrupt()` in the user's code."""

@@ -69,6 +69,12 @@ class LangChainCall(Call):
     def position(self, *, outermost: bool) -> str | None:
         return self.task.position if self.task and not (outermost and self.task.graph) else None
 
+    def node_attempt(self) -> int:
+        return self.task.attempt
+
+    def may_be_retried(self) -> bool:
+        return self.task.has_retry_policy
+
     def on_start(self, step: StepHandle) -> Upstream | None:
         self.run_id = self.run_id if self.observed else None
         return None

@@ -281,12 +281,10 @@ def test_a_late_duplicate_changes_nothing(drive, way, url):
 
 
 @pytest.mark.parametrize("way", [*WAYS, "parts"])
-@pytest.mark.parametrize("asker", ["governor", "tool"])
 @pytest.mark.parametrize("then", ["ends", "asks again"])
-def test_a_duplicate_from_the_old_checkpoint_is_refused(drive, way, asker, then, url):
-    protocol = merged(limits("look", approval=True), ASKS if asker == "governor" else {})
-    own = {"pay": lambda _: interrupt("sure?")} if asker == "tool" else {}
-    it = Agent(drive, way, protocol, replying(PAY, *[LOOK] * (then != "ends")), store=url, **own).say()
+def test_a_duplicate_from_the_old_checkpoint_is_refused(drive, way, then, url):
+    protocol = merged(limits("look", approval=True), ASKS)
+    it = Agent(drive, way, protocol, replying(PAY, *[LOOK] * (then != "ends")), store=url).say()
     paused = it.graph.get_state(THREAD).config
     before = it.decide(APPROVE).messages, list(it.ran), [run.status for run in it.gov.runs()]
     with pytest.raises(ResumeConflict, match="already been resumed"):
