@@ -25,9 +25,8 @@ from governor_langchain.compat.task import NO_TASK, GraphTask, ambient_config
 from governor_langchain.control_flow import questions_in
 from governor_langchain.edits import CallEdit, latest_calls, without_edits
 from governor_langchain.history import Seen, histories_in, is_history, read_new
-from governor_langchain.messages import history_of
 from governor_langchain.state import fields_of
-from governor_langchain.thread_past import last_checkpoint, succeeded_steps, written_at
+from governor_langchain.thread_past import read_past
 
 NO_SCOPE = Scope()
 RESPONSE_KEY = "structured_response"
@@ -131,16 +130,14 @@ class LangChainInvocation(InvocationInfo):
 
     async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
         thread_id = self.config["configurable"]["thread_id"]
-        if (saved := await last_checkpoint(self.checkpointer, thread_id, before, driver)) is None:
-            return None
-        is_conversation = history_of(saved["channel_values"]) is not None
-        governed = self.repairs_history and not self.namespace
-        return ThreadPast(
-            written_at(saved),
-            succeeded_steps(saved),
-            frozenset(self.tools or self.known_tools) if is_conversation else None,
-            governed,
-            maybe_this_turn=not governed and (self.resuming or bool(self.namespace)),
+        return await read_past(
+            self.checkpointer,
+            thread_id,
+            before,
+            driver,
+            tools=frozenset(self.tools or self.known_tools),
+            governed=self.repairs_history and not self.namespace,
+            mid_turn=self.resuming or bool(self.namespace),
         )
 
     def replay_input(self, invocation: InvocationHandle, call: Any) -> dict[str, Any]:

@@ -99,14 +99,17 @@ class PauseSignal(GovernorError):
 class ThreadPast:
     """What the framework has saved of a thread's earlier steps."""
 
-    at: float
+    began: float = 0.0
+    at: float = 0.0
     """When the last of them ended."""
-    succeeded: Collection[tuple[Kind, str]]
-    tools: frozenset[str] | None
-    """The tools whose calls it would show. `None` if it is no conversation."""
-    governed: bool
+    succeeded: Collection[tuple[Kind, str]] = ()
+    failed: Collection[tuple[Kind, str]] = ()
+    """Those that ran, and gave the thread an error."""
+    tools: Collection[str] = ()
+    """The tools whose calls it would show. It shows none if it is no conversation."""
+    governed: bool = False
     """The whole graph is wrapped, so none of its turns can have gone without a step."""
-    maybe_this_turn: bool
+    maybe_this_turn: bool = False
     """They may only be the steps that this turn took before its first governed one."""
 
 
@@ -149,7 +152,7 @@ class InvocationInfo:
         """Called before the store is asked for the runs that the thread has left open."""
 
     async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
-        """`None` if the thread had taken no step by that time. It is asked for only where the store has no state."""
+        """`None` if the thread had taken no step by that time. Asked for only where its state may be incomplete."""
         return None
 
     def questions_in(self, error: BaseException) -> Mapping[str, Any] | None:

@@ -221,7 +221,7 @@ class Invocation(InvocationHandle):
             self.engine.client.try_call(self.load_thread)
 
     def load_thread(self) -> None:
-        self.engine.threads.load(self.thread, self.run.task, self.info, self.run.id)
+        self.engine.threads.load(self.thread, self.run, self.info)
 
     def before_first_step(self, call: Call | None, *, is_async: bool) -> None:
         """Does what needs the context of a step. Only the first call has an effect."""
@@ -289,6 +289,7 @@ class Invocation(InvocationHandle):
         if self.thread is not self.run.stored:
             self.thread.clear()
             self.thread.continuity.value = "intact"
+            self.thread.rules.value = self.run.protocol.state_rules
 
     def graph_lineage(self, graph: str, load: Callable[[Any], T]) -> T:
         if (found := self._graphs.get(graph)) is None or isinstance(found, dict):

@@ -17,15 +17,6 @@ from governor.util.drivers import Driver, Outcome, Poller
 from governor.util.serialization import to_payload
 
 
-def may_be_repeated(call: Call, invocation: Invocation, parent: Attempt | None) -> bool:
-    """Only a resume, or a retry of the step or the node around it, can make a call a second time."""
-    if not invocation.run.protocol.enforces:
-        return False
-    if invocation.resumable or (parent is not None and parent.retry.possible):
-        return True
-    return call.kind == "tool" and call.may_be_retried()
-
-
 class Journal:
     """One call's entry in its run's journal. It is entered for as long as the call is being made."""
 

@@ -19,7 +19,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.interceptor import InjectedFault, Interception
 from governor.engine.invocation import Invocation
-from governor.engine.journal import Journal, may_be_repeated
+from governor.engine.journal import Journal
 from governor.engine.policy import Policy
 from governor.engine.recovery import ask, dispatch
 from governor.engine.recovery.retry import Retry
@@ -46,7 +46,7 @@ class Pipeline:
         previous: Attempt | None = None,
     ) -> Outcome:
         """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
-        if not may_be_repeated(call, invocation, parent):
+        if not _may_be_repeated(call, invocation, parent):
             return await self._make_attempts(call, invocation, parent, driver, replaces, previous, None)
         async with Journal(call, invocation, parent, driver) as journal:
             if (earlier := journal.earlier_outcome()) is not None:
@@ -146,6 +146,15 @@ class Pipeline:
         if (guards := self._compiled.get(policy)) is None:
             guards = self._compiled[policy] = [each(policy) for each in self._guards if each.applies(policy)]
         return guards
+
+
+def _may_be_repeated(call: Call, invocation: Invocation, parent: Attempt | None) -> bool:
+    """Only a resume, or a retry of the step or the node around it, can make a call a second time."""
+    if not invocation.run.protocol.enforces:
+        return False
+    if invocation.resumable or (parent is not None and parent.retry.possible):
+        return True
+    return call.kind == "tool" and call.may_be_retried()
 
 
 async def _claim(attempt: Attempt, journal: Journal | None) -> bool:

@@ -13,7 +13,8 @@ from governor.budget.caps import StepCaps, shared_caps
 from governor.budget.prices import PriceTable
 from governor.budget.spend import KeptLabels
 from governor.contracts import Contract
-from governor.contracts.conditions import ACTION_VARIABLES, Condition, all_keys_read
+from governor.contracts.conditions import ACTION_VARIABLES, Condition
+from governor.engine.state_rules import StateRules, keeps_result, rules_of
 from governor.failures.codes import LEVELS, OUTAGE_CODES, expand_code
 from governor.failures.fault import Fault
 from governor.protocol import Protocol
@@ -211,18 +212,16 @@ class CompiledProtocol:
         return self.policy("model", "").wraps_up("BUDGET_EXCEEDED_LLM")
 
     def reads_result_of(self, name: str) -> bool:
-        return any(name in source or "results[" in source for source in self._reading_results)
+        return bool(self._reading_results) and keeps_result(self._reading_results, name)
 
     def keeps_state_of(self, kind: Kind, name: str) -> bool:
         """Whether a good result of this step changes what the conditions of its thread read."""
         policy = self.policy(kind, name)
         return bool(policy.config.sets or policy.untrusted) or self.reads_result_of(name)
 
-    def state_writers(self) -> set[str]:
-        """The names and globs of those steps."""
-        entries = (*self.config.tools.items(), *self.config.nodes.items())
-        read = (all_keys_read(source, "results") or {"*"} for source in self._reading_results)
-        return {name for name, step in entries if step.sets or step.untrusted}.union(*read)
+    @functools.cached_property
+    def state_rules(self) -> StateRules:
+        return rules_of(self.config, self._reading_results)
 
     # Failures
 

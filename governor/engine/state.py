@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from governor.contracts.conditions import Condition, all_keys_read
+from governor.engine.state_rules import TAINTED, StateRules
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_payload
@@ -171,6 +172,12 @@ class ThreadState(StoredState):
     variables: StateTable[Any] = table("var")
     continuity: StateValue[Literal["intact", "lost"] | float] = table("continuity", StateValue)
     """Whether an earlier state is missing from this one. Until a rule needs to know: when it was found empty."""
+    rules: StateValue[StateRules] = table("rules", StateValue)
+    """Those of its latest turn."""
+    earlier_rules: StateTable[StateRules | None] = table("earlier rules")
+    """By when they were added to, until a rule needs to know what they missed. `None` if they were not stored."""
+    unknown: StateTable[bool] = table("unknown")
+    """The facts that an earlier step may have changed unrecorded. One that has a value since is known again."""
     cache: StateTable[CacheEntry] = table("cache")
     grounding_texts: StateTable[str] = table("said")
     """User messages and results, by their hashes."""
@@ -214,14 +221,25 @@ class ThreadState(StoredState):
         return was_stored
 
     def has_lost(self, condition: Condition) -> bool:
-        """Whether the condition reads something that was lost, and that has not been set again since."""
-        if self.continuity.value != "lost":
+        """Whether the condition reads something that was lost or never recorded, and has not been set since."""
+        is_lost = self.continuity.value == "lost"
+        if not (is_lost or self.unknown):
             return False
         for variable, known in ("vars", self.variables), ("results", self.results):
             keys = all_keys_read(condition.source, variable)
-            if keys is None or not keys <= known.keys():
+            prefix = f"{variable}."
+            unknown = {each.removeprefix(prefix) for each in list(self.unknown) if each.startswith(prefix)}
+            if is_lost or "*" in unknown:
+                if keys is None or not keys <= known.keys():
+                    return True
+            elif (unknown if keys is None else unknown & keys) - known.keys():
                 return True
-        return "tainted" in condition.names and not self.taint
+        return TAINTED in condition.names and not self.taint and (is_lost or TAINTED in self.unknown)
+
+    def forget(self, fact: str) -> None:
+        self.unknown[fact] = True
+        if fact.startswith("vars."):
+            self.variables.remove(fact.removeprefix("vars."))
 
     def clear(self, *, keep: StateTable[Any] | None = None) -> None:
         super().clear(keep=keep)

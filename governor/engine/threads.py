@@ -1,14 +1,24 @@
-"""Opens and saves the rule state of threads, and tells a thread whose state is lost from one that never had any."""
+"""Opens and saves the rule state of threads, and finds what it lacks because it was lost or because a rule is new."""
 
 import hashlib
 import json
 import threading
 import time
 from collections.abc import Mapping
+from typing import Protocol
 
 from governor.adapter.context import InvocationInfo, ThreadPast
 from governor.engine.policy import CompiledProtocol
-from governor.engine.state import ThreadState
+from governor.engine.state import TaintSource, ThreadState
+from governor.engine.state_rules import (
+    NO_RULES,
+    TAINTED,
+    StateRules,
+    adds_to,
+    facts_of,
+    new_facts,
+    new_facts_beyond,
+)
 from governor.errors import StoreError
 from governor.stores.base import Store
 from governor.stores.client import PROBE_SECONDS, StoreClient
@@ -18,6 +28,18 @@ from governor.util.drivers import Driver
 from governor.util.threads import after_fork, start_daemon
 
 _ERASED_SPACE = "erased threads"
+_UNSAVED_PAST = ThreadPast()
+"""That of a thread with no checkpointer, which shows no step."""
+
+
+class RunOnThread(Protocol):
+    """What is needed here of a `Run`."""
+
+    id: str
+    task: str
+    thread: str | None
+    protocol: CompiledProtocol
+    resumed: bool
 
 
 class ThreadStates:
@@ -41,9 +63,13 @@ class ThreadStates:
         state.loaded, state.labels = False, labels
         return state
 
-    def load(self, state: ThreadState, task: str, info: InvocationInfo, run_id: str) -> None:
+    def load(self, state: ThreadState, run: RunOnThread, info: InvocationInfo) -> None:
         """Blocks, and raises `StoreError`."""
-        was_stored = state.load()
+        was_stored, rules = state.load(), run.protocol.state_rules
+        if (earlier := state.rules.value) != rules:
+            if was_stored and (earlier is None or adds_to(rules, earlier)):
+                state.earlier_rules[str(info.started_at)] = earlier
+            state.rules.value = rules
         if state.continuity.value is not None:
             if state.ttl is not None:
                 state.continuity.value = state.continuity.value  # Each use postpones its expiry.
@@ -51,10 +77,10 @@ class ThreadStates:
             state.continuity.value = "intact"
         elif info.checkpointed:
             state.continuity.value = info.started_at
-            if task not in self._tracked_tasks:
-                self._client.try_call(self._tracking, task, info.started_at, run_id)
         elif self._was_erased(state):
             state.continuity.value = "lost"
+        if run.task not in self._tracked_tasks and (info.checkpointed or state.earlier_rules):
+            self._client.try_call(self._tracking, run, info.started_at)
 
     def _was_erased(self, state: ThreadState) -> bool:
         return self._store.get(_ERASED_SPACE, _hash_of(state.space)) is not None
@@ -93,51 +119,62 @@ class ThreadStates:
         if lost:
             log.error("The latest rule state of %d threads could not be stored.", lost)
 
-    # Lost state
+    # State that was lost, or never recorded
 
     async def verify(
-        self,
-        state: ThreadState,
-        protocol: CompiledProtocol,
-        info: InvocationInfo,
-        run_id: str,
-        driver: Driver,
+        self, state: ThreadState, run: RunOnThread, info: InvocationInfo, driver: Driver
     ) -> None:
-        """If the store had nothing for the thread, decide whether it should have. Raises `StoreError`."""
-        if not isinstance(missing_at := state.continuity.value, float) or not info.checkpointed:
-            return
-        try:
-            past = await info.thread_past(missing_at, driver)
-        except Exception as error:
-            raise StoreError(f"The checkpointer cannot list the thread's checkpoints: {error!r}.") from error
-        if past is None:
+        """Decide what the state should have and does not, before a rule reads it. Raises `StoreError`."""
+        if isinstance(missing_at := state.continuity.value, float) and info.checkpointed:
+            await self._verify_missing(state, run, info, missing_at, driver)
+        for changed_at, earlier in list(state.earlier_rules.items()):
+            past = await _read_past(info, float(changed_at), driver) if info.checkpointed else _UNSAVED_PAST
+            if earlier is None:
+                _, earlier = await self._client.acall(driver, self._tracking, run, float(changed_at))
+            # A parallel step may have done this meanwhile, and set a variable since.
+            with self._lock:
+                if past is not None and changed_at in state.earlier_rules:
+                    keep_values = state.earlier_rules[changed_at] is None
+                    _add_unrecorded(state, run, earlier, past, keep_values=keep_values)
+                state.earlier_rules.remove(changed_at)
+
+    async def _verify_missing(
+        self, state: ThreadState, run: RunOnThread, info: InvocationInfo, missing_at: float, driver: Driver
+    ) -> None:
+        """The store had nothing for the thread."""
+        if (past := await _read_past(info, missing_at, driver)) is None:
             state.continuity.value = "intact"
             return
-        since, had_runs = await self._client.acall(driver, self._tracking, protocol.task, missing_at, run_id)
-        if any(protocol.keeps_state_of(kind, name) for kind, name in past.succeeded):
-            lost = True
-        elif past.at >= since:
-            lost = past.governed  # Each governed turn since then has left a state.
-        else:
-            # It is older than all that the store knows, so either the store or the protocol is new.
-            lost = not (had_runs or past.maybe_this_turn or _shows_every_step(past, protocol))
+        since, earlier = await self._client.acall(driver, self._tracking, run, missing_at)
+        if past.began >= since or (past.maybe_this_turn and not run.resumed):
+            earlier = run.protocol.state_rules  # Any governed step would have left a state.
+        lost = (past.governed and past.at >= since) or any(
+            facts_of(earlier, *each) for each in past.succeeded
+        )
         lost = lost or await self._client.acall(driver, self._was_erased, state)
-        state.continuity.value = "lost" if lost else "intact"
         if lost:
             log.warning("The rule state of the thread %r is lost, so its rules fail closed.", info.thread)
+        else:
+            _add_unrecorded(state, run, earlier, past, keep_values=True)
+        state.continuity.value = "lost" if lost else "intact"
 
-    def _tracking(self, task: str, now: float, run_id: str) -> tuple[float, bool]:
-        """Since when the store has had a state for each of the task's threads, and whether it had runs by then."""
+    def _tracking(self, run: RunOnThread, now: float) -> tuple[float, StateRules]:
+        """Since when the store has had a state for each of the task's threads, and the rules before then."""
 
         def start(stored: bytes | None) -> bytes:
             if stored is not None:
                 return stored
-            earlier = (each for each in self._store.summaries(100, task=task) if each.id != run_id)
-            return json.dumps([now, any(each.started_at.timestamp() < now for each in earlier)]).encode()
+            is_unchanged = any(
+                each.id != run.id
+                and each.started_at.timestamp() < now
+                and each.protocol_hash == run.protocol.hash
+                for each in self._store.summaries(100, task=run.task)
+            )
+            return json.dumps([now, run.protocol.state_rules if is_unchanged else NO_RULES]).encode()
 
-        since, had_runs = json.loads(self._store.update("tracked tasks", task, start) or b"")
-        self._tracked_tasks.add(task)
-        return since, had_runs
+        since, rules = json.loads(self._store.update("task rules", run.task, start) or b"")
+        self._tracked_tasks.add(run.task)
+        return since, rules
 
 
 def erase_thread_state(store: Store, space: str) -> None:
@@ -150,6 +187,33 @@ def _hash_of(space: str) -> str:
     return hashlib.sha256(space.encode()).hexdigest()[:32]
 
 
-def _shows_every_step(past: ThreadPast, protocol: CompiledProtocol) -> bool:
-    """Whether the history would show any step that has left a state."""
-    return past.tools is not None and protocol.state_writers() <= past.tools
+async def _read_past(info: InvocationInfo, before: float, driver: Driver) -> ThreadPast | None:
+    try:
+        return await info.thread_past(before, driver)
+    except Exception as error:
+        raise StoreError(f"The checkpointer cannot list the thread's checkpoints: {error!r}.") from error
+
+
+def _add_unrecorded(
+    state: ThreadState, run: RunOnThread, earlier: StateRules, past: ThreadPast, *, keep_values: bool
+) -> None:
+    """Take taint from the history. Any other fact that is new since `earlier` and may have been set is unknown."""
+    rules = run.protocol.state_rules
+    unknown = set(new_facts_beyond(rules, earlier, past.tools))
+    for kind, name in sorted({*past.succeeded, *past.failed}):
+        facts = new_facts(rules, earlier, kind, name)
+        if TAINTED in facts:
+            source = TaintSource(tool=name, run=run.id, step=None, batches=[], at=past.at)
+            state.taint[f"earlier {name}"] = source
+        if (kind, name) in past.succeeded:
+            unknown |= facts - {TAINTED}
+    for fact in unknown:
+        if keep_values:
+            state.unknown[fact] = True
+        else:
+            state.forget(fact)
+    if unknown:
+        message = (
+            "The thread %r is older than the rules that record %s, so the rules that read that fail closed."
+        )
+        log.warning(message, run.thread, ", ".join(sorted(unknown)))

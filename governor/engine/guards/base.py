@@ -9,7 +9,10 @@ from governor.engine.policy import Policy
 from governor.errors import StoreError
 from governor.failures.fault import Fault
 
-LOST_STATE = "it cannot be evaluated, because the store has lost what came earlier in this thread"
+LOST_STATE = (
+    "it cannot be evaluated, because the store has lost what came earlier in this thread, "
+    "or no rule recorded that at the time"
+)
 
 
 class Guard:

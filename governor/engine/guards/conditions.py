@@ -77,7 +77,7 @@ class ApplyEffects(Guard):
         values = {}
         for name, source in self.config.sets.items():
             if reads_lost_state(attempt, source):
-                attempt.invocation.thread.variables.remove(name)  # It is as unknown as what it is made from.
+                attempt.invocation.thread.forget(f"vars.{name}")  # It is as unknown as what it is made from.
                 continue
             try:
                 values[name] = attempt.run.protocol.conditions[source].value(

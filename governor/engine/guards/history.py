@@ -33,7 +33,7 @@ class RequireThreadState(Guard):
         try:
             if not thread.loaded:
                 await client.acall(driver, invocation.load_thread)
-            await run.engine.threads.verify(thread, run.protocol, invocation.info, run.id, driver)
+            await run.engine.threads.verify(thread, run, invocation.info, driver)
             if was_down and run.protocol.keeps_state_of(self.kind, self.name):
                 await client.acall(driver, client.probe)
         except StoreError as error:

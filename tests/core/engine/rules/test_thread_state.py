@@ -1,12 +1,15 @@
 """Rule state lives as long as its thread. Where it is lost all the same, the rules that read it fail closed."""
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
 
 from governor import Governor, PlanPaused, RunStopped, StepFailed
 from governor.testing import FakeClock, ScriptedModel, call
+from tests.conftest import SyncDriver
 from tests.core.engine.rules.support import (
     APPROVE,
     THREAD,
@@ -197,17 +200,27 @@ def test_a_thread_that_was_seeded_goes_on(agent):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_conversation_from_before_governor_goes_on(drive, way):
+@pytest.mark.parametrize("name", ["look", "lo*", "[kl]oo?"])
+def test_a_conversation_from_before_governor_goes_on(drive, way, name):
+    rules = {"tools": {name: {"sets": {"seen": "true"}, "untrusted": True}}}
+    protocol = merged(rules, limits("pay", approval="tainted || has(vars.seen)"))
     saver = InMemorySaver()
     bare = build(Governor(store="memory://"), way, obedient(), make_tools([]), saver)
     bare.invoke({"messages": [("user", "backup")]}, THREAD)
-    assert Agent(drive, way, ASKS, obedient(), saver=saver).say("pay").answers[-1] == "pay 5"
+    assert Agent(drive, way, protocol, obedient(), saver=saver).say("pay").answers[-1] == "pay 5"
 
 
 def test_a_thread_from_before_its_store_kept_every_state_goes_on(drive, tmp_path):
     """As the released version leaves one on which nothing was set: its runs are stored, and no state is."""
     url, saver = f"sqlite:///{tmp_path}/g.db", InMemorySaver()
-    Agent(drive, hand_written, {}, [], store=url, saver=saver).send({"say": "backup"})
+    store = (
+        Agent(drive, hand_written, REQUIRES, [], store=url, saver=saver)
+        .send({"say": "backup"})
+        .gov._engine.store
+    )
+    for space in '["thread","default","1"]', "task rules":
+        assert store.get_all(space)
+        store.drop(space)
     it = Agent(drive, hand_written, REQUIRES, [], store=url, saver=saver)
     assert it.send({"say": "pay"}).output["result"] == "pay 5"
 
@@ -221,6 +234,121 @@ def test_a_thread_that_paused_before_its_first_governed_step_goes_on(drive):
 
     it = Agent(drive, way, REQUIRES, []).send({}).send(Command(resume="yes"))
     assert it.output["result"] == "pay 5"
+
+
+# Rules that are newer than their thread
+
+TAINTS = merged({"tools": {"look": {"untrusted": True}}}, limits("pay", approval="tainted"))
+READS = limits("pay", approval="has(results.look)")
+OTHER_STATE = {"tools": {"backup": {"sets": {"saved": "true"}}}}
+NEW_RULES = pytest.mark.parametrize("new", [ASKS, TAINTS, READS], ids=["sets", "untrusted", "results"])
+OLD_RULES = pytest.mark.parametrize("old", [{}, OTHER_STATE], ids=["no state", "other state"])
+
+
+@pytest.fixture
+def deploy(drive, tmp_path):
+    """Starts an agent on the store and the checkpointer that the last one had."""
+    shared = {"store": f"sqlite:///{tmp_path}/g.db", "saver": InMemorySaver()}
+    return lambda way, protocol, **behaviours: Agent(drive, way, protocol, obedient(), **shared, **behaviours)
+
+
+def trim(it):
+    it.graph.update_state(THREAD, {"messages": [RemoveMessage(id=each.id) for each in it.messages[:-1]]})
+    return it.say("hello")
+
+
+@NEW_RULES
+@OLD_RULES
+@pytest.mark.parametrize("way", ["wrap", "middleware", "nested"])
+def test_a_new_rule_holds_for_a_step_of_an_earlier_turn(deploy, way, old, new):
+    trim(deploy(way, old).say("look"))
+    it = deploy(way, merged(old, new)).say("hello")
+    for _ in range(2):
+        reason = "an earlier result of look" if new is TAINTS else "no rule recorded"
+        assert reason in it.say("pay").asked[0]["description"]
+        it.decide(APPROVE)
+
+
+@NEW_RULES
+@OLD_RULES
+@pytest.mark.parametrize("way", ["wrap", "middleware"])
+def test_it_leaves_a_thread_that_never_took_that_step(deploy, way, old, new):
+    deploy(way, old).say("backup")
+    assert deploy(way, merged(old, new)).say("pay").answers[-1] == "pay 5"
+
+
+@OLD_RULES
+@pytest.mark.parametrize("condition", ["!tainted", "!has(vars.seen)", "!has(results.look)"])
+def test_it_fails_closed_where_the_history_cannot_show_the_step(deploy, old, condition):
+    deploy(hand_written, old).send({"say": "look"})
+    new = merged(old, SETS, {"tools": {"look": {"untrusted": True}}}, limits("pay", requires=condition))
+    with pytest.raises(StepFailed, match="no rule recorded"):
+        deploy(hand_written, new).send({"say": "pay"})
+
+
+def test_it_finds_the_step_in_a_subagents_own_messages(tmp_path):
+    def way(gov, model, tools, saver):
+        inner = create_agent(model, tools)
+
+        def delegate(state):
+            return {
+                "messages": [("ai", inner.invoke({"messages": state["messages"][-1:]})["messages"][-1].text)]
+            }
+
+        return gov.wrap(chain(delegate, checkpointer=saver))
+
+    with SqliteSaver.from_conn_string(str(tmp_path / "threads.db")) as saver:
+        shared = {"store": f"sqlite:///{tmp_path}/g.db", "saver": saver}
+        Agent(SyncDriver(), way, {}, obedient(), **shared).say("look")
+        it = Agent(SyncDriver(), way, TAINTS, obedient(), **shared).say("pay")
+    assert "an earlier result of look" in it.asked[0]["description"]
+
+
+def test_an_error_of_a_tool_that_is_untrusted_since_taints(deploy):
+    trim(deploy("wrap", limits("look", ensures="text == 'never'")).say("look"))
+    assert deploy("wrap", TAINTS).say("pay").questions
+
+
+def test_a_call_that_was_refused_does_not(deploy):
+    trim(deploy("wrap", limits("look", requires="false")).say("look"))
+    assert not deploy("wrap", TAINTS).say("pay").questions
+
+
+def test_it_holds_when_an_exception_to_a_glob_is_removed(deploy):
+    new = merged({"tools": {"*": {"untrusted": True}}}, limits("pay", approval="tainted"))
+    trim(deploy("wrap", merged(new, {"tools": {"look": {"untrusted": False}}})).say("look"))
+    assert deploy("wrap", new).say("pay").questions
+
+
+def test_it_holds_for_a_run_that_was_waiting_when_the_rule_came(deploy):
+    def way(gov, model, tools, saver):
+        look, _, pay, _ = gov.wrap(tools)
+        nodes = ("read", lambda state: {"page": look.invoke({"key": "a"})}), ("ask", lambda _: interrupt("?"))
+        return chain(*nodes, ("work", lambda _: pay.invoke({"amount": 5})), state=dict, checkpointer=saver)
+
+    deploy(way, {}).send({})
+    assert deploy(way, TAINTS).send(Command(resume={"go": True})).questions
+
+
+def test_what_was_recorded_stays_known_and_the_rest_is_known_once_it_is_set(deploy):
+    deploy("wrap", OTHER_STATE).say("look").say("backup")
+    rules = limits("pay", requires="vars.seen"), limits("backup", requires="vars.saved && !has(vars.other)")
+    it = deploy("wrap", merged(OTHER_STATE, SETS, *rules)).say("backup").say("pay").say("look").say("pay")
+    assert it.answers[2:] == ["backup a", "TOOL_CALL_INVALID", "look a", "pay 5"]
+
+
+def test_a_variable_is_unknown_if_a_step_that_now_sets_it_has_run(deploy):
+    old = merged({"tools": {"backup": {"sets": {"seen": "false"}}}}, limits("pay", approval="vars.seen"))
+    deploy("wrap", old).say("backup").say("look")
+    assert deploy("wrap", merged(old, SETS)).say("pay").questions
+
+
+def test_it_fails_closed_on_a_thread_with_no_checkpointer(deploy):
+    def way(gov, model, tools, saver):
+        return build(gov, "wrap", model, tools, None)
+
+    deploy(way, OTHER_STATE).say("look")
+    assert deploy(way, merged(OTHER_STATE, REQUIRES)).say("pay").ran == []
 
 
 # A store that refuses writes
