@@ -13,11 +13,12 @@ from rich.progress import Progress
 from governor.cli.options import open_existing_store
 from governor.cli.output import console
 from governor.errors import GovernorError
+from governor.tuning.history.formats import FORMAT_NAMES
 from governor.tuning.history.model import PastRun
 from governor.tuning.history.sources import LabelFilter, from_files, from_store
 from governor.util.formatting import pluralize
 
-_FILES_HELP = "JSON or JSON Lines of OpenAI or LangChain messages. By default the store."
+_FILES_HELP = f"JSON or JSON Lines of {FORMAT_NAMES} messages. By default the store."
 _WHERE_HELP = "Only runs with this label, or records with this field. Also !=, <, <=, >, >=. May be repeated."
 
 PROGRESS_DELAY_SECONDS = 1.0

@@ -1,14 +1,16 @@
 """Converts a conversation to steps: a model call for each reply, and a tool call for each call in it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from governor.errors import GovernorError
-from governor.tuning.history.messages import MessageError, SavedMessage, SavedToolCall, parse_message
+from governor.tuning.history.formats import read_messages
+from governor.tuning.history.messages import MessageError, SavedMessage, SavedToolCall
 from governor.tuning.history.model import REFUSAL_CODES, PastRun, PastStep, reported_code
+from governor.tuning.history.records import Transcript
 from governor.util.serialization import canonical_json, to_payload
 
 _Numbered = list[tuple[int, SavedMessage]]
@@ -24,30 +26,59 @@ class _PendingPrompt:
 
 
 def conversation_to_runs(
-    items: Sequence[Any], name: str, origin: str, labels: Mapping[str, str], *, per_turn: bool
+    transcript: Transcript | list[Any], name: str, origin: str, labels: Mapping[str, str], *, per_turn: bool
 ) -> Iterator[PastRun]:
     """One run, or with `per_turn` one for each user turn, all on one thread."""
-    messages, prompt = _parse_messages(items, name), _PendingPrompt()
+    transcript = Transcript(transcript) if isinstance(transcript, list) else transcript
+    messages, prompt = _read_transcript(transcript, name), _PendingPrompt()
     for number, turn in enumerate(_split_turns(messages) if per_turn else [messages], 1):
         if steps := _build_steps(turn, prompt):
             run = f"{name}, turn {number}" if per_turn else name
             yield PastRun(run, origin, steps, name if per_turn else None, labels)
 
 
-def _parse_messages(items: Sequence[Any], place: str) -> _Numbered:
-    found: _Numbered = []
-    for number, item in enumerate(items, 1):
-        try:
-            message = parse_message(item)
-        except MessageError as error:
-            raise GovernorError(f"{place}: message {number} {error}.") from None
-        if message is not None and message.is_reply_part and found and (last := found[-1][1]).role == "ai":
-            last.tool_calls += message.tool_calls
-            last.content = last.content or message.content
-        elif message is not None:
-            found.append((number, message))
+def _read_transcript(transcript: Transcript, place: str) -> _Numbered:
+    found = list(_read_items(transcript.messages, 1, place))
+    if not (found and found[-1][1].role == "ai"):  # Otherwise the messages have the reply already.
+        response = list(_read_items(transcript.response, len(transcript.messages) + 1, place))
+        found += response if response and response[0][1].role == "ai" else ()
+    if transcript.system and not (found and found[0][1].role == "system"):
+        found.insert(0, (0, SavedMessage("system", transcript.system)))
+    found = _join_reply_parts(_without_hosted_calls(found))
     _check_tool_results(found, place)
     return found
+
+
+def _read_items(items: Sequence[Any], start: int, place: str) -> Iterator[tuple[int, SavedMessage]]:
+    for number, item in enumerate(items, start):
+        try:
+            yield from ((number, message) for message in read_messages(item))
+        except MessageError as error:
+            raise GovernorError(f"{place}: message {number} {error}.") from None
+
+
+def _without_hosted_calls(messages: _Numbered) -> Iterator[tuple[int, SavedMessage]]:
+    hosted_ids: list[Any] = []
+    for number, message in messages:
+        if message.tool_calls:
+            hosted_ids += [call.id for call in message.tool_calls if call.hosted and call.id is not None]
+            message.tool_calls = [call for call in message.tool_calls if not call.hosted]
+        if message.tool_call_id in hosted_ids:
+            hosted_ids.remove(message.tool_call_id)
+        else:
+            yield number, message
+
+
+def _join_reply_parts(messages: Iterable[tuple[int, SavedMessage]]) -> _Numbered:
+    joined: _Numbered = []
+    for number, message in messages:
+        if message.is_reply_part and joined and (last := joined[-1][1]).role == "ai":
+            last.tool_calls += message.tool_calls
+            is_text = isinstance(last.content, str) and isinstance(message.content, str)
+            last.content = last.content + message.content if is_text else last.content or message.content
+        else:
+            joined.append((number, message))
+    return joined
 
 
 def _check_tool_results(messages: _Numbered, place: str) -> None:
@@ -58,10 +89,9 @@ def _check_tool_results(messages: _Numbered, place: str) -> None:
             expects_results = bool(message.tool_calls) or (expects_results and previous_role == "ai")
         elif message.role == "human" and previous_role in ("", "system"):
             expects_results = False
-        # OpenAI's older `function` message, which has a name and no id, needs no call.
-        elif message.role == "tool" and not expects_results and (message.tool_call_id or not message.name):
+        elif message.role == "tool" and not expects_results and message.needs_call:
             raise GovernorError(
-                f"{place}: message {number} is a tool's answer, but no reply before it has `tool_calls`."
+                f"{place}: message {number} is a tool's answer, but no readable tool call comes before it."
             )
         previous_role = message.role
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from governor.errors import GovernorError
-from governor.tuning.history.messages import is_message
+from governor.tuning.history.formats import FORMAT_NAMES, is_message
+from governor.tuning.history.records import Transcript, find_transcript
 from governor.util.serialization import fix_surrogates, maybe_parse_json
 
 MAX_BYTES = 1 << 30
@@ -20,12 +21,12 @@ MAX_RECENT_THREADS = 200
 _THREAD_FIELDS = ("conversation_id", "thread_id", "session_id")
 _NON_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
-_FORMAT_HINT = "Give JSON or JSON Lines of OpenAI or LangChain messages."
+_FORMAT_HINT = f"Give JSON or JSON Lines of {FORMAT_NAMES} messages."
 
 
 class Conversation(NamedTuple):
     place: str
-    messages: list[Any]
+    transcript: Transcript
     labels: dict[str, str]
 
 
@@ -143,11 +144,11 @@ class ConversationFile:
                     )
                 recent.append(thread)
                 messages = [first, *(item for _, item in group)]
-                yield Conversation(place if labels else outer_place, messages, labels)
+                yield Conversation(place if labels else outer_place, Transcript(messages), labels)
 
     def _thread_of(self, item: Any) -> list[Any] | None:
         """The values of a message's thread fields, or `None` if the item is not a message."""
-        if not is_message(item) or self._messages_of(item) is not None:
+        if not is_message(item) or find_transcript(item, self.key) is not None:
             return None
         return [item.get(name) if isinstance(item, dict) else None for name in _THREAD_FIELDS]
 
@@ -155,7 +156,7 @@ class ConversationFile:
         if isinstance(item, list):
             has_messages = any(self._thread_of(each) is not None for each in item[:2])
             if has_messages and not (isinstance(item[0], dict) and item[0].keys() & _THREAD_FIELDS):
-                yield Conversation(place, item, {})
+                yield Conversation(place, Transcript(item), {})
             elif place.count(", item ") > 3:
                 raise GovernorError(f"{place}: there is no conversation here. {_FORMAT_HINT}")
             else:
@@ -163,8 +164,8 @@ class ConversationFile:
                 yield from self._find_in_sequence(self._locate_items(item, place), place)
         elif not isinstance(item, dict):
             raise GovernorError(f"{place}: {json.dumps(item):.40} is not a conversation. {_FORMAT_HINT}")
-        elif (found := self._messages_of(item)) is not None:
-            if not isinstance(found := maybe_parse_json(found), list):
+        elif (found := find_transcript(item, self.key)) is not None:
+            if not isinstance(found.messages, list):
                 raise self._key_error(f"{place}: `{self.key}` is not a list of messages.", item)
             yield Conversation(place, found, _labels(item))
         elif len(lists := [each for each in item.values() if self._is_record_list(each)]) == 1:
@@ -177,15 +178,8 @@ class ConversationFile:
             yield f"{place}, item {number}", item
             self.on_progress(self._value_start + (self._value_end - self._value_start) * number / len(items))
 
-    def _messages_of(self, record: Any) -> Any:
-        if isinstance(record, dict) and self.key in record:
-            return record[self.key]
-        for part in self.key.split("."):
-            record = record.get(part) if isinstance(record, dict) else None
-        return record
-
     def _is_record_list(self, value: Any) -> bool:
-        return isinstance(value, list) and bool(value) and self._messages_of(value[0]) is not None
+        return isinstance(value, list) and bool(value) and find_transcript(value[0], self.key) is not None
 
     def _key_error(self, problem: str, record: dict[str, Any]) -> GovernorError:
         hint = f"Name the field that holds them with --messages-key. It has: {', '.join(record):.200}"

@@ -88,7 +88,7 @@ def from_files(
         progress(min((bytes_done + read) / total, 1.0))
 
     for path, size in zip(paths, sizes, strict=True):
-        for place, messages, labels in json_files.ConversationFile(path, messages_key, on_progress):
+        for place, transcript, labels in json_files.ConversationFile(path, messages_key, on_progress):
             if all(condition.matches(labels) for condition in where):
-                yield from conversation_to_runs(messages, place, str(path), labels, per_turn=per_turn)
+                yield from conversation_to_runs(transcript, place, str(path), labels, per_turn=per_turn)
         bytes_done += size

@@ -217,7 +217,6 @@ GOOD = json.dumps({"messages": CHAT}) + "\n"
         (json.dumps([{"role": "bot", "content": ""}]), r"line 1: message 1 has the role 'bot'"),
         (json.dumps([{"role": "ai", "tool_calls": [{"id": "1"}]}]), r"line 1: message 1 .* no `name`"),
         (json.dumps([{"role": "ai", "tool_calls": 3}]), r"line 1: message 1 .* not a list"),
-        (json.dumps([{"role": "user", "content": [{"type": "tool_result"}]}]), r"line 1: .*Anthropic"),
         ("[" * 100_000, r"line 1: .*nested too deeply"),
         ("[" * 50 + "]" * 50, r"item 1, .*no conversation"),
         ((GOOD * 40 + lines([CHAT])).encode("cp1252", "ignore"), r"line 41: not UTF-8"),
@@ -225,12 +224,12 @@ GOOD = json.dumps({"messages": CHAT}) + "\n"
         (json.dumps([{"type": "function", "function": {"name": "a"}}]), r"item 1: .*It has: type, function"),
         (GOOD + json.dumps({"type": "assistant", "message": CHAT[2]}), r"line 2: .*It has: type, message"),
         (
-            json.dumps([{"role": "assistant", "toolCalls": [{}]}, CHAT[3]]),
+            json.dumps([{"role": "assistant", "actions": [{}]}, CHAT[3]]),
             r"line 1: message 2 is a tool's answer",
         ),
         (json.dumps([*CHAT[:2], CHAT[3]]), r"line 1: message 3 is a tool's answer"),
     ],
-    ids=range(23),
+    ids=range(22),
 )
 def test_a_bad_record_is_named_by_file_and_position(content, words):
     with pytest.raises(GovernorError, match=rf"^chats\.txt,? {words}"):
