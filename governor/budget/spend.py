@@ -68,13 +68,17 @@ class UnheldCharge(NamedTuple):
 class RowName(NamedTuple):
     """What a row's name holds, as a JSON list. This is a stored format."""
 
-    values: list[str]
-    """Those of its series' labels."""
+    values: list[str | None]
+    """Those of its series' labels, or `None` for a label that had too many values."""
     task: str | None
     model: str | None
     counted: bool
     """False if a report over all ledgers counts the same calls in another."""
-    bounded: bool
+    finer: list[str]
+    """Each label that, added to those of this series, gives another series that has the same calls."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
 
 
 def series_name(labels: Iterable[str]) -> str:
@@ -86,12 +90,17 @@ def spend_keys(payer: Payer, *, counted: bool = True) -> tuple[SpendKey, ...]:
     """The rows that a charge is added to."""
     kept = payer.kept
     labels = {name: value for name, value in sorted(payer.labels) if kept.others or name in kept.exact}
-    pairs = (pair for pair in combinations(labels, 2) if not kept.paired.isdisjoint(pair))
+    pairs = [pair for pair in combinations(labels, 2) if not kept.paired.isdisjoint(pair)]
+    series: dict[tuple[str, ...], list[str]] = {(): list(labels), **{(name,): [] for name in labels}}
+    for first, second in pairs:
+        series[first, second] = []
+        series[first,].append(second)
+        series[second,].append(first)
     keys = []
-    for names in ((), *((name,) for name in labels), *pairs):
-        bounded = not kept.exact.issuperset(names)
-        row = RowName([labels[name] for name in names], payer.task, payer.model, counted, bounded)
-        keys.append(SpendKey(series_name(names), json.dumps(row, separators=(",", ":")), bounded))
+    for names, finer in series.items():
+        row = RowName([labels[name] for name in names], payer.task, payer.model, counted, finer)
+        overflow = row._replace(values=[labels[name] if name in kept.exact else None for name in names])
+        keys.append(SpendKey(series_name(names), str(row), None if overflow == row else str(overflow)))
     return tuple(keys)
 
 

@@ -14,7 +14,7 @@ from governor.errors import GovernorError
 _COMMANDS_BY_HEADING = {
     "Start": ("demo", "init", "check"),
     "Explain": ("runs", "show", "why", "feedback", "ui", "export", "replay"),
-    "Operate": ("budget", "approvals", "tools", "stop", "forget"),
+    "Operate": ("budget", "spend", "approvals", "tools", "stop", "forget"),
     "Tune": ("suggest", "audit", "protocol"),
     "Plan": ("plan",),
 }

@@ -95,13 +95,13 @@ class SpendTotals(NamedTuple):
 
 
 class SpendKey(NamedTuple):
-    """Names a row of spending, within a ledger and a day. Neither text has a line break."""
+    """Names a row of spending, within a ledger and a day. No text has a line break."""
 
     series: str
     """The rows of one series are read together."""
     row: str
-    bounded: bool = False
-    """The row is not created if its series has `MAX_BOUNDED_ROWS` on that day."""
+    overflow_row: str | None = None
+    """If given, it is used in place of a new `row` once the series has `MAX_BOUNDED_ROWS` on that day."""
 
 
 class SpendEntry(NamedTuple):
@@ -275,10 +275,12 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def adjust(self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes) -> LedgerReply:
+    def adjust(
+        self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes, *, covered: bool
+    ) -> LedgerReply:
         """Add `spend`, and add its `usd` to what these balances have spent. `record` is as in `set_override`.
 
-        It is refused if the first balance would fall below zero. The others stop at zero.
+        A balance stops at zero. If it must be `covered`, it is refused where the first would fall below that.
         """
 
     @abstractmethod

@@ -25,8 +25,8 @@ def pluralize(number: int, noun: str) -> str:
 
 def format_usd(usd: Decimal) -> str:
     """Cents, or three significant digits of less than a dollar, so that a small cost is never shown as 0."""
-    whole, _, fraction = f"{usd:,.{max(2, 2 - usd.adjusted())}f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
+    whole, _, fraction = f"{abs(usd):,.{max(2, 2 - usd.adjusted())}f}".partition(".")
+    return f"{'-' if usd < 0 else ''}${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def format_amounts(spent: Amounts) -> list[str]:

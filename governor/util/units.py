@@ -13,6 +13,8 @@ def to_units(unit: str, amount: Decimal | int, rounding: str = ROUND_FLOOR) -> i
 
 @lru_cache(maxsize=1024)
 def from_units(unit: str, units: int) -> Decimal:
+    if units < 0:
+        return from_units(unit, -units).copy_negate()
     whole, rest = divmod(units, 10 ** _DECIMAL_PLACES[unit])
     return Decimal(f"{whole}.{rest:09}".rstrip("0").rstrip(".")) if rest else Decimal(whole)
 

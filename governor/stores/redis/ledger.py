@@ -94,10 +94,12 @@ class RedisLedger(Store):
         name = f"{cap.window or ''}:{cap.key}".encode()
         self._run("override", ledger, record, name, b"" if limit is None else limit)
 
-    def adjust(self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes) -> LedgerReply:
+    def adjust(
+        self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes, *, covered: bool
+    ) -> LedgerReply:
         self._list_ledger(ledger)
         entry = orjson.dumps(_encode_entry(spend))
-        return self._parse(self._run("adjust", ledger, record, _encode_ids(ids), entry))
+        return self._parse(self._run("adjust", ledger, record, _encode_ids(ids), entry, int(covered)))
 
     def audit_records(self) -> list[bytes]:
         names = (keys.ledger_part(ledger, "audit") for ledger in self._listed_ledgers())
@@ -173,9 +175,9 @@ def _encode_ids(ids: Sequence[BalanceId]) -> bytes:
 
 
 def _encode_entry(entry: SpendEntry) -> dict[str, object]:
-    rows = [(series, row, base.MAX_BOUNDED_ROWS if bounded else 0) for series, row, bounded in entry.keys]
+    rows = [(series, row, overflow_row or False) for series, row, overflow_row in entry.keys]
     day = {} if entry.day is None else {"day": _encode_day(entry.day)}
-    return {"keys": rows, "totals": [*map(str, entry.totals)], **day}
+    return {"keys": rows, "max_rows": base.MAX_BOUNDED_ROWS, "totals": [*map(str, entry.totals)], **day}
 
 
 def _encode_day(day: date) -> str:

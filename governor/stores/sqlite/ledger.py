@@ -201,12 +201,14 @@ class SqliteLedger(Store):
                 if limit is not None:
                     db.execute("INSERT INTO overrides VALUES (?, ?, ?, ?)", (*row, limit))
 
-    def adjust(self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes) -> LedgerReply:
+    def adjust(
+        self, ledger: str, ids: Sequence[BalanceId], spend: SpendEntry, record: bytes, *, covered: bool
+    ) -> LedgerReply:
         usd = spend.totals.usd
         with self._ledger_transaction() as (db, now):
             caps = [_current_cap(ledger, *each, now) for each in ids]
             repeated = bool(db.execute("SELECT 1 FROM audit WHERE record = ?", (record,)).fetchone())
-            applies = not repeated and (not caps or _read_balance(db, caps[0]).spent + usd >= 0)
+            applies = not repeated and (not covered or _read_balance(db, caps[0]).spent + usd >= 0)
             if applies:
                 db.executemany(
                     "INSERT INTO caps VALUES (?1, ?2, ?3, ?4, 1, ?5, max(?6, 0), 0) "

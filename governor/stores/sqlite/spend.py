@@ -12,7 +12,7 @@ _SUMS = ", ".join(f"{name} = {name} + ?" for name in SpendTotals._fields)
 _ADD_TO_ROW = f"UPDATE spend SET {_SUMS} WHERE series = ? AND day = ? AND task = ? AND row = ?"
 _COUNT_ROW = (
     "INSERT INTO spend_sizes VALUES (?, ?, ?, 1) "
-    "ON CONFLICT (series, day, task) DO UPDATE SET size = size + 1 WHERE NOT ? OR size < ?"
+    "ON CONFLICT (series, day, task) DO UPDATE SET size = size + 1 WHERE ? IS NULL OR size < ?"
 )
 
 
@@ -23,12 +23,14 @@ def entry_day(entry: SpendEntry, now: float) -> int:
 def add_to_rows(
     db: Connection, ledger: str, day: int, keys: Iterable[SpendKey], totals: Sequence[int]
 ) -> None:
-    for series, row, bounded in keys:
+    for series, row, overflow_row in keys:
         place = series, day, ledger
         if db.execute(_ADD_TO_ROW, (*totals, *place, row)).rowcount:
             continue
-        if db.execute(_COUNT_ROW, (*place, bounded, base.MAX_BOUNDED_ROWS)).rowcount:
+        if db.execute(_COUNT_ROW, (*place, overflow_row, base.MAX_BOUNDED_ROWS)).rowcount:
             db.execute("INSERT INTO spend VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*place, row, *totals))
+        elif overflow_row:
+            add_to_rows(db, ledger, day, [SpendKey(series, overflow_row)], totals)
 
 
 def read_rows(db: Connection, series: str, first: date, last: date) -> list[StoredSpend]:

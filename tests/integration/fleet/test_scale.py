@@ -2,17 +2,22 @@
 
 import asyncio
 import gc
+import re
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
-from benchmarks import approval_soak, scale, soak
+from benchmarks import approval_soak, quota_soak, scale, soak, spend_report
 from governor.attribution.baselines import WINDOW
 from governor.engine.journal import Journal
+from governor.stores import open_store
+from governor.stores.base import Crossing
 from governor.stores.redis.store import RedisStore
+from governor.stores.sqlite import ledger as sqlite_ledger
+from governor.stores.sqlite.spend import add_to_rows
 from tests.integration.fleet.support import HELLO, shopper
 from tests.support.redis import wait_until
 from tests.support.store_fixtures import require
@@ -49,12 +54,43 @@ def test_the_soak_notices_a_ledger_that_forgets(monkeypatch):
     monkeypatch.setattr(
         RedisStore,
         "settle",
-        lambda store, task, hold, amounts: settle(
-            store, task, hold, {k: min(n, 10**6) for k, n in amounts.items()}
+        lambda store, task, hold, amounts, totals: settle(
+            store, task, hold, {k: min(n, 10**6) for k, n in amounts.items()}, totals
         ),
     )
     problems = soak.soak("steady", calls=200, processes=2, seconds=120).problems
     assert {"a cap was exceeded", "the ledger lost charges"} <= set(problems)
+
+
+@pytest.mark.parametrize("store", quota_soak.STORES)
+def test_a_small_soak_of_quotas_reports_the_providers_bill(store):
+    if store != "sqlite":
+        require("redis-server")
+    result = quota_soak.soak(store, tenants=20, processes=4, seconds=120)
+    assert result.problems == []
+    assert result.kills == 12 and result.calls > 100 and result.thresholds_fired > 40
+
+
+def test_the_soak_of_quotas_notices_lost_rows_and_repeated_thresholds(monkeypatch):
+    def unmarked(db, cap, balance, shares):
+        return [Crossing(share, balance) for share in shares if balance.has_reached(share)]
+
+    def halved(db, ledger, day, keys, totals):
+        add_to_rows(db, ledger, day, keys, [each // 2 for each in totals])
+
+    monkeypatch.setattr(sqlite_ledger, "_mark_thresholds", unmarked)
+    monkeypatch.setattr(sqlite_ledger, "add_to_rows", halved)
+    monkeypatch.setattr(quota_soak, "KILL_ROUNDS", 0)
+    problems = quota_soak.soak("sqlite", tenants=4, processes=2, seconds=120).problems
+    assert {"a threshold fired twice", "the report is not the bill", "the report is not the ledger"} <= set(
+        problems
+    )
+
+
+def test_a_reports_rows_do_not_grow_with_the_calls(url, capsys):
+    with closing(open_store(url)) as store:
+        spend_report.measure(store, 1000)
+    assert re.findall(r"(\d+) rows", capsys.readouterr().out) == ["10", "10", "10", "100"]
 
 
 async def test_concurrent_runs_finish_with_the_right_totals(url):

@@ -1,10 +1,10 @@
--- Add to what some balances have spent, unless the first would fall below zero.
+-- Add to what some balances have spent, unless the first must cover it and would fall below zero.
 
 local record, ids, entry = ARGV[2], cjson.decode(ARGV[3]), cjson.decode(ARGV[4])
-local usd = tonumber(entry.totals[1])
+local usd, covered = tonumber(entry.totals[1]), ARGV[5] == '1'
 
 local repeated = redis.call('SISMEMBER', AUDIT, record) == 1
-local applies = not repeated and (#ids == 0 or current_cap(unpack(ids[1])).spent + usd >= 0)
+local applies = not repeated and (not covered or current_cap(unpack(ids[1])).spent + usd >= 0)
 
 local balances = {}
 for i, id in ipairs(ids) do

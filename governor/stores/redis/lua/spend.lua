@@ -5,7 +5,7 @@ local function today()
   return string.format('%07d', math.floor(now / 86400))
 end
 
-local function add_to_row(series_and_day, row, max_rows, totals)
+local function add_to_row(series_and_day, row, totals, overflow_row, max_rows)
   local prefix = series_and_day .. row .. '\n'
   local old = redis.call('ZRANGEBYLEX', SPEND, '[' .. prefix, '(' .. prefix .. '\255', 'LIMIT', 0, 1)[1]
   local sums = totals
@@ -15,9 +15,9 @@ local function add_to_row(series_and_day, row, max_rows, totals)
       sums[#sums + 1] = format_integer(total + totals[#sums + 1])
     end
     redis.call('ZREM', SPEND, old)
-  elseif max_rows > 0 then
+  elseif overflow_row then
     if redis.call('ZLEXCOUNT', SPEND, '[' .. series_and_day, '(' .. series_and_day .. '\255') >= max_rows then
-      return
+      return add_to_row(series_and_day, overflow_row, totals)
     end
   end
   redis.call('ZADD', SPEND, 0, prefix .. table.concat(sums, ' '))
@@ -25,7 +25,7 @@ end
 
 local function add_spend(entry, totals)
   for _, key in ipairs(entry.keys) do
-    local series, row, max_rows = unpack(key)
-    add_to_row(series .. '\n' .. (entry.day or today()) .. '\n', row, max_rows, totals)
+    local series, row, overflow_row = unpack(key)
+    add_to_row(series .. '\n' .. (entry.day or today()) .. '\n', row, totals, overflow_row, entry.max_rows)
   end
 end
