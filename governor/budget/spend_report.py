@@ -72,6 +72,8 @@ class SpendReport:
     total: SpendAmounts
     overflowed: list[str]
     """The labels that had too many values on some day, so that part of their spending has no value."""
+    unpaired: list[str]
+    """The query's two labels, if some calls had both and were not kept under both together."""
 
 
 def spend_report(store: Store, query: SpendQuery) -> SpendReport:
@@ -79,9 +81,13 @@ def spend_report(store: Store, query: SpendQuery) -> SpendReport:
 
     Raises `GovernorError` for too many labels, and `StoreError`.
     """
+    names = _labels(query)
+    # Read first, so that calls which end meanwhile are not taken for unpaired ones.
+    with_both = _calls_with(store, query, names) if len(names) > 1 else 0
     sums: dict[tuple[str | None, ...], SpendTotals] = defaultdict(SpendTotals)
-    total, overflowed = SpendTotals(), set()
-    for stored, name, labels in _stored_rows(store, query):
+    total, overflowed, paired = SpendTotals(), set(), 0
+    for stored, name, labels in _rows_by_labels(store, query, names):
+        paired += stored.totals.calls if len(labels) > 1 else 0
         overflowed.update(label for label, value in labels.items() if value is None)
         if query.label is not None and labels[query.label[0]] != query.label[1]:
             continue
@@ -94,27 +100,42 @@ def spend_report(store: Store, query: SpendQuery) -> SpendReport:
     rows.sort(key=lambda row: (-row.amounts.usd, [value or "" for value in row.group]))
     if "day" in query.by:
         rows.sort(key=lambda row: row.group[query.by.index("day")] or "")
-    return SpendReport(rows, SpendAmounts.of(total), sorted(overflowed))
+    return SpendReport(rows, SpendAmounts.of(total), sorted(overflowed), names if paired < with_both else [])
 
 
 def _label_of(column: str) -> str:
     return column.removeprefix(LABEL_PREFIX)
 
 
-def _stored_rows(
-    store: Store, query: SpendQuery
-) -> Iterator[tuple[StoredSpend, RowName, dict[str, str | None]]]:
-    """Each call once, from the series that has as many of the query's labels, in order, as it was kept under."""
+def _labels(query: SpendQuery) -> list[str]:
+    """The one that it filters by comes first."""
     required = [] if query.label is None else [query.label[0]]
     grouped = (_label_of(column) for column in query.by if column not in BUILT_IN_COLUMNS)
     labels = list(dict.fromkeys((*required, *grouped)))
     if len(labels) > MAX_LABELS:
         raise GovernorError(f"A report can use {MAX_LABELS} labels, not {', '.join(labels)}. Leave one out.")
-    for count in range(len(required), len(labels) + 1):
+    return labels
+
+
+def _calls_with(store: Store, query: SpendQuery, labels: list[str]) -> int:
+    return sum(stored.totals.calls for stored, name in _series(store, query, []) if set(labels) <= set(name.finer))
+
+
+def _rows_by_labels(
+    store: Store, query: SpendQuery, labels: list[str]
+) -> Iterator[tuple[StoredSpend, RowName, dict[str, str | None]]]:
+    """Each call once, from the series that has as many of the labels, in order, as it was kept under."""
+    for count in range(0 if query.label is None else 1, len(labels) + 1):
         names = sorted(labels[:count])
-        for stored in store.read_spend(series_name(names), *query.period):
-            name = RowName(*json.loads(stored.row))
-            in_finer_series = count < len(labels) and labels[count] in name.finer
-            in_ledger = name.counted if query.ledger is None else stored.ledger == query.ledger
-            if in_ledger and not in_finer_series and query.task in (None, name.task):
+        for stored, name in _series(store, query, names):
+            if count == len(labels) or labels[count] not in name.finer:
                 yield stored, name, dict(zip(names, name.values, strict=True))
+
+
+def _series(store: Store, query: SpendQuery, labels: list[str]) -> Iterator[tuple[StoredSpend, RowName]]:
+    """Its rows in the query's period, ledger and task."""
+    for stored in store.read_spend(series_name(labels), *query.period):
+        name = RowName(*json.loads(stored.row))
+        in_ledger = name.counted if query.ledger is None else stored.ledger == query.ledger
+        if in_ledger and query.task in (None, name.task):
+            yield stored, name

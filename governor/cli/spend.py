@@ -67,6 +67,11 @@ def spend(
             f"The label {name} had over {MAX_BOUNDED_ROWS:,} rows on some days, so part of the spending lacks it. "
             "To keep all its values from now on, list it in budget.spend_labels."
         )
+    if report.unpaired:
+        print_error(
+            f"The labels {' and '.join(report.unpaired)} were not kept together, so part of the spending lacks the "
+            "second. To keep them together from now on, list them in budget.spend_labels."
+        )
 
 
 def parse_one_label(pairs: list[str]) -> tuple[str, str]:

@@ -138,6 +138,15 @@ def test_spending_continues_from_the_stored_balances(app):
     assert spent == [Decimal("0.6"), Decimal("0.9"), Decimal("1.5")]
 
 
+def test_a_stored_balance_can_be_read_refunded_and_overridden(app):
+    assert [each.spent for each in app.gov("billing").balances(tenant="north")] == [Decimal("0.6")] * 2
+    query(app, "budget", "adjust", "--label", "tenant=north", "--usd", "-0.1")
+    query(app, "budget", "set", "--label", "tenant=north", "--total", "0.8")
+    app.charge("north")
+    with pytest.raises(RunStopped, match=r"\$0 left of \$0.8"):
+        app.charge("north")
+
+
 def test_a_stored_turn_counts_against_the_rate_limit(app):
     gov = app.gov("billing")
     with pytest.raises(StepFailed, match="RATE_LIMITED"), gov.run(tenant="north"):

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from governor import Governor
 from tests.support.paths import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -53,6 +54,24 @@ def test_node_decorator(output_of):
     paid, refused = output_of("node_decorator.py").splitlines()
     assert paid == "Paid 42.5"
     assert refused.startswith("Not paid. OUTPUT_INVALID at extract#1")
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_quotas(output_of, store, request, monkeypatch):
+    if store == "redis":
+        monkeypatch.setenv("GOVERNOR_STORE", request.getfixturevalue("redis_url"))
+    out = output_of("quotas.py")
+    assert re.findall(r"(\w+ on \w+): (\d) of \d answered, (\S+) left", out) == [
+        ("acme on free", "3", "$0.2"),
+        ("acme on free", "2", "$0"),
+        ("acme on pro", "1", "$19.4"),
+        ("birch on free", "5", "$0"),
+        ("birch on free", "2", "$49.3"),
+    ]
+    assert sorted(re.findall(r"Mail to (\w+): you have used 80% of \$0.5", out)) == ["acme", "birch"]
+    assert out.endswith('"birch","0.67","0","-0.03","700","0","7"\n"acme","0.6","0","0","600","0","6"\n')
+    with Governor() as gov:
+        assert {run.labels["tenant"] for run in gov.runs(100)} == {"birch"}
 
 
 def test_support_ticket(output_of):

@@ -139,7 +139,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _read_body(self):
         if "chunked" not in self.headers.get("transfer-encoding", ""):
-            return self.rfile.read(int(self.headers.get("content-length", 0)))
+            body = self.rfile.read(length := int(self.headers.get("content-length", 0)))
+            if len(body) < length:  # The client was killed.
+                raise ConnectionAbortedError
+            return body
         body = b""
         while size := int(self.rfile.readline(), 16):
             body += self.rfile.read(size + 2)[:-2]
