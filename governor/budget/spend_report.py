@@ -85,7 +85,8 @@ def spend_report(store: Store, query: SpendQuery) -> SpendReport:
     # Read first, so that calls which end meanwhile are not taken for unpaired ones.
     with_both = _calls_with(store, query, names) if len(names) > 1 else 0
     sums: dict[tuple[str | None, ...], SpendTotals] = defaultdict(SpendTotals)
-    total, overflowed, paired = SpendTotals(), set(), 0
+    overflowed: set[str] = set()
+    total, paired = SpendTotals(), 0
     for stored, name, labels in _rows_by_labels(store, query, names):
         paired += stored.totals.calls if len(labels) > 1 else 0
         overflowed.update(label for label, value in labels.items() if value is None)
@@ -118,7 +119,9 @@ def _labels(query: SpendQuery) -> list[str]:
 
 
 def _calls_with(store: Store, query: SpendQuery, labels: list[str]) -> int:
-    return sum(stored.totals.calls for stored, name in _series(store, query, []) if set(labels) <= set(name.finer))
+    return sum(
+        stored.totals.calls for stored, name in _series(store, query, []) if set(labels) <= set(name.finer)
+    )
 
 
 def _rows_by_labels(

@@ -114,7 +114,7 @@ def _column(name: str) -> str:
     return LABEL_PREFIX + name if name in SpendAmounts._fields else name
 
 
-def _exact(amount: Decimal | int) -> str | int:
+def _exact(amount: object) -> object:
     return f"{amount:f}" if isinstance(amount, Decimal) else amount
 
 
