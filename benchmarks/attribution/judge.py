@@ -59,7 +59,8 @@ def main() -> None:
         base_url=options.base_url,
         api_key="none",
         temperature=0,
-        max_tokens=150,
+        max_tokens=100,
+        timeout=3600,
         profile={"max_input_tokens": options.context} if options.context else None,
     )
     folder = data_folder()
