@@ -3,10 +3,12 @@
     python -m benchmarks.spend_report [--calls 1000000] [STORE ...]
 
 Each case is a month of its own in one store. Its calls are made-up charges, written in batches as those of
-runs without a shared cap are. A hold's settlement writes the same rows. Times are the best of five, in turns.
+runs without a shared cap are. A hold's settlement writes the same rows. Times are the best of five, in turns,
+on the clock and as CPU time of this process, which leaves out what a Redis server does.
 """
 
 import argparse
+import math
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -38,7 +40,7 @@ def fill(store: Store, month: int, case: ReportCase) -> SpendQuery:
         moment = start + number * DAYS // case.calls * 86400
         payer = Payer("support", "gpt-4o", tuple(labels), KEPT)
         buffer.charges.append(UnheldCharge(payer, {"usd": 1234, "tokens": 50}, False, moment))
-        if len(buffer.charges) == 20_000:
+        if len(buffer.charges) == 100_000:
             buffer.flush()
     buffer.flush()
     return SpendQuery(Period.month_of(date(2031, month, 1)), ["tenant"])
@@ -50,22 +52,24 @@ def measure(store: Store, calls: int) -> None:
     cases = [
         (few, tenants, False),
         (calls, tenants, False),
-        (calls, tenants, True),
+        (calls // 10, tenants, True),
         (calls, 10 * tenants, False),
     ]
     queries = {case: fill(store, month, case) for month, case in enumerate(map(ReportCase._make, cases), 1)}
-    best = dict.fromkeys(queries, float("inf"))
+    best = dict.fromkeys(queries, (math.inf, math.inf))
     for _ in range(5):
         for case, query in queries.items():
-            began = time.perf_counter()
+            began, cpu_began = time.perf_counter(), time.process_time()
             report = spend_report(store, query)
-            best[case] = min(best[case], time.perf_counter() - began)
+            wall, cpu = time.perf_counter() - began, time.process_time() - cpu_began
+            best[case] = min(best[case][0], wall), min(best[case][1], cpu)
             assert (report.total.calls, len(report.rows)) == (case.calls, case.tenants)
-    for case, seconds in best.items():
+    first_wall, first_cpu = next(iter(best.values()))
+    for case, (wall, cpu) in best.items():
         rows = len(store.read_spend(series_name(["tenant"]), *queries[case].period))
         print(
             f"{case.calls:>10,} calls {rows:>8,} rows {'with request ids' if case.request_ids else '':16} "
-            f"{seconds * 1000:7.0f} ms {seconds / next(iter(best.values())):5.1f}x",
+            f"{wall * 1000:7.0f} ms {wall / first_wall:5.1f}x, CPU {cpu * 1000:5.0f} ms {cpu / first_cpu:5.1f}x",
             flush=True,
         )
 
