@@ -140,8 +140,10 @@ def _bad_budget(protocol: Protocol, problems: Diagnostics) -> Findings:
         if no_rates and cap.credits is not None:
             yield (*path, "credits"), needs_rates
         for limit in limits:
-            if isinstance(table := getattr(cap, limit), ByLabel) and table.values == {}:
-                yield (*path, limit, "values"), "This has no values. Write them like {free: 1, pro: 20}."
+            table, values = getattr(cap, limit), (*path, limit, "values")
+            dropped = any(each[:-1] == values for each in problems.invalid_paths)
+            if isinstance(table, ByLabel) and table.values == {} and not dropped:
+                yield values, "This has no values. Write them like {free: 1, pro: 20}."
         shares = [threshold.share for threshold in cap.at]
         for number, share in enumerate(shares):
             if share is not None and share in shares[:number]:
