@@ -47,10 +47,10 @@ RANKS: dict[RunOrder, Callable[[float, float], Rank]] = {
 
 class Selection:
     def __init__(self, index: RunIndex, wanted: RunFilter) -> None:
-        self._index = index
+        self._index, self._terms = index, wanted.terms()
         self._since = wanted.since.timestamp() if wanted.since else -math.inf
         self._until = wanted.until.timestamp() if wanted.until else math.inf
-        self._bits = functools.reduce(_intersect, sorted(index.bitmaps(wanted.terms() or [ANY_RUN]), key=len))
+        self._bits = functools.reduce(_intersect, sorted(index.bitmaps(self._terms or [ANY_RUN]), key=len))
 
     @functools.cached_property
     def _blocks(self) -> dict[int, BlockBounds]:
@@ -74,7 +74,8 @@ class Selection:
         """The matching entries that follow `after`."""
         bits = {block: self._bits[block] for block in self._blocks}
         for part in self._cost_bands(bits, after) if order == "costliest" else [bits]:
-            yield from self._merge_blocks(part, order, after)
+            # A run may have changed since its bits were read, or Redis may have evicted a part of the index.
+            yield from (each for each in self._merge_blocks(part, order, after) if self._terms <= each.terms)
 
     def _cost_bands(self, bits: Bitmap, after: Cursor | None) -> Iterator[Bitmap]:
         """Split the runs by cost, the highest first, since nearly every block has some costly ones."""

@@ -10,6 +10,8 @@ import pytest
 import redis
 
 from governor.errors import StoreError
+from governor.queries.filters import RunFilter
+from governor.queries.finder import RunFinder
 from governor.stores import open_store
 from governor.stores.base import Balance, Claim
 from governor.stores.common import IDEMPOTENCY_SECONDS
@@ -91,6 +93,26 @@ def test_an_evicted_run_leaves_no_gap_in_a_page(store, client):
     store.write([run(str(number), second=number) for number in range(3)])
     client.delete("attribution:exec_2")
     assert [summary.id for summary in store.summaries(2)] == ["1", "0"]
+
+
+def test_an_evicted_part_of_the_index_never_lists_another_customers_run(store, client):
+    def write(tenant):
+        store.write([replace(run(tenant), terms=RunFilter(labels={"tenant": tenant}).terms())])
+
+    write("a")
+    client.delete("governor:{runs}:entries")
+    write("b")
+    found = [
+        [each.id for each in RunFinder(store).entries(RunFilter(labels={"tenant": name}))] for name in "ab"
+    ]
+    assert found == [[], ["b"]]
+
+
+def test_a_damaged_run_does_not_keep_the_others_from_being_found(store, client, caplog):
+    store.write([run("damaged", [step(1)]), run("whole")])
+    client.hset("attribution:exec_damaged", "search#1:number", "x")
+    assert [each.id for each in RunFinder(store).entries(RunFilter())] == ["whole"]
+    assert "damaged cannot be read" in caplog.text
 
 
 def test_the_ledger_keeps_only_caps_without_a_window_forever(store, client, clock):
