@@ -171,3 +171,8 @@ def answer_superseded_calls(history: list[Any]) -> list[Any]:
             waiting = {}
         repaired.append(message)
     return repaired if len(repaired) > len(history) else history
+
+
+def name_of_tool(tool: Any) -> str | None:
+    """Of a tool as it is bound to a model."""
+    return tool.get("function", tool).get("name") if isinstance(tool, dict) else None

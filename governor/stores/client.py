@@ -41,12 +41,14 @@ class StoreClient:
         self.on_change: Callable[[str | None], None] = lambda reason: None
         """Called with the reason when an outage starts, and with `None` once the store takes writes again."""
         self._failed_at = float("-inf")
-        self._reported_down = False
+        self._reported_down, self._quiet_until = False, float("-inf")
         self._reset()
         after_fork(self, StoreClient._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
+        self._report_lock = threading.RLock()
+        """Keeps the calls to `on_change` in order."""
         self._outage: _Outage | None = None
 
     @property
@@ -101,15 +103,13 @@ class StoreClient:
 
     def _note_failure(self, reason: str, began: float) -> None:
         now = time.monotonic()
+        self._report_failure(reason, began)
         with self._lock:
             is_new, self._failed_at = began - self._failed_at > LOG_INTERVAL_SECONDS, now
             if self._outage is None:
                 self._outage = _Outage()
                 start_daemon("probe", self._probe, self._outage)
             self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
-            was_reported, self._reported_down = self._reported_down, True
-        if is_new or not was_reported:
-            self.on_change(reason)
         if is_new:
             logging.getLogger("governor").warning(
                 "%s Until it works, records wait in memory, and shared limits do as on_store_error says.",
@@ -131,12 +131,20 @@ class StoreClient:
         self._end_outage(outage)
         self._report_recovery()
 
+    def _report_failure(self, reason: str, began: float) -> None:
+        """A request that began before a recovery says nothing new. One after a long silence does."""
+        with self._report_lock:
+            is_new = began > self._quiet_until
+            if is_new or self._reported_down:
+                self._reported_down, self._quiet_until = True, time.monotonic() + LOG_INTERVAL_SECONDS
+            if is_new:
+                self.on_change(reason)
+
     def _report_recovery(self) -> None:
         """A read can end an outage, so a store that is full would otherwise be reported up and down in turn."""
         with contextlib.suppress(StoreError):
             self.probe()
-            with self._lock:
-                if not self._reported_down or self._outage is not None:
-                    return
-                self._reported_down = False
-            self.on_change(None)
+            with self._report_lock:
+                if self._reported_down and self._outage is None:
+                    self._reported_down, self._quiet_until = False, time.monotonic()
+                    self.on_change(None)

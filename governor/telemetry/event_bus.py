@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context
 from typing import Any
 
@@ -125,5 +126,17 @@ class Subscriber:
         """Always the same one, since an async client's connections belong to the loop that opened them."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
+            self._loop.set_default_executor(_ExitSafeExecutor(thread_name_prefix="governor-events"))
             weakref.finalize(self, self._loop.close).atexit = False
         return self._loop
+
+
+class _ExitSafeExecutor(ThreadPoolExecutor):
+    """A pool takes no work once the interpreter exits, but a loop needs one even to look up a host."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if threading.main_thread().is_alive():
+            return super().submit(fn, *args, **kwargs)
+        done: Future[Any] = Future()
+        done.set_result(fn(*args, **kwargs))
+        return done

@@ -177,7 +177,7 @@ from governor import Governor, StoreDownEvent
 
 async def page(event):
     await asyncio.sleep(0.1)
-    print(event.reason)
+    await asyncio.to_thread(print, event.reason)
 
 def main():
     gov = Governor(store="memory://")
