@@ -4,6 +4,7 @@ Each run has a number and a set of terms, such as its status or one of its label
 that have it, so any combination of terms is a bitwise AND. Bitmaps are stored in blocks of consecutive numbers.
 """
 
+import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
@@ -53,7 +54,7 @@ class IndexEntry(NamedTuple):
         """The remaining parts of each term that starts with these, as in `values("label", "tenant")`."""
         start = term_prefix(*prefix, "")
         lines = self.term_lines.split("\n")
-        return [tuple(json.loads(line)[len(prefix) :]) for line in lines if line.startswith(start)]
+        return [_parse_term(line)[len(prefix) :] for line in lines if line.startswith(start)]
 
     def with_feedback(self, feedback: Feedback | None) -> "IndexEntry":
         if feedback is None:
@@ -78,6 +79,11 @@ class PendingRun(NamedTuple):
     id: str
     version: float
     """Changes with each write."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_term(term: str) -> tuple[str, ...]:
+    return tuple(json.loads(term))
 
 
 def feedback_term(ok: bool) -> str:
