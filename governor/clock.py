@@ -18,3 +18,13 @@ class Clock:
     async def asleep(self, seconds: float) -> None:
         """Suspend the calling task for `seconds`."""
         await asyncio.sleep(seconds)
+
+
+class BackdatedClock(Clock):
+    """Runs `seconds_ago` behind the system's clock. Unlike any other, it also dates runs and steps. For the demo."""
+
+    def __init__(self, seconds_ago: float) -> None:
+        self.seconds_ago = seconds_ago
+
+    def now(self) -> float:
+        return super().now() - self.seconds_ago

@@ -1,5 +1,6 @@
 """`governor demo`. Everything that it prints about a run comes from that run's report."""
 
+from collections import Counter
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Annotated, Any
 
@@ -44,13 +45,15 @@ def demo(
         raise GovernorError("--base-url must start with http:// or https://, as in http://127.0.0.1:8080/v1.")
     report = _show_forecasts(model, base_url, key_env, store)
     if model is None:
-        _show_sales(store)
+        _show_support(store)
+        _show_sales(store)  # Last, since its last run is the one that `why last` is to explain.
     print_line()
     print_line(("What to type next", "bold"), "" if store is None else " (with the same --store)")
     commands = {
         "why last": "where the last run first went wrong",
         f"show {report.id}": "each step of the forecast run",
-        "runs": "all these runs",
+        "runs": "the newest of these runs",
+        "ui --open": "all of it, in a browser",
         "init": "a protocol for your own agent",
     }
     print_table(("", ""), [((f"  governor {command}", "cyan"), what) for command, what in commands.items()])
@@ -115,6 +118,21 @@ def _print_step(step: Step) -> None:
             print_line((_ACTION_DESCRIPTIONS[failure.action], "cyan"), indent=10)
 
 
+def _show_support(store: str | None) -> None:
+    from governor_langchain.demo import support
+
+    reports = support.run(store)
+    tenants = pluralize(len({report.labels["tenant"] for report in reports}), "tenant")
+    statuses = Counter(report.status for report in reports)
+    print_line()
+    print_line(("A support desk, to look at in the viewer", "bold"))
+    print_line()
+    print_line(
+        f"A scripted agent serves {tenants}, in runs that are dated over the past {support.DAYS} days: "
+        f"{', '.join(f'{count} {status}' for status, count in statuses.most_common())}."
+    )
+
+
 def _show_sales(store: str | None) -> None:
     from governor_langchain.demo import sales
 
@@ -122,7 +140,7 @@ def _show_sales(store: str | None) -> None:
     print_line(("A run goes wrong, and nothing raises", "bold"))
     print_line()
     print_line(
-        f"Another scripted agent reports the day's sales, {sales.DAYS} days in a row. The last of them:"
+        f"A third scripted agent reports the day's sales, {sales.DAYS} days in a row. The last of them:"
     )
     print_line()
     days, diagnosis = sales.run(store)

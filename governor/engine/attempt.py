@@ -65,8 +65,8 @@ class Timer:
         "waited",
     )
 
-    def __init__(self) -> None:
-        self.started = time.time()
+    def __init__(self, started: float) -> None:
+        self.started = started
         self._start, self._cpu_start = time.perf_counter(), time.process_time()
         self.duration = self.cpu = self.waited = 0.0
         self.stopped = False
@@ -162,7 +162,7 @@ class Attempt(StepHandle):
         self._previous_id: str | None = (
             cause.id if cause else parent.last_child if parent else run.lineage.last_step
         )
-        self.timer = Timer()
+        self.timer = Timer(run.engine.timestamp())
 
     def _hash_input(self) -> Payload:
         if self.prompt is not None:

@@ -1,6 +1,7 @@
 """The services that all the runs of one Governor share."""
 
 import functools
+import time
 import warnings
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from governor.budget.history import model_histories
 from governor.budget.leases import Leases
 from governor.budget.reserves import SharedReserves
 from governor.budget.spend import SpendBuffer
-from governor.clock import Clock
+from governor.clock import BackdatedClock, Clock
 from governor.engine.interceptor import CallInterceptor
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import PolicyProvider
@@ -41,6 +42,8 @@ class Engine:
     ) -> None:
         """Without `listeners`, nothing is recorded."""
         self.policies, self.client, self.clock = policies, client, clock
+        self.timestamp = clock.now if isinstance(clock, BackdatedClock) else time.time
+        """Dates runs and steps. A test's clock may stand still, and so would leave them in no order."""
         self.store: Store = client.store
         self.interceptors: list[CallInterceptor] = []
         """These see the calls of every run."""

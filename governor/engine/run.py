@@ -71,7 +71,7 @@ class Run(RunHandle, RecordedRun):
         self.span_contexts = {}
         self.unpausable_steps: set[str] = set()
         """The steps that run a graph which was compiled without checkpoints."""
-        self.started_at = datetime.now(UTC)
+        self.started_at = datetime.fromtimestamp(engine.timestamp(), UTC)
         self.stoppable_from = time.monotonic() + stop_requests.POLL_SECONDS
         """No request to stop a new run can have taken effect before then, so none is looked for."""
         self.first_span: tuple[str, str] | None = None
@@ -168,7 +168,8 @@ class Run(RunHandle, RecordedRun):
                 logs.status_changed(self.id, self.status, status)
             self._seconds, self.status = self.seconds, status
             self._running_since = self.engine.clock.now() if status == "running" else None
-            self._ended_at = None if status in ("running", "waiting") else datetime.now(UTC)
+            is_open = status in ("running", "waiting")
+            self._ended_at = None if is_open else datetime.fromtimestamp(self.engine.timestamp(), UTC)
 
     # Reporting
 

@@ -5,6 +5,7 @@ import pytest
 
 from governor import Governor
 from governor.testing import call
+from governor_langchain.demo import shop, support
 from tests.support.openai_server import Reply, _Handler
 
 ENDLESS = call("get_forecast", city="Oslo", days=7)
@@ -21,7 +22,7 @@ def test_the_demo_prints_what_its_runs_did_and_what_to_type_next(cli, monkeypatc
     code, out, err = cli("demo")
     assert (code, err) == (0, "") and "scripted" in out
 
-    *sales, forecasts = Governor().runs(100)
+    sales, (forecasts,) = (Governor().runs(100, task=task) for task in ("demo_sales", "demo_forecasts"))
     assert [(failure.code, failure.action) for failure in forecasts.failures] == [
         ("TOOL_CALL_INVALID", "retry_or_degrade"),
         ("NETWORK_ERROR", "retry"),
@@ -31,10 +32,30 @@ def test_the_demo_prints_what_its_runs_did_and_what_to_type_next(cli, monkeypatc
     assert len(sales) > 20 and all(run.status == "completed" and not run.failures for run in sales)
     assert re.search(r"names query_orders#1:\n.*3 rows", out)
 
-    why, show, *others = [cli(*command.split()) for command in re.findall(r"^  governor (.+?)  ", out, re.M)]
+    commands = re.findall(r"^  governor (.+?)  ", out, re.M)
+    commands.remove("ui --open")  # It serves until it is interrupted.
+    why, show, *others = [cli(*command.split()) for command in commands]
     assert "query_orders#1" in why.out and "3 rows" in why.out
     assert "BUDGET_EXCEEDED_LLM" in show.out
     assert [each.code for each in others] == [0, 0]
+
+
+def test_the_support_desk_leaves_something_for_every_page_even_when_run_again(cli):
+    for _ in range(2):
+        reports = support.run(None)
+        assert {run.status for run in reports} == {"completed", "stopped", "waiting"}
+    assert len({run.labels["tenant"] for run in reports}) == 4
+    assert len({run.started_at.date() for run in reports if run.spent.usd}) >= support.DAYS
+    assert all(run.started_at <= step.started_at <= run.ended_at for run in reports[:5] for step in run.steps)
+
+    with Governor(shop.PROTOCOL) as gov:
+        assert gov.runs(suspect=True, failure="NETWORK_ERROR")
+        assert all(balance.spent for balance in gov.balances(tenant="globex", plan="business"))
+        (good,), (bad,) = (gov.runs(1, feedback=verdict, tool="refund") for verdict in ("good", "bad"))
+        assert gov.why(bad.id, against=good.id).suspects[0].step.id == "refund#1"
+    assert "refund" in cli("approvals").out
+    assert "search_help" in cli("protocol", "amendments").out
+    assert re.search(r"search_help.*breaking", tools := cli("tools").out) and "degraded" in tools
 
 
 @pytest.mark.parametrize(("model", "cap"), [("smol:1.7b", "2,400 tokens"), ("gpt-4o", "$0.009")])
