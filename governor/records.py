@@ -84,7 +84,7 @@ class Deviation(Record):
     """One way in which a step differed from its baseline, as judged when it ran."""
 
     kind: str
-    """`rows`, `size`, `empty`, `type`, `keys`, `range`, `stale`, `origin`, `error` or `latency`."""
+    """Such as `rows`, `keys`, `echo`, `total`, `stale` or `origin`. `docs/why.md` lists them all."""
     strength: float
     """From 0 to 1. At `STRONG` or above it is evidence enough for a suspect."""
     message: str

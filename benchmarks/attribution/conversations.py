@@ -1,67 +1,113 @@
-"""What `why` reports on the recorded tau-bench airline conversations, failed and successful.
+"""How often `why` is right on the recorded tau-bench airline conversations.
 
-    GOVERNOR_TEST_DATA=FOLDER python -m benchmarks.attribution.conversations [--show]
+    GOVERNOR_TEST_DATA=FOLDER python -m benchmarks.attribution.conversations [--part development] [--direct] [--show]
 
-Each is played as one run, in the file's order, so the baselines grow as they would in real use.
+History always comes from the development part, and never from the customer under test. Tune on that part only.
 """
 
 import argparse
-import json
-import os
-import sys
-from collections import Counter
-from contextlib import ExitStack
-from pathlib import Path
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
+from benchmarks.attribution.corruptions import CORRUPTIONS, corrupt
+from benchmarks.attribution.recorded import (
+    Conversation,
+    ConversationPlayer,
+    data_folder,
+    load_conversations,
+    load_tools,
+    split,
+)
 from governor import Governor
-from governor.records import Diagnosis
-from tests.conftest import SyncDriver
-from tests.integration.test_recorded_conversations import PROTOCOL, Stage
-from tests.support.openai_server import OpenAIServer
+from governor.attribution.diagnosis import diagnose
+
+GOOD, FAILED = "good", "failed"
 
 
-def finding(diagnosis: Diagnosis) -> str:
-    if not diagnosis.suspects:
-        return "no suspect"
-    step = diagnosis.suspects[0].step
-    return next(
-        (each.kind for each in step.deviations if each.strong),
-        "origin" if step.kind == "model" else "failure",
-    )
+class Outcome(NamedTuple):
+    kind: str
+    """A corruption, or `GOOD` or `FAILED` for an untouched run."""
+    hit: bool
+    """The first suspect is the corrupted call or, in an untouched run, there is a suspect."""
+    detail: str
+
+
+def evaluate(
+    player: ConversationPlayer, history: Sequence[Conversation], tests: Sequence[Conversation], repeats: int
+) -> Iterator[Outcome]:
+    """Play each test once as it is, and `repeats` times with one result corrupted. None is learnt from."""
+    rng = random.Random(0)
+    with Governor(store="memory://") as gov:
+
+        def first_suspect(conversation: Conversation) -> tuple[list[str], str | None, str]:
+            report = player.play(gov, conversation)
+            gov.feedback(report.id, ok=False)  # This keeps it out of the baselines.
+            first = next(iter(diagnose(report).suspects), None)
+            calls = [step.id for step in report.steps if step.kind == "tool"]
+            return calls, first and first.step.id, f"{first.step.id}: {first.evidence}" if first else "none"
+
+        past = [(each.customer, player.play(gov, each)) for each in history]
+        for customer, own in groupby(
+            sorted(tests, key=lambda each: each.customer), lambda each: each.customer
+        ):
+            held_out = [report.id for owner, report in past if owner == customer]
+            for run_id in held_out:
+                gov.feedback(run_id, ok=False)
+            others = [call for each in tests if each.customer != customer for call in each.calls]
+            for conversation in own:
+                _, blamed, said = first_suspect(conversation)
+                yield Outcome(
+                    GOOD if conversation.ok else FAILED, bool(blamed), f"task {conversation.task}, {said}"
+                )
+                for bad in filter(None, (corrupt(conversation, others, rng) for _ in range(repeats))):
+                    calls, blamed, said = first_suspect(bad.conversation)
+                    detail = f"task {conversation.task}, in {calls[bad.index]}, {said}"
+                    yield Outcome(bad.kind, blamed == calls[bad.index], detail)
+            for run_id in held_out:
+                gov.feedback(run_id, ok=True)
+
+
+def share(outcomes: Iterable[Outcome], kinds: Iterable[str]) -> str:
+    hits = [each.hit for each in outcomes if each.kind in kinds]
+    return f"{sum(hits)} of {len(hits)} ({sum(hits) / len(hits):.0%})" if hits else "-"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--show", action="store_true", help="print each first suspect")
-    options = parser.parse_args()
-    if not (folder := os.environ.get("GOVERNOR_TEST_DATA")):
-        sys.exit("Skipped: set GOVERNOR_TEST_DATA to the folder that holds tau-bench.")
-    recorded, tools = (
-        json.loads(Path(folder, "tau-bench", name).read_bytes())
-        for name in ("gpt-4o-airline.json", "airline-tools.json")
+    parser.add_argument("--part", choices=["development", "blind"], default="blind")
+    parser.add_argument("--repeats", type=int, default=8, help="corrupted runs for each conversation")
+    parser.add_argument(
+        "--direct", action="store_true", help="call the tools without the agent, which is quick"
     )
-    counts: dict[str, Counter[str]] = {"failed": Counter(), "successful": Counter()}
-    errors: Counter[str] = Counter()
-    with ExitStack() as servers:
-        stage = Stage(
-            lambda reply: servers.enter_context(OpenAIServer(reply)), [t["function"] for t in tools]
-        )
-        gov = Governor(PROTOCOL, store="memory://")
-        agent = gov.wrap(stage.agent)
-        for at, each in enumerate(recorded):
-            with gov.run() as run:
-                stage.play(agent, each["traj"], SyncDriver())
-            diagnosis, outcome = gov.why(run.id), "successful" if each["reward"] == 1 else "failed"
-            counts[outcome][finding(diagnosis)] += 1
-            suspected = {suspect.step.id for suspect in diagnosis.suspects}
-            for step in run.report.steps:
-                if any(deviation.kind == "error" for deviation in step.deviations):
-                    errors["suspected" if step.id in suspected else "recovered"] += 1
-            for suspect in diagnosis.suspects[: options.show]:
-                print(at, outcome, suspect.step.id, "; ".join(suspect.evidence))
-    for outcome, found in counts.items():
-        print(f"{found.total()} {outcome}: " + ", ".join(f"{n} {kind}" for kind, n in found.most_common()))
-    print(f"Of {errors.total()} errors from tools, {errors['recovered']} counted as recovered.")
+    parser.add_argument(
+        "--show", action="store_true", help="print each miss, and each untouched run's suspect"
+    )
+    options = parser.parse_args()
+    parts = split(load_conversations(folder := data_folder()))
+    player = ConversationPlayer(load_tools(folder), direct=options.direct)
+    good = [each for each in parts["development"] if each.ok]
+    histories = {
+        f"{len(good)} good runs": good,
+        f"all {len(parts['development'])} runs": parts["development"],
+    }
+    columns = [
+        list(evaluate(player, each, parts[options.part], options.repeats)) for each in histories.values()
+    ]
+    for title, outcomes in zip(histories, columns, strict=True) if options.show else ():
+        for each in sorted(outcomes):
+            if each.hit == (each.kind in (GOOD, FAILED)):
+                print(f"{title}: {each.kind}: {each.detail}")
+    rows = {
+        "**First suspect is the corrupted call**": CORRUPTIONS,
+        **{kind: [kind] for kind in CORRUPTIONS},
+        "**Untouched good runs with a suspect**": [GOOD],
+        "**Untouched failed runs with a suspect**": [FAILED],
+    }
+    print(f"| History | {' | '.join(histories)} |\n|---|--:|--:|")
+    for title, kinds in rows.items():
+        print(f"| {title} | {' | '.join(share(outcomes, kinds) for outcomes in columns)} |")
 
 
 if __name__ == "__main__":

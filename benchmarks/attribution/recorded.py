@@ -80,13 +80,18 @@ def split(conversations: Sequence[Conversation]) -> dict[str, list[Conversation]
 
 
 class ConversationPlayer:
-    """A real `create_agent` graph whose scripted model and tools give what was recorded."""
+    """A real `create_agent` graph whose scripted model and tools give what was recorded.
 
-    def __init__(self, tools: Sequence[dict[str, Any]]) -> None:
+    With `direct`, only the tools are called, as by a loop of the user's own. That is ten times as fast.
+    """
+
+    def __init__(self, tools: Sequence[dict[str, Any]], *, direct: bool = False) -> None:
+        self._direct = direct
+        self._tools = {each["name"]: self._tool(each) for each in tools}
         self._messages: Sequence[Message] = ()
         self._results: Iterator[str] = iter(())
         self._model = ScriptedModel(self._reply)
-        self._agent = create_agent(self._model, [self._tool(each) for each in tools])
+        self._agent = create_agent(self._model, list(self._tools.values()))
         self._wrapped: tuple[Governor, Any] | None = None
 
     def play(self, gov: Governor, conversation: Conversation) -> RunReport:
@@ -98,7 +103,9 @@ class ConversationPlayer:
         self._model.requests.clear()
         history = [self._messages[0]]
         with gov.run() as run:
-            for message in self._messages[:-1]:
+            for each in conversation.calls if self._direct else ():
+                gov.wrap(self._tools[each.name]).invoke(each.args)
+            for message in () if self._direct else self._messages[:-1]:
                 if message["role"] == "user":
                     history = self._wrapped[1].invoke({"messages": [*history, message]})["messages"]
         return run.report

@@ -1,15 +1,17 @@
 """Analyses each finished step off the caller's thread, and adds a run to the baselines when it ends."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from governor.attribution.argument_provenance import NOWHERE, ArgumentSources, check_unsourced, sample_values
-from governor.attribution.baselines import MAX_STEPS, MIN_RUNS, Baseline, Baselines, BaselineSample
-from governor.attribution.deviations import check_staleness, compare_with_baseline, select_significant
-from governor.attribution.profiles import Profile, Profiler
+from governor.attribution.baseline import MIN_RUNS, Baseline, BaselineSample
+from governor.attribution.baselines import MAX_STEPS, Baselines
+from governor.attribution.columns import ColumnReader
+from governor.attribution.deviations import check_staleness, select_significant
+from governor.attribution.output_checks import UNREAD, MeasuredCall, OutputChecker, check_error
+from governor.attribution.profiles import Profile
 from governor.attribution.verdicts import run_key
 from governor.records import Deviation, Step
 from governor.telemetry.step_record import RecordedRun, StepRecord
@@ -19,19 +21,18 @@ from governor.util.text_index import TextIndex, flatten_text
 MAX_ANALYZED_BYTES = 2**20
 """A larger payload is compared by its size alone."""
 MAX_SCHEMAS = 2000
-_ERROR_PREFIX = re.compile(r"\s*error\s*:", re.IGNORECASE)
-_ERROR_RESULT = Deviation(kind="error", strength=0.7, message="its result reads as an error")
 
 
 class RunAnalyzer:
     """Finds the deviations and argument origins of one run's steps."""
 
     def __init__(
-        self, run: RecordedRun, baselines: Baselines, profiler: Profiler, schemas: dict[str, TextIndex]
+        self, run: RecordedRun, baselines: Baselines, reader: ColumnReader, schemas: dict[str, TextIndex]
     ) -> None:
         """`schemas` caches the values in each tool's definition, such as defaults and enums, by tool name."""
         self._run_key, self._resumed = run_key(run.id), run.resumed
-        self._baselines, self._profiler, self._schemas = baselines, profiler, schemas
+        self._baselines, self._reader, self._schemas = baselines, reader, schemas
+        self._outputs = OutputChecker(baselines, reader)
         self._sources = ArgumentSources(resumed=run.resumed)
         self._samples: dict[str, BaselineSample] = {}
         self._model_steps: set[str] = set()
@@ -61,18 +62,19 @@ class RunAnalyzer:
         baseline, profile = self._baselines.for_step(name), Profile()
         update: dict[str, Any] = {}
         deviations: list[Deviation] = []
+        arguments = _load_json(input_data) if step.kind == "tool" else None
         if record.origins is not None:
             update["origins"] = dict(record.origins)
         elif step.kind == "tool" and input_data is not None:
-            arguments = _load_json(input_data)
             update["origins"] = self._trace_arguments(step, arguments, baseline, profile, deviations)
         if step.status == "ok" and step.output_hash is not None:
             sample = self._sample_for(name, now)
-            if step.kind == "tool" and _looks_like_error(output):
-                deviations.append(_ERROR_RESULT)
+            if step.kind == "tool" and (error := check_error(step, output, profile, baseline)):
+                deviations.append(error)
             else:
-                self._measure(step, output, profile, now, has_output=output_data is not None)
-                found = compare_with_baseline(profile, baseline, free_text=step.id in self._model_steps)
+                data = _measured_data(step, output) if output_data is not None else UNREAD
+                call = MeasuredCall(step, name, arguments, data, by_model=step.id in self._model_steps)
+                found = self._outputs.check(call, profile, sample, now)
                 # A parent step repeats when its children do.
                 if not record.has_children and not any(each.strong for each in found):
                     found += check_staleness(step, profile, baseline, sample)
@@ -87,7 +89,7 @@ class RunAnalyzer:
         elif output is not None and step.id not in self._model_steps:
             self._sources.add(step.id, output)
         if deviations:
-            hidden = {"field": None} if self._profiler.private else {}
+            hidden = {"field": None} if self._reader.private else {}
             update["deviations"] = select_significant([each.model_copy(update=hidden) for each in deviations])
         return step.model_copy(update=update) if update else step
 
@@ -95,6 +97,7 @@ class RunAnalyzer:
         self._baselines.add_run(self._run_key, self._samples, now)
         # An abandoned call may still end. Treat the run as resumed, so that its arguments are not flagged.
         self._samples, self._sources, self._resumed = {}, ArgumentSources(resumed=True), True
+        self._outputs = OutputChecker(self._baselines, self._reader)
 
     def _data_of(self, payload: Payload | None) -> bytes | None:
         """A payload's JSON, or `None` if it is absent or too large."""
@@ -121,7 +124,7 @@ class RunAnalyzer:
         origins: dict[str, dict[str, None]] = {}
         by_model = any(source in self._model_steps and source not in step.control for source in step.upstream)
         by_caller = step.parent is None and step.upstream == step.control
-        for argument, path, value in sample_values(arguments, self._profiler):
+        for argument, path, value in sample_values(arguments, self._reader):
             source = "input" if by_caller else self._sources.find(value, self._schemas.get(step.name))
             if source is None and not self._sources.is_complete:
                 continue
@@ -132,16 +135,6 @@ class RunAnalyzer:
                     deviations.append(found)
         return {argument: tuple(sources) for argument, sources in origins.items()}
 
-    def _measure(self, step: Step, output: Any, profile: Profile, now: float, *, has_output: bool) -> None:
-        profile.amounts["latency "] = round(step.duration_ms)
-        if step.kind != "model":
-            profile.amounts["bytes "] = step.output_size
-            if has_output:
-                self._profiler.measure(output, now, profile)
-        # A reply that calls tools is covered by the tool steps' arguments.
-        elif isinstance(output, dict) and output.keys() <= {"role", "content", "name"}:
-            self._profiler.measure(_reply_data(output), now, profile)
-
     def _sample_for(self, name: str, now: float) -> BaselineSample:
         if (sample := self._samples.get(name)) is None:
             sample = self._baselines.sample_of_run(name, self._run_key) if self._resumed else None
@@ -151,9 +144,14 @@ class RunAnalyzer:
         return sample
 
 
-def _reply_data(reply: Any) -> Any:
-    """The text or JSON that a model replied with."""
-    content = reply.get("content")
+def _measured_data(step: Step, output: Any) -> Any:
+    """The step's output, or the text or JSON that a model replied with."""
+    if step.kind != "model":
+        return output
+    # A reply that calls tools is covered by the tool steps' arguments.
+    if not isinstance(output, dict) or not output.keys() <= {"role", "content", "name"}:
+        return UNREAD
+    content = output.get("content")
     if isinstance(content, list):
         content = "".join(str(each.get("text", "") if isinstance(each, dict) else each) for each in content)
     return _parse_json_text(content)
@@ -169,10 +167,3 @@ def _parse_json_text(value: Any) -> Any:
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(value)
     return value
-
-
-def _looks_like_error(output: Any) -> bool:
-    if isinstance(output, dict):
-        # A larger object is more likely a record about an error than an error itself.
-        return len(output) <= 3 and bool(output.get("error"))
-    return isinstance(output, str) and _ERROR_PREFIX.match(output) is not None

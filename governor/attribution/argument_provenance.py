@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
-from governor.attribution.baselines import MIN_RUNS, Baseline, allowed_outliers
-from governor.attribution.profiles import MAX_KEYS, MAX_ROWS_SAMPLED, Profiler, child_path, is_id_path
+from governor.attribution.baseline import MIN_RUNS, Baseline
+from governor.attribution.columns import MAX_KEYS, ColumnReader, child_path, is_id_path
 from governor.records import Deviation
 from governor.util.text_index import TextIndex, occurs
 
@@ -89,11 +89,11 @@ class ArgumentSources:
         return "schema" if found is None and schema is not None and schema.find(value) else found
 
 
-def sample_values(arguments: Any, profiler: Profiler) -> Iterator[tuple[str, str, ArgumentValue]]:
+def sample_values(arguments: Any, reader: ColumnReader) -> Iterator[tuple[str, str, ArgumentValue]]:
     """A sample of the strings and numbers in a call's arguments, as (argument, path, value)."""
 
     def fields(data: dict[str, Any]) -> list[tuple[str, str]]:
-        layout = profiler.key_layout(frozenset(data)) if len(data) <= MAX_KEYS else None
+        layout = reader.key_layout(frozenset(data)) if len(data) <= MAX_KEYS else None
         return layout[1] if layout else []
 
     named = dict(islice(arguments.items(), MAX_KEYS)) if isinstance(arguments, dict) else {}
@@ -102,7 +102,7 @@ def sample_values(arguments: Any, profiler: Profiler) -> Iterator[tuple[str, str
         if isinstance(value, dict):
             queue += [(argument, child_path(path, name), value[key]) for key, name in fields(value)]
         elif isinstance(value, list):
-            queue += [(argument, f"{path}[]", item) for item in value[:MAX_ROWS_SAMPLED]]
+            queue += [(argument, f"{path}[]", item) for item in value[: MAX_VALUES // 2]]
         elif isinstance(value, str):
             if any(map(str.isalnum, value[:MAX_VALUE_LENGTH])):
                 yield argument, path, value
@@ -115,14 +115,15 @@ def check_unsourced(
 ) -> Deviation | None:
     """A deviation if it is suspicious that `value` has no source. For prose and computed numbers it is not."""
     is_id = is_id_path(path) or (isinstance(value, str) and _ID_PATTERN.fullmatch(value[:MAX_VALUE_LENGTH]))
-    runs, unsourced = baseline.count_nonzero(f"origin {path}")
+    sourced = baseline.zero_support(f"origin {path}")
+    runs, unsourced = sourced.runs, sourced.exceptions
     message = "the value is in no message and no earlier result"
     if runs >= MIN_RUNS:
-        if unsourced > allowed_outliers(runs):
+        if not sourced.nearly_always:
             return None
         copied = is_id or (isinstance(value, str) and len(value.split(maxsplit=4)) <= 4)
         strength = 0.8 if copied else 0.3
-        message += f"; it had a source in {runs - unsourced} of {runs} earlier runs"
+        message += f"; it had a source in {sourced}"
     elif is_id and by_model and not (unsourced >= 3 and 2 * unsourced > runs):
         strength = 0.6
     else:

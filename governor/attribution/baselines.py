@@ -1,17 +1,15 @@
-"""Baselines: the measures of each step in its latest runs. A run is one sample, however often the step ran."""
+"""Keeps each step's samples, and shares them through the store. A run is one sample, however often the step ran."""
 
 import functools
 import json
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from governor.attribution.profiles import Profile
+from governor.attribution.baseline import MAX_SHAPES_PER_MEASURE, Baseline, BaselineSample
+from governor.attribution.columns import are_similar
 from governor.attribution.verdicts import RunVerdict, drop_unmatched, load_verdicts, run_key
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
@@ -19,127 +17,13 @@ from governor.telemetry.batch_queue import BatchQueue
 
 WINDOW = 100
 """How many runs are kept for each step."""
-MIN_RUNS = 10
-"""A measure is compared only once this many runs have had it."""
-RELIABLE_RUNS = 20
-MAX_DEVIATION_STREAK = 10
-"""After this many deviating runs in a row, the change counts as normal."""
 MAX_STEPS = 200
-MAX_MEASURES = 160
-MAX_SHAPES_PER_MEASURE = 4
-MAX_RESULT_HASHES = 8
+MIN_SHARED_KEYS = 4
 REFRESH_SECONDS = 30.0
 """How often a process reads the samples that other processes stored."""
 FIRST_READ_SECONDS = 0.4
 """How long a process's first steps wait for the stored baselines."""
 _Changes = dict[str, bytes | None]
-
-
-@dataclass(slots=True)
-class BaselineSample:
-    """The measures of one step in one run. The field names are stored."""
-
-    at: float
-    ranges: dict[str, tuple[float, float]]
-    shapes: dict[str, list[str]]
-    results: dict[str, str]
-    """Output hash by input hash, both truncated."""
-    deviated: bool = False
-
-    def add(self, profile: Profile) -> None:
-        ranges, shapes = self.ranges, self.shapes
-        for measure, amount in profile.amounts.items():
-            if (known := ranges.get(measure)) is None:
-                if len(ranges) < MAX_MEASURES:
-                    ranges[measure] = amount, amount
-            elif not known[0] <= amount <= known[1]:
-                ranges[measure] = min(known[0], amount), max(known[1], amount)
-        for measure, shape in profile.shapes.items():
-            if measure in shapes or len(shapes) < MAX_MEASURES:
-                seen = shapes.setdefault(measure, [])
-                if shape not in seen and len(seen) < MAX_SHAPES_PER_MEASURE:
-                    seen.append(shape)
-
-
-class UsualRange(NamedTuple):
-    """The range of a measure over the baseline's runs, without the outliers."""
-
-    low: float
-    high: float
-
-
-class UsualShape(NamedTuple):
-    """The types or keys at one path: `known` ones occur regularly, `required` ones nearly always."""
-
-    known: frozenset[str]
-    required: frozenset[str]
-
-
-def allowed_outliers(runs: int) -> int:
-    """How many of `runs` may be extreme without changing what counts as usual."""
-    return 1 + runs // 20
-
-
-class Baseline:
-    """What is usual for one step, computed lazily from its samples (oldest first)."""
-
-    def __init__(self, samples: Sequence[BaselineSample]) -> None:
-        # Leave out the latest deviating runs, so that a recurring fault is still reported.
-        streak = sum(1 for _ in takewhile(lambda sample: sample.deviated, reversed(samples)))
-        self.samples = samples if streak >= MAX_DEVIATION_STREAK else samples[: len(samples) - streak]
-        self._ranges: dict[str, UsualRange | None] = {}
-        self._shapes: dict[str, UsualShape | None] = {}
-        self._nonzero_counts: dict[str, tuple[int, int]] = {}
-
-    def count_nonzero(self, measure: str) -> tuple[int, int]:
-        """How many runs had the measure, and in how many of them it was above zero."""
-        if measure not in self._nonzero_counts:
-            seen = self._ranges_of(measure)
-            self._nonzero_counts[measure] = len(seen), sum(high > 0 for _, high in seen)
-        return self._nonzero_counts[measure]
-
-    def range(self, measure: str) -> UsualRange | None:
-        if measure not in self._ranges:
-            seen, usual = self._ranges_of(measure), None
-            if (runs := len(seen)) >= MIN_RUNS:
-                lows, highs = map(sorted, zip(*seen, strict=True))
-                usual = UsualRange(lows[allowed_outliers(runs)], highs[-1 - allowed_outliers(runs)])
-            self._ranges[measure] = usual
-        return self._ranges[measure]
-
-    def shapes(self, measure: str) -> UsualShape | None:
-        if measure not in self._shapes:
-            seen = Counter(tuple(each.shapes[measure]) for each in self.samples if measure in each.shapes)
-            self._shapes[measure] = _usual_shape(seen) if seen.total() >= MIN_RUNS else None
-        return self._shapes[measure]
-
-    @functools.cached_property
-    def results(self) -> dict[str, list[str]]:
-        """The output hashes seen for each input hash."""
-        found: dict[str, list[str]] = {}
-        for sample in self.samples:
-            for input_hash, output_hash in sample.results.items():
-                found.setdefault(input_hash, []).append(output_hash)
-        return found
-
-    @functools.cached_property
-    def outputs(self) -> set[str]:
-        return {output_hash for sample in self.samples for output_hash in sample.results.values()}
-
-    def _ranges_of(self, measure: str) -> list[tuple[float, float]]:
-        return [sample.ranges[measure] for sample in self.samples if measure in sample.ranges]
-
-
-def _usual_shape(seen: Counter[tuple[str, ...]]) -> UsualShape:
-    ever: Counter[str] = Counter()
-    always: Counter[str] = Counter()
-    for shapes, count in seen.items():
-        parts = [set(shape.split(",")) for shape in shapes]
-        ever.update(dict.fromkeys(set().union(*parts), count))
-        always.update(dict.fromkeys(set.intersection(*parts), count))
-    runs, outliers = seen.total(), allowed_outliers(seen.total())
-    known = frozenset(part for part, count in ever.items() if count > outliers)
-    return UsualShape(known, frozenset(part for part, count in always.items() if count >= runs - outliers))
 
 
 class Baselines:
@@ -176,8 +60,27 @@ class Baselines:
     def for_step(self, step: str) -> Baseline:
         if step in self._samples and step not in self._cache:
             used = [sample for key, sample in self._samples[step].items() if not self._is_wrong(key)]
-            self._cache[step] = Baseline(used)
+            right = [sample for key, sample in self._samples[step].items() if self._verdict_of(key)]
+            self._cache[step] = Baseline(used, right)
         return self._cache.get(step) or Baseline(())
+
+    def with_similar(self, step: str, keys: Collection[str]) -> Baseline:
+        """A step's baseline, with the runs of the best known tool that returns records with about these `keys`."""
+        own, donor = self.for_step(step), None
+        for other, samples in self._samples.items() if len(keys) >= MIN_SHARED_KEYS else ():
+            if len(samples) > len(self._samples.get(donor or step, ())):
+                latest = next((each for each in reversed(samples.values()) if "keys " in each.shapes), None)
+                if latest and latest.checks and are_similar(keys, latest.shapes["keys "][0].split(",")):
+                    donor = other
+        if donor is None:
+            return own
+        own_runs = _runs_of(self._samples.get(step, ()))
+        borrowed = [
+            sample
+            for key, sample in self._samples[donor].items()
+            if key.rpartition(" ")[2] not in own_runs and not self._is_wrong(key)
+        ]
+        return Baseline([*borrowed, *own.samples], own.samples)
 
     def refresh(self, now: float) -> None:
         """Request the stored samples if that is due, and merge those that have arrived."""
@@ -221,9 +124,12 @@ class Baselines:
             self._verdicts[run] = verdict
             self._cache.clear()
 
-    def _is_wrong(self, key: str) -> bool:
+    def _verdict_of(self, key: str) -> bool | None:
         verdict = self._verdicts.get(key.rpartition(" ")[2]) if self._verdicts else None
-        return verdict is not None and not verdict.ok
+        return None if verdict is None else verdict.ok
+
+    def _is_wrong(self, key: str) -> bool:
+        return self._verdict_of(key) is False
 
     def _save(self, changes: _Changes, steps: list[str], now: float) -> None:
         """Store the changes, and evict the expired and surplus samples of `steps`."""

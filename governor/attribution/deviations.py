@@ -1,16 +1,32 @@
-"""Compares a step's profile with its baseline, and describes each difference."""
+"""Compares the sizes and amounts in a step's profile with their usual ranges, and describes each difference."""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from governor.attribution.baselines import MAX_RESULT_HASHES, Baseline, BaselineSample, UsualRange
-from governor.attribution.profiles import Profile, child_path
+from governor.attribution.baseline import (
+    MAX_RESULT_HASHES,
+    MIN_RUNS,
+    Baseline,
+    BaselineSample,
+    Support,
+    UsualRange,
+    allowed_outliers,
+)
+from governor.attribution.columns import Column
+from governor.attribution.profiles import Profile
 from governor.records import Deviation, Step
 
 WEAK = 0.3
 """A strength that is listed beside other evidence, but is not enough to make a step a suspect."""
 MAX_DEVIATIONS = 6
+MIN_UNIT_RATIO = 30
+WIDE_RANGE = 5
+CENTS = -2
+"""The place of the last digit in most prices. A conversion leaves more decimals than that."""
+SMALL_COUNT_OFFSET = 3
+MIN_EXPECTED_ROWS = 5
 HASH_SUFFIX_LENGTH = 12
 MIN_STALENESS_BYTES = 24
 """Shorter outputs repeat by chance."""
@@ -39,22 +55,71 @@ _STALE_MESSAGES = {
     "repeated": "the same result as before, for another input",
     "unchanged": "the same result as before, though it is usually new each time",
 }
-_TYPE_NAMES = {"text": "text", "object": "an object"}
 
 
-def compare_with_baseline(profile: Profile, baseline: Baseline, *, free_text: bool) -> list[Deviation]:
-    """The profile's deviations. `free_text` marks a model's output, whose length is weak evidence."""
-    found = []
+def broken_invariant(
+    kind: str, strength: float, path: str, seen: str, usual: str, support: Support
+) -> Deviation:
+    """Says what was `seen` here, what is `usual`, and in how many runs that held."""
+    message = f"{seen}; usually {usual} ({support})" if support.runs else seen
+    return Deviation(kind=kind, strength=strength, message=message, field=path or None)
+
+
+def compare_ranges(profile: Profile, baseline: Baseline, *, free_text: bool) -> Iterator[Deviation]:
+    """The amounts that are far from usual. `free_text` marks a model's output, whose length is weak evidence."""
     for measure, amount in profile.amounts.items():
-        usual = baseline.range(measure)
-        if usual is not None and not usual.low <= amount <= usual.high:
-            metric, _, path = measure.partition(" ")
-            if (deviation := _compare_amount(metric, amount, usual, free_text)) is not None:
-                kind, strength, message = deviation
-                found.append(Deviation(kind=kind, strength=strength, message=message, field=path or None))
-    for measure, shape in profile.shapes.items():
-        found += _compare_shape(measure, shape, baseline)
-    return found
+        metric, _, path = measure.partition(" ")
+        usual = baseline.range(measure) if metric in TOLERANCES else None
+        if usual is None or usual.low <= amount <= usual.high:
+            continue
+        if (deviation := _compare_amount(metric, amount, usual, free_text)) is not None:
+            kind, strength, message = deviation
+            yield Deviation(kind=kind, strength=strength, message=message, field=path or None)
+
+
+def check_units(profile: Profile, baseline: Baseline, needed: int) -> Iterator[Deviation]:
+    """Another unit moves the size of a number and the place of its last digit. A large customer moves only one."""
+    for measure, place in profile.amounts.items():
+        if not measure.startswith("precision "):
+            continue
+        path = measure.removeprefix("precision ")
+        amount, usual = profile.amounts[f"value {path}"], baseline.range(f"value {path}", needed)
+        if usual is None or not usual.high or usual.low <= amount <= usual.high:
+            continue
+        places = sorted(each.ranges[measure][0] for each in baseline.samples if measure in each.ranges)
+        if len(places) >= needed and (change := _change_of_digits(amount, usual, place, places)):
+            message = f"{_format_ratio(amount, usual)}, and {change} than in {len(places)} earlier runs"
+            yield Deviation(kind="unit", strength=0.8, message=message, field=path or None)
+
+
+def _change_of_digits(amount: float, usual: UsualRange, place: float, places: list[float]) -> str | None:
+    """`place` is that of the last digit, and `places` are those of earlier runs, sorted."""
+    shift = place - places[len(places) // 2]
+    if shift >= 2 and amount > max(2 * usual.high, MIN_UNIT_RATIO * usual.low):
+        return "ends in more zeros"
+    is_divided = shift <= -2 and 0 < amount < min(usual.low / 2, usual.high / MIN_UNIT_RATIO)
+    finest = places[allowed_outliers(len(places))]
+    is_converted = len(places) >= MIN_RUNS and place < min(finest, CENTS) and finest >= 2 * CENTS
+    return "has more decimals" if is_divided or is_converted else None
+
+
+def check_empty_lists(columns: list[Column], baseline: Baseline, needed: int) -> Iterator[Deviation]:
+    """For a list in a record that always had rows. A result's only list is what a search found, and may be empty."""
+    lists = [column for column in columns if column.tables]
+    for column in lists if len(lists) > 1 else ():
+        if column.path and not any(column.tables):
+            support = baseline.support(f"has rows {column.path}", partial(_has_rows, f"rows {column.path}"))
+            if support.beyond_chance(needed):
+                yield broken_invariant("rows", 0.6, column.path, "0 rows", "some", support)
+
+
+def _has_rows(measure: str, sample: BaselineSample) -> bool | None:
+    return sample.ranges[measure][0] > 0 if measure in sample.ranges else None
+
+
+def expects_rows(usual: UsualRange | None) -> bool:
+    """Whether a list is usually so long that an empty one is no ordinary result."""
+    return usual is not None and usual.low >= MIN_EXPECTED_ROWS
 
 
 def check_staleness(
@@ -63,6 +128,9 @@ def check_staleness(
     """Flag a repeated result of a step whose results are usually new. Updates `profile` and `sample`."""
     if step.kind == "model" or step.output_size < MIN_STALENESS_BYTES or "opaque_output" in step.marks:
         return []  # The hash of an opaque value is incomplete.
+    rows = [amount for measure, amount in profile.amounts.items() if measure.startswith("rows ")]
+    if rows and not any(rows):
+        return []  # Every search that finds nothing has the same result.
     input_hash = step.input_hash[-HASH_SUFFIX_LENGTH:]
     output_hash = (step.output_hash or "")[-HASH_SUFFIX_LENGTH:]
     earlier = list(baseline.results.get(input_hash, ()))
@@ -81,25 +149,20 @@ def check_staleness(
 
 
 def select_significant(deviations: list[Deviation]) -> tuple[Deviation, ...]:
-    """The strongest deviations first, without size changes that the others explain."""
+    """The strongest deviations first, one of a kind for each field, without size changes that others explain."""
     if any(each.strong and each.kind not in ("size", "origin") for each in deviations):
         deviations = [each for each in deviations if each.kind != "size"]
     elif any(each.kind == "size" and "bytes" not in each.message for each in deviations):
         deviations = [each for each in deviations if "bytes" not in each.message]
-    return tuple(sorted(deviations, key=lambda each: -each.strength)[:MAX_DEVIATIONS])
+    strongest: dict[tuple[str, str | None], Deviation] = {}
+    for each in sorted(deviations, key=lambda each: -each.strength):
+        strongest.setdefault(("range" if each.kind == "unit" else each.kind, each.field), each)
+    return tuple(strongest.values())[:MAX_DEVIATIONS]
 
 
 def _compare_amount(
     metric: str, amount: float, usual: UsualRange, free_text: bool
 ) -> tuple[str, float, str] | None:
-    if metric == "empty":
-        if amount - usual.high < 0.4:
-            return None
-        share = "empty" if amount == 1 else f"{amount:.0%} empty"
-        before = f"at most {usual.high:.0%}" if usual.high else "not"
-        return "empty", round(0.3 + 0.6 * (amount - usual.high), 2), f"{share}; usually {before} empty"
-    if metric not in TOLERANCES:
-        return None
     strength = _strength(TOLERANCES[metric], amount, usual)
     if metric == "rows" and amount == 0:
         strength = max(strength, 0.7)
@@ -107,14 +170,20 @@ def _compare_amount(
         return None
     span = f"{usual.low:,.0f}" + (f" to {usual.high:,.0f}" if round(usual.high) > round(usual.low) else "")
     if metric == "rows":
-        return "rows", strength, f"{amount:,.0f} row{'s' * (amount != 1)}; usually {span}"
+        is_fault = amount < usual.low and expects_rows(usual)
+        return (
+            "rows",
+            strength if is_fault else WEAK,
+            f"{amount:,.0f} row{'s' * (amount != 1)}; usually {span}",
+        )
     if metric == "latency":
         return "latency", WEAK, f"took {amount:,.0f} ms; usually {span}"
     if metric == "age":
         return "stale", strength, "its newest date is much older than usual"
     if metric == "value":
-        middle = math.sqrt(usual.low) * math.sqrt(usual.high) or usual.high
-        return "range", strength, _format_ratio(amount, middle)
+        # A number that varies widely can come close to zero.
+        is_ordinary = amount < usual.low < usual.high / WIDE_RANGE
+        return "range", WEAK if is_ordinary else strength, _format_ratio(amount, usual)
     if free_text or amount > usual.high:
         strength = WEAK
     unit = "characters" if metric == "length" else "bytes"
@@ -123,37 +192,18 @@ def _compare_amount(
 
 def _strength(tolerance: Tolerance, amount: float, usual: UsualRange) -> float:
     """0.5 for an amount at the edge of the tolerance, approaching 1 beyond it."""
-    # A number has no natural unit, so its offset is 1% of the top of the range.
-    if not (offset := tolerance.offset or usual.high / 100):
+    # A number has no natural unit, so its offset is 1% of the top of the range. Small counts vary much more.
+    is_small_count = usual.high and usual.low < 10 and not any(each % 1 for each in (*usual, amount))
+    if not (offset := tolerance.offset or max(usual.high / 100, SMALL_COUNT_OFFSET if is_small_count else 0)):
         return 0.0
     low, high, at = (math.log(each + offset) for each in (usual.low, usual.high, amount))
     distance, factor = (low - at, tolerance.below) if at < low else (at - high, tolerance.above)
     return round(distance / (distance + math.log(factor) + tolerance.width_exponent * (high - low)), 2)
 
 
-def _format_ratio(amount: float, middle: float) -> str:
+def _format_ratio(amount: float, usual: UsualRange) -> str:
+    middle = math.sqrt(usual.low) * math.sqrt(usual.high) or usual.high
     if amount == 0:
         return "zero; usually well above it"
     times = float(f"{max(amount / middle, middle / amount):.2g}")
     return f"about {times:,.12g} times {'larger' if amount > middle else 'smaller'} than usual"
-
-
-def _compare_shape(measure: str, shape: str, baseline: Baseline) -> Iterator[Deviation]:
-    usual = baseline.shapes(measure)
-    if usual is None or usual.required <= (parts := set(shape.split(","))) <= usual.known:
-        return
-    metric, _, path = measure.partition(" ")
-    new = parts - usual.known
-    if metric == "type":
-        if new and usual.known:
-            message = f"{_format_types(new)}; usually {_format_types(usual.known)}"
-            yield Deviation(kind="type", strength=0.85, message=message, field=path or None)
-        return
-    changes = [(key, 0.85, "missing; usually there") for key in sorted(usual.required - parts)]
-    changes += [(key, WEAK, "new; usually not there") for key in sorted(new) if usual.required]
-    for key, strength, message in changes:
-        yield Deviation(kind="keys", strength=strength, message=message, field=child_path(path, key))
-
-
-def _format_types(names: set[str] | frozenset[str]) -> str:
-    return " or ".join(_TYPE_NAMES.get(name, f"a {name}") for name in sorted(names))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from governor.attribution.baselines import MIN_RUNS, RELIABLE_RUNS
+from governor.attribution.baseline import FEW_RUNS, RELIABLE_RUNS
 from governor.attribution.evidence import DATA_FLOW, EvidenceKind, collect_evidence
 from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures
@@ -42,7 +42,7 @@ def diagnose(
     if not report.steps:
         return Diagnosis(notes=("The run has no steps.",))
     graph = UpstreamGraph(report, target)
-    recovery = RecoveredSteps(graph)
+    recovery = RecoveredSteps(graph, report.status)
     rankings: dict[str, SuspectRanking] = defaultdict(SuspectRanking)
     for each in collect_evidence(report, graph, recovery):
         rankings[each.step].add(each.strength * (weights or {}).get(each.kind, 1), each.line)
@@ -102,7 +102,10 @@ def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) 
         f"{step.id} ({failures[-1].code if failures else step.deviations[0].kind}, by {method})"
         for step in graph.flagged
         if (method := recovery.recovered.get(step.id))
-        and ((failures := harmful_failures(step)) or any(each.strong for each in step.deviations))
+        and (
+            (failures := harmful_failures(step))
+            or any(d.strong or d.kind == "error" for d in step.deviations)
+        )
     )
     if listed := _list_some(recovered):
         yield f"Recovered, and so not suspected: {listed}."
@@ -112,7 +115,7 @@ def _caveats(report: RunReport, graph: UpstreamGraph, recovery: RecoveredSteps) 
         least, most = min(too_few.values()), max(too_few.values())
         had = f"{least} to {most} earlier runs" if least < most else pluralize(most, "earlier run")
         where = "" if len(too_few) == len(runs) else f" of {_list_some(too_few)}"
-        effect = "are not detected" if most < MIN_RUNS else "may be missed"
+        effect = "are not detected" if most < FEW_RUNS else "may be missed"
         yield f"The baselines{where} had {had}, and {RELIABLE_RUNS} are needed: silent faults {effect}."
     elif not runs and any(step.status == "ok" for step in graph.order):
         yield "No step was compared with a baseline: silent faults are not detected."

@@ -1,6 +1,6 @@
 """Collects the evidence against each step of a run, from its failures, deviations and data flow."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from typing import NamedTuple
 from governor.attribution.argument_provenance import NOWHERE
 from governor.attribution.data_flow import data_flow_evidence
 from governor.attribution.graph import UpstreamGraph
-from governor.attribution.recovered import RecoveredSteps, harmful_failures
+from governor.attribution.recovered import RecoveredSteps, harmful_failures, is_business_error
 from governor.records import Failure, RunReport, Step
 from governor.util.formatting import pluralize
 
 FAILURE_STRENGTH = 1.0
 WORKED_AROUND_STRENGTH = 0.4
 """For a failure that was reported to the model, after which other calls succeeded."""
+MIN_REPEATED_ERRORS = 3
 DATA_FLOW = "data_flow"
 _LIMIT_CODES = ("BUDGET_EXCEEDED_LLM", "BUDGET_EXCEEDED_TOOL", "MAX_ITERATIONS_REACHED", "RUN_TIMEOUT")
 
@@ -25,7 +26,7 @@ class EvidenceKind(NamedTuple):
     name: str
     """The name of the tool, node or model that showed it."""
     check: str
-    """A deviation's kind, a failure's code, or `data_flow`."""
+    """A deviation's kind, a failure's code, `repeated_error` or `data_flow`."""
     path: str = ""
 
 
@@ -56,13 +57,16 @@ def collect_evidence(
         for deviation in step.deviations:
             kind = EvidenceKind(step.name, deviation.kind, deviation.field or "")
             strength = min(deviation.strength, max_strength)
-            if deviation.kind != "origin":
+            if deviation.kind == "error" and not deviation.strong:
+                yield StepEvidence(step.id, kind, WORKED_AROUND_STRENGTH, str(deviation))
+            elif deviation.kind != "origin":
                 yield StepEvidence(step.id, kind, strength if deviation.strong else 0, str(deviation))
             elif deviation.strong:
                 unsourced = [name for name, sources in step.origins.items() if NOWHERE in sources]
                 argument = deviation.field or " or ".join(unsourced) or "an argument"
                 line = f"wrote {argument} for {step.id}, and {deviation.message}"
                 yield StepEvidence(_argument_writer(step, graph).id, kind, strength, line)
+    yield from _repeated_errors(graph)
     for source, line in data_flow_evidence(graph):
         yield StepEvidence(source, EvidenceKind(graph.steps[source].name, DATA_FLOW), FAILURE_STRENGTH, line)
 
@@ -72,7 +76,26 @@ def evidence_kinds(report: RunReport) -> set[EvidenceKind]:
     if not report.steps:
         return set()
     graph = UpstreamGraph(report, None)
-    return {each.kind for each in collect_evidence(report, graph, RecoveredSteps(graph)) if each.strength}
+    return {
+        each.kind
+        for each in collect_evidence(report, graph, RecoveredSteps(graph, report.status))
+        if each.strength
+    }
+
+
+def _repeated_errors(graph: UpstreamGraph) -> Iterator[StepEvidence]:
+    """One declined call is ordinary, but an agent that is declined again and again has misunderstood something."""
+    declined: defaultdict[str, list[Step]] = defaultdict(list)
+    for step in filter(is_business_error, graph.flagged):
+        declined[step.name].append(step)
+    for name, steps in declined.items():
+        if len(steps) >= MIN_REPEATED_ERRORS:
+            calls = sum(step.name == name for step in graph.order)
+            if 2 * len(steps) >= calls:
+                line = f"{name} returned an error for {len(steps)} of its {calls} calls, starting here"
+                yield StepEvidence(
+                    steps[0].id, EvidenceKind(name, "repeated_error"), WORKED_AROUND_STRENGTH, line
+                )
 
 
 def _argument_writer(call: Step, graph: UpstreamGraph) -> Step:

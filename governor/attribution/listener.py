@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from governor.attribution.analyzer import RunAnalyzer
 from governor.attribution.baselines import Baselines, baseline_space
-from governor.attribution.profiles import Profiler
+from governor.attribution.columns import ColumnReader
 from governor.attribution.verdicts import RunVerdict, run_key
 from governor.clock import Clock
 from governor.records import Step
@@ -22,7 +22,7 @@ class AttributionListener(StepListener):
     def __init__(self, client: StoreClient, clock: Clock) -> None:
         self._client, self._clock = client, clock
         self._schemas: dict[str, TextIndex] = {}
-        self._tasks: dict[str, tuple[Baselines, Profiler]] = {}
+        self._tasks: dict[str, tuple[Baselines, ColumnReader]] = {}
         self._runs: WeakKeyDictionary[RecordedRun, RunAnalyzer] = WeakKeyDictionary()
         self._has_failed = False
 
@@ -64,7 +64,7 @@ class AttributionListener(StepListener):
             space = baseline_space(run.task, private=private)
             if space not in self._tasks:
                 baselines = Baselines(self._client, run.task, space, run.telemetry.retention)
-                self._tasks[space] = baselines, Profiler(run.redactor, private=private)
+                self._tasks[space] = baselines, ColumnReader(run.redactor, private=private)
             analyzer = self._runs[run] = RunAnalyzer(run, *self._tasks[space], self._schemas)
         return analyzer
 

@@ -1,7 +1,8 @@
 """Finds the failures and deviations that a run recovered from."""
 
+from governor.attribution.error_results import is_outage
 from governor.attribution.graph import UpstreamGraph
-from governor.records import Failure, Step
+from governor.records import Failure, RunStatus, Step
 
 REPLACING_ACTIONS = ("retry", "use_cached_if_available", "use_tool", "use_model", "use_value")
 STOPPING_ACTIONS = ("stop_and_report", "finish")
@@ -27,13 +28,27 @@ def _has_error(step: Step) -> bool:
 
 
 def _is_healthy(step: Step) -> bool:
-    return step.status == "ok" and not (step.deviations and any(each.strong for each in step.deviations))
+    return step.status == "ok" and not (
+        step.deviations and any(each.strong or each.kind == "error" for each in step.deviations)
+    )
+
+
+def is_business_error(step: Step) -> bool:
+    """Whether a working tool declined a call, as for an unknown order, and told a caller who can act on that."""
+    if step.status == "ok":
+        return any(each.kind == "error" and (step.call_id or not each.strong) for each in step.deviations)
+    return _was_reported_to_model(step) and all(
+        each.code == "EXECUTION_ERROR"
+        and each.message.startswith(f"{step.name} returned an error")
+        and not is_outage(each.message)
+        for each in harmful_failures(step)
+    )
 
 
 class RecoveredSteps:
     """The steps that the run recovered from or worked around."""
 
-    def __init__(self, graph: UpstreamGraph) -> None:
+    def __init__(self, graph: UpstreamGraph, status: RunStatus) -> None:
         self.recovered: dict[str, str] = {}
         """How the run recovered, by step id."""
         self.worked_around: set[str] = set()
@@ -59,6 +74,8 @@ class RecoveredSteps:
                 corrected = bool(later & bits.get(step.name, 0))
                 if method := self._recovery_method(step, rerun, corrected=corrected):
                     self.recovered[step.id] = method
+                elif status not in ("failed", "stopped") and _is_only_business_error(step):
+                    self.recovered[step.id] = "the agent going on"
                 elif later & 1 and _was_reported_to_model(step):
                     self.worked_around.add(step.id)
             if _is_healthy(step):
@@ -77,6 +94,11 @@ class RecoveredSteps:
         if rerun is not None and rerun.number > step.number and (_has_error(step) or step.status == "ok"):
             return f"running again as {rerun.id}"
         return "a later call" if corrected and _has_error(step) else None
+
+
+def _is_only_business_error(step: Step) -> bool:
+    has_more = any(each.strong and each.kind != "error" for each in step.deviations)
+    return is_business_error(step) and not has_more and not (step.status == "ok" and harmful_failures(step))
 
 
 def _was_reported_to_model(step: Step) -> bool:

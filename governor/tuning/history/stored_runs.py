@@ -97,7 +97,7 @@ def _outline(stored: Step, types: list[str], keys: set[str]) -> Any:
     start = (stored.output or "").removeprefix('"')
     if start != stored.output and ("text" in types or not start.startswith(("{", "["))):
         return start
-    if any(each.kind == "error" for each in stored.deviations):
+    if any(each.kind in ("error", "outage") for each in stored.deviations):
         return {}  # Baselines skip errors, so it may lack any of the usual keys.
     if start.startswith("{") and "object" in types:
         return dict.fromkeys(sorted(keys), UNKNOWN)

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from governor import Governor
-from governor.attribution.baselines import MAX_DEVIATION_STREAK, WINDOW
+from governor.attribution.baseline import MAX_DEVIATION_STREAK
+from governor.attribution.baselines import WINDOW
 from governor.attribution.verdicts import store_verdict
 from governor.stores import open_store
 from governor.testing import FakeClock
@@ -23,7 +24,7 @@ def test_a_baseline_with_few_runs_is_noted():
     diagnosis = Shop().warm(4).why(sales(3))
     assert diagnosis.suspects == ()
     assert diagnosis.notes == (
-        "The baselines had 4 earlier runs, and 20 are needed: silent faults are not detected.",
+        "The baselines had 4 earlier runs, and 20 are needed: silent faults may be missed.",
     )
 
 
@@ -123,6 +124,6 @@ def test_a_baseline_holds_no_text_no_exact_number_and_nothing_under_a_secret_key
 def test_with_no_capture_a_baseline_holds_no_key_or_number_and_still_sees_a_fault():
     shop = Shop({"telemetry": {"capture": "none"}}, store=STORE).warm(10)
     diagnosis = shop.why(sales(price=...))
-    assert diagnosis.suspects[0].evidence == ("missing; usually there",)
+    assert diagnosis.suspects[0].evidence == ("missing; usually there (10 of 10 earlier runs)",)
     kept = b" ".join(stored(shop, "hashed").values()).decode() + diagnosis.model_dump_json()
     assert [word for word in ("price", "city", "value ") if word in kept] == []

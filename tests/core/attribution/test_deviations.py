@@ -24,7 +24,6 @@ def test_a_query_that_returns_few_rows_is_named_above_the_steps_that_passed_them
     ("result", "evidence"),
     [
         ([], "0 rows; usually"),
-        (sales(600), "600 rows; usually"),
         (None, "empty; usually not empty"),
         ("No results.", "text; usually a list"),
         (sales(price=None), "[].price: empty; usually not empty"),
@@ -44,14 +43,14 @@ def test_a_silent_fault_is_described_in_the_evidence(result, evidence):
     assert evidence in first.evidence[0]
 
 
-def test_healthy_runs_a_new_key_and_a_slow_call_have_no_suspect():
+def test_healthy_runs_a_new_key_many_rows_and_a_slow_call_have_no_suspect():
     def slow():
         time.sleep(0.6)
         return sales()
 
     shop = Shop().warm()
     assert [suspects(shop.why()) for _ in range(10)] == [[]] * 10
-    for result, kind in [(sales(extra=1), "keys"), (slow, "latency")]:
+    for result, kind in [(sales(extra=1), "keys"), (sales(600), "rows"), (slow, "latency")]:
         report = shop.run(result)
         assert (kind, False) in [(each.kind, each.strong) for each in step_of(report, "query#1").deviations]
         assert shop.gov.why(report.id).suspects == ()

@@ -1,5 +1,5 @@
 from itertools import pairwise
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import pytest
 from langchain_core.documents import Document
@@ -80,8 +80,47 @@ def test_an_uncorrected_error_is_attributed_to_the_model_that_invented_the_id():
 
 def test_a_successful_sibling_is_not_a_correction():
     gov = governor()
-    converse(gov, [[WRONG, RIGHT], "Done."], [get_order], "ORD-1000 and ORD-7731")
-    assert [each.step.input for each in gov.why("last").suspects] == ['{"order_id":"ORD-1000"}']
+    with pytest.raises(ValueError, match="ledger"):
+        converse(gov, [[WRONG, RIGHT], call("refund")], [get_order, refund], "ORD-1000 and ORD-7731")
+    assert [each.step.input for each in gov.why("last").suspects] == ["{}", '{"order_id":"ORD-1000"}']
+
+
+@pytest.mark.parametrize("rejecting", [get_order, raising], ids=["returned", "raised"])
+def test_a_business_error_is_a_suspect_only_if_the_agent_keeps_getting_it(rejecting, drive):
+    gov = governor()
+    converse(gov, [WRONG, "There is no such order."], [rejecting], "ORD-1000", drive)
+    diagnosis = gov.why("last")
+    assert diagnosis.suspects == () and "not suspected: get_order#1" in diagnosis.notes[0]
+    converse(gov, [WRONG, WRONG, WRONG, RIGHT, "Shipped."], [rejecting], "ORD-1000 or ORD-7731", drive)
+    (suspect,) = gov.why("last").suspects
+    assert suspect.evidence == ("get_order returned an error for 3 of its 4 calls, starting here",)
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        ("Error: connection refused", ["look#1"]),
+        ("<html><head><title>502 Bad Gateway</title></head></html>", ["look#1"]),
+        ({"message": "Too Many Requests"}, ["look#1"]),
+        ({"error": "the total is 503, but 500 was paid"}, []),
+        ("Rate limits are listed on the pricing page.", []),
+    ],
+)
+def test_a_failing_service_is_a_suspect_even_if_the_next_call_works(result, expected):
+    @tool
+    def look(page: int) -> Any:
+        """A page."""
+        return result if page == 1 else "fine"
+
+    gov = governor()
+    converse(gov, [call("look", page=1), call("look", page=2), "Done."], [look])
+    assert suspects(gov.why("last")) == expected
+
+
+def test_an_error_that_code_takes_for_data_is_a_suspect_unless_the_tool_often_gives_one():
+    shop, error = Shop(), {"error": "no such day"}
+    assert suspects(shop.why(error))[0] == "query#1"
+    assert shop.why(error).suspects == ()
 
 
 def test_an_error_that_the_agent_worked_around_ranks_below_the_one_that_ended_the_run():

@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from governor.attribution.profiles import Profiler
+from governor.attribution.columns import ColumnReader
 from tests.core.attribution.parts import Shop, sales, step_of
 from tests.support.redis import free_port, wait_until
 
@@ -22,7 +22,7 @@ def test_the_report_the_store_the_span_and_the_log_all_have_a_deviation(content,
     shop, exporter = traced({"telemetry": {"span_content": content}}, store=store_url)
     report = shop.warm(10).run(sales(price="free"))
     step = step_of(report, "query#1")
-    assert str(step.deviations[0]) == "[].price: text; usually a number"
+    assert str(step.deviations[0]) == "[].price: text; usually a number (10 of 10 earlier runs)"
     assert step_of(shop.gov.report(report.id), "query#1") == step
 
     shop.gov.close()
@@ -47,7 +47,7 @@ def test_the_report_the_store_the_span_and_the_log_all_have_a_deviation(content,
 
 
 def test_a_bug_in_the_analysis_loses_no_step(monkeypatch, caplog):
-    monkeypatch.setattr(Profiler, "measure", lambda *args: 1 / 0)
+    monkeypatch.setattr(ColumnReader, "read", lambda *args: 1 / 0)
     shop, exporter = traced()
     assert [step.id for step in shop.gov.report(shop.run().id).steps] == ["fetch#1", "query#1", "tally#1"]
     shop.gov.close()

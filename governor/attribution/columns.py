@@ -1,0 +1,152 @@
+"""Reads a bounded sample of JSON data as columns: the values at each path, such as `rows[].price`."""
+
+import functools
+import re
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from governor.telemetry.redaction import Redactor
+
+MAX_ROWS = 32
+"""How many rows are read at one path. More are sampled at even intervals."""
+MAX_PATHS = 48
+MAX_KEYS = 64
+"""An object with more keys is a collection."""
+MIN_UNIFORM_ENTRIES = 5
+"""An object whose values are this many objects of one layout is a collection."""
+
+# Any other key, such as an email address or an order number, is data and not a field name.
+_FIELD_NAME = re.compile(r"[^\W\d](?:[^\W\d]|[ -]){0,40}(?:\d{1,2}[^\W\d]{0,20})?")
+_CODE = re.compile(r"[A-Z]+\d+[A-Z]+")
+_IDENTIFIER = re.compile(r"(?:(?:^|[._ -])(?i:ids?|uuid)|[a-z]I[dD]s?)(?:\[\])?$")
+
+
+@dataclass(slots=True)
+class Column:
+    """The values at one path, by type. Nulls, empty strings and empty objects are in none of the types."""
+
+    path: str
+    key: str
+    """The name of the nearest field, which unlike `path` is never hashed."""
+    values: list[Any]
+    complete: bool
+    """No row was left out."""
+    texts: list[str] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+    booleans: list[bool] = field(default_factory=list)
+    records: list[dict[str, Any]] = field(default_factory=list)
+    tables: list[list[Any]] = field(default_factory=list)
+    """The rows of each list, or of each object that is keyed by data."""
+    is_map: bool = False
+    fields: dict[str, str] = field(default_factory=dict)
+    """For each field name of the records, the name that paths use."""
+
+    @property
+    def in_rows(self) -> bool:
+        return "[]" in self.path
+
+
+def child_path(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def parent_path(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def are_similar(keys: Collection[str], other: Collection[str]) -> bool:
+    """Whether two records with these keys are likely to be of one type."""
+    return len(set(keys).intersection(other)) >= 0.7 * max(len(keys), len(other))
+
+
+@functools.lru_cache(maxsize=2048)
+def is_id_path(path: str) -> bool:
+    return _IDENTIFIER.search(path) is not None
+
+
+class ColumnReader:
+    """With `private` (`capture: none`), paths have hashes in place of names. Secret keys are never read."""
+
+    def __init__(self, redactor: Redactor, *, private: bool) -> None:
+        self.private = private
+        self.key_layout = functools.lru_cache(maxsize=512)(functools.partial(_key_layout, redactor, private))
+
+    def read(self, data: Any) -> list[Column]:
+        """The columns, shallowest first. The first is the data itself."""
+        columns = [Column("", "", [data], complete=True)]
+        for column in columns:  # The loop appends to the list.
+            _sort_by_type(column)
+            children = self._fields_of(column) if column.records else []
+            if any(column.tables):
+                children.append(_rows_of(column))
+            columns += children[: MAX_PATHS - len(columns)]
+        return columns
+
+    def _fields_of(self, column: Column) -> list[Column]:
+        """If the objects are keyed by data they have no fields, and become tables."""
+        records = column.records
+        is_collection = max(map(len, records)) > MAX_KEYS or _holds_entities(records[0])
+        if is_collection or (layout := self.key_layout(frozenset().union(*records))) is None:
+            column.tables += [list(each.values()) for each in records]
+            column.records, column.is_map = [], True
+            return []
+        column.fields, readable = layout
+        return [
+            Column(
+                child_path(column.path, name),
+                key,
+                [each[key] for each in records if key in each],
+                column.complete,
+            )
+            for key, name in readable
+        ]
+
+
+def _sort_by_type(column: Column) -> None:
+    for value in column.values:
+        if (kind := type(value)) is str:
+            if value:
+                column.texts.append(value)
+        elif kind is int or kind is float:
+            column.numbers.append(value)
+        elif kind is list:
+            column.tables.append(value)
+        elif kind is bool:
+            column.booleans.append(value)
+        elif value:
+            column.records.append(value)
+
+
+def _rows_of(column: Column) -> Column:
+    tables = column.tables
+    if complete := sum(map(len, tables)) <= MAX_ROWS:
+        rows = [row for table in tables for row in table]
+    else:
+        share = max(1, MAX_ROWS // len(tables))
+        rows = [row for table in tables for row in table[:: -(-len(table) // share) or 1]]
+    return Column(f"{column.path}[]", column.key, rows, column.complete and complete)
+
+
+def _holds_entities(data: dict[str, Any]) -> bool:
+    """Whether an object maps ids to records, even if the ids read as field names."""
+    key, first = next(iter(data.items()))
+    if type(first) is not dict or not all(type(each) is dict for each in data.values()):
+        return False
+    if len(data) >= MIN_UNIFORM_ENTRIES and all(each.keys() == first.keys() for each in data.values()):
+        return True
+    return key in first.values() and all(key in each.values() for key, each in data.items())
+
+
+def _key_layout(
+    redactor: Redactor, private: bool, keys: frozenset[str]
+) -> tuple[dict[str, str], list[tuple[str, str]]] | None:
+    """The reported name of each field, and (key, name) for those that are not secret. `None` if keys are data."""
+    plain = sorted(key for key in keys if _FIELD_NAME.fullmatch(key) and not _CODE.fullmatch(key))
+    if 2 * len(plain) < len(keys) or len(keys) > MAX_KEYS:
+        return None
+    names = {key: f"{zlib.crc32(key.encode()):08x}" if private else key for key in plain}
+    return names, [
+        (key, name) for key, name in names.items() if redactor.redact_text(f"{key}=0") == f"{key}=0"
+    ]

@@ -1,0 +1,100 @@
+"""Runs the checks that apply to one step's output."""
+
+from typing import Any, NamedTuple
+
+from governor.attribution.agreement import RunRecords
+from governor.attribution.baseline import FEW_RUNS, MIN_RUNS, Baseline, BaselineSample
+from governor.attribution.baselines import Baselines
+from governor.attribution.columns import Column, ColumnReader
+from governor.attribution.deviations import WEAK, check_empty_lists, check_units, compare_ranges, expects_rows
+from governor.attribution.error_results import classify_error, says_nothing_found
+from governor.attribution.inclusions import check_inclusions
+from governor.attribution.invariants import InvariantCheck
+from governor.attribution.profiles import Profile, measure
+from governor.attribution.structure import StructureCheck
+from governor.attribution.totals import check_totals
+from governor.attribution.uniqueness import check_uniqueness
+from governor.records import Deviation, Step
+
+UNREAD: Any = object()
+"""Stands for an output that is compared by its size and latency alone."""
+
+
+class MeasuredCall(NamedTuple):
+    step: Step
+    baseline_name: str
+    arguments: Any
+    output: Any
+    by_model: bool
+
+
+def check_error(step: Step, output: Any, profile: Profile, baseline: Baseline) -> Deviation | None:
+    """A deviation if a tool's result reports an error."""
+    kind = classify_error(output)
+    profile.checks["no error"] = kind is None
+    if kind is None:
+        return None
+    if kind == "outage":
+        return Deviation(kind=kind, strength=0.8, message="its result says that the service failed")
+    # A model or the user's own loop can act on an error. A node may take it for data, unless it is used to them.
+    is_read = step.call_id is not None or step.parent is None
+    is_ordinary = is_read or not baseline.check_support("no error").nearly_always
+    return Deviation(kind=kind, strength=WEAK if is_ordinary else 0.7, message="its result reads as an error")
+
+
+class OutputChecker:
+    """Checks the outputs of one run."""
+
+    def __init__(self, baselines: Baselines, reader: ColumnReader) -> None:
+        self._baselines, self._reader = baselines, reader
+        self._records = RunRecords()
+        self._has_many_rows = False
+
+    def check(
+        self, call: MeasuredCall, profile: Profile, sample: BaselineSample, now: float
+    ) -> list[Deviation]:
+        """Add the output's measures to `profile`, and return its deviations. `sample` is this run's so far."""
+        step, own = call.step, self._baselines.for_step(call.baseline_name)
+        profile.amounts["latency "] = round(step.duration_ms)
+        if step.kind != "model":
+            profile.amounts["bytes "] = step.output_size
+        is_tool = step.kind in ("tool", "retriever")
+        if is_tool and says_nothing_found(call.output) and not expects_rows(own.range("rows ")):
+            return []
+        columns = [] if call.output is UNREAD else self._reader.read(call.output)
+        measure(columns, now, profile, private=self._reader.private)
+        found = list(compare_ranges(profile, own, free_text=call.by_model))
+        self._allow_for_many_rows(profile, own, found)
+        if not is_tool or not columns:
+            return [*StructureCheck(profile, own, MIN_RUNS).deviations(columns), *found]
+        shared = own
+        if len(own.samples) < MIN_RUNS:
+            shared = self._baselines.with_similar(call.baseline_name, list(columns[0].fields.values()))
+        found += StructureCheck(profile, shared, FEW_RUNS).deviations(columns)
+        found += check_units(profile, shared, FEW_RUNS)
+        found += check_empty_lists(columns, shared, 2 * FEW_RUNS)
+        check = InvariantCheck(profile, own, shared, sample.checks)
+        self._check_invariants(call, columns, check, is_sound=not any(each.strong for each in found))
+        return found + check.deviations
+
+    def _check_invariants(
+        self, call: MeasuredCall, result: list[Column], check: InvariantCheck, *, is_sound: bool
+    ) -> None:
+        arguments = self._reader.read(call.arguments)
+        if len(result) > 1:
+            check_inclusions(arguments, result, check)
+            check_uniqueness(result, check)
+            check_totals(result, check)
+        self._records.check(call.step, arguments, result, check, keep=is_sound)
+
+    def _allow_for_many_rows(self, profile: Profile, baseline: Baseline, found: list[Deviation]) -> None:
+        """Once a run has met an unusually long list, as of a large customer, large totals are no evidence."""
+
+        def is_above(metric: str, deviation: Deviation) -> bool:
+            usual = baseline.range(measure := f"{metric} {deviation.field or ''}")
+            return usual is not None and profile.amounts[measure] > usual.high
+
+        self._has_many_rows |= any(each.kind == "rows" and is_above("rows", each) for each in found)
+        for at, each in enumerate(found if self._has_many_rows else ()):
+            if each.kind == "range" and "[]" not in (each.field or "") and is_above("value", each):
+                found[at] = each.model_copy(update={"strength": WEAK})
