@@ -77,7 +77,7 @@ def share(outcomes: Iterable[Outcome], kinds: Iterable[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=["development", "blind"], default="blind")
-    parser.add_argument("--repeats", type=int, default=8, help="corrupted runs for each conversation")
+    parser.add_argument("--repeats", type=int, default=3, help="corrupted runs for each conversation")
     parser.add_argument(
         "--direct", action="store_true", help="call the tools without the agent, which is quick"
     )

@@ -115,6 +115,17 @@ class Baseline:
             self._ranges[key] = usual
         return self._ranges[key]
 
+    def is_near_usual(self, measure: str, amount: float, factor: float) -> bool:
+        """True only for an amount within `factor` of the usual range. It reads a few samples, and sorts none."""
+        below = above = allowed_outliers(len(self.samples)) + 1
+        for sample in self.samples[-3 * below :]:
+            if (seen := sample.ranges.get(measure)) is not None:
+                below -= seen[0] <= amount * factor
+                above -= seen[1] * factor >= amount
+                if below <= 0 and above <= 0:
+                    return True
+        return False
+
     def support(self, name: str, holds: Callable[[BaselineSample], bool | None]) -> Support:
         """Tally a property, which is cached by its `name`. `holds` returns `None` where it does not apply."""
         if name not in self._supports:

@@ -51,6 +51,8 @@ TOLERANCES = {
     "age": Tolerance(math.inf, 3, 1, 2),
     "latency": Tolerance(math.inf, 3, 1, 50),
 }
+ALWAYS_TOLERATED = 1.4
+"""A factor that is below every tolerance."""
 _STALE_MESSAGES = {
     "repeated": "the same result as before, for another input",
     "unchanged": "the same result as before, though it is usually new each time",
@@ -69,7 +71,9 @@ def compare_ranges(profile: Profile, baseline: Baseline, *, free_text: bool) -> 
     """The amounts that are far from usual. `free_text` marks a model's output, whose length is weak evidence."""
     for measure, amount in profile.amounts.items():
         metric, _, path = measure.partition(" ")
-        usual = baseline.range(measure) if metric in TOLERANCES else None
+        if metric not in TOLERANCES or baseline.is_near_usual(measure, amount, ALWAYS_TOLERATED):
+            continue
+        usual = baseline.range(measure)
         if usual is None or usual.low <= amount <= usual.high:
             continue
         if (deviation := _compare_amount(metric, amount, usual, free_text)) is not None:
@@ -83,7 +87,9 @@ def check_units(profile: Profile, baseline: Baseline, needed: int) -> Iterator[D
         if not measure.startswith("precision "):
             continue
         path = measure.removeprefix("precision ")
-        amount, usual = profile.amounts[f"value {path}"], baseline.range(f"value {path}", needed)
+        if baseline.is_near_usual(f"value {path}", amount := profile.amounts[f"value {path}"], 1):
+            continue
+        usual = baseline.range(f"value {path}", needed)
         if usual is None or not usual.high or usual.low <= amount <= usual.high:
             continue
         places = sorted(each.ranges[measure][0] for each in baseline.samples if measure in each.ranges)

@@ -45,10 +45,12 @@ def test_a_silent_fault_is_described_in_the_evidence(result, evidence):
 
 def test_healthy_runs_a_new_key_many_rows_and_a_slow_call_have_no_suspect():
     def slow():
-        time.sleep(0.6)
+        # The tolerance grows with the square of the usual latency, which a loaded machine raises.
+        time.sleep(0.6 * (1 + usual / 50) ** 2)
         return sales()
 
-    shop = Shop().warm()
+    shop = Shop()
+    usual = sorted(step_of(shop.run(), "query#1").duration_ms for _ in range(20))[-2]
     assert [suspects(shop.why()) for _ in range(10)] == [[]] * 10
     for result, kind in [(sales(extra=1), "keys"), (sales(600), "rows"), (slow, "latency")]:
         report = shop.run(result)
