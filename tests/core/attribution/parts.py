@@ -24,7 +24,7 @@ def sales(size=None, **fields):
     """Rows that are new each time. A field is given its value, or is left out if that is `...`."""
     rng = random.Random(next(_seeds))
     rows = (
-        {"id": f"S{rng.randrange(10**6)}", "price": round(rng.uniform(10, 30), 2), "city": "Oslo"} | fields
+        {"id": f"S{rng.randrange(10**12)}", "price": round(rng.uniform(10, 30), 2), "city": "Oslo"} | fields
         for _ in range(rng.randint(55, 70) if size is None else size)
     )
     return [{key: value for key, value in row.items() if value is not ...} for row in rows]
