@@ -139,9 +139,9 @@ def compare(kind, size):
             )
             worst = worst if name.startswith("by cost") else max(worst, after / before)
         grouping = cpu_seconds(
-            lambda: RunFinder(large._engine.store).groups(RunFilter(), "tool"), large_servers
+            lambda: RunFinder(large._engine.store).counts(RunFilter(), "tool"), large_servers
         )
-        print(f"  Grouping all {size:,} runs by tool took {grouping:.1f} s.")
+        print(f"  Grouping all {size:,} runs by tool took {grouping * 1000:.0f} ms.")
         return worst
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_fields, print_json, print_line
-from governor.engine.approvals import pending_approvals
+from governor.engine.approvals import pending_approvals, resume_code
 from governor.util.formatting import format_ago, pluralize
 
 
@@ -28,7 +28,7 @@ def approvals(store: StoreOption = None, as_json: JsonOption = False) -> None:
         waiting = pluralize(len(questions), "question")
         print_line(f"{waiting} waiting. To answer, resume its {owner} in your application:")
         print_line()
-        for line in _resume_code(questions[0]):
+        for line in resume_code(questions[0]):
             print_line((line, "cyan"), indent=2, wrap=False)
 
 
@@ -43,14 +43,3 @@ def _print_question(question: Mapping[str, Any]) -> None:
         ("  Decisions", ", ".join(question["decisions"])),
     )
     print_line()
-
-
-def _resume_code(question: Mapping[str, Any]) -> list[str]:
-    """Python that approves the question. It resumes by interrupt id, since a thread may have several."""
-    answer = "answer = {'decisions': [{'type': 'approve'}]}"
-    answers = f"{{{question['interrupt']!r}: answer}}"
-    if question["thread"] is None:
-        return [answer, f"gov.execute(dot, operations, inputs, resume={question['run']!r}, answer={answers})"]
-    config = {"configurable": {"thread_id": question["thread"]}}
-    resume = [f"resume = Command(resume={answers})", f"agent.invoke(resume, {config!r})"]
-    return ["from langgraph.types import Command", answer, *resume]

@@ -177,3 +177,14 @@ def pending_approvals(store: Store) -> list[dict[str, Any]]:
     listed = (store.get(name, "questions") for name in store.spaces(make_key("waiting")[:-1]))
     found = [question for each in listed for question in json.loads(each or b"[]")]
     return sorted(found, key=lambda question: question["since"])
+
+
+def resume_code(question: Mapping[str, Any]) -> list[str]:
+    """Python that approves the question. It resumes by interrupt id, since a thread may have several."""
+    answer = "answer = {'decisions': [{'type': 'approve'}]}"
+    answers = f"{{{question['interrupt']!r}: answer}}"
+    if question["thread"] is None:
+        return [answer, f"gov.execute(dot, operations, inputs, resume={question['run']!r}, answer={answers})"]
+    config = {"configurable": {"thread_id": question["thread"]}}
+    resume = [f"resume = Command(resume={answers})", f"agent.invoke(resume, {config!r})"]
+    return ["from langgraph.types import Command", answer, *resume]

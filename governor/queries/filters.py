@@ -27,6 +27,10 @@ class RunFilter:
     failure: str | None = None
     """A code that any of its failures has."""
     tool: str | None = None
+    failed_tool: str | None = None
+    """A tool that was called, and failed."""
+    model: str | None = None
+    """By the name that was asked for, as in the reports of spending."""
     thread: str | None = None
     feedback: str | None = None
     suspect: bool | None = None
@@ -49,9 +53,8 @@ class RunFilter:
 
     def terms(self) -> set[str]:
         """The terms that a matching run has, as `index_terms` makes them."""
-        texts = {
-            name: getattr(self, name) for name in ("task", "status", "failure", "tool", "thread", "feedback")
-        }
+        names = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
+        texts = {name.replace("_", " "): getattr(self, name) for name in names}
         flags = {"has suspect": self.suspect, "has cause": self.has_cause}
         parts = [
             *(("label", *label) for label in parse_labels(self.labels, "labels").items()),

@@ -1,10 +1,7 @@
 """The queries that `gov.runs`, the commands and the viewer ask of a store's runs."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,7 +11,7 @@ from governor.queries.selection import RANKS, Cursor, Selection
 from governor.records import RunOrder, RunSummary
 from governor.stores.base import Store
 from governor.stores.lookup import find_run
-from governor.stores.run_index import IndexEntry, term_prefix
+from governor.stores.run_index import ANY_RUN, IndexEntry, term_prefix
 
 _SUMMARIES_PER_READ = 1000
 
@@ -33,27 +30,6 @@ class RunPage(NamedTuple):
     runs: list[ListedRun]
     next: Cursor | None
     """Where the next page starts, if there is one."""
-
-
-@dataclass(frozen=True)
-class RunGroup:
-    """The runs that share a cause, a tool, a task or the value of a label."""
-
-    key: tuple[str, ...]
-    entries: list[IndexEntry]
-    """Oldest first. They have the times for a trend, and the labels of the customers affected."""
-
-    @property
-    def count(self) -> int:
-        return len(self.entries)
-
-    @property
-    def first(self) -> datetime:
-        return datetime.fromtimestamp(self.entries[0].started_at, UTC)
-
-    @property
-    def last(self) -> datetime:
-        return datetime.fromtimestamp(self.entries[-1].started_at, UTC)
 
 
 class RunFinder:
@@ -89,19 +65,25 @@ class RunFinder:
     def count(self, wanted: RunFilter) -> int:
         return self._select(wanted).count()
 
-    def groups(self, wanted: RunFilter, *by: str) -> list[RunGroup]:
-        """Group the matching runs, largest group first. This reads the entry of each.
+    def counts(self, wanted: RunFilter, *of: str) -> dict[str, int]:
+        """How many matching runs have each value of a term, such as `"tool"` or `"label", name`. The largest first."""
+        return {value: count for (value,), (count,) in self.histograms(wanted, (), *of).items()}
+
+    def histogram(self, wanted: RunFilter, edges: Sequence[float]) -> list[int]:
+        """How many matching runs started before, between and after the times in `edges`."""
+        return self._select(wanted).histograms(ANY_RUN, edges).get(ANY_RUN, [0] * (len(edges) + 1))
+
+    def histograms(
+        self, wanted: RunFilter, edges: Sequence[float], *by: str
+    ) -> dict[tuple[str, ...], list[int]]:
+        """The `histogram` of each group of matching runs, the largest first.
 
         `by` is the start of a term: `"cause"`, `"tool"`, `"task"`, `"failure"` or `"label", name`. The rest of the term
         is a group's key, such as the two fields of a `Cause`. A run is in a group for each such term that it has.
         """
-        by_key: defaultdict[tuple[str, ...], list[IndexEntry]] = defaultdict(list)
-        for entry in self.entries(wanted, order="oldest"):
-            for key in entry.values(*by):
-                by_key[key].append(entry)
-        return sorted(
-            (RunGroup(*each) for each in by_key.items()), key=lambda group: (-group.count, group.key)
-        )
+        by_term = self._select(wanted).histograms(term_prefix(*by, ""), edges)
+        groups = ((tuple(json.loads(term)[len(by) :]), counts) for term, counts in by_term.items())
+        return dict(sorted(groups, key=lambda group: (-sum(group[1]), group[0])))
 
     def values(self, *of: str, starting_with: str = "", limit: int = 100) -> list[str]:
         """The first values in use of `"label", name`, or of `"label name"`, `"task"`, `"tool"` or `"failure"`."""

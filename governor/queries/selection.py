@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from governor.queries.filters import RunFilter
@@ -65,10 +67,37 @@ class Selection:
         """Only a block that is partly in the period has to be read."""
         return sum(
             self._bits[block].bit_count()
-            if self._since <= bounds.first_start and bounds.last_start < self._until
+            if self._covers(bounds)
             else len(self._read({block: self._bits[block]}))
             for block, bounds in self._blocks.items()
         )
+
+    def histograms(self, prefix: str, edges: Sequence[float]) -> dict[str, list[int]]:
+        """For each term that starts with `prefix`, its matches before, between and after the times in `edges`.
+
+        A block within one interval is counted from the terms' bitmaps, unless there are more of those than entries.
+        """
+        counts: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(edges) + 1))
+        intervals = {
+            block: interval
+            for block, bounds in self._blocks.items()
+            if self._covers(bounds)
+            and (interval := bisect(edges, bounds.first_start)) == bisect(edges, bounds.last_start)
+        }
+        most_terms = _count({block: self._bits[block] for block in intervals}) // (len(intervals) or 1)
+        terms = self._index.terms(prefix, most_terms + 1) if intervals else []
+        if len(terms) > most_terms:
+            intervals, terms = {}, []
+        for term, bitmap in zip(terms, self._index.bitmaps(terms) if terms else [], strict=True):
+            for block, bits in _intersect(bitmap, self._bits).items():
+                if block in intervals:
+                    counts[term][intervals[block]] += bits.bit_count()
+        unread = {block: self._bits[block] for block in self._blocks if block not in intervals}
+        for entry in self._merge_blocks(unread, "newest", None):
+            for term in entry.terms:
+                if term.startswith(prefix):
+                    counts[term][bisect(edges, entry.started_at)] += 1
+        return dict(counts)
 
     def ordered(self, order: RunOrder, after: Cursor | None = None) -> Iterator[IndexEntry]:
         """The matching entries that follow `after`."""
@@ -76,6 +105,9 @@ class Selection:
         for part in self._cost_bands(bits, after) if order == "costliest" else [bits]:
             # A run may have changed since its bits were read, or Redis may have evicted a part of the index.
             yield from (each for each in self._merge_blocks(part, order, after) if self._terms <= each.terms)
+
+    def _covers(self, bounds: BlockBounds) -> bool:
+        return self._since <= bounds.first_start and bounds.last_start < self._until
 
     def _cost_bands(self, bits: Bitmap, after: Cursor | None) -> Iterator[Bitmap]:
         """Split the runs by cost, the highest first, since nearly every block has some costly ones."""

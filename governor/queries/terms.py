@@ -39,7 +39,8 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
     for name, value in report.labels.items():
         yield "label name", name
         yield "label", name, value
-    yield from {("tool", step.name) for step in report.steps if step.kind == "tool"}
+    yield from {(step.kind, step.name) for step in report.steps if step.kind in ("tool", "model")}
+    yield from {("failed tool", s.name) for s in report.steps if s.kind == "tool" and s.status == "failed"}
     causes = {Cause(failure.code, step.name) for step in report.steps for failure in step.failures}
     if (stop := report.stopped_by) is not None:
         causes.add(Cause(stop.code, next((s.name for s in report.steps if s.id == stop.step), stop.step)))

@@ -1,9 +1,9 @@
-"""The viewer's request handlers. Nothing here writes to the store."""
+"""The viewer's request handlers. Nothing here changes a run or a record."""
 
 import hashlib
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 import jinja2
 from starlette.requests import Request
@@ -11,22 +11,15 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 
 from governor.attribution.diagnosis import diagnose, find_step
 from governor.errors import GovernorError, StoreError
-from governor.health import overview
 from governor.records import RunReport, RunSummary
 from governor.stores.base import Store
 from governor.stores.lookup import find_run
 from governor.util import formatting
-from governor.viewer import RUN_SCRIPTS, RUN_STYLES, run_data, totals
-
-MAX_RUNS = 1000
-"""Lists and totals cover this many of the newest runs."""
-PAGE_SIZE = 50
-
-
-def link(path: str, **query: object) -> str:
-    """Build a URL. Names go in the query, since a run's id may hold slashes, or be `..`."""
-    encoded = urlencode({key: value for key, value in query.items() if value})
-    return f"{path}?{encoded}" if encoded else path
+from governor.viewer import RUN_SCRIPTS, RUN_STYLES, run_data
+from governor.viewer.address import Address, link
+from governor.viewer.frame import RECENT_PERIODS, Frame, ListPage
+from governor.viewer.pages import PAGES
+from governor.viewer.search import only_match, search
 
 
 class ViewerRoutes:
@@ -41,30 +34,22 @@ class ViewerRoutes:
             lstrip_blocks=True,
         )
         self._templates.globals.update(
-            link=link, formatting=formatting, totals=totals, store=str(store), max_runs=MAX_RUNS
+            link=link, formatting=formatting, store=str(store), pages=PAGES, recent_periods=RECENT_PERIODS
         )
+        self._templates.filters["number"] = "{:,}".format
 
-    def runs(self, request: Request) -> Response:
-        query = request.query_params
-        runs = self._recent_runs(request)
-        status, code, requested_page = query.get("status"), query.get("code"), query.get("page", "")
-        with_status = [run for run in runs if not status or run.status == status]
-        matching = [run for run in with_status if not code or code in run.failure_counts]
-        pages = range(1, (len(matching) + PAGE_SIZE - 1) // PAGE_SIZE + 1)
-        page = next((number for number in pages if str(number) == requested_page), 1)
-        shown = matching[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
-        return self._render(
-            request, "runs", runs=runs, shown=shown, status=status, code=code, page=page, pages=pages
-        )
-
-    def spending(self, request: Request) -> Response:
-        return self._render(request, "spending", runs=self._recent_runs(request))
-
-    def failures(self, request: Request) -> Response:
-        return self._render(request, "failures", runs=self._recent_runs(request))
-
-    def tools(self, request: Request) -> Response:
-        return self._render(request, "tools", tools=overview(self._store, task=_task_filter(request)))
+    def list_page(self, page: ListPage, request: Request) -> Response:
+        try:
+            frame = Frame(self._store, page, Address.parse(page.path, request.query_params.multi_items()))
+            if not (text := (frame.address.get("q") or "").strip()):
+                return self._render(request, page.name.lower(), frame=frame, **page.content(frame))
+            if match := only_match(matches := search(frame, text), text):
+                return RedirectResponse(str(match.address))
+            return self._render(request, "search", frame=frame, text=text, matches=matches)
+        except StoreError:
+            raise
+        except GovernorError as error:
+            return self._render(request, "error", 400, message=str(error))
 
     def run(self, request: Request) -> Response:
         """Accepts any run identifier that the CLI does, and redirects to a permanent URL."""
@@ -96,9 +81,6 @@ class ViewerRoutes:
         message = str(error) if isinstance(error, GovernorError) else "There is no such page."
         return self._render(request, "error", status, message=message)
 
-    def _recent_runs(self, request: Request) -> list[RunSummary]:
-        return self._store.summaries(MAX_RUNS, task=_task_filter(request))
-
     def _summary(self, request: Request) -> RunSummary:
         run_id = request.query_params.get("id", "")
         if (summary := self._store.summary(run_id)) is None:
@@ -113,12 +95,12 @@ class ViewerRoutes:
         return report
 
     def _render(self, request: Request, name: str, status_code: int = 200, /, **values: Any) -> Response:
-        values |= {"path": request.url.path, "task": _task_filter(request)}
-        return HTMLResponse(self._templates.get_template(f"{name}.html").render(values), status_code)
-
-
-def _task_filter(request: Request) -> str | None:
-    return request.query_params.get("task") or None
+        values |= {
+            "address": Address.parse(request.url.path, request.query_params.multi_items()),
+            "status_code": status_code,
+        }
+        text = self._templates.get_template(f"{name}.html").render(values)
+        return HTMLResponse(text.encode(errors="replace"), status_code)
 
 
 def _version(run: RunSummary, steps: int) -> str:

@@ -1,17 +1,24 @@
 """Serves the viewer, to this machine only."""
 
 import socket
+from functools import partial
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from governor.errors import GovernorError
 from governor.stores.base import Store
+from governor.stores.sqlite.store import SqliteStore
 from governor.viewer import STATIC
+from governor.viewer.pages import PAGES, PROBLEMS
 from governor.viewer.routes import ViewerRoutes
 
 HOST = "127.0.0.1"
@@ -39,10 +46,8 @@ def create_server(store: Store) -> uvicorn.Server:
     routes = ViewerRoutes(store)
     app = Starlette(
         routes=[
-            Route("/", routes.runs),
-            Route("/spending", routes.spending),
-            Route("/failures", routes.failures),
-            Route("/tools", routes.tools),
+            *(Route(page.path, partial(routes.list_page, page)) for page in PAGES),
+            Route("/failures", partial(routes.list_page, PROBLEMS)),
             Route("/run", routes.run),
             Route("/data/run", routes.run_data),
             Route("/data/step", routes.step_data),
@@ -52,8 +57,18 @@ def create_server(store: Store) -> uvicorn.Server:
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])],
         exception_handlers={GovernorError: routes.error_page, 404: routes.error_page},
     )
+    if isinstance(store, SqliteStore):
+        app.add_middleware(BaseHTTPMiddleware, dispatch=partial(_close_afterwards, store))
     headers = list(_SECURITY_HEADERS.items())
     config = uvicorn.Config(
         app, headers=headers, log_config=None, access_log=False, lifespan="off", ws="none"
     )
     return uvicorn.Server(config)
+
+
+async def _close_afterwards(store: Store, request: Request, respond: RequestResponseEndpoint) -> Response:
+    """An open SQLite file would go on being shown after it was deleted or replaced."""
+    try:
+        return await respond(request)
+    finally:
+        await run_in_threadpool(store.close)

@@ -3,12 +3,20 @@
 
 const REFRESH_MS = 2000;
 
+// Returns what is wrong, if anything. The page then keeps what it last showed.
 async function refresh() {
   const text = await (await fetch(location.href)).text();
-  const fresh = new DOMParser().parseFromString(text, "text/html").querySelector("main");
-  // A run that was not there yet has arrived, and its page has other scripts.
-  if (fresh.id === "run") location.reload();
-  else if (getSelection().type !== "Range") patch(document.querySelector("main"), fresh);
+  const fresh = new DOMParser().parseFromString(text, "text/html");
+  const message = fresh.getElementById("message")?.textContent;
+  if (document.getElementById("error")) {
+    if (message === undefined) location.reload();
+    return null;
+  }
+  if (message !== undefined) return message;
+  if (getSelection().type !== "Range") {
+    for (const part of fresh.querySelectorAll("[data-live]")) patch(document.getElementById(part.id), part);
+  }
+  return null;
 }
 
 // Only what differs is replaced, so that scrolling, and a click under way, are not disturbed.
@@ -26,8 +34,15 @@ async function refreshLoop() {
   const startedAt = performance.now();
   if (!document.hidden) {
     const focused = document.activeElement;
-    document.getElementById("notice").hidden = await refresh().then(() => true, () => false);
-    if (!focused.isConnected) [...document.links].find((link) => link.href === focused.href)?.focus({ preventScroll: true });
+    const problem = await refresh().catch(() => "The viewer cannot be reached.");
+    const notice = document.getElementById("notice");
+    const text = problem ? `${problem} This page may be out of date.` : "";
+    if (notice.textContent !== text) notice.textContent = text;
+    notice.hidden = !problem;
+    if (!focused.isConnected && document.activeElement === document.body) {
+      const same = (link) => link.getAttribute("href") === focused.getAttribute("href");
+      [...document.querySelectorAll("#content a")].find(same)?.focus({ preventScroll: true });
+    }
   }
   // A page that is slow to render is fetched less often, so that an open tab does not keep the store busy.
   setTimeout(refreshLoop, Math.max(REFRESH_MS, 10 * (performance.now() - startedAt)));

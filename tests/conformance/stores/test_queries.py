@@ -132,19 +132,16 @@ def test_runs_are_grouped_by_cause_tool_and_label(store):
     store.write([indexed(f"t{n}", [TIMED_OUT], second=n, labels={"tenant": "xxy"[n]}) for n in range(3)])
     store.write([indexed("s", [step(1, name="read", deviations=(EMPTY,))], second=9), indexed("fine")])
     finder = RunFinder(store)
+    edges = [at(1).timestamp(), at(5).timestamp()]
 
-    def groups(wanted, *by):
-        return [(each.key, each.count, each.first, each.last) for each in finder.groups(wanted, *by)]
-
-    assert groups(RunFilter(has_cause=True), "cause") == [
-        (Cause("TIMEOUT", "search"), 3, at(0), at(2)),
-        (Cause(SUSPECT, "read"), 1, at(9), at(9)),
+    assert list(finder.histograms(RunFilter(has_cause=True), edges, "cause").items()) == [
+        (Cause("TIMEOUT", "search"), [1, 2, 0]),
+        (Cause(SUSPECT, "read"), [0, 0, 1]),
     ]
-    assert groups(RunFilter(since=at(2)), "tool") == [
-        (("read",), 1, at(9), at(9)),
-        (("search",), 1, at(2), at(2)),
-    ]
-    assert groups(RunFilter(), "label", "tenant") == [(("x",), 2, at(0), at(1)), (("y",), 1, at(2), at(2))]
+    assert finder.histogram(RunFilter(failed_tool="search"), edges) == [1, 2, 0]
+    assert finder.histogram(RunFilter(failed_tool="read"), edges) == [0, 0, 0]
+    assert finder.counts(RunFilter(since=at(2)), "tool") == {"read": 1, "search": 1}
+    assert list(finder.counts(RunFilter(), "label", "tenant").items()) == [("x", 2), ("y", 1)]
     assert (finder.values("label name"), finder.values("tool", limit=1)) == (["tenant"], ["read"])
 
 

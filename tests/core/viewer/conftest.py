@@ -1,8 +1,10 @@
 """A real Chromium. Playwright's async API, since its sync one would leave a loop running under later tests."""
 
+import functools
 import shutil
 import threading
 from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple
 
 import pytest
 import pytest_asyncio
@@ -11,6 +13,8 @@ from playwright.async_api import async_playwright, expect
 from governor.stores import open_store
 from governor.viewer.server import HOST, create_server, listen
 from tests.core.cli.conftest import cli  # noqa: F401
+from tests.core.viewer import datasets
+from tests.support.redis import RedisServer
 from tests.support.store_fixtures import require
 
 
@@ -38,6 +42,37 @@ def serve():
     """`serve(url)` gives the address of a viewer of that store."""
     with ExitStack() as servers:
         yield lambda url: servers.enter_context(_serving(url))
+
+
+class ServedStore(NamedTuple):
+    url: str
+    origin: str
+
+
+@pytest.fixture(scope="module")
+def own_redis():
+    """Unlike the suite's server, it is never flushed."""
+    require("redis-server")
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def served(request, tmp_path_factory):
+    """`served(kind, dataset)` gives a store and its viewer. Tests share them, and so leave them unchanged."""
+
+    @functools.cache
+    def build(kind, dataset):
+        if kind == "redis":
+            database = ["empty", "ordinary", "large"].index(dataset)
+            url = request.getfixturevalue("own_redis").url.removesuffix("0") + str(database)
+        else:
+            url = f"sqlite:///{tmp_path_factory.mktemp(dataset)}/runs.db"
+        getattr(datasets, dataset)(url)
+        return ServedStore(url, servers.enter_context(_serving(url)))
+
+    with ExitStack() as servers:
+        yield build
 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")

@@ -15,7 +15,7 @@ from governor.attribution.diagnosis import diagnose
 from governor.records import Failure
 from governor.stores import open_store
 from governor.testing import ScriptedModel, call
-from governor.viewer.routes import link
+from governor.viewer.address import link
 from tests.conformance.stores import samples
 from tests.core.viewer import runs
 

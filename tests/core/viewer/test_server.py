@@ -12,7 +12,7 @@ import pytest
 from governor.stores import open_store
 from governor.viewer.server import listen
 from tests.conformance.stores import samples
-from tests.core.viewer import runs
+from tests.core.viewer import datasets, runs
 
 
 def ask(origin, path, method="GET", **headers):
@@ -60,6 +60,25 @@ def test_a_missing_page_run_or_step_is_named(origin, path, message):
     response = ask(origin, path)
     assert response.status == 404
     assert message in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("/?since=yesterday", "such as 90m, 12h or 7d"),
+        ("/spending?until=9999-12-31", "in the years 1970 to"),
+        ("/problems?since=1h&until=2h", "ends before it begins"),
+        ("/tools?label=acme", "NAME=VALUE"),
+        ("/?status=done", "completed"),
+        ("/?order=cheapest", "costliest"),
+        ("/?after=x", "start at the first page"),
+        ("/spending?unit=eur", "tokens"),
+    ],
+)
+def test_a_bad_value_in_the_address_is_named(store, serve, path, message):
+    datasets.empty(store)
+    response = ask(serve(store), path)
+    assert (response.status, message in response.text) == (400, True)
 
 
 @pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
