@@ -69,6 +69,13 @@ def evaluate(
                 gov.feedback(run_id, ok=True)
 
 
+def in_order(player: ConversationPlayer, conversations: Sequence[Conversation]) -> Iterator[Outcome]:
+    """Play each conversation once, with no history at first and no feedback, as in a new deployment."""
+    with Governor(store="memory://") as gov:
+        for each in conversations:
+            yield Outcome(GOOD if each.ok else FAILED, bool(diagnose(player.play(gov, each)).suspects), "")
+
+
 def share(outcomes: Iterable[Outcome], kinds: Iterable[str]) -> str:
     hits = [each.hit for each in outcomes if each.kind in kinds]
     return f"{sum(hits)} of {len(hits)} ({sum(hits) / len(hits):.0%})" if hits else "-"
@@ -85,7 +92,7 @@ def main() -> None:
         "--show", action="store_true", help="print each miss, and each untouched run's suspect"
     )
     options = parser.parse_args()
-    parts = split(load_conversations(folder := data_folder()))
+    parts = split(conversations := load_conversations(folder := data_folder()))
     player = ConversationPlayer(load_tools(folder), direct=options.direct)
     good = [each for each in parts["development"] if each.ok]
     histories = {
@@ -108,6 +115,11 @@ def main() -> None:
     print(f"| History | {' | '.join(histories)} |\n|---|--:|--:|")
     for title, kinds in rows.items():
         print(f"| {title} | {' | '.join(share(outcomes, kinds) for outcomes in columns)} |")
+    if options.part == "blind":
+        done = list(in_order(player, conversations))
+        print(
+            f"\nAll in order: {share(done, [FAILED])} failed and {share(done, [GOOD])} good runs have a suspect."
+        )
 
 
 if __name__ == "__main__":

@@ -73,7 +73,9 @@ class RunAnalyzer:
                 deviations.append(error)
             else:
                 data = _measured_data(step, output) if output_data is not None else UNREAD
-                call = MeasuredCall(step, name, arguments, data, by_model=step.id in self._model_steps)
+                call = MeasuredCall(
+                    step, name, arguments, data, step.id in self._model_steps, record.has_children
+                )
                 found = self._outputs.check(call, profile, sample, now)
                 # A parent step repeats when its children do.
                 if not record.has_children and not any(each.strong for each in found):

@@ -26,7 +26,6 @@ WIDE_RANGE = 5
 CENTS = -2
 """The place of the last digit in most prices. A conversion leaves more decimals than that."""
 SMALL_COUNT_OFFSET = 3
-MIN_EXPECTED_ROWS = 5
 HASH_SUFFIX_LENGTH = 12
 MIN_STALENESS_BYTES = 24
 """Shorter outputs repeat by chance."""
@@ -67,8 +66,13 @@ def broken_invariant(
     return Deviation(kind=kind, strength=strength, message=message, field=path or None)
 
 
-def compare_ranges(profile: Profile, baseline: Baseline, *, free_text: bool) -> Iterator[Deviation]:
-    """The amounts that are far from usual. `free_text` marks a model's output, whose length is weak evidence."""
+def compare_ranges(
+    profile: Profile, baseline: Baseline, *, free_text: bool, min_rows: int
+) -> Iterator[Deviation]:
+    """The amounts that are far from usual.
+
+    `free_text` marks a model's output, whose length is weak evidence. So are few rows, unless `min_rows` are usual.
+    """
     for measure, amount in profile.amounts.items():
         metric, _, path = measure.partition(" ")
         if metric not in TOLERANCES or baseline.is_near_usual(measure, amount, ALWAYS_TOLERATED):
@@ -76,7 +80,7 @@ def compare_ranges(profile: Profile, baseline: Baseline, *, free_text: bool) -> 
         usual = baseline.range(measure)
         if usual is None or usual.low <= amount <= usual.high:
             continue
-        if (deviation := _compare_amount(metric, amount, usual, free_text)) is not None:
+        if (deviation := _compare_amount(metric, amount, usual, free_text, min_rows)) is not None:
             kind, strength, message = deviation
             yield Deviation(kind=kind, strength=strength, message=message, field=path or None)
 
@@ -123,11 +127,6 @@ def _has_rows(measure: str, sample: BaselineSample) -> bool | None:
     return sample.ranges[measure][0] > 0 if measure in sample.ranges else None
 
 
-def expects_rows(usual: UsualRange | None) -> bool:
-    """Whether a list is usually so long that an empty one is no ordinary result."""
-    return usual is not None and usual.low >= MIN_EXPECTED_ROWS
-
-
 def check_staleness(
     step: Step, profile: Profile, baseline: Baseline, sample: BaselineSample
 ) -> list[Deviation]:
@@ -167,7 +166,7 @@ def select_significant(deviations: list[Deviation]) -> tuple[Deviation, ...]:
 
 
 def _compare_amount(
-    metric: str, amount: float, usual: UsualRange, free_text: bool
+    metric: str, amount: float, usual: UsualRange, free_text: bool, min_rows: int
 ) -> tuple[str, float, str] | None:
     strength = _strength(TOLERANCES[metric], amount, usual)
     if metric == "rows" and amount == 0:
@@ -176,7 +175,7 @@ def _compare_amount(
         return None
     span = f"{usual.low:,.0f}" + (f" to {usual.high:,.0f}" if round(usual.high) > round(usual.low) else "")
     if metric == "rows":
-        is_fault = amount < usual.low and expects_rows(usual)
+        is_fault = usual.low > amount and usual.low >= min_rows
         return (
             "rows",
             strength if is_fault else WEAK,

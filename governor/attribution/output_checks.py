@@ -6,7 +6,7 @@ from governor.attribution.agreement import RunRecords
 from governor.attribution.baseline import FEW_RUNS, MIN_RUNS, Baseline, BaselineSample
 from governor.attribution.baselines import Baselines
 from governor.attribution.columns import Column, ColumnReader
-from governor.attribution.deviations import WEAK, check_empty_lists, check_units, compare_ranges, expects_rows
+from governor.attribution.deviations import WEAK, check_empty_lists, check_units, compare_ranges
 from governor.attribution.error_results import classify_error, says_nothing_found
 from governor.attribution.inclusions import check_inclusions
 from governor.attribution.invariants import InvariantCheck
@@ -16,6 +16,8 @@ from governor.attribution.totals import check_totals
 from governor.attribution.uniqueness import check_uniqueness
 from governor.records import Deviation, Step
 
+MIN_ROWS, MIN_TOOL_ROWS = 3, 5
+"""How long a list must usually be for a short one to be a fault. Tools' short lists differ much by customer."""
 UNREAD: Any = object()
 """Stands for an output that is compared by its size and latency alone."""
 
@@ -26,6 +28,7 @@ class MeasuredCall(NamedTuple):
     arguments: Any
     output: Any
     by_model: bool
+    has_children: bool
 
 
 def check_error(step: Step, output: Any, profile: Profile, baseline: Baseline) -> Deviation | None:
@@ -59,11 +62,14 @@ class OutputChecker:
         if step.kind != "model":
             profile.amounts["bytes "] = step.output_size
         is_tool = step.kind in ("tool", "retriever")
-        if is_tool and says_nothing_found(call.output) and not expects_rows(own.range("rows ")):
-            return []
+        min_rows = MIN_TOOL_ROWS if step.kind == "tool" or call.has_children else MIN_ROWS
+        if is_tool and says_nothing_found(call.output):
+            usual = own.range("rows ")
+            if usual is None or usual.low < min_rows:
+                return []
         columns = [] if call.output is UNREAD else self._reader.read(call.output)
         measure(columns, now, profile, private=self._reader.private)
-        found = list(compare_ranges(profile, own, free_text=call.by_model))
+        found = list(compare_ranges(profile, own, free_text=call.by_model, min_rows=min_rows))
         self._allow_for_many_rows(profile, own, found)
         if not is_tool or not columns:
             return [*StructureCheck(profile, own, MIN_RUNS).deviations(columns), *found]
