@@ -1,11 +1,11 @@
 """`governor why`: where a run first went wrong."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from governor.attribution.comparison.summary import summarize_writes
 from governor.attribution.evidence import EvidenceKind
 from governor.attribution.explain import explain
 from governor.attribution.feedback import EvidenceHistory, evidence_history
@@ -13,9 +13,8 @@ from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_json, print_line
 from governor.errors import GovernorError
 from governor.protocol import load
-from governor.records import Comparison, Diagnosis, RunReport
+from governor.records import Diagnosis, RunReport
 from governor.stores.lookup import find_run
-from governor.util.formatting import pluralize
 
 MAX_SUSPECTS_SHOWN = 5
 MAX_PATH_SHOWN = 12
@@ -60,7 +59,8 @@ def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
             f"Marked {'right' if feedback.ok else 'wrong'}", f": {feedback.note}" if feedback.note else ""
         )
     if diagnosis.comparison is not None:
-        _print_comparison(diagnosis.comparison)
+        against = diagnosis.comparison.against
+        print_line("Against ", (against, "bold"), f": {summarize_writes(diagnosis.comparison)}")
     print_line()
     if not diagnosis.suspects and diagnosis.comparison is not None:
         print_line("No suspect.")
@@ -89,15 +89,6 @@ def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
         print_line()
     for note in diagnosis.notes:
         print_line((note, "dim"))
-
-
-def _print_comparison(comparison: Comparison) -> None:
-    writes = [each for each in comparison.calls if each.is_write]
-    counts: Counter[str | None] = Counter(each.difference for each in writes)
-    labels = {"arguments": "with other arguments", "extra": "extra", "missing": "missing"}
-    differences = [f"{counts[kind]} {label}" for kind, label in labels.items() if counts[kind]]
-    summary = ", ".join([f"{pluralize(counts[None], 'write')} the same", *differences])
-    print_line("Against ", (comparison.against, "bold"), f": {summary}")
 
 
 def _is_file(run: str) -> bool:

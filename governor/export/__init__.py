@@ -13,11 +13,13 @@ def printable(text: str) -> str:
 
 
 def without_content(report: RunReport) -> RunReport:
-    """A copy with only what spans carry by default: no previews, failure messages or field names."""
+    """A copy with only what spans carry by default: no previews, failure messages, notes or field names."""
     steps = tuple(map(_step_without_content, report.steps))
     failures = tuple(failure for step in steps for failure in step.failures)
     stopped_by = report.stopped_by and report.stopped_by.model_copy(update={"message": ""})
-    return report.model_copy(update={"steps": steps, "failures": failures, "stopped_by": stopped_by})
+    feedback = report.feedback and report.feedback.model_copy(update={"note": None})
+    update = {"steps": steps, "failures": failures, "stopped_by": stopped_by, "feedback": feedback}
+    return report.model_copy(update=update)
 
 
 def _step_without_content(step: Step) -> Step:

@@ -10,6 +10,7 @@ from governor.attribution.diagnosis import diagnose
 from governor.export import SIGNATURE, printable
 from governor.records import RunReport, Step
 from governor.viewer import RUN_SCRIPTS, RUN_STYLES, STATIC, run_data
+from governor.viewer.conversation import conversation
 
 MAX_FULLY_DIAGNOSED_STEPS = 2_500
 """Each diagnosis reads the whole run, so in a longer run only some steps get one."""
@@ -27,6 +28,7 @@ def render(report: RunReport, selected: Step | None) -> str:
         details[step.id]["diagnosis"] = {part: _add_list(trie, items) for part, items in parts.items()}
     data = {
         "run": run_data.run_overview(report, diagnose(report)),
+        "conversation": conversation(report),
         "details": list(details.items()),
         "lists": list(trie),
         "selected": selected and selected.id,

@@ -1,12 +1,15 @@
 """The run page's data, as JSON. All text is formatted here, so the script only lays it out."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from pydantic_core import from_json
 
-from governor.records import Diagnosis, Failure, RunReport, Step
+from governor.records import Diagnosis, Failure, Feedback, RunReport, Step
 from governor.util.formatting import format_amounts, format_duration, local_time, pluralize
+from governor.viewer.address import label_text, link
 
 Json = dict[str, Any]
 
@@ -27,6 +30,8 @@ def run_overview(report: RunReport, diagnosis: Diagnosis) -> Json:
         "stopped_by": report.stopped_by and _failure(report.stopped_by),
         "pools": [(name, ", ".join(amounts)) for name, amounts in pools.items() if amounts],
         "labels": list(report.labels.items()),
+        "tags": list(_tags(report)),
+        "feedback": report.feedback and _feedback(report.feedback),
         "facts": _non_empty(
             Started=local_time(report.started_at),
             States=" → ".join(("RUNNING", *report.states)) if report.states else None,
@@ -34,7 +39,7 @@ def run_overview(report: RunReport, diagnosis: Diagnosis) -> Json:
             Protocol=report.protocol_hash,
             Trace=report.trace_id,
         ),
-        "steps": [_step_card(step) for step in report.steps],
+        "steps": [_step_card(step, report.started_at) for step in report.steps],
         "diagnosis": diagnosis_data(diagnosis),
     }
 
@@ -68,12 +73,28 @@ def step_details(step: Step) -> Json:
     }
 
 
-def _step_card(step: Step) -> Json:
+def _tags(report: RunReport) -> Iterator[Json]:
+    """The run's labels and its thread, each with the address of the runs that share it."""
+    for name, value in report.labels.items():
+        yield {"name": name, "value": value, "url": link("/", label=label_text(name, value))}
+    if report.thread:
+        yield {"name": "thread", "value": report.thread, "url": link("/", thread=report.thread)}
+
+
+def _feedback(given: Feedback) -> Json:
+    verdict = "Marked right" if given.ok else "Marked wrong"
+    return {"ok": given.ok, "verdict": verdict, "note": given.note, "at": local_time(given.at)}
+
+
+def _step_card(step: Step, run_start: datetime) -> Json:
     codes = list(dict.fromkeys(failure.code for failure in step.failures))
     outcome = " · ".join(codes if step.status == "ok" else [step.status, *codes])
     return {
         **step.model_dump(include={"id", "kind", "status", "number", "parent", "upstream", "control"}),
         "took": format_duration(step.duration_ms / 1000),
+        "start": round((step.started_at - run_start).total_seconds() * 1000, 3),
+        "ms": step.duration_ms,
+        "cost": next(iter(format_amounts(step.cost)), None),
         "outcome": outcome,
         "note": _output_summary(step)[:_MAX_NOTE_LENGTH],
     }

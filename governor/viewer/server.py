@@ -20,6 +20,7 @@ from governor.stores.sqlite.store import SqliteStore
 from governor.viewer import STATIC
 from governor.viewer.pages import PAGES, PROBLEMS
 from governor.viewer.routes import ViewerRoutes
+from governor.viewer.run_routes import RunDataRoutes
 
 HOST = "127.0.0.1"
 _SECURITY_HEADERS = {
@@ -49,8 +50,7 @@ def create_server(store: Store) -> uvicorn.Server:
             *(Route(page.path, partial(routes.list_page, page)) for page in PAGES),
             Route("/failures", partial(routes.list_page, PROBLEMS)),
             Route("/run", routes.run),
-            Route("/data/run", routes.run_data),
-            Route("/data/step", routes.step_data),
+            *RunDataRoutes(store).routes(),
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
         # Blocks DNS rebinding, by which another site could read the pages.

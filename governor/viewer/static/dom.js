@@ -18,4 +18,6 @@ function fill(element, ...children) {
   return element;
 }
 
-const stepUrl = (id) => `#step=${encodeURIComponent(id)}`;
+function classes(always, optional) {
+  return [always, ...Object.keys(optional).filter((name) => optional[name])].join(" ");
+}

@@ -11,12 +11,17 @@ class Graph {
     this.canvas = h("div.canvas", {}, this.cards, this.lines);
     this.pane = h("div.pane", { role: "group", "aria-label": "Steps", tabindex: -1 }, this.canvas);
     this.strip = h("div.strip", { "aria-hidden": true });
+    this.element = h("div.graph", {}, this.pane, this.strip);
     this.boxes = new Map();
     this.placed = { boxes: [], edges: [] };
     this.drawn = new Map();
     this.highlight(null, null);
     this.pane.addEventListener("scroll", () => this.boxes.size > MAX_FULLY_DRAWN_STEPS && this.draw());
-    new ResizeObserver(() => this.run && this.show(this.run)).observe(this.pane);
+    new ResizeObserver(() => this.run && this.pane.isConnected && this.show(this.run)).observe(this.pane);
+  }
+
+  get steps() {
+    return this.placed.boxes.map((box) => box.step);
   }
 
   // Lays the run out again, and keeps the scroll position on what the user is looking at.
@@ -29,7 +34,7 @@ class Graph {
     const following = this.run?.status === "running" && this.run !== run && atEnd && !this.selected;
     this.run = run;
 
-    const { root, boxes } = nest(run.steps, run.status === "running" ? "running" : "unrecorded");
+    const { root, boxes } = nestRun(run);
     measure(root, pane.clientWidth);
     const width = Math.max(root.width, pane.clientWidth);
     this.height = root.height + FRAME.head;
@@ -71,7 +76,7 @@ class Graph {
     const entry = this.boxes.get(this.selected) ?? this.placed.boxes.find(near);
     for (const box of this.placed.boxes.filter((box) => box === entry || near(box))) {
       const { id } = box.step;
-      const card = keep(id, () => this.cards.appendChild(h("a", { href: stepUrl(id), "data-step": id })));
+      const card = keep(id, () => this.cards.appendChild(h("a", { "data-step": id })));
       card.tabIndex = box === entry ? 0 : -1;
       this.drawBox(box, card);
     }
@@ -96,9 +101,10 @@ class Graph {
       path: this.next.has(step.id),
       selected: step.id === this.selected,
     });
-    const state = [className, note, step.took, left, top, width, height, depth].join();
+    const href = stepUrl(step.id);
+    const state = [href, className, note, step.took, left, top, width, height, depth].join();
     if (card.state === state) return;
-    Object.assign(card, { state, className, title: step.id, ariaCurrent: step.id === this.selected });
+    Object.assign(card, { state, href, className, title: step.id, ariaCurrent: step.id === this.selected });
     Object.assign(card.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${height}px` });
     card.style.zIndex = depth;
     fill(card, h("b", {}, step.id), h("time", {}, step.took), note && h("small", {}, note));
@@ -142,8 +148,4 @@ class Graph {
     }
     if (focus) this.drawn.get(id)?.focus({ preventScroll: true });
   }
-}
-
-function classes(always, optional) {
-  return [always, ...Object.keys(optional).filter((name) => optional[name])].join(" ");
 }

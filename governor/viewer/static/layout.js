@@ -9,7 +9,8 @@ const GAP = { across: 16, down: 34 };
 const LANE = { width: 12, maxCount: 10 };
 
 // A tree of boxes, one for each step. A step is stored when it ends, so a frame may have no step yet.
-function nest(steps, missingStatus) {
+function nestRun({ steps, status }) {
+  const missingStatus = status === "running" ? "running" : "unrecorded";
   const box = (step) => ({ step, depth: 0, inside: [], edges: new Map() });
   const root = box(null);
   const boxes = new Map(steps.map((step) => [step.id, box(step)]));

@@ -1,32 +1,32 @@
-// The panel beside the graph: the run, or the step that is selected.
+// The panel beside the views: the run, or the step that is selected.
 "use strict";
 
 const MAX_LISTED = 12;
+const KEYS = [["↑ ↓", "move"], ["s", "suspect"], ["/", "find"], ["1 2 …", "views"], ["Esc", "clear"]];
 
-function runPanel(run) {
+function runPanel(run, view) {
   const failed = run.steps.filter((step) => step.outcome && step.status !== "interrupted");
   return [
     run.stopped_by && section("Stopped by", failure(run.stopped_by), stepLink(run.stopped_by.step)),
+    run.feedback && section("Feedback", run.feedback.note && h("p.feedback", {}, run.feedback.note), h("p.muted", {}, `${run.feedback.verdict}, ${run.feedback.at}`)),
     run.steps.length > 0 && diagnosisSection(run.diagnosis, "in this run"),
     section("Steps with failures", collapsedList(failed, (step) => h("p.row", {}, stepLink(step.id), h("span.muted", {}, step.outcome)))),
     section("Spending by pool", facts(run.pools)),
     section("Labels", facts(run.labels)),
     section("Run", facts(run.facts)),
-    section(
+    view === "graph" && section(
       "Reading the graph",
       h("p.muted", {}, "Click a step to see everything upstream of it."),
       h("p.legend", {}, h("span.data", {}, "data"), h("span.control", {}, "control"), h("span.path", {}, "from the suspect")),
-      h("p.keys", {}, [["↑ ↓", "move"], ["s", "suspect"], ["/", "find"], ["Esc", "clear"]].map(
-        ([key, meaning]) => h("span", {}, h("kbd", {}, key), meaning),
-      )),
     ),
+    section("Keys", h("p.keys", {}, KEYS.map(([key, meaning]) => h("span", {}, h("kbd", {}, key), meaning)))),
   ];
 }
 
 function stepPanel(step, detail, boxes) {
   const heading = h("header", {},
     h("h2", {}, step.id),
-    h("a.close", { href: "#", "aria-label": "Back to the run" }, "×"),
+    h("a.close", { href: stepUrl(null), "aria-label": "Back to the run" }, "×"),
     h("p", {}, status(step.status), h("span.muted", {}, [step.kind, step.took].filter(Boolean).join(" · "))),
   );
   if (step.missing) return [heading, section("Not recorded yet", h("p.muted", {}, "A step is recorded when it ends."))];

@@ -14,13 +14,15 @@ function serverSource() {
   }
   return {
     live: true,
-    run: (version = "") => get("/data/run", { version }),
-    step: (step) => get("/data/step", { step }),
+    run: (version = "") => get("/data/run", { version, against: address().against ?? "" }),
+    step: (step) => get("/data/step", { step, against: address().against ?? "" }),
+    conversation: () => get("/data/conversation"),
+    goodRuns: () => get("/data/good-runs"),
   };
 }
 
 // An export: see governor/export/html.py.
-function embeddedSource({ run, details, lists, selected }) {
+function embeddedSource({ run, conversation, details, lists, selected }) {
   const byId = new Map(details);
   function list(entry) {
     const items = [];
@@ -31,6 +33,7 @@ function embeddedSource({ run, details, lists, selected }) {
   return {
     selected,
     run: async () => run,
+    conversation: async () => conversation,
     step: async (id) => ({ ...byId.get(id), diagnosis: byId.get(id).diagnosis && unpacked(byId.get(id).diagnosis) }),
   };
 }

@@ -11,6 +11,7 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from governor.stores import open_store
+from governor.viewer.address import link
 from governor.viewer.server import HOST, create_server, listen
 from tests.core.cli.conftest import cli  # noqa: F401
 from tests.core.viewer import datasets
@@ -42,6 +43,19 @@ def serve():
     """`serve(url)` gives the address of a viewer of that store."""
     with ExitStack() as servers:
         yield lambda url: servers.enter_context(_serving(url))
+
+
+@pytest.fixture(params=["served", "exported"])
+def address(request, store, serve, cli, tmp_path):  # noqa: F811
+    """`address(run_id)` gives the URL of that run's page."""
+
+    def of(run_id):
+        if request.param == "served":
+            return serve(store) + link("/run", id=run_id)
+        assert cli("export", run_id, "-o", "run.html", "--store", store).code == 0
+        return (tmp_path / "run.html").as_uri()
+
+    return of
 
 
 class ServedStore(NamedTuple):

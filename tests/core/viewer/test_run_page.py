@@ -18,23 +18,9 @@ from governor.testing import ScriptedModel, call
 from governor.viewer.address import link
 from tests.conformance.stores import samples
 from tests.core.viewer import runs
+from tests.core.viewer.run_page import selected, step
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
-
-
-@pytest.fixture(params=["served", "exported"])
-def address(request, store, serve, cli, tmp_path):
-    def of(run_id):
-        if request.param == "served":
-            return serve(store) + link("/run", id=run_id)
-        assert cli("export", run_id, "-o", "run.html", "--store", store).code == 0
-        return (tmp_path / "run.html").as_uri()
-
-    return of
-
-
-def step(page, step_id):
-    return page.locator(f'[data-step="{step_id}"]')
 
 
 async def steps(page, look):
@@ -44,10 +30,6 @@ async def steps(page, look):
 async def edges(page, look):
     ends = "all => all.map(each => `${each.dataset.from} > ${each.dataset.to}`)"
     return set(await page.locator(f".edge{look}").evaluate_all(ends))
-
-
-async def selected(page, step_id):
-    await expect(page.locator(".panel h2")).to_have_text(step_id)
 
 
 def store_chain(store, length):
