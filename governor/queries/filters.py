@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from governor.engine.runtime import parse_labels
 from governor.errors import GovernorError
 from governor.protocol.scalars import Period
-from governor.queries.terms import Cause
+from governor.queries.terms import Cause, Latency
 from governor.records import RunStatus
 from governor.stores.keys import make_key
 from governor.util.serialization import fix_surrogates
@@ -36,6 +36,7 @@ class RunFilter:
     suspect: bool | None = None
     cause: Cause | None = None
     has_cause: bool | None = None
+    latency: Latency | None = None
     since: datetime | None = None
     """It started at this time or later."""
     until: datetime | None = None
@@ -61,6 +62,7 @@ class RunFilter:
             *((name, fix_surrogates(str(text))) for name, text in texts.items() if text is not None),
             *((name, "yes" if flag else "no") for name, flag in flags.items() if flag is not None),
             *([("cause", *self.cause)] if self.cause else []),
+            *([("latency", *map(str, self.latency))] if self.latency else []),
         ]
         return {make_key(*each) for each in parts}
 

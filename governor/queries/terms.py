@@ -1,6 +1,7 @@
 """The terms that a run is indexed by. Their parts are stored data."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,15 @@ class Cause(NamedTuple):
 
 
 SUSPECT = "suspect"
+LATENCY_BANDS = (0, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 60_000)
+"""The milliseconds at which each band begins."""
+
+
+class Latency(NamedTuple):
+    """A tool, and the band of its slowest call in a run."""
+
+    tool: str
+    band: int
 
 
 def index_terms(report: RunReport) -> set[str]:
@@ -41,6 +51,7 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
         yield "label", name, value
     yield from {(step.kind, step.name) for step in report.steps if step.kind in ("tool", "model")}
     yield from {("failed tool", s.name) for s in report.steps if s.kind == "tool" and s.status == "failed"}
+    yield from (("latency", tool, str(band)) for tool, band in _latencies(report))
     causes = {Cause(failure.code, step.name) for step in report.steps for failure in step.failures}
     if (stop := report.stopped_by) is not None:
         causes.add(Cause(stop.code, next((s.name for s in report.steps if s.id == stop.step), stop.step)))
@@ -55,3 +66,11 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
     for cause in causes:
         yield "cause", *cause
     yield "has cause", "yes" if causes else "no"
+
+
+def _latencies(report: RunReport) -> Iterator[Latency]:
+    slowest: dict[str, float] = {}
+    for step in report.steps:
+        if step.kind == "tool" and step.status in ("ok", "failed"):
+            slowest[step.name] = max(step.duration_ms, slowest.get(step.name, 0))
+    return (Latency(tool, LATENCY_BANDS[bisect(LATENCY_BANDS, ms) - 1]) for tool, ms in slowest.items())

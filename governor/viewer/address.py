@@ -7,13 +7,13 @@ from urllib.parse import unquote, urlencode
 
 from governor.errors import GovernorError
 from governor.queries.filters import RunFilter, check_choice, parse_time
-from governor.queries.terms import Cause
+from governor.queries.terms import LATENCY_BANDS, Cause, Latency
 
 PERIOD = ("since", "until")
 SHARED = (*PERIOD, "task", "label")
 """What is kept on the way from one page to another."""
 _TEXT_FILTERS = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
-RUN_FILTERS = (*PERIOD, "label", *_TEXT_FILTERS, "suspect", "problem", "cause", "step")
+RUN_FILTERS = (*PERIOD, "label", *_TEXT_FILTERS, "suspect", "problem", "cause", "step", "latency")
 _PAGING = ("page", "after", "cap_page", "customer_page", "amendment_page")
 _FORMER_NAMES = {"code": "failure"}
 _YEARS = range(1970, 9000)
@@ -80,6 +80,7 @@ class Address:
             suspect=self._flag("suspect"),
             has_cause=self._flag("problem"),
             cause=Cause(code, self.get("step") or "") if code else None,
+            latency=self._latency(),
             since=since,
             until=until,
             **texts,
@@ -87,6 +88,13 @@ class Address:
 
     def _flag(self, name: str) -> bool | None:
         return {"yes": True, "no": False}.get(self.choice(name, None, "yes", "no"))
+
+    def _latency(self) -> Latency | None:
+        if (text := self.get("latency")) is None:
+            return None
+        band, _, tool = text.partition(":")
+        check_choice("The MS of latency=MS:TOOL", band, tuple(map(str, LATENCY_BANDS)))
+        return Latency(tool, int(band))
 
     def _time(self, name: str) -> datetime | None:
         if (moment := parse_time(name, self.get(name))) and moment.year not in _YEARS:

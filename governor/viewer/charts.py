@@ -1,6 +1,7 @@
-"""The intervals of a trend, and the scale of a chart."""
+"""The bars of trends and of latencies, and the scale of a chart."""
 
 import math
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import pairwise
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from governor.queries.filters import RunFilter
 from governor.queries.finder import RunFinder
+from governor.queries.terms import LATENCY_BANDS
 from governor.util.formatting import format_duration, local_time
 from governor.viewer.address import Address
 
@@ -16,9 +18,9 @@ _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _WIDTHS = (_MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY)
 
 
-class TrendBar(NamedTuple):
+class HistogramBar(NamedTuple):
     runs_count: int
-    start: datetime
+    interval: str
     runs: Address
 
 
@@ -52,13 +54,28 @@ class TrendAxis(NamedTuple):
     def description(self) -> str:
         return f"Each bar of a trend is {format_duration(self.width)}, from {local_time(_time(self.start))}."
 
-    def bars(self, counts: list[int], runs: Address) -> list[TrendBar]:
+    def bars(self, counts: list[int], runs: Address) -> list[HistogramBar]:
         edges = [*map(_time, self.edges)]
         periods = pairwise([runs.get("since"), *edges, runs.get("until")])
         return [
-            TrendBar(count, start, runs.changed(since=since, until=until))
+            HistogramBar(count, f"from {local_time(start)}", runs.changed(since=since, until=until))
             for count, start, (since, until) in zip(counts, [_time(self.start), *edges], periods, strict=True)
         ]
+
+
+def latency_bars(tool: str, counts: Mapping[int, int], runs: Address) -> list[HistogramBar]:
+    """A bar for each band of latency, the fastest first."""
+    return [
+        HistogramBar(counts.get(band, 0), describe_band(band), runs.changed(latency=f"{band}:{tool}"))
+        for band in LATENCY_BANDS
+    ]
+
+
+def describe_band(band: int) -> str:
+    """Such as `200 to 500 ms`."""
+    unit, size = ("s", 1000) if band >= 1000 else ("ms", 1)
+    end = next((each for each in LATENCY_BANDS if each > band), None)
+    return f"{band // size} {unit} or more" if end is None else f"{band // size} to {end // size:,} {unit}"
 
 
 def round_up(highest: Decimal) -> Decimal:

@@ -10,6 +10,7 @@ from governor.queries.terms import SUSPECT
 from governor.records import RunStatus
 from governor.stores.base import Store
 from governor.viewer.address import PERIOD, RUN_FILTERS, Address, label_text
+from governor.viewer.charts import describe_band
 
 T = TypeVar("T")
 Values = dict[str, Any]
@@ -21,7 +22,12 @@ RECENT_PERIODS = {
     "30d": "Last 30 days",
 }
 _MAX_SUGGESTIONS = 20
-_FILTER_NAMES = {"failed_tool": "failed tool", "problem": "has a problem", "suspect": "has a suspect"}
+_FILTER_NAMES = {
+    "failed_tool": "failed tool",
+    "latency": "slowest call",
+    "problem": "has a problem",
+    "suspect": "has a suspect",
+}
 
 
 class ListPage(NamedTuple):
@@ -90,6 +96,8 @@ class Frame:
                 if name == "cause":
                     value = f"{'Suspect' if value == SUSPECT else value} at {address.get('step') or ''}"
                     without = without.changed(step=None)
+                elif name == "latency" and (latency := self.wanted.latency):
+                    value = f"{latency.tool}, {describe_band(latency.band)}"
                 chips.append(
                     FilterChip(_FILTER_NAMES.get(name, name), value, without, name in self.page.filters)
                 )

@@ -8,7 +8,7 @@ from governor.attribution.diagnosis import diagnose
 from governor.queries.terms import SUSPECT, Cause
 from governor.stores.base import Store
 from governor.viewer.address import Address
-from governor.viewer.charts import TrendAxis, TrendBar
+from governor.viewer.charts import HistogramBar, TrendAxis
 from governor.viewer.frame import Frame, Values
 
 PAGE_SIZE = 20
@@ -21,7 +21,7 @@ class ProblemRow(NamedTuple):
     cause: Cause
     runs: Address
     runs_count: int
-    trend: list[TrendBar]
+    trend: list[HistogramBar]
     first: tuple[str, datetime]
     """The id of its first run, and when that started."""
     last: tuple[str, datetime]

@@ -94,7 +94,7 @@ def large(url):
 
 def _synthetic_run(number):
     """The oldest alone calls `archive`, is the costliest, and has a suspect without a failure."""
-    step = samples.step(1, span_id=samples.span_of(str(number)))
+    step = samples.step(1, span_id=samples.span_of(str(number)), duration_ms=30_000 if number == 7 else 40)
     if number == 0:
         found_nothing = Deviation(kind="empty", strength=0.9, message="it is empty")
         step = step.model_copy(update={"name": "archive", "deviations": (found_nothing,)})

@@ -29,7 +29,7 @@ _READ_TABLE = """table => {
   const text = (cell) => cell.innerText.trim().replace(/\\s+/g, " ");
   const names = [...[...table.tHead.rows].at(-1).cells].map(text);
   const read = (row) => Object.fromEntries([...row.cells].map((cell, at) => [names[at], text(cell)]));
-  return [...table.tBodies[0].rows].map(read);
+  return [...table.querySelectorAll("tbody tr:not(.remarks)")].map(read);
 }"""
 
 
@@ -76,7 +76,7 @@ async def test_empty_pages_say_what_will_appear_and_what_they_cover(page, served
 @both_stores
 async def test_runs_show_labels_and_marks_and_are_filtered_by_a_click(page, served, kind):
     await page.goto(served(kind, "ordinary").origin)
-    shown = await table(page, "Run", "Status", "tenant", "plan", "Problems")
+    shown = await table(page, "Run", "Status", "tenant", "plan", "Problems and feedback")
     assert shown[0] == ("costly-refund", "waiting", "acme", "pro", "")
     assert shown[3] == ("lost-1", "completed", "acme", "pro", "suspect: track NETWORK_ERROR bad feedback")
     await follow(page, "acme")
@@ -169,7 +169,12 @@ async def test_spending_agrees_with_the_commands(page, served, cli, kind):
         reported = cli(*command[1:], "--store", url, "--json").json
         assert reported == cli("spend", "--by", by, "--store", url, "--json").json
         assert await table(page, by, "Calls", "Tokens", "Cost") == [
-            (row[by] or "(none)", f"{row['calls']:,}", f"{row['tokens']:,}", format_usd(Decimal(row["usd"])))
+            (
+                row[by] or f"(no {by})",
+                f"{row['calls']:,}",
+                f"{row['tokens']:,}",
+                format_usd(Decimal(row["usd"])),
+            )
             for row in reported
         ]
     heights = await page.locator(".chart rect[y]").evaluate_all(
@@ -221,8 +226,8 @@ async def test_tools_agree_with_the_command_and_lead_to_their_runs(page, served,
     url, origin = served(kind, "ordinary")
     await page.goto(origin + "/tools")
     changed, failing, *_ = await table(page, "Tool", "Runs", "Failed in", "Definition", "Calls failed", "p95")
-    assert changed[0].endswith("governor tools --task desk --accept search Copy")
-    assert changed[1:4] == ("0", "0", "breaking change")
+    assert changed[:4] == ("search", "0", "0", "breaking change")
+    await expect(page.locator(".remarks pre")).to_have_text("governor tools --task desk --accept search")
     track = next(each for each in cli("tools", "--store", url, "--json").json if each["name"] == "track")
     assert failing == ("track", "2", "2", "not pinned", "100.0%", format_duration(track["p95_ms"] / 1000))
     await follow(page, "add")
@@ -241,7 +246,7 @@ async def test_a_large_store_is_paged_to_its_oldest_run(page, served, kind):
         )
     for query in ("order=oldest", "order=costliest", "tool=archive"):
         await page.goto(f"{origin}/?{query}")
-        assert (await table(page, "Run", "Problems"))[0] == ("r0", "suspect: archive")
+        assert (await table(page, "Run", "Problems and feedback"))[0] == ("r0", "suspect: archive")
 
 
 @both_stores
@@ -264,6 +269,10 @@ async def test_the_totals_of_a_large_store_cover_all_of_it(page, served, kind):
         ("archive", "1", "0"),
     ]
 
+    await follow(page, "20 to 60 s")
+    await lists(page, "r7")
+    await expect(page.locator(".filter").last).to_have_text("slowest call search, 20 to 60 s")
+
     await page.goto(origin + "/spending?by=tenant&since=30d")
     await expect(page.locator(".key span")).to_have_count(7)
     await expect(page.locator(".pager span")).to_have_text(
@@ -280,7 +289,7 @@ async def test_the_totals_of_a_large_store_cover_all_of_it(page, served, kind):
 async def test_each_count_is_that_of_the_runs_behind_its_link(page, served, kind):
     origin = served(kind, "large").origin
     counts = ".tile[href]:has(span:text-matches('runs|with', 'i')), .choices a, .count, a.tag"
-    bars = ".trend a:first-of-type, .trend a:nth-of-type(2), .trend a:last-of-type"
+    bars = ".histogram a:is(:first-of-type, :nth-of-type(2), :last-of-type)"
     read = """all => all.map((link) => [
       link.getAttribute("href"), (link.querySelector("strong, b, title") ?? link).textContent.match(/[\\d,]+/)[0],
     ])"""
