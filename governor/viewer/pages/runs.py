@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import get_args
 
+from pydantic import FiniteFloat, TypeAdapter
+
 from governor.errors import GovernorError
 from governor.queries.finder import ListedRun
 from governor.queries.selection import Cursor
@@ -13,6 +15,7 @@ from governor.viewer.frame import Frame, Values
 
 PAGE_SIZE = 50
 DEFAULT_LABEL_COLUMNS = 3
+_FINITE = TypeAdapter(FiniteFloat)
 
 
 def content(frame: Frame) -> Values:
@@ -38,7 +41,7 @@ def _start(frame: Frame, order: RunOrder, offset: int) -> Cursor | None:
     if text := frame.address.get("after"):
         try:
             started_at, usd, run_id = text.split(",", 2)
-            return Cursor(run_id, float(started_at), float(usd))
+            return Cursor(run_id, *map(_FINITE.validate_python, (started_at, usd)))
         except ValueError:
             raise GovernorError(
                 f"after cannot be {text!r}. Leave it out to start at the first page."

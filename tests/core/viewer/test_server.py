@@ -72,7 +72,7 @@ def test_a_missing_page_run_or_step_is_named(origin, path, message):
         ("/?status=done", "completed"),
         ("/?order=cheapest", "costliest"),
         ("/?latency=7:add", "latency=MS:TOOL"),
-        ("/?after=x", "start at the first page"),
+        ("/?after=1,inf,x", "start at the first page"),
         ("/spending?unit=eur", "tokens"),
     ],
 )
