@@ -9,7 +9,7 @@ from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.guards.budget import caps_with_top_ups, shared_caps_for_run
 from governor.engine.policy import Policy
-from governor.engine.recovery.switch import MODEL_SWITCHED, switched_to
+from governor.engine.recovery.switch import MODEL_SWITCHED, follows_failed_switch, switched_to
 from governor.engine.recovery.wrap_up import is_last
 from governor.failures.fault import Fault
 from governor.protocol.model import Threshold
@@ -43,8 +43,10 @@ class SwitchModel(Guard):
         self.check(attempt)
 
     def check(self, attempt: Attempt) -> None:
+        if attempt.embeds or follows_failed_switch(attempt):
+            return
         current = switched_to(attempt)
-        if attempt.embeds or (current is None and attempt.replaces is not None and not is_last(attempt)):
+        if current is None and attempt.replaces is not None and not is_last(attempt):
             return  # The fallback after a failure is not overruled.
         switch = max(self._reached(attempt), default=None)
         if switch is None:

@@ -19,12 +19,23 @@ def switched_to(attempt: Attempt) -> str | None:
     return before.fault.resource if before is not None and before.fault and was_switched(before) else None
 
 
+def follows_failed_switch(attempt: Attempt) -> bool:
+    before = attempt.replaces
+    return bool(before and before.fault and before.fault.code == MODEL_SWITCHED and not was_switched(before))
+
+
 async def switch_model(context: FailureContext) -> Outcome:
     """Unlike a fallback's, the other model's outcome is final, even if it is an error."""
-    context.record("use_model")
-    context.attempt.marks.append("switched")
     first, target = context.attempt, context.fault.resource
     while first.replaces is not None and was_switched(first.replaces):
         first = first.replaces
-    call = first.call.fallback_call(first, target, None) if target else first.call
+    try:
+        call = first.call.fallback_call(first, target, None) if target else first.call
+    except Exception as error:  # A missing key or package must not refuse an owner who has budget left.
+        context.run.engine.warn_once(f"{target} cannot be set up, so no call is switched to it: {error}")
+        context.fault.message = f"{target} cannot be set up, so the call stays with {context.call.name}"
+        context.record("continue_with_log")
+        return await context.call_instead(context.call)
+    context.record("use_model")
+    context.attempt.marks.append("switched")
     return Outcome(error=StepFailed(context.failure)) if call is None else await context.call_instead(call)

@@ -158,6 +158,18 @@ def test_a_call_that_cannot_be_switched_is_warned_of(provider):
     assert len(provider.requests) == 3
 
 
+@pytest.mark.parametrize("last", [False, True], ids=["a call", "the last call"])
+def test_a_target_that_cannot_be_set_up_leaves_the_owner_their_budget(drive, provider, last):
+    protocol = shared(at=[AT_HALF[0] | {"share": 0.1}])
+    if last:
+        wrap_up = {"code": "MAX_ITERATIONS_REACHED", "fallback_action": "wrap_up"}
+        protocol |= {"execution": {"max_steps": 1}, "llm": {"on_failure": [wrap_up]}}
+    worker = Worker(provider, protocol, client="ChatAnthropic")  # OpenAI's key is not set.
+    with pytest.warns(UserWarning, match="gpt-4o-mini cannot be set up.*OPENAI_API_KEY"):
+        assert [worker.asks(drive) for _ in range(2)] == ["claude-sonnet-4-6"] * 2
+    assert ("MODEL_SWITCHED", "continue_with_log") in failures(worker.gov)
+
+
 def test_a_tool_can_bring_a_shared_cap_to_budget_low(drive):
     gov = govern(
         {
