@@ -117,7 +117,7 @@ class ParserFormat(AnswerFormat, dict[str, Any]):
     """That of `with_structured_output`. It takes the place of the keyword in which LangChain describes the format."""
 
     def __init__(self, keywords: Any, steps: list[Runnable[Any, Any]], *, includes_raw: bool) -> None:
-        """`steps` parse the reply. With `includes_raw`, the last takes it under `raw` and does not raise."""
+        """`steps` parse the reply, if known. With `includes_raw`, the last takes it under `raw` and does not raise."""
         dict.__init__(self, keywords[STRUCTURED_FORMAT_KEY])
         self._steps, self._includes_raw = steps, includes_raw
         self._method = self.get("kwargs", {}).get("method", "function_calling")
@@ -141,8 +141,8 @@ class ParserFormat(AnswerFormat, dict[str, Any]):
         return self._schema["title"] if self._schema and self._method == "function_calling" else None
 
     def why_invalid(self, message: AIMessage) -> str | None:
-        if message.tool_calls and self._method != "function_calling":
-            return None  # The model was also given tools.
+        if not self._steps or (message.tool_calls and self._method != "function_calling"):
+            return None  # Its parser is unknown, or the model was also given tools.
         try:
             # In an empty context, so that the caller's handlers see the parser run only once.
             parsed = contextvars.Context().run(self._parse, message.model_copy(deep=True))

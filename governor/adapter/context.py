@@ -64,6 +64,11 @@ class RunHandle:
     state: str
     """Its state under the protocol's `failure_states`."""
 
+    @property
+    @abstractmethod
+    def replaces_model_calls(self) -> bool:
+        """Whether its protocol can make another call in place of a model's, so that observing one is not enough."""
+
     @abstractmethod
     def report(self) -> RunReport: ...
 

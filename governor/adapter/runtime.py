@@ -34,6 +34,8 @@ class Runtime:
     """A thread may be waiting for a person, under this version of the protocol or another."""
     may_get_answers: bool
     """As `may_pause`, but in shadow mode too, which may resume what was paused under enforcement."""
+    may_replace_model_calls: bool
+    """`RunHandle.replaces_model_calls` may be true, under this version of the protocol or another."""
     sees_requests: bool
     """Requests to model APIs are passed to `request`."""
     tools: Mapping[str, Any]

@@ -211,6 +211,16 @@ class CompiledProtocol:
         """Whether calls leave enough of each cap for `wrap_up`."""
         return self.policy("model", "").wraps_up("BUDGET_EXCEEDED_LLM")
 
+    @functools.cached_property
+    def replaces_model_calls(self) -> bool:
+        """Whether it has `wrap_up`, or `use_model` for a threshold or an open breaker."""
+        codes = ("BUDGET_LOW", "MODEL_UNAVAILABLE") if self.config.llm.circuit_breaker else ("BUDGET_LOW",)
+        return self.enforces and (
+            "wrap_up" in self.used_actions
+            or any(each.use_model for cap in self.shared_caps for each in cap.at)
+            or any(self.policy("model", "").first_action(code).action == "use_model" for code in codes)
+        )
+
     def reads_result_of(self, name: str) -> bool:
         return bool(self._reading_results) and keeps_result(self._reading_results, name)
 

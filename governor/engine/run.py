@@ -140,6 +140,10 @@ class Run(RunHandle, RecordedRun):
             if step and selected(step) and not step.call.awaits_reader:
                 await each.resume(driver, Outcome(error=asyncio.CancelledError()))
 
+    @property
+    def replaces_model_calls(self) -> bool:
+        return self.protocol.replaces_model_calls
+
     def tool_call_ran(self, call_id: str) -> bool:
         return self.lineage.tool_call_ran(call_id)
 

@@ -45,6 +45,7 @@ class EngineRuntime(Runtime):
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
         self.may_get_answers = policies.live or policies.current.asks_human
+        self.may_replace_model_calls = policies.live or policies.current.replaces_model_calls
         self.tools, self.adapter_cache, self.sees_requests = {}, {}, http
         if http:
             registry.install_request_hooks()

@@ -47,6 +47,7 @@ from governor_langchain.wrap.node import (
     is_decorated,
     prevent_flattening,
 )
+from governor_langchain.wrap.plain_models import govern_plain_models
 from governor_langchain.wrap.proxy import (
     binding_of,
     find_binding,
@@ -84,6 +85,7 @@ _GovernedConfigurableModel = type("_GovernedConfigurableModel", (), _FACTORIES)
 
 def wrap(runtime: Runtime, target: Any) -> Any:
     check_versions()
+    govern_plain_models(runtime)
     if isinstance(target, list | tuple):
         # A dict is a tool that the provider runs itself.
         return type(target)(each if isinstance(each, dict) else tool(runtime, each, None) for each in target)
@@ -122,6 +124,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
 
 def node(runtime: Runtime, function: Any, name: str | None, declared: StepSpec) -> Any:
     root_tracker.install()
+    govern_plain_models(runtime)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         function = RunnableLambda(function)
     if isinstance(function, Runnable):
@@ -135,6 +138,7 @@ def node(runtime: Runtime, function: Any, name: str | None, declared: StepSpec) 
 
 def tool(runtime: Runtime, function: Any, declared: StepSpec | None) -> BaseTool:
     root_tracker.install()
+    govern_plain_models(runtime)
     function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
         if not callable(function):
