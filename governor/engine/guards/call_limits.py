@@ -4,6 +4,7 @@ from governor.engine.approvals import APPROVAL_NEEDED
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.policy import Policy
+from governor.engine.recovery.switch import is_fallback
 from governor.engine.recovery.wrap_up import is_last
 from governor.engine.run import Run
 from governor.failures.fault import Fault
@@ -145,7 +146,7 @@ class RepeatedAnswerLimit(Guard):
 
 
 def _is_new_turn(attempt: Attempt) -> bool:
-    return attempt.count == 1 and attempt.replaces is None
+    return attempt.count == 1 and not is_fallback(attempt)
 
 
 def count_rejection(attempt: Attempt) -> None:

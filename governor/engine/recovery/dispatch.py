@@ -11,7 +11,7 @@ from governor.engine.recovery.actions import ACTIONS, act_keeping_result, stoppe
 from governor.engine.recovery.context import FailureContext, TakeStep
 from governor.engine.recovery.forced_calls import FORCED_CALL_PENDING, inject_forced_call
 from governor.engine.recovery.retry import Retry, client_may_retry, protocol_retry, sdk_retry
-from governor.engine.recovery.switch import MODEL_SWITCHED, switch_model
+from governor.engine.recovery.switch import MODEL_SWITCHED, is_fallback, switch_model
 from governor.engine.recovery.wrap_up import LAST_CALL_DUE, left_for_outer_model
 from governor.errors import GovernorError
 from governor.failures.fault import Fault
@@ -156,7 +156,7 @@ def _shadow_action(context: FailureContext) -> str:
 
 def _apply_transition(context: FailureContext) -> None:
     run, fault = context.run, context.fault
-    if fault.transitioned or context.attempt.replaces:
+    if fault.transitioned or is_fallback(context.attempt):
         return  # For a fallback, the call that it replaces applies the transition.
     fault.transitioned = True
     with run.lock:

@@ -19,6 +19,14 @@ def switched_to(attempt: Attempt) -> str | None:
     return before.fault.resource if before is not None and before.fault and was_switched(before) else None
 
 
+def is_fallback(attempt: Attempt) -> bool:
+    """Whether it replaces an attempt that failed. A switch is no failure, so its call stands for the original."""
+    before = attempt.replaces
+    while before is not None and before.fault and before.fault.code == MODEL_SWITCHED:
+        before = before.replaces
+    return before is not None
+
+
 def follows_failed_switch(attempt: Attempt) -> bool:
     before = attempt.replaces
     return bool(before and before.fault and before.fault.code == MODEL_SWITCHED and not was_switched(before))

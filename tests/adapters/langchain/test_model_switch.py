@@ -3,10 +3,13 @@
 from decimal import Decimal
 
 import pytest
+from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
 from governor import Governor, RunStopped
 from governor.testing import FakeClock, call
-from tests.core.engine.pipeline.builders import HELLO, Body, agent, failures, govern
+from tests.core.engine.pipeline.builders import HELLO, Body, agent, failures, govern, thread
 from tests.support.faulty_store import Faults
 from tests.support.providers.clients import CLIENTS
 from tests.support.providers.clients.openai_sdk import OpenAIChat
@@ -168,6 +171,37 @@ def test_a_target_that_cannot_be_set_up_leaves_the_owner_their_budget(drive, pro
     with pytest.warns(UserWarning, match="gpt-4o-mini cannot be set up.*OPENAI_API_KEY"):
         assert [worker.asks(drive) for _ in range(2)] == ["claude-sonnet-4-6"] * 2
     assert ("MODEL_SWITCHED", "continue_with_log") in failures(worker.gov)
+
+
+def test_a_loop_of_refusals_is_still_stopped_after_a_switch(drive, provider):
+    protocol = {"budget": {"shared": [{"total": 1, "at": [AT_HALF[0] | {"share": 0.00001}]}]}}
+    gov = govern(protocol | {"execution": {"max_refusals": 3, "max_steps": 8}, "unlisted_tools": "deny"})
+    provider.default = Reply(tool=("find", {}))
+    with pytest.raises(RunStopped, match="TOO_MANY_REFUSALS"):
+        drive.invoke(
+            gov.wrap(create_agent(CLIENTS["ChatOpenAI"](provider).build(), [Body().tool("find")])), HELLO
+        )
+    assert [each.body["model"] for each in provider.requests] == [DEAR, CHEAP, CHEAP]
+
+
+def test_a_failure_after_a_switch_takes_its_transition(drive, provider):
+    states = {"failure_states": {"transitions": [{"from": "*", "on": "BUDGET_LOW", "to": "SAVING"}]}}
+    protocol = shared(at=[AT_HALF[0] | {"share": 0.1}]) | states
+    protocol["budget"]["warn_at"] = 0.1
+    worker = Worker(provider, protocol)
+    for model in (DEAR, CHEAP):
+        assert (worker.asks(drive), worker.gov.report("last").state) == (model, "SAVING")
+
+
+def test_a_switched_call_can_be_topped_up(drive, provider):
+    ask = {"definitions": [{"code": "BUDGET_EXCEEDED", "action": "ask_human"}]}
+    budget = {"total": 0.0001, "shared": [{"total": 1, "at": [AT_HALF[0] | {"share": 0.00001}]}]}
+    Worker(provider, {"budget": {"shared": [{"total": 1}]}}).asks(drive)
+    worker = Worker(provider, {"budget": budget, "failure_states": ask})
+    app = worker.gov.wrap(create_agent(worker.model, checkpointer=InMemorySaver()))
+    assert "__interrupt__" in drive.invoke(app, HELLO, thread("t"))
+    state = drive.invoke(app, Command(resume={"decisions": [{"type": "approve"}]}), thread("t"))
+    assert (len(state["messages"][-1].text), provider.requests[-1].body["model"]) == (2000, CHEAP)
 
 
 def test_a_tool_can_bring_a_shared_cap_to_budget_low(drive):
