@@ -7,16 +7,26 @@ import typer
 from governor.cli.options import JsonOption, StoreOption, TaskFilter, open_existing_store
 from governor.cli.output import Part, print_json, print_line, print_table
 from governor.errors import GovernorError
-from governor.health.circuit_breaker import breaker_repository, failed_probe_repository
+from governor.health.circuit_breaker import (
+    breaker_repository,
+    failed_probe_repository,
+    model_breaker_repository,
+)
 from governor.health.pins import accept_command, pin_repository
 from governor.health.repository import tasks_with_records
 from governor.health.slo import window_repository
-from governor.health.summary import ToolHealth, overview
+from governor.health.summary import ToolHealth, overview, unavailable_models
 from governor.stores import Store
 from governor.util.error_text import did_you_mean
 
 _STYLES = {"degraded": "yellow", "compatible": "yellow", "down": "red", "breaking": "red"}
-_REPOSITORIES = (pin_repository, breaker_repository, failed_probe_repository, window_repository)
+_REPOSITORIES = (
+    pin_repository,
+    breaker_repository,
+    model_breaker_repository,
+    failed_probe_repository,
+    window_repository,
+)
 
 
 def tools(
@@ -39,7 +49,7 @@ def tools(
         elif forget is not None:
             _forget(source, _find_task(source, forget, task), forget, as_json)
         else:
-            health_rows = overview(source, task=task)
+            health_rows = overview(source, task=task) + unavailable_models(source, task=task)
             if as_json:
                 print_json(health_rows)
             else:
@@ -66,6 +76,8 @@ def _print_health(health_rows: list[ToolHealth], task: str | None) -> None:
 
 def _row(tool: ToolHealth) -> list[Part]:
     health, drift = ((word, _STYLES.get(word, "")) for word in (tool.health, tool.drift))
+    if tool.kind == "model":
+        return [tool.task, f"{tool.name} (model)", health, "-", "-", "-", "-"]
     p95 = "-" if tool.p95_ms is None else f"{tool.p95_ms:,.1f}"
     failed = "-" if tool.failure_rate is None else f"{tool.failure_rate:.1%}"
     return [tool.task, tool.name, health, str(tool.calls), p95, failed, drift]

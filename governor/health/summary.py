@@ -4,7 +4,11 @@ import math
 from collections import defaultdict
 from typing import Literal
 
-from governor.health.circuit_breaker import breaker_repository, failed_probe_repository
+from governor.health.circuit_breaker import (
+    breaker_repository,
+    failed_probe_repository,
+    model_breaker_repository,
+)
 from governor.health.pins import pin_repository
 from governor.health.repository import tasks_with_records
 from governor.health.slo import window_repository
@@ -25,6 +29,7 @@ class ToolHealth(Record):
     failure_rate: float | None
     p95_ms: float | None
     reasons: tuple[str, ...]
+    kind: Literal["tool", "model"] = "tool"
 
     @property
     def needs_attention(self) -> bool:
@@ -36,6 +41,26 @@ def overview(store: Store, *, task: str | None = None) -> list[ToolHealth]:
     calls = _recent_calls(store, task)
     tasks = sorted({*calls, *tasks_with_records(store)}) if task is None else [task]
     return [tool for each in tasks for tool in _task_health(store, each, calls[each])]
+
+
+def unavailable_models(store: Store, *, task: str | None = None) -> list[ToolHealth]:
+    """Each model whose breaker is open, sorted by task and name."""
+    return [
+        ToolHealth(
+            task=each,
+            name=name,
+            kind="model",
+            health="down",
+            drift="unpinned",
+            calls=0,
+            failure_rate=None,
+            p95_ms=None,
+            reasons=(breaker.reason,),
+        )
+        for each in (sorted(tasks_with_records(store)) if task is None else [task])
+        for name, breaker in sorted(model_breaker_repository(store, each).all().items())
+        if breaker.open_until is not None
+    ]
 
 
 def _recent_calls(store: Store, task: str | None) -> dict[str, dict[str, list[Step]]]:

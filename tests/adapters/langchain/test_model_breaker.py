@@ -1,11 +1,13 @@
 """`llm.circuit_breaker`, with a real client and two workers on one store."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from governor import Governor, RunStopped, StepFailed
+from governor.cli import main
 from governor.testing import FakeClock, ScriptedModel
 from tests.support.providers.clients import CLIENTS
 from tests.support.providers.clients.openai_sdk import OpenAIChat
@@ -73,6 +75,23 @@ def test_one_call_tries_the_model_while_the_others_use_the_fallback(drive, provi
         fleet.main.wait.set()
         trial.result()
     assert (asked, fleet.asked(drive, 1)) == ([[SPARE], [SPARE]], [MAIN])
+
+
+def test_an_operator_sees_the_open_breaker_and_can_close_it(drive, provider, capsys):
+    def tools(*options):
+        with pytest.raises(SystemExit) as ended:
+            main(["tools", "--store", "sqlite:///fleet.db", *options])
+        return ended.value.code, capsys.readouterr().out
+
+    fleet = Fleet(provider)
+    fleet.open_breaker()
+    code, shown = tools()
+    assert (code, "open after 2 failures" in shown) == (1, True)
+    [row] = json.loads(tools("--json")[1])
+    assert (row["kind"], row["name"], row["health"]) == ("model", "openai:gpt-4o", "down")
+    tools("--forget", row["name"])
+    fleet.main = Reply()
+    assert (tools()[0], fleet.asked(drive, 0)) == (0, [MAIN])
 
 
 def test_the_fallback_streams(drive, provider):
