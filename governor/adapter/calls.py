@@ -422,6 +422,11 @@ class ModelCall(Call):
         """A reply that calls `tool`, or `NOTHING`."""
         return NOTHING
 
+    @property
+    def last_call_has_extras(self) -> bool:
+        """False if all that it sends beside its messages is tools, which `last_call` leaves out."""
+        return True
+
     def last_call(self, share: float) -> ModelCall | None:
         """A call that offers no tools and asks for the answer, with tool results cut to leave `share` of the prompt.
 

@@ -128,14 +128,14 @@ class Prompt:
     typical: int
     _chain: HashChain | None = None
     _setting: tuple[object, ...] = ()
-    _content: Tokens = Tokens()  # noqa: RUF009
-    uncounted: Tokens = Tokens()  # noqa: RUF009
-    """The estimates without the provider's count of an earlier prompt, which holds only for the same tools."""
+    messages: Tokens = Tokens()  # noqa: RUF009
+    with_extras: Tokens = Tokens()  # noqa: RUF009
+    """Neither uses the provider's count of an earlier prompt, which holds only for the same tools."""
 
     def set_actual_tokens(self, tokens: int) -> None:
         """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
         if self._chain is not None:
-            self._chain.metadata["counted"] = self._setting, tokens, self._content
+            self._chain.metadata["counted"] = self._setting, tokens, self.messages
 
 
 class PromptEstimator:

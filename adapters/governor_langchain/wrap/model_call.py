@@ -341,6 +341,10 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
         call._is_fallback = True
         return call
 
+    @property
+    def last_call_has_extras(self) -> bool:
+        return self.answer_format is not None or bool(without_tools(self.extras, None))
+
     def last_call(self, share: float) -> ModelCall | None:
         transcript, limit = self._transcript, None
         if transcript is None:

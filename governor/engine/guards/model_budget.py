@@ -23,8 +23,8 @@ from governor.util.units import format_units, to_units
 
 SHORT_REPLY_TOKENS = 64
 """The least that the default `min_output_tokens` falls to, for a model whose replies have all been short."""
-LAST_CALL_INPUT_TOKENS = 300
-"""What the last call of `wrap_up` adds to a prompt: its note, and the start of the latest tool results."""
+LAST_CALL_INPUT_TOKENS = 350
+"""What the last call of `wrap_up` adds to the messages: the template, its note, and the start of new results."""
 HOW_TO_CLAMP = "Set max_tokens on the model, or use gov.wrap(model), so that its output can be limited"
 
 
@@ -41,6 +41,8 @@ class ModelHold:
     demand: Demand | None = None
     """`None` where there is no budget, or nothing is held yet."""
     input_tokens: int = 0
+    reserved_output: int = 0
+    """The reply that it leaves room for in the last call of `wrap_up`."""
     settled: bool = False
 
 
@@ -117,12 +119,14 @@ class ModelBudget(BudgetGuard):
         """Enough for the last call of `wrap_up`, if that comes next in this conversation."""
         if attempt.call.observed or is_inside_tool(attempt) or attempt.run.stored.wrap_up:
             return
-        prompt, fresh = held.prompt, held.prompt.uncounted
+        has_extras = cast(ModelCall, attempt.call).last_call_has_extras
+        fresh = held.prompt.with_extras if has_extras else cast(Prompt, attempt.prompt).messages
         sent = {"strict": fresh.bound, "bound": fresh.conservative}.get(self.budget.estimate, fresh.typical)
-        costs = held.costs.linear(max(sent, prompt.typical) + LAST_CALL_INPUT_TOKENS)
+        costs = held.costs.linear(sent + LAST_CALL_INPUT_TOKENS)
         output = held.output_tokens
         if held.call.clampable:
             output = min(output, max(2 * self.pool.min_output_tokens, held.call.min_tokens))
+        held.reserved_output = output
         attempt.run.reserve = {unit: cost.at(output) for unit, cost in costs.items()}
 
     async def _hold_worst_case(self, attempt: Attempt, driver: Driver, held: ModelHold) -> int:
@@ -151,7 +155,8 @@ class ModelBudget(BudgetGuard):
         longest, least = max(held.history.outputs, default=0), -(-pool.min_output_tokens // call.choices)
         if longest and call.is_request and "min_output_tokens" not in pool.model_fields_set:
             least = min(least, max(2 * longest, SHORT_REPLY_TOKENS))
-        least = max(least, call.min_tokens)
+        # A stream that is cut cannot be taken back, so it gives way to a last call that has more room.
+        least = max(least, call.min_tokens, held.reserved_output if call.streams else 0)
         minimum = min(least, maximum) if call.clampable else maximum
         costs, price = held.costs.linear(held.input_tokens), held.costs.price
         if pool.max_per_call is not None and price is not None:
@@ -290,6 +295,8 @@ class ModelBudget(BudgetGuard):
         if attempt.reply and attempt.reply.calls_tools and attempt.error is None and reply.truncated:
             fault.message += f", in the middle of a tool call, which was not made. {fix}"
             attempt.reject_result(fault)
+        elif refusal is not None and own.repeatable and held.output_tokens < held.reserved_output:
+            attempt.reject_result(fault)  # The last call has room for a longer answer.
         elif refusal is not None and attempt.parent is not None and own.is_request:
             attempt.parent.note_cut_reply(attempt.id, fault)
 

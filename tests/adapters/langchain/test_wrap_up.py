@@ -133,6 +133,23 @@ def test_the_last_call_gives_the_structured_answer(provider, client, strategy):
     assert b"summary" in provider.requests[-1].raw
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_answer_is_not_cut_for_the_sake_of_the_reserve(drive, provider, streams):
+    gov = govern(wrapping_up(budget={"max_tokens": 1450}))
+    provider.default = Reply(tokens=500)
+    model = gov.wrap(CLIENTS["ChatAnthropic"](provider).build())
+    replies = drive.stream(model, "Hi") if streams else [drive.invoke(model, "Hi")]
+    assert len("".join(each.text for each in replies)) == 2000
+    assert (failures(gov)[-1], provider.tokens <= 1450) == (("BUDGET_EXCEEDED_LLM", "wrap_up"), True)
+
+
+def test_nothing_is_reserved_for_tools_that_the_last_call_lacks(provider):
+    manual = tool("manual", description="Read the manual of a lamp. " * 400)(lambda: "")
+    gov = govern(wrapping_up(budget={"max_tokens": 10_000}))
+    assert assert_answered(researcher(gov, provider, tools=[searching(), manual]).invoke(HELLO)) >= 1
+    assert provider.tokens <= 10_000
+
+
 def test_the_answer_is_streamed_once(drive, provider):
     gov = govern(wrapping_up(budget={"total": 0.02}))
     chunks = drive.stream(researcher(gov, provider), HELLO, stream_mode="messages")
