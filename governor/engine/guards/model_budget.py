@@ -14,7 +14,7 @@ from governor.engine.guards.budget import BudgetGuard
 from governor.engine.guards.model_switch import note_balances, recheck_model
 from governor.engine.model_costs import ModelCosts
 from governor.engine.policy import Policy
-from governor.engine.recovery.wrap_up import is_inside_tool
+from governor.engine.recovery.wrap_up import is_inside_tool, is_last
 from governor.failures.classify import may_be_billed
 from governor.failures.fault import Fault
 from governor.telemetry.step_record import Charge
@@ -56,6 +56,7 @@ class ModelBudget(BudgetGuard):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.pool = self.budget.allocations.llm
+        self._last_reply = 2 * self.pool.min_output_tokens
         self.units = self.caps.units | ({"usd"} if self.pool.max_per_call is not None else set())
 
     # Holding
@@ -125,7 +126,7 @@ class ModelBudget(BudgetGuard):
         costs = held.costs.linear(sent + LAST_CALL_INPUT_TOKENS)
         output = held.output_tokens
         if held.call.clampable:
-            output = min(output, max(2 * self.pool.min_output_tokens, held.call.min_tokens))
+            output = min(output, max(self._last_reply, held.call.min_tokens))
         held.reserved_output = output
         attempt.run.reserve = {unit: cost.at(output) for unit, cost in costs.items()}
 
@@ -140,6 +141,8 @@ class ModelBudget(BudgetGuard):
         # The bound is given up only where the call would otherwise be refused, or lose half its output.
         closer = held.costs.linear(prompt.conservative)
         gain = max(closer[unit].tokens_within(demand.costs[unit].fixed) for unit in self.units)
+        if is_last(attempt):  # Its reply was reserved by the conservative count.
+            gain = max(gain, self._last_reply)
         minimum = max(demand.minimum, min(demand.maximum, AMPLE_TOKENS // 2, gain))
         try:
             return await self.take_hold(attempt, driver, held.hold, demand._replace(minimum=minimum))

@@ -143,6 +143,11 @@ def test_an_answer_is_not_cut_for_the_sake_of_the_reserve(drive, provider, strea
     assert (failures(gov)[-1], provider.tokens <= 1450) == (("BUDGET_EXCEEDED_LLM", "wrap_up"), True)
 
 
+def test_the_last_call_gets_the_reply_that_was_reserved(provider):
+    researcher(govern(wrapping_up(budget={"total": 0.03})), provider, "ChatAnthropic").invoke(HELLO)
+    assert provider.requests[-1].limit >= 512
+
+
 def test_nothing_is_reserved_for_tools_that_the_last_call_lacks(provider):
     manual = tool("manual", description="Read the manual of a lamp. " * 400)(lambda: "")
     gov = govern(wrapping_up(budget={"max_tokens": 10_000}))
