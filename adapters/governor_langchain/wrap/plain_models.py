@@ -28,7 +28,7 @@ def govern_plain_models(runtime: Runtime) -> None:
             _patch(BaseChatModel)
 
 
-def _patch(owner: type[BaseChatModel]) -> None:
+def _patch(owner: Any) -> None:
     if owner not in _patched:
         _patched.add(owner)
         for name in vars(owner).keys() & _METHODS:

@@ -146,7 +146,7 @@ class RepeatedAnswerLimit(Guard):
 
 
 def _is_new_turn(attempt: Attempt) -> bool:
-    return attempt.count == 1 and not is_fallback(attempt)
+    return attempt.count == 1 and not (attempt.replaces and is_fallback(attempt))
 
 
 def count_rejection(attempt: Attempt) -> None:

@@ -14,7 +14,7 @@ from governor.engine.guards.budget import BudgetGuard
 from governor.engine.guards.model_switch import note_balances, recheck_model
 from governor.engine.model_costs import ModelCosts
 from governor.engine.policy import Policy
-from governor.engine.recovery.wrap_up import is_inside_tool, is_last
+from governor.engine.recovery.wrap_up import is_inside_tool
 from governor.failures.classify import may_be_billed
 from governor.failures.fault import Fault
 from governor.telemetry.step_record import Charge
@@ -141,7 +141,7 @@ class ModelBudget(BudgetGuard):
         # The bound is given up only where the call would otherwise be refused, or lose half its output.
         closer = held.costs.linear(prompt.conservative)
         gain = max(closer[unit].tokens_within(demand.costs[unit].fixed) for unit in self.units)
-        if is_last(attempt):  # Its reply was reserved by the conservative count.
+        if cast(ModelCall, attempt.call).is_last:  # Its reply was reserved by the conservative count.
             gain = max(gain, self._last_reply)
         minimum = max(demand.minimum, min(demand.maximum, AMPLE_TOKENS // 2, gain))
         try:
