@@ -109,7 +109,8 @@ class Baseline:
         if (key := (measure, needed)) not in self._ranges:
             seen = [each.ranges[measure] for each in self.samples if measure in each.ranges]
             usual, runs = None, len(seen)
-            if runs >= 3 * needed or (runs >= needed and not 1 < self._distinct_runs < needed):
+            is_repetitive = 1 < self._distinct_runs < needed
+            if runs >= (min(3 * needed, RELIABLE_RUNS) if is_repetitive else needed):
                 lows, highs = map(sorted, zip(*seen, strict=True))
                 usual = UsualRange(lows[allowed_outliers(runs)], highs[-1 - allowed_outliers(runs)])
             self._ranges[key] = usual
