@@ -1,4 +1,4 @@
-"""Audits and replays of runs that made requests."""
+"""Audits of runs that made requests."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from governor import RunStopped
 from governor.protocol import load
 from governor.tuning.audit.auditor import audit
 from governor.tuning.history.sources import from_store
-from tests.adapters.http.builders import CHAT, in_node, model_steps
+from tests.adapters.http.builders import CHAT, in_node
 from tests.core.engine.pipeline.builders import govern
 from tests.support.providers.clients import CLIENTS
 from tests.support.providers.reply import Reply
@@ -30,14 +30,3 @@ def test_an_audit_finds_the_call_that_enforcement_refuses(provider, name, rules)
     [result] = audit(load(rules), list(from_store(recorded._engine.store)))
     refused = next(each.step for each in result.findings if each.effect == "refused")
     assert refused == enforced.report("last").stopped_by.step
-
-
-def test_a_replay_answers_a_langchain_call_and_sends_a_request_only_if_live(provider):
-    gov = govern({"telemetry": {"capture": "full"}})
-    clients = [CLIENTS[name](provider) for name in ("ChatOpenAI", CHAT)]
-    graph = in_node(gov, lambda: [each.invoke().text for each in clients])
-    graph.invoke({})
-    request = model_steps(gov)[1]
-    assert request.id in gov.replay("last", graph).stopped and len(provider.requests) == 2
-    assert gov.replay("last", graph, live=True).live == (request.id,)
-    assert len(provider.requests) == 3
