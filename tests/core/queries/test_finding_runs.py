@@ -16,7 +16,7 @@ from tests.compat.outputs import run_command
 
 def search(query: str) -> str:
     """Search."""
-    return "Error: no index" if query == "broken" else "found"
+    return "<html><title>502 Bad Gateway</title></html>" if query == "broken" else "found"
 
 
 def ask(gov, drive, run_id, *queries, **labels):
