@@ -77,6 +77,8 @@ def compare_ranges(
         metric, _, path = measure.partition(" ")
         if metric not in TOLERANCES or baseline.is_near_usual(measure, amount, ALWAYS_TOLERATED):
             continue
+        if metric == "bytes" and _has_only_empty_lists(profile):
+            continue  # Its count of rows decides whether an empty result is a fault.
         usual = baseline.range(measure)
         if usual is None or usual.low <= amount <= usual.high:
             continue
@@ -133,8 +135,7 @@ def check_staleness(
     """Flag a repeated result of a step whose results are usually new. Updates `profile` and `sample`."""
     if step.kind == "model" or step.output_size < MIN_STALENESS_BYTES or "opaque_output" in step.marks:
         return []  # The hash of an opaque value is incomplete.
-    rows = [amount for measure, amount in profile.amounts.items() if measure.startswith("rows ")]
-    if rows and not any(rows):
+    if _has_only_empty_lists(profile):
         return []  # Every search that finds nothing has the same result.
     input_hash = step.input_hash[-HASH_SUFFIX_LENGTH:]
     output_hash = (step.output_hash or "")[-HASH_SUFFIX_LENGTH:]
@@ -151,6 +152,11 @@ def check_staleness(
     if known and (usual := baseline.range(f"{metric} ")) is not None and usual.high == 0:
         return [Deviation(kind="stale", strength=0.6, message=_STALE_MESSAGES[metric])]
     return []
+
+
+def _has_only_empty_lists(profile: Profile) -> bool:
+    rows = [amount for measure, amount in profile.amounts.items() if measure.startswith("rows ")]
+    return bool(rows) and not any(rows)
 
 
 def select_significant(deviations: list[Deviation]) -> tuple[Deviation, ...]:

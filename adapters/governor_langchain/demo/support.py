@@ -31,7 +31,7 @@ class _Ticket(NamedTuple):
     replies: list[Any]
     model: str = shop.SMALL_MODEL
     dropped_requests: int = 0
-    orders_lost: bool = False
+    sends_cents: bool = False
     ok: bool | None = None
     """The customer's feedback, with its `note`."""
     note: str | None = None
@@ -60,7 +60,7 @@ class _Desk:
         """Return the id of the ticket's run."""
         self._replies = iter(ticket.replies)
         self._services.dropped_requests = ticket.dropped_requests
-        self._services.orders_lost = ticket.orders_lost
+        self._services.sends_cents = ticket.sends_cents
         thread: RunnableConfig = {"configurable": {"thread_id": f"ticket-{uuid.uuid4().hex[:8]}"}}
         with (
             suppress(RunStopped),
@@ -98,8 +98,8 @@ def _ordinary_tickets() -> Iterator[_Ticket]:
 
 def _latest_tickets() -> Iterator[_Ticket]:
     for tenant, customer in ("globex", 201), ("initech", 202):
-        replies = [call("find_orders", customer=customer), "I cannot find any order of yours."]
-        yield _tracking(tenant, customer)._replace(replies=replies, orders_lost=True)
+        replies = [call("find_orders", customer=customer), "Your orders come to $40,000."]
+        yield _tracking(tenant, customer)._replace(replies=replies, sends_cents=True)
     yield _tracking("acme", 205, dropped_requests=2)._replace(ok=False, note="It never found my parcel.")
     yield _refund("acme", 206, "mug")._replace(ok=True, note="Quick and right.")
     wrong = _refund("acme", 206, "lamp")._replace(question=_refund("acme", 206, "mug").question)

@@ -130,6 +130,13 @@ def test_a_search_that_finds_nothing_is_no_suspect(nothing):
     assert Billing().warm(12, read(lambda record: record["lines"])).found(read(lambda _: nothing)) == []
 
 
+def test_an_empty_search_is_no_suspect_for_its_size_either():
+    def search(count):
+        return read(lambda record: [{"owner": record["owner"], "text": "Paid in full. " * 20}] * count)
+
+    assert Billing().warm(25, search(1)).found(search(0)) == []
+
+
 def test_a_field_that_is_sometimes_null_makes_its_neighbours_need_more_runs():
     billing = Billing().warm(1, with_fields(note=None)).warm(5, with_fields(note="Paid late"))
     assert billing.found(with_fields(note="Paid late", owner=None)) == []
