@@ -7,7 +7,7 @@ from typing import Any
 from governor.attribution.comparison.suspects import add_comparison
 from governor.attribution.diagnosis import diagnose, find_step
 from governor.attribution.evidence import EvidenceKind
-from governor.attribution.feedback import EvidenceHistory, describe_history
+from governor.attribution.feedback import EvidenceHistory, describe_history, evidence_weights
 from governor.attribution.llm_judge import add_opinion
 from governor.protocol import Protocol
 from governor.records import Diagnosis, RunReport
@@ -29,7 +29,7 @@ def explain(
     `history` weighs its evidence. `protocol` says which tools only read, in place of what the runs recorded.
     """
     target = None if step is None else find_step(report, step)
-    diagnosis = diagnose(report, step, {kind: seen.weight for kind, seen in history.items()})
+    diagnosis = diagnose(report, step, evidence_weights(history))
     notes = (*islice(describe_history(history), MAX_LISTED), *diagnosis.notes)
     diagnosis = diagnosis.model_copy(update={"notes": notes})
     if good is not None:

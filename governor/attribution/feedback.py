@@ -81,6 +81,11 @@ def evidence_history(store: Store, report: RunReport) -> dict[EvidenceKind, Evid
     return history
 
 
+def evidence_weights(history: Mapping[EvidenceKind, EvidenceHistory]) -> dict[EvidenceKind, float]:
+    """The `weights` for `diagnose`."""
+    return {kind: seen.weight for kind, seen in history.items()}
+
+
 def describe_history(history: Mapping[EvidenceKind, EvidenceHistory]) -> Iterator[str]:
     """A note for each kind of evidence, the one that counts most first."""
     for kind, seen in sorted(history.items(), key=lambda item: -item[1].weight):

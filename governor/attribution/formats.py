@@ -5,11 +5,12 @@ import re
 MAX_LENGTH = 80
 """Only this much of a text is read."""
 OTHER = "other text"
-PLACEHOLDER, MARKUP = "a placeholder", "HTML"
+PLACEHOLDER, MARKUP, UUID = "a placeholder", "HTML", "a UUID"
+ISO_TIME, DATE_AND_TIME = "an ISO time", "a date and time"
 _TEMPORAL = {
     "an ISO date": r"\d{4}-\d\d-\d\d$",
-    "an ISO time": r"\d{4}-\d\d-\d\dT\d\d:",
-    "a date and time": r"\d{4}-\d\d-\d\d \d\d?:",
+    ISO_TIME: r"\d{4}-\d\d-\d\dT\d\d:",
+    DATE_AND_TIME: r"\d{4}-\d\d-\d\d \d\d?:",
     "a date with slashes": r"\d\d?/\d\d?/\d\d",
     "a date with dots": r"\d\d?\.\d\d?\.\d{4}",
     "a date with the year last": r"\d\d?-\d\d?-\d{4}\b",
@@ -20,7 +21,7 @@ _TEMPORAL = {
 _PATTERNS = _TEMPORAL | {
     PLACEHOLDER: r"(?:null|NULL|undefined|NaN|N/A|\[object Object\])$",
     MARKUP: r"\s*<(?i:!doctype html|html)",
-    "a UUID": r"[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}$",
+    UUID: r"[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}$",
     "a number in text": r"-?\d+(?:\.\d+)?$",
     "a URL": r"https?://\S+$",
     "an email address": r"[^\s@]+@[^\s@]+$",

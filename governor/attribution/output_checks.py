@@ -7,7 +7,7 @@ from governor.attribution.baseline import FEW_RUNS, MIN_RUNS, Baseline, Baseline
 from governor.attribution.baselines import Baselines
 from governor.attribution.columns import Column, ColumnReader
 from governor.attribution.deviations import WEAK, check_empty_lists, check_units, compare_ranges
-from governor.attribution.error_results import classify_error, says_nothing_found
+from governor.attribution.error_results import classify_result, says_nothing_found
 from governor.attribution.inclusions import check_inclusions
 from governor.attribution.invariants import InvariantCheck
 from governor.attribution.profiles import Profile, measure
@@ -33,7 +33,7 @@ class MeasuredCall(NamedTuple):
 
 def check_error(step: Step, output: Any, profile: Profile, baseline: Baseline) -> Deviation | None:
     """A deviation if a tool's result reports an error."""
-    kind = classify_error(output)
+    kind = classify_result(output)
     profile.checks["no error"] = kind is None
     if kind is None:
         return None

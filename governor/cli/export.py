@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from governor.attribution.diagnosis import diagnose, find_step
+from governor.attribution.feedback import evidence_history, evidence_weights
 from governor.cli.files import OutputOption, infer_format, write_output
 from governor.cli.options import RunArgument, StoreOption, open_existing_store
 from governor.errors import GovernorError
@@ -44,6 +45,7 @@ def export(
     with open_existing_store(store) as source:
         report, span_step = find_run(source, run)
         saved = SavedRun.from_store(source, report) if is_recording else None
+        weights = evidence_weights(evidence_history(source, report))
     report = report if content else without_content(report)
     step_name = span_step if step is None else step
     selected = None if step_name is None else find_step(report, step_name)
@@ -52,10 +54,10 @@ def export(
     if saved is not None:
         text = saved.to_json(SIGNATURE)
     elif export_format is ExportFormat.html:
-        text = html.render(report, selected)
+        text = html.render(report, selected, weights)
     elif export_format is ExportFormat.otlp:
         text = otlp.write(report)
     else:
         draw = graph.to_dot if export_format is ExportFormat.dot else graph.to_mermaid
-        text = draw(report, diagnose(report, selected.id if selected else None))
+        text = draw(report, diagnose(report, selected.id if selected else None, weights))
     write_output(output, text.encode(), f"Wrote run {report.id} to ", force=force)

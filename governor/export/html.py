@@ -4,9 +4,10 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 from governor.attribution.diagnosis import diagnose
+from governor.attribution.evidence import EvidenceKind
 from governor.export import SIGNATURE, printable
 from governor.records import RunReport, Step
 from governor.viewer import RUN_SCRIPTS, RUN_STYLES, STATIC, run_data
@@ -19,15 +20,17 @@ _Trie = dict[tuple[int, Hashable], int]
 """Maps (previous entry's number, item) to this entry's number. The paths along a chain share prefixes."""
 
 
-def render(report: RunReport, selected: Step | None) -> str:
-    """Return the page. It opens with the step `selected` highlighted."""
+def render(
+    report: RunReport, selected: Step | None, weights: Mapping[EvidenceKind, float] | None = None
+) -> str:
+    """Return the page. It opens with the step `selected` highlighted. `weights` are as for `diagnose`."""
     trie: _Trie = {}
     details = {step.id: run_data.step_details(step) for step in report.steps}
     for step in _steps_to_diagnose(report, selected):
-        parts = run_data.diagnosis_data(diagnose(report, step.id))
+        parts = run_data.diagnosis_data(diagnose(report, step.id, weights))
         details[step.id]["diagnosis"] = {part: _add_list(trie, items) for part, items in parts.items()}
     data = {
-        "run": run_data.run_overview(report, diagnose(report)),
+        "run": run_data.run_overview(report, diagnose(report, None, weights)),
         "conversation": conversation(report),
         "details": list(details.items()),
         "lists": list(trie),

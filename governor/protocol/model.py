@@ -11,6 +11,9 @@ from governor.protocol import scalars as v
 from governor.protocol.base import MergeableSection, Section, key, matching
 from governor.records import Level
 
+HANDOFF_PREFIXES = ("transfer_to_", "transfer_back_to_")
+"""How agent frameworks name the tools that pass a conversation on."""
+
 
 class Execution(Section):
     max_steps: v.PositiveCount | None = key(None, "Maximum model calls in one run.")
@@ -341,12 +344,12 @@ class Protocol(Section):
     def is_read_only(self, tool: str, declared: bool | None = None) -> bool | None:
         """Whether a tool only reads, or `None` if neither this protocol nor `declared` says.
 
-        Once any tool is marked `read_only`, the rest are taken to write.
+        Once any tool is marked `read_only`, the rest are taken to write, apart from what may be a handoff.
         """
         if "read_only" in (entry := self.entry("tool", tool)).model_fields_set:
             return entry.read_only
         if declared is None and any(each.read_only for each in self.tools.values()):
-            return False
+            return None if tool.startswith(HANDOFF_PREFIXES) else False
         return declared
 
     def tool_pool(self, name: str) -> ToolPool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from governor.attribution.comparison.run_values import mask_run_values
 from governor.detectors.regions import REDACTED
 from governor.records import ALL_ARGUMENTS, Step
 from governor.telemetry.recorder import StepListener
@@ -21,39 +22,18 @@ MAX_TEXT_READ = 2_000
 MIN_PROSE_WORDS = 8
 
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_TEXT_NAMES = {
-    *("answer", "body", "comment", "content", "description", "explanation", "feedback", "instructions"),
-    *(
-        "justification",
-        "memo",
-        "message",
-        "msg",
-        "note",
-        "notes",
-        "question",
-        "rationale",
-        "reason",
-        "reasoning",
-    ),
-    *("reply", "response", "subject", "summary", "text", "thought", "title"),
-}
-_EXACT_NAMES = {
-    *(
-        "address",
-        "cmd",
-        "code",
-        "command",
-        "expression",
-        "name",
-        "path",
-        "query",
-        "script",
-        "sql",
-        "statement",
-    ),
-}
-_PER_CALL_NAME = re.compile(r"idempotency.?(key|token)|request.?id|nonce", re.IGNORECASE)
-_CODE = re.compile(r"[={}]|\w\(")
+_PROSE_NAME = re.compile(
+    "comment|description|explanation|feedback|justification|memo|notes?|rationale|reason|reasoning|summary|thought"
+)
+_TEXT_NAME = re.compile(
+    "answer|body|content|instructions|message|msg|question|reply|response|subject|text|title"
+)
+"""Unlike prose, these may hold code or data."""
+_EXACT_NAME = re.compile("address|cmd|code|command|expression|name|path|query|script|sql|statement")
+_PER_CALL_NAME = re.compile(
+    r"idempotency.?(key|token)|(request|correlation|trace).?id|client.?token|nonce", re.IGNORECASE
+)
+_CODE = re.compile(r"[={}]|\w\((?!e?s\))")
 _WORD = re.compile(r"\W*[^\W\d_]+(?:\W[^\W\d_]+)*\W*")
 _NUMBERS = (int, float)
 _SHORT_DIGITS, _LONG_DIGITS = 4, 16
@@ -68,7 +48,9 @@ class ArgumentHashListener(StepListener):
             return step
         try:
             arguments = from_json(data)
-            hashes = hash_arguments(arguments, record.definition() if record.definition else {})
+            hashes = hash_arguments(
+                mask_run_values(arguments, step), record.definition() if record.definition else {}
+            )
         except Exception:  # Such as a schema that cannot be built. The call is then compared by `input_hash`.
             return step
         kept = {
@@ -144,9 +126,12 @@ def _is_wording(text: str, name: str) -> bool:
     last_word = "".join(name_words(name)[-1:])
     tokens = [each for each in text[:MAX_TEXT_READ].split() if "://" not in each]
     words = [each for each in tokens if _WORD.fullmatch(each)]
-    if last_word in _EXACT_NAMES or 2 * len(words) <= len(tokens) or any(map(_CODE.search, tokens)):
+    is_prose = _PROSE_NAME.fullmatch(last_word)
+    if is_prose and len(words) > 1:
+        return True
+    if _EXACT_NAME.fullmatch(last_word) or 2 * len(words) <= len(tokens) or any(map(_CODE.search, tokens)):
         return False
-    if last_word in _TEXT_NAMES:
+    if is_prose or _TEXT_NAME.fullmatch(last_word):
         return len(words) > 1 or not text.isascii()  # Some scripts have no spaces.
     return len(words) >= MIN_PROSE_WORDS and 2 * sum(map(str.islower, words)) > len(words)
 

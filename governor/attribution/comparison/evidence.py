@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from governor.attribution.comparison.arguments import normalize
+from governor.attribution.comparison.run_values import mask_run_values
 from governor.attribution.comparison.writes import took_effect
 from governor.records import CallPair, RunReport, Step, Suspect
 from governor.util.error_text import shorten
@@ -123,7 +124,8 @@ def _known_arguments(call: Step) -> dict[str, Any]:
         return {}
     if not isinstance(found, dict):
         return {}
-    return dict(list(found.items())[:-1]) if _is_cut(call) else found
+    whole = list(found.items())[:-1] if _is_cut(call) else found.items()
+    return dict(mask_run_values(dict(whole), call))
 
 
 def _first_difference(path: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:

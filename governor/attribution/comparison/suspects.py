@@ -117,7 +117,7 @@ def _caveats(
     if guessed := read_only.guessed:
         reads, writes = ([name for name in guessed if guessed[name] is each] for each in (True, False))
         yield (
-            f"No `read_only` in the protocol, so tools were told apart by name. "
+            f"Tools with no `read_only` in the protocol were told apart by name. "
             f"Reads: {_list(reads)}. Writes: {_list(writes)}."
         )
     steps, good_steps = ({step.id: step for step in each.steps} for each in (report, good))

@@ -1,74 +1,21 @@
 """Tells the tool calls that changed something from those that did not."""
 
+import re
 from collections.abc import Sequence
 
 from governor.attribution.comparison.arguments import has_only_wording, name_words
 from governor.protocol import Protocol
+from governor.protocol.model import HANDOFF_PREFIXES
 from governor.records import Step
 
-_READ_VERBS = {
-    *(
-        "browse",
-        "calculate",
-        "check",
-        "compute",
-        "count",
-        "describe",
-        "fetch",
-        "find",
-        "get",
-        "grep",
-        "inspect",
-        "list",
-    ),
-    *(
-        "look",
-        "lookup",
-        "ls",
-        "query",
-        "read",
-        "retrieve",
-        "search",
-        "show",
-        "think",
-        "validate",
-        "verify",
-        "view",
-    ),
-}
-_WRITE_VERBS = {
-    *(
-        "add",
-        "append",
-        "apply",
-        "book",
-        "cancel",
-        "clear",
-        "close",
-        "create",
-        "delete",
-        "edit",
-        "execute",
-        "insert",
-    ),
-    *(
-        "mark",
-        "modify",
-        "move",
-        "post",
-        "put",
-        "remove",
-        "reset",
-        "run",
-        "save",
-        "send",
-        "set",
-        "submit",
-        "update",
-        "upsert",
-    ),
-    *("write"),
-}
+_READ_VERB = re.compile(
+    "browse|calculate|check|compute|count|describe|fetch|find|get|grep|inspect|list|look|lookup|ls|query|read"
+    "|retrieve|search|show|think|validate|verify|view"
+)
+_WRITE_VERB = re.compile(
+    "add|append|apply|book|cancel|clear|close|create|delete|edit|execute|insert|mark|modify|move|post|put"
+    "|remove|reset|run|save|send|set|submit|update|upsert|write"
+)
 
 
 class ReadOnlyTools:
@@ -103,13 +50,13 @@ def took_effect(call: Step) -> bool:
 
 
 def _is_handoff(call: Step) -> bool:
-    """Agent frameworks name the tools that pass a conversation on so. A transfer of money has an amount."""
-    return call.name.startswith(("transfer_to_", "transfer_back_to_")) and has_only_wording(call)
+    """Whether it only passes the conversation on. A transfer of money has an amount."""
+    return call.name.startswith(HANDOFF_PREFIXES) and has_only_wording(call)
 
 
 def _sounds_read_only(name: str) -> bool:
     """The first verb decides, as in `list_books` and `mark_read`, unless another follows, as in `get_or_create`."""
     words = name_words(name)
-    verbs = [word for word in words if word in _READ_VERBS or word in _WRITE_VERBS]
+    verbs = [word for word in words if _READ_VERB.fullmatch(word) or _WRITE_VERB.fullmatch(word)]
     deciding = verbs if {"and", "or"} & set(words) else verbs[:1]
-    return bool(deciding) and _READ_VERBS.issuperset(deciding)
+    return bool(deciding) and all(map(_READ_VERB.fullmatch, deciding))

@@ -1,4 +1,6 @@
 import json
+import uuid
+from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Literal
 
@@ -150,6 +152,8 @@ SENTENCE = "we are sorry that your parcel did not reach you in time"
         ({"message": "您的退款已处理"}, {"message": "退款已经完成"}, None),
         ({"mail": {"to": "a", "x": SENTENCE}}, {"mail": {"to": "a", "x": f"Ada, {SENTENCE}"}}, None),
         ({"body": "Please see https://a.example/?b=1"}, {"body": "It is at https://a.example/?b=1"}, None),
+        ({"summary": "Two mug(s), total=12"}, {"summary": "Wants #W1 #W2 #W3 back"}, None),
+        ({"body": "Your item(s) are on the way"}, {"body": "We sent the item(s)"}, None),
         ({"n": 5, "note": None}, {"n": 5.0}, None),
         ({"items": ["a", "b"]}, {"items": ["b", "a"]}, None),
         ({"idempotency_key": "a1"}, {"idempotency_key": "b2"}, None),
@@ -273,6 +277,7 @@ def test_steps_that_were_stored_without_hashes_are_compared_by_their_previews(mo
         ("webSearch", False),
         ("list_books", False),
         ("mark_read", True),
+        ("write_list", True),
         ("get_or_create_user", True),
         ("refund", True),
         ("transfer_to_sales", False),
@@ -370,3 +375,58 @@ def test_tools_can_be_marked_after_the_runs_were_recorded(cli, tmp_path):
     assert suspects(Governor(MARKED, store=STORE).why(run, against=good)) == []
     (tmp_path / "marked.yaml").write_text(json.dumps(MARKED))
     assert cli("why", run, "--against", good, "--store", STORE, "--protocol", "marked.yaml").code == 0
+
+
+@pytest.mark.parametrize(
+    "written",
+    [datetime.isoformat, lambda at: f"{at:%Y-%m-%d %H:%M:%S}", lambda at: round(at.timestamp() * 1000)],
+)
+def test_the_time_of_the_call_is_no_difference_but_another_time_is(written):
+    def submit_at(**ago):
+        return [call("submit", event={"at": written(datetime.now(UTC) - timedelta(**ago))})]
+
+    assert compare(submit_at(seconds=1), submit_at(seconds=9)).suspects == ()
+    (suspect,) = compare(submit_at(hours=30), submit_at(seconds=9)).suspects
+    assert suspect.evidence[1].endswith('in the good run "(the time of the call)"')
+
+
+def test_a_generated_id_is_no_difference_but_one_that_was_looked_up_is():
+    first, second = str(uuid.uuid4()), str(uuid.uuid4())
+    gov = Governor(store="memory://")
+    tools = [submit, tool("list_ids", description="Ids.")(lambda: [first, second])]
+    for reads, blamed in [([], []), ([call("list_ids")], ["submit#1"])]:
+        good, run = (play(gov, *reads, call("submit", key=each), tools=tools) for each in (first, second))
+        assert suspects(gov.why(run, against=good)) == blamed
+
+
+@pytest.mark.parametrize(
+    ("result", "is_done"),
+    [
+        ({"success": False, "message": "It is closed."}, False),
+        ({"ok": False, "error": "closed", "ticket_id": 7, "message": "It is closed."}, False),
+        ({"status": "error", "message": "It is closed."}, False),
+        ({"status": "failed", "reason": "closed"}, False),
+        ("Error updating the ticket: it is closed", False),
+        ("Could not change a closed ticket.", False),
+        ({"success": True, "error": None}, True),
+        ({"payment_id": 7, "status": "failed"}, True),
+        ("Error handling is now enabled.", True),
+    ],
+)
+def test_a_write_that_returned_an_error_value_was_not_made(result, is_done):
+    gov, results = Governor(store="memory://"), iter(["done", result])
+    tools = [tool("update", description="Updates.")(lambda ticket: next(results))]
+    good, run = (play(gov, call("update", ticket=7), tools=tools) for _ in range(2))
+    assert suspects(gov.why(run, against=good)) == ([] if is_done else ["update#1"])
+
+
+@pytest.mark.parametrize(
+    ("marks", "arguments", "is_write"),
+    [({}, {}, False), ({}, {"amount": 5}, True), ({"transfer_to_*": {"read_only": False}}, {}, True)],
+)
+def test_a_handoff_is_no_write_unless_it_is_marked_as_one(marks, arguments, is_write):
+    gov = Governor({"tools": MARKED["tools"] | marks}, store="memory://")
+    tools = [*TOOLS, submit.model_copy(update={"name": "transfer_to_staff"})]
+    good = play(gov, tools=tools)
+    run = play(gov, call("transfer_to_staff", summary="Ada wants more.", **arguments), tools=tools)
+    assert bool(gov.why(run, against=good).suspects) == is_write

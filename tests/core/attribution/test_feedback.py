@@ -1,4 +1,6 @@
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 from langchain_core.tools import tool
@@ -79,6 +81,11 @@ def test_evidence_that_only_wrong_runs_show_comes_before_what_right_runs_show_to
     assert suspects(diagnosis) == ["fatal#1", "noisy#1"]
     assert diagnosis.notes[0].endswith("at fatal was seen in 3 of 3 wrong runs and 0 of 3 right runs.")
     assert "1. fatal#1" in cli("why", run, "--store", STORE).out
+    drawn = cli("export", run, "--format", "dot", "--store", STORE).out
+    assert [line.count("fatal") for line in drawn.splitlines() if "ZeroDivisionError" in line] == [1]
+    cli("export", run, "-o", "run.html", "--store", STORE)
+    page = Path("run.html").read_text(encoding="utf-8")
+    assert re.search(r'"suspects":\[\W*(?:\w+":")?fatal#1', page)
     other_task = Governor({"task": "other"}, store=STORE)
     assert suspects(other_task.why(run_with_failures(other_task, "noisy", "fatal")))[0] == "noisy#1"
 
