@@ -431,13 +431,13 @@ class Governor:
 
     def why(
         self,
-        run_id: str,
+        run_id: str | RunBlock | RunReport,
         step: str | None = None,
         *,
-        against: str | None = None,
+        against: str | RunBlock | RunReport | None = None,
         judge: str | BaseChatModel | None = None,
     ) -> Diagnosis:
-        """Return where a run first went wrong, upstream of `step`. `run_id` is as for `report`.
+        """Return where a run first went wrong, upstream of `step`. `run_id` is as for `report`, or the run itself.
 
         `against` is a good run of the same request, whose writes are compared with this one's.
         `judge` is a chat model, or its name, that reads the steps and adds an opinion.
@@ -446,13 +446,13 @@ class Governor:
         from governor.attribution.feedback import evidence_history
 
         store = self._flushed_store()
-        report, span_step = find_run(store, run_id)
-        good = None if against is None else find_run(store, against)[0]
+        report, span_step = find_run(store, _id_of(run_id))
+        good = None if against is None else find_run(store, _id_of(against))[0]
         history, protocol = evidence_history(store, report), self._engine.policies.current.config
         return explain(report, step or span_step, history=history, good=good, protocol=protocol, judge=judge)
 
-    def feedback(self, run_id: str, *, ok: bool, note: str | None = None) -> Feedback:
-        """Record whether a run was right, replacing any earlier feedback. `run_id` is as for `report`.
+    def feedback(self, run_id: str | RunBlock | RunReport, *, ok: bool, note: str | None = None) -> Feedback:
+        """Record whether a run was right, replacing any earlier feedback. `run_id` is as for `why`.
 
         A wrong run stays out of the baselines, and `why` ranks higher the evidence that wrong runs show.
         """
@@ -460,7 +460,7 @@ class Governor:
 
         given = parse_feedback(ok, note, self._engine.policies.current.redactor, self._engine.clock.now())
         store = self._flushed_store()
-        report, _ = find_run(store, run_id)
+        report, _ = find_run(store, _id_of(run_id))
         self._attribution.apply_verdict(report.task, report.id, record_feedback(store, report, given))
         return given
 
@@ -506,6 +506,10 @@ class Governor:
             scope.block._join()  # Whoever has named a run may ask for it before its first step.
         self._engine.recorder.flush_records(force=True)
         return self._engine.store
+
+
+def _id_of(run: str | RunBlock | RunReport) -> str:
+    return run.id if isinstance(run, RunBlock | RunReport) else run
 
 
 def _step_spec(input: Any, output: Any, idempotent: bool) -> StepSpec:

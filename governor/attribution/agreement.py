@@ -1,5 +1,6 @@
 """Checks a tool's result against what the same run has already seen of the same record."""
 
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ class RecordHistory:
     versions: list[RecordVersion] = field(default_factory=list)
     pending: tuple[str, _Request] | None = None
     """A call that named the record and some of its fields, but did not return it."""
+    may_have_changed: bool = False
+    """A call has named the record since its last version, and did not return it."""
 
 
 class RunRecords:
@@ -56,12 +59,14 @@ class RunRecords:
         history = self._histories.get(identity)
         if history is not None and are_similar(hashes, history.versions[-1].hashes):
             asked = {key: values for key, values in request.items() if key not in dict(identity)}
-            _check_change(history, version, asked, _values_by_key(result), check)
-            _check_kept(history.versions[-1], version, record, {each.key for each in arguments}, check)
+            _check_change(history, version, asked, result, check)
+            if not history.may_have_changed:
+                _check_kept(history.versions[-1], version, record, arguments, check)
         else:
             history = RecordHistory({column.key for column in result})
         if keep and not check.deviations:
             history.versions, history.pending = [*history.versions[1 - MAX_VERSIONS :], version], None
+            history.may_have_changed = False
             self._histories[identity] = history
             if len(self._histories) > MAX_RECORDS:
                 del self._histories[next(iter(self._histories))]
@@ -74,6 +79,7 @@ class RunRecords:
                     key: request[key] for key in history.keys.intersection(request) - dict(identity).keys()
                 }
                 history.pending = (step.id, asked) if asked else history.pending
+                history.may_have_changed = True
 
 
 def _find_record(result: list[Column], request: _Request) -> tuple[Column, _Identity] | None:
@@ -100,41 +106,54 @@ def _values_by_key(columns: list[Column]) -> _Request:
 
 
 def _check_change(
-    history: RecordHistory, version: RecordVersion, asked: _Request, given: _Request, check: InvariantCheck
+    history: RecordHistory,
+    version: RecordVersion,
+    asked: _Request,
+    result: list[Column],
+    check: InvariantCheck,
 ) -> None:
     """For a write that changed nothing, and a read that shows the record as it was before a write."""
-
-    def is_applied(request: _Request) -> bool:
-        return all(values <= given[key] for key, values in request.items() if key in given)
-
-    first, latest = history.versions[0], history.versions[-1]
+    given, first, latest = _values_by_key(result), history.versions[0], history.versions[-1]
     same = next((each for each in reversed(history.versions) if each.hashes == version.hashes), None)
+    unchanged = f"the same record as in {same and same.step}"
+
+    def shows(request: _Request) -> bool:
+        return same is None or all(values <= given[key] for key, values in request.items() if key in given)
+
+    def expect(name: str, needed: int, held: bool, seen: str, usual: str) -> None:
+        if check.record(name, held) and (support := check.own(name)).by_design(needed):
+            check.report("stale", 0.85, "", seen, usual, support)
+
     if asked.keys() & given.keys():
-        name, needed, held = "applies", 0, same is None or is_applied(asked)
-        seen, usual = f"the same record as in {same and same.step}, without the change asked for", "changed"
+        expect("applies", 0, shows(asked), f"{unchanged}, without the change asked for", "changed")
+        # Setting a field to its own value changes nothing. A call that only selects rows must change something.
+        if version.call != latest.call and all(each.in_rows for each in result if each.key in asked):
+            expect("changes", FEW_RUNS - 1, same is None, unchanged, "changed")
     elif version.call == first.call and latest.hashes != first.hashes and latest.call != first.call:
-        name, needed, held = "current", 0, same is not first and version.hashes != first.hashes
-        seen, usual = f"the record as it was before {latest.step} changed it", "up to date"
+        seen = f"the record as it was before {latest.step} changed it"
+        expect("current", 0, version.hashes != first.hashes, seen, "up to date")
     elif history.pending is not None:
-        name, needed, held = "reflects", 1, same is None or is_applied(history.pending[1])
-        seen, usual = f"the record without the change that {history.pending[0]} asked for", "up to date"
+        seen = f"the record without the change that {history.pending[0]} asked for"
+        expect("reflects", 1, shows(history.pending[1]), seen, "up to date")
     elif version.call != latest.call:
-        name, needed, held = "changes", FEW_RUNS - 1, same is None
-        seen, usual = f"the same record as in {same and same.step}", "changed"
-    else:
-        return
-    if check.record(name, held) and (support := check.own(name)).by_design(needed):
-        check.report("stale", 0.85, "", seen, usual, support)
+        expect("changes", FEW_RUNS - 1, same is None, unchanged, "changed")
 
 
 def _check_kept(
-    earlier: RecordVersion, version: RecordVersion, record: Column, named: set[str], check: InvariantCheck
+    earlier: RecordVersion,
+    version: RecordVersion,
+    record: Column,
+    arguments: list[Column],
+    check: InvariantCheck,
 ) -> None:
-    """For fields that this tool always returned as the run last saw them."""
+    """For fields that this tool, given these arguments' names, always returned as the run last saw them."""
+    named = {each.key for each in arguments}
+    signature = zlib.crc32(",".join(arguments[0].fields.values()).encode())
     for key, name in record.fields.items():
         if key in earlier.hashes and key not in named:
             path = child_path(record.path, name)
-            broken = check.record(f"kept {path}", version.hashes[key] == earlier.hashes[key])
-            if broken and (support := check.own(f"kept {path}")).beyond_chance(MIN_RUNS // 2):
+            invariant = f"kept {signature:08x} {path}"
+            broken = check.record(invariant, version.hashes[key] == earlier.hashes[key])
+            if broken and (support := check.own(invariant)).beyond_chance(MIN_RUNS // 2):
                 seen = f"differs from the same record in {earlier.step}"
                 check.report("conflict", 0.6, path, seen, "the same", support)

@@ -10,6 +10,7 @@ from governor.attribution.baseline import MIN_RUNS, Baseline, BaselineSample
 from governor.attribution.baselines import MAX_STEPS, Baselines
 from governor.attribution.columns import ColumnReader
 from governor.attribution.deviations import check_staleness, select_significant
+from governor.attribution.error_results import says_nothing_found
 from governor.attribution.output_checks import UNREAD, MeasuredCall, OutputChecker, check_error
 from governor.attribution.profiles import Profile
 from governor.attribution.verdicts import run_key
@@ -77,8 +78,9 @@ class RunAnalyzer:
                     step, name, arguments, data, step.id in self._model_steps, record.has_children
                 )
                 found = self._outputs.check(call, profile, sample, now)
-                # A parent step repeats when its children do.
-                if not record.has_children and not any(each.strong for each in found):
+                # A parent step repeats when its children do, and "not found" is the same for any input.
+                may_repeat = record.has_children or says_nothing_found(data)
+                if not may_repeat and not any(each.strong for each in found):
                     found += check_staleness(step, profile, baseline, sample)
                 deviations += found
             sample.add(profile)

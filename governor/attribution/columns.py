@@ -20,6 +20,7 @@ MIN_UNIFORM_ENTRIES = 5
 # Any other key, such as an email address or an order number, is data and not a field name.
 _FIELD_NAME = re.compile(r"[^\W\d](?:[^\W\d]|[ -]){0,40}(?:\d{1,2}[^\W\d]{0,20})?")
 _CODE = re.compile(r"[A-Z]+\d+[A-Z]+")
+_GROUPED = re.compile(r"(?:^|_)(?:by|per)[_A-Z]|[a-z](?:By|Per)[A-Z]")
 _IDENTIFIER = re.compile(r"(?:(?:^|[._ -])(?i:ids?|uuid)|[a-z]I[dD]s?)(?:\[\])?$")
 
 
@@ -87,7 +88,9 @@ class ColumnReader:
     def _fields_of(self, column: Column) -> list[Column]:
         """If the objects are keyed by data they have no fields, and become tables."""
         records = column.records
-        is_collection = max(map(len, records)) > MAX_KEYS or _holds_entities(records[0])
+        is_collection = (
+            max(map(len, records)) > MAX_KEYS or _holds_entities(records[0]) or _is_keyed_by_names(column)
+        )
         if is_collection or (layout := self.key_layout(frozenset().union(*records))) is None:
             column.tables += [list(each.values()) for each in records]
             column.records, column.is_map = [], True
@@ -137,6 +140,17 @@ def _holds_entities(data: dict[str, Any]) -> bool:
     if len(data) >= MIN_UNIFORM_ENTRIES and all(each.keys() == first.keys() for each in data.values()):
         return True
     return key in first.values() and all(key in each.values() for key, each in data.items())
+
+
+def _is_keyed_by_names(column: Column) -> bool:
+    """Whether an object maps names to values of one type, as in `{"Ada Berg": 3}` or `hours_by_user`."""
+    data = column.records[0]
+    if len(types := set(map(type, data.values()))) > 1:
+        return False
+    if types != {str} and _GROUPED.search(column.key):
+        return True
+    # In rows, such keys are the headings of a table.
+    return not column.in_rows and all(key[:1].isupper() for key in data) and any(" " in key for key in data)
 
 
 def _key_layout(

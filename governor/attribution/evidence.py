@@ -91,7 +91,7 @@ def _repeated_errors(graph: UpstreamGraph) -> Iterator[StepEvidence]:
     for name, steps in declined.items():
         if len(steps) >= MIN_REPEATED_ERRORS:
             calls = sum(step.name == name for step in graph.order)
-            if 2 * len(steps) >= calls:
+            if 2 * len(steps) > calls:
                 line = f"{name} returned an error for {len(steps)} of its {calls} calls, starting here"
                 yield StepEvidence(
                     steps[0].id, EvidenceKind(name, "repeated_error"), WORKED_AROUND_STRENGTH, line

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from governor.attribution.baseline import Baseline, Support
+from governor.attribution.baseline import FEW_RUNS, Baseline, Support
 from governor.attribution.deviations import broken_invariant
 from governor.attribution.profiles import Profile
 from governor.records import Deviation
@@ -38,6 +38,11 @@ class InvariantCheck:
 
     def shared(self, name: str) -> Support:
         return self._shared.check_support(name)
+
+    def is_longest(self, path: str) -> bool:
+        """Whether the list at `path` is at or above the top of its usual length."""
+        usual = self._own.range(measure := f"rows {path}", FEW_RUNS)
+        return usual is not None and self._profile.amounts[measure] >= usual.high
 
     def report(self, kind: str, strength: float, path: str, seen: str, usual: str, support: Support) -> None:
         self.deviations.append(broken_invariant(kind, strength, path, seen, usual, support))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from governor.attribution.agreement import RunRecords
 from governor.attribution.baseline import FEW_RUNS, MIN_RUNS, Baseline, BaselineSample
 from governor.attribution.baselines import Baselines
-from governor.attribution.columns import Column, ColumnReader
+from governor.attribution.columns import MAX_KEYS, Column, ColumnReader
 from governor.attribution.deviations import WEAK, check_empty_lists, check_units, compare_ranges
 from governor.attribution.error_results import classify_result, says_nothing_found
 from governor.attribution.inclusions import check_inclusions
@@ -52,6 +52,7 @@ class OutputChecker:
         self._baselines, self._reader = baselines, reader
         self._records = RunRecords()
         self._has_many_rows = False
+        self._cleared_keys: set[str] = set()
 
     def check(
         self, call: MeasuredCall, profile: Profile, sample: BaselineSample, now: float
@@ -76,22 +77,24 @@ class OutputChecker:
         shared = own
         if len(own.samples) < MIN_RUNS:
             shared = self._baselines.with_similar(call.baseline_name, list(columns[0].fields.values()))
-        found += StructureCheck(profile, shared, FEW_RUNS).deviations(columns)
+        arguments = self._reader.read(call.arguments)
+        structure = StructureCheck(profile, shared, FEW_RUNS).deviations(columns)
+        cleared = self._cleared_paths(arguments, columns)
+        found += (each for each in structure if each.kind != "empty" or each.field not in cleared)
         found += check_units(profile, shared, FEW_RUNS)
         found += check_empty_lists(columns, shared, 2 * FEW_RUNS)
         check = InvariantCheck(profile, own, shared, sample.checks)
-        self._check_invariants(call, columns, check, is_sound=not any(each.strong for each in found))
+        if len(columns) > 1:
+            check_inclusions(arguments, columns, check)
+            check_uniqueness(columns, check, summed=check_totals(columns, check))
+        self._records.check(step, arguments, columns, check, keep=not any(each.strong for each in found))
         return found + check.deviations
 
-    def _check_invariants(
-        self, call: MeasuredCall, result: list[Column], check: InvariantCheck, *, is_sound: bool
-    ) -> None:
-        arguments = self._reader.read(call.arguments)
-        if len(result) > 1:
-            check_inclusions(arguments, result, check)
-            check_uniqueness(result, check)
-            check_totals(result, check)
-        self._records.check(call.step, arguments, result, check, keep=is_sound)
+    def _cleared_paths(self, arguments: list[Column], result: list[Column]) -> set[str]:
+        """The fields of a record that this call, or an earlier one of the run, was asked to leave empty."""
+        if len(self._cleared_keys) < MAX_KEYS:
+            self._cleared_keys.update(each.key for each in arguments[1:] if each.values in ([""], [None]))
+        return {each.path for each in result if each.key in self._cleared_keys and not each.in_rows}
 
     def _allow_for_many_rows(self, profile: Profile, baseline: Baseline, found: list[Deviation]) -> None:
         """Once a run has met an unusually long list, as of a large customer, large totals are no evidence."""

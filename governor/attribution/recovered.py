@@ -1,5 +1,7 @@
 """Finds the failures and deviations that a run recovered from."""
 
+from bisect import bisect
+
 from governor.attribution.error_results import is_outage
 from governor.attribution.graph import UpstreamGraph
 from governor.records import Failure, RunStatus, Step
@@ -45,6 +47,28 @@ def is_business_error(step: Step) -> bool:
     )
 
 
+def _is_silent_fault(step: Step) -> bool:
+    reported = any(each.kind in ("error", "outage") for each in step.deviations)
+    return step.kind == "tool" and step.status == "ok" and not reported
+
+
+class PossibleWrites:
+    """A run's calls of tools that are not known to only read."""
+
+    def __init__(self, graph: UpstreamGraph) -> None:
+        calls = [step for step in graph.steps.values() if step.kind == "tool" and not step.read_only]
+        self._numbers = sorted(step.number for step in calls)
+        self._by_name = sorted((step.name, step.number) for step in calls)
+
+    def any_between(self, first: Step, last: Step) -> bool:
+        """Whether another tool made one between two calls of one tool."""
+        made = bisect(self._numbers, last.number) - bisect(self._numbers, first.number)
+        own = bisect(self._by_name, (last.name, last.number)) - bisect(
+            self._by_name, (first.name, first.number)
+        )
+        return made > own
+
+
 class RecoveredSteps:
     """The steps that the run recovered from or worked around."""
 
@@ -65,12 +89,15 @@ class RecoveredSteps:
             for step in graph.steps.values()
             if step.name in flagged and step.id in eligible and _is_healthy(step)
         }
+        writes = PossibleWrites(graph)
         # One pass from effects to causes, carrying a bit mask of the calls that succeeded downstream.
         succeeded_later: dict[str, int] = {}
         for step in reversed(graph.order):
             later = succeeded_later.pop(step.id, 0)
             if step is not graph.target and (step.failures or step.deviations or step.status != "ok"):
                 rerun = reruns.get((step.name, step.input_hash))
+                if rerun is not None and _is_silent_fault(step) and writes.any_between(step, rerun):
+                    rerun = None  # Another tool may already have acted on the bad result.
                 corrected = bool(later & bits.get(step.name, 0))
                 if method := self._recovery_method(step, rerun, corrected=corrected):
                     self.recovered[step.id] = method

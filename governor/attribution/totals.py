@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
+from governor.attribution.baseline import FEW_RUNS
 from governor.attribution.columns import Column, is_id_path, parent_path
 from governor.attribution.invariants import InvariantCheck
 
@@ -25,7 +26,9 @@ class Term(NamedTuple):
     """It has a part that changes nothing, so an equality proves nothing about that part."""
 
 
-def check_totals(result: list[Column], check: InvariantCheck) -> None:
+def check_totals(result: list[Column], check: InvariantCheck) -> set[str]:
+    """Returns the paths of the rows that add up to a total, as they did before."""
+    confirmed: set[str] = set()
     terms = dict(_terms(result))
     equal = list(_find_equal(terms))
     explained = {name for pair in equal for name in pair if not terms[name].computed}
@@ -36,9 +39,19 @@ def check_totals(result: list[Column], check: InvariantCheck) -> None:
         held = math.isclose(found, expected, rel_tol=1e-5, abs_tol=0.015)
         # A total that other parts add up to, as with a first discount, is not wrong.
         is_broken = check.record(name := f"sum {left}|{right}", held) and left not in explained
-        if is_broken and (support := check.own(name)).beyond_chance(NEEDED_RUNS):
+        if held and right.startswith("sum(") and check.shared(name).by_design(FEW_RUNS - 1):
+            confirmed.update(map(parent_path, terms[right].paths))
+        # A list that is as long as any before, and shorter than its total, is likely to be one full page.
+        is_page = (
+            is_broken
+            and found > expected
+            and right.startswith("count(")
+            and check.is_longest(*terms[right].paths)
+        )
+        if is_broken and not is_page and (support := check.own(name)).beyond_chance(NEEDED_RUNS):
             gap = abs(found - expected) / max(abs(found), abs(expected))
             check.report("total", 0.75, f"{left} = {right}", f"{100 * gap:.3g}% apart", "equal", support)
+    return confirmed
 
 
 def _terms(result: list[Column]) -> Iterator[tuple[str, Term]]:

@@ -13,15 +13,18 @@ MAX_ROWS_COMPARED = 200
 """At each end of a list."""
 
 
-def check_uniqueness(result: list[Column], check: InvariantCheck) -> None:
+def check_uniqueness(result: list[Column], check: InvariantCheck, summed: set[str]) -> None:
+    """`summed` are the paths of rows that add up to a total. A repeat among them is meant, as two of one item."""
     by_path = {column.path: column for column in result}
+    if any(_count_repeats(by_path[path].values) for path in summed if path in by_path):
+        return
     for column in result:
         if (rows := by_path.get(f"{column.path}[]")) is None:
             continue
         # Equal records are seldom meant, but equal numbers or words often are.
         are_entities = bool(rows.records or rows.tables or (rows.texts and _are_ids(rows)))
         tables = [_ends(table) for table in column.tables if len(table) > 1]
-        repeats = sum(len(table) - len(set(map(orjson.dumps, table))) for table in tables)
+        repeats = sum(map(_count_repeats, tables))
         if (tables or are_entities) and check.record(name := f"unique {rows.path}", not repeats):
             support = check.shared(name)
             if support.by_design(FEW_RUNS - 1) if are_entities else support.beyond_chance(2 * MIN_RUNS):
@@ -44,6 +47,10 @@ def _check_ids(path: str, key: str, tables: list[list[Any]], check: InvariantChe
             check.report(
                 "duplicate", 0.7, path, f"repeated in {pluralize(repeats, 'row')}", "unique", support
             )
+
+
+def _count_repeats(rows: list[Any]) -> int:
+    return len(rows) - len(set(map(orjson.dumps, rows)))
 
 
 def _are_ids(column: Column) -> bool:

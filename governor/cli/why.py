@@ -66,6 +66,7 @@ def _print_diagnosis(report: RunReport, diagnosis: Diagnosis) -> None:
         print_line("No suspect.")
     elif not diagnosis.suspects:
         print_line("No suspect: no step has an unrecovered failure, and none deviates from its earlier runs.")
+        print_line("If the run was wrong, compare it with a good one: --against RUN.")
     for rank, suspect in enumerate(diagnosis.suspects[:MAX_SUSPECTS_SHOWN], 1):
         step = suspect.step
         location = f" ({step.kind} in {step.parent})" if step.parent else f" ({step.kind})"

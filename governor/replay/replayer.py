@@ -56,7 +56,8 @@ class Replayer(ReplaySandbox):
 
     def on_ungoverned_call(self, kind: Kind, name: str) -> None:
         if not self.allows(kind):
-            self.note_stop(f"{name} is called outside any governed step, so it was not recorded")
+            hint = "" if self.runs else ". Give the application that gov.wrap returned"
+            self.note_stop(f"{name} is called outside any governed step, so it was not recorded{hint}")
             raise GovernorError(self.stop_reason)
         self.live_calls.append(name)
 

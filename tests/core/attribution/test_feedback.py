@@ -82,7 +82,7 @@ def test_evidence_that_only_wrong_runs_show_comes_before_what_right_runs_show_to
     assert diagnosis.notes[0].endswith("at fatal was seen in 3 of 3 wrong runs and 0 of 3 right runs.")
     assert "1. fatal#1" in cli("why", run, "--store", STORE).out
     drawn = cli("export", run, "--format", "dot", "--store", STORE).out
-    assert [line.count("fatal") for line in drawn.splitlines() if "ZeroDivisionError" in line] == [1]
+    assert ("fatal raised" in drawn, "noisy raised" in drawn) == (True, False)
     cli("export", run, "-o", "run.html", "--store", STORE)
     page = Path("run.html").read_text(encoding="utf-8")
     assert re.search(r'"suspects":\[\W*(?:\w+":")?fatal#1', page)
@@ -105,3 +105,11 @@ def test_a_comparison_and_a_judge_are_told_of_feedback(openai_server):
     gov.feedback(run, ok=False, note="It was rude.")
     assert "The good run was marked wrong." in gov.why(run, against=run, judge=server.model()).notes
     assert '"feedback": "wrong: It was rude."' in server.requests[0]["messages"][1]["content"]
+
+
+def test_a_run_or_its_report_stands_for_its_id():
+    good = converse(gov := Governor(store="memory://"), ["Hello."], [])
+    with gov.run() as run:
+        gov.wrap(tool("greet", description="Greets.")(lambda: "Hello.")).invoke({})
+    assert gov.feedback(run, ok=False) == gov.report(run.id).feedback
+    assert gov.why(run, against=good).comparison.against == good.id

@@ -199,6 +199,13 @@ def test_secrets_stay_out_of_the_recording_and_the_replay_says_so(drive, tmp_pat
     assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.glob("runs.db*"))
 
 
+def test_an_application_that_was_not_wrapped_is_told_so():
+    gov, agent = Governor(FULL, store="memory://"), create_agent(ScriptedModel(["Six."]), [])
+    gov.wrap(agent).invoke(ASK)
+
+    assert gov.replay("last", agent).stopped.endswith("Give the application that gov.wrap returned")
+
+
 def test_a_call_that_no_governor_saw_is_not_made(pipeline, effects):
     gov = Governor(FULL, store="memory://")
     graph = pipeline(lambda node: node if node.__name__ == "fetch" else gov.node(node))
