@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from governor.attribution.diagnosis import diagnose
-from governor.records import RunReport
+from governor.records import RunReport, Suspect
 from governor.stores.keys import make_key
+from governor.telemetry.logs import log
 
 
 class Cause(NamedTuple):
@@ -57,7 +58,7 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
         causes.add(Cause(stop.code, next((s.name for s in report.steps if s.id == stop.step), stop.step)))
     for code in {*report.failure_counts, *(cause.code for cause in causes)}:
         yield "failure", code
-    suspects = diagnose(report).suspects
+    suspects = _suspects(report)
     yield "has suspect", "yes" if suspects else "no"
     if suspects:
         yield "suspect", suspects[0].step.name
@@ -66,6 +67,15 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
     for cause in causes:
         yield "cause", *cause
     yield "has cause", "yes" if causes else "no"
+
+
+def _suspects(report: RunReport) -> tuple[Suspect, ...]:
+    """Every query first indexes the runs that lack terms, so an error in one run would fail them all."""
+    try:
+        return diagnose(report).suspects
+    except Exception:
+        log.exception("Run %s could not be diagnosed, and is indexed without a suspect.", report.id)
+        return ()
 
 
 def _latencies(report: RunReport) -> Iterator[Latency]:

@@ -63,6 +63,15 @@ def test_the_terms_are_worked_out_off_the_callers_thread(drive, monkeypatch):
     assert threads == {"governor-records"}
 
 
+def test_a_run_that_cannot_be_diagnosed_is_still_found(monkeypatch, caplog):
+    monkeypatch.setattr(terms, "diagnose", lambda report: 1 / 0)
+    with Governor() as gov:
+        with gov.run(id="odd", tenant="acme"):
+            gov.tool(search).invoke({"query": "fine"})
+        assert ids(gov.runs(labels={"tenant": "acme"})) == ["odd"]
+    assert "Run odd could not be diagnosed" in caplog.text
+
+
 def test_a_long_run_is_found_while_it_runs_and_is_indexed_when_it_ends(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_STEPS_INDEXED_AT_EACH_WRITE", 0)
     with Governor() as gov:
