@@ -10,6 +10,7 @@ from governor.queries.filters import RunFilter, check_choice
 from governor.queries.selection import RANKS, Cursor, Selection
 from governor.records import RunOrder, RunSummary
 from governor.stores.base import Store
+from governor.stores.keys import make_key
 from governor.stores.lookup import find_run
 from governor.stores.run_index import ANY_RUN, IndexEntry, term_prefix
 
@@ -88,7 +89,9 @@ class RunFinder:
     def values(self, *of: str, starting_with: str = "", limit: int = 100) -> list[str]:
         """The first values in use of `"label", name`, or of `"label name"`, `"task"`, `"tool"` or `"failure"`."""
         terms = self._store.index.terms(term_prefix(*of, starting_with), limit)
-        return sorted(json.loads(term)[-1] for term in terms)
+        if len(terms) == limit:  # The term of "Ann" sorts after that of "Ann Lee", so it may be further on.
+            terms += self._store.index.terms(make_key(*of, starting_with), 1)
+        return sorted({json.loads(term)[-1] for term in terms})[:limit]
 
     def _select(self, wanted: RunFilter) -> Selection:
         """The last selection is used again, since a page is usually shown with its count."""

@@ -92,6 +92,17 @@ def test_last_and_a_span_redirect_to_a_permanent_url(store_url, serve):
     assert ask(origin, f"/data/run?id=a%2Fb&version={version}").status == 204
 
 
+def write_labelled(url, tenants):
+    with closing(open_store(url)) as opened:
+        opened.write([samples.run(f"r{n}", labels={"tenant": each}) for n, each in enumerate(tenants)])
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "redis"], indirect=True)
+def test_the_search_finds_a_name_that_many_others_start_with(store_url, serve):
+    write_labelled(store_url, ["Acme", *(f"Acme {number}" for number in range(20))])
+    assert ask(serve(store_url), "/?q=Acme").headers["Location"] == "/?label=tenant%3DAcme"
+
+
 def test_steps_that_are_stored_after_their_summary_still_arrive(store, serve):
     origin = serve(store)
     with closing(open_store(store)) as opened:
