@@ -15,6 +15,7 @@ SHARED = (*PERIOD, "task", "label")
 _TEXT_FILTERS = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
 RUN_FILTERS = (*PERIOD, "label", *_TEXT_FILTERS, "suspect", "problem", "cause", "step", "latency")
 _PAGING = ("page", "after", "cap_page", "customer_page", "amendment_page")
+_KNOWN_NAMES = (*RUN_FILTERS, *_PAGING, "q", "order", "column", "by", "unit")
 _FORMER_NAMES = {"code": "failure"}
 _YEARS = range(1970, 9000)
 
@@ -41,6 +42,11 @@ class Address:
     def get_all(self, name: str) -> list[str]:
         return [value for key, value in self.query if key == name]
 
+    @property
+    def unknown(self) -> dict[str, str]:
+        """What no page reads, such as a misspelt filter."""
+        return {name: value for name, value in self.query if name not in _KNOWN_NAMES}
+
     def choice(self, name: str, *choices: str | None) -> Any:
         """The value, or else the first choice. Raises `GovernorError` for one that is no choice."""
         check_choice(name, value := self.get(name) or choices[0], choices)
@@ -49,7 +55,7 @@ class Address:
     def to(self, path: str, keep: tuple[str, ...] = SHARED) -> "Address":
         return Address(path, tuple(pair for pair in self.query if pair[0] in keep))
 
-    def changed(self, **changes: object) -> "Address":
+    def changed(self, /, **changes: object) -> "Address":
         """The first page with these values. `None` removes one, and a list repeats it."""
         kept = [pair for pair in self.query if pair[0] not in (*changes, *_PAGING)]
         for name, given in changes.items():

@@ -101,7 +101,10 @@ class Frame:
                 chips.append(
                     FilterChip(_FILTER_NAMES.get(name, name), value, without, name in self.page.filters)
                 )
-        return chips
+        return chips + [
+            FilterChip(name, value, address.changed(**{name: None}), applies=False)
+            for name, value in address.unknown.items()
+        ]
 
     def filter_choices(self) -> dict[str, list[str]]:
         """The fields of the filter menu, each with its values."""

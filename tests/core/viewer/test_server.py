@@ -103,6 +103,15 @@ def test_the_search_finds_a_name_that_many_others_start_with(store_url, serve):
     assert ask(serve(store_url), "/?q=Acme").headers["Location"] == "/?label=tenant%3DAcme"
 
 
+@pytest.mark.parametrize("name", ["tenant", "suspects", "self"])
+def test_an_unknown_name_in_the_address_is_shown_as_not_applied(origin, name):
+    text = ask(origin, f"/?{name}=acme&order=oldest&column=plan&page=1").text
+    assert re.findall(r'href="([^"]*)"[^>]*><span>(\w+)</span> <b>acme</b> <span>\(not applied', text) == [
+        ("/?order=oldest&amp;column=plan", name)
+    ]
+    assert text.count("not applied") == 1
+
+
 def test_steps_that_are_stored_after_their_summary_still_arrive(store, serve):
     origin = serve(store)
     with closing(open_store(store)) as opened:
