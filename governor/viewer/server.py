@@ -23,6 +23,8 @@ from governor.viewer.routes import ViewerRoutes
 from governor.viewer.run_routes import RunDataRoutes
 
 HOST = "127.0.0.1"
+_MAX_REQUEST_BYTES = 4 << 20
+"""More than a browser's longest address, since a link holds whole labels. Only h11 lets it be set."""
 _SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -61,7 +63,14 @@ def create_server(store: Store) -> uvicorn.Server:
         app.add_middleware(BaseHTTPMiddleware, dispatch=partial(_close_afterwards, store))
     headers = list(_SECURITY_HEADERS.items())
     config = uvicorn.Config(
-        app, headers=headers, log_config=None, access_log=False, lifespan="off", ws="none"
+        app,
+        headers=headers,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        http="h11",
+        h11_max_incomplete_event_size=_MAX_REQUEST_BYTES,
     )
     return uvicorn.Server(config)
 

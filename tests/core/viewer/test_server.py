@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from governor.stores import open_store
+from governor.viewer.address import link
 from governor.viewer.server import listen
 from tests.conformance.stores import samples
 from tests.core.viewer import datasets, runs
@@ -110,6 +111,12 @@ def test_an_unknown_name_in_the_address_is_shown_as_not_applied(origin, name):
         ("/?order=oldest&amp;column=plan", name)
     ]
     assert text.count("not applied") == 1
+
+
+def test_the_link_of_a_very_long_label_leads_to_its_run(store, serve):
+    write_labelled(store, ["語" * 50_000, "other"])
+    response = ask(serve(store), link("/", label="tenant=" + "語" * 50_000))
+    assert re.findall(r'href="/run\?id=(\w+)"', response.text) == ["r0"]
 
 
 def test_steps_that_are_stored_after_their_summary_still_arrive(store, serve):
