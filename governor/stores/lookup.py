@@ -24,7 +24,12 @@ def find_run(store: Store, name: str) -> tuple[RunReport, str | None]:
     run_id = store.find_run_by_span(span_id)
     if run_id is not None and (report := store.report(run_id)) is not None:
         return report, next((step.id for step in report.steps if step.span_id == span_id), None)
-    matches = store.run_ids(name, _MAX_MATCHES_COUNTED) if len(name) >= _MIN_PREFIX_LENGTH else []
+    matches = store.run_ids(name, _MAX_MATCHES_COUNTED) if name else []
+    if matches and len(name) < _MIN_PREFIX_LENGTH:
+        raise GovernorError(
+            f"There is no run or span {name!r}, but there is {matches[0]!r}. "
+            f"Give at least {_MIN_PREFIX_LENGTH} characters of an id."
+        )
     if len(matches) > 1:
         count = len(matches) if len(matches) < _MAX_MATCHES_COUNTED else f"At least {len(matches)}"
         raise GovernorError(f"{count} runs have an id that starts with {name!r}. Give more of it.")

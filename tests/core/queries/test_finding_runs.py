@@ -72,6 +72,14 @@ def test_a_run_that_cannot_be_diagnosed_is_still_found(monkeypatch, caplog):
     assert "Run odd could not be diagnosed" in caplog.text
 
 
+def test_a_start_that_is_too_short_is_not_reported_as_a_missing_run():
+    with Governor() as gov:
+        with gov.run(id="ticket-7"):
+            gov.tool(search).invoke({"query": "fine"})
+        with pytest.raises(GovernorError, match=r"there is 'ticket-7'\. Give at least 4 characters"):
+            gov.report("tic")
+
+
 def test_a_long_run_is_found_while_it_runs_and_is_indexed_when_it_ends(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_STEPS_INDEXED_AT_EACH_WRITE", 0)
     with Governor() as gov:
