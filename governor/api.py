@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from governor import events
@@ -397,8 +397,8 @@ class Governor:
         thread: str | None = None,
         feedback: Literal["good", "bad"] | None = None,
         suspect: bool | None = None,
-        since: datetime | timedelta | str | None = None,
-        until: datetime | timedelta | str | None = None,
+        since: datetime | date | timedelta | str | None = None,
+        until: datetime | date | timedelta | str | None = None,
         order: RunOrder = "newest",
         after: RunSummary | str | None = None,
     ) -> list[RunReport]:

@@ -76,6 +76,8 @@ def runs(
         if len(summaries) > limit:
             more, last = "older" if order == "newest" else "more", shlex.quote(summaries[limit - 1].id)
             print_line((f"There are {more} runs: --after {last} lists the next.", "dim"))
+    elif wanted.since and wanted.until and wanted.since >= wanted.until:
+        print_line("No run matches, because --since is not earlier than --until.")
     elif after is not None or wanted != RunFilter(task=task):
         print_line(f"No {'further ' if after else ''}run in {source} matches.")
     elif task is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
@@ -15,6 +15,8 @@ from governor.queries.terms import Cause, Latency
 from governor.records import RunStatus
 from governor.stores.keys import make_key
 from governor.util.serialization import fix_surrogates
+
+TEXT_FILTERS = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +56,7 @@ class RunFilter:
 
     def terms(self) -> set[str]:
         """The terms that a matching run has, as `index_terms` makes them."""
-        names = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
-        texts = {name.replace("_", " "): getattr(self, name) for name in names}
+        texts = {name.replace("_", " "): getattr(self, name) for name in TEXT_FILTERS}
         flags = {"has suspect": self.suspect, "has cause": self.has_cause}
         parts = [
             *(("label", *label) for label in parse_labels(self.labels, "labels").items()),
@@ -74,7 +75,7 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise GovernorError(f"{name} cannot be {value!r}. Use one of {listed}.")
 
 
-def parse_time(name: str, given: datetime | timedelta | str | None) -> datetime | None:
+def parse_time(name: str, given: date | timedelta | str | None) -> datetime | None:
     """Read a time, or how long ago it was. One without a zone is local. Raises `GovernorError`."""
     if given is None:
         return None
@@ -84,6 +85,8 @@ def parse_time(name: str, given: datetime | timedelta | str | None) -> datetime 
             return datetime.now(UTC) - moment
         if isinstance(moment, datetime):
             return moment if moment.tzinfo else moment.astimezone()
+        if isinstance(moment, date):
+            return datetime.combine(moment, time()).astimezone()
     raise GovernorError(
         f"{name} cannot be {given!r}. Give a time, such as 2026-03-01 or 2026-03-01T09:30Z, "
         "or how long ago, such as 90m, 12h or 7d."

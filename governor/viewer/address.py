@@ -6,14 +6,13 @@ from typing import Any
 from urllib.parse import unquote, urlencode
 
 from governor.errors import GovernorError
-from governor.queries.filters import RunFilter, check_choice, parse_time
+from governor.queries.filters import TEXT_FILTERS, RunFilter, check_choice, parse_time
 from governor.queries.terms import LATENCY_BANDS, Cause, Latency
 
 PERIOD = ("since", "until")
 SHARED = (*PERIOD, "task", "label")
 """What is kept on the way from one page to another."""
-_TEXT_FILTERS = ("task", "status", "failure", "tool", "failed_tool", "model", "thread", "feedback")
-RUN_FILTERS = (*PERIOD, "label", *_TEXT_FILTERS, "suspect", "problem", "cause", "step", "latency")
+RUN_FILTERS = (*PERIOD, "label", *TEXT_FILTERS, "suspect", "problem", "cause", "step", "latency")
 _PAGING = ("page", "after", "cap_page", "customer_page", "amendment_page")
 _KNOWN_NAMES = (*RUN_FILTERS, *_PAGING, "q", "order", "column", "by", "unit")
 _FORMER_NAMES = {"code": "failure"}
@@ -79,7 +78,7 @@ class Address:
         since, until = (self._time(name) for name in PERIOD)
         if since and until and since >= until:
             raise GovernorError("The period ends before it begins. Choose an earlier start or a later end.")
-        texts: dict[str, Any] = {name: self.get(name) for name in _TEXT_FILTERS}
+        texts: dict[str, Any] = {name: self.get(name) for name in TEXT_FILTERS}
         code = self.get("cause")
         return RunFilter(
             labels=self.labels,

@@ -47,6 +47,9 @@ def test_runs_are_filtered_and_paged(store_url, drive):
             == gov.runs(0, tool="search")
             == []
         )
+        today = datetime.now().astimezone().date()
+        assert len(gov.runs(since=today - timedelta(1), until=today + timedelta(1))) == 3
+        assert gov.runs(since=today + timedelta(1)) == []
         first = gov.runs(2, order="oldest")
         assert ids(first + gov.runs(2, order="oldest", after=first[-1])) == ["plain", "broken", "fine"]
         assert ids(gov.runs(after="broken")) == ["plain"]
@@ -134,6 +137,7 @@ def test_the_command_has_the_same_filters(drive):
         return [run["id"] for run in run_command("runs", "--json", *args).json]
 
     assert listed("--label", "tenant=x=1 é", "--since", "1d", "--suspect") == ["a"]
+    assert "--since is not earlier" in run_command("runs", "--since", "1d", "--until", "7d").text
     assert listed("--no-suspect") == listed("--thread", "thread of b") == ["b"]
     assert listed("--tool", "search", "--status", "completed", "--order", "oldest", "--after", "a") == [
         "b",
