@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.support.providers.fixtures", "tests.support.quick", "tests.support.store_fixtures"]
+pytest_plugins = [
+    "tests.support.covering",
+    "tests.support.providers.fixtures",
+    "tests.support.quick",
+    "tests.support.store_fixtures",
+]
 
 _AMBIENT = ("GOVERNOR_STORE", "OTEL_", "LANGSMITH_", "LANGCHAIN_", "SSL_CERT_")
 _STARTED_IN = Path.cwd()
