@@ -77,7 +77,7 @@ def compare_ranges(
         metric, _, path = measure.partition(" ")
         if metric not in TOLERANCES or baseline.is_near_usual(measure, amount, ALWAYS_TOLERATED):
             continue
-        if metric == "bytes" and _has_only_empty_lists(profile):
+        if metric == "bytes" and any(map(baseline.range, _empty_lists(profile))):
             continue  # Its count of rows decides whether an empty result is a fault.
         usual = baseline.range(measure)
         if usual is None or usual.low <= amount <= usual.high:
@@ -135,7 +135,7 @@ def check_staleness(
     """Flag a repeated result of a step whose results are usually new. Updates `profile` and `sample`."""
     if step.kind == "model" or step.output_size < MIN_STALENESS_BYTES or "opaque_output" in step.marks:
         return []  # The hash of an opaque value is incomplete.
-    if _has_only_empty_lists(profile):
+    if _empty_lists(profile):
         return []  # Every search that finds nothing has the same result.
     input_hash = step.input_hash[-HASH_SUFFIX_LENGTH:]
     output_hash = (step.output_hash or "")[-HASH_SUFFIX_LENGTH:]
@@ -154,9 +154,10 @@ def check_staleness(
     return []
 
 
-def _has_only_empty_lists(profile: Profile) -> bool:
-    rows = [amount for measure, amount in profile.amounts.items() if measure.startswith("rows ")]
-    return bool(rows) and not any(rows)
+def _empty_lists(profile: Profile) -> list[str]:
+    """The measures of a result's lists, if none of them has a row."""
+    rows = {measure: amount for measure, amount in profile.amounts.items() if measure.startswith("rows ")}
+    return [] if any(rows.values()) else list(rows)
 
 
 def select_significant(deviations: list[Deviation]) -> tuple[Deviation, ...]:
