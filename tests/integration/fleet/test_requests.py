@@ -39,9 +39,10 @@ def test_a_hold_on_many_caps_is_one_round_trip_and_so_is_its_settlement(redis_ur
     assert (during[1:], trips()) == ([1, 3, 5], 6)
 
 
-def test_a_run_without_shared_limits_leaves_the_ledger_alone(redis_url, sent, govern, drive):
+def test_a_run_without_shared_limits_takes_no_hold(redis_url, sent, govern, drive):
     drive.invoke(govern(protocol(), redis_url).wrap(pay_tool()), {})
-    assert sent and not any(b"{task:shop}" in request for request in sent)
+    assert sent and not any(HOLD in request for request in sent)
+    assert ledger(redis_url) == {}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Nothing that a run leaves in a store outlasts `telemetry.retention` and `execution.state_retention`."""
 
+import re
 import sqlite3
 from contextlib import closing, suppress
 
@@ -35,7 +36,7 @@ def kept_for(seconds):
 
 def lasting(names):
     """Without those that are meant to last: pinned tool definitions, and what is known of each task."""
-    return [name for name in names if "pins" not in name and "tasks" not in name]
+    return [name for name in names if not re.search("pins|tasks|task( |%20)rules", name)]
 
 
 def test_on_sqlite(govern, sqlite_url, tmp_path):
@@ -63,4 +64,5 @@ def test_on_redis(govern, redis_server, redis_url):
     lives = {key.decode(): redis_server.admin.ttl(key) for key in redis_server.admin.scan_iter()}
     assert len(lasting(key for key in lives if "{space:" in key)) > 8
     endless = sorted(lasting(key for key, seconds in lives.items() if not 0 <= seconds <= 3600))
-    assert endless == ["governor:format", "governor:{task:shop}:caps"]
+    accounting = [f"governor:{{task:shop}}:{part}" for part in ("caps", "listed", "spend")]
+    assert endless == ["governor:format", "governor:ledgers", *accounting]
