@@ -3,14 +3,17 @@
 import asyncio
 import gc
 import re
+import multiprocessing
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
 
 from benchmarks import approval_soak, quota_soak, scale, soak, spend_report
+from governor import Governor
 from governor.attribution.baselines import WINDOW
 from governor.engine.journal import Journal
 from governor.stores import open_store
@@ -18,6 +21,7 @@ from governor.stores.base import Crossing
 from governor.stores.redis.store import RedisStore
 from governor.stores.sqlite import ledger as sqlite_ledger
 from governor.stores.sqlite.spend import add_to_rows
+from tests.conftest import AsyncDriver, SyncDriver
 from tests.integration.fleet.support import HELLO, shopper
 from tests.support.redis import wait_until
 from tests.support.store_fixtures import require
@@ -98,23 +102,33 @@ async def test_concurrent_runs_finish_with_the_right_totals(url):
     assert result["ok"], result
 
 
-def test_finished_runs_leave_nothing_in_memory(sqlite_url, govern, drive):
-    agent, model = scale.agent_of(govern(scale.PROTOCOL, sqlite_url), lambda: asyncio.sleep(0))
-
+def objects_left_by_runs(url, is_async):
     def kept():
         model.requests.clear()
         gc.collect()
         kinds = Counter(map(type, gc.get_objects()))
-        return Counter({kind: n for kind, n in kinds.items() if str(kind.__module__).startswith("governor")})
+        return Counter(
+            {str(kind): n for kind, n in kinds.items() if str(kind.__module__).startswith("governor")}
+        )
 
-    for number in range(WINDOW + 1):  # Baselines fill up first.
-        drive.invoke(agent, *scale.turn(number))
-    before = kept()
-    for number in range(100, 120):
-        drive.invoke(agent, *scale.turn(number))
-    with suppress(TimeoutError):
-        wait_until(lambda: not kept() - before, "the last run to be let go", seconds=20)
-    assert kept() - before == {}
+    with Governor(scale.PROTOCOL, store=url) as gov, asyncio.Runner() as runner:
+        drive = AsyncDriver(runner) if is_async else SyncDriver()
+        agent, model = scale.agent_of(gov, lambda: asyncio.sleep(0))
+        for number in range(WINDOW + 1):  # Baselines fill up first.
+            drive.invoke(agent, *scale.turn(number))
+        before = kept()
+        for number in range(100, 120):
+            drive.invoke(agent, *scale.turn(number))
+        with suppress(TimeoutError):
+            wait_until(lambda: not kept() - before, "the last run to be let go", seconds=20)
+        return kept() - before
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_finished_runs_leave_nothing_in_memory(sqlite_url, is_async):
+    # In this process, the Governors of earlier tests may still be retrying their stores.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+        assert new_process.submit(objects_left_by_runs, sqlite_url, is_async).result() == {}
 
 
 def test_listing_runs_does_not_import_langchain(url, govern):
