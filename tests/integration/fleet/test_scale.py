@@ -2,8 +2,8 @@
 
 import asyncio
 import gc
-import re
 import multiprocessing
+import re
 import subprocess
 import sys
 from collections import Counter
