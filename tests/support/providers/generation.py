@@ -16,7 +16,8 @@ def generate(api, reply, number):
     name = reply.model or api.model
     model = MODELS[name]
     text = reply.text if reply.text is not None else "" if reply.tool else filler(reply.tokens)
-    tool, arguments = (reply.tool[0], json.dumps(reply.tool[1])) if reply.tool else (None, "")
+    tool, arguments = reply.tool or (None, "")
+    arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
 
     limit = api.limit or model.max_output
     wanted = reply.reasoning + -(-len(text + arguments) // CHARACTERS_PER_TOKEN)

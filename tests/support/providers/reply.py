@@ -14,7 +14,7 @@ class Reply:
 
     text: str | None = None
     tokens: int = 20  # of filler text, if there is neither `text` nor `tool`
-    tool: tuple[str, dict] | None = None  # its name and arguments
+    tool: tuple[str, dict | str] | None = None  # its name and arguments; text is sent as it is
     reasoning: int = 0
 
     # Parts of the input. They are reported in the API's own way and billed at their own rates.
