@@ -154,7 +154,7 @@ class Step(Record):
     argument_hashes: dict[str, str] = Field(default_factory=dict)
     """For a tool that may write: a short hash of each argument, and under `*` of all, without their wording."""
     metered: dict[str, int | str] = Field(default_factory=dict)
-    """For an audit: how long it waited for its turn, and what a model call's hold and charge came from."""
+    """For `audit` and `suggest`: its wait, what a model call's hold and charge came from, and an MCP tool's hints."""
     trace_id: str
     span_id: str
 

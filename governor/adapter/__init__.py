@@ -28,6 +28,7 @@ from governor.adapter.context import (
     StopSignal,
     ThreadPast,
 )
+from governor.adapter.mcp import McpResult, McpTool
 from governor.adapter.runtime import SANDBOX, SCOPES, STARTED_IN, Continuation, Runtime, Sandbox
 from governor.budget.attachments import Attachment
 from governor.budget.catalog import provider_of
@@ -51,6 +52,8 @@ __all__ = [
     "Driver",
     "InvocationHandle",
     "InvocationInfo",
+    "McpResult",
+    "McpTool",
     "MethodPatch",
     "ModelCall",
     "Outcome",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from governor.adapter.context import InvocationInfo, PauseSignal, Scope, StepHandle, StopSignal
+from governor.adapter.mcp import McpResult, McpTool
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.prices import Usage
 from governor.contracts import ArgumentParser, Arguments, Contract
@@ -113,6 +114,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     """Returns a tool's `description` and `parameters`, as a model is shown them."""
     remote = False
     """The definition comes from a server, and so can change while the application runs."""
+    mcp_tool: McpTool | None = None
+    """For a tool of an MCP server: `McpTool.of(definition)`."""
 
     # Executing
 
@@ -218,6 +221,13 @@ class Call:  # Not an ABC, whose isinstance is slow.
     def value(self, result: Any) -> Any:
         """The data in a result."""
         return result
+
+    def mcp_result(self, result: Any) -> McpResult | None:
+        """A tool's result as an MCP server sent it. Rules then read that, and not `value`.
+
+        It need only be overridden where the framework has taken the `CallToolResult` apart.
+        """
+        return McpResult.of(self.value(result))
 
     def text(self, result: Any) -> str:
         """A result as a model would read it."""

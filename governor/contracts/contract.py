@@ -10,6 +10,7 @@ from typing import Any
 from governor.contracts.data import Violation
 from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
+from governor.contracts.schema_view import SchemaView
 from governor.util.error_text import shorten
 from governor.util.serialization import children
 
@@ -19,11 +20,12 @@ _MAX_REPORTED = 5
 class Contract:
     """A JSON Schema, or any type that pydantic takes. Raises ProtocolError for anything else."""
 
-    def __init__(self, schema_or_type: Any) -> None:
+    def __init__(self, schema_or_type: Any, *, formats: bool = True) -> None:
+        """Without `formats`, a schema's `format` is only an annotation."""
         if isinstance(schema_or_type, Mapping):
             schema_or_type = dict(schema_or_type)
         is_schema = isinstance(schema_or_type, dict | bool)
-        self._check = SchemaCheck(schema_or_type) if is_schema else TypeCheck(schema_or_type)
+        self._check = SchemaCheck(schema_or_type, formats=formats) if is_schema else TypeCheck(schema_or_type)
 
     def violation(self, value: object, excused: Callable[[Violation], bool] = lambda _: False) -> str | None:
         """Return None if `value` has only `excused` faults or none, else a description that does not quote it."""
@@ -47,6 +49,18 @@ class Contract:
     def names(self) -> frozenset[str]:
         """The names of the properties that it describes, at any depth."""
         return frozenset(property_names(self._check.schema))
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """The names of the properties that it describes at its top level."""
+        view = SchemaView(self._check.schema)
+        return frozenset((*view.keys, *view.required))
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        """The JSON types that it is written for, with `number` for an integer. Empty if it does not say."""
+        named = {each.replace("integer", "number") for each in SchemaView(self._check.schema).types}
+        return frozenset({*named, "string"} if self._expects_string else named)
 
     @cached_property
     def _expects_string(self) -> bool:

@@ -35,6 +35,12 @@ class Violation(NamedTuple):
     """What the failed check applies to, if it says unconditionally what is allowed there."""
 
 
+def json_type(value: object) -> str:
+    """The JSON Schema type of plain JSON data. An integer is a `number`."""
+    kinds = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+    return next((name for kind, name in kinds.items() if isinstance(value, kind)), "null")
+
+
 class JsonView:
     """A value converted to JSON data. The original is not changed, and no iterator in it is consumed."""
 

@@ -45,9 +45,9 @@ _EXCLUDING_PATTERN = re.compile(r"\(\?<?!")
 
 
 class SchemaCheck:
-    def __init__(self, schema: dict[str, Any] | bool) -> None:
+    def __init__(self, schema: dict[str, Any] | bool, *, formats: bool = True) -> None:
         try:
-            self._validator = _compile(schema)
+            self._validator = _compile(schema, formats)
         except ValueError as error:
             location, message, _ = _describe_schema_error(error)
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
@@ -103,8 +103,8 @@ def expects_string(schema: Any) -> bool:
     return False
 
 
-def _compile(schema: Any) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(schema, retriever=_refuse_retrieval, validate_formats=True)
+def _compile(schema: Any, formats: bool = True) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(schema, retriever=_refuse_retrieval, validate_formats=formats)
 
 
 def _refuse_retrieval(uri: str) -> NoReturn:

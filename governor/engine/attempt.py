@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from governor.adapter.calls import NOTHING, Call, ModelCall, Reply, RequestCall, StateCall, Upstream
 from governor.adapter.context import StepHandle
+from governor.adapter.mcp import McpResult
 from governor.budget.estimates import Prompt
 from governor.engine.interceptor import Interception
 from governor.engine.invocation import Invocation
@@ -101,6 +103,7 @@ class Attempt(StepHandle):
     executed = embeds = False
     prompt: Prompt | None = None
     result: Any = NOTHING
+    mcp_result: McpResult | None = None
     output: Payload | None = None
     reply: Reply | None = None
     request: SentRequest | None = None
@@ -183,6 +186,24 @@ class Attempt(StepHandle):
     def succeeded(self) -> bool:
         return self.executed and self.status == "ok" and self.error is None
 
+    def value(self, expected_types: Collection[str] = ()) -> Any:
+        """The data in its result, for a rule that expects one of these JSON types."""
+        if self.result is NOTHING:
+            return None
+        return self.mcp_result.value(expected_types) if self.mcp_result else self.call.value(self.result)
+
+    def values(self) -> list[Any]:
+        """The data in its result, in each form that it has."""
+        mcp = self.mcp_result
+        return [mcp.unwrapped, mcp.content] if mcp and mcp.differs else [self.value()]
+
+    def text(self) -> str:
+        """Its result as a model would read it."""
+        if self.result is NOTHING:
+            return ""
+        content = self.mcp_result and self.mcp_result.content
+        return content if isinstance(content, str) else self.call.text(self.result)
+
     @property
     def max_wait(self) -> float:
         if self.run.protocol.shadow:
@@ -245,10 +266,11 @@ class Attempt(StepHandle):
 
     def set_result(self, result: Any, mark: str | None = None, *, keep_status: bool = False) -> None:
         call, self.result = self.call, result
+        self.mcp_result = call.mcp_result(result) if call.kind == "tool" else None
         if isinstance(call, StateCall):
             self.output = call.hash_output(self.run.hasher, result)
         else:
-            self.output = to_payload(call.value(result))
+            self.output = to_payload(self.value())
         if mark is not None:
             self.marks.append(mark)
         if not keep_status:
@@ -372,9 +394,15 @@ class Attempt(StepHandle):
             has_children=bool(self.children),
             origins=call.origins,
             definition=call.definition,
-            read_only=self.policy.read_only,
+            read_only=self._read_only(),
             invocation_input=None if self.invocation.has_records else self._invocation_input(),
         )
+
+    def _read_only(self) -> bool | None:
+        hint = self.call.mcp_tool.hints.get("readOnlyHint") if self.call.mcp_tool else None
+        if hint is None:
+            return self.policy.read_only
+        return self.run.protocol.config.is_read_only(self.call.name, hint)
 
     def _invocation_input(self) -> Payload | None:
         self.invocation.has_records = True
@@ -384,11 +412,15 @@ class Attempt(StepHandle):
         return outermost.input if is_new_input else None
 
     def _metered(self) -> dict[str, Any]:
-        """What an audit needs in order to work out the wait and the hold again. The keys are stored data."""
+        """What `audit` and `suggest` need beside the step's own fields. The keys are stored data."""
         source, waited = self.request or self, round(1000 * self.timer.waited)
-        wait = {"waited_ms": waited} if waited >= MIN_RECORDED_WAIT_MS else {}
+        facts = {"waited_ms": waited} if waited >= MIN_RECORDED_WAIT_MS else {}
+        if (tool := self.call.mcp_tool) is not None:
+            facts |= tool.hints
+        if (result := self.mcp_result) is not None:
+            facts |= {"structured": result.differs, "wrapped": result.is_wrapped}
         if source.prompt is None or not isinstance(source.call, ModelCall):
-            return wait
-        return wait | cost_inputs(
+            return facts
+        return facts | cost_inputs(
             source.call, source.prompt, source.reply, source.error, joined=source is not self
         )

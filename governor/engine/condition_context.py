@@ -1,12 +1,12 @@
 """The variables that a condition can read. Each is computed only if it is read."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from governor.adapter.calls import NOTHING
 from governor.contracts.arguments import value_at
+from governor.contracts.expected_types import expected_types
 from governor.engine import taint
 from governor.engine.attempt import Attempt
 from governor.records import Amounts, Failure
@@ -22,17 +22,23 @@ class ConditionContext(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name == "failure":
             return self.failure.model_dump(mode="json") if self.failure else None
+        if name == "result":
+            return result_data(self.attempt, expected_types(self.source, name))
         return _args(self.attempt, self.source) if name == "args" else _VARIABLES[name](self.attempt)
 
     def __iter__(self) -> Iterator[str]:
-        return iter((*_VARIABLES, "args", "failure"))
+        return iter((*_VARIABLES, "args", "failure", "result"))
 
     def __len__(self) -> int:
-        return len(_VARIABLES) + 2
+        return len(_VARIABLES) + 3
 
 
-def result_data(attempt: Attempt) -> Any:
-    value = None if attempt.result is NOTHING else attempt.call.value(attempt.result)
+def result_data(attempt: Attempt, types: Collection[str]) -> Any:
+    """For conditions that expect one of these JSON types."""
+    return as_data(attempt.value(types))
+
+
+def as_data(value: Any) -> Any:
     return to_jsonable(maybe_parse_json(value))
 
 
@@ -76,8 +82,7 @@ def _spent(attempt: Attempt) -> dict[str, Any]:
 
 
 _VARIABLES: dict[str, Callable[[Attempt], Any]] = {
-    "result": result_data,
-    "text": lambda attempt: "" if attempt.result is NOTHING else attempt.call.text(attempt.result),
+    "text": Attempt.text,
     "results": lambda attempt: dict(attempt.invocation.thread.results),
     "calls": _call_counts,
     "spent": _spent,

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from governor.adapter.calls import Call, StepSpec
+from governor.adapter.mcp import WRAPPER_KEY, McpResult
 from governor.budget.caps import StepCaps, shared_caps
 from governor.budget.prices import PriceTable
 from governor.budget.spend import KeptLabels
 from governor.contracts import Contract
 from governor.contracts.conditions import ACTION_VARIABLES, Condition
+from governor.contracts.expected_types import expected_types
 from governor.engine.state_rules import StateRules, keeps_result, rules_of
 from governor.failures.codes import LEVELS, OUTAGE_CODES, expand_code
 from governor.failures.fault import Fault
@@ -22,6 +24,7 @@ from governor.protocol.actions import ACTION_KINDS, ENDING_ACTIONS
 from governor.protocol.model import FailureDefinition, OnFailure, State, StepConfig
 from governor.records import Kind, Level
 from governor.telemetry.redaction import Redactor
+from governor.util.serialization import maybe_parse_json
 
 DEFAULT_ACTIONS = {"FATAL": "stop_and_report", "ERROR": "retry_or_degrade", "WARNING": "continue_with_log"}
 RECOVERING_ACTIONS = ("use_cached_if_available", "use_tool", "use_model", "use_value", "ask_human")
@@ -116,10 +119,11 @@ class Policy:
         return own or action in self.protocol.common_actions
 
     def output_violation(self, call: Call, value: Any) -> str | None:
+        """`value` may be an `McpResult`."""
         for contract in (call.declared.output, self.output):
             if contract is not None:
                 check = contract.result_violation if self.kind == "tool" else contract.violation
-                if (violation := check(value)) is not None:
+                if (violation := check(_form_for(contract, value))) is not None:
                     return violation
         return None
 
@@ -224,6 +228,10 @@ class CompiledProtocol:
     def reads_result_of(self, name: str) -> bool:
         return bool(self._reading_results) and keeps_result(self._reading_results, name)
 
+    def expected_types_of(self, name: str) -> set[str]:
+        """The JSON types that conditions expect of `results.<name>`."""
+        return {each for source in self._reading_results for each in expected_types(source, "results", name)}
+
     def keeps_state_of(self, kind: Kind, name: str) -> bool:
         """Whether a good result of this step changes what the conditions of its thread read."""
         policy = self.policy(kind, name)
@@ -281,6 +289,16 @@ class CompiledProtocol:
     def next_state(self, state: str, code: str) -> str | None:
         matching = [each for each in self.config.failure_states.transitions if code in expand_code(each.on)]
         return next((each.to for start in (state, "*") for each in matching if each.from_ == start), None)
+
+
+def _form_for(contract: Contract, value: Any) -> Any:
+    if not isinstance(value, McpResult):
+        return value
+    if value.is_wrapped and contract.keys == {WRAPPER_KEY}:
+        inner = maybe_parse_json(value.unwrapped)
+        if not (isinstance(inner, dict) and WRAPPER_KEY in inner):
+            return value.structured  # The contract describes the wrapper, as the server's own schema does.
+    return value.value(contract.types)
 
 
 def _condition_sources(config: Protocol) -> Iterator[str]:

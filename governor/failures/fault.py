@@ -21,6 +21,8 @@ class Fault(Exception):
     """For a call that a cap refused: the share of its input that the cap could pay for, beside a reply."""
     keeps_result: bool = False
     """A warning that no action may answer by discarding the result."""
+    advisory: bool = False
+    """It breaks no rule of the protocol, so it is only recorded, as a warning, whatever its code leads to."""
     guard: str = ""
     """The guard that refused the call, which a person's approval waives."""
     setting: str = ""

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, cast
 from uuid import UUID
 
@@ -15,6 +16,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from governor.adapter import (
+    NOTHING,
     SCOPES,
     Continuation,
     Driver,
@@ -36,6 +38,7 @@ from governor_langchain.compat.private_api import (
     calling_tool,
     is_in_run,
     parsing_hook,
+    result_hook,
     sync_or_async,
 )
 from governor_langchain.compat.return_direct import return_to_model
@@ -46,6 +49,8 @@ from governor_langchain.wrap.tool_call import PARSED_CALL, BaseToolCall, parsed_
 
 _observations: dict[UUID, dict[Runtime, Continuation]] = {}
 """By LangChain's id for each observed call that is in progress."""
+_MCP_CALL: ContextVar["ObservedToolCall | None"] = ContextVar("governor_mcp_call", default=None)
+"""An observed call whose structured content LangChain will drop before any callback sees it."""
 
 
 class ObservedCall(LangChainCall):
@@ -102,10 +107,17 @@ class ObservedToolCall(ObservedCall, BaseToolCall):
         if self.arguments is not None:
             _install_parsing_hook(type(self.tool))
             PARSED_CALL.set((self, self._input))
+        if self.mcp_tool is not None and self.call_id is None:
+            _install_result_hook(type(self.tool))
+            _MCP_CALL.set(self)
+
+    def note_returned(self, tool: BaseTool, value: Any) -> None:
+        if tool is self.tool and isinstance(value, tuple) and len(value) == 2:
+            self._with_artifact = value[0], value
 
     def on_end(self, step: StepHandle) -> None:
         super().on_end(step)
-        self.arguments = None  # The context outlives the call.
+        self.arguments, self._with_artifact = None, (NOTHING, None)  # The context outlives the call.
 
     def stop_error(self, step: StepHandle) -> BaseException:
         """With nothing around it to repair the history, the call is answered. The next model call will stop."""
@@ -119,6 +131,18 @@ class ObservedToolCall(ObservedCall, BaseToolCall):
 def _install_parsing_hook(kind: type[BaseTool]) -> None:
     """It has no effect on any other call."""
     for name, method in parsing_hook(kind, parsed_input).items():
+        setattr(kind, name, method)
+
+
+@functools.cache
+def _install_result_hook(kind: type[BaseTool]) -> None:
+    """It has no effect on any other call."""
+
+    def note(tool: BaseTool, value: Any) -> None:
+        if (call := _MCP_CALL.get()) is not None:
+            call.note_returned(tool, value)
+
+    for name, method in result_hook(kind, note).items():
         setattr(kind, name, method)
 
 

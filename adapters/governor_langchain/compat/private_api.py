@@ -157,6 +157,18 @@ def parsing_hook(kind: type[BaseTool], parsed: Callable[[BaseTool, Any], Any]) -
     return {"_to_args_and_kwargs": parse}
 
 
+def result_hook(kind: type[BaseTool], note: Callable[[BaseTool, Any], None]) -> dict[str, Any]:
+    """A method that passes what an async tool's body returns to `note(tool, value)`."""
+    original = kind._arun
+
+    @functools.wraps(original)
+    async def arun(self: BaseTool, /, *args: Any, **kwargs: Any) -> Any:
+        note(self, value := await original(self, *args, **kwargs))
+        return value
+
+    return {"_arun": arun}
+
+
 def inject_args(tool: BaseTool, args: dict[str, Any], runtime: ToolRuntime[Any, Any]) -> dict[str, Any]:
     call = ToolCall(name=tool.name, args=args, id=runtime.tool_call_id)
     return ToolNode([tool])._inject_tool_args(call, runtime)["args"]

@@ -16,6 +16,7 @@ from governor.operations.tools import undo_tool
 from governor.planning.host import PlanCall, StepContext, StepInput
 from governor.util.serialization import maybe_parse_json
 from governor_langchain.compat import private_api
+from governor_langchain.compat.mcp_tools import mcp_result_of
 from governor_langchain.control_flow import questions_in
 from governor_langchain.operations import OperationTool
 from governor_langchain.wrap.tool import GovernedToolCall, find_tool, govern_tool
@@ -59,9 +60,9 @@ class PlanToolCall(PlanCall, GovernedToolCall):
         value = content = returned[-1] if returned else maybe_parse_json(result_data(result))
         if returned and self.tool.response_format == "content_and_artifact":
             content, artifact = value
-            structured = artifact.get("structured_content") if isinstance(artifact, dict) else None
-            if self.remote and (artifact is None or structured is not None):
-                value = _mcp_value(maybe_parse_json(result_data(content)), structured)
+            if self.remote and (mcp := mcp_result_of(content, artifact)) is not None:
+                value = maybe_parse_json(result_data(content)) if artifact is None else mcp.unwrapped
+                self._with_artifact = value, (content, artifact)
         elif isinstance(value, Command) or tool_message_in(value) is not None:
             value = content = result_data(value)
         self._returned = value, content
@@ -80,10 +81,3 @@ def _with_injected_args(tool: BaseTool, args: Any, context: StepContext, config:
         dict(context.inputs), outer.context, config, outer.stream_writer, context.call_id, outer.store
     )
     return private_api.inject_args(tool, args, runtime)
-
-
-def _mcp_value(content: Any, structured: Any) -> Any:
-    """The server puts what is not an object under `result`, but not in the text."""
-    if structured is None:
-        return content
-    return structured["result"] if list(structured) == ["result"] and content != structured else structured

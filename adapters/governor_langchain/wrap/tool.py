@@ -123,6 +123,8 @@ class GovernedToolCall(BaseToolCall):
         if returned:
             has_artifact = self.tool.response_format == "content_and_artifact"
             self._returned = result, returned[-1][0] if has_artifact else returned[-1]
+            if has_artifact and self.call_id is None:
+                self._with_artifact = result, returned[-1]
         return result
 
     def set_args(self, args: Mapping[str, Any]) -> None:

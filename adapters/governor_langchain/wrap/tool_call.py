@@ -5,7 +5,6 @@ import functools
 import json
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage, message_to_dict, messages_from_dict
@@ -15,12 +14,13 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from governor.adapter import NOTHING, Runtime, StepSpec
+from governor.adapter import NOTHING, McpResult, Runtime, StepSpec
 from governor.contracts import ArgumentParser, Contract
 from governor.errors import ProtocolError
 from governor.records import Kind
 from governor.util.serialization import canonical_json, fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.compat import private_api
+from governor_langchain.compat.mcp_tools import mcp_result_of, mcp_tool_of
 from governor_langchain.history import batch_of
 from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
 from governor_langchain.wrap.base import LangChainCall
@@ -34,6 +34,8 @@ class BaseToolCall(LangChainCall):
     """What governed and observed tool calls share."""
 
     kind: Kind = "tool"
+    _with_artifact: tuple[Any, Any] = NOTHING, None
+    """A result, and the content and artifact that it was made from. Without a call id, LangChain drops the artifact."""
 
     def __init__(
         self,
@@ -54,12 +56,8 @@ class BaseToolCall(LangChainCall):
         if isinstance(own, StepSpec) and not (self.observed or hasattr(type(tool), "__governed__")):
             contracts = declared.input or own.input, declared.output or own.output
             declared = StepSpec(*contracts, declared.idempotent or own.idempotent, own.config, own.read_only)
-        hints = tool.metadata or {}
-        if hints.get("idempotentHint") is True:
-            declared = replace(declared, idempotent=True)
-        if isinstance(read_only := hints.get("readOnlyHint"), bool):
-            declared = replace(declared, read_only=read_only)
         self.declared = declared
+        self.mcp_tool = mcp_tool_of(tool) if self.remote or tool.metadata else None
         if isinstance(tool_input, dict):
             injected = private_api.injected_keys(tool)
             self.args = {key: value for key, value in tool_input.items() if key not in injected}
@@ -76,6 +74,17 @@ class BaseToolCall(LangChainCall):
 
     def value(self, result: Any) -> Any:
         return result_data(result)
+
+    def mcp_result(self, result: Any) -> McpResult | None:
+        if result is self._with_artifact[0]:
+            content, artifact = self._with_artifact[1]
+        elif (message := tool_message_in(result)) is not None and message.status != "error":
+            content, artifact = message.content, message.artifact
+        else:
+            return None
+        if artifact is None:  # An interceptor's own message has text, where a server's has blocks.
+            return mcp_result_of(content, None) if self.mcp_tool and isinstance(content, list) else None
+        return mcp_result_of(content, artifact)
 
     def text(self, result: Any) -> str:
         return as_text(result_data(result))

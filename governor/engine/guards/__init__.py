@@ -47,6 +47,7 @@ GUARDS: tuple[type[Guard], ...] = (
     contracts.RejectErrorResult,
     permissions.AllowedDomains,
     contracts.OutputContract,
+    contracts.ServerOutputSchema,
     history.RequireThreadState,
     history.CallOrder,
     grounded.GroundedArguments,

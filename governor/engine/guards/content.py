@@ -86,8 +86,10 @@ class TrackContentSources(Guard):
     async def settle(self, attempt: Attempt) -> None:
         if self.kind == "model" or not attempt.executed:
             return
-        if (output := attempt.output) is not None and not (output.opaque and output.data is None):
-            data = output.data or canonical_json(attempt.call.value(attempt.result))
+        if attempt.mcp_result is not None:
+            data = canonical_json(attempt.values())
+        elif (output := attempt.output) is not None and not (output.opaque and output.data is None):
+            data = output.data or canonical_json(attempt.value())
         else:
             data = None if attempt.error is None else canonical_json(str(attempt.error))
         if data is not None:

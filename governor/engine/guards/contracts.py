@@ -1,11 +1,24 @@
 """Guards on the shape of what goes into a call and what comes out."""
 
+import functools
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+
 from governor.adapter.calls import Call
 from governor.contracts import Arguments, Contract
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, evaluate
 from governor.engine.policy import Policy
+from governor.errors import ProtocolError
 from governor.failures.fault import Fault
+from governor.util.serialization import canonical_json
+
+_CLIENT_REJECTION = re.compile(
+    r"Invalid structured content returned by tool |has an output schema but did not return structured content"
+)
+"""The MCP client validates results too, and raises a plain `RuntimeError`."""
 
 
 class ParseArguments(Guard):
@@ -68,10 +81,58 @@ class OutputContract(Guard):
         return policy.has_declared_contract or policy.output is not None
 
     def verify(self, attempt: Attempt) -> None:
-        call = attempt.call
-        if (violation := attempt.policy.output_violation(call, call.value(attempt.result))) is not None:
+        value = attempt.mcp_result or attempt.value()
+        if (violation := attempt.policy.output_violation(attempt.call, value)) is not None:
             what = "result" if self.kind == "tool" else "update"
             raise Fault("OUTPUT_INVALID", f"The {what} of {self.name} breaks its output contract", violation)
+
+
+class ServerOutputSchema(Guard):
+    """Checks an MCP result against its server's schema. It only warns, and only where there is no output contract."""
+
+    id = "ServerOutputSchema"
+
+    @staticmethod
+    def applies(policy: Policy) -> bool:
+        return policy.kind == "tool"
+
+    def verify(self, attempt: Attempt) -> None:
+        call, result = attempt.call, attempt.mcp_result
+        if result is None or call.mcp_tool is None or (schema := call.mcp_tool.output_schema) is None:
+            return
+        if attempt.policy.output is not None or call.declared.output is not None:
+            return
+        if (contract := _server_contract(canonical_json(schema))) is None:
+            attempt.run.engine.warn_once(
+                f"The outputSchema of {self.name} is not a valid JSON Schema, so its results are not checked. "
+                f"Give tools.{self.name} a spec.output."
+            )
+            return
+        missing = result.structured is None
+        if violation := "it has no structured content" if missing else contract.violation(result.structured):
+            attempt.warnings.append(Fault("OUTPUT_INVALID", self._message, violation, advisory=True))
+
+    async def settle(self, attempt: Attempt) -> None:
+        """Gives the client's rejection its code, unless the protocol handles it as an `EXECUTION_ERROR`."""
+        fault, policy = attempt.fault, attempt.policy
+        if fault is None or type(attempt.error) is not RuntimeError or attempt.error is attempt.child_error:
+            return
+        handled = {*policy.on_failure, *policy.protocol.definitions}
+        handled.update(each.on for each in policy.protocol.config.failure_states.transitions)
+        if _CLIENT_REJECTION.search(fault.detail[:500]) and "EXECUTION_ERROR" not in handled:
+            attempt.set_status(attempt.status, replace(fault, code="OUTPUT_INVALID", message=self._message))
+
+    @property
+    def _message(self) -> str:
+        return f"The result of {self.name} breaks its server's outputSchema"
+
+
+@functools.lru_cache(maxsize=1024)
+def _server_contract(schema: bytes | None) -> Contract | None:
+    # Servers send times with no zone as `date-time`, and the MCP client accepts them.
+    with suppress(ProtocolError):
+        return Contract(json.loads(schema or b"true"), formats=False)
+    return None
 
 
 class RejectErrorResult(Guard):
@@ -88,11 +149,13 @@ class RejectErrorResult(Guard):
         if attempt.reply is not None and attempt.reply.malformed is not None:
             message = f"The reply of {self.name} cannot be parsed"
             raise Fault("LLM_RESPONSE_MALFORMED", message, attempt.reply.malformed, native=True)
+        if attempt.mcp_result is not None and attempt.mcp_result.is_error:
+            raise Fault("EXECUTION_ERROR", f"{self.name} returned an error", attempt.text(), native=True)
         if self.kind == "tool" and (error := call.error_in(attempt.result)) is not None:
             raise Fault("EXECUTION_ERROR", f"{self.name} returned an error", error, native=True)
         if condition is not None and (verdict := evaluate(attempt, condition)):
             if verdict is True:
-                raise Fault("EXECUTION_ERROR", f"{self.name} returned an error", call.text(attempt.result))
+                raise Fault("EXECUTION_ERROR", f"{self.name} returned an error", attempt.text())
             raise Fault(
                 "OUTPUT_INVALID", f"The result of {self.name} does not fit `error_when: {condition}`", verdict
             )

@@ -38,7 +38,7 @@ def _tool_failed(attempt: Attempt) -> bool | None:
         return None
     # In shadow mode a rule's fault is only a warning.
     faults = [attempt.fault] if attempt.fault else attempt.warnings if attempt.run.protocol.shadow else []
-    if any(fault.code in TOOL_FAILURE_CODES for fault in faults):
+    if any(fault.code in TOOL_FAILURE_CODES and not fault.advisory for fault in faults):
         return True
     return False if attempt.succeeded else None
 

@@ -2,7 +2,7 @@
 
 from governor.engine import grounding, taint
 from governor.engine.attempt import Attempt
-from governor.engine.condition_context import result_data
+from governor.engine.condition_context import as_data, result_data
 from governor.engine.guards.base import Guard, handle_store_error
 from governor.engine.policy import Policy
 from governor.engine.recovery import cache
@@ -95,8 +95,9 @@ class TrackResults(Guard):
         if self.name in protocol.prerequisites and self.name not in thread.succeeded:
             thread.succeeded[self.name] = True
         if protocol.reads_result_of(self.name):
-            thread.results[self.name] = result_data(attempt)
+            thread.results[self.name] = result_data(attempt, protocol.expected_types_of(self.name))
         if protocol.checks_grounding and self.kind != "node":
-            grounding.add_result(attempt, result_data(attempt))
+            for value in attempt.values():
+                grounding.add_result(attempt, as_data(value))
         if attempt.policy.may_take("use_cached_if_available"):
             await cache.save_result(attempt)

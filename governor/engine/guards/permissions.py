@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from governor.adapter.calls import NOTHING
 from governor.contracts import domains
 from governor.engine.attempt import Attempt
-from governor.engine.condition_context import result_data
+from governor.engine.condition_context import as_data
 from governor.engine.guards.base import Guard
 from governor.engine.policy import Policy
 from governor.engine.run import Run
@@ -104,15 +104,16 @@ class AllowedDomains(Guard):
     def verify(self, attempt: Attempt) -> None:
         if attempt.guard_state[self]:
             return
-        call, run, data = attempt.call, attempt.run, result_data(attempt)
-        kept, checked = domains.filter_records(self.constraints.allowed_domains or (), data)
-        if not checked and data:
+        call, run, forms = attempt.call, attempt.run, list(map(as_data, attempt.values()))
+        found = [domains.filter_records(self.constraints.allowed_domains or (), data) for data in forms]
+        if any(forms) and not any(checked for _, checked in found):
             run.engine.warn_once(
                 f"allowed_domains found nothing to check for {self.name}: its arguments hold no URL, "
                 "and its result has no records with a url, link or href."
             )
-        if kept is data:
+        if not (filtered := [kept for data, (kept, _) in zip(forms, found, strict=True) if kept is not data]):
             return
+        kept = filtered[0]  # It replaces every form.
         replaceable = kept is not None and run.protocol.enforces and not call.observed
         if not replaceable or (result := call.with_value(attempt.result, kept)) is NOTHING:
             raise Fault("OUTPUT_INVALID", f"The result of {self.name} comes from outside its allowed_domains")

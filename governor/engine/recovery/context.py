@@ -34,7 +34,7 @@ class FailureContext:
         """Record the action that follows. A later action for the same fault replaces an earlier one."""
         attempt, code = self.attempt, self.fault.code
         message = self._message(self.run.protocol.redact_detail(self.fault.detail, self.run.redactor))
-        level = self.run.protocol.level(code)
+        level = "WARNING" if self.fault.advisory else self.run.protocol.level(code)
         self.failure = Failure(
             code=code, level=level, message=message, step=attempt.id, action=action, shadow=shadow
         )

@@ -128,6 +128,9 @@ def _propagate(context: FailureContext) -> Outcome:
 def _handle_warning(context: FailureContext) -> None:
     """A fault that came with a result: a warning, a rule's finding, or any rule's fault in shadow mode."""
     attempt, fault = context.attempt, context.fault
+    if fault.advisory:
+        context.record("continue_with_log")
+        return
     if context.run.protocol.shadow:
         if fault.code != FORCED_CALL_PENDING:
             context.record(_shadow_action(context), shadow=True)

@@ -26,9 +26,20 @@ def protocol_retry(attempt: Attempt, fault: Fault) -> Retry | None:
         return None
     if attempt.executed:
         allowed = policy.kind == "model" or policy.idempotent or fault.code in policy.explicit_retries
+        if not allowed:
+            _explain_ignored_hint(attempt)
     else:
         allowed = fault.code in TRANSIENT_REFUSALS
     return _next_retry(attempt, rule.retry_policy, fault.retry_after) if allowed else None
+
+
+def _explain_ignored_hint(attempt: Attempt) -> None:
+    call, unset = attempt.call, "idempotent" not in attempt.policy.config.model_fields_set
+    if unset and call.mcp_tool is not None and call.mcp_tool.hints.get("idempotentHint"):
+        attempt.run.engine.warn_once(
+            f"{call.name} is not retried on its server's idempotentHint alone. "
+            f"If you trust the hint, set tools.{call.name}.idempotent to true."
+        )
 
 
 def sdk_retry(attempt: Attempt, fault: Fault) -> Retry | None:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from governor.adapter import PromptEstimator, StateCall, StepHandle
 from governor.adapter.calls import NOTHING, Call, ModelCall, Passage, Reply
+from governor.adapter.mcp import WRAPPER_KEY, McpResult
 from governor.budget.estimates import Prompt
 from governor.budget.prices import Usage
 from governor.engine.attempt import Attempt
@@ -18,7 +19,7 @@ from governor.tuning.audit.unknown_facts import AuditContext
 from governor.tuning.history.model import UNKNOWN, PastStep
 from governor.util.drivers import Outcome
 from governor.util.hashing import StateHasher
-from governor.util.serialization import Payload, to_payload
+from governor.util.serialization import Payload, maybe_parse_json, to_payload
 
 _NATIVE_CODES = ("NETWORK_ERROR", "TIMEOUT", "RATE_LIMITED", "EXECUTION_ERROR", "LLM_RESPONSE_MALFORMED")
 _REPLACED_MARKS = {"replaced", "stale", "answered", "filtered"}
@@ -39,6 +40,27 @@ class RecordedError(Exception):
 
 class NoOutcome(RecordedError):
     """The call has no recorded outcome: it paused, was cancelled by a stop, or never ran."""
+
+
+class RecordedMcpResult(McpResult):
+    """Its forms are looked up only when a rule reads them."""
+
+    is_error = False
+
+    def __init__(self, step: PastStep, recorded: Callable[[], Any]) -> None:
+        self._text, self._recorded = step.text, recorded
+        self.differs, self.is_wrapped = "structured" in step.metered, "wrapped" in step.metered
+
+    @property
+    def structured(self) -> Any:
+        value = self._recorded() if self.differs else maybe_parse_json(self._recorded())
+        return {WRAPPER_KEY: value} if self.is_wrapped else value
+
+    @property
+    def content(self) -> Any:
+        if self.differs and self._text is None:
+            raise Undecidable(MissingData.MCP_TEXT)
+        return self._text if self.differs else self._recorded()
 
 
 class RecordedCall(StateCall):
@@ -128,6 +150,11 @@ class RecordedCall(StateCall):
 
     def value(self, result: Any) -> Any:
         return self._content(self.step.result, "output") if result is _RECORDED else result
+
+    def mcp_result(self, result: Any) -> McpResult | None:
+        if result is not _RECORDED or self.step.metered.keys().isdisjoint(("structured", "wrapped")):
+            return None
+        return RecordedMcpResult(self.step, lambda: self.value(result))
 
     def text(self, result: Any) -> str:
         value = self.value(result)

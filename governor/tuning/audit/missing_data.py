@@ -29,6 +29,10 @@ class MissingData(Enum):
     TRUNCATED = "The content was not recorded in full.", "Record with `telemetry: {capture: full}`."
     REDACTED = "A secret was redacted from the content.", _USE_SHADOW
     MESSAGES = "A node's messages are stored in a shorter form than its rules see.", _USE_SHADOW
+    MCP_TEXT = (
+        "Only the structured content of an MCP result was recorded, and the rule reads its text.",
+        "Record with `telemetry: {capture: full}`.",
+    )
     EARLIER_RUNS = (
         "The run's thread may have earlier runs that were not read.",
         "Audit all of the thread's runs, and keep them longer with telemetry.retention.",

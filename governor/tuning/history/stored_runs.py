@@ -10,7 +10,7 @@ from governor.budget.prices import Usage
 from governor.records import RunReport, Step
 from governor.replay.recording import Recording
 from governor.stores.base import Store
-from governor.tuning.history.model import UNKNOWN, PastRun, PastStep, content_text
+from governor.tuning.history.model import UNKNOWN, PastRun, PastStep, content_text, part_text
 
 _PAGE_SIZE = 2000
 _REDACTED = "[redacted]"
@@ -31,7 +31,7 @@ def run_ids(store: Store, task: str | None, last: int | None) -> list[str]:
 def report_to_run(store: Store, report: RunReport) -> PastRun:
     steps = [_to_past_step(each) for each in report.steps]
     tools, names = [step for step in steps if step.kind == "tool"], {step.id: step.name for step in steps}
-    needs_text = any(not isinstance(step.result, str) for step in tools)
+    needs_text = any(not isinstance(step.result, str) or "structured" in step.metered for step in tools)
     recorded = Recording.read(store, report.id).calls if needs_text else {}
     shape_of = functools.cache(functools.partial(stored_output_shape, store, report.task, report.id))
     for step in tools:
@@ -55,7 +55,7 @@ def _to_past_step(stored: Step) -> PastStep:
         step.result = _parse_if_intact(stored.output, stored.output_hash)
     if step.kind == "model" and isinstance(step.result, dict):
         step.text = content_text(step.result.get("content"))
-    elif (result := step.result) is not UNKNOWN:
+    elif (result := step.result) is not UNKNOWN and "structured" not in stored.metered:
         step.text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     if stored.status == "failed":
         codes = [failure.code for failure in stored.failures if not failure.shadow]
@@ -89,6 +89,10 @@ def _add_recorded_text(step: PastStep, outcome: Any) -> None:
             step.text = text
         case {"outcome": {"value": {"fields": {"content": str(text), "status": "success"}}}}:
             if step.status == "ok" and step.result is not UNKNOWN and not (step.stored and step.stored.marks):
+                step.text = text
+        case {"outcome": {"value": {"fields": {"content": list(blocks)}}}} if "structured" in step.metered:
+            text = "\n".join(part_text(block) or "" for block in blocks)
+            if step.status == "ok" and _REDACTED not in text:
                 step.text = text
 
 

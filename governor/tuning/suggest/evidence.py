@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from governor.adapter.mcp import HINTS
 from governor.budget.estimates import CHAT_TEMPLATE_TOKENS
 from governor.budget.prices import PriceTable, Usage
 from governor.errors import GovernorError
@@ -31,6 +32,8 @@ class ToolEvidence:
     """The tools that succeeded before every call of this one."""
     arguments: dict[str, InferredSchema] = field(default_factory=dict)
     timed_calls: deque[TimedCall] = field(default_factory=lambda: deque(maxlen=MAX_TIMED_CALLS))
+    hints: set[str] = field(default_factory=set)
+    """Those that its MCP server gave as true at its latest call."""
 
 
 class Evidence:
@@ -68,6 +71,7 @@ class Evidence:
         executed = [step for step in run.steps if step.ran]
         calls = [step for step in executed if step.kind == "tool" and self._track_tool(step.name)]
         for step in calls:
+            self.tools[step.name].hints = HINTS.keys() & step.metered.keys()
             # Include runs that did not complete: failures under load show up there.
             if step.started is not None and step.seconds is not None and step.status != "cancelled":
                 failed = step.error is not None or error_signature(step) is not None

@@ -43,7 +43,8 @@ def build_draft(evidence: Evidence, task: str | None) -> Draft:
     if evidence.runs >= MIN_SAMPLES:
         execution = _execution_limits(evidence, has_load_limits=bool(load_limits))
         found = [*execution, *_budget_limits(evidence), *_tool_rules(evidence)]
-    values += [each for each in (*found, *load_limits) if isinstance(each, SuggestedValue)]
+    hinted = [each for name, tool in _sorted_tools(evidence) for each in _from_hints(name, tool)]
+    values += [each for each in (*found, *load_limits, *hinted) if isinstance(each, SuggestedValue)]
     return Draft(heading, values, left_out=[each for each in found if isinstance(each, str)])
 
 
@@ -153,6 +154,19 @@ def _constraints(path: tuple[str, ...], tool: ToolEvidence) -> Suggestions:
     if after and tool.calls.has_enough:
         text = f"This order held in all {pluralize(tool.calls.runs, 'run')}. Turn it on if it is a rule, not a habit."
         yield SuggestedValue((*path, "after"), after, text, live=False)
+
+
+def _from_hints(name: str, tool: ToolEvidence) -> Iterator[SuggestedValue]:
+    """All are commented out: a server's word neither loosens a rule nor makes a run wait for a person."""
+    entry = ("tools", tool_pattern(name))
+    trust = "Its server gives {}. Turn this on if you trust that: it lets a call be repeated."
+    if "readOnlyHint" in tool.hints and "destructiveHint" not in tool.hints:
+        yield SuggestedValue((*entry, "read_only"), True, trust.format("readOnlyHint"), live=False)
+    elif "idempotentHint" in tool.hints:
+        yield SuggestedValue((*entry, "idempotent"), True, trust.format("idempotentHint"), live=False)
+    if "destructiveHint" in tool.hints:
+        text = "Its server gives destructiveHint. Turn this on to have a person approve each call."
+        yield SuggestedValue((*entry, "constraints", "approval"), True, text, live=False)
 
 
 def _load_limits(name: str, tool: ToolEvidence) -> Iterator[SuggestedValue]:

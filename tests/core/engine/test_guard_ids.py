@@ -11,6 +11,7 @@ ToolSpending Concurrency RateLimit ShadowTimeout ServiceLevel Remembering Conseq
 ParsedArguments TrackTaint
 RepeatedAnswers
 LastCall ModelBreaker SwitchModel
+ServerOutputSchema
 """
 
 

@@ -90,7 +90,8 @@ async def test_with_a_session_for_each_call_both_are_caught_once_the_listing_is_
 
 
 def test_sync_code_can_probe_a_tool_that_is_async_only(library):
-    gov, tools = Governor(store="memory://"), asyncio.run(library.client.get_tools())
+    gov = Governor({"tools": {"search": {"idempotent": True}}}, store="memory://")
+    tools = asyncio.run(library.client.get_tools())
     assert gov.check_tools(tools, probes={"search": {"query": "a"}}, timeout=60)["search"].verdict == "new"
     (library.folder / "tool.json").unlink()
     assert (gov.check_tools(tools)["search"].verdict, library.calls) == ("unhealthy", [{"query": "a"}])

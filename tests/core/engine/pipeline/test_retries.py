@@ -63,11 +63,11 @@ def test_retry_after_wins_over_the_backoff(drive):
     assert clock.slept == [7]
 
 
-@pytest.mark.parametrize("way", ["protocol", "code", "hint", "own policy"])
+@pytest.mark.parametrize("way", ["protocol", "code", "own policy"])
 def test_a_tool_is_retried_if_idempotent_or_named(drive, way):
     own = {"protocol": {"idempotent": True}, "own policy": on("TIMEOUT")}.get(way, {})
     gov = govern({"tools": {"*": on("TIMEOUT"), "find": own}})
-    find = Body(TimeoutError(), "ok").tool("find", metadata={"idempotentHint": way == "hint"})
+    find = Body(TimeoutError(), "ok").tool("find")
     find = gov.tool(find, idempotent=True) if way == "code" else find
     assert told(drive.invoke(agent(gov, [call("find")], [find]), HELLO)) == ["ok"]
 
