@@ -1,8 +1,9 @@
 """A request in a provider's format, presented to the pipeline."""
 
+import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from governor.adapter import (
@@ -14,6 +15,7 @@ from governor.adapter import (
     PromptEstimator,
     Reply,
     RequestCall,
+    RequestedCall,
     Runtime,
     StepHandle,
     provider_of,
@@ -22,10 +24,11 @@ from governor.records import StepStatus
 from governor.util.serialization import fix_surrogates, to_payload
 from governor_http.formats.base import ApiRequest, ProviderError
 from governor_http.framing import END_OF_STREAM, reader_for
-from governor_http.passages import passages_in
+from governor_http.passages import answered_calls, passages_in
 from governor_http.recorded import RecordedResponse
 
 MAX_STORED_RESPONSES = 10_000
+MAX_MESSAGES_LINKED = 256
 
 _stored_tokens: OrderedDict[str, int] = OrderedDict()
 """By id, the tokens of each recent response with its input, which a later request may continue from."""
@@ -84,6 +87,10 @@ class HttpCall(RequestCall):
         # Outside any step, the messages are the caller's own.
         return passages_in(self.api, start, "message" if step.parent else "inherited")
 
+    def answered_calls(self, prompt: Prompt) -> Iterable[RequestedCall]:
+        count = min(len(prompt.new_messages), MAX_MESSAGES_LINKED)
+        return answered_calls(self.api, len(self.api.messages) - count)
+
     def _attachments_of(self, message: Any) -> tuple[list[Attachment], int]:
         found: list[Attachment] = []
         self._without_attachments(message, found)
@@ -112,6 +119,13 @@ class HttpCall(RequestCall):
         response = self.sent.response
         return str(response.id), [key for call in response.tool_calls for key in call if key]
 
+    def requested_calls(self) -> Sequence[RequestedCall]:
+        response = self.sent.response
+        return [
+            RequestedCall(call_id, name, _parse_arguments(response.arguments.get(place, ())))
+            for place, (call_id, name) in enumerate(response.tool_calls)
+        ]
+
     def parse_reply(self, result: Any) -> Reply:
         """`result` is the status of the response."""
         response = self.sent.response
@@ -132,7 +146,22 @@ class HttpCall(RequestCall):
             else "".join([*response.text, *response.other_output]).encode(errors="replace"),
             unlimited_output=response.unlimited_output,
             pending=response.pending,
+            malformed=self._why_malformed(),
         )
+
+    def _why_malformed(self) -> str | None:
+        if self.sent.response.truncated and self.clamp is not None:
+            return None  # The budget cut it, and reports that itself.
+        # Without an id, the pieces of one streamed call may have been taken for several calls.
+        invalid = (each.name for each in self.requested_calls() if each.args is None and each.id)
+        return next((f"the arguments of its call to {name} are not valid JSON" for name in invalid), None)
+
+    def on_start(self, step: StepHandle) -> None:
+        self._run = step.invocation.run
+
+    def skipped_result(self) -> Any:
+        """A reply that cannot be parsed is left to the client, unless the run has ended over it."""
+        return 200 if self._run.stop is None and self._why_malformed() else NOTHING
 
     def reply_in(self, error: BaseException) -> Reply | None:
         """A provider stops writing when its stream is closed or fails. After a lost connection it may go on."""
@@ -174,3 +203,11 @@ class HttpCall(RequestCall):
 
     def control_flow_status(self, error: BaseException) -> StepStatus | None:
         return self._framework.control_flow_status(error)
+
+
+def _parse_arguments(pieces: Iterable[str]) -> dict[str, Any] | None:
+    try:
+        parsed = json.loads("".join(pieces).strip() or "{}", strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else {} if parsed is None else None

@@ -1,4 +1,4 @@
-"""Reads who wrote each message of a request, for the rules on where data came from.
+"""Reads who wrote each message of a request, for the run's edges and the rules on where data came from.
 
 The APIs differ here only in the names of a few keys, so one reader serves them all.
 """
@@ -6,10 +6,10 @@ The APIs differ here only in the names of a few keys, so one reader serves them 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from governor.adapter import Passage, PassageRole
+from governor.adapter import Passage, PassageRole, RequestedCall
 from governor.util.serialization import maybe_parse_json
 from governor_http.formats.base import ApiRequest, Json
-from governor_http.formats.values import as_dicts, as_text
+from governor_http.formats.values import as_dict, as_dicts, as_text
 
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "preamble")
 _ID_KEYS = ("tool_call_id", "call_id", "tool_use_id", "toolUseId", "id")
@@ -26,9 +26,28 @@ def passages_in(api: ApiRequest, start: int, human: PassageRole) -> Iterator[Pas
         role = message.get("role", None if "type" in message else "user")
         if role in ("system", "developer", "user") and (text := _text_of(message)):
             yield Passage(human if role == "user" else "prompt", text)
-        results = _parts(message, _RESULT_TYPES, ("toolResult", "functionResponse", "function_response"))
-        for result in results or ([message] if role in ("tool", "function") else ()):
+        for result in _results_in(message):
             yield from _result_passages(api, index, result)
+
+
+def answered_calls(api: ApiRequest, start: int) -> Iterator[RequestedCall]:
+    """The tool calls whose results are in the messages from `start` on."""
+    for index in range(start, len(api.messages)):
+        for result in _results_in(as_dict(api.messages[index])):
+            call_id, name = as_text(_first(result, *_ID_KEYS)), as_text(_first(result, "name", "tool_name"))
+            # Where the provider keeps the conversation, the call is not sent again.
+            for call in _calls_answered(api.messages, index, call_id, name) or [{"name": name}]:
+                known_id = call_id or as_text(_first(call, *_ID_KEYS))
+                yield RequestedCall(known_id, as_text(call.get("name")) or "", _arguments_of(call) or {})
+
+
+def _results_in(message: Json) -> list[Json]:
+    results = _parts(message, _RESULT_TYPES, ("toolResult", "functionResponse", "function_response"))
+    return results or ([message] if message.get("role") in ("tool", "function") else [])
+
+
+def _arguments_of(call: Json) -> Any:
+    return maybe_parse_json(_first(call, "arguments", "input", "args"))
 
 
 def _result_passages(api: ApiRequest, index: int, result: Json) -> Iterator[Passage]:
@@ -37,8 +56,7 @@ def _result_passages(api: ApiRequest, index: int, result: Json) -> Iterator[Pass
     failed = result.get("is_error") is True or result.get("status") == "error"
     calls = _calls_answered(api.messages, index, _first(result, *_ID_KEYS), name)
     for call in calls:
-        args = maybe_parse_json(_first(call, "arguments", "input", "args"))
-        yield Passage("result", data, as_text(call.get("name")), args, failed)
+        yield Passage("result", data, as_text(call.get("name")), _arguments_of(call), failed)
     # Where the provider keeps the conversation, the call is not sent again.
     if not calls and (name or api.continues is None):
         yield Passage("result", data, as_text(name), None, failed)

@@ -76,6 +76,15 @@ class Passage(NamedTuple):
     failed: bool = False
 
 
+class RequestedCall(NamedTuple):
+    """A tool call as a model wrote it."""
+
+    id: str | None
+    name: str
+    args: Any
+    """`None` if they cannot be parsed."""
+
+
 class Call:  # Not an ABC, whose isinstance is slow.
     kind: Kind
     name: str
@@ -91,6 +100,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     declared = StepSpec()
     call_id: str | None = None
     """The id under which a model requested it."""
+    requested_by: str | None = None
+    """The model step that requested it, if that is known otherwise than by `call_id`."""
     namespace = ""
     """Where in a graph the call is made. It must be the same after a resume."""
     observed = False
@@ -427,6 +438,14 @@ class ModelCall(Call):
     def requests_in(self, result: Any) -> tuple[str, Iterable[str]] | None:
         """A reply's id, and the ids and names of the tool calls that it requests."""
         return None
+
+    def requested_calls(self) -> Sequence[RequestedCall]:
+        """The tool calls in what has arrived of its reply, for the tools that are not told a call's id."""
+        return ()
+
+    def answered_calls(self, prompt: Prompt) -> Iterable[RequestedCall]:
+        """The tool calls whose results are new in the prompt, where its replies have no ids."""
+        return ()
 
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
         """A reply that calls `tool`, or `NOTHING`."""

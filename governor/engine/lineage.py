@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from governor.adapter.calls import Call, ModelCall, Upstream
+from governor.adapter.calls import Call, ModelCall, RequestedCall, Upstream
 from governor.budget.estimates import Prompt
+from governor.engine.open_calls import OpenCalls
 from governor.records import Step
+from governor.util.serialization import to_payload
 
 MAX_STORED = 256
 
@@ -15,9 +17,10 @@ class Lineage:
 
     def __init__(self) -> None:
         self._writers: dict[str, str] = {}
-        """The step behind each `reply <id>`, `asked <call id or name>` and `ran <call id> <model step>`."""
+        """The step behind each `reply <id>`, `asked <call id, name or hash>` and `ran <call id> <model step>`."""
         self._answers: dict[str, list[str]] = {}
         """By model step, the tool steps that answered it."""
+        self.open_calls = OpenCalls()
         self.last_step: str | None = None
         """The last top-level step that ended."""
         self.graphs: dict[str, Any] = {}
@@ -25,10 +28,26 @@ class Lineage:
 
     def sources_of(self, call: Call, prompt: Prompt | None) -> Upstream:
         if prompt is not None and isinstance(call, ModelCall):
-            writers = filter(None, (self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)))
+            found = [self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)]
+            requesters = [self._requester(each) for each in call.answered_calls(prompt)]
+            self.open_calls.close(requesters)
+            writers = filter(None, dict.fromkeys((*found, *requesters)))
             return Upstream([step for writer in writers for step in (writer, *self._answers.get(writer, ()))])
-        requester = self._writers.get(f"asked {call.call_id or call.name}") if call.kind == "tool" else None
+        if call.kind != "tool":
+            return Upstream()
+        requester = call.requested_by or self._requester(RequestedCall(call.call_id, call.name, call.args))
         return Upstream((requester,) if requester else ())
+
+    def _requester(self, call: RequestedCall) -> str | None:
+        """Where an API gives a call no id, its framework may have made one up."""
+        if call.id and (found := self._writers.get(f"asked {call.id}")):
+            return found
+        by_name = None if call.id else self._writers.get(f"asked {call.name}")
+        return (self._writers and self._writers.get(f"asked {_hash(call)}")) or by_name
+
+    def add_requested_calls(self, step: str, calls: Sequence[RequestedCall]) -> None:
+        self._add(step, [f"asked {each.id or _hash(each)}" for each in calls])
+        self.open_calls.add(step, calls, is_final=True)
 
     def add_reply(self, step: str, reply_id: str, requested: Iterable[str]) -> None:
         self._add(step, [f"reply {reply_id}", *(f"asked {each}" for each in requested)])
@@ -59,6 +78,10 @@ class Lineage:
         if dumped is not None:
             self._writers, self._answers = dumped["writers"], dumped["answers"]
             self.graphs = dict(dumped["graphs"])
+
+
+def _hash(call: RequestedCall) -> str:
+    return to_payload([call.name, call.args]).hash
 
 
 class EdgeQuery(NamedTuple):

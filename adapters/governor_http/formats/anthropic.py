@@ -82,8 +82,9 @@ class MessagesRequest(ApiRequest):
             case "content_block_delta":
                 delta = as_dict(event.get("delta"))
                 self._add_output(delta.get("text"), *map(delta.get, ("thinking", "partial_json", "content")))
+                self._add_arguments(delta.get("partial_json"), event.get("index"))
             case "content_block_start":
-                self._read_block(as_dict(event.get("content_block")))
+                self._read_block(as_dict(event.get("content_block")), event.get("index"))
             case "message_start":
                 self._read_message(as_dict(event.get("message")), final=False)
             case "message_delta":
@@ -93,10 +94,11 @@ class MessagesRequest(ApiRequest):
                 if error := event.get("error"):
                     self.response.error = provider_error(event, error)
 
-    def _read_block(self, block: Json) -> None:
+    def _read_block(self, block: Json, index: object = None) -> None:
         self._add_output(block.get("text"), block.get("thinking"), as_json(block.get("input")))
         if block.get("type") == "tool_use":
-            self._add_tool_call(block.get("id"), block.get("name"))
+            self._add_tool_call(block.get("id"), block.get("name"), index)
+            self._add_arguments(block.get("input"), index)
 
     def _read_message(self, message: Json, *, final: bool) -> None:
         for block in as_dicts(message.get("content")):

@@ -8,7 +8,7 @@ from urllib.parse import SplitResult
 
 from governor.adapter import Attachment, Usage
 from governor_http.formats.limits import OutputLimit
-from governor_http.formats.values import as_text
+from governor_http.formats.values import as_json, as_text
 
 Json = dict[str, Any]
 
@@ -47,6 +47,8 @@ class ResponseData:
     """The pieces of whatever else is billed as output: reasoning, and the arguments of tool calls."""
     tool_calls: list[tuple[str | None, str]] = field(default_factory=list)
     """The id and name of each call that the client is asked to make."""
+    arguments: dict[int, list[str]] = field(default_factory=dict)
+    """By its place in `tool_calls`, the pieces of each call's JSON. A call that takes free text has no entry."""
     error: ProviderError | None = None
     """One that came after a good status. Its `status_code` is the one that it would have had."""
 
@@ -86,6 +88,7 @@ class ApiRequest:
 
     def __init__(self, url: SplitResult, body: Json) -> None:
         self.url, self.body, self.response = url, body, ResponseData()
+        self._call_places: dict[str, int] = {}
 
     @classmethod
     @abstractmethod
@@ -142,9 +145,17 @@ class ApiRequest:
             return True
         return bool(pieces)
 
-    def _add_tool_call(self, id: Any, name: Any) -> None:
+    def _add_tool_call(self, id: Any, name: Any, index: object = None) -> None:
+        """`index` is how the later events of a stream refer to it."""
         if as_text(name):
+            self._call_places[str(index)] = len(self.response.tool_calls)
             self.response.tool_calls.append((as_text(id), name))
+
+    def _add_arguments(self, piece: Any, index: object = None, *, whole: bool = False) -> None:
+        """Keep an object, or a piece of its JSON, for the latest call at `index`."""
+        if (place := self._call_places.get(str(index))) is not None and piece is not None:
+            pieces = self.response.arguments.setdefault(place, [])
+            pieces[0 if whole else len(pieces) :] = [as_json(piece) or ""]
 
     def _set_usage(self, usage: Usage | None, *, final: bool = True) -> None:
         """Replace the totals. They are at the tier that was asked for, unless the response names one."""

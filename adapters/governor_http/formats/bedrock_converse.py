@@ -87,10 +87,10 @@ class ConverseRequest(ApiRequest):
 
     def read(self, event: Json) -> None:
         blocks = as_list(dig(event, "output", "message", "content"))
-        for block in as_dicts(
-            [*blocks, dig(event, "contentBlockStart", "start"), dig(event, "contentBlockDelta", "delta")]
-        ):
-            self._read_block(block)
+        for index, block in enumerate(as_dicts(blocks)):
+            self._read_block(block, index)
+        for kind, key in (("contentBlockStart", "start"), ("contentBlockDelta", "delta")):
+            self._read_block(as_dict(dig(event, kind, key)), dig(event, kind, "contentBlockIndex"))
         reason = event.get("stopReason") or dig(event, "messageStop", "stopReason")
         self.response.truncated |= reason in ("max_tokens", "model_context_window_exceeded")
         self.response.error = exception_in(event) or self.response.error
@@ -102,9 +102,10 @@ class ConverseRequest(ApiRequest):
             counts = {key.replace("TokenCount", "Tokens"): value for key, value in counts.items()}
             self._set_usage(extract_usage({"usage": counts}, "aws"))
 
-    def _read_block(self, block: dict[str, Any]) -> None:
+    def _read_block(self, block: dict[str, Any], index: object) -> None:
         call, reasoning = as_dict(block.get("toolUse")), block.get("reasoningContent")
         thought = dig(reasoning, "text") or dig(reasoning, "reasoningText", "text")
         self._add_output(block.get("text"), thought, as_json(call.get("input")))
         if call.get("type") != "server_tool_use":
-            self._add_tool_call(call.get("toolUseId"), call.get("name"))
+            self._add_tool_call(call.get("toolUseId"), call.get("name"), index)
+            self._add_arguments(call.get("input"), index)

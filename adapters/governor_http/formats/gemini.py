@@ -121,6 +121,7 @@ class GenerateContentRequest(_GeminiRequest):
             text, thought = (None, part.get("text")) if part.get("thought") else (part.get("text"), None)
             call = as_dict(part.get("functionCall"))
             self._add_tool_call(call.get("id"), call.get("name"))
+            self._add_arguments(call.get("args"), whole=True)
             if self._add_output(
                 text, thought, as_json(call.get("args")), dig(part, "executableCode", "code")
             ):

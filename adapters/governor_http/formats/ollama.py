@@ -64,6 +64,7 @@ class OllamaRequest(ApiRequest):
         self._add_output(message.get("content") or event.get("response"), message.get("thinking"))
         for call in as_dicts(message.get("tool_calls")):
             self._add_tool_call(call.get("id"), dig(call, "function", "name"))
+            self._add_arguments(dig(call, "function", "arguments"), whole=True)
             self._add_output(None, as_json(dig(call, "function", "arguments")))
         self.response.truncated |= event.get("done_reason") == "length"
         if error := event.get("error"):

@@ -85,8 +85,10 @@ class _ChoicesRequest(OpenAIRequest):
             content = "".join(as_text(dig(part, "text")) or "" for part in content)
         for call in as_dicts(message.get("tool_calls") or message.get("function_call")):
             function = as_dict(call.get("function") or call.get("custom") or call)
+            index = choice.get("index"), call.get("index")
             if not call.get("id") or (call["id"], function.get("name")) not in self.response.tool_calls:
-                self._add_tool_call(call.get("id"), function.get("name"))
+                self._add_tool_call(call.get("id"), function.get("name"), index)
+            self._add_arguments(function.get("arguments"), index)
             other.append(as_json(function.get("arguments") or function.get("input")))
         if self._add_output(content or choice.get("text") or dig(message, "audio", "transcript"), *other):
             self._usage_is_current = False

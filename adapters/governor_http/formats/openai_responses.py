@@ -108,6 +108,7 @@ class ResponsesRequest(OpenAIRequest):
         if output := as_dicts(body.get("output")):
             self._items.clear()
             self.response.tool_calls.clear()
+            self.response.arguments.clear()
         for index, item in enumerate(output):
             self._read_item(item, index)
             # A compaction returns the user's own messages too.
@@ -126,7 +127,9 @@ class ResponsesRequest(OpenAIRequest):
         """A stream sends each item when it starts and when it ends."""
         key, kind = str(index if index is not None else item.get("id")), item.get("type")
         if key not in self._items and kind in _CLIENT_CALLS:
-            self._add_tool_call(item.get("call_id"), item.get("name") or str(kind).removesuffix("_call"))
+            self._add_tool_call(item.get("call_id"), item.get("name") or str(kind).removesuffix("_call"), key)
+        if kind == "function_call":
+            self._add_arguments(item.get("arguments") or None, key, whole=True)
         self._items[key] = pick(item, "type", "status", "action")
 
     def _read_output(self, item: Json) -> None:

@@ -1,0 +1,66 @@
+"""Finds which of the tool calls in a model's replies a function is being called for."""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from governor.adapter.calls import RequestedCall
+from governor.util.serialization import to_jsonable
+
+MAX_OPEN = 1000
+
+
+class OpenCall(NamedTuple):
+    step: str
+    """The model step that requested it."""
+    call: RequestedCall
+
+
+class OpenCalls:
+    """The tool calls that models have requested in one run, and that no function has been called for."""
+
+    def __init__(self) -> None:
+        self._open: deque[OpenCall] = deque(maxlen=MAX_OPEN)
+        self._added: dict[str, int] = {}
+        """For each reply that is still arriving, how many of its calls are known."""
+        self._lock = threading.Lock()
+
+    def add(self, step: str, calls: Sequence[RequestedCall], *, is_final: bool) -> None:
+        """`calls` are all of the reply's so far."""
+        with self._lock:
+            self._open.extend(OpenCall(step, each) for each in calls[self._added.pop(step, 0) :])
+            if not is_final:
+                self._added[step] = len(calls)
+
+    def close(self, steps: Collection[str | None]) -> None:
+        """These replies have been answered, by whatever means."""
+        if steps and self._open:
+            with self._lock:
+                self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
+
+    def take(self, name: str, args: Mapping[str, Any], call_id: str | None) -> OpenCall | None:
+        """The call with this id, or else the most like this one. Its framework may have parsed its arguments."""
+        if not self._open:
+            return None
+        given = to_jsonable(args) or {}
+        with self._lock:
+            found = next((each for each in self._open if call_id and each.call.id == call_id), None)
+            if found is None and (named := [each for each in self._open if each.call.name == name]):
+                found = min(named, key=lambda each: count_differences(each.call.args, given))
+            if found is None:  # The framework may offer the function under another name.
+                renamed = (each for each in self._open if each.call.args)
+                found = next((each for each in renamed if not count_differences(each.call.args, given)), None)
+            if found is not None:
+                self._open.remove(found)
+            return found
+
+
+def count_differences(requested: Any, given: Any) -> int:
+    """How many of the requested values are not among those given, which may have defaults as well."""
+    if not (isinstance(requested, dict) and isinstance(given, dict)):
+        return int(requested != given and str(requested) != str(given))
+    if len(given) == 1 and given.keys().isdisjoint(requested):
+        (only,) = given.values()  # A framework may offer the fields of a lone parameter in its place.
+        given = only if isinstance(only, dict) else given
+    return sum(key not in given or count_differences(value, given[key]) for key, value in requested.items())
