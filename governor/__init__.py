@@ -1,4 +1,4 @@
-"""Contracts, hard budgets and explanations for LangChain and LangGraph agents."""
+"""Contracts, hard budgets and explanations for LLM agents."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from governor.errors import (
     StoreError,
 )
 from governor.events import (
+    ApprovalRequest,
     ApprovalWaitingEvent,
     CircuitClosedEvent,
     CircuitOpenedEvent,
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Amounts",
+    "ApprovalRequest",
     "ApprovalWaitingEvent",
     "CallPair",
     "CapBalance",

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from governor import events
-from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, registry, run_sync
+from governor.adapter import ASYNC, SCOPES, SYNC, Driver, StepSpec, ToolDescription, registry, run_sync
+from governor.adapter.late_import import load_primary_on_first_call
 from governor.attribution.comparison.arguments import ArgumentHashListener
 from governor.attribution.listener import AttributionListener
 from governor.budget.balances import read_balances
@@ -69,6 +71,8 @@ class Governor:
     `tracer_provider` and `meter_provider` default to OpenTelemetry's global ones.
     `labels` returns a run's labels from the config that it was invoked with.
     `http=False` leaves requests to model APIs alone, so that only LangChain's models are capped.
+    `approver` is called, or awaited, with an `ApprovalRequest` where a person is needed and nothing can pause.
+    It returns `True`, `False` or a decision.
     `clock` is for tests: see `governor.testing.FakeClock`.
 
     Raises `ProtocolError` for a bad protocol or argument.
@@ -84,8 +88,13 @@ class Governor:
         meter_provider: MeterProvider | None = None,
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
         http: bool = True,
+        approver: Callable[[events.ApprovalRequest], Any] | None = None,
         clock: Clock | None = None,
     ) -> None:
+        if approver is not None and not callable(approver):
+            raise ProtocolError(
+                "approver must be a function that takes an ApprovalRequest, and returns a decision."
+            )
         if labels is not None and not callable(labels):
             raise ProtocolError(
                 "labels must be a function of the config. For fixed labels, use gov.run(name=value)."
@@ -111,6 +120,7 @@ class Governor:
             listeners=listeners,
             index_terms=index_terms,
             tracer_provider=tracer_provider,
+            approver=approver,
         )
         self._runtime = EngineRuntime(
             RunManager(self._engine, RecordingInterceptor), labels=labels, http=http
@@ -126,6 +136,7 @@ class Governor:
         meter_provider: MeterProvider | None = None,
         labels: Callable[[RunnableConfig], Mapping[str, Any] | None] | None = None,
         http: bool = True,
+        approver: Callable[[events.ApprovalRequest], Any] | None = None,
         clock: Clock | None = None,
     ) -> Self:
         """Return a Governor that follows the versions which `governor protocol push` stores for `task`.
@@ -140,6 +151,7 @@ class Governor:
             meter_provider=meter_provider,
             labels=labels,
             http=http,
+            approver=approver,
             clock=clock,
         )
 
@@ -213,6 +225,29 @@ class Governor:
         decorate = functools.partial(registry.primary().tool, self._runtime, declared=declared)
         return decorate if function is None else decorate(function)
 
+    @overload
+    def function(
+        self, function: F, /, *, input: Any = None, output: Any = None, idempotent: bool = False
+    ) -> F: ...
+    @overload
+    def function(
+        self, /, *, input: Any = None, output: Any = None, idempotent: bool = False
+    ) -> Callable[[F], F]: ...
+    def function(
+        self, function: Any = None, /, *, input: Any = None, output: Any = None, idempotent: bool = False
+    ) -> Any:
+        """A decorator that governs a function or a method, sync or async, as a tool for any framework.
+
+        The result has the same name, signature and docstring. Call it inside `gov.run()`: it returns a refusal as
+        JSON text for the model, and raises `RunStopped` on a stop. The options are those of `tool`.
+        Raises `ProtocolError` for a generator or what is no function, and warns of each rule that cannot be enforced.
+        """
+        from governor.functions.wrapper import govern_function
+
+        declared = _step_spec(input, output, idempotent)
+        decorate = functools.partial(govern_function, self._runtime, declared=declared)
+        return decorate if function is None else decorate(function)
+
     def middleware(self) -> AgentMiddleware[Any, Any]:
         """Return middleware that governs the model and tool calls of a `create_agent` agent. List it last."""
         return cast("AgentMiddleware[Any, Any]", registry.primary().middleware(self._runtime))
@@ -235,9 +270,9 @@ class Governor:
 
         An `id` that is in the store continues that run. Raises `ProtocolError` if `id` is blank or `last`.
         """
-        # Loading an adapter installs its hooks. The primary one's framework may be imported inside the block.
-        registry.primary()
-        registry.adapters_in_use()
+        registry.adapters_in_use()  # Loading an adapter installs its hooks.
+        if registry.PRIMARY not in sys.modules:
+            load_primary_on_first_call()
         run_id = None if id is None else fix_surrogates(str(id))
         if run_id is not None and run_id.strip() in ("", "last"):
             raise ProtocolError(f"A run cannot have the id {run_id!r}. Choose another, or leave id out.")
@@ -272,9 +307,16 @@ class Governor:
     async def _check_tools(
         self, tools: Any, probes: Probes | None, schedule: ProbeSchedule, driver: Driver
     ) -> dict[str, ToolVerdict]:
-        adapter = registry.primary()
-        describe = functools.partial(adapter.describe_tool, self._runtime)
-        tools = [tools] if adapter.is_tool(tools) else tools
+        from governor.functions.wrapper import governed_by
+
+        def describe(tool: Any) -> ToolDescription:
+            function = governed_by(self._runtime, tool)
+            return (
+                function.describe(tool) if function else registry.primary().describe_tool(self._runtime, tool)
+            )
+
+        is_tool = registry.PRIMARY in sys.modules and registry.primary().is_tool(tools)
+        tools = [tools] if is_tool or governed_by(self._runtime, tools) else tools
         return await check_tools(self._engine.health, tools, describe, probes, schedule, driver)
 
     # Events

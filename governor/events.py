@@ -1,4 +1,4 @@
-"""What `Governor.on` passes to its callbacks."""
+"""What Governor passes to an application's callbacks: those of `Governor.on`, and the approver."""
 
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -6,6 +6,21 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from governor.records import CapBalance, Failure, Record
+
+
+class ApprovalRequest(Record):
+    """A question for `Governor(approver=...)`. The call waits for its answer."""
+
+    name: str
+    """The name of the tool, node or model that waits, or `raise_budget`."""
+    args: dict[str, Any]
+    """Those that the call will run with, defaults included."""
+    description: str
+    """Why a person is needed."""
+    decisions: tuple[str, ...]
+    """The types of decision that it takes."""
+    run_id: str
+    labels: dict[str, str]
 
 
 class Event(Record):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from governor.adapter import Call
 from governor.api import Governor
@@ -19,9 +19,21 @@ from governor.errors import ProtocolError
 from governor.replay.result import Replay, describe_changes
 from governor.replay.runner import ReplayRunner
 from governor.replay.saved_run import SavedRun
-from governor_langchain.testing import ScriptedModel, ScriptedRequest, call
+
+if TYPE_CHECKING:
+    from governor_langchain.testing import ScriptedModel, ScriptedRequest, call
 
 __all__ = ["Delay", "FakeClock", "ScriptedModel", "ScriptedRequest", "assert_replays", "call", "inject"]
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        """The scripted model is LangChain's, and so is imported only when it is used."""
+        if name not in __all__:
+            raise AttributeError(f"module 'governor.testing' has no attribute {name!r}")
+        from governor_langchain import testing
+
+        return getattr(testing, name)
 
 
 def assert_replays(recording: str | os.PathLike[str], app: Any) -> Replay:

@@ -54,9 +54,10 @@ def _result_passages(api: ApiRequest, index: int, result: Json) -> Iterator[Pass
     name, content = _first(result, "name", "tool_name"), _first(result, "content", "output")
     data = result["response"] if "response" in result else _text_of(content) or content
     failed = result.get("is_error") is True or result.get("status") == "error"
-    calls = _calls_answered(api.messages, index, _first(result, *_ID_KEYS), name)
+    call_id = as_text(_first(result, *_ID_KEYS))
+    calls = _calls_answered(api.messages, index, call_id, name)
     for call in calls:
-        yield Passage("result", data, as_text(call.get("name")), _arguments_of(call), failed)
+        yield Passage("result", data, as_text(call.get("name")), _arguments_of(call), failed, call_id)
     # Where the provider keeps the conversation, the call is not sent again.
     if not calls and (name or api.continues is None):
         yield Passage("result", data, as_text(name), None, failed)

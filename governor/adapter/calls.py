@@ -74,6 +74,7 @@ class Passage(NamedTuple):
     """With `tool`, the call that a `result` answers, as far as that is known. For an `edit`, a list of the
     arguments that it may have replaced."""
     failed: bool = False
+    call_id: str | None = None
 
 
 class RequestedCall(NamedTuple):
@@ -115,6 +116,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     """It only answers tool calls, so it runs even after a stop."""
     journaled = True
     """False where something other than the journal ensures that the call is not made twice."""
+    is_function = False
+    """It is to a function that `gov.function` has wrapped, which no adapter is needed for."""
     role = ""
     """Tells apart calls of one name that have different jobs, and so different baselines."""
     origins: Mapping[str, tuple[str, ...]] | None = None

@@ -40,6 +40,8 @@ class Runtime:
     """Requests to model APIs are passed to `request`."""
     tools: Mapping[str, Any]
     """What `add_tool` was given, by name."""
+    functions: Mapping[str, Any]
+    """By name, the functions that `gov.function` has wrapped."""
     adapter_cache: dict[Any, Any]
     """For whatever an adapter builds for this Governor."""
 
@@ -90,6 +92,10 @@ class Runtime:
     @abstractmethod
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
         """A call to the application's tool of this name, made by whichever adapter has it."""
+
+    @abstractmethod
+    def governs_function(self, function: Any, name: str) -> bool:
+        """Whether `gov.function` made it, so that a call to it is a step of this name with no adapter's help."""
 
     @abstractmethod
     def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:

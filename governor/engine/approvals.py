@@ -66,7 +66,7 @@ def accept_answers(run: Run, answer: Any) -> bool:
         )
     answers = {each["id"]: answer for each in waiting.values()} if is_single else answer or {}
     decisions = {
-        key: _parse_decision(answers[question["id"]], question["request"])
+        key: parse_decision(answers[question["id"]], question["request"])
         for key, question in waiting.items()
         if question["id"] in answers
     }
@@ -113,7 +113,7 @@ def _waiting(run: Run) -> dict[str, Question]:
     return {key: each for key, each in questions if each.get("shown") and "decision" not in each}
 
 
-def _parse_decision(answer: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+def parse_decision(answer: Any, request: Mapping[str, Any]) -> dict[str, Any]:
     name = request["action_requests"][0]["name"]
     allowed = request["review_configs"][0]["allowed_decisions"]
 

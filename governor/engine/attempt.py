@@ -344,7 +344,9 @@ class Attempt(StepHandle):
             if requested := (self.request.call if self.request else call).requested_calls():
                 lineage.add_requested_calls(self.id, requested)
         elif self._in_conversation and self._sources.data and self.status != "interrupted":
-            lineage.add_tool_result(self.id, call.call_id, self._sources.data[0], executed=self.executed)
+            lineage.add_tool_result(
+                self.id, call.call_id, self._sources.data[0], executed=self.executed, raised=error is not None
+            )
 
     # Recording
 

@@ -3,7 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opentelemetry.trace import TracerProvider
 
@@ -19,7 +19,7 @@ from governor.engine.reply_taint import ReplyTaint
 from governor.engine.run_lock import Heartbeats
 from governor.engine.stop_requests import StopRequests
 from governor.engine.threads import ThreadStates
-from governor.events import StoreDownEvent, StoreRecoveredEvent
+from governor.events import ApprovalRequest, StoreDownEvent, StoreRecoveredEvent
 from governor.health.monitor import HealthMonitor
 from governor.stores.base import Balance, Store
 from governor.stores.client import StoreClient
@@ -39,9 +39,11 @@ class Engine:
         listeners: Sequence[StepListener] | None = None,
         index_terms: IndexTerms | None = None,
         tracer_provider: TracerProvider | None = None,
+        approver: Callable[[ApprovalRequest], object] | None = None,
     ) -> None:
         """Without `listeners`, nothing is recorded."""
         self.policies, self.client, self.clock = policies, client, clock
+        self.approver = approver
         self.timestamp = clock.now if isinstance(clock, BackdatedClock) else time.time
         """Dates runs and steps. A test's clock may stand still, and so would leave them in no order."""
         self.store: Store = client.store

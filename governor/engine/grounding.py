@@ -38,7 +38,10 @@ def add_passage(attempt: Attempt, passage: Passage) -> None:
     is_wanted = "prompt" in attempt.run.protocol.grounding_sources if role == "prompt" else not callers
     if passage.failed or not is_wanted:
         return
-    match data := maybe_parse_json(passage.content):
+    if passage.tool in invocation.runtime.functions and attempt.run.lineage.gave_no_result(passage.call_id):
+        return  # It is the framework's report of an error, which may quote the arguments.
+    data = maybe_parse_json(passage.content)
+    match maybe_parse_json(data):  # A loop may have encoded a report that was JSON text already.
         case {"status": "error", "code": str(), "error_message": str()} if role == "result":
             return  # Governor's own report. In OpenAI's format, a message has no status to say so.
     text = flatten_text(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import functools
 import math
@@ -241,6 +242,11 @@ class Invocation(InvocationHandle):
             self.add_user_input(part)
 
     # During steps
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The event loop that its block was entered on."""
+        return self.block._loop if self.block else None
 
     def activate(self, step: StepHandle | None = None) -> ActiveScope:
         return ActiveScope(self, step)
@@ -536,7 +542,7 @@ def _work_in_scopes(
         SCOPES.reset(token)
 
 
-def _has_ended(scope: Scope) -> bool:
+def has_ended(scope: Scope) -> bool:
     if scope.block is not None and not scope.block._ended:
         return False
     return cast(Invocation, scope.invocation).is_closed if scope.invocation else scope.block is not None
@@ -546,7 +552,7 @@ class _WhileRunning(dict[Runtime, Scope]):
     """Scopes that lapse when their runs end, since a worker may go on to serve other runs."""
 
     def items(self) -> Any:
-        for runtime in [runtime for runtime, scope in list(super().items()) if _has_ended(scope)]:
+        for runtime in [runtime for runtime, scope in list(super().items()) if has_ended(scope)]:
             self.pop(runtime, None)
         return list(super().items())
 

@@ -20,6 +20,8 @@ class Lineage:
         """The step behind each `reply <id>`, `asked <call id, name or hash>` and `ran <call id> <model step>`."""
         self._answers: dict[str, list[str]] = {}
         """By model step, the tool steps that answered it."""
+        self._returned: set[tuple[str | None, str]] = set()
+        """The id and the model step of each tool call that ended with a result."""
         self.open_calls = OpenCalls()
         self.last_step: str | None = None
         """The last top-level step that ended."""
@@ -47,18 +49,27 @@ class Lineage:
 
     def add_requested_calls(self, step: str, calls: Sequence[RequestedCall]) -> None:
         self._add(step, [f"asked {each.id or _hash(each)}" for each in calls])
-        self.open_calls.add(step, calls, is_final=True)
+        self.open_calls.add(step, calls)
 
     def add_reply(self, step: str, reply_id: str, requested: Iterable[str]) -> None:
         self._add(step, [f"reply {reply_id}", *(f"asked {each}" for each in requested)])
 
-    def add_tool_result(self, step: str, call_id: str | None, requester: str, *, executed: bool) -> None:
+    def add_tool_result(
+        self, step: str, call_id: str | None, requester: str, *, executed: bool, raised: bool
+    ) -> None:
         self._answers.setdefault(requester, []).append(step)
+        if not raised:
+            self._returned.add((call_id, requester))
         if executed:
             self._add(step, [f"ran {call_id} {requester}"])
 
     def tool_call_ran(self, call_id: str) -> bool:
         return f"ran {call_id} {self._writers.get(f'asked {call_id}')}" in self._writers
+
+    def gave_no_result(self, call_id: str | None) -> bool:
+        """Whether a call that a model requested in this run has raised, or has had no step."""
+        requester = self._writers.get(f"asked {call_id}") if call_id else None
+        return requester is not None and (call_id, requester) not in self._returned
 
     def _add(self, step: str, keys: Iterable[str]) -> None:
         for key in keys:

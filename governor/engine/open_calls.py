@@ -23,14 +23,14 @@ class OpenCalls:
     def __init__(self) -> None:
         self._open: deque[OpenCall] = deque(maxlen=MAX_OPEN)
         self._added: dict[str, int] = {}
-        """For each reply that is still arriving, how many of its calls are known."""
+        """By model step, how many of its calls are known. A stream gives them one by one."""
         self._lock = threading.Lock()
 
-    def add(self, step: str, calls: Sequence[RequestedCall], *, is_final: bool) -> None:
+    def add(self, step: str, calls: Sequence[RequestedCall]) -> None:
         """`calls` are all of the reply's so far."""
         with self._lock:
-            self._open.extend(OpenCall(step, each) for each in calls[self._added.pop(step, 0) :])
-            if not is_final:
+            if new := calls[self._added.get(step, 0) :]:
+                self._open.extend(OpenCall(step, each) for each in new)
                 self._added[step] = len(calls)
 
     def close(self, steps: Collection[str | None]) -> None:
@@ -39,17 +39,20 @@ class OpenCalls:
             with self._lock:
                 self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
 
-    def take(self, name: str, args: Mapping[str, Any], call_id: str | None) -> OpenCall | None:
-        """The call with this id, or else the most like this one. Its framework may have parsed its arguments."""
+    def take(
+        self, name: str, args: Mapping[str, Any], call_id: str | None, functions: Collection[str]
+    ) -> OpenCall | None:
+        """The call with this id, or else the most like this one. Those to the other `functions` are left."""
         if not self._open:
             return None
         given = to_jsonable(args) or {}
         with self._lock:
-            found = next((each for each in self._open if call_id and each.call.id == call_id), None)
-            if found is None and (named := [each for each in self._open if each.call.name == name]):
+            calls = [each for each in self._open if each.call.name == name or each.call.name not in functions]
+            found = next((each for each in calls if call_id and each.call.id == call_id), None)
+            if found is None and (named := [each for each in calls if each.call.name == name]):
                 found = min(named, key=lambda each: count_differences(each.call.args, given))
             if found is None:  # The framework may offer the function under another name.
-                renamed = (each for each in self._open if each.call.args)
+                renamed = (each for each in calls if each.call.args)
                 found = next((each for each in renamed if not count_differences(each.call.args, given)), None)
             if found is not None:
                 self._open.remove(found)

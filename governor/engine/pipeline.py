@@ -6,6 +6,7 @@ The checks on the way are in `guards`. What follows a failure is in `recovery`.
 """
 
 import logging
+import os
 import time
 import types
 from collections.abc import Generator, Sequence
@@ -15,6 +16,7 @@ from weakref import WeakKeyDictionary
 from governor.adapter.calls import NOTHING, Call
 from governor.adapter.context import Stop
 from governor.engine.approvals import apply_approvals
+from governor.engine.approver import ask_approver
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard
 from governor.engine.interceptor import InjectedFault, Interception
@@ -65,11 +67,13 @@ class Pipeline:
         attempt: Attempt | None,
         journal: Journal | None,
     ) -> Outcome:
+        # It names the call in a question to a person.
+        key = journal.key if journal else None if invocation.engine.approver is None else os.urandom(8).hex()
         while True:
             attempt = Attempt(call, invocation, parent, driver, attempt, replaces)
             invocation.in_flight.add(attempt)
             try:
-                outcome = await self._attempt(attempt, journal)
+                outcome = await self._attempt(attempt, journal, key)
                 if isinstance(outcome, Outcome):
                     return await _conclude(attempt, journal, outcome)
             finally:
@@ -78,7 +82,11 @@ class Pipeline:
                 invocation.in_flight.discard(attempt)
             if call.kind == "node":
                 invocation.rewind_journal_keys(call.namespace)
-            await attempt.sleep(outcome.delay)
+            if outcome.question is None:
+                await attempt.sleep(outcome.delay)
+            else:
+                await ask_approver(attempt, outcome.question)
+                attempt = None
 
     async def retry_in_place(self, attempt: Attempt, error: BaseException, driver: Driver) -> bool:
         """A client retries while its call is executing: record the failed try, and admit the next."""
@@ -96,7 +104,7 @@ class Pipeline:
         finally:
             attempt.use_driver(own_driver)
 
-    async def _attempt(self, attempt: Attempt, journal: Journal | None) -> Outcome | Retry:
+    async def _attempt(self, attempt: Attempt, journal: Journal | None, key: str | None) -> Outcome | Retry:
         interception = _intercept(attempt)
         if interception.outcome is not None:
             return interception.outcome
@@ -104,7 +112,7 @@ class Pipeline:
         try:
             if journal is not None and journal.fault is not None:
                 attempt.retry.forbidden = attempt.fail(journal.fault)
-            elif await self._admit(attempt, journal) and await _claim(attempt, journal):
+            elif await self._admit(attempt, key) and await _claim(attempt, journal):
                 await _execute(attempt)
                 _verify(attempt)
         finally:
@@ -112,9 +120,9 @@ class Pipeline:
         clean = attempt.status == "ok" and attempt.error is None and not (attempt.warnings or attempt.marks)
         if clean:
             return Outcome(attempt.result)
-        return await dispatch.recover(attempt, journal.key if journal else None, self.take_step)
+        return await dispatch.recover(attempt, key, self.take_step)
 
-    async def _admit(self, attempt: Attempt, journal: Journal | None) -> bool:
+    async def _admit(self, attempt: Attempt, key: str | None) -> bool:
         """Whether the call may run. Each guard that it gets to is added to `attempt.guards`, and will be settled."""
         run, skipped = attempt.run, attempt.skipped_guards
         if time.monotonic() >= run.stoppable_from and not run.sandboxed:
@@ -122,10 +130,10 @@ class Pipeline:
         if run.stop is not None and not attempt.call.closes_history:
             attempt.set_status("refused")
             return False
-        if run.stored.questions and attempt.invocation.resumable:
+        if run.stored.questions and (attempt.invocation.resumable or run.engine.approver is not None):
             if run.stored.has_new_answers.value:
                 apply_approvals(run)
-            if (waived := () if journal is None else ask.apply_decision(attempt, journal.key)) is None:
+            if (waived := () if key is None else ask.apply_decision(attempt, key)) is None:
                 return False
             skipped.extend(waived)
         for guard in self._guards_for(attempt.policy):

@@ -200,6 +200,10 @@ class CompiledProtocol:
         self.common_actions = {*(each.action for each in ordered), *by_level}
         """The actions that can follow a failure of any step."""
         self.used_actions = self.common_actions | {rule.fallback_action for rule in rules}
+        responses = [(each.fallback_action, each.target) for each in rules]
+        responses += [(each.action, each.target) for each in ordered]
+        self.called_tools = {target for action, target in responses if action in ("call_tool", "use_tool")}
+        """The tools that an action may call."""
         self.asks_human = "ask_human" in self.used_actions or any(step.constraints.approval for step in steps)
         self.needs_thread_state = bool(
             self.prerequisites

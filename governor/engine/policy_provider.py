@@ -10,7 +10,8 @@ from governor.protocol.scalars import BUILT_IN_SOURCES
 
 NO_CHECKPOINTER = (
     "{what} may need a person, so the graph must be able to pause. Compile it with a checkpointer "
-    "(checkpointer=InMemorySaver() to try it out) and invoke it with a thread_id."
+    "(checkpointer=InMemorySaver() to try it out) and invoke it with a thread_id. Where nothing can pause, "
+    "pass Governor(approver=...) a function that asks."
 )
 _ONLY_IN_OWN_CODE = "It applies only if your own code calls one so named."
 

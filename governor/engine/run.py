@@ -6,11 +6,13 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
+from governor.adapter.calls import RequestCall
 from governor.adapter.context import RunHandle, StepHandle, Stop
 from governor.adapter.runtime import Continuation
 from governor.budget.estimates import PromptEstimator
@@ -68,6 +70,8 @@ class Run(RunHandle, RecordedRun):
         self.pending_steps = set()
         self.observations: dict[Continuation, bool] = {}
         """The observed calls that have started and not ended."""
+        self.contexts: dict[str, Any] = {}
+        """By the names of its classes, the latest context that a framework has passed to a function."""
         self.span_contexts = {}
         self.unpausable_steps: set[str] = set()
         """The steps that run a graph which was compiled without checkpoints."""
@@ -82,6 +86,7 @@ class Run(RunHandle, RecordedRun):
         self._step_number = 0
         self._failure_counts: Counter[str] = Counter()
         self._seconds = 0.0
+        self._waiting_calls = 0
         self._running_since: float | None = engine.clock.now()
 
     @cached_property
@@ -140,6 +145,15 @@ class Run(RunHandle, RecordedRun):
             if step and selected(step) and not step.call.awaits_reader:
                 await each.resume(driver, Outcome(error=asyncio.CancelledError()))
 
+    def note_arriving_calls(self, *, has_args: bool) -> None:
+        """A loop may start a tool call as soon as it has read it, before the stream has ended."""
+        for each in list(self.observations):
+            if (step := each.step) is not None and isinstance(step.call, RequestCall):
+                calls = list(step.call.requested_calls())
+                if calls and (calls[-1].args is None or (has_args and not calls[-1].args)):
+                    calls.pop()  # Its arguments have yet to arrive.
+                self.lineage.open_calls.add(step.id, calls)
+
     @property
     def replaces_model_calls(self) -> bool:
         return self.protocol.replaces_model_calls
@@ -174,6 +188,21 @@ class Run(RunHandle, RecordedRun):
             self._running_since = self.engine.clock.now() if status == "running" else None
             is_open = status in ("running", "waiting")
             self._ended_at = None if is_open else datetime.fromtimestamp(self.engine.timestamp(), UTC)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """While a call waits for the approver."""
+        with self.lock:
+            self._waiting_calls += 1
+            if self.status == "running":
+                self.set_status("waiting")
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._waiting_calls -= 1
+                if self.status == "waiting" and not self._waiting_calls:
+                    self.set_status("running")
 
     # Reporting
 

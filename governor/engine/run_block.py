@@ -1,17 +1,20 @@
 """`with gov.run(...)`: one run around any number of invocations."""
 
+import asyncio
+import sys
 import threading
 from collections.abc import Mapping
 from contextvars import Token
+from types import FrameType
 from typing import Any, Self, cast
 
 from governor.adapter.calls import RequestCall
 from governor.adapter.context import Scope
 from governor.adapter.runtime import SCOPES, Runtime
+from governor.engine.hidden_stops import hidden_stop
 from governor.engine.run import Run
-from governor.engine.run_manager import RunManager, Title
+from governor.engine.run_manager import SANDBOX, RunManager, Title
 from governor.errors import PlanPaused, ProtocolError, ResumeConflict, RunStopped
-from governor.failures.error_details import wrapped_by_library
 from governor.records import RunReport
 from governor.util.drivers import ASYNC, SYNC, run_sync
 
@@ -30,6 +33,9 @@ class RunBlock:
         self._token: Token[Any] | None = None
         self._title = ("invoke_workflow", runs.engine.policies.current.task)
         self._ended = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stops: list[RunStopped] = []
+        """Those raised inside it, where there are functions whose framework may hide them."""
         self._lock = threading.Lock()
 
     @property
@@ -50,15 +56,18 @@ class RunBlock:
             # Inside a governed step, a new run would bypass that step's budget.
             self._run = cast(Run, scope.invocation.run)
             self._id, self._ended = self._run.id, True
+        elif sandbox := SANDBOX.get():
+            self._run, scope = sandbox.run_for(self._runs.engine), Scope()
+            self._id, self._ended = self._run.id, True
         else:
-            scope = Scope(self)
+            scope, self._loop = Scope(self), asyncio._get_running_loop()
         self._token = SCOPES.set({**SCOPES.get(), self._runtime: scope})
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         self._end(error)
-        _raise_hidden_stop(error)
+        self._raise_hidden_stop(error, sys._getframe(1))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -66,7 +75,7 @@ class RunBlock:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         await ASYNC.blocking(self._end, error)
-        _raise_hidden_stop(error)
+        self._raise_hidden_stop(error, sys._getframe(1))
 
     def _join(
         self, resumed_id: str | None = None, labels: Mapping[str, str] = {}, title: Title | None = None
@@ -103,8 +112,7 @@ class RunBlock:
                 self._runs.check_locks(run)
             self._runs.end(run, error, paused=paused)
 
-
-def _raise_hidden_stop(error: BaseException | None) -> None:
-    for inner in wrapped_by_library(error) if error is not None else ():
-        if type(inner) is RunStopped:
-            raise RunStopped(inner.failure, inner.report) from error
+    def _raise_hidden_stop(self, error: BaseException | None, frame: FrameType) -> None:
+        raised, self._stops = self._stops, []
+        if (stop := hidden_stop(raised, error, frame)) is not None:
+            raise RunStopped(stop.failure, stop.report) from error

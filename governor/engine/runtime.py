@@ -1,10 +1,11 @@
 """The engine's implementation of the interface that adapters use."""
 
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, Protocol, cast
 
 from governor.adapter import registry
-from governor.adapter.calls import Call, RequestCall, StreamingCall
+from governor.adapter.calls import Call, RequestCall, StepSpec, StreamingCall
 from governor.adapter.context import InvocationHandle, InvocationInfo, Scope, StopSignal
 from governor.adapter.runtime import SCOPES, Continuation, Runtime
 from governor.engine import requests, streaming
@@ -19,17 +20,30 @@ from governor.engine.policy_provider import unmatched_names
 from governor.engine.recovery.forced_calls import run_forced_calls
 from governor.engine.run import Run
 from governor.engine.run_block import RunBlock
-from governor.engine.run_manager import RunManager
+from governor.engine.run_manager import SANDBOX, RunManager
 from governor.engine.streaming import SuspendedStep
 from governor.errors import ProtocolError, ResumeConflict, RunStopped
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome
 from governor.util.serialization import fix_surrogates
 
 NO_SCOPE = Scope()
+FUNCTION_ATTRIBUTE = "__governed_function__"
+"""On what `gov.function` returns, its `ToolFunction`."""
+
+
+class ToolFunction(Protocol):
+    """A function that `gov.function` has wrapped."""
+
+    name: str
+    runtime: Runtime
+    declared: StepSpec
+
+    def call_with(self, args: Mapping[str, Any]) -> Call: ...
 
 
 class EngineRuntime(Runtime):
     tools: dict[str, Any]
+    functions: dict[str, ToolFunction]
 
     def __init__(
         self,
@@ -46,7 +60,7 @@ class EngineRuntime(Runtime):
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
         self.may_get_answers = policies.live or policies.current.asks_human
         self.may_replace_model_calls = policies.live or policies.current.replaces_model_calls
-        self.tools, self.adapter_cache, self.sees_requests = {}, {}, http
+        self.tools, self.functions, self.adapter_cache, self.sees_requests = {}, {}, {}, http
         if http:
             registry.install_request_hooks()
             follow_threads()
@@ -54,6 +68,17 @@ class EngineRuntime(Runtime):
     def current_run(self) -> Run | None:
         invocation = SCOPES.get().get(self, NO_SCOPE).invocation
         return cast(Run, invocation.run) if invocation else None
+
+    def is_in_run(self, scope: Scope) -> bool:
+        return bool(scope.invocation or (scope.block and not scope.block._ended) or SANDBOX.get())
+
+    def open_run(self, scope: Scope) -> Run | None:
+        """The run that a step in this scope will be in, if that has started."""
+        if sandbox := SANDBOX.get():
+            return sandbox.run_for(self.engine)
+        if scope.invocation is not None:
+            return cast(Run, scope.invocation.run) if scope.invocation.is_open else None
+        return cast(Run | None, scope.block._run) if self.is_in_run(scope) else None
 
     # Steps
 
@@ -83,6 +108,8 @@ class EngineRuntime(Runtime):
         nodes = invocation.run.protocol.config.nodes
         if call.alias is not None and call.alias in nodes and call.name not in nodes:
             call.name = call.alias
+        if call.kind == "tool" and (function := self.functions.get(call.name)) is not None:
+            call.declared = _with_function_spec(call, function.declared)
         parent = cast(Attempt | None, scope.step)
         if isinstance(call, RequestCall):
             previous = requests.retried_by(call, invocation.run)
@@ -153,6 +180,8 @@ class EngineRuntime(Runtime):
             # A plain error, which a graph around this one may handle like any other.
             stopped = RunStopped(StopSignal(run).failure, run.report())
             stopped.__cause__ = None if signalled else error
+            if self.functions and invocation.block is not None:
+                invocation.block._stops.append(stopped)
             return Outcome(error=stopped)
         return outcome
 
@@ -167,13 +196,24 @@ class EngineRuntime(Runtime):
 
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
         calls = (adapter.tool_call(self, info, name, args) for adapter in registry.adapters_in_use())
-        return next(filter(None, calls), None)
+        function = self.functions.get(name)
+        return next(filter(None, calls), None) or (function.call_with(args) if function else None)
+
+    def add_function(self, function: ToolFunction) -> None:
+        self.functions[function.name] = function
+        self.engine.policies.tools.add(function.name)
+
+    def governs_function(self, function: Any, name: str) -> bool:
+        found: ToolFunction | None = getattr(function, FUNCTION_ATTRIBUTE, None)
+        return found is not None and (found.runtime, found.name) == (self, name)
 
     def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:
         policies = self.engine.policies
         policies.tools.update(tools)
         policies.nodes.update(nodes)
-        return list(unmatched_names(policies.current, {*tools, *self.tools}, nodes, "this graph"))
+        return list(
+            unmatched_names(policies.current, {*tools, *self.tools, *self.functions}, nodes, "this graph")
+        )
 
     def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:
         run = cast(Invocation, scope.invocation).run
@@ -184,7 +224,7 @@ class EngineRuntime(Runtime):
     def _check_nobody_is_asked(
         self, protocol: CompiledProtocol, tools: Collection[str], nodes: Collection[str]
     ) -> None:
-        if protocol.asks_human:
+        if protocol.asks_human and self.engine.approver is None:
             named = [*(("tool", name) for name in tools), *(("node", name) for name in sorted(nodes))]
             for kind, name in [*named, ("model", "A model call")]:
                 if protocol.policy(kind, name).may_ask:
@@ -196,6 +236,19 @@ class EngineRuntime(Runtime):
 
     def warn_once(self, message: str) -> None:
         self.engine.warn_once(message)
+
+
+def _with_function_spec(call: Call, declared: StepSpec) -> StepSpec:
+    """A framework's tool with the name of a governed function takes that function's step, and so its options."""
+    own = call.declared
+    if call.is_function:
+        return own
+    return replace(
+        own,
+        input=own.input or declared.input,
+        output=own.output or declared.output,
+        idempotent=own.idempotent or declared.idempotent,
+    )
 
 
 def parse_labels(given: object, origin: str) -> dict[str, str]:

@@ -40,6 +40,7 @@ from governor_langchain.compat.private_api import (
     parsing_hook,
     result_hook,
     sync_or_async,
+    tool_function,
 )
 from governor_langchain.compat.return_direct import return_to_model
 from governor_langchain.compat.task import ambient_config
@@ -219,6 +220,8 @@ class CallObserver(GovernorHandler):
             if runtime in _observations.get(run_id, ()) or _is_governed_call(scope.step, kind, run_id):
                 continue
             call = call_class(runtime, {**ambient_config(), "callbacks": [self]}, *args, **kwargs)
+            if kind == "tool" and runtime.governs_function(tool_function(call.tool), call.name):
+                continue
             call.run_id, call.parent_run_id = run_id, event.get("parent_run_id")
             observation = await runtime.observe(call, driver)
             if observation.step is None:

@@ -69,7 +69,7 @@ async def stop(context: FailureContext, spec: ActionSpec) -> Outcome:
     return stopped_outcome(context.attempt) if result is NOTHING else Outcome(result)
 
 
-async def ask_human(context: FailureContext, spec: ActionSpec) -> Outcome | None:
+async def ask_human(context: FailureContext, spec: ActionSpec) -> Outcome | Retry | None:
     if not ask.person_can_resolve(context.attempt, context.fault):
         return None
     return ask.ask(context.attempt, context.journal_key, context.fault, context.failure)

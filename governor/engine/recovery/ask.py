@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from governor.adapter.calls import NOTHING
@@ -14,6 +14,7 @@ from governor.engine.approvals import APPROVAL_NEEDED, TOP_UP
 from governor.engine.attempt import Attempt
 from governor.engine.guards.call_limits import count_rejection
 from governor.engine.policy_provider import NO_CHECKPOINTER
+from governor.engine.recovery.retry import Retry
 from governor.engine.state import Question
 from governor.errors import ProtocolError
 from governor.failures.fault import Fault
@@ -32,28 +33,40 @@ def person_can_resolve(attempt: Attempt, fault: Fault) -> bool:
 
 
 def must_refuse_unasked(attempt: Attempt) -> bool:
-    """Whether a live protocol needs a person where nothing can pause. Under a fixed protocol, `ask` raises."""
-    run = attempt.run
-    if not run.engine.policies.live or run.sandboxed:
+    """Whether a person is needed where nobody can be asked. For a graph under a fixed protocol, `ask` raises."""
+    run, call = attempt.run, attempt.call
+    if run.sandboxed or _can_pause(attempt):
         return False
-    inside_unpausable = any(each.id in run.unpausable_steps for each in attempt.ancestors)
-    if attempt.invocation.resumable and not inside_unpausable:
-        return False
-    run.engine.policies.report_cannot_pause(attempt.call.name)
-    return True
+    if run.engine.approver is not None:
+        is_with_its_caller = call.observed and (attempt.executed or attempt.request is not None)
+        return is_with_its_caller or not call.repeatable
+    if run.engine.policies.live and not call.is_function:
+        run.engine.policies.report_cannot_pause(call.name)
+    return run.engine.policies.live or call.is_function
 
 
-def unasked_fault(fault: Fault) -> Fault:
-    why = "Nobody can be asked, as the graph has no checkpointer or no thread_id, so it did not run"
+def _can_pause(attempt: Attempt) -> bool:
+    inside_unpausable = any(each.id in attempt.run.unpausable_steps for each in attempt.ancestors)
+    return attempt.invocation.resumable and not inside_unpausable
+
+
+def unasked_fault(attempt: Attempt, fault: Fault) -> Fault:
+    lack = (
+        "there is no approver"
+        if attempt.call.is_function
+        else "the graph has no checkpointer or no thread_id"
+    )
+    why = f"Nobody can be asked, as {lack}, so it did not run"
     return Fault("APPROVAL_DENIED", f"{fault.message} {why}", declined=True)
 
 
-def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None = None) -> Outcome:
+def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None = None) -> Outcome | Retry:
     call, run = attempt.call, attempt.run
     if (sandbox := attempt.invocation.sandbox) is not None:
         sandbox.stop(run, attempt.id, f"{(failure or fault).message.rstrip('.')}. A replay asks nobody")
         return Outcome(error=call.stop_error(attempt))
-    if not attempt.invocation.resumable or key is None:
+    asks_approver = run.engine.approver is not None and not _can_pause(attempt)
+    if not (attempt.invocation.resumable or asks_approver) or key is None:
         return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
     why = f"{failure.code}: {failure.message}" if failure else fault.message
     name, args, decisions = call.name, {}, ["approve", "reject"]
@@ -86,6 +99,8 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
     )
     if not attempt.executed:
         attempt.set_status("interrupted")
+    if asks_approver:
+        return Retry(question=key)
     return Outcome(error=call.pause_error({question["id"]: question["request"]}))
 
 
@@ -107,7 +122,7 @@ def apply_decision(attempt: Attempt, key: str) -> Sequence[str] | None:
     elif decision["type"] == "respond" and (result := call.result_of(decision["message"])) is not NOTHING:
         attempt.set_result(result, "answered")
     else:
-        attempt.set_status("refused", _rejection_fault(call.name, question, decision.get("message") or ""))
+        attempt.set_status("refused", _rejection_fault(call.name, question, decision))
         # A node that is resumed makes the call again.
         if question["fault"]["code"] == APPROVAL_NEEDED and not decision.get("counted"):
             run.stored.questions[key] = {**question, "decision": {**decision, "counted": True}}
@@ -154,8 +169,12 @@ def with_reviewer_note(attempt: Attempt) -> Any:
     return attempt.call.with_note(attempt.result, f"A person changed the arguments to {args}.")
 
 
-def _rejection_fault(name: str, question: Question, comment: str) -> Fault:
-    cause = question["fault"]
+def _rejection_fault(name: str, question: Question, decision: Mapping[str, Any]) -> Fault:
+    cause, comment = question["fault"], decision.get("message") or ""
+    if decision.get("unanswered"):
+        code = "APPROVAL_DENIED" if cause["code"] == APPROVAL_NEEDED else cause["code"]
+        message = f"{cause['message']} The approver gave no decision"
+        return Fault(code, message, transitioned=cause["transited"], declined=True)
     if cause["code"] == APPROVAL_NEEDED:
         message = f"A person rejected this call to {name}, so it did not run. Do not make it again"
         return Fault(

@@ -34,7 +34,7 @@ async def recover(attempt: Attempt, journal_key: str | None, take_step: TakeStep
     if fault.code == APPROVAL_NEEDED:
         if not ask.must_refuse_unasked(attempt):
             return ask.ask(attempt, journal_key, fault)
-        attempt.set_status(attempt.status, fault := ask.unasked_fault(fault))
+        attempt.set_status(attempt.status, fault := ask.unasked_fault(attempt, fault))
     if fault.code == FORCED_CALL_PENDING:
         return await inject_forced_call(attempt, take_step)
     if fault.code == LAST_CALL_DUE:

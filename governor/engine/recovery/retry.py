@@ -17,6 +17,8 @@ SDK_MAX_BACKOFF, SDK_MAX_RETRY_AFTER = 8.0, 60.0
 @dataclass(frozen=True, slots=True)
 class Retry:
     delay: float = 0.0
+    question: str | None = None
+    """The key of a question that the approver must answer first. The call then starts afresh, as on a resume."""
 
 
 def protocol_retry(attempt: Attempt, fault: Fault) -> Retry | None:

@@ -1,0 +1,1 @@
+"""`gov.function`: plain functions as governed tools, in any framework or none."""
