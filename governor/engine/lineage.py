@@ -31,8 +31,8 @@ class Lineage:
     def sources_of(self, call: Call, prompt: Prompt | None) -> Upstream:
         if prompt is not None and isinstance(call, ModelCall):
             found = [self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)]
-            requesters = [self._requester(each) for each in call.answered_calls(prompt)]
-            self.open_calls.close(requesters)
+            if requesters := [self._requester(each) for each in call.answered_calls(prompt)]:
+                self.open_calls.close(requesters)
             writers = filter(None, dict.fromkeys((*found, *requesters)))
             return Upstream([step for writer in writers for step in (writer, *self._answers.get(writer, ()))])
         if call.kind != "tool":

@@ -3,6 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from governor.adapter.calls import RequestedCall
@@ -17,14 +19,14 @@ class OpenCall(NamedTuple):
     call: RequestedCall
 
 
+@dataclass
 class OpenCalls:
     """The tool calls that models have requested in one run, and that no function has been called for."""
 
-    def __init__(self) -> None:
-        self._open: deque[OpenCall] = deque(maxlen=MAX_OPEN)
-        self._added: dict[str, int] = {}
-        """By model step, how many of its calls are known. A stream gives them one by one."""
-        self._lock = threading.Lock()
+    _open: deque[OpenCall] = field(default_factory=partial(deque, maxlen=MAX_OPEN))
+    _added: dict[str, int] = field(default_factory=dict)
+    """By model step, how many of its calls are known. A stream gives them one by one."""
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, step: str, calls: Sequence[RequestedCall]) -> None:
         """`calls` are all of the reply's so far."""
@@ -35,7 +37,7 @@ class OpenCalls:
 
     def close(self, steps: Collection[str | None]) -> None:
         """These replies have been answered, by whatever means."""
-        if steps and self._open:
+        if self._open:
             with self._lock:
                 self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
 

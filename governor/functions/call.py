@@ -175,7 +175,7 @@ class FunctionCall(Call):
         return result.return_value if frameworks.has_return_value(result) else result
 
     def text(self, result: Any) -> str:
-        return _as_text(self.value(result))
+        return _as_text(mcp.content if (mcp := self.mcp_result(result)) else self.value(result))
 
     def error_in(self, result: Any) -> str | None:
         return self._report if result is self._report else None
@@ -192,7 +192,7 @@ class FunctionCall(Call):
         result = typed_json.load(data["typed"]) if "typed" in data else to_jsonable(data["value"])
         if stale_seconds is None:
             return result
-        value = self.value(result)
+        value = mcp.value() if (mcp := self.mcp_result(result)) else self.value(result)
         return _as_text({"stale": True, "age_seconds": round(stale_seconds), "data": maybe_parse_json(value)})
 
     # Replacing its result
