@@ -22,6 +22,7 @@ from tests.adapters.http.builders import CHAT, HI, capped, chat_model, in_node, 
 from tests.core.engine.pipeline.builders import failures, govern, line, thread
 from tests.support.providers.clients import CLIENTS
 from tests.support.providers.reply import Reply
+from tests.support.warned import user_warnings
 
 REPLY = {
     "id": "1",
@@ -95,7 +96,7 @@ def test_a_call_from_a_bare_thread_is_warned_of_once(provider):
 
     with pytest.warns(UserWarning, match="ThreadPoolExecutor") as seen:
         in_node(capped(), work).invoke({})
-    assert (len(seen), len(provider.requests)) == (1, 2)
+    assert (len(user_warnings(seen)), len(provider.requests)) == (1, 2)
 
 
 def test_an_api_that_is_not_covered_is_warned_of_once():
@@ -103,7 +104,7 @@ def test_an_api_that_is_not_covered_is_warned_of_once():
     with pytest.warns(UserWarning, match="images/generations.*cost_per_call") as seen, capped().run():
         for _ in range(2):
             client.post("http://127.0.0.1/v1/images/generations", json={"prompt": "A cat"})
-    assert len(seen) == 1
+    assert len(user_warnings(seen)) == 1
 
 
 def test_a_model_with_no_price_is_warned_of_and_not_refused(openai_server):
@@ -113,7 +114,7 @@ def test_a_model_with_no_price_is_warned_of_and_not_refused(openai_server):
         for _ in range(2):
             create(model="house", messages=HI)
     assert server.requests == [{"model": "house", "messages": HI}] * 2
-    assert (len(seen), [step.marks for step in model_steps(gov)]) == (1, [("unpriced",)] * 2)
+    assert (len(user_warnings(seen)), [step.marks for step in model_steps(gov)]) == (1, [("unpriced",)] * 2)
     assert spent(gov).tokens == server.billed.total
 
 

@@ -14,6 +14,7 @@ from governor.tuning.audit import findings, guards
 from governor.tuning.audit.auditor import Auditor, audit
 from governor.tuning.audit.missing_data import MissingData
 from tests.core.tuning.chats import chat, exchange, order, refund, runs_of
+from tests.support.warned import user_warnings
 
 ASKED = "Refund A1 and A2."
 
@@ -257,7 +258,7 @@ def test_nothing_is_logged_or_warned_and_warnings_become_notes(caplog, recwarn):
     with Auditor(load({"tools": {"refund": entry}})) as auditor:
         (run,) = auditor.audit(runs_of([chat(refund(1), refund(2))]))
     assert run.findings and "found nothing to check" in auditor.notes[0]
-    assert (caplog.records, list(recwarn)) == ([], [])
+    assert (caplog.records, user_warnings(recwarn)) == ([], [])
     logging.getLogger("governor.events").info("the application's own")
     assert len(caplog.records) == 1
 

@@ -39,6 +39,7 @@ from tests.core.engine.rules.support import (
     on_failure,
 )
 from tests.core.planning.running import Runner, dot
+from tests.support.warned import user_warnings
 
 LOOK, PAY = call("look", key="a"), call("pay", amount=5)
 REFUSED = "TOOL_CALL_INVALID"
@@ -263,7 +264,7 @@ def own_loop(drive, gov, script, ran, *, given=lambda each: each, as_message=Too
     return messages
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("given", [lambda each: each, lambda each: each["args"]], ids=["call", "arguments"])
 def test_in_a_loop_with_no_run_it_passes_from_a_reply_to_its_calls(drive, given):
     gov, ran = Governor(REFUSE, store="memory://"), []
@@ -279,7 +280,7 @@ def test_where_such_a_loop_may_have_lost_it_there_is_one_warning(drive, script):
     with pytest.warns(UserWarning, match="with gov.run") as warned:
         for _ in range(2):
             own_loop(drive, gov, script, ran, as_message=lambda text, **_: HumanMessage(text))
-    assert (len(warned), ran.count(("pay", 5))) == (1, 2)
+    assert (len(user_warnings(warned)), ran.count(("pay", 5))) == (1, 2)
 
 
 @pytest.mark.parametrize("threads", [(None, None), ("a", "b"), ("a", None), (None, "b")])

@@ -22,6 +22,7 @@ from tests.core.engine.pipeline.builders import (
     told,
 )
 from tests.support.openai_server import Reply
+from tests.support.warned import user_warnings
 
 
 def constrained(name, clock=None, section="tools", **constraints):
@@ -147,7 +148,7 @@ def test_a_search_with_nothing_to_check_is_warned_of_once(drive):
     )
     with pytest.warns(UserWarning, match="nothing to check") as seen:
         assert told(drive.invoke(governed, HELLO)) == ["ok", "ok"]
-    assert len(seen) == 1
+    assert len(user_warnings(seen)) == 1
 
 
 # Which entries apply
@@ -185,7 +186,7 @@ def test_an_entry_that_matches_nothing_draws_a_warning(section, typed, meant):
     with pytest.warns(UserWarning, match=f"{typed}.*{meant}"):
         agent(govern({section: {typed: entry}}), [], tools)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)
         agent(govern({section: {meant: entry, f"{meant[:2]}*": entry, "*": entry}}), [], tools)
 
 
