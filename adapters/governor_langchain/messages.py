@@ -160,17 +160,22 @@ def answer_superseded_calls(history: list[Any]) -> list[Any]:
     """The history with an answer to each call that new input replaced while it waited for a person."""
     repaired: list[Any] = []
     waiting: dict[str, str] = {}
-    for message in history:
-        if isinstance(message, ToolMessage):
+    for item in history:
+        if isinstance(message := as_message(item), ToolMessage):
             waiting.pop(message.tool_call_id, None)
-        elif isinstance(message, BaseMessage):
+        elif message is not None and not (waiting and _has_tool_results(message)):
             content = {"status": "error", "code": "APPROVAL_DENIED", "error_message": SUPERSEDED}
             repaired += [error_message(content, *call) for call in waiting.items()]
             waiting = {call["id"]: call["name"] for call in getattr(message, "tool_calls", ()) if call["id"]}
         else:
             waiting = {}
-        repaired.append(message)
+        repaired.append(item)
     return repaired if len(repaired) > len(history) else history
+
+
+def _has_tool_results(message: BaseMessage) -> bool:
+    """In Anthropic's format, a message in the user's role answers tool calls."""
+    return any(isinstance(block, dict) and block.get("type") == "tool_result" for block in message.content)
 
 
 def name_of_tool(tool: Any) -> str | None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from governor.util.hashing import StateHasher, join_payloads
 from governor.util.serialization import Payload, to_payload
-from governor_langchain.messages import as_data
+from governor_langchain.messages import as_data, as_message
 
 SHORT_HISTORY = 4
 _SEQUENCES = (list, tuple)
@@ -92,6 +92,29 @@ def update_of(result: Any) -> Any:
     return result
 
 
+def messages_added_by(command: Command[Any]) -> list[Any]:
+    """As they were written. Like `add_messages`, it takes anything but a list for one message."""
+    if isinstance(command.update, list) and not _is_keyed(command.update):
+        return command.update  # The state is a list of messages.
+    messages = (fields_of(update_of(command)) or {}).get("messages")
+    return messages if isinstance(messages, list) else [] if messages is None else [messages]
+
+
+def with_message_objects(result: Any) -> Any:
+    """The update in a node's result, with the messages of its commands as a list of objects."""
+    update, parts = update_of(result), result if isinstance(result, _SEQUENCES) else [result]
+    if not (
+        isinstance(update, dict) and update.get("messages") and any(isinstance(p, Command) for p in parts)
+    ):
+        return update
+    messages = update["messages"] if isinstance(update["messages"], list) else [update["messages"]]
+    return {**update, "messages": [as_message(each) or each for each in messages]}
+
+
+def _is_keyed(items: list[Any]) -> bool:
+    return _are_pairs(items) and any(key == "messages" for key, _ in items)
+
+
 def _are_pairs(items: Any) -> bool:
     return all(isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) for item in items)
 
@@ -100,6 +123,8 @@ def _merge_updates(updates: Iterable[Any]) -> dict[str, Any]:
     seen: dict[str, Any] = {}
     for update in updates:
         for key, value in (fields_of(update) or {}).items():
+            if key == "messages" and key in seen:  # Each adds its own, whether or not they are in a list.
+                seen[key], value = (each if isinstance(each, list) else [each] for each in (seen[key], value))
             both_lists = isinstance(value, list) and isinstance(seen.get(key), list)
             seen[key] = seen[key] + value if both_lists else value
     return seen

@@ -22,7 +22,14 @@ from governor_langchain.identity import CallerIdentity
 from governor_langchain.invocation import LangChainInvocation
 from governor_langchain.lineage import NodeSources
 from governor_langchain.messages import closing_messages, history_of
-from governor_langchain.state import TrackedState, fields_of, hash_state, track_reads, update_of
+from governor_langchain.state import (
+    TrackedState,
+    fields_of,
+    hash_state,
+    track_reads,
+    update_of,
+    with_message_objects,
+)
 from governor_langchain.wrap.base import LangChainCall
 from governor_langchain.wrap.proxy import binding_of, make_proxy, unwrap
 
@@ -90,7 +97,7 @@ class NodeCall(LangChainCall, StateCall):
         return hash_state(hasher, self.args, written=not self.task or self.task.was_sent)
 
     def hash_output(self, hasher: StateHasher, result: Any) -> Payload:
-        return hash_state(hasher, update_of(result), written=True)
+        return hash_state(hasher, with_message_objects(result), written=True)
 
     def result_of(self, value: Any) -> Any:
         return to_jsonable(value)

@@ -14,7 +14,6 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
-from langgraph.types import Command
 
 from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle, StepSpec
 from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
@@ -35,7 +34,8 @@ from governor_langchain.wrap.tool_call import (
     PARSED_CALL,
     BaseToolCall,
     UnknownToolCall,
-    dump_command,
+    dump_commands,
+    has_commands,
     load_result,
     parsed_input,
     result_data,
@@ -178,7 +178,7 @@ class GovernedToolCall(BaseToolCall):
             data = {"content": to_jsonable(result.content), "status": result.status, "artifact": artifact}
             is_refusal = result.response_metadata == REFUSAL_METADATA
             return {**data, "response_metadata": dict(REFUSAL_METADATA)} if is_refusal else data
-        return dump_command(result) if isinstance(result, Command) else super().dump_result(result)
+        return dump_commands(result) if has_commands(result) else super().dump_result(result)
 
     def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
         result = load_result(data, self.call_id, self.message_name)

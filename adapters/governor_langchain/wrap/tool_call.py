@@ -18,11 +18,13 @@ from governor.adapter import NOTHING, McpResult, Runtime, StepSpec
 from governor.contracts import ArgumentParser, Contract
 from governor.errors import ProtocolError
 from governor.records import Kind
+from governor.util import typed_json
 from governor.util.serialization import canonical_json, fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_langchain.compat import private_api
 from governor_langchain.compat.mcp_tools import mcp_result_of, mcp_tool_of
 from governor_langchain.history import batch_of
-from governor_langchain.messages import as_text, error_message, history_of, join_text_blocks
+from governor_langchain.messages import as_message, as_text, error_message, join_text_blocks
+from governor_langchain.state import messages_added_by
 from governor_langchain.wrap.base import LangChainCall
 from governor_langchain.wrap.tool_parser import ToolInputParser
 
@@ -94,11 +96,7 @@ class BaseToolCall(LangChainCall):
         return self.text(result) if message is not None and message.status == "error" else None
 
     def reuse_result(self, result: Any, call_id: str | None) -> Any:
-        if self.call_id not in (None, call_id):
-            for message in _tool_messages_in(result):
-                if message.tool_call_id == call_id:
-                    message.tool_call_id, message.id = str(self.call_id), None
-        return result
+        return _readdressed(result, call_id, self.call_id)
 
     def schema_violation(self) -> str | None:
         schema = self.tool.args_schema
@@ -159,19 +157,35 @@ def tool_message_in(result: Any) -> ToolMessage | None:
     """The tool message that a result is, or that its command adds."""
     if isinstance(result, ToolMessage):
         return result
-    return messages[-1] if (messages := _tool_messages_in(result)) else None
+    messages = map(as_message, reversed(_messages_in(result)))
+    return next((each for each in messages if isinstance(each, ToolMessage)), None)
 
 
-def _tool_messages_in(result: Any) -> list[ToolMessage]:
+def _messages_in(result: Any) -> list[Any]:
+    """As they were written: objects, dicts or tuples."""
     if isinstance(result, ToolMessage):
         return [result]
     if isinstance(result, Command):
-        parts = (result.update if isinstance(result.update, list) else history_of(result.update)) or []
-    elif isinstance(result, list) and result and isinstance(result[0], Command | ToolMessage):
-        parts = result
-    else:
-        return []
-    return [message for part in parts for message in _tool_messages_in(part)]
+        return messages_added_by(result)
+    return [each for part in result for each in _messages_in(part)] if has_commands(result) else []
+
+
+def has_commands(result: Any) -> bool:
+    """Whether it is a command, or a list of commands and tool messages."""
+    if isinstance(result, list) and result:
+        return isinstance(result[0], Command | ToolMessage)
+    return isinstance(result, Command)
+
+
+def _readdressed(result: Any, old_id: str | None, new_id: str | None) -> Any:
+    """Changes the answer to one call into the answer to another."""
+    for message in () if old_id is None or new_id in (None, old_id) else _messages_in(result):
+        if isinstance(message, ToolMessage) and message.tool_call_id == old_id:
+            message.tool_call_id, message.id = str(new_id), None
+        elif isinstance(message, dict) and message.get("tool_call_id") == old_id:
+            message["tool_call_id"] = new_id
+            message.pop("id", None)
+    return result
 
 
 def result_data(result: Any) -> Any:
@@ -181,6 +195,8 @@ def result_data(result: Any) -> Any:
 
 
 def load_result(data: dict[str, Any], call_id: str | None, name: str) -> Any:
+    if "typed" in data:
+        return _readdressed(typed_json.load(data["typed"]), data["call_id"], call_id)
     if "command" in data:
         fields, messages = data["command"], messages_from_dict(data["messages"])
         for message in messages:
@@ -196,7 +212,19 @@ def load_result(data: dict[str, Any], call_id: str | None, name: str) -> Any:
     return ToolMessage(**fields, tool_call_id=call_id, name=name)
 
 
-def dump_command(command: Command[Any]) -> Any:
+def dump_commands(result: Any) -> Any:
+    """Messages keep the form that they were written in, since a state's reducer may not convert them."""
+    if isinstance(result, Command) and (plain := _dump_plain_command(result)) is not NOTHING:
+        return plain
+    try:
+        answer = tool_message_in(result)
+        return {"typed": typed_json.dump(result), "call_id": answer and answer.tool_call_id}
+    except (typed_json.Unserializable, RecursionError):
+        return NOTHING
+
+
+def _dump_plain_command(command: Command[Any]) -> Any:
+    """In the form that every version reads."""
     if not isinstance(command.update, dict) or command.resume is not None:
         return NOTHING
     messages = (update := dict(command.update)).pop("messages", [])
