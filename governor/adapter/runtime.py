@@ -90,6 +90,10 @@ class Runtime:
         """Make a tool known, so that an action can name it as its target."""
 
     @abstractmethod
+    def add_retriever(self, name: str) -> None:
+        """Make a retriever known, so that its cost in the protocol is not taken for a misspelt tool's."""
+
+    @abstractmethod
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
         """A call to the application's tool of this name, made by whichever adapter has it."""
 

@@ -76,7 +76,7 @@ class StepCaps:
         budget = protocol.budget
         self.pool = "llm" if kind == "model" else f"tool.{name}"
         self.per_call: int | None = None
-        """A tool's price."""
+        """The price of a tool or a retriever."""
         limits: list[tuple[str, str, Decimal | int | None, str]] = [
             ("usd", "usd", budget.total, "budget.total")
         ]
@@ -93,7 +93,7 @@ class StepCaps:
                     "budget.credits.total",
                 ),
             ]
-        elif kind == "tool" and (pool := protocol.tool_pool(name)).cost_per_call:
+        elif kind != "node" and (pool := protocol.tool_pool(name, retriever=kind != "tool")).cost_per_call:
             units = ("usd",)
             self.per_call = to_units("usd", pool.cost_per_call, ROUND_CEILING)
             limits.append((f"usd {self.pool}", "usd", pool.total, f"budget.allocations.tool.{name}.total"))

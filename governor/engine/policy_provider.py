@@ -27,6 +27,7 @@ class PolicyProvider:
         self.current = protocol
         """For new runs. Inside a run, use the run's own."""
         self.tools: set[str] = set()
+        self.retrievers: set[str] = set()
         self.nodes: set[str] = set()
         """The names in all that has been wrapped."""
 
@@ -48,14 +49,18 @@ class PolicyProvider:
 
 
 def unmatched_names(
-    protocol: CompiledProtocol, tools: Collection[str], nodes: Collection[str], where: str
+    protocol: CompiledProtocol,
+    tools: Collection[str],
+    nodes: Collection[str],
+    retrievers: Collection[str],
+    where: str,
 ) -> Iterator[str]:
-    """A warning for each name in a protocol that is none of these tools and nodes."""
+    """A warning for each name in a protocol that is none of these."""
     config = protocol.config
     referenced = protocol.prerequisites | {rule.after for rule in config.rules}
     sections: list[tuple[str, Collection[str], Collection[str]]] = [
         ("tools", config.tools, tools),
-        ("budget.allocations.tool", config.budget.allocations.tool, tools),
+        ("budget.allocations.tool", config.budget.allocations.tool, {*tools, *retrievers}),
         ("nodes", config.nodes, nodes),
         ("after", sorted(referenced - {*config.tools, *config.nodes}), {*tools, *nodes}),
         ("grounded", sorted(protocol.grounding_sources - {*BUILT_IN_SOURCES, *config.tools}), tools),

@@ -194,6 +194,9 @@ class EngineRuntime(Runtime):
         self.tools[name] = tool
         self.engine.policies.tools.add(name)
 
+    def add_retriever(self, name: str) -> None:
+        self.engine.policies.retrievers.add(name)
+
     def tool_call(self, info: InvocationInfo, name: str, args: Mapping[str, Any]) -> Call | None:
         calls = (adapter.tool_call(self, info, name, args) for adapter in registry.adapters_in_use())
         function = self.functions.get(name)
@@ -211,9 +214,8 @@ class EngineRuntime(Runtime):
         policies = self.engine.policies
         policies.tools.update(tools)
         policies.nodes.update(nodes)
-        return list(
-            unmatched_names(policies.current, {*tools, *self.tools, *self.functions}, nodes, "this graph")
-        )
+        known = {*tools, *self.tools, *self.functions}
+        return list(unmatched_names(policies.current, known, nodes, policies.retrievers, "this graph"))
 
     def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:
         run = cast(Invocation, scope.invocation).run

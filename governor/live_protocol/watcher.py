@@ -83,7 +83,9 @@ class ProtocolWatcher(PolicyProvider):
         self.current = protocol
         log.info("New runs are under %s (%s).", document.name, protocol.hash)
         if self.nodes:
-            for warning in unmatched_names(protocol, set(self.tools), set(self.nodes), "any wrapped graph"):
+            for warning in unmatched_names(
+                protocol, set(self.tools), set(self.nodes), set(self.retrievers), "any wrapped graph"
+            ):
                 log.warning("%s: %s", document.name, warning)
 
     def _compile(self, document: ProtocolDocument) -> CompiledProtocol:

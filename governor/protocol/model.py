@@ -41,7 +41,9 @@ class ToolPool(MergeableSection):
 
 class Allocations(Section):
     llm: LlmPool = key(LlmPool, "Limits on model calls.")
-    tool: dict[v.Name, ToolPool] = key(dict, "Costs and limits by tool name or glob.")
+    tool: dict[v.Name, ToolPool] = key(
+        dict, "Costs and limits by the name of a tool or retriever, or by glob."
+    )
 
 
 class Credits(Section):
@@ -352,6 +354,8 @@ class Protocol(Section):
             return None if tool.startswith(HANDOFF_PREFIXES) else False
         return declared
 
-    def tool_pool(self, name: str) -> ToolPool:
-        layers = matching(self.budget.allocations.tool, name).values()
+    def tool_pool(self, name: str, *, retriever: bool = False) -> ToolPool:
+        """Return the merged cost and limit of one tool. `*` alone does not give a `retriever` any."""
+        found = matching(self.budget.allocations.tool, name)
+        layers = () if retriever and found.keys() == {"*"} else found.values()
         return reduce(lambda merged, layer: layer.over(merged), layers, ToolPool.model_construct())

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import (
     Runnable,
     RunnableLambda,
@@ -105,11 +106,12 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     if find_binding(inner, runtime, GovernedRunnable):
         return target
     if isinstance(inner, Pregel):
+        governed = govern_parts(runtime, target)
         for warning in runtime.add_graph(*tools_and_nodes(inner)):
             warnings.warn(warning, stacklevel=3)
         if runtime.may_get_answers:
             root_tracker.install()  # It may be run inside an unwrapped graph, which is then given the answers.
-        return govern_parts(runtime, target)
+        return governed
     root_tracker.install()
     if isinstance(inner, BaseTool):
         runtime.add_tool(inner.name, govern_tool(runtime, inner))
@@ -163,6 +165,8 @@ def govern_parts(runtime: Runtime, target: Any) -> Any:
         return [govern_parts(runtime, each) for each in target]
     if isinstance(target, dict):
         return {key: govern_parts(runtime, each) for key, each in target.items()}
+    if isinstance(target, BaseRetriever):
+        runtime.add_retriever(target.get_name())
     proxies = (GovernedRunnable, GovernedNode, _GovernedConfigurableModel)
     if any(find_binding(target, runtime, methods) for methods in proxies):
         return target

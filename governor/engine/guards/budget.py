@@ -103,7 +103,7 @@ class BudgetGuard(Guard):
 
     def new_hold(self, attempt: Attempt) -> BudgetHold:
         caps = caps_with_top_ups(attempt.run, self.caps.per_run)
-        return BudgetHold(attempt.run.ledger, attempt.id, self.caps.pool, caps, fixed=self.kind == "tool")
+        return BudgetHold(attempt.run.ledger, attempt.id, self.caps.pool, caps, fixed=self.kind != "model")
 
     async def take_hold(
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, demand: Demand, advice: str = ""
@@ -197,11 +197,16 @@ class ToolBudget(BudgetGuard):
         return policy.caps.per_call is not None
 
     async def admit(self, attempt: Attempt) -> None:
+        outer = ((each.call.kind, each.call.name) for each in attempt.ancestors)
+        if self.kind == "retriever" and ("tool", self.name) in outer:
+            return  # The tool that presents it to a model has paid this price.
         hold = attempt.guard_state[self] = self.new_hold(attempt)
         demand = Demand({"usd": LinearCost(self.caps.per_call or 0)}, 0, 0, attempt.max_wait)
         await self.take_hold(attempt, attempt.driver, hold, demand)
 
     async def settle(self, attempt: Attempt) -> None:
+        if self not in attempt.guard_state:
+            return
         price = (self.caps.per_call or 0) if attempt.took_effect else 0
         attempt.set_charge(Charge(usd=price))
         await self.settle_hold(

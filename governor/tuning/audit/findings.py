@@ -79,11 +79,11 @@ def _effect(attempt: Attempt, fault: Fault, action: str) -> Effect:
 def savings_of(call: RecordedCall) -> Savings:
     """The call's cost at the audited protocol's prices, or else its recorded cost."""
     step, protocol = call.step, call.context.protocol
-    if not step.ran or step.kind not in ("tool", "model"):
+    if not step.ran or step.kind == "node":
         return Savings()
     if not isinstance(call, RecordedModelCall):
-        usd = protocol.config.tool_pool(step.name).cost_per_call or step.usd
-        return Savings(tool_calls=1, usd=usd or Savings().usd)
+        usd = protocol.config.tool_pool(step.name, retriever=step.kind != "tool").cost_per_call or step.usd
+        return Savings(tool_calls=int(step.kind == "tool"), usd=usd or Savings().usd)
     if step.is_free:
         return Savings(model_calls=1)
     written = step.stored.output_size if step.stored else to_payload(step.result).size
