@@ -29,6 +29,13 @@ from governor.adapter.context import (
     StopSignal,
     ThreadPast,
 )
+from governor.adapter.last_call import (
+    LAST_CALL_NOTE,
+    MIN_CUT_CHARACTERS,
+    NO_ANSWER,
+    cut_text,
+    tool_result_text,
+)
 from governor.adapter.mcp import McpResult, McpTool
 from governor.adapter.runtime import SANDBOX, SCOPES, STARTED_IN, Continuation, Runtime, Sandbox
 from governor.budget.attachments import Attachment
@@ -41,7 +48,10 @@ from governor.util.threads import start_daemon
 
 __all__ = [
     "ASYNC",
+    "LAST_CALL_NOTE",
+    "MIN_CUT_CHARACTERS",
     "NOTHING",
+    "NO_ANSWER",
     "SANDBOX",
     "SCOPES",
     "STARTED_IN",
@@ -80,8 +90,10 @@ __all__ = [
     "ToolDescription",
     "Upstream",
     "Usage",
+    "cut_text",
     "extract_usage",
     "provider_of",
     "run_sync",
     "start_daemon",
+    "tool_result_text",
 ]

@@ -9,6 +9,7 @@ from governor.adapter.base import Adapter, PrimaryAdapter
 
 ADAPTERS = {
     "langchain_core": "governor_langchain.adapter:LangChainAdapter",
+    "llama_index_instrumentation": "governor_llamaindex.adapter:LlamaIndexAdapter",
 }
 """Each adapter's class, by a module that is imported wherever its framework is used."""
 PRIMARY = "langchain_core"

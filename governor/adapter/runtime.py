@@ -80,6 +80,10 @@ class Runtime:
         """End an invocation, and return what its caller should get."""
 
     @abstractmethod
+    async def cancel_waiting(self, info: InvocationInfo, driver: Driver) -> None:
+        """Cancel the run that an invocation left waiting on its thread, since it can no longer be resumed."""
+
+    @abstractmethod
     def run_block(self) -> Any:
         """A `gov.run()` block, which makes several invocations one run."""
 

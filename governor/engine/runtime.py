@@ -185,6 +185,12 @@ class EngineRuntime(Runtime):
             return Outcome(error=stopped)
         return outcome
 
+    async def cancel_waiting(self, info: InvocationInfo, driver: Driver) -> None:
+        thread, runs = info.thread or "", self.runs
+        open_runs = await driver.blocking(runs.open_runs, thread, resuming=False)
+        if (run_id := open_runs.get(info.namespace)) is not None:
+            await self.engine.client.atry_call(driver, runs.cancel_superseded, run_id, thread, info.namespace)
+
     def run_block(self, run_id: str | None = None, labels: Mapping[str, str] | None = None) -> RunBlock:
         return RunBlock(self, self.runs, run_id, labels or {})
 

@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from pydantic import ValidationError
 
 from governor.adapter import (
+    LAST_CALL_NOTE,
     SCOPES,
     Call,
     ModelCall,
@@ -31,7 +32,7 @@ from governor.util.serialization import canonical_json, fix_surrogates, to_paylo
 from governor_langchain.compat import private_api
 from governor_langchain.history import read_from
 from governor_langchain.invocation import LangChainInvocation
-from governor_langchain.last_call import LAST_CALL_NOTE, ToolTranscript, without_tool_calls, without_tools
+from governor_langchain.last_call import ToolTranscript, without_tool_calls, without_tools
 from governor_langchain.llm import resolve_model, split_model_name
 from governor_langchain.messages import (
     answer_superseded_calls,

@@ -5,9 +5,15 @@ import pytest
 from governor.adapter import registry
 from tests.conformance.adapter.function_harness import FunctionHarness
 from tests.conformance.adapter.langchain_harness import LangChainHarness
+from tests.conformance.adapter.llamaindex_harness import LlamaIndexHarness
 from tests.conformance.adapter.loop_harness import LoopHarness
 
-HARNESSES = {"langchain": LangChainHarness, "loop": LoopHarness, "function": FunctionHarness}
+HARNESSES = {
+    "langchain": LangChainHarness,
+    "llamaindex": LlamaIndexHarness,
+    "loop": LoopHarness,
+    "function": FunctionHarness,
+}
 
 
 @pytest.fixture(params=HARNESSES)

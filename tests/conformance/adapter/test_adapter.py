@@ -1,5 +1,6 @@
 """What every adapter must do. Each test runs for each adapter, sync and async."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -106,7 +107,7 @@ def test_a_retry_is_another_attempt(conversation):
         (1, "failed"),
         (2, "ok"),
     ]
-    assert json.loads(chat.tool_results()[0]) == {"rows": [1, 2]}
+    assert ast.literal_eval(chat.tool_results()[0]) == {"rows": [1, 2]}  # Not every framework writes JSON.
 
 
 def test_a_fallback_value_replaces_a_failed_result(conversation):
@@ -129,11 +130,18 @@ def test_an_action_can_call_another_tool(conversation):
     assert shop.calls == [("look", 7), ("pay", 1)]
 
 
-def test_an_error_that_the_protocol_does_not_name_propagates(conversation):
-    with pytest.raises(ConnectionResetError):
-        conversation(gov := governor({}), [LOOK], Shop(outages=1).tools).say("Go.")
+def test_an_error_that_the_protocol_does_not_name_goes_where_it_does_bare(conversation):
+    def observed(gov):
+        chat = conversation(gov, [LOOK, "Done."], Shop(outages=1).tools)
+        try:
+            chat.say("Go.")
+        except ConnectionResetError:
+            return "failed", None
+        return "completed", chat.tool_results()  # Some frameworks tell the model instead.
 
-    assert gov.report("last").status == "failed"
+    status, _ = bare = observed(None)
+    assert observed(gov := governor({})) == bare
+    assert (gov.report("last").status, calls_in(gov)[1].status) == (status, "failed")
 
 
 def test_output_is_clamped_to_what_the_budget_has_left(conversation):

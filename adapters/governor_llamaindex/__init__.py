@@ -1,0 +1,1 @@
+"""Governor's adapter for LlamaIndex. Nothing here is public."""

@@ -1,0 +1,54 @@
+"""Marks an object as governed, and finds the Governors that a call on an object is for."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from governor.adapter import SCOPES, Runtime, StepHandle
+from governor_llamaindex.base import LlamaIndexCall
+
+T = TypeVar("T")
+
+_PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+
+
+def make_proxy(original: T, runtime: Runtime, members: dict[str, Any] | None = None) -> T:
+    """An object that shares the state of `original`, under a subclass of the same name that also has `members`.
+
+    The mark is on the class, so that every kind of copy stays governed.
+    """
+    base = type(original)
+    if (kind := runtime.adapter_cache.get((make_proxy, base))) is None:
+        namespace = {
+            "__module__": base.__module__,
+            "__qualname__": base.__qualname__,
+            "__doc__": base.__doc__,
+        }
+        if issubclass(base, BaseModel):
+            namespace["model_config"] = {"defer_build": True}  # type: ignore[assignment]
+        metaclass: Any = type(base)
+        kind = metaclass(base.__name__, (base,), namespace)
+        for name, member in {**(members or {}), "__governors__": (*governors_of(original), runtime)}.items():
+            setattr(kind, name, member)
+        runtime.adapter_cache[make_proxy, base] = kind
+    proxy: T = object.__new__(kind)
+    object.__setattr__(proxy, "__dict__", original.__dict__)
+    for slot in _PYDANTIC_STATE if isinstance(original, BaseModel) else ():
+        object.__setattr__(proxy, slot, getattr(original, slot))
+    return proxy
+
+
+def governors_of(target: Any) -> tuple[Runtime, ...]:
+    """Those that have wrapped it."""
+    return getattr(type(target), "__governors__", ())
+
+
+def runtimes_for(target: Any) -> Iterator[tuple[Runtime, StepHandle | None]]:
+    """Those that have wrapped `target` or the LlamaIndex object that is calling it, each with its current step."""
+    scopes, own = SCOPES.get(), governors_of(target)
+    for runtime in own:
+        yield runtime, scopes[runtime].step if runtime in scopes else None
+    for runtime, scope in scopes.items():
+        if runtime not in own and LlamaIndexCall.around(scope.step) is not None:
+            yield runtime, scope.step

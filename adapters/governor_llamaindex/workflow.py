@@ -1,0 +1,70 @@
+"""Makes a governed workflow, and starts its runs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from workflows import Context, Workflow
+from workflows.decorators import StepConfig
+from workflows.events import (
+    StartEvent,
+)
+from workflows.handler import WorkflowHandler
+
+from governor.adapter import SCOPES, Runtime, Scope
+from governor_llamaindex import compat
+from governor_llamaindex.execution import NestedExecution, WorkflowExecution
+from governor_llamaindex.proxy import make_proxy
+from governor_llamaindex.top_level import TopLevelExecution
+
+_CURRENT: ContextVar[WorkflowExecution] = ContextVar("governor_workflow")
+
+
+def govern_workflow(runtime: Runtime, workflow: Workflow) -> Workflow:
+    """A proxy whose steps are governed. LlamaIndex looks each one up by name when it runs it."""
+    steps = {name: _governed_step(name, *step) for name, step in compat.steps_of(workflow).items()}
+    return make_proxy(workflow, runtime, steps | compat.class_members(workflow))
+
+
+def _governed_step(name: str, step: Any, config: StepConfig) -> Any:
+    function = step.__func__ if inspect.ismethod(step) else step
+
+    def is_scheduled(args: tuple[Any, ...]) -> bool:
+        """Whether LlamaIndex is running it as a step. Other code may call it as a plain method."""
+        execution = _CURRENT.get(None)
+        return execution is not None and len(args) <= 1 and compat.running_step() == name
+
+    @functools.wraps(function)
+    async def governed(*args: Any, **kwargs: Any) -> Any:
+        if not is_scheduled(args):
+            return await result if inspect.isawaitable(result := function(*args, **kwargs)) else result
+        return await _CURRENT.get().take_step(name, config, functools.partial(function, *args), kwargs)
+
+    return governed if inspect.ismethod(step) else staticmethod(governed)
+
+
+def run_workflow(
+    runtime: Runtime,
+    workflow: Workflow,
+    run: Callable[..., WorkflowHandler],
+    ctx: Context | None,
+    start: StartEvent | None,
+    kwargs: dict[str, Any],
+) -> WorkflowHandler:
+    """`run` is LlamaIndex's own, and the rest are its arguments."""
+    ctx = Context(workflow) if ctx is None else ctx
+    scope = SCOPES.get().get(runtime, Scope())
+    execution: WorkflowExecution
+    if scope.invocation is None:
+        execution = TopLevelExecution(runtime, workflow, ctx, scope, kwargs if start is None else start)
+    else:
+        execution = NestedExecution(runtime, workflow, scope.invocation)
+    token = _CURRENT.set(execution)
+    try:
+        handler = run(workflow, ctx, start, **kwargs)
+    finally:
+        _CURRENT.reset(token)
+    execution.attach(compat.RunningContext(ctx))
+    return handler
