@@ -30,6 +30,8 @@ from governor.health.check_tools import Probes, check_tools
 from governor.health.probes import ProbeSchedule
 from governor.live_protocol.sources import ProtocolSource, PushedVersions, WatchedFile
 from governor.live_protocol.watcher import ProtocolWatcher
+from governor.pickling import copies
+from governor.pickling.blueprint import GovernorOrigin
 from governor.protocol import Protocol, load
 from governor.queries.filters import RunFilter, parse_time
 from governor.queries.finder import list_runs
@@ -40,6 +42,7 @@ from governor.replay.result import Replay
 from governor.stores import Store, open_store
 from governor.stores.client import StoreClient
 from governor.stores.lookup import find_run
+from governor.stores.reference import configured_url
 from governor.telemetry.metrics import MetricsListener
 from governor.telemetry.span_listener import SpanListener
 from governor.util.serialization import fix_surrogates
@@ -102,6 +105,12 @@ class Governor:
         policies: Any = WatchedFile(protocol) if watch else protocol
         if not isinstance(policies, ProtocolSource):
             policies = PolicyProvider(CompiledProtocol(None if policies is None else load(policies)))
+        local = {"tracer_provider": tracer_provider, "meter_provider": meter_provider, "clock": clock}
+        self._origin = GovernorOrigin(
+            policies if isinstance(policies, ProtocolSource) else None,
+            configured_url() if store is None else store,
+            [name for name, value in local.items() if value is not None],
+        )
         clock = clock or Clock()
         client = StoreClient(open_store(store, clock=clock))
         if isinstance(policies, ProtocolSource):
@@ -125,6 +134,17 @@ class Governor:
         self._runtime = EngineRuntime(
             RunManager(self._engine, RecordingInterceptor), labels=labels, http=http
         )
+        self._runtime.owner = self
+        copies.GOVERNORS.add(self)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copies.reduce(self, Governor)
 
     @classmethod
     def from_store(

@@ -12,7 +12,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from governor.adapter import Runtime
 from governor_langchain.callbacks import root_tracker
-from governor_langchain.wrap.dispatch import govern_parts
+from governor_langchain.wrap.dispatch import govern_parts, install_hooks
 from governor_langchain.wrap.model_call import FINAL_REPLY_ID
 from governor_langchain.wrap.tool import ahandle_request, handle_request
 
@@ -38,6 +38,7 @@ class GovernorMiddleware(ModelRequestMiddleware):
 
     def __init__(self, runtime: Runtime) -> None:
         root_tracker.install()
+        runtime.load_hooks.add(install_hooks)
         super().__init__(runtime)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:

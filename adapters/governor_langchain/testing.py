@@ -53,6 +53,12 @@ class _Script:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     def answer(self, request: ScriptedRequest) -> tuple[int, Any]:
         with self._lock:
             self.requests.append(request)

@@ -42,6 +42,10 @@ class Runtime:
     """What `add_tool` was given, by name."""
     functions: Mapping[str, Any]
     """By name, the functions that `gov.function` has wrapped."""
+    models: dict[str, Any]
+    """The models that have been wrapped, by name, for `use_model`."""
+    load_hooks: set[Callable[["Runtime"], None]]
+    """Module-level functions to call in a process that unpickles it. A copy of a runtime is otherwise itself."""
     adapter_cache: dict[Any, Any]
     """For whatever an adapter builds for this Governor."""
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import filterfalse, islice
 from typing import Any
 
@@ -12,7 +12,7 @@ from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
 from governor.contracts.schema_view import SchemaView
 from governor.util.error_text import shorten
-from governor.util.serialization import children
+from governor.util.serialization import children, to_jsonable
 
 _MAX_REPORTED = 5
 
@@ -25,7 +25,18 @@ class Contract:
         if isinstance(schema_or_type, Mapping):
             schema_or_type = dict(schema_or_type)
         is_schema = isinstance(schema_or_type, dict | bool)
+        self._given, self._formats = schema_or_type, formats
         self._check = SchemaCheck(schema_or_type, formats=formats) if is_schema else TypeCheck(schema_or_type)
+
+    def __deepcopy__(self, memo: object) -> "Contract":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_schema = isinstance(self._check, SchemaCheck)
+        return _restore, (
+            json.dumps(self._given, default=to_jsonable) if is_schema else self._given,
+            self._formats,
+        )
 
     def violation(self, value: object, excused: Callable[[Violation], bool] = lambda _: False) -> str | None:
         """Return None if `value` has only `excused` faults or none, else a description that does not quote it."""
@@ -65,6 +76,19 @@ class Contract:
     @cached_property
     def _expects_string(self) -> bool:
         return expects_string(self._check.schema)
+
+
+def _restore(given: Any, formats: bool) -> Contract:
+    """Copies share one contract, and so whatever is cached by it. `given` is a type, or a schema as JSON."""
+    try:
+        return _shared(given, formats)
+    except TypeError:  # An annotation may not be hashable.
+        return Contract(given)
+
+
+@lru_cache(maxsize=1024)
+def _shared(given: Any, formats: bool) -> Contract:
+    return Contract(json.loads(given) if isinstance(given, str) else given, formats=formats)
 
 
 def property_names(schema: Any) -> Iterator[str]:

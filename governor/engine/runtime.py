@@ -43,6 +43,8 @@ class ToolFunction(Protocol):
 
 class EngineRuntime(Runtime):
     tools: dict[str, Any]
+    owner: object = None
+    """Its `Governor`, through which it is pickled."""
     functions: dict[str, ToolFunction]
 
     def __init__(
@@ -54,7 +56,7 @@ class EngineRuntime(Runtime):
         http: bool = False,
     ) -> None:
         self.engine, self.runs, self.pipeline = runs.engine, runs, Pipeline(guards)
-        self._labels_of = labels
+        self.labels_of, self.models, self.load_hooks = labels, {}, set()
         policies = self.engine.policies
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
@@ -64,6 +66,14 @@ class EngineRuntime(Runtime):
         if http:
             registry.install_request_hooks()
             follow_threads()
+
+    def __deepcopy__(self, memo: object) -> "EngineRuntime":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.owner is None:
+            raise TypeError("cannot pickle a runtime that belongs to no Governor")
+        return getattr, (self.owner, "_runtime")
 
     def current_run(self) -> Run | None:
         invocation = SCOPES.get().get(self, NO_SCOPE).invocation
@@ -145,9 +155,9 @@ class EngineRuntime(Runtime):
 
     def invocation(self, info: InvocationInfo, scope: Scope) -> Invocation:
         labels = {**scope.labels, **parse_labels(info.labels, "governor_labels")}
-        if self._labels_of is not None and info.config is not None:
+        if self.labels_of is not None and info.config is not None:
             # The application's own function overrides what a client may have put in the config.
-            labels |= parse_labels(self._labels_of(info.config), "The result of Governor(labels=...)")
+            labels |= parse_labels(self.labels_of(info.config), "The result of Governor(labels=...)")
         invocation = Invocation(self, self.runs, info, scope._replace(labels=labels))
         if info.nodes and not (invocation.resumable or invocation.sandbox):
             self._check_nobody_is_asked(self.engine.policies.current, info.tools, info.nodes)

@@ -89,6 +89,13 @@ class GovernedFunction:
         self.runtime: Runtime = target.runtime
         self._key = id(target.runtime), target.name
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"target": self.target}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        GovernedFunction.__init__(self, state["target"])
+        self.register()
+
     def register(self) -> None:
         self.target.runtime.add_function(self)
         alive = {key: each for key, each in _WRAPPED_HERE.get().items() if each() is not None}

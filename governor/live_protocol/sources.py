@@ -29,15 +29,15 @@ class WatchedFile:
     def __init__(self, path: object) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ProtocolError("watch=True follows a file, so give the protocol as a path.")
-        self._path, self._name = Path(path).absolute(), os.fspath(path)
-        self._seen: dict[Path, bytes | None] = {self._path: None}
+        self.path, self._name = Path(path).absolute(), os.fspath(path)
+        self._seen: dict[Path, bytes | None] = {self.path: None}
         """The last content of the file, and of the plans that it names."""
         self._due = 0.0
         self._found: ProtocolDocument | str | None = None
         """The result of loading `_seen`: a document, or an error message."""
 
     def load(self, store: Store) -> ProtocolDocument:
-        return ProtocolDocument.read(self._path, self._name)
+        return ProtocolDocument.read(self.path, self._name)
 
     def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
         now = time.monotonic()
@@ -54,12 +54,12 @@ class WatchedFile:
 
     def _read(self, current: ProtocolDocument) -> ProtocolDocument | str:
         def read_plan(plan: str) -> str:
-            self._seen[self._path.parent / plan] = _read_bytes(self._path.parent / plan)
-            return plan_file_reader(self._path.parent)(plan)
+            self._seen[self.path.parent / plan] = _read_bytes(self.path.parent / plan)
+            return plan_file_reader(self.path.parent)(plan)
 
-        self._seen = {self._path: self._seen[self._path]}
+        self._seen = {self.path: self._seen[self.path]}
         try:
-            document = ProtocolDocument.read(self._path, self._name, read_plan)
+            document = ProtocolDocument.read(self.path, self._name, read_plan)
         except ProtocolError as error:
             return str(error)
         if document.protocol.task != current.protocol.task:
@@ -74,13 +74,13 @@ class PushedVersions:
     def __init__(self, task: str) -> None:
         if not isinstance(task, str) or not task.isprintable():
             raise ProtocolError(f"from_store takes the name of a task, not {quoted(task)}.")
-        self._task = task
+        self.task = task
         self._seen: Version | None = None
         self._error = ""
 
     def load(self, store: Store) -> ProtocolDocument:
         """The newest valid version, which is the one that running workers have kept."""
-        versions, errors = Versions(store, self._task), list[ProtocolError]()
+        versions, errors = Versions(store, self.task), list[ProtocolError]()
         for version in versions.history():
             try:
                 document = versions.document(version)
@@ -91,7 +91,7 @@ class PushedVersions:
         raise errors[0]
 
     def poll(self, store: Store, current: ProtocolDocument) -> ProtocolDocument | None:
-        versions = Versions(store, self._task)
+        versions = Versions(store, self.task)
         if (latest := versions.current()) is None:
             raise versions.not_pushed_error()
         if latest != self._seen:

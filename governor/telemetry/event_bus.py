@@ -52,6 +52,11 @@ class EventBus:
                 self._subscribers.append(subscriber := Subscriber(callback, self))
             subscriber.names.add(name)
 
+    def subscriptions(self) -> list[tuple[Callback, frozenset[str]]]:
+        """Each callback, with the names of its events."""
+        with self._lock:
+            return [(each.callback, frozenset(each.names)) for each in self._subscribers]
+
     def emit(self, event: Event) -> None:
         """It may be called from any thread, and waits for no callback."""
         for subscriber in self._subscribers:

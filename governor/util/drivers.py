@@ -37,6 +37,10 @@ class Executable(Protocol):
 class Driver:
     """The sync driver. It works in the calling thread and never suspends, so `run_sync` needs no event loop."""
 
+    def __reduce__(self) -> str:
+        """Drivers are compared by identity, also in a function that cloudpickle has carried to another process."""
+        return "SYNC" if self is SYNC else "ASYNC"
+
     def monotonic(self) -> float:
         return time.monotonic()
 

@@ -40,7 +40,6 @@ from governor_langchain.structured_output import with_answer_checks
 from governor_langchain.versions import check_versions
 from governor_langchain.wrap.graph import GovernedGraph, tools_and_nodes
 from governor_langchain.wrap.model import GovernedModel, govern_model
-from governor_langchain.wrap.model_call import wrapped_models
 from governor_langchain.wrap.node import (
     GovernedNode,
     govern_function,
@@ -50,6 +49,7 @@ from governor_langchain.wrap.node import (
 )
 from governor_langchain.wrap.plain_models import govern_plain_models
 from governor_langchain.wrap.proxy import (
+    ClassRecipe,
     binding_of,
     find_binding,
     make_proxy,
@@ -84,8 +84,16 @@ _GovernedConfigurableModel = type("_GovernedConfigurableModel", (), _FACTORIES)
 """For `init_chat_model(configurable_fields=...)`, which builds its model anew for each call."""
 
 
+def install_hooks(runtime: Runtime) -> None:
+    """What a governed part needs in its process, which may be one that loads it from a pickle."""
+    runtime.load_hooks.add(install_hooks)
+    root_tracker.install()
+    govern_plain_models(runtime)
+
+
 def wrap(runtime: Runtime, target: Any) -> Any:
     check_versions()
+    runtime.load_hooks.add(install_hooks)
     govern_plain_models(runtime)
     if isinstance(target, list | tuple):
         # A dict is a tool that the provider runs itself.
@@ -117,7 +125,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
         runtime.add_tool(inner.name, govern_tool(runtime, inner))
     elif isinstance(inner, BaseChatModel):
         model = unwrap(inner) if find_binding(inner, runtime, GovernedModel) else inner
-        wrapped_models(runtime)[private_api.ls_params(model, {}).get("ls_model_name", "")] = model
+        runtime.models[private_api.ls_params(model, {}).get("ls_model_name", "")] = model
     elif not (isinstance(inner, ToolNode) or private_api.is_configurable_model(inner)):
         parts = prevent_flattening(govern_parts(runtime, target))
         return make_proxy(parts, GovernedRunnable, runtime, name=target.get_name())
@@ -125,8 +133,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
 
 
 def node(runtime: Runtime, function: Any, name: str | None, declared: StepSpec) -> Any:
-    root_tracker.install()
-    govern_plain_models(runtime)
+    install_hooks(runtime)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         function = RunnableLambda(function)
     if isinstance(function, Runnable):
@@ -139,8 +146,7 @@ def node(runtime: Runtime, function: Any, name: str | None, declared: StepSpec) 
 
 
 def tool(runtime: Runtime, function: Any, declared: StepSpec | None) -> BaseTool:
-    root_tracker.install()
-    govern_plain_models(runtime)
+    install_hooks(runtime)
     function = tool_if_operation(function)
     if not isinstance(function, BaseTool):
         if not callable(function):
@@ -216,4 +222,4 @@ def _govern_executor(runtime: Runtime, executor: Any) -> Any:
 
 @functools.cache
 def _executor_class(base: Any) -> type:
-    return make_subclass(base, executor_hooks(base))
+    return make_subclass(base, executor_hooks(base), ClassRecipe(_executor_class, base))

@@ -323,7 +323,7 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:
         provider, name = split_model_name(target, self.provider)
-        kwargs, known = dict(self.params), wrapped_models(self.runtime)
+        kwargs, known = dict(self.params), self.runtime.models
         kwargs.pop("model", None)
         other = known.get(target) or known.get(name)
         if name == self.model and provider != self.provider and type(other) is type(self.chat_model):
@@ -380,12 +380,6 @@ class GovernedModelCall(ChatModelCall, StreamingCall):
 
     def reply_ids_in(self, prompt: Prompt) -> Iterable[str]:
         return super().reply_ids_in(prompt) if self._transcript is None else self._transcript.reply_ids()[-1:]
-
-
-def wrapped_models(runtime: Runtime) -> dict[str, BaseChatModel]:
-    """By name, for `use_model`."""
-    models: dict[str, BaseChatModel] = runtime.adapter_cache.setdefault(BaseChatModel, {})
-    return models
 
 
 def _named_model(runtime: Runtime, target: str) -> BaseChatModel:

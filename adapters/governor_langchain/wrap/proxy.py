@@ -1,8 +1,10 @@
 """Gives an object governed methods while it stays what it was: the same class name, fields and state."""
 
+import copyreg
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -29,14 +31,35 @@ class ProxyBinding:
     """For a tool: its result goes to the model as it is, with no tool message around it."""
 
 
+class ClassRecipe:
+    """Stands in a pickle for a class that cannot be imported. It is loaded as the class that `make(*args)` returns."""
+
+    kind: type
+
+    def __init__(self, make: Callable[..., type], *args: Any) -> None:
+        self._make, self._args = make, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args = (getattr(each, "__recipe__", each) if isinstance(each, type) else each for each in self._args)
+        return self._make, tuple(args)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 def make_proxy(original: T, methods: type, runtime: Runtime, base: type | None = None, **options: Any) -> T:
     """A proxy of `original` that also has the functions of `methods`."""
-    binding = ProxyBinding(runtime, methods, base or type(original), **options)
+    return share_state(original, _proxy_class(runtime, methods, base or type(original), options))
+
+
+def _proxy_class(runtime: Runtime, methods: type, base: type, options: dict[str, Any]) -> type:
+    binding = ProxyBinding(runtime, methods, base, **options)
     if (kind := runtime.adapter_cache.get(binding)) is None:
         functions = {name: value for name, value in vars(methods).items() if callable(value)}
         functions |= {"__governed__": binding, "__setattr__": _copy_on_write(binding.base)}
-        kind = runtime.adapter_cache[binding] = make_subclass(binding.base, functions)
-    return share_state(original, kind)
+        recipe = ClassRecipe(_proxy_class, runtime, methods, base, options)
+        kind = runtime.adapter_cache[binding] = make_subclass(base, functions, recipe)
+    return cast(type, kind)
 
 
 def binding_of(governed: Any) -> ProxyBinding:
@@ -65,14 +88,17 @@ def ungoverned_class(governed: Any) -> Any:
     return next(kind for kind in type(governed).__mro__ if not hasattr(kind, "__governed__"))
 
 
-def make_subclass(base: type, functions: dict[str, Any]) -> type:
+def make_subclass(base: type, functions: dict[str, Any], recipe: ClassRecipe) -> type:
     """A subclass that looks like `base` in traces, drawings and cache keys."""
     namespace = {**functions, "__module__": base.__module__, "__qualname__": base.__qualname__}
-    namespace["__doc__"] = base.__doc__
+    namespace |= {"__doc__": base.__doc__, "__recipe__": recipe, "__reduce_ex__": _reduce}
+    for name in ("__copy__", "__deepcopy__"):
+        if getattr(base, name, None) not in (None, getattr(BaseModel, name)):
+            namespace[name] = _keeping_class(getattr(base, name))
     if issubclass(base, BaseModel):
         namespace["model_config"] = {"defer_build": True}
-    made: type = type(base)(base.__name__, (base,), namespace)
-    return made
+    recipe.kind = type(base)(base.__name__, (base,), namespace)
+    return recipe.kind
 
 
 def share_state(original: T, kind: type) -> T:
@@ -96,3 +122,40 @@ def _copy_on_write(base: Any) -> Any:
         base.__setattr__(self, name, value)
 
     return set_attribute
+
+
+# Copying and pickling
+
+
+def _keeping_class(method: Any) -> Any:
+    """A class's own way to copy may name that class, and so return an object that is not governed."""
+
+    def copied(self: Any, *args: Any, **kwargs: Any) -> Any:
+        made = method(self, *args, **kwargs)
+        return made if type(made) is type(self) else share_state(made, type(self))
+
+    return copied
+
+
+def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    recipe = type(self).__recipe__
+    plain = share_state(self, next(kind for kind in type(self).__mro__ if not hasattr(kind, "__recipe__")))
+    # The state may hold a method of another object that shares it, which would get it half loaded.
+    object.__setattr__(plain, "__dict__", dict(vars(plain)))
+    reduced = plain.__reduce_ex__(max(protocol, 2))
+    if reduced[:2] == (copyreg.__newobj__, (type(plain),)):  # type: ignore[attr-defined]
+        return _new, (recipe,), *reduced[2:]  # Its state comes afterwards, and so may refer to it.
+    return _from_plain, (recipe, plain)
+
+
+def _new(kind: Any) -> Any:
+    return object.__new__(_class_of(kind))
+
+
+def _from_plain(kind: Any, plain: Any) -> Any:
+    return share_state(plain, _class_of(kind))
+
+
+def _class_of(kind: Any) -> Any:
+    """`pickle` has turned the recipe into its class by now, but `copy` has not."""
+    return kind.kind if isinstance(kind, ClassRecipe) else kind

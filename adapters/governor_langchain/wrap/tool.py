@@ -29,7 +29,14 @@ from governor_langchain.messages import (
     is_failure_report,
     join_text_blocks,
 )
-from governor_langchain.wrap.proxy import binding_of, find_binding, make_proxy, make_subclass, unwrap
+from governor_langchain.wrap.proxy import (
+    ClassRecipe,
+    binding_of,
+    find_binding,
+    make_proxy,
+    make_subclass,
+    unwrap,
+)
 from governor_langchain.wrap.tool_call import (
     PARSED_CALL,
     BaseToolCall,
@@ -247,7 +254,8 @@ def _capturing_subclass(base: type[BaseTool]) -> type:
 
     bodies = private_api.overridden_bodies(base)
     methods = {name: capturing(body) for name, body in bodies.items()}
-    return make_subclass(base, methods | private_api.parsing_hook(base, parsed_input))
+    methods |= private_api.parsing_hook(base, parsed_input)
+    return make_subclass(base, methods, ClassRecipe(_capturing_subclass, base))
 
 
 def _capture(value: Any) -> Any:
@@ -292,7 +300,13 @@ def _is_error(answer: Any) -> bool:
 
 
 def govern_tool_node(runtime: Runtime, node: ToolNode) -> ToolNode:
-    if (kind := runtime.adapter_cache.get(base := type(node))) is None:
-        handlers = (functools.partial(each, runtime) for each in (handle_request, ahandle_request))
-        kind = runtime.adapter_cache[base] = make_subclass(base, private_api.tool_hooks(base, *handlers))
+    kind = _tool_node_class(runtime, type(node))
     return private_api.copy_tool_node(kind, node, functools.partial(govern_tool, runtime))
+
+
+def _tool_node_class(runtime: Runtime, base: type[ToolNode]) -> Any:
+    if base not in runtime.adapter_cache:
+        handlers = (functools.partial(each, runtime) for each in (handle_request, ahandle_request))
+        recipe = ClassRecipe(_tool_node_class, runtime, base)
+        runtime.adapter_cache[base] = make_subclass(base, private_api.tool_hooks(base, *handlers), recipe)
+    return runtime.adapter_cache[base]
