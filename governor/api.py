@@ -537,6 +537,7 @@ class Governor:
         """Run `app` again on a run's recorded results, with those in `set` changed by step id, and return what differs.
 
         `run_id` is as for `report`, or the path of an exported recording. For a plan's run, `app` is its operations.
+        For an agent that is not wrapped, it is a function that takes no arguments and runs the agent.
         With `live=True`, calls that were not recorded are really made. With `live="models"`, every model call
         is, and no tool runs. Raises `GovernorError` if the run was not recorded with `capture: full`.
         """

@@ -19,7 +19,12 @@ _COLORS = {"-": "red", "+": "green"}
 
 def replay(
     run: Annotated[str, typer.Argument(metavar="RUN", callback=fix_surrogates, help=_RUN_HELP)],
-    app: Annotated[str, typer.Option(metavar="MODULE:ATTR", help="The governed graph or Runnable.")],
+    app: Annotated[
+        str,
+        typer.Option(
+            metavar="MODULE:ATTR", help="The governed graph or Runnable, or a function that runs the agent."
+        ),
+    ],
     changes: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="STEP=VALUE", help="Override a step's result: JSON, text or @FILE."),

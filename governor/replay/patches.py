@@ -1,6 +1,7 @@
 """The patches that are in place while any replay runs. Each acts only for code that runs inside one."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from governor.adapter import SANDBOX, MethodPatch, Sandbox, registry
 
 _lock = threading.Lock()
 _active: set[Sandbox] = set()
+_applied: set[tuple[type, str]] = set()
 _undo = ExitStack()
 
 
@@ -20,19 +22,21 @@ def patched_for(sandbox: Sandbox) -> Iterator[None]:
     try:
         with _lock:
             _active.add(sandbox)
-            for patch in (
-                (*_THREAD_PATCHES, *registry.primary().replay_patches()) if len(_active) == 1 else ()
-            ):
-                _apply(patch)
+            of_framework = registry.primary().replay_patches() if registry.PRIMARY in sys.modules else ()
+            for patch in (*_THREAD_PATCHES, *of_framework):
+                if (patch.owner, patch.name) not in _applied:
+                    _apply(patch)
         yield
     finally:
         with _lock:
             _active.discard(sandbox)
             if not _active:
                 _undo.close()
+                _applied.clear()
 
 
 def _apply(patch: MethodPatch) -> None:
+    _applied.add((patch.owner, patch.name))
     original = vars(patch.owner)[patch.name]
     setattr(patch.owner, patch.name, replacement := functools.wraps(original)(patch.wrap(original)))
 

@@ -70,6 +70,8 @@ class RecordingInterceptor(CallInterceptor):
             request["parts"] = prompt_parts(call)
         if isinstance(call, RequestCall):
             call.keeps_response = True
+            if not self._recording.turns:  # The application has sent it outside any step.
+                self.invocation_started(lambda: {"function": call.name}, is_async=False)
         elif call.kind == "model" and call.observed:
             request["observed"] = True
 

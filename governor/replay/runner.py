@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from governor.adapter import SANDBOX, SCOPES, registry
@@ -23,6 +24,7 @@ from governor.replay.replayer import Live, Replayer
 from governor.replay.result import Replay, compare_runs
 from governor.replay.saved_run import SavedRun
 from governor.util import typed_json
+from governor.util.callbacks import call_sync
 from governor.util.drivers import ASYNC, SYNC, Driver, run_sync
 
 
@@ -63,9 +65,17 @@ class ReplayRunner:
         return await self._replay(ASYNC)
 
     def _turns_of(self, app: Any, runtime: EngineRuntime | None) -> list[_Turn]:
-        adapter, saved = registry.primary(), self._saved
+        saved = self._saved
+        is_own_loop = all("function" in turn for turn in saved.turns)
+        if is_own_loop and not any(adapter.accepts(app) for adapter in registry.adapters_in_use()):
+            return [_function_turn(app, runtime)]
+        adapter = registry.primary()
         try:
-            starts = [typed_json.load(turn) for turn in saved.turns if "resume" not in turn]
+            starts = [
+                typed_json.load(turn)
+                for turn in saved.turns
+                if turn.keys().isdisjoint(("resume", "function"))
+            ]
             answers = RecordedAnswers(saved, self._replayer)
         except (LookupError, TypeError, ValueError) as error:
             raise GovernorError(
@@ -115,7 +125,8 @@ class ReplayRunner:
         replayer, report = self._replayer, self._saved.report
         if not replayer.runs and error is None:
             raise GovernorError(
-                "Nothing in this application is governed. Give the one that gov.wrap returned."
+                "Nothing in this application is governed. Give the one that gov.wrap returned, "
+                "or a function that runs the agent inside gov.run()."
             )
         steps = [step for run in replayer.runs.values() for step in run.report().steps]
         refused = {step.id for step in steps if step.status == "refused"}
@@ -130,6 +141,23 @@ class ReplayRunner:
             redacted=replayer.calls.redacted,
             unused=replayer.calls.unused(),
         )
+
+
+def _function_turn(app: Any, runtime: EngineRuntime | None) -> _Turn:
+    """For a run of functions and requests, which only the application's own code can repeat."""
+    try:
+        inspect.signature(app).bind()
+    except (TypeError, ValueError):
+        raise GovernorError(
+            "This run was of an agent that is not wrapped, so the application must be a function that takes no "
+            f"arguments and runs it on the same input, not this {type(app).__name__}."
+        ) from None
+
+    async def invoke(driver: Driver) -> Any:
+        with nullcontext() if runtime is None else runtime.run_block():
+            return call_sync(app, None) if driver is SYNC else await app()
+
+    return _Turn(invoke, inspect.iscoroutinefunction(app))
 
 
 @contextmanager

@@ -100,6 +100,8 @@ class PastRun:
 
 def reported_code(text: str) -> str | None:
     """The failure's code, if a tool's answer is Governor's report of one."""
+    if text.startswith('"{'):  # A loop has encoded a report that was JSON text already.
+        text = str(maybe_parse_json(text))
     match maybe_parse_json(text) if text.startswith('{"status": "error", "code": ') else None:
         case {"code": str(code), "error_message": str()}:
             return code
