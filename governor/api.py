@@ -266,7 +266,7 @@ class Governor:
 
         declared = _step_spec(input, output, idempotent)
         decorate = functools.partial(govern_function, self._runtime, declared=declared)
-        return decorate if function is None else decorate(function)
+        return decorate if function is None else decorate(function, depth=2)
 
     def middleware(self) -> AgentMiddleware[Any, Any]:
         """Return middleware that governs the model and tool calls of a `create_agent` agent. List it last."""

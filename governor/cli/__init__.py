@@ -64,4 +64,4 @@ def _governor(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Contracts, hard budgets and explanations for LangChain and LangGraph agents."""
+    """Contracts, hard budgets and explanations for LLM agents."""

@@ -73,10 +73,10 @@ class Engine:
         policies.on_change = self._on_protocol_change
         policies.start()
 
-    def warn_once(self, message: str) -> None:
+    def warn_once(self, message: str, stacklevel: int = 1) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, stacklevel=stacklevel + 1)
 
     def close(self) -> None:
         self.policies.close()

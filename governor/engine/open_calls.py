@@ -26,6 +26,7 @@ class OpenCalls:
     _open: deque[OpenCall] = field(default_factory=partial(deque, maxlen=MAX_OPEN))
     _added: dict[str, int] = field(default_factory=dict)
     """By model step, how many of its calls are known. A stream gives them one by one."""
+    _answered: list[str] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, step: str, calls: Sequence[RequestedCall]) -> None:
@@ -39,7 +40,14 @@ class OpenCalls:
         """These replies have been answered, by whatever means."""
         if self._open:
             with self._lock:
+                self._answered += (each.call.name for each in self._open if each.step in steps)
                 self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
+
+    def pop_answered(self) -> list[str]:
+        """The names in the calls that were answered, but not by a governed function of that name."""
+        with self._lock:
+            names, self._answered = self._answered, []
+        return names
 
     def take(
         self, name: str, args: Mapping[str, Any], call_id: str | None, functions: Collection[str]
@@ -58,6 +66,7 @@ class OpenCalls:
                 found = next((each for each in renamed if not count_differences(each.call.args, given)), None)
             if found is not None:
                 self._open.remove(found)
+                self._answered += [found.call.name] if found.call.name != name else []
             return found
 
 

@@ -60,6 +60,18 @@ def retried_by(call: RequestCall, run: Run) -> Attempt | None:
     return None
 
 
+def warn_of_ungoverned_tools(run: Run) -> None:
+    """For each tool that has rules, and whose result a model has been sent though it had no step."""
+    config, known = run.protocol.config, run.engine.policies.tools
+    for name in run.lineage.open_calls.pop_answered():
+        has_rules = config.lists("tool", name) or config.unlisted_tools == "deny"
+        if has_rules and name not in known and not run.has_step_named(name):
+            run.engine.warn_once(
+                f"The model has called {name:.100}, and no governed tool has that name, so the protocol's rules for "
+                "it were not applied. Give the agent a function of that name that gov.function has wrapped."
+            )
+
+
 async def find_owner(
     call: RequestCall, runtime: Runtime, step: Attempt | None, driver: Driver
 ) -> Attempt | None:

@@ -125,6 +125,9 @@ class Run(RunHandle, RecordedRun):
             self._step_number += 1
             return f"{name}#{self._name_counts[name]}", self._step_number
 
+    def has_step_named(self, name: str) -> bool:
+        return name in self._name_counts
+
     def reserve_step_id(self, step_id: str) -> None:
         """Never use this id again, though its record may have been lost with its process."""
         name, _, count = step_id.rpartition("#")
@@ -182,6 +185,7 @@ class Run(RunHandle, RecordedRun):
 
     def set_status(self, status: RunStatus) -> None:
         with self.lock:
+            status = "waiting" if status == "running" and self._waiting_calls else status
             if status != self.status and logs.events.isEnabledFor(logging.INFO):
                 logs.status_changed(self.id, self.status, status)
             self._seconds, self.status = self.seconds, status
@@ -201,7 +205,7 @@ class Run(RunHandle, RecordedRun):
         finally:
             with self.lock:
                 self._waiting_calls -= 1
-                if self.status == "waiting" and not self._waiting_calls:
+                if self.status == "waiting":
                     self.set_status("running")
 
     # Reporting

@@ -123,7 +123,9 @@ class EngineRuntime(Runtime):
         parent = cast(Attempt | None, scope.step)
         if isinstance(call, RequestCall):
             previous = requests.retried_by(call, invocation.run)
-            return await self.pipeline.take_step(call, invocation, parent, driver, previous=previous)
+            outcome = await self.pipeline.take_step(call, invocation, parent, driver, previous=previous)
+            requests.warn_of_ungoverned_tools(invocation.run)
+            return outcome
         if not invocation.has_steps:
             invocation.before_first_step(call, is_async=driver is ASYNC)
         return await self.pipeline.take_step(call, invocation, parent, driver)

@@ -1,7 +1,7 @@
 """Recognises what agent frameworks pass to a tool and take from it. It goes by names, so that none is imported."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import UnionType
 from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin
 
@@ -61,13 +61,13 @@ def call_id_in(context: Any) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def application_data(context: Any) -> Any:
-    """What the application put in a context, or else the context itself."""
+def application_data(context: Any, used_names: Collection[str]) -> list[Any]:
+    """What the application put in a context, and its other fields in `used_names`. With none, the context itself."""
     names = {name for _, name in _names(type(context))}
     for name, key in (("RunContext", "deps"), ("RunContextWrapper", "context")):
-        if name in names and (data := getattr(context, key, None)) is not None:
-            return data
-    return context
+        if name in names and getattr(context, key, None) is not None:
+            return [getattr(context, each, None) for each in sorted({key, "metadata", *used_names})]
+    return [context]
 
 
 def control_flow_status(error: BaseException) -> StepStatus | None:

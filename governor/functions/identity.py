@@ -16,11 +16,14 @@ _tokens: dict[int, str] = {}
 
 def caller_identity(function: Callable[..., Any], passed: Mapping[str, Any]) -> Any:
     """What the function can learn of its caller. If a part has no JSON form, the result is not cached."""
-    found = {
-        name: _token(value) if name in ("self", "cls") else _with_private_fields(application_data(value))
-        for name, value in passed.items()
-    }
-    inner = inspect.unwrap(function)
+    inner, found = inspect.unwrap(function), {}
+    used_names = getattr(getattr(inner, "__code__", None), "co_names", ())
+    for name, value in passed.items():
+        if name in ("self", "cls"):
+            found[name] = _token(value)
+        else:
+            fields = [each for each in used_names if each in getattr(value, "__dict__", ())]
+            found[name] = list(map(_with_private_fields, application_data(value, fields)))
     if inspect.ismethod(function):
         found["self"] = _token(function.__self__)
     elif isinstance(inner, functools.partial) or getattr(inner, "__closure__", None):

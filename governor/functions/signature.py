@@ -29,10 +29,8 @@ class FunctionSignature:
     def __init__(self, function: Callable[..., Any]) -> None:
         """Raises `ValueError` if it has no signature."""
         signature, self.inner = inspect.signature(function), function
-        self.fixed: dict[str, Any] = {}
-        """The keywords that a `functools.partial` supplies."""
         while isinstance(self.inner, functools.partial):
-            self.fixed, self.inner = self.inner.keywords | self.fixed, self.inner.func
+            self.inner = self.inner.func
         self._signature, self._parameters = signature, signature.parameters
         self._adapters: dict[str, TypeAdapter[Any] | None] = {}
 

@@ -38,10 +38,10 @@ _WRAPPED_HERE: ContextVar[Mapping[tuple[int, str], "weakref.ref[GovernedFunction
 """By Governor and name, the function that this thread or task has wrapped last."""
 
 
-def govern_function(runtime: EngineRuntime, function: Any, declared: StepSpec) -> Any:
-    """Raises `ProtocolError` for what is not a function with one result."""
+def govern_function(runtime: EngineRuntime, function: Any, declared: StepSpec, depth: int = 1) -> Any:
+    """`depth` is how far up the stack the application is. Raises `ProtocolError` for what cannot be a tool."""
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(govern_function(runtime, function.__func__, declared))
+        return type(function)(govern_function(runtime, function.__func__, declared, depth + 1))
     if (earlier := governed_by(runtime, function)) is not None:
         if declared == StepSpec():
             return function
@@ -50,7 +50,7 @@ def govern_function(runtime: EngineRuntime, function: Any, declared: StepSpec) -
         )
     governed = GovernedFunction(_define(runtime, function, declared))
     for warning in unenforced_rules(governed.target):
-        runtime.warn_once(warning)
+        runtime.engine.warn_once(warning, depth + 1)
     governed.register()
     return governed.wrapper()
 
@@ -171,20 +171,9 @@ class GovernedFunction:
         return outcome
 
     def _find_request(self, run: Run, call: FunctionCall) -> OpenCall | None:
-        name, runtime = self.target.name, self.target.runtime
         call_id = next(filter(None, map(call_id_in, call.passed.values())), None)
         run.note_arriving_calls(has_args=bool(call.args))
-        request = run.lineage.open_calls.take(name, call.args, call_id, runtime.functions)
-        if (
-            request is not None
-            and request.call.name != name
-            and request.call.name in run.protocol.config.tools
-        ):
-            runtime.warn_once(
-                f"The model calls the function {name} as {request.call.name}, and the rules under that name do not "
-                f"apply to it. Put them under {name}, or rename the function."
-            )
-        return request
+        return run.lineage.open_calls.take(self.name, call.args, call_id, self.runtime.functions)
 
     def _check_scope(self, scope: Scope) -> None:
         """Outside a run, a call is a run of its own, in which no earlier call counts."""

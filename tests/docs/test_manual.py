@@ -10,6 +10,7 @@ import pytest
 
 from governor.protocol import parse
 from tests.docs.pages import PAGES, TUTORIAL, tokens
+from tests.docs.replies import REPLIES, serve
 
 
 def blocks(page, language):
@@ -31,7 +32,9 @@ def anchors(page):
     [page for page in PAGES if page != TUTORIAL and (blocks(page, "python") or blocks(page, "yaml"))],
     ids=lambda page: page.name,
 )
-def test_examples_run(page, monkeypatch):
+def test_examples_run(page, monkeypatch, request):
+    if page.name in REPLIES:
+        serve(request.getfixturevalue("provider"), REPLIES[page.name], monkeypatch)
     module = ModuleType("manual_page")  # A real one, as pydantic and dataclasses look classes up by module.
     monkeypatch.setitem(sys.modules, module.__name__, module)
     files = []

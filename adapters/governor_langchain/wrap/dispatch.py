@@ -103,7 +103,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     if not isinstance(target, Runnable):
         raise ProtocolError(
             f"Cannot wrap {type(target).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
-            "model, a tool or a list of tools; for a function, use @gov.node or @gov.tool. "
+            "model, a tool or a list of tools; for a function, use @gov.function, @gov.tool or @gov.node. "
             "For an operation, wrap its .as_tool()."
         )
     inner: Any = target

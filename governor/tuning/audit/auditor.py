@@ -153,7 +153,7 @@ class AuditEngine(Engine):
         self.spend.charges = deque(maxlen=0)
         self.warnings: dict[str, None] = {}
 
-    def warn_once(self, message: str) -> None:
+    def warn_once(self, message: str, stacklevel: int = 1) -> None:
         self.warnings[message] = None
 
 

@@ -5,13 +5,16 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
+from pathlib import Path
 
 import pytest
 from agents import RunContextWrapper
 from pydantic import BaseModel
 from pydantic_ai import ApprovalRequired, DeferredToolRequests, ModelRetry, RunContext, ToolReturn
 
-from governor import RunStopped
+from governor import GovernorError, RunStopped
+from governor.cli import main
 from governor.testing import inject
 from tests.core.engine.pipeline.builders import govern
 from tests.core.functions.agents import (
@@ -321,7 +324,77 @@ def test_a_lone_model_parameter_and_a_tool_return_are_read(provider):
 def test_a_function_that_the_framework_has_renamed_is_linked_and_its_other_name_is_reported(provider):
     gov = govern({"tools": {"lookup": {"constraints": {"max_calls_per_task": 1}}}})
     provider.script(calls("lookup", order=7), DONE)
-    with gov.run(), pytest.warns(match="calls the function look as lookup"):
+    with gov.run(), pytest.warns(match="has called lookup, and no governed tool"):
         agents_sdk(provider, [gov.function(look)], tool_options={"name_override": "lookup"})
 
     assert edges(gov)["look#1"] == {"gpt-4o#1"} and "look#1" in edges(gov)["gpt-4o#2"]
+
+
+@pytest.mark.parametrize("protocol", [{"tools": {"look": {"idempotent": True}}}, {"unlisted_tools": "deny"}])
+def test_a_tool_that_has_rules_and_was_not_wrapped_is_reported(provider, protocol):
+    provider.script(calls("look", order=7), DONE)
+    with govern(protocol).run(), pytest.warns(match="has called look, and no governed tool"):
+        pydantic_ai(provider, [look])
+
+
+def test_an_audit_agrees_with_enforcement_on_grounding(ask, provider, capsys):
+    rules = {"tools": {"pay": {"constraints": {"grounded": ["account"]}}}}
+    provider.script(calls("pay", account="ZZ-1"), calls("pay", account="ZZ-2"), DONE)
+    with govern({"telemetry": {"capture": "full"}}, store=None) as gov, gov.run():
+        ask([gov.function(pay)], "Mine is ZZ-1.")
+    Path("rules.yaml").write_text(json.dumps({"version": "1.0", **rules}))
+    with pytest.raises(SystemExit):
+        main(["audit", "rules.yaml"])
+
+    assert re.findall(r"(pay#\d) refused", capsys.readouterr().out) == ["pay#2"]
+
+
+def test_a_run_is_replayed_by_a_function_that_runs_the_agent(ask, provider):
+    gov, ran = govern({"telemetry": {"capture": "full"}}), []
+
+    @gov.function
+    def find(order: int) -> dict:
+        ran.append(order)
+        return {"order": order}
+
+    provider.script(calls("find", order=7), DONE)
+    with gov.run():
+        ask([find])
+    replay = gov.replay("last", lambda: ask([find]))
+
+    assert (replay.output, replay.stopped, replay.changes, replay.unused) == ("Done.", None, (), ())
+    assert (ran, len(provider.requests), len(gov.runs())) == ([7], 2, 1)
+    assert "its prompt has changed" in gov.replay("last", lambda: ask([find]), set={"find": {}}).stopped
+    with pytest.raises(GovernorError, match="a function that takes no arguments"):
+        gov.replay("last", find)
+
+
+def test_a_run_of_requests_alone_is_replayed_by_an_async_function(provider):
+    async def answer():
+        async with connect(provider) as client:
+            return (await pydantic_agent(client, []).run("Go.")).output
+
+    provider.script(DONE)
+    with (gov := govern({"telemetry": {"capture": "full"}})).run():
+        asyncio.run(answer())
+
+    assert (gov.replay("last", answer).output, len(provider.requests)) == ("Done.", 1)
+
+
+def test_a_cached_result_depends_on_whatever_else_the_function_reads_of_its_context(provider):
+    rule = {"code": "NETWORK_ERROR", "fallback_action": "use_cached_if_available"}
+    gov, answers = govern({"tools": {"inbox": {"cache": {"scope": "task"}, "on_failure": [rule]}}}), ["first"]
+
+    @gov.function
+    def inbox(ctx: RunContext[str]) -> str:
+        if not answers:
+            raise ConnectionError
+        return f"{answers.pop()} for {ctx.prompt}"
+
+    def result_for(text):
+        provider.script(calls("inbox"), DONE)
+        with gov.run():
+            pydantic_ai(provider, [inbox], text, context="the same for all")
+        return results_sent(provider)[-1]
+
+    assert ["first for ada" in result_for(text) for text in ("ada", "bob", "ada")] == [True, False, True]

@@ -32,20 +32,25 @@ def price(item: str) -> dict:
     assert scale, "A replay runs no tool."
     return {"usd": 20 * scale}
 
+def ask(messages):
+    return client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message
+
 def answer():
     messages = [{"role": "user", "content": "What does the lamp cost?"}]
     with gov.run():
-        while calls := (reply := client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message).tool_calls:
+        while calls := (reply := ask(messages)).tool_calls:
             result = json.dumps(price(**json.loads(calls[0].function.arguments)))
             messages += [reply, {"role": "tool", "tool_call_id": calls[0].id, "content": result}]
     return reply.content
 """
 USE = """
-import sys, threading, urllib.request
+import sys
 import app
-from governor.cli import app as cli
+from starlette.testclient import TestClient
+from governor.cli import main
+from governor.stores import open_store
 from governor.testing import FakeClock, inject
-from governor.viewer.server import ViewerServer
+from governor.viewer.server import create_server
 
 for app.scale in [1] * 25 + [100]:
     app.answer()
@@ -53,8 +58,15 @@ app.scale = 0
 assert app.gov.check_tools([app.price])["price"].verdict == "new"
 assert app.gov.replay("last", app.answer).output == "Done."
 for command in ("check", "why last", "audit protocol.yaml", "suggest", "replay last --app app:answer"):
-    assert not cli(command.split(), standalone_mode=False), command
-VIEWER
+    try:
+        main(command.split())
+    except SystemExit as ended:
+        assert ended.code == (command == "why last"), command  # It exits with 1 if it names a step.
+viewer = TestClient(create_server(open_store(None)).config.app, base_url="http://127.0.0.1")
+run = app.gov.report("last").id
+for page in ("/", "/tools", f"/run?id={run}", f"/data/run?id={run}"):
+    viewer.get(page).raise_for_status()
+assert "What does the lamp cost?" in viewer.get(f"/data/conversation?id={run}").text
 print([name for name in sys.modules if "langchain" in name or "langgraph" in name])
 """
 
@@ -95,7 +107,8 @@ def test_langchain_is_governed_though_it_is_imported_inside_a_run(first_import):
 import sys
 from governor import Governor, StepFailed
 
-with Governor({{"tools": {{"double": {{"constraints": {{"max_calls_per_task": 1}}}}}}}}, store="memory://").run() as run:
+protocol = dict(tools=dict(double=dict(constraints=dict(max_calls_per_task=1))))
+with Governor(protocol, store="memory://").run() as run:
     assert "langchain_core" not in sys.modules
     import {first_import}
     from langchain_core.language_models import FakeListChatModel
