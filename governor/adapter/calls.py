@@ -48,6 +48,8 @@ class Upstream:
     """If there are none, the step that happened to end before it is still no edge."""
     reads: Collection[str] | None = None
     """The keys of its input that it has read so far, where those are tracked."""
+    partial: bool = False
+    """It was also given data of unknown origin, so the step that ended before it is an edge as well."""
 
     def find(self, read_count: int | None = None) -> tuple[Sequence[str], Sequence[str]]:
         """`data` and `control`, for all its reads or only the first `read_count`."""
@@ -400,6 +402,8 @@ class ModelCall(Call):
     """The retries that the provider's SDK would have made, and that the pipeline makes instead."""
     clampable = False
     """The adapter applies `clamp` to the request."""
+    has_reply_ids = False
+    """`reply_ids_in` and `requests_in` give all its edges, so `requested_calls` and `answered_calls` are not asked."""
     is_last = False
     """It comes from `last_call`, or is the fallback of one that does."""
 

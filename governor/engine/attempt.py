@@ -341,7 +341,8 @@ class Attempt(StepHandle):
         if isinstance(call, ModelCall):
             if (requests := call.requests_in(self.result)) is not None:
                 lineage.add_reply(self.id, *requests)
-            if requested := (self.request and self.request.call.requested_calls()) or call.requested_calls():
+            sent = self.request.call.requested_calls() if self.request else ()
+            if requested := sent or (() if call.has_reply_ids else call.requested_calls()):
                 lineage.add_requested_calls(self.id, requested)
         elif self._in_conversation and self._sources.data and self.status != "interrupted":
             lineage.add_tool_result(

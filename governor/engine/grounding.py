@@ -45,6 +45,8 @@ def add_passage(attempt: Attempt, passage: Passage) -> None:
         case {"status": "error", "code": str(), "error_message": str()} if role == "result":
             return  # Governor's own report. In OpenAI's format, a message has no status to say so.
     text = flatten_text(data)
+    if role == "inherited" and attempt.run.lineage.open_calls.has_argument(passage.content):
+        role = "message"  # A model wrote it, for a subagent whose tool has no step.
     origins = invocation.thread.origins_of(text)
     if role == "result" and any("step" in each and each["tool"] == passage.tool for each in origins):
         return  # The step that returned it knew its arguments for certain.

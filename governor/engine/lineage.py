@@ -22,6 +22,8 @@ class Lineage:
         """By model step, the tool steps that answered it."""
         self._returned: set[tuple[str | None, str]] = set()
         """The id and the model step of each tool call that ended with a result."""
+        self._has_unrequested_call = False
+        """A tool has been called since the last model call, and no model had requested that."""
         self.open_calls = OpenCalls()
         self.last_step: str | None = None
         """The last top-level step that ended."""
@@ -31,13 +33,18 @@ class Lineage:
     def sources_of(self, call: Call, prompt: Prompt | None) -> Upstream:
         if prompt is not None and isinstance(call, ModelCall):
             found = [self._writers.get(f"reply {each}") for each in call.reply_ids_in(prompt)]
-            if requesters := [self._requester(each) for each in call.answered_calls(prompt)]:
-                self.open_calls.close(requesters)
+            answered = () if call.has_reply_ids else call.answered_calls(prompt)
+            requesters = [self._requester(each) for each in answered]
+            # A tool with no step may be a subagent, and a function that no model requested may feed the prompt.
+            partial = bool(requesters) and (self.open_calls.close(requesters) or self._has_unrequested_call)
+            self._has_unrequested_call = False
             writers = filter(None, dict.fromkeys((*found, *requesters)))
-            return Upstream([step for writer in writers for step in (writer, *self._answers.get(writer, ()))])
+            steps = [step for writer in writers for step in (writer, *self._answers.get(writer, ()))]
+            return Upstream(steps, partial=partial)
         if call.kind != "tool":
             return Upstream()
         requester = call.requested_by or self._requester(RequestedCall(call.call_id, call.name, call.args))
+        self._has_unrequested_call |= requester is None
         return Upstream((requester,) if requester else ())
 
     def _requester(self, call: RequestedCall) -> str | None:
@@ -121,7 +128,7 @@ class EdgeQuery(NamedTuple):
             data, control = [*data, *more], control or (() if data or more else leading)
             if data or control:
                 break
-        if self.previous is not None and (self.follows_failure or not linked):
+        if self.previous is not None and (self.follows_failure or self.own.partial or not linked):
             control = [*control, self.previous]
         if self.finished:
             self.own.publish(self.step)

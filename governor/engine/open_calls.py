@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from governor.adapter.calls import RequestedCall
 from governor.util.serialization import to_jsonable
+from governor.util.text_index import json_leaves
 
 MAX_OPEN = 1000
 
@@ -36,12 +37,17 @@ class OpenCalls:
                 self._open.extend(OpenCall(step, each) for each in new)
                 self._added[step] = len(calls)
 
-    def close(self, steps: Collection[str | None]) -> None:
-        """These replies have been answered, by whatever means."""
-        if self._open:
-            with self._lock:
-                self._answered += (each.call.name for each in self._open if each.step in steps)
+    def close(self, steps: Collection[str | None]) -> bool:
+        """These replies have been answered. Returns whether any of their calls was still open."""
+        with self._lock:
+            if names := [each.call.name for each in self._open if each.step in steps]:
+                self._answered += names
                 self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
+            return bool(names)
+
+    def has_argument(self, value: Any) -> bool:
+        with self._lock:
+            return any(value in json_leaves(each.call.args) for each in self._open)
 
     def pop_answered(self) -> list[str]:
         """The names in the calls that were answered, but not by a governed function of that name."""

@@ -68,6 +68,7 @@ _MAX_REPLIES_LINKED = 64
 class ChatModelCall(LangChainCall, ModelCall):
     """What governed and observed model calls share."""
 
+    has_reply_ids = True
     _seen: Any = None
     """What a stream had delivered when it was abandoned."""
     answer_format: AnswerFormat | None = None

@@ -398,3 +398,63 @@ def test_a_cached_result_depends_on_whatever_else_the_function_reads_of_its_cont
         return results_sent(provider)[-1]
 
     assert ["first for ada" in result_for(text) for text in ("ada", "bob", "ada")] == [True, False, True]
+
+
+def test_a_subagent_whose_tool_has_no_step_is_upstream_and_is_not_the_user(provider):
+    from agents import Agent, OpenAIResponsesModel, RunConfig, Runner, function_tool
+
+    gov = govern({"tools": {"pay": {"constraints": {"grounded": {"account": ["user"]}}}}})
+
+    async def converse():
+        async with connect(provider) as client, gov.run():
+            model, config = OpenAIResponsesModel("gpt-4o", client), RunConfig(tracing_disabled=True)
+            cashier = Agent("cashier", model=model, tools=[function_tool(gov.function(pay))])
+            manager = Agent(
+                "manager", model=model, tools=[cashier.as_tool("cashier", "Pays.", run_config=config)]
+            )
+            await Runner.run(manager, "Pay me.", run_config=config)
+
+    provider.script(calls("cashier", input="Pay ZZ-1."), calls("pay", account="ZZ-1"), DONE, DONE)
+    asyncio.run(converse())
+
+    assert ("pay#1", "refused") in steps(gov)
+    assert gov.report("last").steps[-1].upstream == ("gpt-4o#1", "gpt-4o#3")
+
+
+def test_a_function_that_no_model_requested_is_upstream_of_the_next_request(provider):
+    enrich = (gov := govern()).function(pay)
+
+    def look(order: int):
+        return order
+
+    governed = gov.function(look)
+
+    @functools.wraps(look)
+    def with_more(order):
+        return governed(order), asyncio.run(enrich("a"))
+
+    provider.script(calls("look", order=7), DONE)
+    with gov.run() as run:
+        AGENTS["own loop"](provider, [with_more])
+
+    assert run.report.steps[-1].upstream == ("gpt-4o#1", "look#1", "pay#1")
+
+
+@pytest.mark.parametrize("wraps", [False, True], ids=["bare", "wrapped"])
+def test_in_llama_index_each_call_is_one_step(provider, wraps):
+    from llama_index.core.agent.workflow import FunctionAgent
+    from llama_index.llms.openai import OpenAI
+
+    gov = govern({"tools": {"look": {"constraints": {"max_calls_per_task": 1}}}})
+
+    async def converse():
+        llm = OpenAI("gpt-4o", api_key="key", api_base=f"{provider.url}/v1", reuse_client=True)
+        agent = FunctionAgent(tools=[gov.function(look)], llm=llm)
+        async with llm._get_aclient(), gov.run():
+            await (gov.wrap(agent) if wraps else agent).run("Go.")
+
+    provider.script(calls("look", order=7), calls("look", order=8), DONE)
+    asyncio.run(converse())
+
+    assert [each for each in steps(gov) if "look" in each[0]] == [("look#1", "ok"), ("look#2", "refused")]
+    assert edges(gov)["look#1"] == {"gpt-4o#1"} and "TOOL_CALL_INVALID" in results_sent(provider)[1]

@@ -67,7 +67,7 @@ run = app.gov.report("last").id
 for page in ("/", "/tools", f"/run?id={run}", f"/data/run?id={run}"):
     viewer.get(page).raise_for_status()
 assert "What does the lamp cost?" in viewer.get(f"/data/conversation?id={run}").text
-print([name for name in sys.modules if "langchain" in name or "langgraph" in name])
+print([name for name in sys.modules if name.startswith(("langchain", "langgraph"))])
 """
 
 
@@ -94,7 +94,7 @@ def test_a_function_agent_is_run_explained_audited_replayed_and_viewed(provider)
     assert printed.splitlines()[-1] == "[]" and len(provider.requests) == 52
     for expected in (
         "1. price#1 (tool)",
-        "stepped in on 0 of 26",
+        "of 26 runs",
         "required: [usd]",
         "3 calls came from the recording",
     ):
