@@ -43,7 +43,9 @@ class Lineage:
             return Upstream(steps, partial=partial)
         if call.kind != "tool":
             return Upstream()
-        requester = call.requested_by or self._requester(RequestedCall(call.call_id, call.name, call.args))
+        requester = call.requested_by
+        if requester is None and self._writers:  # An audit has none, and may not have the arguments either.
+            requester = self._requester(RequestedCall(call.call_id, call.name, call.args))
         self._has_unrequested_call |= requester is None
         return Upstream((requester,) if requester else ())
 
@@ -52,7 +54,7 @@ class Lineage:
         if call.id and (found := self._writers.get(f"asked {call.id}")):
             return found
         by_name = None if call.id else self._writers.get(f"asked {call.name}")
-        return (self._writers and self._writers.get(f"asked {_hash(call)}")) or by_name
+        return self._writers.get(f"asked {_hash(call)}") or by_name
 
     def add_requested_calls(self, step: str, calls: Sequence[RequestedCall]) -> None:
         self._add(step, [f"asked {each.id or _hash(each)}" for each in calls])

@@ -440,6 +440,7 @@ def test_a_function_that_no_model_requested_is_upstream_of_the_next_request(prov
     assert run.report.steps[-1].upstream == ("gpt-4o#1", "look#1", "pay#1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wraps", [False, True], ids=["bare", "wrapped"])
 def test_in_llama_index_each_call_is_one_step(provider, wraps):
     from llama_index.core.agent.workflow import FunctionAgent

@@ -94,7 +94,7 @@ def test_a_function_agent_is_run_explained_audited_replayed_and_viewed(provider)
     assert printed.splitlines()[-1] == "[]" and len(provider.requests) == 52
     for expected in (
         "1. price#1 (tool)",
-        "of 26 runs",
+        "refused nothing in 26 runs",
         "required: [usd]",
         "3 calls came from the recording",
     ):
