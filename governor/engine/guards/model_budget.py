@@ -109,7 +109,8 @@ class ModelBudget(BudgetGuard):
                     f"{held.output_tokens} output tokens, and could exceed the budget by what it writes beyond "
                     f"that. {HOW_TO_CLAMP}."
                 )
-        call.needs_usage = enforces and call.clampable and bool(self.units)
+        # A request hides the usage from its client again, so it can ask even where no cap needs it.
+        call.needs_usage = enforces and call.clampable and (call.is_request or bool(self.units))
         if enforces and call.clampable:
             unclamped = held.costs.model_limit if call.max_tokens is None else call.max_tokens
             limited = self.units or self.pool.max_output_tokens
