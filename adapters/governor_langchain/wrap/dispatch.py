@@ -115,6 +115,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
         return target
     if isinstance(inner, Pregel):
         governed = govern_parts(runtime, target)
+        _add_retriever_classes(runtime, BaseRetriever)
         for warning in runtime.add_graph(*tools_and_nodes(inner)):
             warnings.warn(warning, stacklevel=3)
         if runtime.may_get_answers:
@@ -190,6 +191,13 @@ def govern_parts(runtime: Runtime, target: Any) -> Any:
                 else governed
             )
     return target
+
+
+def _add_retriever_classes(runtime: Runtime, base: Any) -> None:
+    """A retriever that a node or a tool calls cannot be seen, but its class has been imported."""
+    for kind in base.__subclasses__():
+        runtime.add_retriever(kind.__name__)
+        _add_retriever_classes(runtime, kind)
 
 
 def _govern_graph(runtime: Runtime, graph: Pregel[Any]) -> Pregel[Any]:

@@ -72,12 +72,13 @@ def test_a_tool_and_its_retriever_are_charged_once(name, cents):
     assert gov.report("last").spent.usd == cents * CENT
 
 
-def test_no_check_takes_its_name_for_a_mistake():
-    protocol = priced({"total": 1})
+@pytest.mark.parametrize("name", ["Docs", "manuals"])
+def test_no_check_takes_its_name_for_a_mistake(name):
+    protocol = priced({"total": 1}, name)
     assert warnings_for(load(protocol)) == []
-    chain = RunnableLambda(lambda state: state["query"]) | Docs(queries=[]) | (lambda found: {"found": found})
+    chain = RunnableLambda(lambda state: state["query"]) | Docs(queries=[], name="manuals") | str
     graph = StateGraph(dict).add_node("search", chain).add_edge(START, "search").compile()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         Governor(protocol, store="memory://").wrap(graph)
 
 
