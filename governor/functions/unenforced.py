@@ -34,7 +34,7 @@ def unenforced_rules(target: FunctionDefinition) -> Iterator[str]:
     if rules := list(_rules_that_replace_model_calls(protocol)):
         yield (
             f"{' and '.join(rules)} cannot be applied to the requests of a client that gov.wrap has not wrapped, "
-            "since Governor cannot make those again. A limit that is reached ends the run instead."
+            "since Governor cannot make those again. A limit that is reached still ends the run."
         )
     if not runtime.sees_requests:
         yield (

@@ -55,7 +55,11 @@ class LastCall(Guard):
         return policy.kind == "model" and "wrap_up" in policy.protocol.used_actions
 
     async def admit(self, attempt: Attempt) -> None:
-        if attempt.run.stored.wrap_up and not attempt.call.observed and not is_last(attempt):
+        if not attempt.run.stored.wrap_up or is_last(attempt) or attempt.embeds:
+            return
+        # An agent over functions makes only observed calls, so it has no last call to wait for, and must end.
+        is_own_loop = attempt.parent is None and attempt.invocation.runtime.functions
+        if is_own_loop or not attempt.call.observed:
             raise Fault(LAST_CALL_DUE, "the run is wrapping up")
 
 

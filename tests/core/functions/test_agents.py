@@ -459,3 +459,13 @@ def test_in_llama_index_each_call_is_one_step(provider, wraps):
 
     assert [each for each in steps(gov) if "look" in each[0]] == [("look#1", "ok"), ("look#2", "refused")]
     assert edges(gov)["look#1"] == {"gpt-4o#1"} and "TOOL_CALL_INVALID" in results_sent(provider)[1]
+
+
+def test_wrap_up_ends_the_run_since_it_can_have_no_last_call(provider):
+    definition = {"code": "TOOL_CALL_INVALID", "action": "wrap_up"}
+    gov = govern({**STOP_AT_LIMIT, "failure_states": {"definitions": [definition]}})
+    provider.default = calls("look", order=7)
+    with pytest.warns(match="wrap_up cannot be applied"), pytest.raises(RunStopped) as stopped, gov.run():
+        pydantic_ai(provider, [gov.function(look)])
+
+    assert (stopped.value.failure.code, len(provider.requests)) == ("TOOL_CALL_INVALID", 1)

@@ -95,10 +95,10 @@ def test_a_function_agent_is_run_explained_audited_replayed_and_viewed(provider)
     for expected in (
         "1. price#1 (tool)",
         "refused nothing in 26 runs",
-        "required: [usd]",
+        "  price:\n    constraints:",
         "3 calls came from the recording",
     ):
-        assert expected in printed
+        assert expected in printed, printed
 
 
 @pytest.mark.parametrize("first_import", ["langchain_core.tools", "langgraph.prebuilt"])
