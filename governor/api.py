@@ -196,7 +196,8 @@ class Governor:
     def wrap(self, target: T, /) -> T:
         """Return a governed copy of a graph, AgentExecutor, Runnable, chat model, tool or list of tools.
 
-        The original is unchanged. Raises `ProtocolError` for anything else, or for an unsupported LangChain.
+        Of LlamaIndex, it takes an agent, a workflow, a query engine, a retriever, an LLM or tools.
+        The original is unchanged. Raises `ProtocolError` for anything else, or for an unsupported version.
         """
         return cast(T, registry.adapter_for(target).wrap(self._runtime, target))
 
@@ -332,10 +333,12 @@ class Governor:
         def describe(tool: Any) -> ToolDescription:
             function = governed_by(self._runtime, tool)
             return (
-                function.describe(tool) if function else registry.primary().describe_tool(self._runtime, tool)
+                function.describe(tool)
+                if function
+                else registry.adapter_for(tool).describe_tool(self._runtime, tool)
             )
 
-        is_tool = registry.PRIMARY in sys.modules and registry.primary().is_tool(tools)
+        is_tool = any(adapter.is_tool(tools) for adapter in registry.adapters_in_use())
         tools = [tools] if is_tool or governed_by(self._runtime, tools) else tools
         return await check_tools(self._engine.health, tools, describe, probes, schedule, driver)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from governor.adapter import Adapter, Call, InvocationInfo, Runtime
+from governor.adapter import Adapter, Call, InvocationInfo, Runtime, ToolDescription
 
 _PACKAGES = ("llama_index.", "workflows.workflow")
 
@@ -23,11 +23,21 @@ class LlamaIndexAdapter(Adapter):
 
         return wrap(runtime, target)
 
+    def is_tool(self, thing: Any) -> bool:
+        return self.accepts(thing) and hasattr(thing, "metadata") and callable(thing)
+
+    def describe_tool(self, runtime: Runtime, tool: Any) -> ToolDescription:
+        if not self.is_tool(tool):
+            return super().describe_tool(runtime, tool)
+        from governor_llamaindex.tool_call import describe
+
+        return describe(tool)
+
     def tool_call(
         self, runtime: Runtime, info: InvocationInfo, name: str, args: Mapping[str, Any]
     ) -> Call | None:
         tool: Any = info.tools.get(name) or runtime.tools.get(name)
-        if not self.accepts(tool):
+        if not self.is_tool(tool):
             return None
         from governor_llamaindex.tool_call import LlamaIndexToolCall
 

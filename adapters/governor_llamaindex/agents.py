@@ -1,5 +1,6 @@
 """What is particular to LlamaIndex's own agents: their parts, and how their conversation is kept valid."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llama_index.core.agent.react.types import ResponseReasoningStep
@@ -10,7 +11,7 @@ from workflows import Context, Workflow
 
 from governor.adapter import RunHandle
 from governor_llamaindex.compat import WorkItem
-from governor_llamaindex.messages import answered_id, as_text, assistant_message, calls_in
+from governor_llamaindex.messages import answered_id, assistant_message, calls_in, failure_report
 
 HANDOFF = "handoff"
 
@@ -24,13 +25,15 @@ def agents_of(workflow: Workflow) -> list[BaseWorkflowAgent]:
 def tools_of(workflow: Workflow) -> dict[str, BaseTool]:
     """Those of its agents or, for any other workflow, those in its attributes."""
     held = [agent.tools for agent in agents_of(workflow)] or vars(workflow).values()
-    groups = (
-        each.values() if isinstance(each, dict) else each if isinstance(each, list) else [each]
-        for each in held
-    )
-    return {
-        each.metadata.name or "": each for group in groups for each in group if isinstance(each, BaseTool)
-    }
+    return {each.metadata.name or "": each for each in held_by(held) if isinstance(each, BaseTool)}
+
+
+def held_by(attributes: Iterable[Any]) -> Iterator[Any]:
+    """Each of them or, of a collection, its items."""
+    for each in attributes:
+        yield from (
+            each.values() if isinstance(each, dict) else each if isinstance(each, list | tuple) else [each]
+        )
 
 
 async def only_collects(ctx: Context, item: WorkItem) -> bool:
@@ -71,6 +74,6 @@ def _missing_answers(turn: list[ChatMessage], run: RunHandle, code: str, reason:
     answers = []
     for call_id in filter(None, unanswered):
         prefix = "This call ran, but its result was lost. " if run.tool_call_ran(call_id) else ""
-        report = as_text({"status": "error", "code": code, "error_message": prefix + reason})
+        report = failure_report({"status": "error", "code": code, "error_message": prefix + reason})
         answers.append(ChatMessage(report, role="tool", additional_kwargs={"tool_call_id": call_id}))
     return answers

@@ -10,6 +10,10 @@ from governor.errors import ResumeConflict
 from governor.records import StepStatus
 from governor_llamaindex.compat import WaitingForEvent
 
+HOW_TO_PAUSE = (
+    "Wrap the agent or workflow that calls it, or pass Governor(approver=...) a function that asks."
+)
+
 
 class WorkflowPause(BaseException):
     """Carries questions to the workflow step around a call. LlamaIndex hands any `Exception` to the model."""
@@ -20,6 +24,7 @@ class WorkflowPause(BaseException):
 
 
 class LlamaIndexCall(Call):
+    how_to_pause: str | None = HOW_TO_PAUSE
     in_workflow = False
     """It is a workflow's step, or is made inside one with no other framework between them."""
 
@@ -29,6 +34,8 @@ class LlamaIndexCall(Call):
         self.scope = SCOPES.get().get(runtime, Scope())
         self.outer: Call = self.scope.step.call if self.scope.step else Call()  # type: ignore[abstract]
         self.namespace = self.outer.namespace
+        if self.scope.step is not None and not self.outer.is_function:
+            self.how_to_pause = self.outer.how_to_pause
         self.in_workflow = self.in_workflow or getattr(self.outer, "in_workflow", False)
 
     @classmethod

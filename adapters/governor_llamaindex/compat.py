@@ -1,5 +1,8 @@
 """All that this adapter uses of the private parts of LlamaIndex's workflows."""
 
+import asyncio
+import inspect
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
@@ -24,9 +27,18 @@ def class_members(workflow: Workflow) -> dict[str, Any]:
     return {"_step_functions": type(workflow)._step_functions}
 
 
-def running_step() -> str | None:
+def running_event() -> Event | None:
+    """That of the workflow step which the current code is in, governed or not."""
     step = results.StepWorkerStateContextVar.get(None)
-    return None if step is None else step.state.step_name
+    return None if step is None else step.event
+
+
+def mark_async(function: Any) -> None:
+    """Have LlamaIndex await what a step returns, and not call it on a thread."""
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(function)
+    else:
+        function._is_coroutine = vars(asyncio.coroutines)["_is_coroutine"]
 
 
 class Waiter(NamedTuple):

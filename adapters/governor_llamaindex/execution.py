@@ -4,7 +4,7 @@ import asyncio
 import functools
 import uuid
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from llama_index.core.agent.workflow.workflow_events import ToolCall, ToolCallResult
 from workflows import Context, Workflow
@@ -15,13 +15,15 @@ from workflows.events import (
     WorkflowFailedEvent,
 )
 
-from governor.adapter import ASYNC, InvocationHandle, Outcome, Runtime
+from governor.adapter import ASYNC, SCOPES, InvocationHandle, Outcome, Runtime, Scope
 from governor.errors import GovernorError, ProtocolError, ResumeConflict, StepFailed
 from governor_llamaindex import agents, compat
 from governor_llamaindex.base import WorkflowPause
 from governor_llamaindex.messages import is_failure_report
 from governor_llamaindex.step_call import WorkflowRunState, WorkflowStepCall
 from governor_llamaindex.tool_call import MissingToolCall
+
+_CANCEL_SECONDS = 1.0
 
 
 class WorkflowExecution:
@@ -35,14 +37,24 @@ class WorkflowExecution:
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
         self._is_over = False
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def attach(self, context: compat.RunningContext) -> None:
         context.intercept_ending(self._result, self._ended.wait)
 
+    def is_inside_step(self) -> bool:
+        call = WorkflowStepCall.around(SCOPES.get().get(self.runtime, Scope()).step)
+        return call is not None and call.workflow_run is self.state
+
     async def take_step(self, name: str, config: StepConfig, body: Any, arguments: dict[str, Any]) -> Any:
         if self.is_agent and await agents.only_collects(Context.get_step_context(), compat.WorkItem()):
             return await body(**arguments)
-        result = await self._take_step(functools.partial(self._call, name, config, body, arguments), name)
+        task = cast(asyncio.Task[Any], asyncio.current_task())
+        self._tasks.add(task)
+        try:
+            result = await self._take_step(functools.partial(self._call, name, config, body, arguments), name)
+        finally:
+            self._tasks.discard(task)
         return [result] if config.is_fan_out and isinstance(result, StopEvent) and self._is_over else result
 
     async def _take_step(self, make_call: Callable[[], WorkflowStepCall], name: str) -> Any:
@@ -101,10 +113,18 @@ class WorkflowExecution:
         except BaseException as error:
             outcome = Outcome(error=error)
         try:
+            await self._cancel_steps()
             result: StopEvent = (await self._end(outcome)).unwrap()
             return result
         finally:
             self._ended.set()
+
+    async def _cancel_steps(self) -> None:
+        """LlamaIndex leaves a step running if the workflow is cancelled just after that has started."""
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CANCEL_SECONDS)
 
     async def _end(self, outcome: Outcome) -> Outcome:
         return outcome

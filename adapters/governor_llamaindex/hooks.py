@@ -17,6 +17,7 @@ from llama_index.core.tools.types import BaseToolAsyncAdapter
 from workflows import Workflow
 
 from governor.adapter import Runtime
+from governor_llamaindex.agents import agents_of
 from governor_llamaindex.base import LlamaIndexCall
 from governor_llamaindex.model_call import PARAMETERS, LlmCall
 from governor_llamaindex.proxy import governors_of, runtimes_for
@@ -128,7 +129,8 @@ def _hook(name: str, original: Any, make_call: MakeCall) -> Any:
 def _run_hook(original: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def run(self: Workflow, ctx: Any = None, start_event: Any = None, **kwargs: Any) -> Any:
-        for runtime, _ in runtimes_for(self):
+        # An `AgentWorkflow` does the work of its agents itself, so one with a wrapped agent is governed whole.
+        for runtime, _ in (each for part in (self, *agents_of(self)) for each in runtimes_for(part)):
             workflow = self if governors_of(self) else govern_workflow(runtime, self)
             return run_workflow(runtime, workflow, original, ctx, start_event, kwargs)
         return original(self, ctx, start_event, **kwargs)

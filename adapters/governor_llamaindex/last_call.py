@@ -11,10 +11,9 @@ from governor_llamaindex.messages import (
     as_text,
     assistant_message,
     calls_in,
+    is_observation,
     role_of,
 )
-
-_OBSERVATION = "Observation:"
 
 
 def transcript(messages: Sequence[ChatMessage], limit: int | None) -> list[ChatMessage]:
@@ -26,7 +25,7 @@ def transcript(messages: Sequence[ChatMessage], limit: int | None) -> list[ChatM
         if requested := calls_in(message):
             calls |= {each.id: f"{each.name} {cut_text(as_text(each.args), limit)}" for each in requested}
             written += [assistant_message(text)] if text.strip() else []
-        elif role == "tool" or (role == "human" and text.startswith(_OBSERVATION)):
+        elif role == "tool" or is_observation(message):
             called = calls.get(answered_id(message), "a tool")
             written.append(ChatMessage(tool_result_text(called, text, limit)))
         else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from llama_index.core.agent.react.output_parser import parse_action_reasoning_step
@@ -20,6 +20,9 @@ _MEDIA: dict[str, tuple[Literal["image", "file", "audio", "video"], str]] = {
     "document": ("file", "data"),
 }
 """By the type of a block: its kind of attachment, and the field with its bytes."""
+_OBSERVATION = "Observation:"
+_MAX_REWORDED = 20
+"""The characters that an action may lose in its usual form, which is also the one that is measured."""
 _ACTION = re.compile(r"^\s*Action: *([^\s(]+)", re.MULTILINE)
 
 
@@ -51,13 +54,22 @@ def actions_in(message: ChatMessage) -> list[str]:
     return _ACTION.findall(message.content or "") if role_of(message) == "ai" else []
 
 
+def _action_of(message: ChatMessage) -> Any:
+    try:
+        return parse_action_reasoning_step(message.content or "") if len(actions_in(message)) == 1 else None
+    except Exception:  # The agent will ask for it again.
+        return None
+
+
 def action_call(message: ChatMessage) -> list[RequestedCall]:
     """The call in a ReAct agent's reply, if it has one."""
-    try:
-        step: Any = parse_action_reasoning_step(message.content or "") if actions_in(message) else None
-    except Exception:  # The agent will ask for it again.
-        return []
+    step = _action_of(message)
     return [] if step is None else [RequestedCall(None, step.action, step.action_input)]
+
+
+def is_observation(message: ChatMessage) -> bool:
+    """Whether it is a tool's result as a ReAct agent gives it, in the user's role."""
+    return role_of(message) == "human" and (message.content or "").startswith(_OBSERVATION)
 
 
 def reply_id(message: ChatMessage) -> str:
@@ -72,8 +84,14 @@ def as_data(message: ChatMessage) -> dict[str, Any]:
     content: Any = message.content or ""
     if others:
         content = [{"type": "text", "text": content}, *map(_block_data, others)]
-    calls = [{"name": each.name, "args": each.args} for each in calls_in(message)]
-    return {"role": role_of(message), "content": content, **({"tool_calls": calls} if calls else {})}
+    requested = calls_in(message)
+    # A ReAct agent repeats an action in its own words. With one form for both, it is known for the same reply.
+    action = None if others or requested else _action_of(message)
+    if action is not None and len(action.get_content()) + _MAX_REWORDED >= len(content):
+        content, requested = action.get_content(), action_call(message)
+    calls = [{"name": each.name, "args": each.args} for each in requested]
+    role = "tool" if is_observation(message) else role_of(message)
+    return {"role": role, "content": content, **({"tool_calls": calls} if calls else {})}
 
 
 def _block_data(block: Any) -> Any:
@@ -110,7 +128,7 @@ def passages_of(
         role, text = role_of(message := messages[index]), message.content or ""
         if role in ("system", "human"):
             yield Passage(human if role == "human" else "prompt", text)
-        elif role == "ai" and not results_are_known and "Observation:" in text:
+        elif role == "ai" and not results_are_known and _OBSERVATION in text:
             # A ReAct agent's memory has its tools' results inside its replies, where a model can imitate them.
             yield from (Passage("result", text, name, failed=True) for name in actions_in(message))
         elif role in ("tool", "function") and not (results_are_known and is_failure_report(text)):
@@ -126,6 +144,10 @@ def _call_answered(messages: Sequence[ChatMessage], index: int) -> RequestedCall
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(to_jsonable(value), ensure_ascii=False)
+
+
+def failure_report(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, ensure_ascii=False)
 
 
 def is_failure_report(text: str) -> bool:

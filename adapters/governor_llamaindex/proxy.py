@@ -18,8 +18,8 @@ def make_proxy(original: T, runtime: Runtime, members: dict[str, Any] | None = N
 
     The mark is on the class, so that every kind of copy stays governed.
     """
-    base = type(original)
-    if (kind := runtime.adapter_cache.get((make_proxy, base))) is None:
+    base, members = type(original), members or {}
+    if (kind := runtime.adapter_cache.get(key := (make_proxy, base, *members))) is None:
         namespace = {
             "__module__": base.__module__,
             "__qualname__": base.__qualname__,
@@ -29,14 +29,24 @@ def make_proxy(original: T, runtime: Runtime, members: dict[str, Any] | None = N
             namespace["model_config"] = {"defer_build": True}  # type: ignore[assignment]
         metaclass: Any = type(base)
         kind = metaclass(base.__name__, (base,), namespace)
-        for name, member in {**(members or {}), "__governors__": (*governors_of(original), runtime)}.items():
+        for name, member in {**members, "__governors__": (*governors_of(original), runtime)}.items():
             setattr(kind, name, member)
-        runtime.adapter_cache[make_proxy, base] = kind
-    proxy: T = object.__new__(kind)
-    object.__setattr__(proxy, "__dict__", original.__dict__)
-    for slot in _PYDANTIC_STATE if isinstance(original, BaseModel) else ():
-        object.__setattr__(proxy, slot, getattr(original, slot))
+        runtime.adapter_cache[key] = kind
+    proxy: T = _share_state(original, kind)
     return proxy
+
+
+def unwrap(target: Any) -> Any:
+    """The object as it was before any Governor wrapped it."""
+    return _share_state(target, type(target).__mro__[len(governors_of(target))])
+
+
+def _share_state(original: Any, kind: type) -> Any:
+    made: Any = object.__new__(kind)
+    object.__setattr__(made, "__dict__", original.__dict__)
+    for slot in _PYDANTIC_STATE if isinstance(original, BaseModel) else ():
+        object.__setattr__(made, slot, getattr(original, slot))
+    return made
 
 
 def governors_of(target: Any) -> tuple[Runtime, ...]:

@@ -1,5 +1,6 @@
 """Retrievals, and the queries of a query engine."""
 
+import copy
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -115,8 +116,7 @@ class QueryEngineCall(QueryCall):
         response = outcome.value
         if not isinstance(response, StreamingResponse | AsyncStreamingResponse) or not response.response_gen:
             return await self.runtime.finish(invocation, outcome, driver)
-        AnswerStream(self.runtime, invocation, self._last_attempt).attach(response)
-        return outcome
+        return Outcome(AnswerStream(self.runtime, invocation, self._last_attempt).around(response))
 
 
 class AnswerStream:
@@ -126,15 +126,18 @@ class AnswerStream:
         self._runtime, self._invocation, self._step = runtime, invocation, step
         self._unfinished = threading.Lock()
 
-    def attach(self, response: Any) -> None:
+    def around(self, response: Any) -> Any:
+        """A copy, since the step keeps its own result, which would never be collected."""
+        response = copy.copy(response)
         read = self._aread if isinstance(response, AsyncStreamingResponse) else self._read
         response.response_gen = read(response.response_gen)
         # The collector may run while the store's lock is held, so it leaves the work to a thread.
         weakref.finalize(response.response_gen, self._on_dropped).atexit = False
+        return response
 
     def _on_dropped(self) -> None:
         if not self._unfinished.locked():
-            start_daemon("query", lambda: run_sync(self._finish(None, SYNC)))
+            start_daemon("query", lambda: run_sync(self._finish(GeneratorExit(), SYNC)))
 
     def _read(self, source: Iterator[str]) -> Iterator[str]:
         error = None

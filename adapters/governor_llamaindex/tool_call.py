@@ -6,17 +6,21 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llama_index.core.agent.workflow.workflow_events import ToolCall
 from llama_index.core.tools import AsyncBaseTool, BaseTool, FunctionTool, ToolOutput
 from llama_index.core.tools.types import DefaultToolFnSchema
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from governor.adapter import NOTHING, Call, Runtime, StepHandle
+from governor.adapter import NOTHING, Call, McpResult, Runtime, StepHandle, ToolDescription
 from governor.contracts import ArgumentParser
+from governor.errors import GovernorError
 from governor.records import Kind
 from governor.util.serialization import fix_surrogates, is_json, maybe_parse_json, to_jsonable
 from governor_llamaindex.base import LlamaIndexCall
-from governor_llamaindex.messages import as_text
+from governor_llamaindex.compat import running_event
+from governor_llamaindex.messages import as_text, failure_report
+from governor_llamaindex.proxy import unwrap
 from governor_llamaindex.step_call import WorkflowStepCall
 
 
@@ -39,7 +43,9 @@ class ToolOutputCall(LlamaIndexCall):
         return result.content if result.is_error else None
 
     def error_result(self, content: Mapping[str, Any]) -> Any:
-        return NOTHING if self.call_id is None else self._output(as_text(content), content, is_error=True)
+        return (
+            NOTHING if self.call_id is None else self._output(failure_report(content), content, is_error=True)
+        )
 
     def result_of(self, value: Any) -> Any:
         return self._output(as_text(value), value)
@@ -91,6 +97,10 @@ class LlamaIndexToolCall(ToolOutputCall):
         self._injected = {self._context_key: context} if self._context_key and context else {}
         if self._step is self.outer and self._step is not None and method is not None:
             self.call_id = self._step.take_call_id(self.name, self.args)
+        elif self.scope.step is None and isinstance(event := running_event(), ToolCall):
+            self.call_id = (
+                event.tool_id if event.tool_name == self.name else None
+            )  # The agent is not wrapped.
 
     # Executing
 
@@ -168,6 +178,23 @@ class MissingToolCall(ToolOutputCall):
 
 def tool_name(tool: BaseTool) -> str:
     return fix_surrogates(tool.metadata.name or type(tool).__name__)
+
+
+def describe(tool: BaseTool) -> ToolDescription:
+    def check(result: ToolOutput) -> None:
+        mcp = McpResult.of(result.raw_output)
+        if result.is_error or (mcp is not None and mcp.is_error):
+            raise GovernorError(result.content)
+
+    async def acall(bare: Any, args: Mapping[str, Any]) -> None:
+        check(await bare.acall(**args))
+
+    def call(args: Mapping[str, Any]) -> Any:
+        bare = unwrap(tool)
+        is_async = inspect.iscoroutinefunction(getattr(bare, "real_fn", None))
+        return acall(bare, args) if is_async else check(bare(**args))
+
+    return ToolDescription(tool_name(tool), definition_of(tool), False, call)
 
 
 def definition_of(tool: BaseTool) -> dict[str, Any]:

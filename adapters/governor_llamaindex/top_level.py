@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from llama_index.core.agent.workflow.workflow_events import AgentWorkflowStartEvent
+from llama_index.core.agent.workflow.workflow_events import AgentWorkflowStartEvent, ToolCall
 from workflows import Context, Workflow
 from workflows.events import Event, HumanResponseEvent, InputRequiredEvent, StartEvent
 
@@ -26,15 +26,15 @@ class TopLevelExecution(WorkflowExecution):
         """`start` is its start event, or the keywords for one."""
         super().__init__(runtime, workflow)
         saved, self._resuming = compat.saved_in(ctx) or {}, ctx.is_running
-        self._has_position, self._memory = bool(saved), saved.get("memory") if self._resuming else None
+        self._has_position, self._memory = bool(saved), saved.get("memory")
         self._steps = compat.steps_of(workflow)
         self._invocation: InvocationHandle | None = None
         self._asked: set[str] = set()
         self._answered: set[str] = set()
-        given_memory = start.get("memory") if self.is_agent else None
+        self._given_memory = start.get("memory") if self.is_agent else None
         is_copy = not (self._resuming or compat.has_run(ctx))
         position = position_for(
-            saved.get("position"), given_memory, new_branch=is_copy, resuming=self._resuming
+            saved.get("position"), self._given_memory, new_branch=is_copy, resuming=self._resuming
         )
         info = WorkflowInvocation(
             "invoke_agent" if self.is_agent else "invoke_workflow",
@@ -47,7 +47,7 @@ class TopLevelExecution(WorkflowExecution):
             given=[] if self._resuming else _user_input(start),
         )
         self._turn = WorkflowTurn(runtime, scope, info, position)
-        self.state = WorkflowRunState(position.branch, self.tools, self.is_agent, is_nested=False)
+        self.state = WorkflowRunState(position.turn, self.tools, self.is_agent, is_nested=False)
         self.state.reads_history = not self._resuming
         self.state.history_is_known = position.last_turn is not None
 
@@ -70,8 +70,6 @@ class TopLevelExecution(WorkflowExecution):
 
     async def _take_step(self, make_call: Callable[[], WorkflowStepCall], name: str) -> Any:
         item, answers = compat.WorkItem(), dict[str, Any]()
-        if self._memory is not None:
-            await memory.restore_memory(self.runtime, Context.get_step_context(), self._memory)
         self._note_own_answer(item.event)
         for waiter in item.waiters:
             if (question := approvals.question_of(waiter)) is None:
@@ -92,7 +90,7 @@ class TopLevelExecution(WorkflowExecution):
         approvals.remove_waiters(item, step_returns=outcome.error is None)
         if isinstance(outcome.error, WorkflowPause) or _asks_person(outcome):
             if self.is_agent:
-                self._memory = await memory.dump_memory(Context.get_step_context())
+                self._memory = await memory.dump_memory(Context.get_step_context()) or self._memory
             await self._turn.pause()
         if isinstance(outcome.error, WorkflowPause):
             raise approvals.ask(item, *next(iter(outcome.error.questions.items())))
@@ -132,6 +130,8 @@ class TopLevelExecution(WorkflowExecution):
             return outcome
 
     async def _prepared(self, call: WorkflowStepCall, invocation: InvocationHandle) -> WorkflowStepCall:
+        if self._memory is not None and not isinstance(call.item.event, ToolCall):
+            await memory.restore_memory(self.runtime, call.context, self._memory, self._given_memory)
         if invocation.superseded and self.is_agent and isinstance(call.item.event, StartEvent):
             run = invocation.run
             await agents.close_conversation(self.workflow, call.context, run, "APPROVAL_DENIED", _SUPERSEDED)

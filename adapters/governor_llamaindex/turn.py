@@ -45,6 +45,7 @@ class ContextPosition:
     thread: str = field(default_factory=_new_id)
     branch: str = field(default_factory=_new_id)
     """Copies of a context that are given new input go on separately."""
+    turn: str = field(default_factory=_new_id)
     point: str = field(default_factory=_new_id)
     """It changes once an answer has been acted on, which tells an older copy that it is out of date."""
     began: float = field(default_factory=time.time)
@@ -57,7 +58,7 @@ def position_for(saved: Any, memory: Any, *, new_branch: bool, resuming: bool) -
     if saved is not None:
         position = ContextPosition(**saved)
         position.branch = _new_id() if new_branch else position.branch
-        return position if resuming else replace(position, point=_new_id())
+        return position if resuming else replace(position, turn=_new_id(), point=_new_id())
     if memory is None:
         return ContextPosition()
     if isinstance(session := getattr(memory, "session_id", None), str):
@@ -76,6 +77,12 @@ class WorkflowInvocation(InvocationInfo):
 
     def user_input(self) -> Iterable[Any]:
         return self.given
+
+    def resume_code(self, question_id: str) -> list[str]:
+        return [
+            "handler = agent.run(ctx=Context.from_dict(agent, saved))  # unless its handler is still running",
+            f"handler.ctx.send_event(HumanResponseEvent(id={question_id!r}, response='yes'))",
+        ]
 
     async def thread_past(self, before: float, driver: Driver) -> ThreadPast | None:
         return self.past if self.past and self.past.at < before else None

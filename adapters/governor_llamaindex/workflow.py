@@ -31,17 +31,13 @@ def govern_workflow(runtime: Runtime, workflow: Workflow) -> Workflow:
 def _governed_step(name: str, step: Any, config: StepConfig) -> Any:
     function = step.__func__ if inspect.ismethod(step) else step
 
-    def is_scheduled(args: tuple[Any, ...]) -> bool:
-        """Whether LlamaIndex is running it as a step. Other code may call it as a plain method."""
-        execution = _CURRENT.get(None)
-        return execution is not None and len(args) <= 1 and compat.running_step() == name
-
     @functools.wraps(function)
-    async def governed(*args: Any, **kwargs: Any) -> Any:
-        if not is_scheduled(args):
-            return await result if inspect.isawaitable(result := function(*args, **kwargs)) else result
-        return await _CURRENT.get().take_step(name, config, functools.partial(function, *args), kwargs)
+    def governed(*args: Any, **kwargs: Any) -> Any:
+        if (execution := _CURRENT.get(None)) is None or execution.is_inside_step():
+            return function(*args, **kwargs)  # It is called as a plain method.
+        return execution.take_step(name, config, functools.partial(function, *args), kwargs)
 
+    compat.mark_async(governed)
     return governed if inspect.ismethod(step) else staticmethod(governed)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from llama_index.core.base.llms.base import BaseLLM
@@ -13,10 +12,11 @@ from workflows import Workflow
 
 from governor.adapter import Runtime
 from governor.errors import ProtocolError
-from governor_llamaindex import agents, compat, hooks
+from governor_llamaindex import hooks
 from governor_llamaindex.model_call import model_name, wrapped_llms
 from governor_llamaindex.proxy import governors_of, make_proxy
 from governor_llamaindex.tool_call import tool_name
+from governor_llamaindex.unenforced import unenforced_rules
 from governor_llamaindex.workflow import govern_workflow
 
 
@@ -25,7 +25,7 @@ def wrap(runtime: Runtime, target: Any) -> Any:
     is_list = isinstance(target, list | tuple)
     parts = [_as_tool(each) for each in target] if is_list else [target]
     governed = [_govern(runtime, each) for each in parts]
-    for warning in dict.fromkeys(line for each in parts for line in _unenforceable(runtime, each)):
+    for warning in dict.fromkeys(line for each in parts for line in unenforced_rules(runtime, each)):
         warnings.warn(warning, stacklevel=4)
     return type(target)(governed) if is_list else governed[0]
 
@@ -59,9 +59,3 @@ def _govern(runtime: Runtime, target: Any) -> Any:
     elif isinstance(target, BaseLLM):
         wrapped_llms(runtime)[model_name(target)] = target
     return governed
-
-
-def _unenforceable(runtime: Runtime, target: Any) -> Iterator[str]:
-    if isinstance(target, Workflow):
-        handoff = [agents.HANDOFF] if len(agents.agents_of(target)) > 1 else []
-        yield from runtime.add_graph([*agents.tools_of(target), *handoff], compat.steps_of(target).keys())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from governor.adapter.calls import Call, StepSpec
 from governor.adapter.context import InvocationInfo
 from governor.adapter.runtime import Runtime
+from governor.errors import ProtocolError
 from governor.health.check_tools import ToolDescription
 from governor.util.drivers import Driver
 
@@ -36,6 +37,13 @@ class Adapter(ABC):
         """For `call_tool`: a call to the application's tool of this name, if it is one of this framework's."""
         return None
 
+    def is_tool(self, thing: Any) -> bool:
+        return False
+
+    def describe_tool(self, runtime: Runtime, tool: Any) -> ToolDescription:
+        """For `check_tools`. It is given whatever the adapter `accepts`."""
+        raise ProtocolError(f"check_tools takes tools, not a {type(tool).__name__}.")
+
 
 class PrimaryAdapter(Adapter):
     """The one adapter whose framework also supplies the tools, agents and models that Governor itself builds."""
@@ -55,12 +63,6 @@ class PrimaryAdapter(Adapter):
     @abstractmethod
     def builtin_tool(self, runtime: Runtime, function: Callable[..., str], name: str, schema: type) -> Any:
         """A governed tool that reports a `GovernorError` from `function` to the model."""
-
-    @abstractmethod
-    def is_tool(self, thing: Any) -> bool: ...
-
-    @abstractmethod
-    def describe_tool(self, runtime: Runtime, tool: Any) -> ToolDescription: ...
 
     @abstractmethod
     def operation_tool(self, spec: Any) -> Any:

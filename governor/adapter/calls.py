@@ -128,6 +128,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     """For a call to a tool that does not exist: the framework's own answer."""
     definition: Callable[[], Mapping[str, Any]] | None = None
     """Returns a tool's `description` and `parameters`, as a model is shown them."""
+    how_to_pause: str | None = None
+    """What to tell the developer if it needs a person and its invocation cannot pause, unless it is in a graph."""
     remote = False
     """The definition comes from a server, and so can change while the application runs."""
     mcp_tool: McpTool | None = None

@@ -164,6 +164,10 @@ class InvocationInfo:
         """The questions by id if `error` is a pause, else `None`."""
         return error.questions if isinstance(error, PauseSignal) else None
 
+    def resume_code(self, question_id: str) -> list[str]:
+        """For `governor approvals`: the lines of Python that approve a question, unless they are LangGraph's."""
+        return []
+
     def user_input(self) -> Iterable[Any]:
         """The parts of the input that came from the user, for `grounded`."""
         return ()

@@ -36,6 +36,8 @@ class Runtime:
     """As `may_pause`, but in shadow mode too, which may resume what was paused under enforcement."""
     may_replace_model_calls: bool
     """`RunHandle.replaces_model_calls` may be true, under this version of the protocol or another."""
+    reads_config: bool
+    """It was given a function that takes labels from `InvocationInfo.config`."""
     sees_requests: bool
     """Requests to model APIs are passed to `request`."""
     tools: Mapping[str, Any]
@@ -112,6 +114,12 @@ class Runtime:
     @abstractmethod
     def add_graph(self, tools: Collection[str], nodes: Collection[str]) -> list[str]:
         """Make a graph's names known. Returns a warning for each name in the protocol that matches none."""
+
+    @abstractmethod
+    def actions_for(self, kind: Kind, name: str) -> list[tuple[str, Any]]:
+        """Each action that the protocol may take on a step, with its target, so that an adapter can warn of any
+        that it cannot apply. `ask_human` is among them only if that takes a pause, there being no approver.
+        """
 
     @abstractmethod
     def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:

@@ -159,6 +159,7 @@ def publish(run: Run) -> None:
         | {"step": each["step"], "since": each["at"], **each["request"]["action_requests"][0]}
         | {"args": mask_content(each["request"]["action_requests"][0]["args"], run.protocol.denied_content)}
         | {"decisions": each["request"]["review_configs"][0]["allowed_decisions"]}
+        | ({"resume_code": each["resume_code"]} if "resume_code" in each else {})
         for each in _waiting(run).values()
     ]
     questions = json.dumps(listed).encode() if listed else None
@@ -181,6 +182,8 @@ def pending_approvals(store: Store) -> list[dict[str, Any]]:
 
 def resume_code(question: Mapping[str, Any]) -> list[str]:
     """Python that approves the question. It resumes by interrupt id, since a thread may have several."""
+    if "resume_code" in question:
+        return list(question["resume_code"])
     answer = "answer = {'decisions': [{'type': 'approve'}]}"
     answers = f"{{{question['interrupt']!r}: answer}}"
     if question["thread"] is None:

@@ -23,6 +23,7 @@ from governor.engine.run_block import RunBlock
 from governor.engine.run_manager import SANDBOX, RunManager
 from governor.engine.streaming import SuspendedStep
 from governor.errors import ProtocolError, ResumeConflict, RunStopped
+from governor.records import Kind
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome
 from governor.util.serialization import fix_surrogates
 
@@ -57,6 +58,7 @@ class EngineRuntime(Runtime):
     ) -> None:
         self.engine, self.runs, self.pipeline = runs.engine, runs, Pipeline(guards)
         self.labels_of, self.models, self.load_hooks = labels, {}, set()
+        self.reads_config = labels is not None
         policies = self.engine.policies
         self.has_protocol = policies.current.exists
         self.may_pause = policies.live or (policies.current.asks_human and policies.current.enforces)
@@ -234,6 +236,19 @@ class EngineRuntime(Runtime):
         policies.nodes.update(nodes)
         known = {*tools, *self.tools, *self.functions}
         return list(unmatched_names(policies.current, known, nodes, policies.retrievers, "this graph"))
+
+    def actions_for(self, kind: Kind, name: str) -> list[tuple[str, Any]]:
+        protocol = self.engine.policies.current
+        policy = protocol.policy(kind, name)
+        specs = [policy.first_action(code) for code in (*policy.on_failure, *protocol.definitions)]
+        found = [(each.action, each.target) for each in specs if each.action != "ask_human"]
+        if kind == "model":
+            found += [
+                ("use_model", at.use_model) for cap in protocol.shared_caps for at in cap.at if at.use_model
+            ]
+        if policy.may_ask and self.engine.approver is None:
+            found.append(("ask_human", None))
+        return found if protocol.enforces else []
 
     def forbid_pause(self, scope: Scope, tools: Collection[str], nodes: Collection[str]) -> None:
         run = cast(Invocation, scope.invocation).run

@@ -290,6 +290,7 @@ class Question(TypedDict):
     guard: NotRequired[str]
     shortfall: NotRequired[tuple[str, int] | None]
     request: NotRequired[dict[str, Any]]
+    resume_code: NotRequired[list[str]]
     shown: NotRequired[bool]
     announced: NotRequired[bool]
     decision: NotRequired[dict[str, Any]]

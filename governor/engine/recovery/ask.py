@@ -67,7 +67,10 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
         return Outcome(error=call.stop_error(attempt))
     asks_approver = run.engine.approver is not None and not _can_pause(attempt)
     if not (attempt.invocation.resumable or asks_approver) or key is None:
-        return Outcome(error=ProtocolError(NO_CHECKPOINTER.format(what=call.name)))
+        advice = (
+            call.how_to_pause and f"{call.name} needs a person, and nothing can pause. {call.how_to_pause}"
+        )
+        return Outcome(error=ProtocolError(advice or NO_CHECKPOINTER.format(what=call.name)))
     why = f"{failure.code}: {failure.message}" if failure else fault.message
     name, args, decisions = call.name, {}, ["approve", "reject"]
     if fault.shortfall is not None:
@@ -97,6 +100,8 @@ def ask(attempt: Attempt, key: str | None, fault: Fault, failure: Failure | None
         waived=earlier["waived"],
         args=earlier["args"],
     )
+    if code := attempt.invocation.info.resume_code(question["id"]):
+        run.stored.questions[key] = {**question, "resume_code": code}
     if not attempt.executed:
         attempt.set_status("interrupted")
     if asks_approver:
