@@ -43,6 +43,11 @@ async def only_collects(ctx: Context, item: WorkItem) -> bool:
     return bool(len(item.buffered) + 1 < await ctx.store.get("num_tool_calls", default=0))
 
 
+async def results_so_far(ctx: Context) -> int:
+    """How many tool calls of earlier replies this turn has had. It tells one reply from the next."""
+    return len(await ctx.store.get("current_tool_calls", default=[]))
+
+
 async def close_conversation(
     workflow: Workflow, ctx: Context, run: RunHandle, code: str, reason: str, *, finish: bool = False
 ) -> AgentOutput:

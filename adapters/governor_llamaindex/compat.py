@@ -11,6 +11,7 @@ from workflows.decorators import StepConfig
 from workflows.events import Event, StopEvent
 from workflows.runtime.types import results
 from workflows.runtime.types.results import WaitingForEvent
+from workflows.runtime.types.ticks import TickStepResult
 
 __all__ = ["WaitingForEvent"]
 
@@ -153,6 +154,11 @@ class RunningContext:
     @property
     def is_running(self) -> bool:
         return bool(self._face.is_running)
+
+    def has_result_for(self, event: Event) -> bool:
+        """Whether a context that is saved now has the step that took `event` as ended."""
+        ticks = reversed(self._face._tick_log)
+        return any(isinstance(each, TickStepResult) and each.event is event for each in ticks)
 
     def start_task(self, work: Coroutine[Any, Any, None]) -> None:
         self._face._execute_task(work)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -26,9 +27,7 @@ from governor_llamaindex.tool_call import MissingToolCall
 _CANCEL_SECONDS = 1.0
 
 
-class WorkflowExecution:
-    """One `workflow.run()`."""
-
+class WorkflowExecution(ABC):
     state: WorkflowRunState
 
     def __init__(self, runtime: Runtime, workflow: Workflow) -> None:
@@ -57,12 +56,13 @@ class WorkflowExecution:
             self._tasks.discard(task)
         return [result] if config.is_fan_out and isinstance(result, StopEvent) and self._is_over else result
 
+    @abstractmethod
     async def _take_step(self, make_call: Callable[[], WorkflowStepCall], name: str) -> Any:
-        raise NotImplementedError
+        """Make the call in the invocation's scope, and pass it to `_govern`."""
 
     def _call(self, name: str, config: StepConfig, body: Any, arguments: dict[str, Any]) -> WorkflowStepCall:
         async def call_tool(**arguments: Any) -> Any:
-            call.reply = f"{self.state.id} {await call.context.store.get('num_iterations', default=0)}"
+            call.reply = f"{self.state.id} {await agents.results_so_far(call.context)}"
             return await self._check_tool_result(call, await body(**arguments))
 
         calls_tool = self.is_agent and isinstance(compat.WorkItem().event, ToolCall)

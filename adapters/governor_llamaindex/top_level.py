@@ -1,5 +1,6 @@
 """A workflow that no governed step is around. It is the one that pauses for a person, and is resumed."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from governor_llamaindex.messages import role_of
 from governor_llamaindex.step_call import WorkflowRunState, WorkflowStepCall
 from governor_llamaindex.turn import WorkflowInvocation, WorkflowTurn, position_for
 
+_POLL_SECONDS = 0.001
 _SUPERSEDED = "New input came while this turn was waiting for a person, so check what has been done."
 
 
@@ -29,6 +31,7 @@ class TopLevelExecution(WorkflowExecution):
         self._has_position, self._memory = bool(saved), saved.get("memory")
         self._steps = compat.steps_of(workflow)
         self._invocation: InvocationHandle | None = None
+        self._last_reply: Event | None = None
         self._asked: set[str] = set()
         self._answered: set[str] = set()
         self._given_memory = start.get("memory") if self.is_agent else None
@@ -53,7 +56,7 @@ class TopLevelExecution(WorkflowExecution):
 
     def attach(self, context: compat.RunningContext) -> None:
         super().attach(context)
-        waiting = self._turn.questions
+        self._context, waiting = context, self._turn.questions
         if self._resuming:
             asked = (approvals.question_of(waiter) for waiter in context.waiters())
             waiting.update(dict.fromkeys(filter(None, asked)))
@@ -70,6 +73,7 @@ class TopLevelExecution(WorkflowExecution):
 
     async def _take_step(self, make_call: Callable[[], WorkflowStepCall], name: str) -> Any:
         item, answers = compat.WorkItem(), dict[str, Any]()
+        await self._wait_for_sender(name, item.event)
         self._note_own_answer(item.event)
         for waiter in item.waiters:
             if (question := approvals.question_of(waiter)) is None:
@@ -95,6 +99,14 @@ class TopLevelExecution(WorkflowExecution):
         if isinstance(outcome.error, WorkflowPause):
             raise approvals.ask(item, *next(iter(outcome.error.questions.items())))
         return outcome.unwrap()
+
+    async def _wait_for_sender(self, name: str, event: Event) -> None:
+        """A context that was saved before the step that sends an agent's tool calls had ended would send them again."""
+        if self.is_agent and name == "parse_agent_output":
+            self._last_reply = event
+        elif isinstance(event, ToolCall) and self._last_reply is not None and self.runtime.has_protocol:
+            while not self._context.has_result_for(self._last_reply):
+                await asyncio.sleep(_POLL_SECONDS)
 
     def _note_own_answer(self, event: Event | None) -> None:
         if isinstance(event, HumanResponseEvent):

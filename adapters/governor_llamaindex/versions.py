@@ -15,6 +15,7 @@ PRIVATE_PARTS = {
     "workflows.context.pre_context:PreContext": "init_snapshot",
     "workflows.decorators:StepConfig": "is_fan_out",
     "workflows.runtime.types.results": "StepWorkerStateContextVar AddWaiter DeleteWaiter DeleteCollectedEvent",
+    "workflows.runtime.types.ticks": "TickStepResult",
     "workflows.runtime.types.results:StepWorkerContext": "event sends retry returns",
     "workflows.runtime.types.results:StepWorkerState": "work_item_id collected_waiters collected_events",
 }

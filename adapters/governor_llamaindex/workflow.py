@@ -22,10 +22,10 @@ from governor_llamaindex.top_level import TopLevelExecution
 _CURRENT: ContextVar[WorkflowExecution] = ContextVar("governor_workflow")
 
 
-def govern_workflow(runtime: Runtime, workflow: Workflow) -> Workflow:
+def govern_workflow(runtime: Runtime, workflow: Workflow, members: dict[str, Any] | None = None) -> Workflow:
     """A proxy whose steps are governed. LlamaIndex looks each one up by name when it runs it."""
     steps = {name: _governed_step(name, *step) for name, step in compat.steps_of(workflow).items()}
-    return make_proxy(workflow, runtime, steps | compat.class_members(workflow))
+    return make_proxy(workflow, runtime, steps | compat.class_members(workflow) | (members or {}))
 
 
 def _governed_step(name: str, step: Any, config: StepConfig) -> Any:

@@ -14,7 +14,7 @@ from governor.adapter import Runtime
 from governor.errors import ProtocolError
 from governor_llamaindex import hooks
 from governor_llamaindex.model_call import model_name, wrapped_llms
-from governor_llamaindex.proxy import governors_of, make_proxy
+from governor_llamaindex.proxy import governors_of, make_proxy, unwrap
 from governor_llamaindex.tool_call import tool_name
 from governor_llamaindex.unenforced import unenforced_rules
 from governor_llamaindex.workflow import govern_workflow
@@ -42,7 +42,7 @@ def _govern(runtime: Runtime, target: Any) -> Any:
     if isinstance(target, Workflow):
         if governors_of(target):
             raise ProtocolError("Another Governor has wrapped this workflow. Wrap the original instead.")
-        return govern_workflow(runtime, copy.copy(target))
+        return govern_workflow(runtime, copy.copy(target), _PICKLING)
     if isinstance(target, StructuredLLM):
         return target.model_copy(update={"llm": _govern(runtime, target.llm)})
     if isinstance(target, BaseToolAsyncAdapter):
@@ -53,9 +53,24 @@ def _govern(runtime: Runtime, target: Any) -> Any:
             f"Cannot wrap {what}. Give an agent, a workflow, a query engine, a retriever, an LLM, a tool or a list "
             "of tools. For an index, wrap its .as_query_engine(), and for a tool spec, its .to_tool_list()."
         )
-    governed: Any = make_proxy(target, runtime)
+    governed: Any = make_proxy(target, runtime, _PICKLING)
     if isinstance(target, BaseTool):
         runtime.add_tool(tool_name(target), governed)
     elif isinstance(target, BaseLLM):
         wrapped_llms(runtime)[model_name(target)] = target
     return governed
+
+
+def _reduce(governed: Any, protocol: int) -> tuple[Any, ...]:
+    """A proxy's class cannot be found by its name, so the object is wrapped again when it is loaded."""
+    return _wrap_again, (governors_of(governed), copy.copy(unwrap(governed)))
+
+
+def _wrap_again(runtimes: tuple[Runtime, ...], target: Any) -> Any:
+    hooks.install()
+    for runtime in runtimes:
+        target = _govern(runtime, target)
+    return target
+
+
+_PICKLING = {"__reduce_ex__": _reduce}

@@ -249,6 +249,7 @@ async def test_a_budget_can_be_topped_up():
     assert (question.action_requests[0]["name"], str(await handler)) == ("raise_budget", "Done.")
 
 
+@pytest.mark.slow
 async def test_a_workflow_that_times_out_unsaved_leaves_no_question():
     handler = (gov := governor(APPROVAL)).wrap(Shop().agent(PAY, timeout=1)).run("Go.")
     await questions(handler)
@@ -310,3 +311,21 @@ async def test_a_context_is_resumed_once_on_redis(redis_url):
     )
 
     assert shop.calls == [("pay", 5)]
+
+
+async def test_a_call_that_was_cancelled_is_not_made_again_when_its_context_is_resumed():
+    started = asyncio.Queue()
+
+    async def pay(amount: int) -> str:
+        """Pay."""
+        started.put_nowait(amount)
+        await asyncio.Event().wait()
+
+    agent = (gov := governor()).wrap(Shop().agent(PAY, "Check first.", tools=[pay]))
+    handler = agent.run("Go.")
+    await started.get()
+    memory, handler = await handler.ctx.store.get("memory"), resume(agent, await save(handler))
+    await handler.ctx.store.set("memory", memory)
+
+    assert (str(await handler), started.empty(), len(gov.runs())) == ("Check first.", True, 1)
+    assert "outcome is unknown" in agent.llm.requests[-1]["messages"][-1].content
