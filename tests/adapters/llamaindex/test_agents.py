@@ -63,7 +63,9 @@ async def test_events_and_requests_are_the_same_as_bare(provider, kind, streamin
         handler = (gov.wrap(agent) if gov else agent).run("Go.")
         streamed = [each async for each in handler.stream_events()]
         events = [re.sub("[0-9a-f-]{36}", "", repr(each)) for each in streamed]  # ReAct's ids are random.
-        return events, str(await handler), [each.body for each in provider.requests]
+        # Governor asks a stream for its usage, and keeps that from the client.
+        requests = [{**each.body, "stream_options": None} for each in provider.requests]
+        return events, str(await handler), requests
 
     assert await observed(governor({"execution": {"max_steps": 9}})) == await observed(None)
 
@@ -389,7 +391,7 @@ async def test_a_support_ticket_is_escalated(provider, streaming, reply, errors,
 
     provider.default = reply
     gov = governor(ROOT / "protocols/support_ticket.yaml", clock=FakeClock())
-    llm = openai(provider, additional_kwargs={"stream_options": {"include_usage": True}} if streaming else {})
+    llm = openai(provider)
     agent = gov.wrap(
         FunctionAgent(llm=llm, tools=[search_knowledge_base, escalate_to_human], streaming=streaming)
     )
