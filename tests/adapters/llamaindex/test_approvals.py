@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from llama_index.core.agent.workflow import ReActAgent
+from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
 from llama_index.core.memory import Memory
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 from llama_index.core.workflow.errors import WorkflowTimeoutError
@@ -20,6 +20,7 @@ from tests.adapters.llamaindex.parts import (
     Shop,
     calls_in,
     governor,
+    openai,
     questions,
     react,
     resume,
@@ -28,6 +29,7 @@ from tests.adapters.llamaindex.parts import (
 )
 from tests.support.llamaindex import call
 from tests.support.paths import ROOT
+from tests.support.providers.reply import Reply
 
 LOOK, PAY = call("look", order=7), call("pay", amount=5)
 YES = HumanResponseEvent(response="yes")
@@ -329,3 +331,18 @@ async def test_a_call_that_was_cancelled_is_not_made_again_when_its_context_is_r
 
     assert (str(await handler), started.empty(), len(gov.runs())) == ("Check first.", True, 1)
     assert "outcome is unknown" in agent.llm.requests[-1]["messages"][-1].content
+
+
+async def test_an_approval_after_a_handoff_is_resumed_with_the_agent_that_has_the_turn(provider):
+    shop, llm = Shop(), openai(provider)
+    desk = FunctionAgent(name="desk", description="Takes requests.", llm=llm)
+    team = AgentWorkflow([desk, shop.agent(llm=llm, name="clerk", description="Pays.")], root_agent="desk")
+    provider.script(
+        Reply(tool=call("handoff", to_agent="clerk", reason="money")), Reply(tool=PAY), Reply("Done.")
+    )
+    await questions(handler := (team := (gov := governor(APPROVAL)).wrap(team)).run("Go."))
+    answer = await resume(team, await save(handler), YES)
+
+    assert (answer.current_agent_name, shop.calls, provider.rejections) == ("clerk", [("pay", 5)], [])
+    roles = [each["role"] for each in provider.requests[-1].body["messages"]]
+    assert (roles, gov.report("last").spent.usd) == (["user", *["assistant", "tool"] * 2], provider.usd)
