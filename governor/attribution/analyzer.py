@@ -39,17 +39,17 @@ class RunAnalyzer:
         self._model_steps: set[str] = set()
         """The ids of model steps, and of the steps that contain one."""
 
-    def analyze(self, step: Step, record: StepRecord, now: float) -> Step:
-        """Return the step with its deviations and the origins of its arguments."""
+    def analyze(self, step: Step, record: StepRecord, now: float) -> dict[str, Any]:
+        """The step's fields for its deviations and the origins of its arguments."""
         try:
             return self._analyze(step, record, now)
         except Exception as error:
             self._sources.has_gaps = True
             if isinstance(error, orjson.JSONDecodeError):  # An integer too long for a float.
-                return step
+                return {}
             raise
 
-    def _analyze(self, step: Step, record: StepRecord, now: float) -> Step:
+    def _analyze(self, step: Step, record: StepRecord, now: float) -> dict[str, Any]:
         input_data = self._data_of(record.input if step.kind in ("tool", "model") else None)
         output_data = self._data_of(record.output if step.status == "ok" else None)
         self._track_inputs(step, record, input_data)
@@ -57,7 +57,7 @@ class RunAnalyzer:
         if step.kind == "node" and record.has_children and isinstance(output, dict) and "messages" in output:
             del output["messages"]  # They come from the calls inside it, which are analysed already.
             if not output:
-                return step
+                return {}
         name = f"{record.role}/{step.name}"
         self._baselines.refresh(now)
         baseline, profile = self._baselines.for_step(name), Profile()
@@ -95,7 +95,7 @@ class RunAnalyzer:
         if deviations:
             hidden = {"field": None} if self._reader.private else {}
             update["deviations"] = select_significant([each.model_copy(update=hidden) for each in deviations])
-        return step.model_copy(update=update) if update else step
+        return update
 
     def end(self, now: float) -> None:
         self._baselines.add_run(self._run_key, self._samples, now)

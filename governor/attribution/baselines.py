@@ -87,7 +87,7 @@ class Baselines:
         first = self._requested_at is None
         if self._requested_at is None or abs(now - self._requested_at) >= REFRESH_SECONDS:
             self._requested_at = now
-            self.queue.put(None)
+            self.queue.put(None, 0)
             if first:
                 self.queue.flush()
             self._save({}, list(self._samples), now)
@@ -150,7 +150,7 @@ class Baselines:
                 changes.update(dict.fromkeys(self._samples.pop(step)))
                 self._cache.pop(step, None)
         if changes:
-            self.queue.put(changes)
+            self.queue.put(changes, sum(len(each) for each in changes.values() if each))
 
 
 def baseline_space(task: str, *, private: bool) -> str:

@@ -1,6 +1,7 @@
 """Compares each recorded step with its baseline, before the step is stored."""
 
 import logging
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from governor.attribution.analyzer import RunAnalyzer
@@ -26,16 +27,17 @@ class AttributionListener(StepListener):
         self._runs: WeakKeyDictionary[RecordedRun, RunAnalyzer] = WeakKeyDictionary()
         self._has_failed = False
 
-    def annotate(self, record: StepRecord, step: Step) -> Step:
+    def annotate(self, record: StepRecord, step: Step) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         try:
-            step = self._analyzer_for(record.run).analyze(step, record, self._clock.now())
-            for each in step.deviations:
+            found = self._analyzer_for(record.run).analyze(step, record, self._clock.now())
+            for each in found.get("deviations", ()):
                 if each.strong:
                     text, fields = f"{step.id} deviates: {each}", each.model_dump()
                     logs.emit(logging.WARNING, "deviation", record.run.id, text, step=step.id, **fields)
         except Exception:
             self._log_error_once(record.run)
-        return step
+        return found
 
     def run_ended(self, end: RunEnd) -> None:
         try:

@@ -24,7 +24,8 @@ from governor.health.monitor import HealthMonitor
 from governor.stores.base import Balance, Store
 from governor.stores.client import StoreClient
 from governor.telemetry.event_bus import EventBus
-from governor.telemetry.recorder import IndexTerms, NullRecorder, Recorder, StepListener
+from governor.telemetry.recorder import NullRecorder, Recorder, StepListener
+from governor.telemetry.run_writer import IndexTerms
 from governor.telemetry.spans import SpanFactory
 from governor.util.threads import at_exit
 

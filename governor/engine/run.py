@@ -33,7 +33,7 @@ from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.telemetry import logs
 from governor.telemetry.spans import context_of
-from governor.telemetry.step_record import RecordedRun
+from governor.telemetry.step_record import RecordedRun, WritePermit
 from governor.util.drivers import Driver, Outcome
 from governor.util.hashing import StateHasher
 
@@ -67,7 +67,7 @@ class Run(RunHandle, RecordedRun):
         self.hasher = StateHasher()
         self.estimator = PromptEstimator()
         self.steps: dict[str, Step] = {}
-        self.pending_steps = set()
+        self.pending_steps, self.permit = set(), WritePermit()
         self.observations: dict[Continuation, bool] = {}
         """The observed calls that have started and not ended."""
         self.contexts: dict[str, Any] = {}
@@ -239,8 +239,18 @@ class Run(RunHandle, RecordedRun):
 
     # Storing and restoring
 
+    @property
+    def recorded(self) -> bool:
+        """False while the store must not get it: another process has taken it over, or it may be no run at all."""
+        return self.permit.granted
+
+    @recorded.setter
+    def recorded(self, value: bool) -> None:
+        self.permit.granted = value
+
     def persist(self) -> None:
         """From now on, `stored.save()` writes to the store."""
+        self.is_persisted = True
         self.stored.store, self.stored.space = self.engine.store, state_space(self.id)
 
     def snapshot_progress(self) -> None:

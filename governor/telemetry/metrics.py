@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from governor.records import Kind, Step
 from governor.telemetry import attributes
 from governor.telemetry.logs import log
 from governor.telemetry.recorder import StepListener
-from governor.telemetry.step_record import RunEnd, StepRecord
+from governor.telemetry.step_record import EndedStep, RunEnd
 
 MAX_NAMES = 200
 """For each kind of step, the names that get a series of their own by succeeding."""
@@ -35,20 +35,19 @@ class MetricsListener(StepListener):
         self._provider = provider
         self._own_provider: Any = None
         self._instruments: Instruments | None = None
-        self._last_run = ""
         self._warned = False
 
     def start(self) -> None:
         with self._warning_once():
             self._connect()
 
-    def step_ended(self, record: StepRecord, step: Step) -> None:
+    def steps_ended(self, steps: Sequence[EndedStep]) -> None:
         with self._warning_once():
-            if record.run.id != self._last_run:
-                self._last_run = record.run.id
-                self._connect()
-            if self._instruments:
-                self._instruments.step_ended(record.run.task, step)
+            self._connect()
+        if instruments := self._instruments:
+            for record, step in steps:
+                with self._warning_once():
+                    instruments.step_ended(record.run.task, step)
 
     def run_ended(self, end: RunEnd) -> None:
         with self._warning_once():
@@ -69,7 +68,7 @@ class MetricsListener(StepListener):
                 self._own_provider.force_flush(5000)
 
     def _connect(self) -> None:
-        """Called for each run, since an application may set its provider after it makes its Governor."""
+        """Called for each batch, since an application may set its provider after it makes its Governor."""
         if self._instruments:
             return
         provider: metrics.MeterProvider | None = self._provider or metrics.get_meter_provider()

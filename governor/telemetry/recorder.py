@@ -1,24 +1,25 @@
 """Builds steps from their records on a background thread, and passes them to the store and to listeners."""
 
 import functools
+import operator
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, cast
 
 from governor.events import Event
-from governor.records import RunReport, Step
-from governor.stores.base import RunWrite
+from governor.records import Step
 from governor.stores.client import StoreClient
 from governor.telemetry.batch_queue import BatchQueue, handle_each
-from governor.telemetry.logs import log
-from governor.telemetry.step_record import RecordedRun, RunEnd, StepRecord
+from governor.telemetry.run_writer import IndexTerms, RunWriter
+from governor.telemetry.step_record import RECORD_BYTES, EndedStep, RecordedRun, RunEnd, StepRecord
 
 MEMORY_SAMPLE_SECONDS = 0.1
-MAX_STEPS_INDEXED_AT_EACH_WRITE = 500
-"""A run's terms come from all its steps, so those of a longer run are worked out only when it ends or is queried."""
+_PROBLEM = "steps could not be recorded"
 
-IndexTerms = Callable[[RunReport], Collection[str]]
+_Item = StepRecord | RunEnd | RecordedRun
+"""A run stands for a change of that run."""
 
 
 class StepListener:
@@ -30,11 +31,11 @@ class StepListener:
     def start(self) -> None:
         """Slow set-up, done on the first run's own thread so that it does not delay recording."""
 
-    def annotate(self, record: StepRecord, step: Step) -> Step:
-        """Add to a step before it is stored."""
-        return step
+    def annotate(self, record: StepRecord, step: Step) -> Mapping[str, Any]:
+        """The fields to set on a step before it is stored."""
+        return {}
 
-    def step_ended(self, record: StepRecord, step: Step) -> None: ...
+    def steps_ended(self, steps: Sequence[EndedStep]) -> None: ...
 
     def run_ended(self, end: RunEnd) -> None: ...
 
@@ -59,9 +60,9 @@ class Recorder:
     ) -> None:
         """`after_write` stores what goes with each batch of records. It is retried after a `StoreError`."""
         self._listeners = self._unstarted = listeners
-        process = functools.partial(handle_each, self._process, "steps could not be recorded")
-        self._steps: BatchQueue[StepRecord | RunEnd] = BatchQueue("steps", process, 2.0)
-        self.records = BatchQueue("records", functools.partial(_write, client, index_terms, after_write), 2.0)
+        self._steps: BatchQueue[_Item] = BatchQueue("steps", self._process, 2.0)
+        self._writer = RunWriter(client, index_terms, after_write)
+        self.records = self._writer.queue
         self._memory_sample = (-MEMORY_SAMPLE_SECONDS, 0)
 
     # On the caller's thread
@@ -74,31 +75,41 @@ class Recorder:
 
     def step_ended(self, record: StepRecord) -> None:
         record.run.pending_steps.add(record.id)
-        self._steps.put(record)
+        given, result = record.input.data, record.output and record.output.data
+        self._steps.put(record, RECORD_BYTES + len(given or b"") + len(result or b""))
 
     def run_changed(self, run: RecordedRun) -> None:
         if not run.sandboxed:
             for listener in self._unstarted:
                 listener.start()
             self._unstarted = ()
-            self.records.put((run, None), essential=True)
+            self._steps.put(run, RECORD_BYTES, essential=True)
 
     def run_ended(self, end: RunEnd) -> None:
-        self._steps.put(end, essential=True)
-        self.flush()
+        """Whoever continues a run reads its records, so only a run that nobody can continue leaves a slow store."""
+        self._steps.put(end, RECORD_BYTES, essential=True)
+        self._steps.flush()
+        if end.run.is_persisted:
+            self.records.flush()
+        else:
+            self.records.flush_briefly()
+        self._flush_listeners(force=False)
 
     def wait_for_steps(self, run: RecordedRun) -> None:
         """Wait until the run has all its steps that have ended."""
         if run.pending_steps:
             self._steps.flush(force=True)
 
-    def flush_records(self, *, force: bool) -> None:
+    def flush_records(self, *, force: bool = False) -> None:
         self._steps.flush(force=force)
         self.records.flush(force=force)
 
     def flush(self, *, force: bool = False) -> None:
         """Only `force` waits for a store or an exporter that is slow or failing."""
         self.flush_records(force=force)
+        self._flush_listeners(force=force)
+
+    def _flush_listeners(self, *, force: bool) -> None:
         for listener in self._listeners:
             if listener.queue is not None:
                 listener.queue.flush(force=force)
@@ -114,25 +125,39 @@ class Recorder:
 
     # On the recorder's thread
 
-    def _process(self, record: StepRecord | RunEnd) -> None:
-        if isinstance(record, StepRecord):
-            self._process_step(record)
-        else:
-            self.run_changed(record.run)
-            for listener in self._listeners:
-                listener.run_ended(record)
+    def _process(self, batch: list[_Item]) -> None:
+        new_steps: dict[RecordedRun, list[Step]] = {}
+        changed: set[RecordedRun] = set()
+        for kind, items in groupby(batch, type):
+            if kind is StepRecord:
+                for record, step in self._record_steps(cast(list[StepRecord], list(items))):
+                    new_steps.setdefault(record.run, []).append(step)
+                continue
+            for item in items:
+                run = item if isinstance(item, RecordedRun) else item.run
+                if not run.sandboxed:
+                    new_steps.setdefault(run, [])
+                    changed.add(run)
+                if isinstance(item, RunEnd):
+                    self._notify("run_ended", item)
+        handle_each(
+            lambda run: self._writer.add(run, new_steps[run], has_changed=run in changed), _PROBLEM, new_steps
+        )
 
-    def _process_step(self, record: StepRecord) -> None:
-        run, step = record.run, record.to_step()
-        if run.sandboxed:
-            run.add_step(step)
-            return
+    def _record_steps(self, records: list[StepRecord]) -> list[EndedStep]:
+        """Each stage takes all the steps before the next begins, which keeps its code in the CPU's caches."""
+        handle_each(lambda record: record.span.started(), _PROBLEM, records)
+        built = handle_each(lambda record: (record, record.to_step()), _PROBLEM, records)
+        steps = [each for each in built if not each[0].run.sandboxed]
         for listener in self._listeners:
-            step = listener.annotate(record, step)
-        run.add_step(step)
-        self.records.put((run, step))
-        for listener in self._listeners:
-            listener.step_ended(record, step)
+            handle_each(functools.partial(_annotate, listener), _PROBLEM, steps)
+        for record, step in built:
+            record.run.add_step(step)
+        self._notify("steps_ended", steps)
+        return steps
+
+    def _notify(self, method: str, argument: object) -> None:
+        handle_each(operator.methodcaller(method, argument), _PROBLEM, self._listeners)
 
 
 class NullRecorder(Recorder):
@@ -143,33 +168,10 @@ class NullRecorder(Recorder):
     step_ended = run_changed = run_ended = _ignore
 
 
-def _write(
-    client: StoreClient,
-    index_terms: IndexTerms | None,
-    after_write: Callable[[], None],
-    batch: list[tuple[RecordedRun, Step | None]],
-) -> None:
-    by_run: dict[RecordedRun, list[Step | None]] = {}
-    for run, step in batch:
-        if run.recorded:
-            by_run.setdefault(run, []).append(step)
-    writes = [_run_write(run, items, index_terms) for run, items in by_run.items()]
-    try:
-        client.call(client.store.write, writes)
-    finally:
-        after_write()
-
-
-def _run_write(run: RecordedRun, items: list[Step | None], index_terms: IndexTerms | None) -> RunWrite:
-    """Among the `items`, `None` stands for a change of the run itself."""
-    summary, terms = run.summary(), None
-    has_ended = summary.status != "running" and items[-1] is None
-    if index_terms and (has_ended or summary.step_count <= MAX_STEPS_INDEXED_AT_EACH_WRITE):
-        try:
-            terms = index_terms(RunReport.of(summary, list(run.steps.values())))
-        except Exception:
-            log.exception("Run %s could not be indexed, and is stored as it is.", run.id)
-    return RunWrite(summary, [step for step in items if step is not None], run.telemetry.retention, terms)
+def _annotate(listener: StepListener, ended: EndedStep) -> None:
+    record, step = ended
+    if fields := listener.annotate(record, step):
+        step.__dict__.update(fields)  # Nothing else has seen the step yet, so it need not be copied.
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,7 +1,9 @@
 """The immutable record that the caller's thread leaves of each attempt, and the `Step` that is built from it."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,6 +17,16 @@ from governor.util.serialization import Payload, fix_surrogates
 from governor.util.units import from_units
 
 PREVIEW_CHARACTERS = 240
+RECORD_BYTES = 3_000
+"""About what a record takes in memory, apart from its content."""
+_ALL_FIELDS = set(Step.model_fields)
+
+
+@dataclass(slots=True, eq=False)
+class WritePermit:
+    """Whether the store may get a run. Its queued records refer to this, so that they do not keep the run alive."""
+
+    granted: bool = True
 
 
 class RecordedRun:
@@ -28,8 +40,9 @@ class RecordedRun:
     resumed: bool
     sandboxed: bool
     """Its steps are built, but reach neither the store nor a listener."""
-    recorded = True
-    """False while the store must not get it: another process has taken it over, or it may turn out to be no run."""
+    permit: WritePermit
+    is_persisted = False
+    """A later invocation, in any process, may continue it."""
     steps: dict[str, Step]
     pending_steps: set[str]
     """The steps that have ended, and that the recorder has yet to build."""
@@ -55,13 +68,18 @@ class Charge(NamedTuple):
     over_hold: bool = False
 
     def as_cost(self) -> Cost:
-        if self == NO_CHARGE:
-            return _NO_COST
-        decimals = {"usd": from_units("usd", self.usd), "credits": from_units("credits", self.credits)}
-        return Cost.model_validate(self._asdict() | decimals)
+        return _cost_of(self)
 
 
-NO_CHARGE, _NO_COST = Charge(), Cost.model_construct()
+NO_CHARGE = Charge()
+
+
+@functools.lru_cache(maxsize=64)
+def _cost_of(charge: Charge) -> Cost:
+    if charge == NO_CHARGE:
+        return Cost.model_construct()
+    decimals = {"usd": from_units("usd", charge.usd), "credits": from_units("credits", charge.credits)}
+    return Cost.model_validate(charge._asdict() | decimals)
 
 
 class StepRecord(NamedTuple):
@@ -105,8 +123,12 @@ class StepRecord(NamedTuple):
     def to_step(self) -> Step:
         output, span, capture = self.output, self.span.started(), self.run.telemetry.capture
         upstream, control = self.edges()
-        sides = (("input", self.input), ("output", output))
-        return Step(
+        marks = self.marks
+        if self.input.opaque:
+            marks += ("opaque_input",)
+        if output and output.opaque:
+            marks += ("opaque_output",)
+        step = Step(
             id=self.id,
             name=self.name,
             kind=self.kind,
@@ -133,7 +155,7 @@ class StepRecord(NamedTuple):
             memory_bytes=self.memory_bytes,
             cost=self.charge.as_cost(),
             failures=self.failures,
-            marks=(*self.marks, *(f"opaque_{side}" for side, content in sides if content and content.opaque)),
+            marks=marks,
             read_only=self.read_only,
             metered={
                 key: value for key, value in self.metered.items() if value and isinstance(value, int | str)
@@ -141,12 +163,23 @@ class StepRecord(NamedTuple):
             trace_id=span.trace_id,
             span_id=span.span_id,
         )
+        # A set of its own would be half of what each step of a long run retains.
+        object.__setattr__(step, "__pydantic_fields_set__", _ALL_FIELDS)
+        return step
 
     def preview(self, content: Payload | None, capture: str) -> str | None:
         """As much redacted JSON as `capture` allows."""
         if capture == "none" or content is None or content.data is None:
             return None
         return self.run.redactor.redact_json(content.data, None if capture == "full" else PREVIEW_CHARACTERS)
+
+
+EndedStep = tuple[StepRecord, Step]
+
+
+def size_of(step: Step) -> int:
+    """About how many bytes a step takes in memory."""
+    return RECORD_BYTES + len(step.input or "") + len(step.output or "")
 
 
 class RunEnd(NamedTuple):

@@ -42,23 +42,23 @@ _SHORT_DIGITS, _LONG_DIGITS = 4, 16
 class ArgumentHashListener(StepListener):
     """Adds `argument_hashes` to each call of a tool that may write."""
 
-    def annotate(self, record: StepRecord, step: Step) -> Step:
+    def annotate(self, record: StepRecord, step: Step) -> dict[str, Any]:
         data = record.input.data
         if step.kind != "tool" or step.read_only or data is None or len(data) > MAX_HASHED_BYTES:
-            return step
+            return {}
         try:
             arguments = from_json(data)
             hashes = hash_arguments(
                 mask_run_values(arguments, step), record.definition() if record.definition else {}
             )
         except Exception:  # Such as a schema that cannot be built. The call is then compared by `input_hash`.
-            return step
+            return {}
         kept = {
             name: each
             for name, each in hashes.items()
             if name == ALL_ARGUMENTS or _may_keep(name, arguments, record, step)
         }
-        return step.model_copy(update={"argument_hashes": kept})
+        return {"argument_hashes": kept}
 
 
 def _may_keep(name: str, arguments: dict[str, Any], record: StepRecord, step: Step) -> bool:

@@ -187,7 +187,7 @@ class PlanExecution:
         session.register(self.checkpoint)
         if earlier is None and session.client.store.blocking:
             # If the process dies in its first steps, `governor runs` must still have the id to resume by.
-            await session.blocking(session.engine.recorder.records.flush)
+            await session.blocking(session.engine.recorder.flush_records)
 
     async def _run_steps(self, memory: Any) -> None:
         session, needs = self.session, {step.id: step.needs for step in self.steps.values()}

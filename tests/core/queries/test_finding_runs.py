@@ -8,7 +8,7 @@ from langchain.agents import create_agent
 
 from governor import Governor, GovernorError
 from governor.queries import backfill, terms
-from governor.telemetry import recorder
+from governor.telemetry import run_writer
 from governor.testing import ScriptedModel, call
 from tests.compat.dumps import open_released_app
 from tests.compat.outputs import run_command
@@ -63,7 +63,7 @@ def test_the_terms_are_worked_out_off_the_callers_thread(drive, monkeypatch):
     with Governor() as gov:
         ask(gov, drive, "r", "broken")
         assert ids(gov.runs(suspect=True)) == ["r"]
-    assert threads == {"governor-records"}
+    assert threads == {"governor-steps"}
 
 
 def test_a_run_that_cannot_be_diagnosed_is_still_found(monkeypatch, caplog):
@@ -84,7 +84,7 @@ def test_a_start_that_is_too_short_is_not_reported_as_a_missing_run():
 
 
 def test_a_long_run_is_found_while_it_runs_and_is_indexed_when_it_ends(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_STEPS_INDEXED_AT_EACH_WRITE", 0)
+    monkeypatch.setattr(run_writer, "MAX_STEPS_INDEXED_AT_EACH_WRITE", 0)
     with Governor() as gov:
         with gov.run(id="long"):
             gov.tool(search).invoke({"query": "broken"})

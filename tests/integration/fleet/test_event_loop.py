@@ -51,12 +51,13 @@ def watched(govern, url):
         gov = govern(rules, url)
         for name in Store.__abstractmethods__:
             watch(gov._engine.store, name)
-        watch(gov._engine.recorder.records, "flush")
+        for name in "flush", "flush_briefly":
+            watch(gov._engine.recorder.records, name)
         return gov
 
     yield make
     assert not on_loop, on_loop[0]
-    assert {"hold", "settle", "write", "flush"} <= used
+    assert {"hold", "settle", "write"} <= used and used & {"flush", "flush_briefly"}
 
 
 async def own_code(state):
