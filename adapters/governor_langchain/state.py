@@ -10,7 +10,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from governor.util.hashing import StateHasher, join_payloads
-from governor.util.serialization import Payload, to_payload
+from governor.util.serialization import Payload
 from governor_langchain.messages import as_data, as_message
 
 SHORT_HISTORY = 4
@@ -141,10 +141,10 @@ def hash_state(hasher: StateHasher, state: Any, *, written: bool) -> Payload:
 def _hash_value(hasher: StateHasher, key: str, value: Any, written: bool) -> Payload:
     if type(value) is list and value and isinstance(value[-1], BaseMessage):
         if len(value) <= SHORT_HISTORY:
-            return to_payload(list(map(as_data, value)))
+            return hasher.messages(list(map(as_data, value)))
         return hasher.histories.update(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return hash_state(hasher, value, written=written)  # as a prebuilt agent sends it to each tool call
     if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
-        return to_payload(as_data(value))
+        return hasher.messages(as_data(value))
     return hasher.value(key, value, written=written)

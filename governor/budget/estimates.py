@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from governor.util.hashing import HashChain, HashChains
+from governor.util.hashing import HashChain, HashChains, LargeTexts
 from governor.util.serialization import Payload, canonical_json, to_payload
 
 BYTES_PER_TOKEN = 4
@@ -139,8 +139,8 @@ class Prompt:
 
 
 class PromptEstimator:
-    def __init__(self) -> None:
-        self._chains = HashChains(watch_edits=True)
+    def __init__(self, texts: LargeTexts | None = None) -> None:
+        self._chains = HashChains(texts, watch_edits=True)
         self._last_extras = "", 0
 
     def measure(
@@ -174,6 +174,7 @@ class PromptEstimator:
             template: Whether a chat template is applied. An embedding call has none.
         """
         chain, _ = self._chains.update(messages, as_data)
+        self._chains.texts.clear()  # A prompt is the last place that a result passes through.
         content = _read_new_messages(chain, messages, as_data, uncounted)
         bound, conservative, typical = own = content.tokens(provider, model)
 
@@ -228,13 +229,18 @@ def _read_new_messages(
     if not (unread := messages[read:]):
         return content
     # More than the chain's new items are unread if another thread is still reading those before them.
-    is_encoded = len(unread) == len(chain.new_items)
-    text = (chain.payload.data if is_encoded else canonical_json(list(map(as_data, unread)))) or b""
+    if len(unread) == len(chain.new_items):
+        text, notes = chain.payload.data or b"", chain.notes
+    else:
+        text, notes = canonical_json(list(map(as_data, unread))) or b"", {}
+    counted, tokens = notes.get("tokens", (0, 0))
+    tokens += conservative_tokens(text[counted:])
+    notes["tokens"] = len(text), tokens
     attachments: list[Measurable] = []
     left_out = 0
     for found, size in map(uncounted, unread):
         attachments += found
         left_out += size
-    content = content.plus(len(text) - 1 + left_out, conservative_tokens(text) + left_out, attachments)
+    content = content.plus(len(text) - 1 + left_out, tokens + left_out, attachments)
     chain.metadata["content"] = len(messages), content
     return content

@@ -41,7 +41,9 @@ class Contract:
     def violation(self, value: object, excused: Callable[[Violation], bool] = lambda _: False) -> str | None:
         """Return None if `value` has only `excused` faults or none, else a description that does not quote it."""
         try:
-            found = list(islice(filterfalse(excused, self._check.violations(value)), _MAX_REPORTED + 1))
+            if not (violations := self._check.violations(value)):
+                return None
+            found = list(islice(filterfalse(excused, violations), _MAX_REPORTED + 1))
         except Exception as error:  # A type's own validators can raise anything.
             return f"the contract could not be checked: its validator raised {type(error).__name__}"
         if not found:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 
 from governor.contracts.data import JsonView, Location, Violation
+from governor.contracts.pruning import pruner
 from governor.contracts.schema_model import TYPES, SchemaDocument
 from governor.contracts.schema_view import has_plain_ref
 from governor.errors import ProtocolError
@@ -51,13 +52,13 @@ class SchemaCheck:
         except ValueError as error:
             location, message, _ = _describe_schema_error(error)
             raise ProtocolError(f"{message} (at /{'/'.join(map(str, location))})") from None
-        self.schema = schema
+        self.schema, self._prune = schema, pruner(schema)
         # Only a reference lets the validator follow a value to any depth, which would overflow its stack.
         self._ref_free = not re.search(r'"\$(ref|dynamicRef|recursiveRef)":', json.dumps(schema, default=str))
 
     def violations(self, value: object) -> Iterable[Violation]:
         try:
-            if self._ref_free and self._validator.is_valid(value):
+            if self._ref_free and self._validator.is_valid(self._prune(value)):
                 return []
         except ValueError:  # It contains something that is not plain JSON data.
             pass

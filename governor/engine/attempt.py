@@ -23,7 +23,8 @@ from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
 from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
 from governor.util.drivers import SYNC, Driver
-from governor.util.serialization import Payload, to_payload
+from governor.util.hashing import StateHasher
+from governor.util.serialization import Payload
 
 NODE_GRACE_SECONDS = 0.25
 """A node runs this far past the run's deadline, so that the call inside it is the one that times out."""
@@ -172,8 +173,13 @@ class Attempt(StepHandle):
             return self.prompt.payload
         call = self.call
         if isinstance(call, StateCall):
-            return call.hash_input(self.run.hasher)
-        return to_payload(call.args if call.arguments is None else call.arguments.sent)
+            return call.hash_input(self._hasher)
+        return self._hasher.payload(call.args if call.arguments is None else call.arguments.sent)
+
+    @property
+    def _hasher(self) -> StateHasher:
+        run = self.run  # A replay finds calls by their hashes too.
+        return run.hasher.exact if run.interceptors or self.policy.compares_hashes else run.hasher
 
     # Reading
 
@@ -268,9 +274,9 @@ class Attempt(StepHandle):
         call, self.result = self.call, result
         self.mcp_result = call.mcp_result(result) if call.kind == "tool" else None
         if isinstance(call, StateCall):
-            self.output = call.hash_output(self.run.hasher, result)
+            self.output = call.hash_output(self._hasher, result)
         else:
-            self.output = to_payload(self.value())
+            self.output = self._hasher.payload(self.value())
         if mark is not None:
             self.marks.append(mark)
         if not keep_status:

@@ -145,6 +145,12 @@ class Policy:
             or self._checks_declared_input
         )
 
+    @functools.cached_property
+    def compares_hashes(self) -> bool:
+        """Whether a rule tells calls or results apart by their hashes."""
+        actions = "use_cached_if_available", "mark_unreachable_and_continue"
+        return self.constraints.max_repeats is not None or any(map(self.may_take, actions))
+
     @property
     def is_unlisted(self) -> bool:
         """Whether `unlisted_tools: deny` refuses it."""

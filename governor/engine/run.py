@@ -64,8 +64,7 @@ class Run(RunHandle, RecordedRun):
         self.locks: dict[str, RunLock] = {}
         """By key, that of its latest invocation on each thread."""
         self.lineage = Lineage()
-        self.hasher = StateHasher()
-        self.estimator = PromptEstimator()
+        self.forget_content()
         self.steps: dict[str, Step] = {}
         self.pending_steps, self.permit = set(), WritePermit()
         self.observations: dict[Continuation, bool] = {}
@@ -92,6 +91,11 @@ class Run(RunHandle, RecordedRun):
     @cached_property
     def content_sources(self) -> ContentSources:
         return ContentSources()
+
+    def forget_content(self) -> None:
+        """Start afresh the caches that keep its messages and results alive."""
+        self.hasher = StateHasher()
+        self.estimator = PromptEstimator(self.hasher.texts)
 
     def enter_state(self, state: str, step: str) -> None:
         with self.lock:

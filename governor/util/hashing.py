@@ -4,18 +4,110 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
 
 from governor.util.serialization import Payload, canonical_json, to_payload
+from governor.util.sized_cache import SizedCache
 
 MAX_CHAINS = 64
 EDIT_WINDOW = 100
 """The messages at each end of a conversation that are checked for edits in place."""
 MAX_INLINE_BYTES = 1024
 """In a state's hash, a longer value is replaced by its own hash."""
+LARGE_BYTES = 8192
+"""Below this, doing the work again costs about as much as looking it up."""
+MAX_TEXT_BYTES = 16 * 2**20
+MAX_SEGMENT_BYTES = 8 * 2**20
 _CONTENT = attrgetter("content")
+
+
+class LargeTexts:
+    """The JSON of a run's latest long strings. A result passes through several steps on its way to a prompt."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[int, tuple[str, bytes | None]] = {}
+        """By identity. Each string is kept, so that no other gets its id."""
+        self._size = 0
+
+    def add(self, text: str, data: bytes | None) -> bytes | None:
+        if self._size > MAX_TEXT_BYTES:
+            self.clear()
+        self._size += len(text)
+        self._encoded[id(text)] = text, data
+        return data
+
+    def clear(self) -> None:
+        self._encoded, self._size = {}, 0
+
+    def substitute(self, message: Any) -> Any:
+        """A message's data, with JSON in place of the long strings of its content."""
+        content = message.get("content") if type(message) is dict else None
+        if type(content) is str:
+            return message if len(content) < LARGE_BYTES else message | {"content": self._fragment(content)}
+        if type(content) is list:
+            return message | {"content": list(map(self._substitute_block, content))}
+        return message
+
+    def _substitute_block(self, block: Any) -> Any:
+        text = block.get("text") if type(block) is dict else None
+        is_large = type(text) is str and len(text) >= LARGE_BYTES
+        return block | {"text": self._fragment(block["text"])} if is_large else block
+
+    def _fragment(self, text: str) -> Any:
+        found = self._encoded.get(id(text))
+        data = found[1] if found else self.add(text, canonical_json(text))
+        return text if data is None else orjson.Fragment(data)
+
+
+class _Segment(NamedTuple):
+    """Messages that were appended to a conversation together."""
+
+    data: bytes
+    """As a JSON list."""
+    hasher: Any
+    """It has read the conversation to their end, and is only ever copied."""
+    notes: dict[str, Any]
+
+
+_segments = SizedCache[tuple[str, int, bytes], _Segment](MAX_SEGMENT_BYTES)
+"""The long ones of all runs, since a caller may pass the same history again, with more at its end.
+
+They are compared as bytes, so copies of a message match, and one that was edited in place does not.
+"""
+
+
+def _segment_key(after: str, data: bytes, blocks: int) -> tuple[str, int, bytes]:
+    """A sample from late in the data, since many conversations begin alike."""
+    return after, blocks, data[blocks * LARGE_BYTES - 256 : blocks * LARGE_BYTES]
+
+
+def _hash_segment(chain: "HashChain", data: bytes) -> _Segment:
+    after, blocks = chain.payload.hash, (len(data) - 1) // LARGE_BYTES
+    # Later in a run, only a node's state and the prompt made from it have the same messages.
+    for count in range(blocks, 0, -1)[: None if chain.size == 1 else 1]:
+        known = _segments.get(key := _segment_key(after, data, count))
+        if known is not None and data.startswith(memoryview(known.data)[:-1]):
+            if len(data) == len(known.data):
+                return known
+            _segments.discard(key)
+            hasher, start, notes = known.hasher.copy(), len(known.data) - 1, dict(known.notes)
+            break
+    else:
+        hasher, start, notes = chain.hasher.copy(), 1, {}
+        if chain.size > 1:
+            hasher.update(b",")
+    hasher.update(memoryview(data)[start:-1])
+    segment = _Segment(data, hasher, notes)
+    if blocks:
+        _segments.put(_segment_key(after, data, blocks), segment, len(data))
+    return segment
+
+
+_NO_MESSAGES, _OPENED = to_payload([]), hashlib.sha256(b"[")
 
 
 @dataclass(slots=True)
@@ -23,13 +115,14 @@ class HashChain:
     """The incremental hash of an append-only list. The payload's hash covers it all, its `data` only the new items."""
 
     items: list[Any] = field(default_factory=list)
-    hasher: Any = field(default_factory=lambda: hashlib.sha256(b"["))
+    hasher: Any = _OPENED
     size: int = 1
     new_items: Sequence[Any] = ()
-    payload: Payload = field(default_factory=lambda: to_payload([]))
+    payload: Payload = field(default_factory=lambda: _NO_MESSAGES)
     metadata: dict[str, Any] = field(default_factory=dict)
     """The caller's own data, copied to the chain that extends this one."""
-
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The caller's facts about the payload's `data`, or about a start of it that an earlier run has hashed."""
     contents: list[Any] | None = None
 
     def catch_up(self, items: list[Any]) -> list[Any] | None:
@@ -44,30 +137,30 @@ class HashChain:
                 # Whole lists compare by identity first: no copy, quick for the same messages, right for equal ones.
                 self.items += new_items
                 if items == self.items:
+                    if items[count // 2] is not self.items[count // 2]:
+                        self.items = list(items)  # Copies have taken their place, as from a checkpoint.
                     return new_items
         except Exception:  # A copy's artifact may be an array, which has no plain equality.
             pass
         del self.items[count:]
         return None
 
-    def extended(self, new_items: list[Any], as_data: Callable[[Any], Any]) -> "HashChain":
-        encoded = canonical_json(list(map(as_data, new_items))) or b"[null]"
-        added = (b"," if self.size > 1 else b"") + encoded[1:-1]
-        hasher = self.hasher.copy()
-        hasher.update(added)
+    def extended(self, new_items: list[Any], data: bytes) -> "HashChain":
+        """`data` is the JSON of `new_items`, which `items` has already."""
+        data, hasher, notes = _hash_segment(self, data)
         closed = hasher.copy()
         closed.update(b"]")
-        size = self.size + len(added)
-        digest = Payload(f"sha256:{closed.hexdigest()}", size + 1, encoded, False)
-        return HashChain(self.items, hasher, size, new_items, digest, dict(self.metadata))
+        size = self.size + len(data) - (1 if self.size > 1 else 2)
+        payload = Payload("sha256:" + closed.hexdigest(), size + 1, data, False)
+        return HashChain(self.items, hasher, size, new_items, payload, self.metadata.copy(), notes)
 
 
 class HashChains:
     """A cache of recent chains, so that a conversation that has grown is hashed only for its new messages."""
 
-    def __init__(self, *, watch_edits: bool = False) -> None:
+    def __init__(self, texts: LargeTexts | None = None, *, watch_edits: bool = False) -> None:
         """`watch_edits` also notices a message whose content was changed in place."""
-        self._watch_edits = watch_edits
+        self.texts, self._watch_edits = texts or LargeTexts(), watch_edits
         self._recent: list[HashChain] = []
         self._lock = threading.Lock()
 
@@ -80,9 +173,12 @@ class HashChains:
                     break
             else:
                 start, new_items = HashChain(list(items)), list(items)
-            chain = start.extended(new_items, as_data) if new_items else start
-            if self._watch_edits and chain is not start:
-                chain.contents = _contents(items)
+            chain = start
+            if new_items:
+                data = canonical_json([self.texts.substitute(as_data(each)) for each in new_items])
+                chain = start.extended(new_items, data or b"[null]")
+                if self._watch_edits:
+                    chain.contents = _contents(items)
             self._recent.append(chain)
             del self._recent[:-MAX_CHAINS]
             return chain, chain is not start
@@ -97,9 +193,29 @@ def _contents(items: list[Any]) -> list[Any]:
 
 
 class StateHasher:
-    def __init__(self) -> None:
-        self.histories = HashChains()
+    """Hashes what the steps of one run take and give."""
+
+    def __init__(self, exact_for: "StateHasher | None" = None) -> None:
+        self._exact = exact_for is not None
+        self.histories: HashChains = exact_for.histories if exact_for else HashChains()
+        self.texts = self.histories.texts
         self._values: dict[str, tuple[Any, int, Payload]] = {}
+
+    @cached_property
+    def exact(self) -> "StateHasher":
+        """One for hashes that are used as keys. It reads arrays and bytes, which this one only describes."""
+        return StateHasher(self)
+
+    def payload(self, value: Any) -> Payload:
+        payload = to_payload(value, exact=self._exact)
+        if type(value) is str and len(value) >= LARGE_BYTES:
+            self.texts.add(value, payload.data)
+        return payload
+
+    def messages(self, data: Any) -> Payload:
+        """For the data of one message, or a list of such."""
+        substitute = self.texts.substitute
+        return to_payload(list(map(substitute, data)) if type(data) is list else substitute(data))
 
     def value(self, key: str, value: Any, *, written: bool) -> Payload:
         """A large value is hashed again only when a node writes it, or its length has changed in place."""
@@ -112,22 +228,25 @@ class StateHasher:
             or cached[1] != length
             or cached[2].size <= MAX_INLINE_BYTES
         ):
-            cached = self._values[key] = value, length, to_payload(value)
+            cached = self._values[key] = value, length, self.payload(value)
         return cached[2]
 
 
 def join_payloads(parts: Mapping[str, Payload]) -> Payload:
     """Build the payload of a mapping from those of its values."""
-    hashed, entries, size, opaque = [], [], 1, False
+    hashed: list[bytes] = []
+    entries: list[bytes] = []
+    size, opaque = 1, False
     for key in sorted(parts):
-        part, name = parts[key], _encode_key(key)
+        part, name, mark = parts[key], _encode_key(key), b"," if entries else b"{"
         data = part.data or b'"[opaque]"'
         inline = part.data is not None and len(data) == part.size <= MAX_INLINE_BYTES
-        hashed.append(name + (data if inline else f'"{part.hash}"'.encode()))
-        entries.append(name + data)
+        hashed += mark, name, data if inline else f'"{part.hash}"'.encode()
+        entries += mark, name, data
         size, opaque = size + len(name) + part.size + 1, opaque or part.opaque
-    digest = hashlib.sha256(b"{%b}" % b",".join(hashed)).hexdigest()
-    return Payload(f"sha256:{digest}", max(size, 2), b"{%b}" % b",".join(entries), opaque)
+    end = b"}" if entries else b"{}"
+    digest = hashlib.sha256(b"".join(hashed) + end).hexdigest()
+    return Payload("sha256:" + digest, max(size, 2), b"".join([*entries, end]), opaque)
 
 
 @lru_cache(maxsize=1024)

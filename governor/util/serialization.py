@@ -1,6 +1,7 @@
 """Canonical JSON and hashes of any Python value. Stored data is keyed by them, so the bytes must not change."""
 
 import dataclasses
+import gc
 import hashlib
 import math
 import re
@@ -22,13 +23,19 @@ from pydantic import AnyUrl, BaseModel, RootModel
 from pydantic_core import from_json
 
 MAX_BYTES = 64 * 2**20
+MAX_RECORDED_BYTES, MAX_RECORDED_ITEMS = 4096, 256
+"""In a record, longer `bytes` and larger arrays are described by type and size."""
 _MAX_DEPTH = 200
+_MAX_SEARCHED_BYTES = 4096
+"""Searching longer JSON for a null takes about as long as looking for a NaN in the value."""
 # orjson would write a dataclass's fields unsorted, and refuses some times.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
 TEXT_TYPES = (timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
 _WRITTEN_WITH_STR = (Decimal, Fraction, complex, range, *TEXT_TYPES)
 _SIZED: tuple[type[Collection[Any]], ...] = (dict, str, list, bytes, bytearray, tuple)
-_NEVER_NAN = {str, int, bool, type(None)}
+_SCALARS = {str, int, float, bool, type(None), orjson.Fragment}
+_NUMBER_DTYPES = "?bBhHiIlLqQefd"
+_CONTAINERS = {dict, list, tuple}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,15 +52,20 @@ def canonical_json(value: object) -> bytes | None:
     return _dump_plain(value) or _CanonicalEncoder().encode(value)
 
 
-def to_payload(value: object) -> Payload:
-    """A value's JSON and hash. One that is too large or cannot be written is identified by type and size."""
+def to_payload(value: object, *, exact: bool = True) -> Payload:
+    """A value's JSON and hash. One that is too large or cannot be written is identified by type and size.
+
+    Unless `exact`, so are the arrays, frames and bytes in it. That suits a record, and never a key.
+    """
     size = len(value) if type(value) in _SIZED else _min_size(value)  # type: ignore[arg-type]
     if size <= MAX_BYTES:
-        encoder = None
-        if (data := _dump_plain(value) or (encoder := _CanonicalEncoder()).encode(value)) is not None:
-            size = len(data)
-            if size <= MAX_BYTES:
-                return Payload(_hash(data), size, data, encoder is not None and encoder.opaque)
+        if (exact or type(value) is str) and (data := _dump_plain(value)) and len(data) <= MAX_BYTES:
+            return Payload(_hash(data), len(data), data, False)
+        encoder = _CanonicalEncoder(exact)
+        if (data := encoder.encode(value)) is not None:
+            size = len(data) + encoder.described_size
+            if len(data) <= MAX_BYTES:
+                return Payload(_hash(data), size, data, encoder.opaque)
     return Payload(_hash(f"{_type_name(value)} {size}".encode()), size, None, True)
 
 
@@ -109,29 +121,35 @@ def map_children(value: Any, transform: Callable[[Any], Any]) -> Any:
 
 
 def _dump_plain(value: object) -> bytes | None:
-    """The fast path for plain data. Returns None for anything else, or if a null may hide a NaN."""
+    """The fast path for plain data. Returns None for anything else, or if a null hides a NaN."""
     try:
         data = orjson.dumps(value, None, _OPTIONS)
-    except orjson.JSONEncodeError:
-        return None
-    return None if b"null" in data else data
+        if (len(data) <= _MAX_SEARCHED_BYTES and b"null" not in data) or _all_finite(value):
+            return data
+    except Exception:  # not plain, or changed by another thread meanwhile
+        pass
+    return None
 
 
 class _CanonicalEncoder:
     """Rewrites the values that orjson cannot encode as ones that it can."""
 
     opaque = False
+    described_size = 0
+
+    def __init__(self, exact: bool = True) -> None:
+        self._exact = exact
+        self._ancestors: set[int] = set()
 
     def encode(self, value: object) -> bytes | None:
         try:
-            try:
-                data = orjson.dumps(value, self._rewrite, _OPTIONS)
-                if b"null" not in data or _all_finite((value,)):  # orjson writes NaN as null
-                    return data
-            except orjson.JSONEncodeError:
-                pass
+            if _all_finite(value):  # orjson writes NaN as null
+                try:
+                    return orjson.dumps(value, self._rewrite, _OPTIONS)
+                except orjson.JSONEncodeError:
+                    self.described_size = 0
             return _dumps(self._rewrite(value))
-        except Exception:  # too deep, or changed by another thread meanwhile
+        except Exception:  # cyclic, too deep, or changed by another thread meanwhile
             return None
 
     def _rewrite(self, value: Any, depth: int = 0) -> Any:
@@ -139,7 +157,7 @@ class _CanonicalEncoder:
         if kind is str:
             # Escaped, not replaced, so that different strings keep different hashes.
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-        if value is None or kind is bool:
+        if value is None or kind is bool or kind is orjson.Fragment:
             return value
         if kind is int:
             if -(2**63) <= value < 2**64:
@@ -148,22 +166,34 @@ class _CanonicalEncoder:
             return orjson.Fragment(str(value)) if value.bit_length() < 14_000 else hex(value)
         if kind is float:
             return value if math.isfinite(value) else str(Decimal(value))
-        if depth > _MAX_DEPTH:
+        if depth > _MAX_DEPTH or id(value) in self._ancestors:
             raise RecursionError
-        if kind is list or kind is tuple:
-            return [self._rewrite(item, depth + 1) for item in value]
-        if kind is set or kind is frozenset:
-            return sorted((self._rewrite(item, depth + 1) for item in value), key=_dumps)
-        if kind is dict:
-            return self._rewrite_dict(value, depth + 1)
+        self._ancestors.add(id(value))
         try:
-            builtin = to_builtin(value)
+            if kind is list or kind is tuple:
+                return [self._rewrite(item, depth + 1) for item in value]
+            if kind is set or kind is frozenset:
+                return sorted((self._rewrite(item, depth + 1) for item in value), key=_dumps)
+            if kind is dict:
+                return self._rewrite_dict(value, depth + 1)
+            builtin = self._to_builtin(value)
+            is_plain = _is_numpy(value) and value.dtype.char in _NUMBER_DTYPES and _all_finite(builtin)
+            return builtin if is_plain else self._rewrite(builtin, depth + 1)
+        finally:
+            self._ancestors.remove(id(value))
+
+    def _to_builtin(self, value: Any) -> Any:
+        try:
+            if self._exact or not (shape := _bulk_shape(value)):
+                return to_builtin(value)
+            self.opaque = True
+            self.described_size += _min_size(value) or math.prod(shape)
+            return f"<{type(value).__name__} {'x'.join(map(str, shape))}>"
         except RecursionError:
             raise
         except Exception:
             self.opaque = True
             return _type_name(value)
-        return self._rewrite(builtin, depth + 1)
 
     def _rewrite_dict(self, value: dict[Any, Any], depth: int) -> dict[str, Any]:
         result = {self._key_text(key, depth): self._rewrite(item, depth) for key, item in value.items()}
@@ -223,25 +253,66 @@ def _serialized_fields(model: type[BaseModel]) -> list[str]:
     return [name for name, field in model.model_fields.items() if not field.exclude]
 
 
-def _all_finite(values: Iterable[Any]) -> bool:
-    """Whether the containers that orjson walks by itself are free of NaN and infinity."""
-    for value in values:
-        kind = type(value)
-        if kind in _NEVER_NAN:
-            continue
-        if kind is float:
-            finite = math.isfinite(value)
-        elif issubclass(kind, dict):
-            finite = _all_finite(dict.values(value))
-        elif issubclass(kind, list):
-            finite = _all_finite(list.__iter__(value))
-        elif kind is tuple:
-            finite = _all_finite(value)
+def _all_finite(value: object) -> bool:
+    """Whether the containers that orjson walks by itself are surely free of NaN and infinity.
+
+    It takes a whole level at a time, so that the loops run in C. Raises `RecursionError` on a cycle.
+    """
+    level: list[Any] = [value]
+    seen: set[int] = set()
+    finite, is_acyclic = True, False
+    while not (kinds := set(map(type, level))) <= _SCALARS:
+        if float in kinds:
+            finite = finite and _floats_finite(level)
+        if not kinds <= _CONTAINERS:
+            level = [each for each in level if type(each) not in _SCALARS]
+        count = len(seen) + len(level)
+        seen.update(map(id, level))
+        if len(seen) < count:  # One is shared, or contains itself.
+            is_acyclic = is_acyclic or _check_acyclic(value, {})
+            level = list({id(each): each for each in level}.values())
+        if kinds - _SCALARS <= _CONTAINERS:
+            level = gc.get_referents(*level)
         else:
-            finite = not issubclass(kind, Enum) or _all_finite((value.value,))
-        if not finite:
-            return False
+            level = [item for each in level for item in _items_of(each)]
+    return finite and (float not in kinds or _floats_finite(level))
+
+
+def _floats_finite(values: list[Any]) -> bool:
+    return math.isfinite(sum([each for each in values if type(each) is float]))
+
+
+def _items_of(value: Any) -> Iterable[Any]:
+    """What orjson finds in a value by itself."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.values(value)
+    if issubclass(kind, list):
+        return list.__iter__(value)
+    return value if kind is tuple else (value.value,) if issubclass(kind, Enum) else ()
+
+
+def _check_acyclic(value: object, finished: dict[int, bool]) -> bool:
+    """Returns true, or raises `RecursionError`."""
+    if (is_finished := finished.get(id(value))) is None:
+        finished[id(value)] = False
+        for item in _items_of(value):
+            if type(item) not in _SCALARS:
+                _check_acyclic(item, finished)
+        finished[id(value)] = True
+    elif not is_finished:
+        raise RecursionError
     return True
+
+
+def _bulk_shape(value: Any) -> tuple[int, ...] | None:
+    """The dimensions of long bytes, a large array, or a frame or tensor of any size."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return (size,) if (size := memoryview(value).nbytes) > MAX_RECORDED_BYTES else None
+    if _is_numpy(value):
+        return value.shape if value.size > MAX_RECORDED_ITEMS else None
+    kind = type(value)
+    return tuple(map(int, value.shape)) if hasattr(kind, "__array__") and hasattr(kind, "shape") else None
 
 
 def _min_size(value: Any) -> int:
