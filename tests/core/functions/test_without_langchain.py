@@ -52,7 +52,7 @@ from governor.stores import open_store
 from governor.testing import FakeClock, inject
 from governor.viewer.server import create_server
 
-for app.scale in [1] * 25 + [100]:
+for app.scale in [1, 2, 3, 4, 5] * 5 + [1000]:  # A contract needs five different results.
     app.answer()
 app.scale = 0
 assert app.gov.check_tools([app.price])["price"].verdict == "new"
@@ -95,7 +95,7 @@ def test_a_function_agent_is_run_explained_audited_replayed_and_viewed(provider)
     for expected in (
         "1. price#1 (tool)",
         "refused nothing in 26 runs",
-        "  price:\n    constraints:",
+        "required: [usd]",
         "3 calls came from the recording",
     ):
         assert expected in printed, printed
