@@ -4,16 +4,17 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from llama_index.core.agent.workflow.workflow_events import ToolCall
 from llama_index.core.tools import AsyncBaseTool, BaseTool, FunctionTool, ToolOutput
 from llama_index.core.tools.types import DefaultToolFnSchema
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from governor.adapter import NOTHING, Call, McpResult, Runtime, StepHandle, ToolDescription
-from governor.contracts import ArgumentParser
+from governor.contracts import ArgumentParser, coerce_scalars
 from governor.errors import GovernorError
 from governor.records import Kind
 from governor.util.serialization import fix_surrogates, is_json, maybe_parse_json, to_jsonable
@@ -122,13 +123,21 @@ class LlamaIndexToolCall(ToolOutputCall):
     # Reading its arguments
 
     def argument_parser(self) -> ArgumentParser | None:
-        """LlamaIndex passes arguments on as they are, so the function's defaults are all that it adds."""
+        """LlamaIndex passes arguments on as they are, and adds only the function's defaults."""
         fixed = {self._context_key, *getattr(self.target, "partial_params", ())}
         defaults = {name: _default_of(each) for name, each in _parameters_of(self.target).items()}
         known = {
             name: value for name, value in defaults.items() if name not in fixed and value is not NOTHING
         }
-        return ArgumentParser(dict, defaults=known)
+        return ArgumentParser(self._coerce, defaults=known)
+
+    def _coerce(self, sent: Mapping[str, Any]) -> dict[str, Any]:
+        schema, values = self.target.metadata.fn_schema, dict(sent)
+        for name, field in schema.model_fields.items() if schema else ():
+            if (key := field.alias or name) in sent and is_json(sent[key]):
+                with suppress(Exception):  # `schema_violation` reports it.
+                    values[key] = coerce_scalars(sent[key], _adapter_for(field).validate_python(sent[key]))
+        return values
 
     def schema_violation(self) -> str | None:
         schema = self.target.metadata.fn_schema
@@ -209,6 +218,11 @@ def _parameters_of(tool: BaseTool) -> dict[str, inspect.Parameter]:
         for name, each in parameters.items()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     }
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter_for(field: FieldInfo) -> TypeAdapter[Any]:
+    return TypeAdapter(cast(Any, field.annotation))
 
 
 def _default_of(parameter: inspect.Parameter) -> Any:

@@ -2,5 +2,6 @@
 
 from governor.contracts.arguments import ArgumentParser, Arguments
 from governor.contracts.contract import Contract
+from governor.contracts.scalars import coerce_scalars
 
-__all__ = ["ArgumentParser", "Arguments", "Contract"]
+__all__ = ["ArgumentParser", "Arguments", "Contract", "coerce_scalars"]

@@ -106,10 +106,10 @@ class FunctionCall(Call):
         self._is_edited = True
 
     def _parse(self, sent: Mapping[str, Any]) -> dict[str, Any]:
-        """The caller's own values stay as they are. Those from a person or from the protocol get their types."""
-        convert = self.target.signature.convert
+        """The caller's own objects stay as they are. Values from a person or from the protocol get their types."""
+        signature, given = self.target.signature, self._given
         return {
-            name: value if value is self._given.get(name, NOTHING) else convert(name, value)
+            name: (signature.coerce if value is given.get(name, NOTHING) else signature.convert)(name, value)
             for name, value in sent.items()
         }
 

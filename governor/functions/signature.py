@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, get_type_hints
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
+from governor.contracts import coerce_scalars
 from governor.functions.frameworks import context_name
+from governor.util.serialization import is_json
 
 MAX_REPORTED = 5
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -110,6 +112,13 @@ class FunctionSignature:
         """JSON data as the type of its parameter. Raises `ValidationError`."""
         adapter = self._adapter(name)
         return value if adapter is None else adapter.validate_python(value)
+
+    def coerce(self, name: str, value: Any) -> Any:
+        """A caller's value as it is, apart from numbers and flags that it has in another type."""
+        if is_json(value):
+            with suppress(Exception):  # `violation` reports it.
+                return coerce_scalars(value, self.convert(name, value))
+        return value
 
     def violation(self, args: Mapping[str, Any], passed: Mapping[str, Any]) -> str | None:
         """How the arguments break the signature."""

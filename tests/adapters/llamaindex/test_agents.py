@@ -402,3 +402,19 @@ async def test_a_support_ticket_is_escalated(provider, streaming, reply, errors,
     assert (run.status, run.states, run.spent.usd) == ("completed", states, provider.usd)
     assert made == [*["search"] * searches, "escalate"] and "AWAITING_HUMAN" in str(answer)
     assert {len(answers) for answers in tool_results(memory.get_all())} == {1}
+
+
+async def test_a_flag_or_number_in_another_type_does_not_slip_past_a_rule():
+    got = []
+
+    def remove(count: int, force: bool = False) -> None:
+        got.append((count, force))
+
+    gov = governor(
+        {"tools": {"remove": {"constraints": {"requires": "args.force != true && args.count < 5"}}}}
+    )
+    sent = [{"count": 1, "force": "true"}, {"count": 1, "force": 1}, {"count": "2", "force": "false"}]
+    llm = ScriptedLLM(*(call("remove", **args) for args in sent), "Done.")
+    await gov.wrap(FunctionAgent(llm=llm, tools=[remove])).run("Go.")
+
+    assert got == [(2, False)]

@@ -14,6 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from governor import ProtocolError, RunStopped
 from governor.testing import ScriptedModel, call
@@ -485,3 +486,20 @@ def test_in_a_checkpointed_graph_it_pauses_and_runs_once():
     assert "__interrupt__" in graph.invoke({}, thread("t")) and paid == [1]
     graph.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread("t"))
     assert paid == [1, 5]
+
+
+@pytest.mark.parametrize("force", ["true", 1])
+def test_a_flag_or_number_in_another_type_does_not_slip_past_a_rule(force):
+    class Line(BaseModel):
+        count: int
+
+    rules = {"requires": "args.force != true && args.lines.all(each, each.count < 5)"}
+    gov = govern({"tools": {"remove": {"constraints": rules}}})
+
+    @gov.function
+    def remove(lines: list[Line], force: bool):
+        return lines, force
+
+    with gov.run():
+        assert "TOOL_CALL_INVALID" in remove([], force)
+        assert remove([{"count": "2"}], "false") == ([{"count": 2}], False)
