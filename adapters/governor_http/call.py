@@ -87,8 +87,8 @@ class HttpCall(RequestCall):
         # Outside any step, the messages are the caller's own.
         return passages_in(self.api, start, "message" if step.parent else "inherited")
 
-    def answered_calls(self, prompt: Prompt) -> Iterable[RequestedCall]:
-        count = min(len(prompt.new_messages), MAX_MESSAGES_LINKED)
+    def answered_calls(self, prompt: Prompt | None) -> Iterable[RequestedCall]:
+        count = min(len(prompt.new_messages if prompt else self.api.messages), MAX_MESSAGES_LINKED)
         return answered_calls(self.api, len(self.api.messages) - count)
 
     def _attachments_of(self, message: Any) -> tuple[list[Attachment], int]:

@@ -126,6 +126,8 @@ class Call:  # Not an ABC, whose isinstance is slow.
     """Where each argument came from, if that is known and need not be traced."""
     unknown_tool_result: Any = None
     """For a call to a tool that does not exist: the framework's own answer."""
+    rejection: str | None = None
+    """Why the framework has already refused it, if it has."""
     definition: Callable[[], Mapping[str, Any]] | None = None
     """Returns a tool's `description` and `parameters`, as a model is shown them."""
     how_to_pause: str | None = None
@@ -452,8 +454,8 @@ class ModelCall(Call):
         """The tool calls in what has arrived of its reply, for the tools that are not told a call's id."""
         return ()
 
-    def answered_calls(self, prompt: Prompt) -> Iterable[RequestedCall]:
-        """The tool calls whose results are new in the prompt, where its replies have no ids."""
+    def answered_calls(self, prompt: Prompt | None) -> Iterable[RequestedCall]:
+        """The tool calls whose results are new in the prompt, or else recent, where its replies have no ids."""
         return ()
 
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:

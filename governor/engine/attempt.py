@@ -351,8 +351,9 @@ class Attempt(StepHandle):
             if requested := sent or (() if call.has_reply_ids else call.requested_calls()):
                 lineage.add_requested_calls(self.id, requested)
         elif self._in_conversation and self._sources.data and self.status != "interrupted":
+            raised = error is not None or call.rejection is not None
             lineage.add_tool_result(
-                self.id, call.call_id, self._sources.data[0], executed=self.executed, raised=error is not None
+                self.id, call.call_id, self._sources.data[0], executed=self.executed, raised=raised
             )
 
     # Recording

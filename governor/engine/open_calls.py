@@ -27,7 +27,7 @@ class OpenCalls:
     _open: deque[OpenCall] = field(default_factory=partial(deque, maxlen=MAX_OPEN))
     _added: dict[str, int] = field(default_factory=dict)
     """By model step, how many of its calls are known. A stream gives them one by one."""
-    _answered: list[str] = field(default_factory=list)
+    _answered: dict[str, bool] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def add(self, step: str, calls: Sequence[RequestedCall]) -> None:
@@ -41,7 +41,7 @@ class OpenCalls:
         """These replies have been answered. Returns whether any of their calls was still open."""
         with self._lock:
             if names := [each.call.name for each in self._open if each.step in steps]:
-                self._answered += names
+                self._answered |= dict.fromkeys(names, False)
                 self._open = deque((each for each in self._open if each.step not in steps), MAX_OPEN)
             return bool(names)
 
@@ -49,10 +49,21 @@ class OpenCalls:
         with self._lock:
             return any(value in json_leaves(each.call.args) for each in self._open)
 
-    def pop_answered(self) -> list[str]:
-        """The names in the calls that were answered, but not by a governed function of that name."""
+    def to_functions(self, names: Collection[str]) -> list[OpenCall]:
         with self._lock:
-            names, self._answered = self._answered, []
+            return [each for each in self._open if each.call.name in names]
+
+    def remove(self, call: OpenCall) -> bool:
+        """Returns whether it was still open."""
+        with self._lock:
+            if is_open := call in self._open:
+                self._open.remove(call)
+            return is_open
+
+    def pop_answered(self) -> dict[str, bool]:
+        """The names in the calls that no function of that name took, each with whether another function did."""
+        with self._lock:
+            names, self._answered = self._answered, {}
         return names
 
     def take(
@@ -72,7 +83,7 @@ class OpenCalls:
                 found = next((each for each in renamed if not count_differences(each.call.args, given)), None)
             if found is not None:
                 self._open.remove(found)
-                self._answered += [found.call.name] if found.call.name != name else []
+                self._answered |= {found.call.name: True} if found.call.name != name else {}
             return found
 
 

@@ -1,5 +1,6 @@
 """Makes a model call and the provider request inside it one step, and links a client's retries."""
 
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import cast
 from weakref import ref
@@ -15,6 +16,8 @@ from governor.failures.fault import Fault
 from governor.util.drivers import Driver, Outcome
 
 MAX_GOVERNORS = 4
+_ANSWER_TOOL = "final_result"
+"""How pydantic-ai asks for a structured answer. It runs nothing."""
 
 _OBSERVED: ContextVar[tuple[ref[Attempt], ...]] = ContextVar("governor_observed_models", default=())
 """The observed model calls that were started here. Unlike governed ones, they are not in the scope."""
@@ -60,12 +63,23 @@ def retried_by(call: RequestCall, run: Run) -> Attempt | None:
     return None
 
 
-def warn_of_ungoverned_tools(run: Run) -> None:
+def warn_of_ungoverned_tools(run: Run, functions: Collection[str]) -> None:
     """For each tool that has rules, and whose result a model has been sent though it had no step."""
     config, known = run.protocol.config, run.engine.policies.tools
-    for name in run.lineage.open_calls.pop_answered():
-        has_rules = config.lists("tool", name) or config.unlisted_tools == "deny"
-        if has_rules and name not in known and not run.has_step_named(name):
+    for name, is_renamed in run.lineage.open_calls.pop_answered().items():
+        common_rules = not is_renamed and (config.unlisted_tools == "deny" or "*" in config.tools)
+        if (
+            not (common_rules or config.lists("tool", name))
+            or name == _ANSWER_TOOL
+            or run.has_step_named(name)
+        ):
+            continue
+        if name in functions:
+            run.engine.warn_once(
+                f"The model's call to {name} was answered without the function that gov.function returned. "
+                "If the agent has the original, its rules are not applied: give it the governed one."
+            )
+        elif name not in known:
             run.engine.warn_once(
                 f"The model has called {name:.100}, and no governed tool has that name, so the protocol's rules for "
                 "it were not applied. Give the agent a function of that name that gov.function has wrapped."

@@ -14,6 +14,7 @@ from governor.engine.budget_notice import budget_notice
 from governor.engine.guards import GUARDS
 from governor.engine.guards.base import Guard
 from governor.engine.invocation import Invocation, follow_threads
+from governor.engine.open_calls import OpenCall
 from governor.engine.pipeline import Pipeline
 from governor.engine.policy import CompiledProtocol
 from governor.engine.policy_provider import unmatched_names
@@ -40,6 +41,8 @@ class ToolFunction(Protocol):
     declared: StepSpec
 
     def call_with(self, args: Mapping[str, Any]) -> Call: ...
+
+    def rejected_call(self, request: OpenCall) -> Call | None: ...
 
 
 class EngineRuntime(Runtime):
@@ -124,13 +127,27 @@ class EngineRuntime(Runtime):
             call.declared = _with_function_spec(call, function.declared)
         parent = cast(Attempt | None, scope.step)
         if isinstance(call, RequestCall):
+            for rejected in self._rejected_before(call, invocation.run):
+                await self.pipeline.take_step(rejected, invocation, parent, driver)
             previous = requests.retried_by(call, invocation.run)
             outcome = await self.pipeline.take_step(call, invocation, parent, driver, previous=previous)
-            requests.warn_of_ungoverned_tools(invocation.run)
+            requests.warn_of_ungoverned_tools(invocation.run, self.functions)
             return outcome
         if not invocation.has_steps:
             invocation.before_first_step(call, is_async=driver is ASYNC)
         return await self.pipeline.take_step(call, invocation, parent, driver)
+
+    def _rejected_before(self, request: RequestCall, run: Run) -> Iterator[Call]:
+        """The calls that `request` answers, and whose arguments kept them from their governed functions."""
+        open_calls = run.lineage.open_calls
+        for each in open_calls.to_functions(self.functions):
+            if (rejected := self.functions[each.call.name].rejected_call(each)) is not None:
+                answers = request.answered_calls(None)
+                is_answered = any(
+                    one.id == each.call.id if each.call.id else one[1:] == each.call[1:] for one in answers
+                )
+                if is_answered and open_calls.remove(each):
+                    yield rejected
 
     def stream(self, call: StreamingCall) -> Iterator[Any]:
         call.streamed = True

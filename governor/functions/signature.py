@@ -34,7 +34,7 @@ class FunctionSignature:
         while isinstance(self.inner, functools.partial):
             self.inner = self.inner.func
         self._signature, self._parameters = signature, signature.parameters
-        self._adapters: dict[str, TypeAdapter[Any] | None] = {}
+        self._adapters: dict[tuple[str, bool], TypeAdapter[Any] | None] = {}
 
     # Annotations are read at the first call, since they may name a class that is defined after the function.
 
@@ -120,7 +120,9 @@ class FunctionSignature:
                 return coerce_scalars(value, self.convert(name, value))
         return value
 
-    def violation(self, args: Mapping[str, Any], passed: Mapping[str, Any]) -> str | None:
+    def violation(
+        self, args: Mapping[str, Any], passed: Mapping[str, Any], *, extras: bool = False
+    ) -> str | None:
         """How the arguments break the signature."""
         supplied = {*args, *passed, *self.defaults}
         found = [f"{name}: Field required" for name in self.named if name not in supplied]
@@ -131,12 +133,21 @@ class FunctionSignature:
             elif not (
                 isinstance(value, Iterator) or (name in self.defaults and value is self.defaults[name])
             ):
-                found += self._errors_in(name, value)
+                found += self._errors_in(name, value, extras=extras)
         return "; ".join(found[:MAX_REPORTED]) or None
 
-    def _errors_in(self, name: str, value: Any) -> list[str]:
+    def request_violation(self, args: Mapping[str, Any]) -> str | None:
+        """As `violation`, for a model's arguments before a framework has parsed them and checked their bounds."""
+        if len(self.named) == 1 and self.named.keys().isdisjoint(args):
+            (only,) = self.named
+            if _has_fields(self._annotation(only, extras=False)):
+                args = {only: args}  # A framework may offer the fields of a lone parameter in its place.
+        return self.violation(args, {}, extras=True)
+
+    def _errors_in(self, name: str, value: Any, *, extras: bool) -> list[str]:
         try:
-            self.convert(name, value)
+            if (adapter := self._adapter(name, extras=extras)) is not None:
+                adapter.validate_python(value)
         except ValidationError as error:
             errors = error.errors(include_url=False)
             return [f"{'.'.join(map(str, (name, *each['loc'])))}: {each['msg']}" for each in errors]
@@ -144,11 +155,11 @@ class FunctionSignature:
             return [f"{name}: its validator raised {type(error).__name__}"]
         return []
 
-    def _adapter(self, name: str) -> TypeAdapter[Any] | None:
-        """It leaves out the validators in `Annotated`, which a framework has run and which may change a value."""
-        if name in self.named and name not in self._adapters:
-            self._adapters[name] = _adapter_for(self._annotation(name, extras=False))
-        return self._adapters.get(name)
+    def _adapter(self, name: str, *, extras: bool = False) -> TypeAdapter[Any] | None:
+        """`extras` adds the validators in `Annotated`, which may change a value that a framework has parsed."""
+        if name in self.named and (name, extras) not in self._adapters:
+            self._adapters[name, extras] = _adapter_for(self._annotation(name, extras=extras))
+        return self._adapters.get((name, extras))
 
     @functools.cached_property
     def definition(self) -> dict[str, Any]:
@@ -166,6 +177,11 @@ class FunctionSignature:
 def _has_default(parameter: Parameter) -> bool:
     default = parameter.default
     return not default.is_required() if isinstance(default, FieldInfo) else default is not Parameter.empty
+
+
+def _has_fields(kind: Any) -> bool:
+    """Whether it is a model, a dataclass or a `TypedDict`."""
+    return any(hasattr(kind, name) for name in ("model_fields", "__dataclass_fields__", "__required_keys__"))
 
 
 def _adapter_for(annotation: Any) -> TypeAdapter[Any] | None:

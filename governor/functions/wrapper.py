@@ -29,6 +29,7 @@ from governor.engine.runtime import FUNCTION_ATTRIBUTE, NO_SCOPE, EngineRuntime
 from governor.errors import ProtocolError
 from governor.functions.call import FunctionCall, FunctionDefinition
 from governor.functions.frameworks import call_id_in
+from governor.functions.rejected import RejectedCall
 from governor.functions.signature import FunctionSignature
 from governor.functions.unenforced import unenforced_rules
 
@@ -130,6 +131,12 @@ class GovernedFunction:
         """A call that the protocol makes. A server may wrap a function of this name for each of its users."""
         found = _WRAPPED_HERE.get().get(self._key)
         return FunctionCall(((found and found()) or self).target, args)
+
+    def rejected_call(self, request: OpenCall) -> RejectedCall | None:
+        """`None` if the request fits the signature. One that cannot be parsed is a failure of the model's step."""
+        args = request.call.args
+        violation = None if args is None else self.target.signature.request_violation(args)
+        return RejectedCall(request, violation) if violation else None
 
     def describe(self, function: Any) -> ToolDescription:
         """`function` is the wrapper, which may have been bound to an object."""

@@ -47,8 +47,10 @@ class InputContract(Guard):
 
     async def admit(self, attempt: Attempt) -> None:
         call, policy = attempt.call, attempt.policy
-        if call.unknown_tool_result is not None:
-            raise Fault("TOOL_CALL_INVALID", f"There is no tool named {self.name}", native=True)
+        if call.rejection or call.unknown_tool_result is not None:
+            raise Fault(
+                "TOOL_CALL_INVALID", call.rejection or f"There is no tool named {self.name}", native=True
+            )
         violation = None
         for contract in (call.declared.input, policy.input):
             if contract is not None and violation is None:

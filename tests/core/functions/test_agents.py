@@ -7,10 +7,11 @@ import functools
 import json
 import re
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 from agents import RunContextWrapper
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai import ApprovalRequired, DeferredToolRequests, ModelRetry, RunContext, ToolReturn
 
 from governor import GovernorError, RunStopped
@@ -335,6 +336,53 @@ def test_a_tool_that_has_rules_and_was_not_wrapped_is_reported(provider, protoco
     provider.script(calls("look", order=7), DONE)
     with govern(protocol).run(), pytest.warns(match="has called look, and no governed tool"):
         pydantic_ai(provider, [look])
+
+
+def test_a_rule_for_every_tool_is_reported_for_one_that_was_not_wrapped(provider):
+    provider.script(calls("look", order=7), DONE)
+    gov = govern({"tools": {"*": {"constraints": {"approval": True}}}})
+    with gov.run(), pytest.warns(match="has called look, and no governed tool"):
+        agents_sdk(provider, [look])
+
+
+def test_an_agent_that_was_given_the_original_function_is_reported(provider):
+    gov = govern(STOP_AT_LIMIT)
+    gov.function(look)
+    provider.script(calls("look", order=7), DONE)
+    with gov.run(), pytest.warns(match="If the agent has the original"):
+        pydantic_ai(provider, [look])
+
+
+@pytest.mark.parametrize("ask", [agents_sdk, functools.partial(pydantic_ai, retries=5)])
+def test_arguments_that_the_framework_rejects_are_a_refused_step(provider, ask):
+    gov = govern({"execution": {"max_refusals": 2}, "telemetry": {"capture": "full"}})
+
+    @gov.function
+    def find(order: Annotated[int, Field(gt=0)]) -> str:
+        return "Found."
+
+    provider.script(calls("find", order=7), calls("find", order="seven"), calls("find", order=0), DONE)
+    with pytest.raises(RunStopped, match="max_refusals"), gov.run():
+        ask(provider, [find])
+
+    found = [step for step in gov.report("last").steps if step.kind == "tool"]
+    assert [step.status for step in found] == ["ok", "refused", "refused"]
+    assert "order: Input should be greater than 0" in found[2].failures[0].message
+    assert (edges(gov)["find#2"], edges(gov)["gpt-4o#3"]) == ({"gpt-4o#2"}, {"gpt-4o#2", "find#2"})
+
+
+def test_a_rejection_grounds_nothing_and_is_replayed(provider):
+    gov = govern(
+        {"tools": {"pay": {"constraints": {"grounded": ["account"]}}}, "telemetry": {"capture": "full"}}
+    )
+    ask = functools.partial(pydantic_ai, provider, [gov.function(pay)])
+    provider.script(calls("pay", account=["ZZ-9"]), calls("pay", account="ZZ-9"), DONE)
+    with gov.run():
+        ask()
+
+    assert [status for step, status in steps(gov) if step.startswith("pay")] == ["refused", "refused"]
+    replay = gov.replay("last", ask)
+    assert (replay.output, replay.stopped, replay.changes) == ("Done.", None, ())
 
 
 def test_an_audit_agrees_with_enforcement_on_grounding(ask, provider, capsys):
