@@ -4,14 +4,14 @@ import asyncio
 import contextvars
 import functools
 import os
-import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from governor.clock import Clock
+from governor.util.timeouts import call_with_timeout
 
 T = TypeVar("T")
 
@@ -55,15 +55,7 @@ class Driver:
         """Returns `None` on a timeout."""
         if timeout is None:
             return capture(call.run)
-        # A thread cannot be killed, so one that times out is left running and must not delay the exit.
-        future: Future[Outcome] = Future()
-        context = contextvars.copy_context()
-        threading.Thread(
-            target=lambda: future.set_result(context.run(capture, call.run)),
-            name="governor-call",
-            daemon=True,
-        ).start()
-        return future.result() if wait([future], timeout).done else None
+        return call_with_timeout(functools.partial(capture, call.run), timeout)
 
 
 class AsyncDriver(Driver):
