@@ -210,8 +210,11 @@ def _set_fields(model: Any, every: Collection[str]) -> Collection[str]:
 
 
 def _fields_of(kind: Any) -> dict[str, _Field]:
-    if not isinstance(kind, type):
-        return {}
+    return _fields_of_class(kind) if isinstance(kind, type) else {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields_of_class(kind: type) -> dict[str, _Field]:
     found = getattr(kind, "__pydantic_fields__", None)
     if found is None and hasattr(kind, "__custom_root_type__"):  # pydantic 1
         found = vars(kind).get("__fields__")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,12 +93,36 @@ class Timer:
         self.duration, self.cpu = time.perf_counter() - self._start, time.process_time() - self._cpu_start
 
 
+class GuardChain:
+    """`Guard`s in their order, listed by stage."""
+
+    def __init__(self, guards: Iterable[Any]) -> None:
+        self.all = list(guards)
+        self.admitting = [each for each in self.all if each.admits]
+        self.verifying = [each for each in self.all if each.verifies]
+        self.settling = [each for each in self.all if each.settles]
+
+    def without(self, skipped: Collection[str]) -> GuardChain:
+        return GuardChain(
+            each for each in self.all if not (each.id in skipped or each.waived_with in skipped)
+        )
+
+    def up_to(self, last: Any) -> GuardChain:
+        return GuardChain(self.all[: self.all.index(last) + 1])
+
+
+_NO_GUARDS = GuardChain(())
+
+
 class Attempt(StepHandle):
     call: Call
     invocation: Invocation
     parent: Attempt | None
     span: StepSpan
     retry: RetryState
+    guards = _NO_GUARDS
+    """Those that it has reached."""
+    skipped_guards: tuple[str, ...] = ()
     status: StepStatus = "cancelled"
     """It stays so if the pipeline itself is cancelled."""
     executed = embeds = False
@@ -133,7 +157,6 @@ class Attempt(StepHandle):
         self.policy = run.protocol.policy(call.kind, call.name, call.declared)
         self.replaces = replaces
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
-        self.skipped_guards: list[str] = []
         self.retry = RetryState(self.policy.has_retries or (parent is not None and parent.retry.possible))
         if previous is not None:
             self.retry.effects = previous.retry.effects
@@ -152,8 +175,6 @@ class Attempt(StepHandle):
         call, parent, run, cause = self.call, self.parent, self.run, previous or self.replaces
         self.count: int = previous.count + 1 if previous else 1
         self.id, self._number = run.new_step_id(call.name)
-        self.guards: list[Any] = []
-        """The `Guard`s that it has reached."""
         self.guard_state: dict[object, Any] = {}
         """What each guard keeps between its stages, such as a hold."""
         self.warnings: list[Fault] = []
@@ -233,6 +254,12 @@ class Attempt(StepHandle):
         if "edited" not in self.marks:
             self.marks.append("edited")
 
+    def skip_guards(self, ids: Iterable[str]) -> None:
+        self.skipped_guards += tuple(ids)
+
+    def set_guards(self, guards: GuardChain) -> None:
+        self.guards = guards
+
     def start_executing(self) -> float | None:
         """Returns the call's timeout."""
         own, left = self.policy.constraints.timeout_seconds, self.run.seconds_left()
@@ -253,7 +280,7 @@ class Attempt(StepHandle):
         """Returns a copy that is the try so far. This object, which the running call refers to, is the next."""
         earlier = copy.copy(self)
         self._start(earlier)
-        self.executed, self.request, self.charge = False, None, NO_CHARGE
+        self.executed, self.request, self.charge, self.guards = False, None, NO_CHARGE, _NO_GUARDS
         return earlier
 
     def set_request(self, request: SentRequest) -> None:

@@ -9,17 +9,16 @@ import logging
 import os
 import time
 import types
-from collections.abc import Generator, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Awaitable, Generator, Sequence
+from typing import Any, cast
 
 from governor.adapter.calls import NOTHING, Call
 from governor.adapter.context import Stop
 from governor.engine.approvals import apply_approvals
 from governor.engine.approver import ask_approver
-from governor.engine.attempt import Attempt
+from governor.engine.attempt import Attempt, GuardChain
 from governor.engine.guards.base import Guard
-from governor.engine.interceptor import InjectedFault, Interception
+from governor.engine.interceptor import InjectedFault
 from governor.engine.invocation import Invocation
 from governor.engine.journal import Journal
 from governor.engine.policy import Policy
@@ -30,15 +29,12 @@ from governor.records import Failure
 from governor.telemetry import logs
 from governor.util.drivers import Driver, Outcome
 
-_NOT_INTERCEPTED = Interception()
-
 
 class Pipeline:
     def __init__(self, guards: Sequence[type[Guard]]) -> None:
         self._guards = guards
-        self._compiled: WeakKeyDictionary[Policy, list[Guard]] = WeakKeyDictionary()
 
-    async def take_step(
+    def take_step(
         self,
         call: Call,
         invocation: Invocation,
@@ -46,10 +42,24 @@ class Pipeline:
         driver: Driver,
         replaces: Attempt | None = None,
         previous: Attempt | None = None,
-    ) -> Outcome:
+    ) -> Awaitable[Outcome]:
         """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
-        if not _may_be_repeated(call, invocation, parent):
-            return await self._make_attempts(call, invocation, parent, driver, replaces, previous, None)
+        make = (
+            self._make_journaled_attempts
+            if _may_be_repeated(call, invocation, parent)
+            else self._make_attempts
+        )
+        return make(call, invocation, parent, driver, replaces, previous)
+
+    async def _make_journaled_attempts(
+        self,
+        call: Call,
+        invocation: Invocation,
+        parent: Attempt | None,
+        driver: Driver,
+        replaces: Attempt | None,
+        previous: Attempt | None,
+    ) -> Outcome:
         async with Journal(call, invocation, parent, driver) as journal:
             if (earlier := journal.earlier_outcome()) is not None:
                 return earlier
@@ -65,7 +75,7 @@ class Pipeline:
         driver: Driver,
         replaces: Attempt | None,
         attempt: Attempt | None,
-        journal: Journal | None,
+        journal: Journal | None = None,
     ) -> Outcome:
         # It names the call in a question to a person.
         key = journal.key if journal else None if invocation.engine.approver is None else os.urandom(8).hex()
@@ -75,7 +85,8 @@ class Pipeline:
             try:
                 outcome = await self._attempt(attempt, journal, key)
                 if isinstance(outcome, Outcome):
-                    return await _conclude(attempt, journal, outcome)
+                    _conclude(attempt, journal, outcome)
+                    return await _save(attempt, outcome) if invocation.persists else outcome
             finally:
                 call.on_end(attempt)
                 _record(attempt)
@@ -93,6 +104,7 @@ class Pipeline:
         failed, own_driver = attempt.split_off(), attempt.driver
         failed.use_driver(driver)
         failed.set_error(error)
+        failed.timer.stop()
         await _settle(failed)
         dispatch.record_retry(failed)
         _record(failed)
@@ -105,26 +117,28 @@ class Pipeline:
             attempt.use_driver(own_driver)
 
     async def _attempt(self, attempt: Attempt, journal: Journal | None, key: str | None) -> Outcome | Retry:
-        interception = _intercept(attempt)
-        if interception.outcome is not None:
-            return interception.outcome
-        attempt.skipped_guards.extend(interception.skipped_guards)
+        if attempt.run.interceptors and (intercepted := _intercept(attempt)) is not None:
+            return intercepted
         try:
             if journal is not None and journal.fault is not None:
                 attempt.retry.forbidden = attempt.fail(journal.fault)
-            elif await self._admit(attempt, key) and await _claim(attempt, journal):
+            elif await self._admit(attempt, key) and (
+                attempt.call.kind == "node" or await _claim(attempt, journal)
+            ):
                 await _execute(attempt)
                 _verify(attempt)
         finally:
-            await _settle(attempt)
+            attempt.timer.stop()
+            if attempt.guards.settling:
+                await _settle(attempt)
         clean = attempt.status == "ok" and attempt.error is None and not (attempt.warnings or attempt.marks)
         if clean:
             return Outcome(attempt.result)
         return await dispatch.recover(attempt, key, self.take_step)
 
     async def _admit(self, attempt: Attempt, key: str | None) -> bool:
-        """Whether the call may run. Each guard that it gets to is added to `attempt.guards`, and will be settled."""
-        run, skipped = attempt.run, attempt.skipped_guards
+        """Whether the call may run. The guards that it gets to become `attempt.guards`, and will be settled."""
+        run = attempt.run
         if time.monotonic() >= run.stoppable_from and not run.sandboxed:
             await _check_stop_request(attempt)
         if run.stop is not None and not attempt.call.closes_history:
@@ -135,25 +149,28 @@ class Pipeline:
                 apply_approvals(run)
             if (waived := () if key is None else ask.apply_decision(attempt, key)) is None:
                 return False
-            skipped.extend(waived)
-        for guard in self._guards_for(attempt.policy):
-            if skipped and (guard.id in skipped or guard.waived_with in skipped):
-                continue
-            attempt.guards.append(guard)
+            attempt.skip_guards(waived)
+        guards = attempt.policy.guards.get(self) or self._compile(attempt.policy)
+        if attempt.skipped_guards:
+            guards = guards.without(attempt.skipped_guards)
+        attempt.set_guards(guards)
+        for guard in guards.admitting:
             try:
-                if guard.admits:
-                    await guard.admit(attempt)
+                await guard.admit(attempt)
             except Fault as fault:
                 fault.guard = guard.id
                 if attempt.fail(fault, "refused"):
+                    attempt.set_guards(guards.up_to(guard))
                     return False
+            except BaseException:
+                attempt.set_guards(guards.up_to(guard))
+                raise
         return True
 
-    def _guards_for(self, policy: Policy) -> list[Guard]:
-        """They are chosen and built once for each name, so a step pays only for the rules that it has."""
-        if (guards := self._compiled.get(policy)) is None:
-            guards = self._compiled[policy] = [each(policy) for each in self._guards if each.applies(policy)]
-        return guards
+    def _compile(self, policy: Policy) -> GuardChain:
+        """Guards are chosen and built once for each name, so a step pays only for the rules that it has."""
+        guards = GuardChain(each(policy) for each in self._guards if each.applies(policy))
+        return cast(GuardChain, policy.guards.setdefault(self, guards))
 
 
 def _may_be_repeated(call: Call, invocation: Invocation, parent: Attempt | None) -> bool:
@@ -172,7 +189,7 @@ async def _claim(attempt: Attempt, journal: Journal | None) -> bool:
         if journal is not None and journal.has_entry:
             return await journal.claim(attempt)
         attempt.forbid_enclosing_retries()
-    if invocation.persists and call.kind != "node":
+    if invocation.persists:
         await invocation.save(attempt.driver)
         if (conflict := invocation.conflict) is not None:
             attempt.set_error(call.conflict_error(conflict))
@@ -221,44 +238,43 @@ def _suspend(attempt: Attempt) -> Generator[Attempt, Any, Outcome | None]:
 
 
 def _verify(attempt: Attempt) -> None:
-    for guard in attempt.guards:
+    for guard in attempt.guards.verifying:
         if attempt.status != "ok" or attempt.error is not None:
             return
         try:
-            if guard.verifies:
-                guard.verify(attempt)
+            guard.verify(attempt)
         except Fault as fault:
             attempt.fail(fault)
 
 
 async def _settle(attempt: Attempt) -> None:
     """Every guard settles, even if the task is cancelled while an earlier one does."""
-    attempt.timer.stop()
     interruption = None
-    for guard in attempt.guards:
+    for guard in attempt.guards.settling:
         try:
-            if guard.settles:
-                await guard.settle(attempt)
+            await guard.settle(attempt)
         except BaseException as error:
             interruption = error
     if interruption is not None:
         raise interruption
 
 
-async def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome) -> Outcome:
-    invocation = attempt.invocation
+def _conclude(attempt: Attempt, journal: Journal | None, outcome: Outcome) -> None:
     if journal is not None:
         journal.end(attempt, outcome)
     for interceptor in attempt.run.interceptors if attempt.status != "interrupted" else ():
         declined = attempt.fault is not None and attempt.fault.declined and not attempt.executed
         interceptor.after_call(attempt.call, attempt.id, outcome, declined=declined)
     attempt.conclude(outcome.error)
-    if invocation.persists:
-        if attempt.parent is None and outcome.error is not None:
-            invocation.claims.unhandled.append(outcome.error)
-        await invocation.save(attempt.driver)
-        if (conflict := invocation.conflict) is not None and isinstance(outcome.error, Exception | None):
-            return Outcome(error=attempt.call.conflict_error(conflict))
+
+
+async def _save(attempt: Attempt, outcome: Outcome) -> Outcome:
+    invocation = attempt.invocation
+    if attempt.parent is None and outcome.error is not None:
+        invocation.claims.unhandled.append(outcome.error)
+    await invocation.save(attempt.driver)
+    if (conflict := invocation.conflict) is not None and isinstance(outcome.error, Exception | None):
+        return Outcome(error=attempt.call.conflict_error(conflict))
     return outcome
 
 
@@ -288,13 +304,14 @@ async def _check_stop_request(attempt: Attempt) -> None:
         run.set_stop(Stop(reason, failure, action == "finish"), even_in_shadow=True)
 
 
-def _intercept(attempt: Attempt) -> Interception:
+def _intercept(attempt: Attempt) -> Outcome | None:
     for interceptor in attempt.run.interceptors:
         if (found := interceptor.before_admit(attempt.call, attempt.id, attempt.input)) is not None:
             if found.outcome is not None:
                 attempt.set_intercepted(found)
-            return found
-    return _NOT_INTERCEPTED
+            attempt.skip_guards(found.skipped_guards)
+            return found.outcome
+    return None
 
 
 async def _make_call_with_faults(attempt: Attempt, timeout: float | None) -> Outcome | None:

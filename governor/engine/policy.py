@@ -78,6 +78,8 @@ class Policy:
         self.rules = [(str(at), rule) for at, rule in enumerate(config.rules) if rule.after == name]
         self._checks_declared_input = declared.input is not None and declared.config is None
         self.caps = StepCaps(config, kind, name)
+        self.guards: dict[object, Any] = {}
+        """The `GuardChain` that each pipeline has built for it."""
 
     def fallback(self, code: str) -> ActionSpec | None:
         rule = self.on_failure.get(code)

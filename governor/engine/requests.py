@@ -146,4 +146,4 @@ def _model(attempt: Attempt) -> ModelCall:
 
 
 def _budgets(attempt: Attempt) -> list[ModelBudget]:
-    return [guard for guard in attempt.guards if isinstance(guard, ModelBudget)]
+    return [guard for guard in attempt.guards.all if isinstance(guard, ModelBudget)]

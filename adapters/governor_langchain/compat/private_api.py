@@ -217,12 +217,14 @@ def is_in_run(run_id: UUID) -> bool:
 
 def agent_strategy() -> Any:
     """The strategy for structured output of the `create_agent` node that is calling its model, if there is one."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    frame: types.FrameType | None = sys._getframe(1)  # `walk_stack` would also work out each line number.
+    while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module == PREBUILT_MODULES[0]:
             return frame.f_locals.get("effective_response_format")
         if not module.startswith(("langchain_", "governor_langchain.", "governor.util.")):
             break
+        frame = frame.f_back
     return None
 
 

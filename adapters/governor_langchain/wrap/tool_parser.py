@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.tools import BaseTool, Tool
 from langchain_core.utils.pydantic import get_fields
@@ -13,6 +14,8 @@ from langgraph.prebuilt import ToolRuntime
 from governor.contracts import ArgumentParser, Arguments
 from governor.util.serialization import to_payload
 from governor_langchain.compat import private_api
+
+_parameters: WeakKeyDictionary[Any, Mapping[str, inspect.Parameter]] = WeakKeyDictionary()
 
 
 class ToolInputParser:
@@ -86,7 +89,13 @@ def _is_for_model(parameter: inspect.Parameter) -> bool:
 
 
 def _parameters_of(tool: BaseTool) -> Mapping[str, inspect.Parameter]:
+    function = private_api.tool_function(tool)
+    with suppress(KeyError, TypeError):
+        return _parameters[function]
     try:
-        return inspect.signature(private_api.tool_function(tool)).parameters
+        parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # A built-in function may have no signature.
         return {}
+    with suppress(TypeError):  # Not every callable can be a weak key.
+        _parameters[function] = parameters
+    return parameters

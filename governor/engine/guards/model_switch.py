@@ -92,7 +92,7 @@ def recheck_model(attempt: Attempt, balances: Mapping[Cap, Balance]) -> None:
 
 
 def _guard_of(attempt: Attempt) -> SwitchModel | None:
-    return next((each for each in attempt.guards if isinstance(each, SwitchModel)), None)
+    return next((each for each in attempt.guards.all if isinstance(each, SwitchModel)), None)
 
 
 def _when_low(policy: Policy) -> tuple[Threshold, ...]:
