@@ -24,7 +24,7 @@ from governor.records import StepStatus
 from governor.util.serialization import fix_surrogates, to_payload
 from governor_http.formats.base import ApiRequest, ProviderError
 from governor_http.framing import END_OF_STREAM, reader_for
-from governor_http.passages import answered_calls, passages_in
+from governor_http.passages import answered_calls, passages_in, system_prompt
 from governor_http.recorded import RecordedResponse
 
 MAX_STORED_RESPONSES = 10_000
@@ -66,7 +66,7 @@ class HttpCall(RequestCall):
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         api, attachments = self.api, list[Attachment]()
         earlier = _stored_tokens.get(api.continues or "")
-        return estimator.measure(
+        prompt = estimator.measure(
             list(api.messages),
             lambda message: self._without_attachments(message, []),
             self._attachments_of,
@@ -79,6 +79,9 @@ class HttpCall(RequestCall):
             hidden_input=api.continues is not None and earlier is None,
             template=not api.embeds,
         )
+        if text := system_prompt(api):
+            prompt.record_system_prompt(text)
+        return prompt
 
     def new_passages(self, step: StepHandle, prompt: Prompt | None) -> Iterable[Passage]:
         if prompt is None or self.embeds:

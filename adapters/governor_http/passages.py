@@ -17,9 +17,15 @@ _CALL_TYPES = ("function_call", "custom_tool_call", "tool_use")
 _RESULT_TYPES = ("function_call_output", "custom_tool_call_output", "tool_result")
 
 
+def system_prompt(api: ApiRequest) -> str:
+    """The text of the one that is sent beside the messages."""
+    return "\n".join(_text_of(api.extras[key]) for key in _SYSTEM_KEYS if key in api.extras)
+
+
 def passages_in(api: ApiRequest, start: int, human: PassageRole) -> Iterator[Passage]:
     """Those of the system prompt, and of the messages from `start` on. `human` is the role of the user's."""
-    yield from (Passage("prompt", _text_of(api.extras[key])) for key in _SYSTEM_KEYS if key in api.extras)
+    if text := system_prompt(api):
+        yield Passage("prompt", text)
     for index in range(start, len(api.messages)):
         message = api.messages[index]
         message = message if isinstance(message, dict) else {"content": message}

@@ -3,7 +3,7 @@
 import math
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from governor.util.hashing import HashChain, HashChains, LargeTexts
@@ -136,6 +136,13 @@ class Prompt:
         """Keep the provider's own count, so that the next prompt is only estimated for what it adds."""
         if self._chain is not None:
             self._chain.metadata["counted"] = self._setting, tokens, self.messages
+
+    def record_system_prompt(self, text: str) -> None:
+        """Where it is sent beside the messages, record it as the first of them if it is new. The hash stays."""
+        if self._chain is not None and self.payload.data and self._chain.metadata.get("system") != text:
+            self._chain.metadata["system"], rest = text, self.payload.data[1:]
+            first = canonical_json({"role": "system", "content": text}) or b"null"
+            self.payload = replace(self.payload, data=b"[%b%b%b" % (first, b"," * (rest != b"]"), rest))
 
 
 class PromptEstimator:

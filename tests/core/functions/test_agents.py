@@ -397,6 +397,19 @@ def test_an_audit_agrees_with_enforcement_on_grounding(ask, provider, capsys):
     assert re.findall(r"(pay#\d) refused", capsys.readouterr().out) == ["pay#2"]
 
 
+def test_an_audit_sees_a_system_prompt_that_is_sent_beside_the_messages(provider, capsys):
+    rules = {"tools": {"pay": {"constraints": {"grounded": {"account": ["prompt"]}}}}}
+    provider.script(calls("pay", account="ZZ-1"), calls("pay", account="ZZ-2"), DONE)
+    with govern({"telemetry": {"capture": "full"}}, store=None) as gov, gov.run() as run:
+        agents_sdk(provider, [gov.function(pay)], instructions="Our account is ZZ-1.")
+    Path("rules.yaml").write_text(json.dumps(rules))
+    with pytest.raises(SystemExit):
+        main(["audit", "rules.yaml"])
+
+    assert re.findall(r"(pay#\d) refused", capsys.readouterr().out) == ["pay#2"]
+    assert [step.id for step in run.report.steps if "Our account" in step.input] == ["gpt-4o#1"]
+
+
 def test_a_run_is_replayed_by_a_function_that_runs_the_agent(ask, provider):
     gov, ran = govern({"telemetry": {"capture": "full"}}), []
 
