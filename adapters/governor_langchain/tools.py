@@ -33,8 +33,9 @@ def describe_tool(runtime: Runtime, tool: Any) -> ToolDescription:
     while hasattr(tool, "__governed__"):
         tool, declared = unwrap(tool), binding_of(tool).declared
     call = GovernedToolCall(govern_tool(runtime, tool, declared), {}, {})
+    is_hinted = bool(call.mcp_tool and call.mcp_tool.hints.get("idempotentHint"))
     return ToolDescription(
-        call.name, definition_of(tool), call.declared.idempotent, functools.partial(_probe, tool)
+        call.name, definition_of(tool), call.declared.idempotent, functools.partial(_probe, tool), is_hinted
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -26,6 +27,8 @@ class ToolDescription(NamedTuple):
     idempotent: bool
     call: Callable[[Mapping[str, Any]], Any]
     """Calls the tool, ungoverned. It raises if the tool fails, and may return an awaitable."""
+    idempotent_hint: bool = False
+    """Its MCP server says that it is idempotent."""
 
 
 Describe = Callable[[Any], ToolDescription]
@@ -152,12 +155,20 @@ def _probe_functions(
         elif not isinstance(probe, Mapping):
             raise ProtocolError(f"The probe of {name} must be a function, or a dict of sample arguments.")
         elif name in tools:
-            if not monitor.protocol.entry("tool", name).is_idempotent(tools[name].idempotent):
+            entry, tool = monitor.protocol.entry("tool", name), tools[name]
+            if entry.is_idempotent(tool.idempotent):
+                yield name, functools.partial(tool.call, probe)
+            elif entry.is_idempotent(tool.idempotent_hint):  # It was once enough, so it is no error.
+                warnings.warn(
+                    f"{name} is not probed on its server's idempotentHint alone. "
+                    f"If you trust the hint, set tools.{name}.idempotent to true.",
+                    stacklevel=1,
+                )
+            else:
                 raise ProtocolError(
                     f"Sample arguments would call {name} again and again, and it is not declared idempotent. "
                     "Declare it so, or give a function as its probe."
                 )
-            yield name, functools.partial(tools[name].call, probe)
 
 
 def _note_definitions(monitor: HealthMonitor, tools: Iterable[ToolDescription]) -> None:

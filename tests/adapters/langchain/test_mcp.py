@@ -13,7 +13,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.shared.memory import create_connected_server_and_client_session
 
-from governor import Governor, ProtocolError, StepFailed
+from governor import Governor, StepFailed
 from governor.protocol import load, parse
 from governor.testing import ScriptedModel, call
 from governor.tuning.audit.auditor import audit
@@ -295,7 +295,7 @@ async def test_a_hint_alone_allows_no_retry_and_no_probe():
         await gov.wrap(tools["fail_read"]).ainvoke(request(tools["fail_read"], {}))
         with pytest.warns(UserWarning, match="set tools.fail_delete.idempotent"):
             await gov.wrap(tools["fail_delete"]).ainvoke(request(tools["fail_delete"], {}))
-        with pytest.raises(ProtocolError, match="not declared idempotent"):
+        with pytest.warns(UserWarning, match="not probed on its server's idempotentHint"):
             await gov.acheck_tools([tools["fail_delete"]], probes={"fail_delete": {}})
     assert ran == ["fail_read", "fail_delete"]
 
