@@ -104,7 +104,8 @@ def wrap(runtime: Runtime, target: Any) -> Any:
         raise ProtocolError(
             f"Cannot wrap {type(target).__name__}. Give a compiled graph, an AgentExecutor, a Runnable, a chat "
             "model, a tool or a list of tools; for a function, use @gov.function, @gov.tool or @gov.node. "
-            "For an operation, wrap its .as_tool()."
+            "For an operation, wrap its .as_tool(). An agent of another framework needs no wrapping: make its "
+            "tools with @gov.function, and run it inside `with gov.run():`."
         )
     inner: Any = target
     while isinstance(inner, RunnableBindingBase | DynamicRunnable) and not find_binding(
