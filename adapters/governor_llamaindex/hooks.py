@@ -64,7 +64,9 @@ METHODS: dict[type, dict[str, MakeCall]] = {
     },
     BaseTool: dict.fromkeys(("__call__", "call", "acall"), _tool_call),
     BaseRetriever: dict.fromkeys(("retrieve", "aretrieve"), _query_call(RetrievalCall)),
-    BaseQueryEngine: dict.fromkeys(("query", "aquery"), _query_call(QueryEngineCall)),
+    BaseQueryEngine: dict.fromkeys(
+        ("query", "aquery", "synthesize", "asynthesize"), _query_call(QueryEngineCall)
+    ),
 }
 
 

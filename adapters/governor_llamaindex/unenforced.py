@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from llama_index.core.agent.workflow.codeact_agent import EXECUTE_TOOL_NAME, CodeActAgent
 from llama_index.core.base.base_query_engine import BaseQueryEngine
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.llms.base import BaseLLM
-from llama_index.core.tools import BaseTool
+from llama_index.core.tools import BaseTool, FunctionTool
 from workflows import Workflow
 
 from governor.adapter import Runtime
@@ -61,6 +62,8 @@ def _for_workflow(runtime: Runtime, workflow: Workflow) -> Iterator[str]:
     nodes = [name for kind, name in named if kind == "node"]
     yield from runtime.add_graph([*tools, *handoff], nodes)
     for agent in members:
+        if isinstance(agent, CodeActAgent) and runtime.has_protocol:
+            yield from _for_code_tools(runtime, agent)
         for action, target in runtime.actions_for("model", model_name(agent.llm)):
             if action == "use_model" and find_llm(runtime, agent.llm, target) is None:
                 yield unknown_llm_message(target)
@@ -68,3 +71,14 @@ def _for_workflow(runtime: Runtime, workflow: Workflow) -> Iterator[str]:
         for action, _ in runtime.actions_for("node", name):
             if action in _REPLACE_RESULTS:
                 yield f"{action} cannot replace the result of an agent's own steps. Use it under `tools` or `llm`."
+
+
+def _for_code_tools(runtime: Runtime, agent: CodeActAgent) -> Iterator[str]:
+    for tool in agent.tools or ():
+        if not isinstance(tool, FunctionTool) or (name := tool_name(tool)) == EXECUTE_TOOL_NAME:
+            continue
+        if not runtime.governs_function(tool.real_fn, name):
+            yield (
+                f"A CodeActAgent's code calls {name} directly, so no rule applies to it. "
+                "Give the agent and its executor the function that gov.function returns."
+            )

@@ -51,7 +51,8 @@ def _govern(runtime: Runtime, target: Any) -> Any:
         what = f"the class {target.__name__}" if isinstance(target, type) else type(target).__name__
         raise ProtocolError(
             f"Cannot wrap {what}. Give an agent, a workflow, a query engine, a retriever, an LLM, a tool or a list "
-            "of tools. For an index, wrap its .as_query_engine(), and for a tool spec, its .to_tool_list()."
+            "of tools. For an index, wrap its .as_query_engine(), and for a tool spec, its .to_tool_list(). "
+            "For a chat engine, wrap its retriever and its LLM, and chat inside `with gov.run():`."
         )
     governed: Any = make_proxy(target, runtime, _PICKLING)
     if isinstance(target, BaseTool):

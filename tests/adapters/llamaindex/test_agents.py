@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
-from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
+from llama_index.core.agent.workflow import AgentWorkflow, CodeActAgent, FunctionAgent, ReActAgent
 from llama_index.core.llms import MockLLM
 from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.tools import FunctionTool
@@ -418,3 +418,18 @@ async def test_a_flag_or_number_in_another_type_does_not_slip_past_a_rule():
     await gov.wrap(FunctionAgent(llm=llm, tools=[remove])).run("Go.")
 
     assert got == [(2, False)]
+
+
+@pytest.mark.filterwarnings("error:A CodeActAgent")
+async def test_a_tool_that_generated_code_calls_is_reported_unless_it_is_a_governed_function():
+    shop, gov = Shop(), governor({"tools": {"pay": {"constraints": {"requires": "args.amount < 5"}}}})
+    pay, llm = gov.function(shop.pay), ScriptedLLM("<execute>pay(5)</execute>", "Done.")
+
+    async def execute(code: str) -> str:
+        return pay(5)
+
+    with pytest.warns(match="code calls look directly"):
+        gov.wrap(CodeActAgent(execute, llm=llm, tools=[shop.look]))
+    await gov.wrap(CodeActAgent(execute, llm=llm, tools=[pay])).run("Go.")
+
+    assert ("pay", "refused") in outline(gov) and shop.calls == []

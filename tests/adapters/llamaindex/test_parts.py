@@ -10,7 +10,7 @@ import pytest
 from langchain.agents import create_agent
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from llama_index.core import Document, MockEmbedding, VectorStoreIndex
+from llama_index.core import Document, MockEmbedding, QueryBundle, VectorStoreIndex
 from llama_index.core.agent.workflow import FunctionAgent
 from llama_index.core.llms import MockLLM
 from llama_index.core.query_engine import RetrieverQueryEngine
@@ -55,6 +55,13 @@ async def test_a_query_is_one_run_with_its_retrieval_and_its_model_call(provider
     assert (
         steps["retriever"].id in steps["model"].upstream and steps["model"].parent == "RetrieverQueryEngine#1"
     )
+
+
+def test_an_answer_from_the_callers_own_nodes_is_governed(provider):
+    wrapped = (gov := governor()).wrap(engine(openai(provider)))
+    wrapped.synthesize(QueryBundle("When?"), Articles().retrieve("When?"))
+
+    assert gov.report("last").spent.usd == provider.usd > 0
 
 
 def test_a_streamed_answer_that_is_dropped_unread_ends_its_run():
