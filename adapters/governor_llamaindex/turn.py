@@ -17,6 +17,7 @@ from workflows.errors import WorkflowCancelledByUser
 
 from governor.adapter import (
     ASYNC,
+    SYNC,
     Driver,
     InvocationHandle,
     InvocationInfo,
@@ -24,6 +25,7 @@ from governor.adapter import (
     Runtime,
     Scope,
     ThreadPast,
+    run_sync,
 )
 from governor.errors import ResumeConflict
 
@@ -112,7 +114,7 @@ class WorkflowTurn:
         self._gate, self._idle = asyncio.Lock(), asyncio.Event()
         self._running = self._started = 0
         self._pausing: asyncio.Task[None] | None = None
-        self._is_saved = info.resuming
+        self._is_saved = self._info.has_checkpoint = info.resuming
         self._idle.set()
 
     @property
@@ -120,7 +122,10 @@ class WorkflowTurn:
         return bool(self.questions) or self.awaits_person
 
     def dump(self) -> dict[str, Any]:
-        self._is_saved = True
+        self._is_saved = self._info.has_checkpoint = True
+        if (invocation := self.invocation) is not None and not invocation.info.has_checkpoint:
+            invocation.info.has_checkpoint = True
+            run_sync(invocation.save(SYNC))
         return asdict(self.position) | {"last_turn": self.last_step_at}
 
     # Steps
@@ -162,6 +167,7 @@ class WorkflowTurn:
                 "To go on, restore the context that was saved after that resume."
             ) from None
         self._info = replace(self._info, resuming=True, given=[])
+        info.has_checkpoint = self._info.has_checkpoint  # The context may have been saved meanwhile.
         for question in answers:
             self.questions.pop(question, None)
         return invocation

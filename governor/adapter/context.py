@@ -135,6 +135,8 @@ class InvocationInfo:
     """Empty at the top level. Inside an unwrapped graph: that graph's checkpoint id, a space, and the task."""
     checkpointed: bool = False
     """The framework saves the thread, so that it can be resumed."""
+    has_checkpoint: bool = True
+    """False while the application has saved nothing to resume from, so that only claims need be stored."""
     durable: bool = False
     """It keeps its own checkpoints, as a plan does, so it can be resumed without a thread."""
     resuming: bool = False
@@ -203,6 +205,10 @@ class InvocationHandle:
     @abstractmethod
     async def open(self, driver: Driver) -> None:
         """Start or restore the run. Calling it again does nothing."""
+
+    @abstractmethod
+    async def save(self, driver: Driver) -> bool:
+        """Store what a resume would need, as is done after each step. Returns whether that is in the store."""
 
     @abstractmethod
     def activate(self, step: StepHandle | None = None) -> AbstractContextManager[None]:

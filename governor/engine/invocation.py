@@ -340,7 +340,7 @@ class Invocation(InvocationHandle):
         Returns whether the first is in the store.
         """
         saved = False
-        if self.resumable and self.run.protocol.exists:
+        if self.resumable and self.info.has_checkpoint and self.run.protocol.exists:
             self.run.snapshot_progress()
             saved = bool(await self.engine.client.atry_call(driver, self._save_run))
         await self._save_thread(driver)

@@ -346,3 +346,23 @@ async def test_an_approval_after_a_handoff_is_resumed_with_the_agent_that_has_th
     assert (answer.current_agent_name, shop.calls, provider.rejections) == ("clerk", [("pay", 5)], [])
     roles = [each["role"] for each in provider.requests[-1].body["messages"]]
     assert (roles, gov.report("last").spent.usd) == (["user", *["assistant", "tool"] * 2], provider.usd)
+
+
+async def test_a_turn_is_stored_after_each_step_only_once_its_context_has_been_saved(monkeypatch):
+    gov, shop, saved, writes = governor({"tools": {"look": {"idempotent": True}}}), Shop(), [], []
+    store = gov._runtime.engine.store
+    put_if = store.put_if
+    monkeypatch.setattr(
+        store, "put_if", lambda *args, **kwargs: writes.append(args) or put_if(*args, **kwargs)
+    )
+
+    async def look(order: int) -> str:
+        before = len(writes)
+        handler.ctx.to_dict()
+        saved.append((before, len(writes)))
+        return "Found."
+
+    handler = gov.wrap(shop.agent(call("look", order=7), "Done.", tools=[look])).run("Go.")
+    await handler
+
+    assert saved == [(0, 1)] and len(writes) > 2
