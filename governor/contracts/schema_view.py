@@ -95,7 +95,7 @@ def _properties(option: dict[str, Any]) -> dict[str, Any]:
 
 def _allows_key(option: dict[str, Any], key: str) -> bool:
     types = _types(option)
-    if key in _properties(option) or ("array" in types and key.isdecimal()):
+    if key in _properties(option) or ("array" in types and key.removeprefix("-").isdecimal()):
         return True
     if types and "object" not in types:
         return False

@@ -61,12 +61,12 @@ def to_image(plan: Plan, problems: Sequence[PlanProblem], image_format: str) -> 
 
 def _dependencies(plan: Plan) -> list[tuple[str, str, bool]]:
     """Return (tail, head, whether the plan has that arrow) for each dependency."""
-    producers = {step.output: step.id for step in reversed(plan.steps)}
+    producers = {step.output: step.id for step in reversed(plan.steps) if step.output}
     arrows = []
     for step in plan.steps:
         inputs = {each.name for each in step.inputs if each.source == "input"}
         explicit = set(step.after)
-        sources = [(each.name, each.source) for each in step.references()]
+        sources = [(each.name, each.source) for each in step.references(producers)]
         consumed = [name for name, source in sources if source == "output" or not (source or name in inputs)]
         tails = dict.fromkeys([*(producers[name] for name in consumed if name in producers), *step.after])
         arrows += [(tail, step.id, tail in explicit) for tail in tails]

@@ -1,7 +1,9 @@
 """Checks a plan's steps against each other and their operations: references, arguments, outputs and cycles."""
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from governor.contracts.json_schema import SchemaCheck
@@ -9,11 +11,13 @@ from governor.contracts.schema_view import ANY_VALUE, SchemaView
 from governor.errors import PlanError
 from governor.plan_format.binding import ArgumentChecker, Signature, ValueNotAvailable, bind_inputs
 from governor.plan_format.model import Plan, PlanStep
+from governor.plan_format.paths import EVERY, first_key
 from governor.plan_format.references import Reference, map_references, parse_template, references_in
 from governor.util.error_text import did_you_mean, nearest, quoted, shorten
 
 _MAX_HINTS = 20
 """Only the first problems get a suggestion, since each one compares a name with all the others."""
+_ANY_LIST = SchemaView({"type": "array"})
 
 
 def check_structure(plan: Plan) -> None:
@@ -85,7 +89,14 @@ class PlanChecker:
             return resolved
 
         inputs = list(map(resolve, step.inputs))
-        template = map_references(parse_template(step.args or {}), resolve)
+        names = ChainMap[str, Any](
+            declared, self.producers, self.available["input"], self.available["output"]
+        )
+        earlier = len(self.problems)
+        template = parse_template(step.args or {}, names, partial(self.report, step))
+        if len(self.problems) > earlier:
+            self.malformed_steps.add(step.id)
+        template = map_references(template, resolve)
         args, errors = bind_inputs(inputs, template, signature.input if signature else None)
         if step.id not in self.malformed_steps:
             for message in errors or (
@@ -118,17 +129,17 @@ class PlanChecker:
         except PlanError as error:
             self.report(step, str(error))
         except ValueNotAvailable:
-            schema = self.schema_of(replace(reference, path=()))
-            for depth, key in enumerate(reference.path):
-                if "string" in schema.types:  # It may be JSON text.
-                    break
-                if not schema.allows_key(key):
+            schema, rest = self.schema_of(replace(reference, path=())), reference.path
+            while rest and "string" not in schema.types:  # Text may be JSON.
+                parent = replace(reference, path=reference.path[: -len(rest)])
+                key, rest = first_key(rest, schema.keys)
+                if not (schema.accepts_any(["array"]) if key is EVERY else schema.allows_key(key)):
+                    name = "[*]" if key is EVERY else key
                     types = " or ".join(schema.types)
-                    hint = did_you_mean(key, schema.keys) if schema.keys else f"It is {types}."
-                    parent = replace(reference, path=reference.path[:depth])
-                    self.report(step, f"{quoted(parent)} has no {quoted(key)}. {hint}")
+                    hint = did_you_mean(name, schema.keys) if schema.keys else f"It is {types}."
+                    self.report(step, f"{quoted(parent)} has no {quoted(name)}. {hint}")
                     break
-                schema = schema.child(key)
+                schema = schema.child("0" if key is EVERY else key)
 
     def look_up(self, reference: Reference) -> Any:
         values = self.values[reference.source or "output"]
@@ -145,8 +156,11 @@ class PlanChecker:
     def schema_of(self, reference: Reference) -> SchemaView:
         producer = self.producers.get(reference.name) if reference.source == "output" else None
         signature = self.signature_of(producer) if producer else None
-        schema = signature.output if signature else ANY_VALUE
-        for key in reference.path:
+        schema, rest = signature.output if signature else ANY_VALUE, reference.path
+        while rest:
+            key, rest = first_key(rest, schema.keys)
+            if key is EVERY:
+                return _ANY_LIST
             schema = schema.child(key)
         return schema
 

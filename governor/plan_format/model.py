@@ -1,5 +1,6 @@
 """A plan as it was written, before any check."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,8 +25,8 @@ class PlanStep:
     """The steps that have an arrow to this one."""
     line: int | None = field(default=None, compare=False)
 
-    def references(self) -> list[Reference]:
-        return [*self.inputs, *references_in(parse_template(self.args))]
+    def references(self, known: Container[str] = ()) -> list[Reference]:
+        return [*self.inputs, *references_in(parse_template(self.args, known))]
 
     def problem(self, message: str) -> PlanProblem:
         return PlanProblem(message, self.id, self.line)

@@ -10,7 +10,7 @@ from governor.errors import PlanError, PlanProblem
 from governor.plan_format.lexer import tokenize_graph
 from governor.plan_format.model import MAX_BYTES, MAX_DEPTH, TOO_LARGE, Plan, PlanStep
 from governor.plan_format.parser import DotNode, parse_nodes
-from governor.plan_format.references import NAME, Reference, Source
+from governor.plan_format.references import NAME, REFERENCE, Reference, Source
 from governor.util.error_text import QUOTES_HINT, has_typographic_quotes, quoted, shorten
 from governor.util.serialization import fix_surrogates
 
@@ -18,9 +18,9 @@ _LINE_BREAK = re.compile(r"\n|(?<!\\)\\++[nlr]")
 _FIELD = re.compile(r"(?i)(input|output|arg)s?\s*+[:=](.*)")
 _EMPTY_VALUES = ("", "-", "none", "None", "null", "{}", "[]", "()")
 _JSON_TOKEN = re.compile(
-    r"""(?P<string>"(?:[^"\\]++|\\.)*+"?) | '(?P<single>(?:[^'\\]++|\\.)*+)'?
-    | (?P<reference>\$\{[\w.-]++\}|\$\w++(?:\.\w++|\[\d++\])*+) | (?P<space>\s++|\\++[nlrt]?)
-    | (?P<constant>True|False|None) | ,(?=\s*+[]}])""",
+    rf"""(?P<string>"(?:[^"\\]++|\\.)*+"?) | '(?P<single>(?:[^'\\]++|\\.)*+)'?
+    | (?P<reference>{REFERENCE.replace(" ", "[ ]")}|\$\d[\w.]*+) | (?P<space>\s++|\\++[nlrt]?)
+    | (?P<constant>True|False|None) | ,(?=\s*+[]}}])""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -168,7 +168,7 @@ def _repair_json_token(found: re.Match[str]) -> str:
             text = re.sub(r'\\.|"', lambda m: {"\\'": "'", '"': '\\"'}.get(m[0], m[0]), found["single"])
             return f'"{text}"'
         case "reference":
-            return f'"{found[0]}"'
+            return json.dumps(found[0])
         case "constant":
             return found[0].lower().replace("none", "null")
     return " "

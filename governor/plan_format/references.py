@@ -3,19 +3,18 @@
 The reprs of `Reference` and `InterpolatedString` are hashed into stored step keys, so their names and fields are fixed.
 """
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 from urllib.parse import quote
 
 from governor.errors import PlanError
-from governor.util.error_text import did_you_mean, quoted
+from governor.plan_format.paths import BRACKETS, KeyPath, follow_path, format_path, parse_path
+from governor.util.error_text import quoted
 from governor.util.serialization import (
     canonical_json,
     children,
-    fields_as_dict,
     fix_surrogates,
     map_children,
     maybe_parse_json,
@@ -24,54 +23,57 @@ from governor.util.serialization import (
 Source = Literal["input", "memory", "output"]
 
 NAME = r"[^\W\d]\w*+"
-_PATH = rf"{NAME}(?:\.\w++|\[\d++\])*+"
-_BRACED = rf"{NAME}(?:\.[\w-]++|\[\d++\])*+"
-_IN_TEXT = re.compile(rf"\$\$|\$({_PATH})|\$\{{({_BRACED})\}}")
-_INDEX = re.compile(r"[0-9]{1,18}")
+_UP_TO_64 = "{0,64}+"
+_BARE = rf"{NAME}(?:\.\w++|{BRACKETS}){_UP_TO_64}"
+_IN_LABEL = rf"{NAME}(?:\.[\w-]++|{BRACKETS}){_UP_TO_64}"
+_IN_BRACES = rf"{NAME}(?:\.[^.\[\]{{}}]++|{BRACKETS}){_UP_TO_64}"
+REFERENCE = rf"\$(?:{_BARE}|\{{ *+{_IN_BRACES} *+\}})"
+_START = re.compile(rf"\$\$|\$(?:\{{ *+)?({NAME})")
+_REFERENCE = re.compile(REFERENCE)
+_ALWAYS_A_REFERENCE = re.compile(rf"\${NAME}|\$\{{{NAME}(?:\.[\w-]++|\[\d++\])*+\}}")
+"""Anything else is text unless its name is known, as `${HOME:-/root}` is."""
+_MORE_PATH = re.compile(r"""\[|\.(?:[\[\w]|-\d|\*(?!\*|\w)|["']\w)""")
+_FORMS = """Write a part as `$name.key`, `$name["any key"]`, `$name[-1]` or `$name[*].key`. \
+Text can follow `${name}`, and a plain dollar sign is `$$`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
     name: str
-    path: tuple[str, ...] = ()
+    path: KeyPath = ()
     source: Source | None = None
     """None for a `$name` until validation has resolved it."""
 
     @classmethod
     def parse(cls, text: str, source: Source | None = None) -> Self | None:
-        if not re.fullmatch(_BRACED, text):
-            return None
-        name, *path = re.findall(r"[\w-]+", text)
-        if name == "memory" and path:
-            return cls(path[0], tuple(path[1:]), "memory")
-        return cls(name, tuple(path), source)
+        """As it is written in a label."""
+        return cls.of(text, source) if re.fullmatch(_IN_LABEL, text) else None
+
+    @classmethod
+    def of(cls, text: str, source: Source | None = None) -> Self:
+        name = re.split(r"[.\[]", text, maxsplit=1)[0]
+        path = parse_path(text[len(name) :])
+        if name == "memory" and path and isinstance(path[0], str):
+            return cls(path[0], path[1:], "memory")
+        return cls(name, path, source)
 
     @property
     def parameter(self) -> str:
         """The parameter that it binds to by default."""
-        return self.path[-1] if self.path else self.name
+        return next((part for part in reversed(self.path) if isinstance(part, str)), self.name)
 
     @property
     def dotted(self) -> str:
-        return ".".join((*(["memory"] if self.source == "memory" else []), self.name, *self.path))
+        if self.source == "memory":
+            return "memory" + format_path((self.name, *self.path))
+        return self.name + format_path(self.path)
 
     def __str__(self) -> str:
         """The reference as written in a label."""
         return f"{{{self.dotted}}}" if self.source in ("input", "memory") else self.dotted
 
     def follow_path(self, value: Any) -> Any:
-        """Return the part of `value` at the path. Only keys, indexes and fields are followed."""
-        for depth, part in enumerate(self.path):
-            value = fields_as_dict(maybe_parse_json(value))
-            index = int(part) if _INDEX.fullmatch(part) else None
-            if isinstance(value, Mapping) and (part in value or (index is not None and index in value)):
-                value = value[part if part in value else index]
-            elif isinstance(value, list | tuple) and index is not None and index < len(value):
-                value = value[index]
-            else:
-                parent = dataclasses.replace(self, path=self.path[:depth])
-                raise PlanError(f"{quoted(parent)} has no {quoted(part)}. {_missing_key_hint(value, part)}")
-        return value
+        return follow_path(value, self.path, str(Reference(self.name, (), self.source)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +95,14 @@ class InterpolatedString:
         return "".join(pieces)
 
 
-def parse_template(data: Any) -> Any:
-    """Replace each string in JSON data that contains references with a `Reference` or a `InterpolatedString`."""
-    return _parse_string(data) if isinstance(data, str) else map_children(data, parse_template)
+def parse_template(data: Any, known: Container[str] = (), report: Callable[[str], None] | None = None) -> Any:
+    """Replace each string in JSON data that contains references with a `Reference` or a `InterpolatedString`.
+
+    `report` is told of whatever starts as a reference to one of the `known` names, and cannot be read.
+    """
+    if isinstance(data, str):
+        return _parse_string(data, known, report)
+    return map_children(data, lambda item: parse_template(item, known, report))
 
 
 def template_leaves(part: Any) -> Iterator[Any]:
@@ -127,24 +134,32 @@ def fill_template(part: Any, value_of: Callable[[Reference], Any]) -> Any:
     return map_children(part, lambda item: fill_template(item, value_of))
 
 
-def _parse_string(text: str) -> str | Reference | InterpolatedString:
+def _parse_string(
+    text: str, known: Container[str], report: Callable[[str], None] | None
+) -> str | Reference | InterpolatedString:
     parts: list[str | Reference] = []
     end = 0
-    for found in _IN_TEXT.finditer(text):
-        parts += [text[end : found.start()], Reference.parse(found[1] or found[2] or "") or "$"]
+    for start in _START.finditer(text):
+        if (at := start.start()) < end:
+            continue  # It is inside a quoted key.
+        if start[1] is None:
+            parts += [text[end:at], "$"]
+            end = start.end()
+            continue
+        is_known = start[1] in known or (start[1] == "memory" and text.startswith((".", "["), start.end()))
+        if not (is_known or _ALWAYS_A_REFERENCE.match(text, at)):
+            continue
+        found = _REFERENCE.match(text, at)
+        if found is None or (found[0][1] != "{" and is_known and _MORE_PATH.match(text, found.end())):
+            if report is not None:
+                report(f"The reference {quoted(text[at : at + 100])} cannot be read. {_FORMS}")
+            return text
+        parts += [text[end:at], Reference.of(found[0].removeprefix("$").strip("{} "))]
         end = found.end()
     parts = [part for part in (*parts, text[end:]) if part]
     if all(isinstance(part, str) for part in parts):
         return "".join(map(str, parts))
     return parts[0] if len(parts) == 1 else InterpolatedString(tuple(parts))
-
-
-def _missing_key_hint(value: Any, part: str) -> str:
-    if isinstance(value, Mapping) and value:
-        return did_you_mean(part, map(str, value))
-    if isinstance(value, Mapping | list | tuple):
-        return f"It is a {type(value).__name__} of length {len(value)}."
-    return f"Its type is {type(value).__name__}."
 
 
 def _as_text(value: Any) -> str:
