@@ -138,11 +138,14 @@ class Prompt:
             self._chain.metadata["counted"] = self._setting, tokens, self.messages
 
     def record_system_prompt(self, text: str) -> None:
-        """Where it is sent beside the messages, record it as the first of them if it is new. The hash stays."""
+        """Record one that is sent beside the messages, if it is new. The hash stays as it is.
+
+        It comes last and its role first, so that a preview keeps the user's words, and shows what was cut.
+        """
         if self._chain is not None and self.payload.data and self._chain.metadata.get("system") != text:
-            self._chain.metadata["system"], rest = text, self.payload.data[1:]
-            first = canonical_json({"role": "system", "content": text}) or b"null"
-            self.payload = replace(self.payload, data=b"[%b%b%b" % (first, b"," * (rest != b"]"), rest))
+            self._chain.metadata["system"], start = text, self.payload.data[:-1]
+            last = b'{"role":"system","content":%b}' % (canonical_json(text) or b"null")
+            self.payload = replace(self.payload, data=start + b"," * (start != b"[") + last + b"]")
 
 
 class PromptEstimator:

@@ -46,8 +46,9 @@ def first_request(report: RunReport) -> str | None:
     if (first := next((step for step in report.steps if step.kind == "model"), None)) is None:
         return None
     for preview, key in (first.input, None), (_state_around(report, first), "messages"):
-        asked = [each.text for each in _messages(preview, key) if each.role == "human"]
-        if asked and not _parse(preview)[1]:
+        messages = _messages(preview, key)
+        asked = [each.text for each in messages if each.role == "human"]
+        if asked and (not _parse(preview)[1] or messages[-1].role == "system"):
             return asked[-1]
     return None
 
@@ -113,6 +114,8 @@ class _Reader:
 def _opening_prompt(report: RunReport, step: Step) -> list[_Message]:
     """A long system prompt fills a preview. The user's words are then taken from the state of the node around it."""
     prompt = _messages(step.input)
+    if len(prompt) > 1 and prompt[-1].role == "system":  # It was sent beside the messages.
+        return [prompt[-1], *prompt[:-1]]
     if not (prompt and prompt[-1].is_cut) or any(each.role == "human" for each in prompt):
         return prompt
     state = _messages(_state_around(report, step), "messages")

@@ -17,6 +17,7 @@ from pydantic_ai import ApprovalRequired, DeferredToolRequests, ModelRetry, RunC
 from governor import GovernorError, RunStopped
 from governor.cli import main
 from governor.testing import inject
+from governor.viewer.conversation import conversation, first_request
 from tests.core.engine.pipeline.builders import govern
 from tests.core.functions.agents import (
     AGENTS,
@@ -408,6 +409,18 @@ def test_an_audit_sees_a_system_prompt_that_is_sent_beside_the_messages(provider
 
     assert re.findall(r"(pay#\d) refused", capsys.readouterr().out) == ["pay#2"]
     assert [step.id for step in run.report.steps if "Our account" in step.input] == ["gpt-4o#1"]
+
+
+def test_a_long_system_prompt_leaves_the_users_words_in_a_preview(provider):
+    with govern({}).run() as run:
+        agents_sdk(provider, [], "Where is it?", instructions="Be kind. " * 100)
+
+    assert first_request(run.report) == "Where is it?"
+    assert [each["speaker"] for each in conversation(run.report)["entries"]] == [
+        "System",
+        "User",
+        "Assistant",
+    ]
 
 
 def test_a_run_is_replayed_by_a_function_that_runs_the_agent(ask, provider):
