@@ -9,13 +9,14 @@ from types import FrameType
 from typing import Any, Self, cast
 
 from governor.adapter.calls import RequestCall
-from governor.adapter.context import Scope
+from governor.adapter.context import Scope, Stop
 from governor.adapter.runtime import SCOPES, Runtime
 from governor.engine.hidden_stops import hidden_stop
 from governor.engine.run import Run
 from governor.engine.run_manager import SANDBOX, RunManager, Title
-from governor.errors import PlanPaused, ProtocolError, ResumeConflict, RunStopped
-from governor.records import RunReport
+from governor.errors import GovernorError, PlanPaused, ProtocolError, ResumeConflict, RunStopped
+from governor.failures.fault import Fault
+from governor.records import Failure, RunReport
 from governor.util.drivers import ASYNC, SYNC, run_sync
 
 
@@ -36,6 +37,8 @@ class RunBlock:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stops: list[RunStopped] = []
         """Those raised inside it, where there are functions whose framework may hide them."""
+        self._cut_reply: tuple[str, Fault] | None = None
+        """The last request of its own that the budget cut short."""
         self._lock = threading.Lock()
 
     @property
@@ -77,6 +80,20 @@ class RunBlock:
         await ASYNC.blocking(self._end, error)
         self._raise_hidden_stop(error, sys._getframe(1))
 
+    def _stop_for_cut_reply(self, run: Run, error: BaseException | None) -> Failure | None:
+        """Some frameworks raise on a reply that is incomplete."""
+        if self._cut_reply is None or not isinstance(error, Exception) or isinstance(error, GovernorError):
+            return None
+        step, fault = self._cut_reply
+        if run.stop is not None or step != run.lineage.last_step:
+            return None
+        level = run.protocol.level(fault.code)
+        failure = Failure(
+            code=fault.code, level=level, message=fault.message, step=step, action="stop_and_report"
+        )
+        run.set_stop(Stop(failure.message, failure, finish=False))
+        return failure
+
     def _join(
         self, resumed_id: str | None = None, labels: Mapping[str, str] = {}, title: Title | None = None
     ) -> Run:
@@ -110,7 +127,10 @@ class RunBlock:
             paused = run.status == "waiting" and (error is None or isinstance(error, PlanPaused))
             if run.status == "waiting":
                 self._runs.check_locks(run)
+            failure = self._stop_for_cut_reply(run, error)
             self._runs.end(run, error, paused=paused)
+            if failure is not None:
+                self._stops.append(RunStopped(failure, run.report()))
 
     def _raise_hidden_stop(self, error: BaseException | None, frame: FrameType) -> None:
         raised, self._stops = self._stops, []

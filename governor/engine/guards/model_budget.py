@@ -303,6 +303,8 @@ class ModelBudget(BudgetGuard):
             attempt.reject_result(fault)  # The last call has room for a longer answer.
         elif refusal is not None and attempt.parent is not None and own.is_request:
             attempt.parent.note_cut_reply(attempt.id, fault)
+        elif refusal is not None and own.is_request and (block := attempt.invocation.block):
+            block._cut_reply = attempt.id, fault
 
     async def _affords_longer_reply(self, attempt: Attempt, held: ModelHold) -> bool:
         """False if a limit other than the caps cut it. Raises the refusal if they cannot pay for twice as much."""
