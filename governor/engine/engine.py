@@ -23,6 +23,7 @@ from governor.events import ApprovalRequest, StoreDownEvent, StoreRecoveredEvent
 from governor.health.monitor import HealthMonitor
 from governor.stores.base import Balance, Store
 from governor.stores.client import StoreClient
+from governor.stores.refresher import Refresher
 from governor.telemetry.event_bus import EventBus
 from governor.telemetry.recorder import NullRecorder, Recorder, StepListener
 from governor.telemetry.run_writer import IndexTerms
@@ -50,7 +51,10 @@ class Engine:
         self.store: Store = client.store
         self.interceptors: list[CallInterceptor] = []
         """These see the calls of every run."""
-        self.health = HealthMonitor(client, clock, policies.current.config, policies.current.redact_detail)
+        refresher = Refresher(client)
+        self.health = HealthMonitor(
+            client, refresher, clock, policies.current.config, policies.current.redact_detail
+        )
         self.leases = Leases(client)
         self.spend = SpendBuffer(client)
         self.threads = ThreadStates(client)
@@ -60,7 +64,7 @@ class Engine:
         self.reserves = SharedReserves()
         self.known_balances: dict[tuple[str, str], Balance] = {}
         """By ledger and key, as last seen, for the caps that can switch models."""
-        self.stop_requests = StopRequests(client)
+        self.stop_requests = StopRequests(client, refresher)
         self.spans = SpanFactory(tracer_provider)
         self.recorder = (
             NullRecorder(client)

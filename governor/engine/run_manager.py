@@ -83,15 +83,18 @@ class RunManager:
             run.interceptors.append(self._full_capture(run))
         if restore:
             read(run.restore)
+            engine.stop_requests.read_for_resume()
             if run.stored.open_threads:
                 run.stored.ttl = run.protocol.state_retention
             self._save_version(run)
         run.span = engine.spans.start_run(*title, run.first_span, sampled=run.stored.sampled.get("", True))
         engine.recorder.run_changed(run)
+        engine.stop_requests.watch(run)
         return run
 
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
         run.set_status(_final_status(run, error, paused))
+        self.engine.stop_requests.unwatch(run)
         if run.reserve:
             self.engine.reserves.drop(run.id)
         client, stored = self.engine.client, run.stored

@@ -3,18 +3,21 @@
 import json
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from governor.errors import StoreError
 from governor.stores.base import Store
 from governor.stores.client import StoreClient
+from governor.stores.refresher import Refresher
 from governor.util.drivers import Driver
-from governor.util.threads import after_fork
+from governor.util.threads import after_fork, start_daemon
 
 SPACE = "stops"
 POLL_SECONDS = 0.25
-"""A step reads the requests if its process has not for this long, so a request binds once this has passed."""
+"""How often a thread reads the requests, while its process has a run."""
+BINDING_SECONDS = 0.5
+"""A step has an older copy refreshed first, so a request binds once this has passed."""
 RETENTION_SECONDS = 30 * 86400
 """How long a request stands for a run that waits and is resumed."""
 
@@ -29,46 +32,71 @@ def request_stop(store: Store, *, run_id: str | None, labels: Mapping[str, str],
     key = json.dumps([run_id, labels], sort_keys=True)
     request = json.dumps({"run": run_id, "labels": labels, "at": at, "reason": reason}).encode()
     store.put(SPACE, {**dict.fromkeys(expired), key: request}, RETENTION_SECONDS)
-    time.sleep(POLL_SECONDS)
+    time.sleep(BINDING_SECONDS)
 
 
 class StopRequests:
     """This process's copy of the requests."""
 
-    def __init__(self, client: StoreClient) -> None:
-        self._client = client
+    def __init__(self, client: StoreClient, refresher: Refresher) -> None:
+        self._client, self._refresher = client, refresher
         self._stored: Mapping[str, bytes] = {}
         self._by_run: dict[str | None, list[dict[str, Any]]] = {}
-        self._read_at = -POLL_SECONDS
+        self._read_at = float("-inf")
         self._reset()
         after_fork(self, StopRequests._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
+        self._runs = weakref.WeakSet[object]()
+        self._is_polling = False
+
+    def watch(self, run: object) -> None:
+        """Keep the copy fresh until `unwatch`, so that the step after a long call need not wait for it."""
+        if self._client.store.blocking:
+            with self._lock:
+                self._runs.add(run)
+                if not self._is_polling:
+                    start_daemon("stops", self._poll)
+                    self._is_polling = True
+
+    def unwatch(self, run: object) -> None:
+        self._runs.discard(run)
 
     async def find_reason(
         self, driver: Driver, run_id: str, labels: Mapping[str, str], started: float
     ) -> str | None:
         """The reason of a request that applies to this run, if there is one."""
-        now = time.monotonic()
-        if now - self._read_at >= POLL_SECONDS:
-            await self._client.atry_call(driver, self._read, now)
+        if time.monotonic() - self._read_at >= BINDING_SECONDS:
+            await self._refresher.refresh(driver, SPACE, self._read)
+        if not self._by_run:
+            return None
         for request in (*self._by_run.get(run_id, ()), *self._by_run.get(None, ())):
             if request["labels"].items() <= labels.items() and started <= request["at"]:
                 return str(request["reason"])
         return None
 
-    def _read(self, asked_at: float) -> None:
+    def read_for_resume(self) -> None:
+        """A run may have been stopped while it waited, however slow the store is. Blocks."""
+        if time.monotonic() - self._read_at >= BINDING_SECONDS:
+            self._client.try_call(self._read)
+
+    def _poll(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            with self._lock:
+                if not self._runs:
+                    self._is_polling = False
+                    return
+            self._client.try_call(self._read)
+
+    def _read(self) -> None:
+        began = time.monotonic()
+        stored = self._client.store.get_all(SPACE)
         with self._lock:
-            if asked_at - self._read_at >= POLL_SECONDS:
-                began = time.monotonic()
-                try:
-                    self._index(self._client.store.get_all(SPACE))
-                except StoreError:
-                    began = time.monotonic()  # so that those who wait for the lock do not each try again
-                    raise
-                finally:
-                    self._read_at = began
+            if began > self._read_at:
+                self._index(stored)
+                self._read_at = began
 
     def _index(self, stored: Mapping[str, bytes]) -> None:
         if stored != self._stored:

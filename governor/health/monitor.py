@@ -1,5 +1,6 @@
 """What one Governor knows of its tools' health. It caches the store's records, so that a call need not read them."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -13,6 +14,7 @@ from governor.health.pins import Drift, Pin
 from governor.health.probes import Probe, run_due_probes
 from governor.protocol import Protocol
 from governor.stores.client import StoreClient
+from governor.stores.refresher import Refresher
 from governor.util.drivers import Driver
 from governor.util.serialization import to_payload
 
@@ -36,9 +38,14 @@ class CachedPin:
 
 class HealthMonitor:
     def __init__(
-        self, client: StoreClient, clock: Clock, protocol: Protocol, redact: Callable[[str], str]
+        self,
+        client: StoreClient,
+        refresher: Refresher,
+        clock: Clock,
+        protocol: Protocol,
+        redact: Callable[[str], str],
     ) -> None:
-        self.client, self.clock = client, clock
+        self.client, self._refresher, self.clock = client, refresher, clock
         self.pins = pins.pin_repository(client.store, protocol.task)
         self.configure(protocol, redact)
         self.listings: dict[str, Probe] = {}
@@ -71,7 +78,7 @@ class HealthMonitor:
         if self.listings or self.probes:
             await run_due_probes({probe for tool in tools() for probe in self._probes_of(tool)}, driver)
         if now := self._now_if_stale(self._read_at):
-            await self.client.atry_call(driver, self.read_outages)
+            await self._refresher.refresh(driver, "outages", self.read_outages)
             self._read_at = now
 
     def read_outages(self) -> None:
@@ -118,7 +125,7 @@ class HealthMonitor:
             for probe in self._probes_of(tool):
                 probe.due_at = 0.0
         elif self._failed.pop(tool, None):
-            await self.client.atry_call(driver, self.failed_probes.put, tool, None)
+            await self._refresher.refresh(driver, ("probe", tool), lambda: self.failed_probes.put(tool, None))
 
     def _probes_of(self, tool: str) -> list[Probe]:
         return [probe for probe in (self.listings.get(tool), self.probes.get(tool)) if probe]
@@ -128,10 +135,14 @@ class HealthMonitor:
     async def drift(
         self, tool: str, describe: Callable[[], Mapping[str, Any]] | None, driver: Driver, *, remote: bool
     ) -> Drift | None:
-        """While the store is down, the cached pin is used."""
+        """While the store is down or slow, the cached pin is used."""
         cached = self._pins.get(tool)
         if (now := self._now_if_stale(cached.read_at if cached else _NEVER)) or cached is None:
-            await self.client.atry_call(driver, lambda: self._cache(tool, self.pins.get(tool)))
+            read = functools.partial(self._read_pin, tool)
+            if remote and cached is None:  # Its server can change it at any time, so the rule needs the pin.
+                await self.client.atry_call(driver, read)
+            else:
+                await self._refresher.refresh(driver, ("pin", tool), read, has_copy=cached is not None)
             cached = self._pins.get(tool) or self._cache(tool, None)
             cached.read_at = now or cached.read_at
         if describe is None or not (remote or (cached.pin and cached.pin.checked)):
@@ -141,12 +152,16 @@ class HealthMonitor:
             return cached.drifts[key]
         definition = ToolDefinition.of(described)
         if not cached.has_seen(definition):
-            noted = await self.client.atry_call(driver, self.note_definition, tool, definition, checked=False)
-            cached = noted or cached
+            note = functools.partial(self.note_definition, tool, definition, checked=False)
+            await self._refresher.refresh(driver, ("definition", tool, key), note)
+            cached = self._pins.get(tool, cached)
         drift = cached.pin.drift(definition, remote=remote) if cached.pin else None
         if cached.has_seen(definition):
             cached.drifts[key] = drift
         return drift
+
+    def _read_pin(self, tool: str) -> None:
+        self._cache(tool, self.pins.get(tool))
 
     def note_definition(self, tool: str, definition: ToolDefinition, *, checked: bool) -> CachedPin:
         """Store an observed definition. A tool's first one is pinned."""

@@ -1,4 +1,4 @@
-"""One SQLite connection per process, shared by its threads."""
+"""A SQLite connection, shared by the threads of a process."""
 
 import os
 import sqlite3
@@ -36,6 +36,14 @@ class SqliteDatabase:
     def __del__(self) -> None:
         if self._connection:
             self._connection.close()
+
+    def for_reading(self) -> "SqliteDatabase":
+        """Another connection to the file, so that a read does not queue behind a write that waits for its lock."""
+        return (
+            SqliteDatabase(self.path, create=self._create, git_ignored=self._git_ignored)
+            if self.path
+            else self
+        )
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:

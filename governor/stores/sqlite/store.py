@@ -21,6 +21,7 @@ class SqliteStore(SqliteRuns, SqliteLedger):
     def __init__(self, database: SqliteDatabase, clock: Clock) -> None:
         self.blocking = database.path is not None
         self._database = database
+        self._reader = database.for_reading()
         self._clock = clock
         self._cleanup = Cleanup()
         self.index = SqliteRunIndex(database, clock)
@@ -50,11 +51,12 @@ class SqliteStore(SqliteRuns, SqliteLedger):
         self._database.vacuum()
 
     def close(self) -> None:
+        self._reader.close()
         self._database.close()
 
     def _select(self, query: str, *params: object) -> list[Any]:
         """Run a query whose parameters are the current time and then `params`."""
-        return self._database.select(query, self._clock.now(), *params)
+        return self._reader.select(query, self._clock.now(), *params)
 
     # Working records
 
