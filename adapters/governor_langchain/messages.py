@@ -33,23 +33,35 @@ def as_message(item: Any) -> BaseMessage | None:
         return None  # LangChain will say what is wrong with it.
 
 
+def is_message(item: Any) -> bool:
+    return _base_class(type(item)) is not None
+
+
+@functools.lru_cache(maxsize=256)
+def _base_class(kind: type) -> type | None:
+    """Cached, since `isinstance` is slow for pydantic's classes."""
+    return next((each for each in (AIMessage, ToolMessage, BaseMessage) if issubclass(kind, each)), None)
+
+
 def as_data(item: Any) -> Any:
     """What a model reads of a message. Ids and usage differ from run to run, and are left out."""
-    if (message := item if isinstance(item, BaseMessage) else as_message(item)) is None:
-        return item
-    content = message.content
+    if (base := _base_class(type(item))) is None:
+        if (message := as_message(item)) is None:
+            return item
+        item, base = message, _base_class(message.__class__)
+    content = item.content
     data: dict[str, Any] = {
-        "role": _role(message.type),
+        "role": _role(item.type),
         "content": content if isinstance(content, str) else [_without_bytes(block) for block in content],
     }
-    if message.name:
-        data["name"] = message.name
-    if isinstance(message, AIMessage):
-        if calls := [*message.tool_calls, *message.invalid_tool_calls]:
+    if item.name:
+        data["name"] = item.name
+    if base is AIMessage:
+        if calls := [*item.tool_calls, *item.invalid_tool_calls]:
             data["tool_calls"] = [{"name": call["name"], "args": call["args"]} for call in calls]
-        elif legacy := message.additional_kwargs.get("function_call"):
+        elif legacy := item.additional_kwargs.get("function_call"):
             data["function_call"] = legacy
-    elif isinstance(message, ToolMessage) and message.status == "error":
+    elif base is ToolMessage and item.status == "error":
         data["status"] = "error"
     return data
 
@@ -61,15 +73,15 @@ def _role(kind: str) -> str:
 
 def uncounted_parts(item: Any) -> tuple[Sequence[Attachment], int]:
     """What a prompt is charged for beside `as_data`: attachments, and the bytes of call ids."""
-    if (message := as_message(item)) is None:
-        return (), 0
+    if (base := _base_class(type(item))) is None:
+        if (item := as_message(item)) is None:
+            return (), 0
+        base = _base_class(item.__class__)
     # An id is sent once in the call, and once in its answer.
-    ids = 2 * len(message.tool_call_id) if isinstance(message, ToolMessage) else 0
-    if isinstance(message.content, str):
+    ids = 2 * len(item.tool_call_id) if base is ToolMessage else 0
+    if isinstance(content := item.content, str):
         return (), ids
-    return [
-        _as_attachment(block, kind) for block in message.content if (kind := _attachment_type(block))
-    ], ids
+    return [_as_attachment(block, kind) for block in content if (kind := _attachment_type(block))], ids
 
 
 def _attachment_type(block: Any) -> str | None:

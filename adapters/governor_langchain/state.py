@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from governor.util.hashing import StateHasher, join_payloads
 from governor.util.serialization import Payload
-from governor_langchain.messages import as_data, as_message
+from governor_langchain.messages import as_data, as_message, is_message
 
 SHORT_HISTORY = 4
 _SEQUENCES = (list, tuple)
@@ -102,6 +102,8 @@ def messages_added_by(command: Command[Any]) -> list[Any]:
 
 def with_message_objects(result: Any) -> Any:
     """The update in a node's result, with the messages of its commands as a list of objects."""
+    if type(result) is dict:
+        return result
     update, parts = update_of(result), result if isinstance(result, _SEQUENCES) else [result]
     if not (
         isinstance(update, dict) and update.get("messages") and any(isinstance(p, Command) for p in parts)
@@ -139,12 +141,12 @@ def hash_state(hasher: StateHasher, state: Any, *, written: bool) -> Payload:
 
 
 def _hash_value(hasher: StateHasher, key: str, value: Any, written: bool) -> Payload:
-    if type(value) is list and value and isinstance(value[-1], BaseMessage):
+    if type(value) is list and value and is_message(value[-1]):
         if len(value) <= SHORT_HISTORY:
             return hasher.messages(list(map(as_data, value)))
         return hasher.histories.update(value, as_data)[0].payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return hash_state(hasher, value, written=written)  # as a prebuilt agent sends it to each tool call
-    if type(value) not in (dict, list, str) and isinstance(value, BaseMessage):
+    if is_message(value):
         return hasher.messages(as_data(value))
     return hasher.value(key, value, written=written)

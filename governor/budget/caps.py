@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Decimal
+from functools import lru_cache
 from typing import Any
 
 from governor.protocol import Protocol
@@ -38,6 +39,7 @@ class Cap:
         return replace(self, key=balance_key(self.per or "", owner, self.window, self.unit), limit=limit)
 
 
+@lru_cache(maxsize=1024)
 def balance_key(per: str, owner: str, window: Window | None, unit: str) -> str:
     return make_key(per, owner, window or "", unit)
 

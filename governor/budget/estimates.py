@@ -97,7 +97,8 @@ class _Content(NamedTuple):
 
     def plus(self, size: int, conservative: int, attachments: Iterable[Measurable]) -> "_Content":
         counts = self.attachments
-        for each in (attachment.size() for attachment in attachments):
+        for attachment in attachments:
+            each = attachment.size()
             counts = {**counts, each: counts.get(each, 0) + 1}
         return _Content(self.size + size, self.conservative + conservative, counts)
 
@@ -111,7 +112,7 @@ class _Content(NamedTuple):
         return Tokens(bound, conservative, typical)
 
 
-_EMPTY = _Content()
+_EMPTY, _NO_TOKENS = _Content(), Tokens()
 
 
 @dataclass(slots=True)
@@ -151,7 +152,7 @@ class Prompt:
 class PromptEstimator:
     def __init__(self, texts: LargeTexts | None = None) -> None:
         self._chains = HashChains(texts, watch_edits=True)
-        self._last_extras = "", 0
+        self._last_extras = "", _NO_TOKENS
 
     def measure(
         self,
@@ -191,10 +192,10 @@ class PromptEstimator:
         sent = to_payload(extras) if extras else None
         preamble = CHAT_TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS.get(provider, 0) if sent else 0)
         preamble = preamble if template else 0
-        beside = Tokens()
-        if sent or extra_attachments:
-            size, count = (sent.size, self._conservative_extras(sent)) if sent else (0, 0)
-            beside = _EMPTY.plus(size, count, extra_attachments).tokens(provider, model)
+        beside = self._extras_tokens(sent) if sent else _NO_TOKENS
+        if extra_attachments:
+            content = _EMPTY.plus(beside.bound, beside.conservative, extra_attachments)
+            beside = content.tokens(provider, model)
         bound += beside.bound + preamble
         conservative += beside.conservative + preamble
         typical += beside.typical
@@ -209,7 +210,7 @@ class PromptEstimator:
             conservative = min(conservative, actual + own.conservative - then.conservative)
             typical = min(typical, actual + own.typical - then.typical)
 
-        hidden = UNKNOWN_FILE if hidden_input else Tokens()
+        hidden = UNKNOWN_FILE if hidden_input else _NO_TOKENS
         bound += transient_bytes + extra_tokens + hidden.bound
         conservative += transient_bytes + extra_tokens + hidden.conservative
         typical += -(-transient_bytes // BYTES_PER_TOKEN) + extra_tokens + hidden.typical
@@ -219,13 +220,14 @@ class PromptEstimator:
             chain.payload, chain.new_items, bound, conservative, typical, chain, setting, own, fresh
         )
 
-    def _conservative_extras(self, sent: Payload) -> int:
+    def _extras_tokens(self, sent: Payload) -> Tokens:
         """The same tools come with call after call, so the last count is kept."""
-        digest, count = self._last_extras
+        digest, tokens = self._last_extras
         if digest != sent.hash:
             count = sent.size if sent.data is None else conservative_tokens(sent.data)
-            self._last_extras = sent.hash, count
-        return count
+            tokens = Tokens(sent.size, count, -(-sent.size // BYTES_PER_TOKEN))
+            self._last_extras = sent.hash, tokens
+        return tokens
 
 
 def _read_new_messages(

@@ -167,6 +167,15 @@ class BudgetHold:
         """Those of its shared caps: as they were found at admission, and once it is settled, after that."""
         return {} if self.shared is None else self.shared.balances
 
+    def take_at_once(self, demand: Demand) -> bool:
+        """Hold for the whole demand if that fits now, as it usually does. It takes no shared cap or reserve into account."""
+        amounts = {unit: cost.at(demand.maximum) for unit, cost in demand.costs.items()}
+        if self._ledger.hold(self._id, self._pool, amounts, self.caps) is not None:
+            return False
+        self.amounts = amounts
+        self._note_taken(demand)
+        return True
+
     async def take(self, driver: Driver, demand: Demand) -> int:
         """Hold for the most output that is affordable and fair, and return it. Raises `OverBudget`."""
         self._unspent = {cap: self._unspent.get(cap, cap.limit) for cap in self.shared_caps}
@@ -197,11 +206,14 @@ class BudgetHold:
                     self._unspent = {cap: cap.limit for cap in balances} | self._unspent
                     self._parts = SMALL_SHARE
                 timed_out, trying = not await poller.wait(), self._share(demand, self._parts)
+        self._note_taken(demand)
+        return trying
+
+    def _note_taken(self, demand: Demand) -> None:
         if self._fixed:
             self._ledger.fixed_holds[self._id] = (*self.caps, *self.shared_caps), self.amounts
         elif demand.streams:
             self._ledger.stream_readers[self._id] = _current_reader()
-        return trying
 
     def _share(self, demand: Demand, parts: int) -> int:
         return min(

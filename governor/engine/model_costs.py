@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from decimal import ROUND_CEILING, Decimal
+from functools import lru_cache
 from statistics import mean
 from typing import Any
 
@@ -46,15 +47,18 @@ class ModelCosts:
         """The most that the model writes if the call sets no limit."""
 
     def _find(self, *names: str) -> Price | None:
-        found = [
-            price for name in names for each in self._providers if (price := self._prices.find(each, name))
-        ]
-        return next((price for price in found if price.overridden), found[0] if found else None)
+        first = None
+        for name in names:
+            for provider in self._providers:
+                if (price := self._prices.find(provider, name)) is not None and price.overridden:
+                    return price
+                first = first or price
+        return first
 
     def _price_of_reply(self, model: str) -> Price | None:
         asked, name = self._asked, self._call.model or ""
         # The name that was asked for may say more, as `us.anthropic.claude-...` and `...:free` do.
-        if asked is not None and (not name or re.search(rf"(^|[./]){re.escape(model)}($|:|-v\d)", name)):
+        if asked is not None and (name in ("", model) or _is_part_of(model, name)):
             return asked
         price = self._find(model)
         return asked if price is None or (asked and asked.overridden and not price.overridden) else price
@@ -81,16 +85,16 @@ class ModelCosts:
 
     def linear(self, input_tokens: int) -> dict[str, LinearCost]:
         """By unit, the most that the call costs with this much input. An unknown price is 0."""
-        call = self._call
-        bounds = [
-            price.upper_bound(input_tokens, call.tier, call.billed_as, call.web_searches)
-            for price in self._possible
-        ]
-        fixed, per_token = map(max, zip((0, 0), (0, 0), *bounds, strict=True))
+        call, fixed, per_token = self._call, 0, 0
+        for price in self._possible:
+            bound = price.upper_bound(input_tokens, call.tier, call.billed_as, call.web_searches)
+            fixed, per_token = max(fixed, bound[0]), max(per_token, bound[1])
         costs = {"tokens": LinearCost(input_tokens, 1000), "usd": LinearCost(fixed, per_token)}
         if self._budget.credits is not None:
             costs["credits"] = LinearCost(self._credits(input_tokens, 0), self._credits(0, 1000))
         overrun = max(self._history.overruns, default=0)
+        if not overrun and call.choices == 1:
+            return costs
         return {
             unit: LinearCost(each.at(overrun), each.per_token * call.choices) for unit, each in costs.items()
         }
@@ -134,6 +138,11 @@ class ModelCosts:
         assert rates is not None
         exact = (rates.per_1k_input * input_tokens + rates.per_1k_output * output_tokens) / 1000
         return to_units("credits", exact, ROUND_CEILING)
+
+
+@lru_cache(maxsize=256)
+def _is_part_of(model: str, name: str) -> bool:
+    return re.search(rf"(^|[./]){re.escape(model)}($|:|-v\d)", name) is not None
 
 
 def cost_inputs(

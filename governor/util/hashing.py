@@ -85,7 +85,8 @@ def _segment_key(after: str, data: bytes, blocks: int) -> tuple[str, int, bytes]
     return after, blocks, data[blocks * LARGE_BYTES - 256 : blocks * LARGE_BYTES]
 
 
-def _hash_segment(chain: "HashChain", data: bytes) -> _Segment:
+def _find_segment(chain: "HashChain", data: bytes) -> _Segment:
+    """The segment for long `data`, hashed only past the part that a known one has."""
     after, blocks = chain.payload.hash, (len(data) - 1) // LARGE_BYTES
     # Later in a run, only a node's state and the prompt made from it have the same messages.
     for count in range(blocks, 0, -1)[: None if chain.size == 1 else 1]:
@@ -94,16 +95,12 @@ def _hash_segment(chain: "HashChain", data: bytes) -> _Segment:
             if len(data) == len(known.data):
                 return known
             _segments.discard(key)
-            hasher, start, notes = known.hasher.copy(), len(known.data) - 1, dict(known.notes)
+            segment = _Segment(data, known.hasher.copy(), dict(known.notes))
+            segment.hasher.update(memoryview(data)[len(known.data) - 1 : -1])
             break
     else:
-        hasher, start, notes = chain.hasher.copy(), 1, {}
-        if chain.size > 1:
-            hasher.update(b",")
-    hasher.update(memoryview(data)[start:-1])
-    segment = _Segment(data, hasher, notes)
-    if blocks:
-        _segments.put(_segment_key(after, data, blocks), segment, len(data))
+        segment = _Segment(data, chain.hasher_after(memoryview(data)[1:-1]), {})
+    _segments.put(_segment_key(after, data, blocks), segment, len(data))
     return segment
 
 
@@ -145,9 +142,19 @@ class HashChain:
         del self.items[count:]
         return None
 
+    def hasher_after(self, items: bytes | memoryview) -> Any:
+        hasher = self.hasher.copy()
+        if self.size > 1:
+            hasher.update(b",")
+        hasher.update(items)
+        return hasher
+
     def extended(self, new_items: list[Any], data: bytes) -> "HashChain":
         """`data` is the JSON of `new_items`, which `items` has already."""
-        data, hasher, notes = _hash_segment(self, data)
+        if len(data) > LARGE_BYTES:
+            data, hasher, notes = _find_segment(self, data)
+        else:
+            hasher, notes = self.hasher_after(data[1:-1]), {}
         closed = hasher.copy()
         closed.update(b"]")
         size = self.size + len(data) - (1 if self.size > 1 else 2)

@@ -59,7 +59,7 @@ def to_payload(value: object, *, exact: bool = True) -> Payload:
     """
     size = len(value) if type(value) in _SIZED else _min_size(value)  # type: ignore[arg-type]
     if size <= MAX_BYTES:
-        if (exact or type(value) is str) and (data := _dump_plain(value)) and len(data) <= MAX_BYTES:
+        if (exact or _is_small(value)) and (data := _dump_plain(value)) and len(data) <= MAX_BYTES:
             return Payload(_hash(data), len(data), data, False)
         encoder = _CanonicalEncoder(exact)
         if (data := encoder.encode(value)) is not None:
@@ -118,6 +118,18 @@ def map_children(value: Any, transform: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {key: transform(item) for key, item in value.items()}
     return list(map(transform, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_small(value: Any, depth: int = 4) -> bool:
+    """Whether it is a little plain data, and so has no cycle to look for."""
+    if (kind := type(value)) is not dict and kind is not list:
+        return kind in _SCALARS
+    if not depth or len(value) > 16:
+        return False
+    for item in tuple(value.values()) if kind is dict else value:
+        if type(item) not in _SCALARS and not _is_small(item, depth - 1):
+            return False
+    return True
 
 
 def _dump_plain(value: object) -> bytes | None:

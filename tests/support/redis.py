@@ -221,6 +221,9 @@ class Proxy(Running):
         self.server = server
         self.requests = 0
         self.dropped = 0
+        self.flowing = threading.Event()
+        """Requests wait while it is cleared."""
+        self.flowing.set()
         self._to_drop = []
         self._lock = threading.Lock()
 
@@ -261,6 +264,7 @@ class Proxy(Running):
                         del self._to_drop[0]
                         self.dropped += 1
                         lose.set()
+                self.flowing.wait()
                 server.sendall(request)
             _cut(server)
 

@@ -21,7 +21,7 @@ from governor.errors import StoreError
 from governor.events import ThresholdEvent
 from governor.failures.fault import Fault
 from governor.stores.base import MILLION, UNKNOWN_LIMIT, Crossing
-from governor.telemetry.step_record import Charge
+from governor.telemetry.step_record import NO_CHARGE, Charge
 from governor.util.drivers import Driver
 from governor.util.error_text import quoted
 from governor.util.units import format_units
@@ -100,10 +100,16 @@ class BudgetGuard(Guard):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.caps, self.budget = policy.caps, policy.protocol.config.budget
+        self._is_local = not (self.caps.shared or policy.protocol.reserves_last_call)
+        self._warn_at = round(self.budget.warn_at * MILLION)
 
     def new_hold(self, attempt: Attempt) -> BudgetHold:
         caps = caps_with_top_ups(attempt.run, self.caps.per_run)
         return BudgetHold(attempt.run.ledger, attempt.id, self.caps.pool, caps, fixed=self.kind != "model")
+
+    def take_at_once(self, hold: BudgetHold, demand: Demand) -> bool:
+        """Whether the run's own ledger was all that had to be asked, and has granted the whole demand."""
+        return self._is_local and hold.take_at_once(demand)
 
     async def take_hold(
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, demand: Demand, advice: str = ""
@@ -153,7 +159,7 @@ class BudgetGuard(Guard):
                 self._warn_if_low(attempt, cap, balance.spent, balance.limit)
 
     def _warn_if_low(self, attempt: Attempt, cap: Cap, spent: int, limit: int) -> None:
-        if not spent or spent * MILLION < round(self.budget.warn_at * MILLION) * limit:
+        if not spent or spent * MILLION < self._warn_at * limit:
             return
         run, key = attempt.run, f"warned {cap.ledger}{cap.key} {limit}"
         with run.lock:
@@ -196,19 +202,23 @@ class ToolBudget(BudgetGuard):
     def applies(policy: Policy) -> bool:
         return policy.caps.per_call is not None
 
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._price = self.caps.per_call or 0
+        self._costs, self._charge = {"usd": LinearCost(self._price)}, Charge(usd=self._price)
+
     async def admit(self, attempt: Attempt) -> None:
-        outer = ((each.call.kind, each.call.name) for each in attempt.ancestors)
-        if self.kind == "retriever" and ("tool", self.name) in outer:
+        if self.kind == "retriever" and any(
+            (each.call.kind, each.call.name) == ("tool", self.name) for each in attempt.ancestors
+        ):
             return  # The tool that presents it to a model has paid this price.
         hold = attempt.guard_state[self] = self.new_hold(attempt)
-        demand = Demand({"usd": LinearCost(self.caps.per_call or 0)}, 0, 0, attempt.max_wait)
-        await self.take_hold(attempt, attempt.driver, hold, demand)
+        if not self.take_at_once(hold, demand := Demand(self._costs, 0, 0, 0)):
+            await self.take_hold(attempt, attempt.driver, hold, demand._replace(max_wait=attempt.max_wait))
 
     async def settle(self, attempt: Attempt) -> None:
-        if self not in attempt.guard_state:
+        if (hold := attempt.guard_state.get(self)) is None:
             return
-        price = (self.caps.per_call or 0) if attempt.took_effect else 0
-        attempt.set_charge(Charge(usd=price))
-        await self.settle_hold(
-            attempt, attempt.driver, attempt.guard_state[self], {"usd": price} if price else {}
-        )
+        is_charged = self._price and attempt.took_effect
+        attempt.set_charge(self._charge if is_charged else NO_CHARGE)
+        await self.settle_hold(attempt, attempt.driver, hold, {"usd": self._price} if is_charged else {})

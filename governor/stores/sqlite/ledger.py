@@ -45,13 +45,15 @@ _DELETE_EXPIRED = [
         ("turns", "task, key, id", "expires_at"),
     ]
 ]
+_DELETE_EVERY = 20
+"""Transactions. Each adds at most one row, and a batch deletes 100."""
 
 
-def expire_ledger(db: Connection, now: float) -> None:
-    """End every hold whose lease has expired, and delete a batch of expired rows."""
+def expire_ledger(db: Connection, now: float, *, delete: bool = True) -> None:
+    """End every hold whose lease has expired, and with `delete`, delete a batch of expired rows."""
     for row in db.execute(f"{_SELECT_OPEN_HOLDS} AND expires_at <= ?", (now,)).fetchall():
         _OpenHold(db, *row).expire(now)
-    for statement in _DELETE_EXPIRED:
+    for statement in _DELETE_EXPIRED if delete else ():
         db.execute(statement, (now,))
 
 
@@ -122,6 +124,7 @@ class SqliteLedger(Store):
 
     _database: SqliteDatabase
     _clock: Clock
+    _transactions, _deleted_at = 0, 0.0
 
     def hold(
         self,
@@ -264,7 +267,10 @@ class SqliteLedger(Store):
     def _ledger_transaction(self) -> Iterator[tuple[Connection, float]]:
         with self._database.transaction(write=True) as db:
             now = self._clock.now()
-            expire_ledger(db, now)
+            self._transactions += 1
+            if delete := self._transactions >= _DELETE_EVERY or abs(now - self._deleted_at) >= 1:
+                self._transactions, self._deleted_at = 0, now
+            expire_ledger(db, now, delete=delete)
             yield db, now
 
     @contextmanager
