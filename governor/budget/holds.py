@@ -168,7 +168,7 @@ class BudgetHold:
         return {} if self.shared is None else self.shared.balances
 
     def take_at_once(self, demand: Demand) -> bool:
-        """Hold for the whole demand if that fits now, as it usually does. It takes no shared cap or reserve into account."""
+        """Hold for the whole demand if that fits now, as it usually does. It ignores shared caps and reserves."""
         amounts = {unit: cost.at(demand.maximum) for unit, cost in demand.costs.items()}
         if self._ledger.hold(self._id, self._pool, amounts, self.caps) is not None:
             return False

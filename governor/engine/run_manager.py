@@ -89,12 +89,14 @@ class RunManager:
             self._save_version(run)
         run.span = engine.spans.start_run(*title, run.first_span, sampled=run.stored.sampled.get("", True))
         engine.recorder.run_changed(run)
-        engine.stop_requests.watch(run)
+        engine.stop_requests.open_runs.add(run)
+        if not engine.stop_requests.is_polling:
+            engine.stop_requests.start_polling()
         return run
 
     def end(self, run: Run, error: BaseException | None, *, paused: bool) -> None:
         run.set_status(_final_status(run, error, paused))
-        self.engine.stop_requests.unwatch(run)
+        self.engine.stop_requests.open_runs.discard(run)
         if run.reserve:
             self.engine.reserves.drop(run.id)
         client, stored = self.engine.client, run.stored

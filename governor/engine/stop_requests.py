@@ -48,20 +48,15 @@ class StopRequests:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._runs = weakref.WeakSet[object]()
-        self._is_polling = False
+        self.open_runs = weakref.WeakSet[object]()
+        self.is_polling = False
 
-    def watch(self, run: object) -> None:
-        """Keep the copy fresh until `unwatch`, so that the step after a long call need not wait for it."""
-        if self._client.store.blocking:
-            with self._lock:
-                self._runs.add(run)
-                if not self._is_polling:
-                    start_daemon("stops", self._poll)
-                    self._is_polling = True
-
-    def unwatch(self, run: object) -> None:
-        self._runs.discard(run)
+    def start_polling(self) -> None:
+        """Keep the copy fresh while there are `open_runs`, so that the step after a long call need not wait for it."""
+        with self._lock:
+            if self._client.store.blocking and not self.is_polling:
+                start_daemon("stops", self._poll)
+                self.is_polling = True
 
     async def find_reason(
         self, driver: Driver, run_id: str, labels: Mapping[str, str], started: float
@@ -82,13 +77,16 @@ class StopRequests:
             self._client.try_call(self._read)
 
     def _poll(self) -> None:
-        while True:
+        try:
             time.sleep(POLL_SECONDS)
+            while self.open_runs:
+                self._client.try_call(self._read)
+                time.sleep(POLL_SECONDS)
+        finally:
             with self._lock:
-                if not self._runs:
-                    self._is_polling = False
-                    return
-            self._client.try_call(self._read)
+                self.is_polling = False
+        if self.open_runs:  # One has started just now.
+            self.start_polling()
 
     def _read(self) -> None:
         began = time.monotonic()

@@ -119,7 +119,8 @@ def test_an_order_for_one_run_binds_though_the_operators_clock_is_behind(url, go
         run_id = gov.runs()[0].id
         with monkeypatch.context() as patch:
             patch.setattr(
-                "governor.engine.stop_requests.time", SimpleNamespace(time=lambda: now - 60, sleep=time.sleep)
+                "governor.engine.stop_requests.time",
+                SimpleNamespace(**vars(time) | {"time": lambda: now - 60}),
             )
             stop(url, run_id)
 
