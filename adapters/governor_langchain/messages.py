@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
@@ -37,10 +37,12 @@ def is_message(item: Any) -> bool:
     return _base_class(type(item)) is not None
 
 
-@functools.lru_cache(maxsize=256)
-def _base_class(kind: type) -> type | None:
-    """Cached, since `isinstance` is slow for pydantic's classes."""
+def _find_base_class(kind: type) -> type | None:
     return next((each for each in (AIMessage, ToolMessage, BaseMessage) if issubclass(kind, each)), None)
+
+
+_base_class: Callable[[type], type | None] = functools.lru_cache(maxsize=256)(_find_base_class)
+"""Cached, since `isinstance` is slow for pydantic's classes."""
 
 
 def as_data(item: Any) -> Any:

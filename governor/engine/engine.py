@@ -85,6 +85,7 @@ class Engine:
 
     def close(self) -> None:
         self.policies.close()
+        self.stop_requests.open_runs.clear()
         self.leases.close()
         self.threads.close()
         self.recorder.close()
