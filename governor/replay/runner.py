@@ -91,7 +91,8 @@ class ReplayRunner:
             return [_Turn(invoke, any(turn["async"] for turn in plans))]
         if not adapter.accepts(app):
             raise GovernorError(
-                f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}."
+                f"The application must be the compiled graph or Runnable that was run, not {type(app).__name__}. "
+                "A wrapped LlamaIndex object cannot be replayed."
             )
         return [
             _Turn(
