@@ -253,6 +253,10 @@ class Call:  # Not an ABC, whose isinstance is slow.
         """A result as a model would read it."""
         return str(self.value(result))
 
+    def message_text(self, result: Any) -> str | None:
+        """The string in a tool's good result that later messages will hold, if it exists already."""
+        return None
+
     def error_in(self, result: Any) -> str | None:
         """The error that a tool's result reports."""
         return None

@@ -242,17 +242,17 @@ def _read_new_messages(
         return content
     # More than the chain's new items are unread if another thread is still reading those before them.
     if len(unread) == len(chain.new_items):
-        text, notes = chain.payload.data or b"", chain.notes
+        pieces, notes = chain.pieces, chain.notes
     else:
-        text, notes = canonical_json(list(map(as_data, unread))) or b"", {}
-    counted, tokens = notes.get("tokens", (0, 0))
-    tokens += conservative_tokens(text[counted:])
-    notes["tokens"] = len(text), tokens
+        pieces, notes = [canonical_json(list(map(as_data, unread))) or b""], {}
+    length, (counted, tokens) = sum(map(len, pieces)), notes.get("tokens", (0, 0))
+    tokens += sum(map(conservative_tokens, (pieces[0][counted:], *pieces[1:])))
+    notes["tokens"] = length, tokens
     attachments: list[Measurable] = []
     left_out = 0
     for found, size in map(uncounted, unread):
         attachments += found
         left_out += size
-    content = content.plus(len(text) - 1 + left_out, tokens + left_out, attachments)
+    content = content.plus(length - 1 + left_out, tokens + left_out, attachments)
     chain.metadata["content"] = len(messages), content
     return content

@@ -23,7 +23,7 @@ from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
 from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
 from governor.util.drivers import SYNC, Driver
-from governor.util.hashing import StateHasher
+from governor.util.hashing import LARGE_BYTES, StateHasher
 from governor.util.serialization import Payload
 
 NODE_GRACE_SECONDS = 0.25
@@ -304,6 +304,9 @@ class Attempt(StepHandle):
             self.output = call.hash_output(self._hasher, result)
         else:
             self.output = self._hasher.payload(self.value())
+            # Under `capture: full`, each record has all of its content.
+            if self.output.size >= LARGE_BYTES and not self.run.interceptors:
+                self.run.hasher.texts.add_result(call.message_text(result) or "")
         if mark is not None:
             self.marks.append(mark)
         if not keep_status:

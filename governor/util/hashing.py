@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from operator import attrgetter
@@ -18,49 +18,76 @@ EDIT_WINDOW = 100
 """The messages at each end of a conversation that are checked for edits in place."""
 MAX_INLINE_BYTES = 1024
 """In a state's hash, a longer value is replaced by its own hash."""
+MAX_SEGMENT_BYTES = 8 * 2**20
 LARGE_BYTES = 8192
 """Below this, doing the work again costs about as much as looking it up."""
-MAX_TEXT_BYTES = 16 * 2**20
-MAX_SEGMENT_BYTES = 8 * 2**20
+MAX_KEPT_CHARACTERS = 16 * 2**20
+EXCERPT_CHARACTERS = 4096
+"""More than a preview reads."""
+_GAP = b"\0"
+"""JSON never has this byte."""
 _CONTENT = attrgetter("content")
 
 
 class LargeTexts:
-    """The JSON of a run's latest long strings. A result passes through several steps on its way to a prompt."""
+    """The JSON of a run's latest long strings. A result passes through a tool's step, two nodes and a prompt."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._encoded: dict[int, tuple[str, bytes | None]] = {}
-        """By identity. Each string is kept, so that no other gets its id."""
+        self._results: dict[int, str] = {}
+        """Both are by identity. Each string is kept, so that no other gets its id."""
         self._size = 0
+        self.last_hashed: tuple[str, list[bytes], Any] | None = None
+        """A conversation's hash, the pieces that were appended to it, and the hasher after them."""
 
     def add(self, text: str, data: bytes | None) -> bytes | None:
-        if self._size > MAX_TEXT_BYTES:
+        if self._size > MAX_KEPT_CHARACTERS:
             self.clear()
         self._size += len(text)
         self._encoded[id(text)] = text, data
         return data
 
-    def clear(self) -> None:
-        self._encoded, self._size = {}, 0
+    def add_result(self, text: str) -> None:
+        """A tool's step has recorded this text, so the records of messages need only its start."""
+        if len(text) >= LARGE_BYTES and self._json_of(text) is not None:
+            self._results[id(text)] = text
 
-    def substitute(self, message: Any) -> Any:
-        """A message's data, with JSON in place of the long strings of its content."""
+    def substitute(self, message: Any, results: list[str]) -> Any:
+        """A message's data with JSON in place of its long strings. A result leaves a gap, and is added to `results`."""
         content = message.get("content") if type(message) is dict else None
-        if type(content) is str:
-            return message if len(content) < LARGE_BYTES else message | {"content": self._fragment(content)}
+        if type(content) is str and len(content) >= LARGE_BYTES:
+            return message | {"content": self._fragment(content, results)}
         if type(content) is list:
-            return message | {"content": list(map(self._substitute_block, content))}
+            return message | {"content": [self._substitute_block(each, results) for each in content]}
         return message
 
-    def _substitute_block(self, block: Any) -> Any:
-        text = block.get("text") if type(block) is dict else None
-        is_large = type(text) is str and len(text) >= LARGE_BYTES
-        return block | {"text": self._fragment(block["text"])} if is_large else block
+    def fill_gaps(self, data: bytes, results: list[str]) -> tuple[bytes, list[bytes]]:
+        """The JSON with an excerpt of each result, and the whole JSON in pieces, which spares copying them."""
+        first, *rest = data.split(_GAP)
+        short, pieces = [first], [first]
+        for text, after in zip(results, rest, strict=False):
+            short += canonical_json(text[:EXCERPT_CHARACTERS]) or b"", after
+            pieces += self._json_of(text) or b"", after
+        return b"".join(short), pieces
 
-    def _fragment(self, text: str) -> Any:
+    def _substitute_block(self, block: Any, results: list[str]) -> Any:
+        text = block.get("text") if type(block) is dict else None
+        if type(text) is str and len(text) >= LARGE_BYTES:
+            return block | {"text": self._fragment(text, results)}
+        return block
+
+    def _fragment(self, text: str, results: list[str]) -> Any:
+        if id(text) in self._results:
+            results.append(text)
+            return orjson.Fragment(_GAP)
+        return text if (data := self._json_of(text)) is None else orjson.Fragment(data)
+
+    def _json_of(self, text: str) -> bytes | None:
         found = self._encoded.get(id(text))
-        data = found[1] if found else self.add(text, canonical_json(text))
-        return text if data is None else orjson.Fragment(data)
+        return found[1] if found else self.add(text, canonical_json(text))
 
 
 class _Segment(NamedTuple):
@@ -99,7 +126,7 @@ def _find_segment(chain: "HashChain", data: bytes) -> _Segment:
             segment.hasher.update(memoryview(data)[len(known.data) - 1 : -1])
             break
     else:
-        segment = _Segment(data, chain.hasher_after(memoryview(data)[1:-1]), {})
+        segment = _Segment(data, chain.hasher_after([memoryview(data)[1:-1]]), {})
     _segments.put(_segment_key(after, data, blocks), segment, len(data))
     return segment
 
@@ -119,7 +146,9 @@ class HashChain:
     metadata: dict[str, Any] = field(default_factory=dict)
     """The caller's own data, copied to the chain that extends this one."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """The caller's facts about the payload's `data`, or about a start of it that an earlier run has hashed."""
+    """The caller's facts about the new items' JSON, or about a start of it that an earlier run has hashed."""
+    pieces: Sequence[bytes] = ()
+    """That JSON, whole. The payload's `data` has only the start of a long result."""
     contents: list[Any] | None = None
 
     def catch_up(self, items: list[Any]) -> list[Any] | None:
@@ -142,24 +171,40 @@ class HashChain:
         del self.items[count:]
         return None
 
-    def hasher_after(self, items: bytes | memoryview) -> Any:
+    def hasher_after(self, pieces: Iterable[bytes | memoryview]) -> Any:
         hasher = self.hasher.copy()
         if self.size > 1:
             hasher.update(b",")
-        hasher.update(items)
+        for piece in pieces:
+            hasher.update(piece)
         return hasher
 
-    def extended(self, new_items: list[Any], data: bytes) -> "HashChain":
-        """`data` is the JSON of `new_items`, which `items` has already."""
-        if len(data) > LARGE_BYTES:
+    def extended(self, new_items: list[Any], as_data: Callable[[Any], Any], texts: LargeTexts) -> "HashChain":
+        """`items` has the `new_items` already."""
+        results: list[str] = []
+        data = canonical_json([texts.substitute(as_data(each), results) for each in new_items]) or b"[null]"
+        notes: dict[str, Any] = {}
+        if results and data != b"[null]":
+            data, pieces = texts.fill_gaps(data, results)
+            hasher = self._hash_pieces(pieces, texts)
+        elif len(data) > LARGE_BYTES:
             data, hasher, notes = _find_segment(self, data)
+            pieces = [data]
         else:
-            hasher, notes = self.hasher_after(data[1:-1]), {}
+            hasher, pieces = self.hasher_after((data[1:-1],)), [data]
         closed = hasher.copy()
         closed.update(b"]")
-        size = self.size + len(data) - (1 if self.size > 1 else 2)
+        size = self.size + sum(map(len, pieces)) - (1 if self.size > 1 else 2)
         payload = Payload("sha256:" + closed.hexdigest(), size + 1, data, False)
-        return HashChain(self.items, hasher, size, new_items, payload, self.metadata.copy(), notes)
+        return HashChain(self.items, hasher, size, new_items, payload, self.metadata.copy(), notes, pieces)
+
+    def _hash_pieces(self, pieces: list[bytes], texts: LargeTexts) -> Any:
+        """A prompt is often the state that was hashed just before it."""
+        if (last := texts.last_hashed) is not None and last[:2] == (self.payload.hash, pieces):
+            return last[2]
+        hasher = self.hasher_after([pieces[0][1:], *pieces[1:-1], pieces[-1][:-1]])
+        texts.last_hashed = self.payload.hash, pieces, hasher
+        return hasher
 
 
 class HashChains:
@@ -180,12 +225,9 @@ class HashChains:
                     break
             else:
                 start, new_items = HashChain(list(items)), list(items)
-            chain = start
-            if new_items:
-                data = canonical_json([self.texts.substitute(as_data(each)) for each in new_items])
-                chain = start.extended(new_items, data or b"[null]")
-                if self._watch_edits:
-                    chain.contents = _contents(items)
+            chain = start.extended(new_items, as_data, self.texts) if new_items else start
+            if self._watch_edits and chain is not start:
+                chain.contents = _contents(items)
             self._recent.append(chain)
             del self._recent[:-MAX_CHAINS]
             return chain, chain is not start
@@ -221,8 +263,18 @@ class StateHasher:
 
     def messages(self, data: Any) -> Payload:
         """For the data of one message, or a list of such."""
+        results: list[str] = []
         substitute = self.texts.substitute
-        return to_payload(list(map(substitute, data)) if type(data) is list else substitute(data))
+        payload = to_payload(
+            [substitute(each, results) for each in data] if type(data) is list else substitute(data, results)
+        )
+        if results and payload.data is not None:
+            short, pieces = self.texts.fill_gaps(payload.data, results)
+            hasher = hashlib.sha256()
+            for piece in pieces:
+                hasher.update(piece)
+            return Payload("sha256:" + hasher.hexdigest(), sum(map(len, pieces)), short, payload.opaque)
+        return payload
 
     def value(self, key: str, value: Any, *, written: bool) -> Payload:
         """A large value is hashed again only when a node writes it, or its length has changed in place."""

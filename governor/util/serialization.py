@@ -14,6 +14,7 @@ from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -33,9 +34,10 @@ _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_
 TEXT_TYPES = (timedelta, UUID, PurePath, AnyUrl, IPv4Address, IPv6Address)
 _WRITTEN_WITH_STR = (Decimal, Fraction, complex, range, *TEXT_TYPES)
 _SIZED: tuple[type[Collection[Any]], ...] = (dict, str, list, bytes, bytearray, tuple)
-_SCALARS = {str, int, float, bool, type(None), orjson.Fragment}
+_NEVER_NAN = {str, int, bool, type(None), orjson.Fragment}
+_SCALARS = {*_NEVER_NAN, float}
 _NUMBER_DTYPES = "?bBhHiIlLqQefd"
-_CONTAINERS = {dict, list, tuple}
+_PLAIN = {dict, list, tuple, float}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -273,25 +275,18 @@ def _all_finite(value: object) -> bool:
     level: list[Any] = [value]
     seen: set[int] = set()
     finite, is_acyclic = True, False
-    while not (kinds := set(map(type, level))) <= _SCALARS:
-        if float in kinds:
-            finite = finite and _floats_finite(level)
-        if not kinds <= _CONTAINERS:
-            level = [each for each in level if type(each) not in _SCALARS]
-        count = len(seen) + len(level)
-        seen.update(map(id, level))
+    while level := [each for each in level if type(each) not in _NEVER_NAN]:
+        if float in (kinds := set(map(type, level))):
+            finite = finite and math.isfinite(sum([each for each in level if type(each) is float]))
+        # What the collector does not track holds only scalars.
+        nested = list(filter(gc.is_tracked, level))
+        count = len(seen) + len(nested)
+        seen.update(map(id, nested))
         if len(seen) < count:  # One is shared, or contains itself.
             is_acyclic = is_acyclic or _check_acyclic(value, {})
             level = list({id(each): each for each in level}.values())
-        if kinds - _SCALARS <= _CONTAINERS:
-            level = gc.get_referents(*level)
-        else:
-            level = [item for each in level for item in _items_of(each)]
-    return finite and (float not in kinds or _floats_finite(level))
-
-
-def _floats_finite(values: list[Any]) -> bool:
-    return math.isfinite(sum([each for each in values if type(each) is float]))
+        level = gc.get_referents(*level) if kinds <= _PLAIN else [*chain.from_iterable(map(_items_of, level))]
+    return finite
 
 
 def _items_of(value: Any) -> Iterable[Any]:

@@ -91,6 +91,10 @@ class BaseToolCall(LangChainCall):
     def text(self, result: Any) -> str:
         return as_text(result_data(result))
 
+    def message_text(self, result: Any) -> str | None:
+        is_good = isinstance(result, ToolMessage) and result.status != "error"
+        return text if is_good and type(text := join_text_blocks(result.content)) is str else None
+
     def error_in(self, result: Any) -> str | None:
         message = tool_message_in(result)
         return self.text(result) if message is not None and message.status == "error" else None

@@ -133,6 +133,27 @@ def test_a_large_result_is_serialised_once(result, monkeypatch):
     assert sum(written) == (1 if isinstance(result, str) else 2)
 
 
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize("result", [LONG, {"text": LONG}, [{"type": "text", "text": LONG}]], ids=type)
+def test_the_records_around_a_large_result_are_those_of_a_full_capture(result, system):
+    def records(capture):
+        gov = Governor({"telemetry": {"capture": capture}}, store="memory://")
+        fetch = tool("fetch", description="Fetch.")(lambda: result)
+        model = ScriptedModel([call("fetch"), call("fetch"), call("fetch"), "Done."])
+        gov.wrap(create_agent(model, [fetch], system_prompt=system)).invoke({"messages": ["Go."]})
+        return gov.report("last").steps, model.requests[-1].messages
+
+    (usual, prompt), (full, _) = records("preview"), records("full")
+
+    def facts(step):
+        sizes = step.input_size, step.output_size, step.metered.get("bound")
+        return step.id, step.input_hash, step.output_hash, sizes, step.input[:200], step.output[:200]
+
+    assert list(map(facts, usual)) == list(map(facts, full))
+    assert to_payload(list(map(as_data, prompt))).hash in {step.input_hash for step in usual}
+    assert len(full[-1].input) > len(LONG)
+
+
 def test_a_run_that_has_ended_keeps_no_message_alive():
     gov, messages = Governor(store="memory://"), history()
     model = ScriptedModel(["Yes."])
