@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from governor.detectors.hints import any_of
 from governor.detectors.regions import Region
 
 # Each pattern is listed under texts of which it needs one, since those are much quicker to find.
@@ -43,13 +44,13 @@ _FORMS: dict[tuple[str, ...], str] = {
     **{hints: rf"(?<![\w-])(?P<secret>{pattern})" for hints, pattern in _ISSUED_TOKENS.items()},
 }
 _PATTERNS = [(hints, re.compile(pattern)) for hints, pattern in _FORMS.items()]
-_HINTS = [hint for hints in _FORMS for hint in hints]
+_HINT = any_of(hint for hints in _FORMS for hint in hints)
 
 _CUT_URL_PASSWORD = re.compile(r'(://[^\s/:"]*+:)(?!\d+/)(?:(?!://)[^\s"])*+\Z')
 
 
 def may_find_credentials(text: str) -> bool:
-    return any(map(text.__contains__, _HINTS))
+    return _HINT.search(text) is not None
 
 
 def find_credentials(text: str) -> Iterator[Region]:

@@ -60,6 +60,8 @@ class Scanner:
         return mask(text, self.find(text))
 
     def mask_json(self, text: str) -> str:
+        if not self._may_find(text):
+            return text
         pieces, position = [], 0
         for start, end, replacement, _ in sorted(
             self.find_in_json(text), key=lambda each: (each.start, -each.end)
@@ -95,9 +97,12 @@ class Scanner:
                 position = max(position, value.end)
 
     def _may_find(self, text: str) -> bool:
-        if self._detectors or any(each.may_find(text) for each in self._secrets):
+        if self._detectors:
             return True
-        return may_hide_words(text) and any(each.may_find(unescape(text)) for each in self._secrets)
+        for finder in self._secrets:
+            if finder.may_find(text) or (may_hide_words(text) and finder.may_find(unescape(text))):
+                return True
+        return False
 
 
 def mask_content(data: Any, content: Sequence[str]) -> Any:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from governor.detectors import credentials, literals
 from governor.detectors.columns import find_columns
+from governor.detectors.hints import any_of
 from governor.detectors.named_values import NamedValues
 from governor.detectors.regions import Region
 from governor.detectors.secret_names import SecretName, SecretNames
@@ -26,7 +27,7 @@ class SecretFinder:
 
     def __init__(self, words: Sequence[str], *, strict: bool = False) -> None:
         self._names, self._strict = SecretNames(words, strict=strict), strict
-        self._hints = [*self._names.hints, "headers"]
+        self._hint = any_of([*self._names.hints, "headers"])
         self._whole_name = lru_cache(maxsize=1024)(self._read_name)
 
     def may_find(self, text: str) -> bool:
@@ -34,7 +35,7 @@ class SecretFinder:
         return self._may_have_name(text) or credentials.may_find_credentials(text)
 
     def _may_have_name(self, text: str) -> bool:
-        return any(map(text.lower().__contains__, self._hints))
+        return self._hint.search(text.lower()) is not None
 
     def find(self, text: str) -> Iterator[Region]:
         if not self.may_find(text):

@@ -3,6 +3,7 @@
 It scans the text instead of parsing it, so that it also works on truncated JSON.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -24,6 +25,8 @@ class Redactor:
         self._scanner = Scanner(
             [*content, *([rf"(?<![^\W_])(?:{literal})(?![^\W_])"] if values else [])], words
         )
+        # What one step gives, the next often takes.
+        self._preview = functools.lru_cache(maxsize=8)(functools.partial(_preview, self._scanner))
 
     def with_values(self, values: Iterable[str]) -> "Redactor":
         """A redactor that also masks these texts wherever they occur. It keeps only the latest."""
@@ -34,20 +37,22 @@ class Redactor:
         """The redacted JSON text. With a `limit`, it is truncated to that many characters and an ellipsis."""
         if limit is None:
             return self._scanner.mask_json(data.decode())
-        # Read more than the limit, since redaction may shorten the text.
-        length = limit + 2 * _MARGIN
-        read = data[: 4 * length + 4].decode(errors="ignore")
-        if len(read) <= length:
-            shown = self._scanner.mask_json(read)
-            return shown[:limit] + "…" if len(shown) > limit else shown
-        shown = self._scanner.mask_json(without_cut_password(read[:length]))
-        return _without_margin(shown)[:limit] + "…"
+        return self._preview(data[: 4 * (limit + 2 * _MARGIN) + 4], limit)
 
     def redact_text(self, text: str, limit: int | None = None) -> str:
         """Redact free-form text. With a `limit`, it is truncated to that many characters."""
         if limit is None or len(text) <= (length := 4 * limit + _MARGIN):
             return self._scanner.mask_text(text)[:limit]
         return _without_margin(self._scanner.mask_text(without_cut_password(text[:length])))[:limit]
+
+
+def _preview(scanner: Scanner, start: bytes, limit: int) -> str:
+    """It reads more than the limit, since redaction may shorten the text."""
+    length, read = limit + 2 * _MARGIN, start.decode(errors="ignore")
+    if len(read) <= length:
+        shown = scanner.mask_json(read)
+        return shown[:limit] + "…" if len(shown) > limit else shown
+    return _without_margin(scanner.mask_json(without_cut_password(read[:length])))[:limit] + "…"
 
 
 def _without_margin(text: str) -> str:
