@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
+from operator import attrgetter
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -196,9 +197,9 @@ class RunReport(RunSummary):
 
     @classmethod
     def of(cls, summary: RunSummary, steps: list[Step]) -> "RunReport":
-        ordered = tuple(sorted(steps, key=lambda step: step.number))
-        failures = tuple(failure for step in ordered for failure in step.failures)
-        return cls(**dict(summary), steps=ordered, failures=failures)
+        ordered = tuple(sorted(steps, key=attrgetter("number")))
+        failures = tuple(failure for step in ordered if step.failures for failure in step.failures)
+        return cls(**vars(summary), steps=ordered, failures=failures)
 
 
 class Suspect(Record):

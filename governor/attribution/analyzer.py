@@ -1,6 +1,5 @@
 """Analyses each finished step off the caller's thread, and adds a run to the baselines when it ends."""
 
-from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -13,6 +12,7 @@ from governor.attribution.deviations import check_staleness, select_significant
 from governor.attribution.error_results import says_nothing_found
 from governor.attribution.output_checks import UNREAD, MeasuredCall, OutputChecker, check_error
 from governor.attribution.profiles import Profile
+from governor.attribution.sampling import load_json, load_sample, parse_json_text
 from governor.attribution.verdicts import run_key
 from governor.records import Deviation, Step
 from governor.telemetry.step_record import RecordedRun, StepRecord
@@ -53,17 +53,17 @@ class RunAnalyzer:
         input_data = self._data_of(record.input if step.kind in ("tool", "model") else None)
         output_data = self._data_of(record.output if step.status == "ok" else None)
         self._track_inputs(step, record, input_data)
-        output = _load_json(output_data)
-        if step.kind == "node" and record.has_children and isinstance(output, dict) and "messages" in output:
-            del output["messages"]  # They come from the calls inside it, which are analysed already.
-            if not output:
+        if output_data is not None and step.kind == "node" and record.has_children:
+            output_data = _without_messages(output_data, record.output.keys if record.output else ())
+            if output_data is None:
                 return {}
+        output = None if output_data is None else load_sample(output_data)
         name = f"{record.role}/{step.name}"
         self._baselines.refresh(now)
         baseline, profile = self._baselines.for_step(name), Profile()
         update: dict[str, Any] = {}
         deviations: list[Deviation] = []
-        arguments = _load_json(input_data) if step.kind == "tool" else None
+        arguments = load_json(input_data) if step.kind == "tool" and input_data else None
         if record.origins is not None:
             update["origins"] = dict(record.origins)
         elif step.kind == "tool" and input_data is not None:
@@ -88,13 +88,15 @@ class RunAnalyzer:
                 sample.deviated |= any(each.strong and each.kind != "error" for each in deviations)
             if baseline.samples or self._baselines.loaded:
                 update["baseline_runs"] = len(baseline.samples)
-        if output is not None and step.kind in ("tool", "retriever"):
-            self._sources.add_result(step.id, step.name, output)
-        elif output is not None and step.id not in self._model_steps:
-            self._sources.add(step.id, output)
+        if output_data is not None and output is not None:
+            if step.kind in ("tool", "retriever"):
+                self._sources.add_result(step.id, step.name, output, output_data)
+            elif step.id not in self._model_steps:
+                self._sources.add_output(step.id, output, output_data)
         if deviations:
-            hidden = {"field": None} if self._reader.private else {}
-            update["deviations"] = select_significant([each.model_copy(update=hidden) for each in deviations])
+            if self._reader.private:
+                deviations = [each.model_copy(update={"field": None}) for each in deviations]
+            update["deviations"] = select_significant(deviations)
         return update
 
     def end(self, now: float) -> None:
@@ -112,11 +114,11 @@ class RunAnalyzer:
 
     def _track_inputs(self, step: Step, record: StepRecord, input_data: bytes | None) -> None:
         if (graph_input := self._data_of(record.invocation_input)) is not None:
-            self._sources.add_input(_load_json(graph_input))
+            self._sources.add_input(graph_input)
         if step.kind == "model":
             self._model_steps.add(step.id)
             if input_data is not None:
-                self._sources.add_messages(orjson.loads(input_data), is_prompt=True)
+                self._sources.add_prompt(input_data)
         if step.parent is not None and step.id in self._model_steps and step.kind != "tool":
             self._model_steps.add(step.parent)
         if record.definition and step.name not in self._schemas and len(self._schemas) < MAX_SCHEMAS:
@@ -130,7 +132,7 @@ class RunAnalyzer:
         by_caller = step.parent is None and step.upstream == step.control
         for argument, path, value in sample_values(arguments, self._reader):
             source = "input" if by_caller else self._sources.find(value, self._schemas.get(step.name))
-            if source is None and not self._sources.is_complete:
+            if source is None and not self._sources.is_complete_for(value):
                 continue
             origins.setdefault(argument, {})[source or NOWHERE] = None
             if not profile.amounts.get(measure := f"origin {path}"):
@@ -148,6 +150,18 @@ class RunAnalyzer:
         return sample
 
 
+def _without_messages(data: bytes, keys: tuple[str, ...]) -> bytes | None:
+    """A node's output without what comes from the calls inside it, or `None` if that is all. `keys` may be unknown."""
+    if keys and "messages" not in keys:
+        return data
+    if len(keys) == 1:
+        return None
+    if not isinstance(output := load_json(data), dict) or "messages" not in output:
+        return data
+    del output["messages"]
+    return orjson.dumps(output) if output else None
+
+
 def _measured_data(step: Step, output: Any) -> Any:
     """The step's output, or the text or JSON that a model replied with."""
     if step.kind != "model":
@@ -158,16 +172,4 @@ def _measured_data(step: Step, output: Any) -> Any:
     content = output.get("content")
     if isinstance(content, list):
         content = "".join(str(each.get("text", "") if isinstance(each, dict) else each) for each in content)
-    return _parse_json_text(content)
-
-
-def _load_json(data: bytes | None) -> Any:
-    return None if data is None else _parse_json_text(orjson.loads(data))
-
-
-def _parse_json_text(value: Any) -> Any:
-    """Tools and models often return an object or an array as JSON text."""
-    if isinstance(value, str) and value[:64].lstrip().startswith(("{", "[")):
-        with suppress(orjson.JSONDecodeError):
-            return orjson.loads(value)
-    return value
+    return parse_json_text(content)

@@ -10,8 +10,10 @@ import orjson
 
 from governor.attribution.baseline import MIN_RUNS, Baseline
 from governor.attribution.columns import MAX_KEYS, ColumnReader, child_path, is_id_path
+from governor.attribution.long_texts import MIN_SEARCHED_LENGTH, LongText, searchable_text
+from governor.attribution.sampling import LARGE_BYTES, load_json
 from governor.records import Deviation
-from governor.util.text_index import TextIndex, occurs
+from governor.util.text_index import TextIndex
 
 NOWHERE = "nowhere"
 MAX_INDEXED_LENGTH = 16_000
@@ -23,6 +25,8 @@ MAX_VALUE_LENGTH = 200
 _SOURCE_BY_ROLE = {"human": "user", "system": "prompt", "tool": "earlier"}
 # Letters with digits, or an email address: a model cannot derive these, so it must have copied them.
 _ID_PATTERN = re.compile(r"(?=.*[^\W\d_])(?=(?:.*\d){3})#?[\w-]{5,}|[^\s@]+@[^\s@]+")
+_INPUT_START, _NEXT_MESSAGE = b'{"messages":[', b'},{"content":'
+_TOOL_MESSAGE_END = re.compile(rb'","name":"([^"\\]*)","role":"tool"\Z')
 
 ArgumentValue = str | int | float
 
@@ -32,22 +36,27 @@ class ArgumentSources:
 
     def __init__(self, *, resumed: bool) -> None:
         self._index = TextIndex()
-        self._unindexed: deque[tuple[str, str]] = deque(maxlen=MAX_UNINDEXED_TEXTS)
+        self._unindexed: deque[tuple[str, LongText]] = deque(maxlen=MAX_UNINDEXED_TEXTS)
         self._text_hashes: set[int] = set()
         self._indexed_length = 0
         self._tools: set[str] = set()
         self._has_prompt = False
+        self._input_messages = b""
+        """Their JSON, until a prompt repeats them."""
         self._resumed = resumed
         self.has_gaps = False
         """Some text was dropped, so a value that is not found may still have a source."""
 
-    @property
-    def is_complete(self) -> bool:
+    def is_complete_for(self, value: ArgumentValue) -> bool:
+        """Whether a value that was not found has no source."""
+        is_short = len(str(value).strip().removesuffix(".0")) < MIN_SEARCHED_LENGTH
+        if self.has_gaps or (is_short and any(text.is_large for _, text in self._unindexed)):
+            return False
         # After a resume, the next prompt supplies the earlier messages again.
-        return not self.has_gaps and (self._has_prompt or not self._resumed)
+        return self._has_prompt or not self._resumed
 
     def add(self, source: str, data: Any) -> None:
-        text = data if isinstance(data, str) else _searchable_text(data)
+        text = searchable_text(data)
         if not text or hash(text) in self._text_hashes:
             return
         if len(text) <= MAX_INDEXED_LENGTH and self._indexed_length < MAX_INDEXED_TOTAL:
@@ -55,19 +64,49 @@ class ArgumentSources:
             self._text_hashes.add(hash(text))
             self._index.add(source, text)
         else:
-            self.has_gaps = self.has_gaps or len(self._unindexed) == MAX_UNINDEXED_TEXTS
-            self._unindexed.append((source, text.casefold()))
+            self._add_unindexed(source, LongText(text))
 
-    def add_result(self, step: str, name: str, data: Any) -> None:
+    def add_output(self, step: str, value: Any, data: bytes) -> None:
+        """`value` was read from the JSON `data`, and is only a sample if that is large."""
+        if len(data) > LARGE_BYTES:
+            self._add_unindexed(step, LongText(data))
+        else:
+            self.add(step, value)
+
+    def add_result(self, step: str, name: str, value: Any, data: bytes) -> None:
         self._tools.add(name)
-        self.add(step, data)
+        self.add_output(step, value, data)
 
-    def add_input(self, state: Any) -> None:
+    def add_input(self, data: bytes) -> None:
+        state = load_json(data)
         if isinstance(state, dict) and isinstance(state.get("messages"), list):
-            self.add_messages(state.pop("messages"))
+            self._add_messages(state.pop("messages"))
+            if not state and data.startswith(_INPUT_START):
+                self._input_messages = data[len(_INPUT_START) : -1]
         self.add("input", state)
 
-    def add_messages(self, messages: list[Any], *, is_prompt: bool = False) -> None:
+    def add_prompt(self, data: bytes) -> None:
+        """`data` is a JSON list of messages. Those that were added before are not parsed again."""
+        known, self._input_messages = self._input_messages, b""
+        if known and data.endswith(known) and data[-len(known) - 1] in b"[,":
+            data = data[: -len(known)].removesuffix(b",") + b"]"
+        if len(data) > LARGE_BYTES and self._has_prompt and data.startswith(b'[{"content":'):
+            contents = data[len(b'[{"content":') : -2].split(_NEXT_MESSAGE)
+            data = b'[{"content":%b%b' % (_NEXT_MESSAGE.join(map(self._unless_result, contents)), data[-2:])
+        self._add_messages(orjson.loads(data))
+        self._has_prompt = True
+
+    def _unless_result(self, message: bytes) -> bytes:
+        """A message's JSON from its content on, with that left out if it is the result of a tool of this run."""
+        found = _TOOL_MESSAGE_END.search(message, max(0, len(message) - MAX_VALUE_LENGTH))
+        is_result = found and message.startswith(b'"') and found[1].decode() in self._tools
+        return b'""' if is_result else message
+
+    def _add_unindexed(self, source: str, text: LongText) -> None:
+        self.has_gaps = self.has_gaps or len(self._unindexed) == MAX_UNINDEXED_TEXTS
+        self._unindexed.append((source, text))
+
+    def _add_messages(self, messages: list[Any]) -> None:
         for message in messages:
             if not isinstance(message, dict) or "content" not in message:
                 self.add("input", message)
@@ -76,7 +115,6 @@ class ArgumentSources:
                 from_this_run = role == "tool" and str(message.get("name")) in self._tools
                 if "status" in message or not (from_this_run and self._has_prompt):
                     self.add(_SOURCE_BY_ROLE.get(role, "user"), message["content"])
-        self._has_prompt |= is_prompt
 
     def find(self, value: ArgumentValue, schema: TextIndex | None) -> str | None:
         """The first source that has the value (the start of a long one), trying the tool's `schema` last."""
@@ -84,8 +122,8 @@ class ArgumentSources:
             value = value[:MAX_VALUE_LENGTH].rsplit(" ", 1)[0]
         found = self._index.find(value)
         if found is None and self._unindexed:
-            wanted = value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
-            found = next((source for source, text in self._unindexed if occurs(wanted, text)), None)
+            wanted = value.strip() if isinstance(value, str) else str(value).removesuffix(".0")
+            found = next((source for source, text in self._unindexed if text.has(wanted)), None)
         return "schema" if found is None and schema is not None and schema.find(value) else found
 
 
@@ -129,12 +167,3 @@ def check_unsourced(
     else:
         return None
     return Deviation(kind="origin", strength=strength, message=message, field=path)
-
-
-def _searchable_text(data: Any) -> str:
-    """Unescaped JSON with one value on each line, so that `[1,234]` is read as two numbers."""
-    text = orjson.dumps(data, option=orjson.OPT_INDENT_2).decode()
-    if "\\" not in text:
-        return text
-    parts = text.split("\\\\")
-    return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t").replace('\\"', '"') for part in parts)

@@ -1,6 +1,7 @@
 """What is usual for one step, and what always held, from one sample for each of its latest runs."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -102,6 +103,7 @@ class Baseline:
         streak = sum(1 for _ in latest)
         self.samples = samples if streak >= MAX_DEVIATION_STREAK else samples[: len(samples) - streak]
         self._ranges: dict[tuple[str, int], UsualRange | None] = {}
+        self._recent_ranges: dict[str, tuple[float, float]] = {}
         self._supports: dict[str, Support] = {}
 
     def range(self, measure: str, needed: int = MIN_RUNS) -> UsualRange | None:
@@ -117,15 +119,17 @@ class Baseline:
         return self._ranges[key]
 
     def is_near_usual(self, measure: str, amount: float, factor: float) -> bool:
-        """True only for an amount within `factor` of the usual range. It reads a few samples, and sorts none."""
-        below = above = allowed_outliers(len(self.samples)) + 1
-        for sample in self.samples[-3 * below :]:
-            if (seen := sample.ranges.get(measure)) is not None:
-                below -= seen[0] <= amount * factor
-                above -= seen[1] * factor >= amount
-                if below <= 0 and above <= 0:
-                    return True
-        return False
+        """True only for an amount within `factor` of the usual range. It reads only a few samples."""
+        if (recent := self._recent_ranges.get(measure)) is None:
+            outliers = allowed_outliers(len(self.samples))
+            latest = self.samples[-3 * (outliers + 1) :]
+            seen = [each.ranges[measure] for each in latest if measure in each.ranges]
+            recent = math.inf, -math.inf
+            if len(seen) > outliers:
+                lows, highs = zip(*seen, strict=True)
+                recent = sorted(lows)[outliers], sorted(highs)[-1 - outliers]
+            self._recent_ranges[measure] = recent
+        return recent[0] <= amount * factor and recent[1] * factor >= amount
 
     def support(self, name: str, holds: Callable[[BaselineSample], bool | None]) -> Support:
         """Tally a property, which is cached by its `name`. `holds` returns `None` where it does not apply."""
@@ -174,18 +178,13 @@ class Baseline:
             check for each in self.samples[-RELIABLE_RUNS:] for check, held in each.checks.items() if held
         }
 
-    @functools.cached_property
-    def results(self) -> dict[str, list[str]]:
-        """The output hashes seen for each input hash."""
-        found: dict[str, list[str]] = {}
-        for sample in self.samples:
-            for input_hash, output_hash in sample.results.items():
-                found.setdefault(input_hash, []).append(output_hash)
-        return found
+    def outputs_for(self, input_hash: str) -> list[str]:
+        """The output hashes seen for an input hash."""
+        return [each.results[input_hash] for each in self.samples if input_hash in each.results]
 
     @functools.cached_property
     def outputs(self) -> set[str]:
-        return {output_hash for sample in self.samples for output_hash in sample.results.values()}
+        return set().union(*[each.results.values() for each in self.samples])
 
     @functools.cached_property
     def _new_results(self) -> list[int]:

@@ -59,8 +59,11 @@ class Baselines:
 
     def for_step(self, step: str) -> Baseline:
         if step in self._samples and step not in self._cache:
-            used = [sample for key, sample in self._samples[step].items() if not self._is_wrong(key)]
-            right = [sample for key, sample in self._samples[step].items() if self._verdict_of(key)]
+            samples = self._samples[step]
+            used, right = list(samples.values()), []
+            if self._verdicts:
+                used = [sample for key, sample in samples.items() if not self._is_wrong(key)]
+                right = [sample for key, sample in samples.items() if self._verdict_of(key)]
             self._cache[step] = Baseline(used, right)
         return self._cache.get(step) or Baseline(())
 
@@ -134,13 +137,13 @@ class Baselines:
     def _save(self, changes: _Changes, steps: list[str], now: float) -> None:
         """Store the changes, and evict the expired and surplus samples of `steps`."""
         for step in steps:
-            ordered = sorted(self._samples.pop(step).items(), key=lambda item: item[1].at)
-            wrong = {key: None for key, _ in ordered if self._is_wrong(key)}
-            surplus = {*[key for key, _ in ordered if key not in wrong][:-WINDOW], *list(wrong)[:-WINDOW]}
-            kept = {
-                key: each for key, each in ordered if key not in surplus and now - each.at < self._retention
-            }
-            changes.update((key, None) for key, _ in ordered if key not in kept)
+            kept = dict(sorted(self._samples.pop(step).items(), key=lambda item: item[1].at))
+            wrong = dict.fromkeys(filter(self._is_wrong, kept)) if self._verdicts else {}
+            used = [key for key in kept if key not in wrong] if wrong else list(kept)
+            expired = [key for key, each in kept.items() if now - each.at >= self._retention]
+            for key in {*used[:-WINDOW], *list(wrong)[:-WINDOW], *expired}:
+                del kept[key]
+                changes[key] = None
             self._cache.pop(step, None)
             if kept:
                 self._samples[step] = kept

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from governor.attribution.sampling import SampledRows
 from governor.telemetry.redaction import Redactor
 
 MAX_ROWS = 32
@@ -114,7 +115,7 @@ def _sort_by_type(column: Column) -> None:
                 column.texts.append(value)
         elif kind is int or kind is float:
             column.numbers.append(value)
-        elif kind is list:
+        elif kind is list or kind is SampledRows:
             column.tables.append(value)
         elif kind is bool:
             column.booleans.append(value)
@@ -129,6 +130,7 @@ def _rows_of(column: Column) -> Column:
     else:
         share = max(1, MAX_ROWS // len(tables))
         rows = [row for table in tables for row in table[:: -(-len(table) // share) or 1]]
+    complete = complete and SampledRows not in map(type, tables)
     return Column(f"{column.path}[]", column.key, rows, column.complete and complete)
 
 

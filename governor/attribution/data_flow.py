@@ -19,17 +19,22 @@ def data_flow_evidence(graph: UpstreamGraph) -> Iterator[tuple[str, str]]:
         {_call_of(step): step for step in graph.steps.values()},
     )
     for step in graph.steps.values():
-        sources = [each.removeprefix(SOURCE_MARK) for each in step.marks if each.startswith(SOURCE_MARK)]
-        if not (sources or "tainted" in step.marks) or _call_of(step) not in calls:
+        if not stops_data_flow(step) or _call_of(step) not in calls:
             continue
         if step.status == "interrupted" and last_tries[_call_of(step)].status not in (
             "interrupted",
             "refused",
         ):
             continue  # A person approved it.
+        sources = [each.removeprefix(SOURCE_MARK) for each in step.marks if each.startswith(SOURCE_MARK)]
         for source in sources or _untrusted_before(step, untrusted):
             if source in graph.steps:
                 yield source, _describe(graph.steps[source], step)
+
+
+def stops_data_flow(step: Step) -> bool:
+    """Whether a data-flow rule objected to a call."""
+    return any(each == "tainted" or each.startswith(SOURCE_MARK) for each in step.marks)
 
 
 def _call_of(step: Step) -> tuple[str, str]:

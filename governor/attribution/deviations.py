@@ -139,7 +139,7 @@ def check_staleness(
         return []  # Every search that finds nothing has the same result.
     input_hash = step.input_hash[-HASH_SUFFIX_LENGTH:]
     output_hash = (step.output_hash or "")[-HASH_SUFFIX_LENGTH:]
-    earlier = list(baseline.results.get(input_hash, ()))
+    earlier = baseline.outputs_for(input_hash)
     if input_hash in sample.results:
         earlier.append(sample.results[input_hash])
     if earlier:

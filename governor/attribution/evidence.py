@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from governor.attribution.argument_provenance import NOWHERE
-from governor.attribution.data_flow import data_flow_evidence
+from governor.attribution.data_flow import data_flow_evidence, stops_data_flow
 from governor.attribution.graph import UpstreamGraph
 from governor.attribution.recovered import RecoveredSteps, harmful_failures, is_business_error
 from governor.records import Failure, RunReport, Step
@@ -69,6 +69,15 @@ def collect_evidence(
     yield from _repeated_errors(graph)
     for source, line in data_flow_evidence(graph):
         yield StepEvidence(source, EvidenceKind(graph.steps[source].name, DATA_FLOW), FAILURE_STRENGTH, line)
+
+
+def may_have_suspects(report: RunReport) -> bool:
+    """A quick test. If it is false, no evidence that `collect_evidence` finds has any strength."""
+    return any(
+        step.failures or stops_data_flow(step) or any(d.strong or d.kind == "error" for d in step.deviations)
+        for step in report.steps
+        if step.failures or step.marks or step.deviations
+    )
 
 
 def evidence_kinds(report: RunReport) -> set[EvidenceKind]:

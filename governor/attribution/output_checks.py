@@ -71,8 +71,11 @@ class OutputChecker:
         columns = [] if call.output is UNREAD else self._reader.read(call.output)
         measure(columns, now, profile, private=self._reader.private)
         found = list(compare_ranges(profile, own, free_text=call.by_model, min_rows=min_rows))
-        self._allow_for_many_rows(profile, own, found)
-        if not is_tool or not columns:
+        if found:
+            self._allow_for_many_rows(profile, own, found)
+        if not columns:
+            return found
+        if not is_tool:
             return [*StructureCheck(profile, own, MIN_RUNS).deviations(columns), *found]
         shared = own
         if len(own.samples) < MIN_RUNS:

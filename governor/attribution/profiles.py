@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from governor.attribution.columns import Column, is_id_path
 from governor.attribution.formats import TEMPORAL, format_of
+from governor.attribution.sampling import count_rows
 
 MAX_VALUES_PARSED = 8
 """How many of a column's values have their format or their precision read."""
@@ -39,7 +40,7 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
             shapes[f"type {path}"] = ",".join([name for name, values in by_type.items() if values])
         if texts:
             amounts[f"length {path}"] = sum(map(len, texts)) // len(texts)
-            formats = set(map(format_of, set(texts[:: -(-len(texts) // MAX_VALUES_PARSED)])))
+            formats = set(map(format_of, texts[:: -(-len(texts) // MAX_VALUES_PARSED)]))
             shapes[f"format {path}"] = ",".join(sorted(formats))
             if not private and formats <= TEMPORAL and (age := _age_hours(texts, now)) is not None:
                 amounts[f"age {path}"] = _round_two_digits(age)
@@ -48,7 +49,7 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
             if places := [_last_place(number) for number in numbers[:MAX_VALUES_PARSED] if number]:
                 amounts[f"precision {path}"] = min(places)
         if tables:
-            amounts[f"rows {path}"] = round(sum(map(len, tables)) / len(tables))
+            amounts[f"rows {path}"] = round(sum(map(count_rows, tables)) / len(tables))
         if records := column.records:
             shapes[f"keys {path}"] = ",".join(column.fields.values())
             if len(records) > 1:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from governor.attribution.baseline import FEW_RUNS
 from governor.attribution.columns import Column, is_id_path, parent_path
 from governor.attribution.invariants import InvariantCheck
+from governor.attribution.sampling import count_rows
 
 NEEDED_RUNS = 8
 MAX_OPERANDS = 6
@@ -29,7 +30,10 @@ class Term(NamedTuple):
 def check_totals(result: list[Column], check: InvariantCheck) -> set[str]:
     """Returns the paths of the rows that add up to a total, as they did before."""
     confirmed: set[str] = set()
-    terms = dict(_terms(result))
+    numeric = [column for column in result if column.numbers or column.tables]
+    if len(numeric) < 2 and not any(column.in_rows for column in numeric):
+        return confirmed
+    terms = dict(_terms(numeric))
     equal = list(_find_equal(terms))
     explained = {name for pair in equal for name in pair if not terms[name].computed}
     for left, right in check.candidates("sum", equal):
@@ -59,7 +63,7 @@ def _terms(result: list[Column]) -> Iterator[tuple[str, Term]]:
     for column in result:
         path, paths = column.path, frozenset([column.path])
         if len(column.tables) == 1 and not column.in_rows:
-            yield f"count({path})", Term(len(column.tables[0]), paths, computed=True)
+            yield f"count({path})", Term(count_rows(column.tables[0]), paths, computed=True)
         if column.complete and len(column.numbers) == len(column.values) and not is_id_path(column.key):
             yield _total_of(path, column), Term(sum(column.numbers), paths, computed=column.in_rows)
             if column.in_rows:

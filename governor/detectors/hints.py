@@ -14,4 +14,6 @@ def any_of(hints: Iterable[str]) -> re.Pattern[str]:
     for hint in hints:
         rarest = max(hint, key=lambda each: (_COMMON_FIRST + each).index(each))
         by_character[rarest].append(f"{re.escape(hint.partition(rarest)[2])}(?<={re.escape(hint)})")
-    return re.compile("|".join(f"{re.escape(each)}(?:{'|'.join(rest)})" for each, rest in by_character.items()))
+    return re.compile(
+        "|".join(f"{re.escape(each)}(?:{'|'.join(rest)})" for each, rest in by_character.items())
+    )

@@ -1,12 +1,14 @@
 """The terms that a run is indexed by. Their parts are stored data."""
 
+import functools
 import math
 from bisect import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from governor.attribution.diagnosis import diagnose
-from governor.records import RunReport, Suspect
+from governor.attribution.evidence import may_have_suspects
+from governor.records import RunReport, Step, Suspect
 from governor.stores.keys import make_key
 from governor.telemetry.logs import log
 
@@ -31,9 +33,12 @@ class Latency(NamedTuple):
     band: int
 
 
+_term = functools.lru_cache(maxsize=256)(make_key)
+
+
 def index_terms(report: RunReport) -> set[str]:
     """All the terms of a run, but for its feedback, which the store adds."""
-    return {make_key(*parts) for parts in _term_parts(report)}
+    return {_term(*parts) for parts in _term_parts(report)}
 
 
 def cost_band(usd: float) -> str:
@@ -50,10 +55,12 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
     for name, value in report.labels.items():
         yield "label name", name
         yield "label", name, value
-    yield from {(step.kind, step.name) for step in report.steps if step.kind in ("tool", "model")}
-    yield from {("failed tool", s.name) for s in report.steps if s.kind == "tool" and s.status == "failed"}
-    yield from (("latency", tool, str(band)) for tool, band in _latencies(report))
-    causes = {Cause(failure.code, step.name) for step in report.steps for failure in step.failures}
+    calls = [step for step in report.steps if step.kind != "node"]
+    tools = [step for step in calls if step.kind == "tool"]
+    yield from {(step.kind, step.name) for step in calls if step.kind != "retriever"}
+    yield from {("failed tool", step.name) for step in tools if step.status == "failed"}
+    yield from (("latency", tool, str(band)) for tool, band in _latencies(tools))
+    causes = {Cause(each.code, step.name) for step in report.steps if step.failures for each in step.failures}
     if (stop := report.stopped_by) is not None:
         causes.add(Cause(stop.code, next((s.name for s in report.steps if s.id == stop.step), stop.step)))
     for code in {*report.failure_counts, *(cause.code for cause in causes)}:
@@ -72,15 +79,15 @@ def _term_parts(report: RunReport) -> Iterator[tuple[str, ...]]:
 def _suspects(report: RunReport) -> tuple[Suspect, ...]:
     """Every query first indexes the runs that lack terms, so an error in one run would fail them all."""
     try:
-        return diagnose(report).suspects
+        return diagnose(report).suspects if may_have_suspects(report) else ()
     except Exception:
         log.exception("Run %s could not be diagnosed, and is indexed without a suspect.", report.id)
         return ()
 
 
-def _latencies(report: RunReport) -> Iterator[Latency]:
+def _latencies(tools: list[Step]) -> Iterator[Latency]:
     slowest: dict[str, float] = {}
-    for step in report.steps:
-        if step.kind == "tool" and step.status in ("ok", "failed"):
+    for step in tools:
+        if step.status in ("ok", "failed"):
             slowest[step.name] = max(step.duration_ms, slowest.get(step.name, 0))
     return (Latency(tool, LATENCY_BANDS[bisect(LATENCY_BANDS, ms) - 1]) for tool, ms in slowest.items())

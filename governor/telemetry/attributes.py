@@ -1,5 +1,6 @@
 """Span names and attributes: the GenAI semantic conventions, and the rest under `governor.`."""
 
+from operator import attrgetter
 from typing import Any
 
 from pydantic_core import to_json
@@ -56,6 +57,7 @@ STEP_ATTRIBUTES = {
     "baseline_runs": "governor.baseline.runs",
 }
 """The span attribute for each `Step` field that is copied as it is. The OTLP reader uses it in reverse."""
+_STEP_KEYS, _step_values = ("governor.run.id", *STEP_ATTRIBUTES.values()), attrgetter(*STEP_ATTRIBUTES)
 RUN_ATTRIBUTES = {
     "thread": "gen_ai.conversation.id",
     "id": "governor.run.id",
@@ -86,15 +88,17 @@ def start_attributes(operation: str, name: str) -> dict[str, Any]:
 
 def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
     cost = step.cost
-    values = {
-        "governor.run.id": run_id,
-        **{key: getattr(step, field) for field, key in STEP_ATTRIBUTES.items()},
-        "governor.step.attempt": step.attempt if step.attempt > 1 else None,
-        "governor.step.marks": step.marks or None,
-        "governor.control": step.control or None,
-        "governor.origins": to_json(step.origins).decode() if step.origins else None,
-        "governor.metered": to_json(step.metered).decode() if step.metered else None,
-    }
+    values = dict(zip(_STEP_KEYS, (run_id, *_step_values(step)), strict=True))
+    if step.attempt <= 1:
+        del values["governor.step.attempt"]
+    if not step.marks:
+        del values["governor.step.marks"]
+    if not step.control:
+        del values["governor.control"]
+    if step.origins:
+        values["governor.origins"] = to_json(step.origins).decode()
+    if step.metered:
+        values["governor.metered"] = to_json(step.metered).decode()
     if step.kind != "node":
         values["gen_ai.tool.call.id"] = step.call_id
         values["governor.cost.usd"] = float(cost.usd)
@@ -107,7 +111,7 @@ def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]
         values["governor.cost.over_hold"] = cost.over_hold or None
     if content:
         values["governor.input"], values["governor.output"] = step.input, step.output
-    if hashes := step.argument_hashes if content else hashes_without_content(step):
+    if step.argument_hashes and (hashes := step.argument_hashes if content else hashes_without_content(step)):
         values["governor.input.argument_hashes"] = to_json(hashes).decode()
     return {key: value for key, value in values.items() if value is not None}
 

@@ -59,6 +59,8 @@ class StepSpan(trace.Span):
         self._pending = operation, name, parent, time.time_ns(), otel_context.get_current()
 
     def started(self) -> Span:
+        if self._started is not None:
+            return self._started
         spans, variables, lock = self._starter
         with lock:
             if self._started is None:

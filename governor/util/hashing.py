@@ -305,7 +305,7 @@ def join_payloads(parts: Mapping[str, Payload]) -> Payload:
         size, opaque = size + len(name) + part.size + 1, opaque or part.opaque
     end = b"}" if entries else b"{}"
     digest = hashlib.sha256(b"".join(hashed) + end).hexdigest()
-    return Payload("sha256:" + digest, max(size, 2), b"".join([*entries, end]), opaque)
+    return Payload("sha256:" + digest, max(size, 2), b"".join([*entries, end]), opaque, tuple(parts))
 
 
 @lru_cache(maxsize=1024)

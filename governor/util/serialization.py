@@ -47,6 +47,7 @@ class Payload:
     size: int
     data: bytes | None
     opaque: bool  # the hash does not cover all of the value, so equal hashes do not mean equal values
+    keys: tuple[str, ...] = ()  # of a state that was joined from the payloads of its values
 
 
 def canonical_json(value: object) -> bytes | None:

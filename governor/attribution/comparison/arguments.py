@@ -81,7 +81,8 @@ def hash_arguments(arguments: Any, definition: Mapping[str, Any]) -> dict[str, s
     schema = definition.get("parameters") or {}
     if not isinstance(arguments, dict):
         return {ALL_ARGUMENTS: _hash(arguments, _LONG_DIGITS)}
-    properties, choices = schema.get("properties", {}), _choices(schema)
+    has_text = not all(type(value) in _NUMBERS for value in arguments.values())
+    properties, choices = schema.get("properties", {}), _choices(schema) if has_text else frozenset()
     values = {
         name: normalize(_as_declared(value, properties.get(name), schema), name, choices)
         for name, value in arguments.items()

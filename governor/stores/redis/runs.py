@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import chain
 
-from governor.records import Feedback, RunReport, RunSummary
+from governor.records import Feedback, RunReport, RunSummary, Step
 from governor.stores.base import RunWrite, Store
 from governor.stores.common import (
     FORMAT_VERSION,
@@ -30,29 +30,42 @@ class RedisRuns(Store):
 
     def write(self, runs: Sequence[RunWrite]) -> None:
         by_task: defaultdict[str, list[RunWrite]] = defaultdict(list)
+        parts: list[tuple[RunWrite, Sequence[Step]]] = []
+        size = 0
         for run in runs:
-            for start in range(0, len(run.steps) or 1, _STEPS_PER_BATCH):
-                self._write_batch(run, start)
             by_task[run.summary.task].append(run)
+            for start in range(0, len(run.steps) or 1, _STEPS_PER_BATCH):
+                parts.append((run, run.steps[start : start + _STEPS_PER_BATCH]))
+                if (size := size + (len(parts[-1][1]) or 1)) >= _STEPS_PER_BATCH:
+                    self._write_batch(parts)
+                    parts, size = [], 0
+        if parts:
+            self._write_batch(parts)
         # Indexed last, so that a run in an index can always be read.
         for task, task_runs in by_task.items():
             self.index.add_written(task, task_runs)
 
-    def _write_batch(self, run: RunWrite, start: int) -> None:
-        summary, steps = run.summary, run.steps[start : start + _STEPS_PER_BATCH]
-        key, run_id, ttl_ms = keys.run(summary.id), summary.id.encode(), math.ceil(run.retention * 1000)
-        fields = run_hash.encode(steps)
-        spans = [summary.span_id, *(step.span_id for step in steps)]
-        commands: list[Command] = [("HSET", key, *chain.from_iterable(fields.items()))] if steps else []
-        commands += [
-            ("HSET", key, b"format", FORMAT_VERSION, b"run", dump_summary(summary).encode()),
-            ("PEXPIRE", key, ttl_ms),
-            *(("PSETEX", keys.span(span_id), ttl_ms, run_id) for span_id in spans),
-        ]
-        added = self._server.pipeline(commands)[0]
-        # An earlier version of a step may have stored fields that this one leaves at their default.
-        if steps and added < len(fields):
-            self._server.call("HDEL", key, *run_hash.absent_fields(steps, fields))
+    def _write_batch(self, parts: Sequence[tuple[RunWrite, Sequence[Step]]]) -> None:
+        """Write some steps of each of these runs, in one round trip."""
+        commands: list[Command] = []
+        written = []
+        for run, steps in parts:
+            summary, ttl_ms = run.summary, math.ceil(run.retention * 1000)
+            key, run_id, fields = keys.run(summary.id), summary.id.encode(), run_hash.encode(steps)
+            spans = [summary.span_id, *(step.span_id for step in steps)]
+            if steps:
+                written.append((len(commands), key, steps, fields))
+                commands.append(("HSET", key, *chain.from_iterable(fields.items())))
+            commands += [
+                ("HSET", key, b"format", FORMAT_VERSION, b"run", dump_summary(summary).encode()),
+                ("PEXPIRE", key, ttl_ms),
+                *(("PSETEX", keys.span(span_id), ttl_ms, run_id) for span_id in spans),
+            ]
+        replies = self._server.pipeline(commands)
+        for at, key, steps, fields in written:
+            # An earlier version of a step may have stored fields that this one leaves at their default.
+            if replies[at] < len(fields):
+                self._server.call("HDEL", key, *run_hash.absent_fields(steps, fields))
 
     def summary(self, run_id: str) -> RunSummary | None:
         return self._parse_summary(*self._server.call("HMGET", keys.run(run_id), *_SUMMARY_FIELDS))

@@ -70,7 +70,7 @@ def test_a_run_that_cannot_be_diagnosed_is_still_found(monkeypatch, caplog):
     monkeypatch.setattr(terms, "diagnose", lambda report: 1 / 0)
     with Governor() as gov:
         with gov.run(id="odd", tenant="acme"):
-            gov.tool(search).invoke({"query": "fine"})
+            gov.tool(search).invoke({"query": "broken"})
         assert ids(gov.runs(labels={"tenant": "acme"})) == ["odd"]
     assert "Run odd could not be diagnosed" in caplog.text
 

@@ -1,0 +1,76 @@
+import gc
+import sqlite3
+import threading
+import weakref
+from contextlib import closing
+
+import pytest
+
+from governor import Governor
+from governor.errors import StoreError
+from governor.telemetry import batch_queue
+from governor.telemetry.batch_queue import BatchQueue
+from tests.support.redis import wait_until
+
+
+def echo(text: str) -> str:
+    """Echo."""
+    return text
+
+
+def refuse(*args):
+    raise StoreError("It is down.")
+
+
+def test_a_queue_is_bounded_in_bytes_and_counts_what_it_drops(caplog):
+    delivered, works = [], threading.Event()
+    queue = BatchQueue("items", lambda batch: delivered.extend(batch) if works.is_set() else refuse(), 1)
+    queue.byte_limit = 1000
+    for n in range(10):
+        queue.put(n, 250)
+    queue.put("end", 10, essential=True)
+    works.set()
+    queue.flush(force=True)
+    queue.put("later", 900)
+    queue.flush(force=True)
+    assert (delivered, queue.dropped) == ([0, 1, 2, 3, "end", "later"], 6)
+    assert "6 items were dropped" in caplog.text
+
+
+def test_large_items_are_delivered_without_waiting_for_the_interval(monkeypatch):
+    monkeypatch.setattr(batch_queue, "INTERVAL", 3600)
+    delivered = []
+    queue = BatchQueue("items", delivered.extend, 1)
+    for n in range(2):
+        queue.put(n, batch_queue.BATCH_BYTES // 2)
+    wait_until(lambda: delivered == [0, 1], "the batch")
+
+
+def test_waiting_records_do_not_keep_their_run_alive(drive):
+    with Governor(store="memory://") as gov:
+        gov._engine.store.write = refuse
+        with gov.run() as block:
+            drive.invoke(gov.tool(echo), {"text": "hello"})
+        run, run_id = weakref.ref(block._run), block.id
+        del block
+        wait_until(lambda: (gc.collect(), run() is None)[1], "the run to be freed")
+        del gov._engine.store.write
+        assert [step.id for step in gov.report(run_id).steps] == ["echo#1"]
+
+
+@pytest.mark.slow
+def test_runs_do_not_wait_for_a_locked_file_and_are_stored_later(drive, tmp_path, monkeypatch):
+    path = tmp_path / "runs.db"
+    with Governor(store=f"sqlite:///{path}") as gov:
+        tool = gov.tool(echo)
+        drive.invoke(tool, {"text": "hello"})
+        gov.runs()
+        with closing(sqlite3.connect(path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            drive.invoke(tool, {"text": "hello"})
+            # A run that waited now would last until the write had failed.
+            monkeypatch.setattr(batch_queue, "BRIEF_WAIT_SECONDS", 3600)
+            for _ in range(3):
+                drive.invoke(tool, {"text": "hello"})
+            assert not gov._engine.client.down
+        assert [(run.status, run.step_count) for run in gov.runs()] == [("completed", 1)] * 5
