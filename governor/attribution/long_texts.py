@@ -12,8 +12,9 @@ from governor.util.text_index import occurs
 MIN_SEARCHED_LENGTH = 4
 """A shorter value is not looked for in large JSON, where it would be found by chance."""
 _NEVER_ESCAPED = re.compile(r"[ !#-.0-\[\]-~]+")
-_ESCAPED_SPACE = re.compile(r"\\[nrt]")
-_CONTEXT_BYTES = 3
+_ESCAPED_BREAKS = (b"\\n", b"\\r", b"\\t", b'\\"')
+_CONTEXT_BYTES = 6
+"""The longest escape."""
 
 
 class LongText:
@@ -27,9 +28,10 @@ class LongText:
         """Whether the value `occurs` in it, in any letter case."""
         if self.is_large and len(value) < MIN_SEARCHED_LENGTH:
             return False
-        if self.is_large and _NEVER_ESCAPED.fullmatch(value):
-            return _occurs_in_json(value.casefold(), self._lower_json)
-        return occurs(value.casefold(), self._folded_text)
+        wanted = value.casefold()
+        is_plain = self.is_large and _NEVER_ESCAPED.fullmatch(value)
+        found = _occurs_in_json(wanted, self._lower_json) if is_plain else None
+        return occurs(wanted, self._folded_text) if found is None else found
 
     @cached_property
     def _lower_json(self) -> bytes:
@@ -52,12 +54,16 @@ def searchable_text(data: Any) -> str:
     return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t").replace('\\"', '"') for part in parts)
 
 
-def _occurs_in_json(value: str, data: bytes) -> bool:
-    wanted, at = value.encode(), -1
+def _occurs_in_json(value: str, data: bytes) -> bool | None:
+    """`None` if that depends on what an escape stands for."""
+    wanted, at, is_certain = value.encode(), -1, True
     while (at := data.find(wanted, at + 1)) >= 0:
         end = at + len(wanted)
         before, after = data[max(0, at - _CONTEXT_BYTES) : at], data[end : end + _CONTEXT_BYTES]
-        start = _ESCAPED_SPACE.sub(" ", before.decode(errors="ignore"))[-1:]
-        if occurs(value, start + value + after.decode(errors="ignore")[:1]):
+        if before.endswith(_ESCAPED_BREAKS):
+            before = b" "
+        if before.endswith(b"\\") or before.startswith(b"\\u"):
+            is_certain = False
+        elif occurs(value, before.decode(errors="ignore")[-1:] + value + after.decode(errors="ignore")[:1]):
             return True
-    return False
+    return False if is_certain else None

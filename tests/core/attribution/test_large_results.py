@@ -78,11 +78,12 @@ def test_faults_in_a_sampled_result_are_found(monkeypatch):
         ("nord-55", False),
         ("Straße 9", True),
         ("a/b c", True),
+        ("Q-123", True),
         ("ORD", False),
     ],
 )
 def test_large_json_is_searched_for_whole_values(form, value, found):
-    data = orjson.dumps(FORMS[form]({"note": "see\nOrd-55, STRASSE 9 or a/b c"}))
+    data = orjson.dumps(FORMS[form]({"note": "see\nOrd-55, STRASSE 9 or a/b c, “Q-123”"}))
     assert LongText(data).has(value) is found
 
 

@@ -4,8 +4,6 @@ import threading
 import weakref
 from contextlib import closing
 
-import pytest
-
 from governor import Governor
 from governor.errors import StoreError
 from governor.telemetry import batch_queue
@@ -58,7 +56,6 @@ def test_waiting_records_do_not_keep_their_run_alive(drive):
         assert [step.id for step in gov.report(run_id).steps] == ["echo#1"]
 
 
-@pytest.mark.slow
 def test_runs_do_not_wait_for_a_locked_file_and_are_stored_later(drive, tmp_path, monkeypatch):
     path = tmp_path / "runs.db"
     with Governor(store=f"sqlite:///{path}") as gov:
