@@ -16,6 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/.installed
 	$(BIN)/governor demo
+	@printf '\nTo put `governor` on your PATH, first type:  . $(BIN)/activate\n'
 
 # For use after each edit. tests/support/quick.py says which tests it runs.
 quick: lint
@@ -67,7 +68,7 @@ constraints:
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: name it with PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) install --constraint constraints.txt --editable .
+	$(BIN)/python $(PIP) install --constraint constraints.txt --editable ".[ui,sql]"
 	touch $@
 
 # Dependency groups need pip 25.1, which is newer than the pip that Python 3.11 brings.

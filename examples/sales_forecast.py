@@ -2,6 +2,7 @@
 
 The database is a real SQLite file, and the service a real one on loopback. The planner's model is scripted.
 In the first month the service fails once. In the last, the query returns too few rows and nothing raises.
+It needs the extra `sql`.
 """
 
 import json
