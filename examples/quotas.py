@@ -1,11 +1,13 @@
 """Two agents sell one monthly allowance on two plans. The models are scripted, and each answer costs $0.10.
 
-It uses the store in GOVERNOR_STORE, or else the default one. The commands are those of an operator's shell.
+The commands are those of an operator's shell. They change caps and erase a customer, so the store is a temporary
+one. To try Redis, give the URL of an empty database: python examples/quotas.py redis://localhost:6379/9
 """
 
 import shlex
 import subprocess
 import sys
+import tempfile
 
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
@@ -34,8 +36,8 @@ def warn_customer(event: ThresholdEvent) -> None:
 
 
 class Product:
-    def __init__(self, task: str) -> None:
-        self.gov = Governor({"task": task, "budget": BUDGET})
+    def __init__(self, task: str, store: str) -> None:
+        self.gov = Governor({"task": task, "budget": BUDGET}, store=store)
         self.gov.on("threshold", warn_customer)
         self.agent = self.gov.wrap(create_agent(ScriptedModel([ANSWER], repeat=True, max_tokens=100), []))
 
@@ -52,14 +54,13 @@ class Product:
         sys.stdout.write(f"{tenant} on {plan}: {answers} of {times} answered, ${balance.left} left\n")
 
 
-def operator(command: str) -> None:
-    words = [sys.executable, "-m", *shlex.split(command)]
-    output = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
-    sys.stdout.write(f"$ {command}\n{output}")
+def main(store: str) -> None:
+    def operator(command: str) -> None:
+        words = [sys.executable, "-m", *shlex.split(command), "--store", store]
+        output = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
+        sys.stdout.write(f"$ {command}\n{output}")
 
-
-def main() -> None:
-    support, research = Product("support"), Product("research")
+    support, research = Product("support", store), Product("research", store)
     with support.gov, research.gov:
         # Both agents draw on one allowance.
         support.ask("acme", "free", 3)
@@ -78,4 +79,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1] if sys.argv[1:] else f"sqlite:///{folder}/governor.db")

@@ -9,14 +9,16 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from governor import Governor
+from governor.testing import ScriptedModel
 from tests.support.paths import ROOT
 
 EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture
-def output_of(capsys):
-    def run(name):
+def output_of(capsys, monkeypatch):
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *args])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -56,11 +58,13 @@ def test_node_decorator(output_of):
     assert refused.startswith("Not paid. OUTPUT_INVALID at extract#1")
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
+@pytest.mark.parametrize("store", ["temporary", "redis"])
 def test_quotas(output_of, store, request, monkeypatch):
-    if store == "redis":
-        monkeypatch.setenv("GOVERNOR_STORE", request.getfixturevalue("redis_url"))
-    out = output_of("quotas.py")
+    monkeypatch.setenv("GOVERNOR_STORE", "sqlite:///own.db")
+    with Governor() as gov, gov.run(tenant="acme") as own:
+        gov.wrap(ScriptedModel(["Hello."])).invoke("Hi")
+
+    out = output_of("quotas.py", *([request.getfixturevalue("redis_url")] if store == "redis" else []))
     assert re.findall(r"(\w+ on \w+): (\d) of \d answered, (\S+) left", out) == [
         ("acme on free", "3", "$0.2"),
         ("acme on free", "2", "$0"),
@@ -70,8 +74,9 @@ def test_quotas(output_of, store, request, monkeypatch):
     ]
     assert sorted(re.findall(r"Mail to (\w+): you have used 80% of \$0.5", out)) == ["acme", "birch"]
     assert out.endswith('"birch","0.67","0","-0.03","700","0","7"\n"acme","0.6","0","0","600","0","6"\n')
+    assert re.search(r"Removed what has tenant=acme .*\n  runs +7\n", out)
     with Governor() as gov:
-        assert {run.labels["tenant"] for run in gov.runs(100)} == {"birch"}
+        assert [run.id for run in gov.runs(100)] == [own.id]
 
 
 def test_support_ticket(output_of):
