@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from governor.engine.runtime import parse_labels
 from governor.errors import GovernorError
+from governor.failures.codes import ALIASES, GROUPS
 from governor.protocol.scalars import Period
 from governor.queries.terms import Cause, Latency
 from governor.records import RunStatus
@@ -27,7 +28,7 @@ class RunFilter:
     task: str | None = None
     status: str | None = None
     failure: str | None = None
-    """A code that any of its failures has."""
+    """A code that any of its failures has, in any spelling that a protocol takes."""
     tool: str | None = None
     failed_tool: str | None = None
     """A tool that was called, and failed."""
@@ -53,6 +54,11 @@ class RunFilter:
         for name in ("task", "failure", "tool"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise GovernorError(f"{name} must be one name, as text, not a {type(value).__name__}.")
+        if self.failure is not None:
+            code = self.failure.upper()
+            if code in GROUPS:
+                raise GovernorError(f"{code} names several codes. Filter by {' or '.join(GROUPS[code])}.")
+            object.__setattr__(self, "failure", ALIASES.get(code, code))
 
     def terms(self) -> set[str]:
         """The terms that a matching run has, as `index_terms` makes them."""

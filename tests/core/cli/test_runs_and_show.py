@@ -7,7 +7,7 @@ from langchain_core.tools import tool
 from governor import Governor, RunReport, Step
 from governor.stores import open_store
 from governor.stores.base import RunWrite
-from governor.testing import call
+from governor.testing import call, inject
 from governor.util.formatting import format_duration, format_usd
 from tests.core.cli.agents import HOSTILE, HOSTILE_SHOWN, PRICES, adder, ask, line_with
 
@@ -37,6 +37,17 @@ def test_runs_are_listed_newest_first(cli, store_url):
 def test_a_row_has_status_cost_and_failures(cli, corrected):
     row = line_with(corrected.id, cli("runs").out)
     assert row[:3] + row[-2:] == [corrected.id, "sums", "completed", f"${corrected.spent.usd}", "1"]
+
+
+def test_a_failure_filter_takes_a_code_as_a_protocol_spells_it(cli):
+    gov = Governor({"tools": {"add": {"on_failure": [{"code": "TIMEOUT"}]}}})
+    with inject(gov, "add", TimeoutError()):
+        run = ask(gov, adder(gov, call("add", a=1, b=2), "3"))
+
+    for code in "TIMEOUT", "timeout", "tool_call_timeout":
+        assert [each["id"] for each in cli("runs", "--failure", code, "--json").json] == [run.id]
+    code, _, err = cli("runs", "--failure", "BUDGET_EXCEEDED")
+    assert code == 2 and "BUDGET_EXCEEDED_LLM or BUDGET_EXCEEDED_TOOL" in err
 
 
 def test_an_empty_list_of_runs_is_not_an_error(cli, corrected):
