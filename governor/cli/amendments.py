@@ -59,8 +59,9 @@ def amendments(
     else:
         for each in found:
             _print_request(each)
-        command = f"governor protocol review {found[0].id}"
-        print_line(f"{pluralize(len(found), 'request')}. To see what one would do: {command}")
+        pending = next((each for each in found if each.status == "pending"), None)
+        hint = f" To see what one would do: governor protocol review {pending.id}" if pending else ""
+        print_line(f"{pluralize(len(found), 'request')}.{hint}")
 
 
 def review(

@@ -10,6 +10,7 @@ from governor.cli.options import JsonOption, StoreOption, open_existing_store
 from governor.cli.output import print_json, print_line
 from governor.errors import GovernorError
 from governor.replay.result import Replay, describe_changes
+from governor.util.formatting import pluralize
 from governor.util.serialization import fix_surrogates, to_jsonable
 
 _RUN_HELP = "A run id, a prefix of one, a span id, `last`, or the file of an exported recording."
@@ -56,8 +57,9 @@ def replay(
 
 def _print_result(result: Replay, *, is_live: bool) -> None:
     replayed = sum("replayed" in step.marks for step in result.steps)
+    made = "1 was" if len(result.live) == 1 else f"{len(result.live):,} were"
     print_line(
-        f"Replayed run {result.run_id}: {replayed} calls came from the recording, {len(result.live)} were made."
+        f"Replayed run {result.run_id}: {pluralize(replayed, 'call')} came from the recording, {made} made."
     )
     for mark, text in describe_changes(result):
         if mark:

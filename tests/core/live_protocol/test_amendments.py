@@ -202,10 +202,12 @@ def test_saying_no_or_rejecting_changes_nothing(cli, follow, monkeypatch):
     id = asked(follow())
     monkeypatch.setattr("typer.confirm", lambda _: False)
     assert cli("protocol", "accept", id).code == 1
+    assert f"protocol review {id}" in cli("protocol", "amendments").out
     assert cli("protocol", "reject", id[:4], "--note", "One is enough.").code == 0
     assert "already been rejected" in cli("protocol", "accept", id, "--yes").err
     assert cli("protocol", "amendments", "--json").json == []
-    assert "rejected: One is enough." in cli("protocol", "amendments", "--all").out
+    listed = cli("protocol", "amendments", "--all").out
+    assert "rejected: One is enough." in listed and "protocol review" not in listed
     assert cli("protocol", "show").out == rules(1)
     assert "No request has the id" in cli("protocol", "reject", "zz").err
 

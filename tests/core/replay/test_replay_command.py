@@ -58,7 +58,7 @@ def test_a_run_of_a_script_is_replayed_from_another_process(replay, cli):
     assert (code, json.loads(text)["output"]["messages"][-1]["content"]) == (0, "It is 60")
 
     code, text = replay("--app", "shop:agent", "--live-models")
-    assert (code, "1 calls came from the recording, 2 were made" in text) == (0, True)
+    assert (code, "1 call came from the recording, 2 were made" in text) == (0, True)
 
     assert cli("export", "last", "--format", "recording", "-o", "run.json").code == 0
     assert cli("replay", "run.json", "--app", "shop:agent", "--store", "sqlite:///missing.db").code == 0
