@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from governor.protocol import parse
-from tests.docs.pages import PAGES, TUTORIAL, tokens
+from tests.docs.pages import PAGES, TUTORIAL, run_console, tokens
 from tests.docs.replies import REPLIES, serve
 
 
@@ -42,12 +42,16 @@ def test_examples_run(page, monkeypatch, request):
         parse(text, name=str(page))
         if named := re.match(r"\n*# ([\w.-]+\.ya?ml)\n", text):
             files.append((line, Path(named[1]), text.lstrip("\n")))
-    for line, code in blocks(page, "python"):
+    consoles = dict(blocks(page, "console"))
+    for line, code in sorted([*blocks(page, "python"), *consoles.items()]):
         # Of several versions of a file, the code sees the last above it, or else the first.
         for place, file, text in files:
             if place < line or not file.exists():
                 file.write_text(text, encoding="utf-8")
-        exec(compile(code, page, "exec"), vars(module))
+        if line in consoles:
+            run_console(code)
+        else:
+            exec(compile(code, page, "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
