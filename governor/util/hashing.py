@@ -227,14 +227,18 @@ class HashChains:
                 start, new_items = HashChain(list(items)), list(items)
             chain = start.extended(new_items, as_data, self.texts) if new_items else start
             if self._watch_edits and chain is not start:
-                chain.contents = _contents(items)
+                chain.contents = _ends((start.contents or []) + _contents(new_items))
             self._recent.append(chain)
             del self._recent[:-MAX_CHAINS]
             return chain, chain is not start
 
 
+def _ends(items: list[Any]) -> list[Any]:
+    return items if len(items) <= 2 * EDIT_WINDOW else items[:EDIT_WINDOW] + items[-EDIT_WINDOW:]
+
+
 def _contents(items: list[Any]) -> list[Any]:
-    checked = items if len(items) <= 2 * EDIT_WINDOW else items[:EDIT_WINDOW] + items[-EDIT_WINDOW:]
+    checked = _ends(items)
     try:
         return list(map(_CONTENT, checked))
     except AttributeError:
