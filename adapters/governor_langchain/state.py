@@ -9,11 +9,10 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from governor.util.hashing import StateHasher, join_payloads
+from governor.util.hashing import SHORT_HISTORY, StateHasher, join_payloads
 from governor.util.serialization import Payload
 from governor_langchain.messages import as_data, as_message, is_message
 
-SHORT_HISTORY = 4
 _SEQUENCES = (list, tuple)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from governor.util.hashing import HashChain, HashChains, LargeTexts
+from governor.util.hashing import SHORT_HISTORY, HashChain, HashChains, LargeTexts
 from governor.util.serialization import Payload, canonical_json, to_payload
 
 BYTES_PER_TOKEN = 4
@@ -185,7 +185,8 @@ class PromptEstimator:
             template: Whether a chat template is applied. An embedding call has none.
         """
         chain, _ = self._chains.update(messages, as_data)
-        self._chains.texts.clear()  # A prompt is the last place that a result passes through.
+        if len(messages) > SHORT_HISTORY + 1:  # With a system prompt. No later state will read them again.
+            self._chains.texts.clear()
         content = _read_new_messages(chain, messages, as_data, uncounted)
         bound, conservative, typical = own = content.tokens(provider, model)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from operator import attrgetter
@@ -16,6 +16,8 @@ from governor.util.sized_cache import SizedCache
 MAX_CHAINS = 64
 EDIT_WINDOW = 100
 """The messages at each end of a conversation that are checked for edits in place."""
+SHORT_HISTORY = 4
+"""A state with no more messages than this is recorded whole, and has no chain."""
 MAX_INLINE_BYTES = 1024
 """In a state's hash, a longer value is replaced by its own hash."""
 MAX_SEGMENT_BYTES = 8 * 2**20
@@ -40,8 +42,8 @@ class LargeTexts:
         self._results: dict[int, str] = {}
         """Both are by identity. Each string is kept, so that no other gets its id."""
         self._size = 0
-        self.last_hashed: tuple[str, list[bytes], Any] | None = None
-        """A conversation's hash, the pieces that were appended to it, and the hasher after them."""
+        self._hashed: dict[tuple[bytes, int], tuple[bytes, Any]] = {}
+        """By the digest of what came before a piece and by its identity, that piece and the hasher after it."""
 
     def add(self, text: str, data: bytes | None) -> bytes | None:
         if self._size > MAX_KEPT_CHARACTERS:
@@ -72,6 +74,17 @@ class LargeTexts:
             short += canonical_json(text[:EXCERPT_CHARACTERS]) or b"", after
             pieces += self._json_of(text) or b"", after
         return b"".join(short), pieces
+
+    def hash_pieces(self, hasher: Any, pieces: list[bytes]) -> Any:
+        """A hasher that has also read the pieces of `fill_gaps`. A prompt often repeats the state just before it."""
+        hasher.update(pieces[0])
+        for result, after in zip(pieces[1::2], pieces[2::2], strict=True):
+            if (found := self._hashed.get(key := (hasher.digest(), id(result)))) is None:
+                hasher.update(result)
+                found = self._hashed[key] = result, hasher
+            hasher = found[1].copy()
+            hasher.update(after)
+        return hasher
 
     def _substitute_block(self, block: Any, results: list[str]) -> Any:
         text = block.get("text") if type(block) is dict else None
@@ -126,7 +139,7 @@ def _find_segment(chain: "HashChain", data: bytes) -> _Segment:
             segment.hasher.update(memoryview(data)[len(known.data) - 1 : -1])
             break
     else:
-        segment = _Segment(data, chain.hasher_after([memoryview(data)[1:-1]]), {})
+        segment = _Segment(data, chain.hasher_after(memoryview(data)[1:-1]), {})
     _segments.put(_segment_key(after, data, blocks), segment, len(data))
     return segment
 
@@ -171,12 +184,11 @@ class HashChain:
         del self.items[count:]
         return None
 
-    def hasher_after(self, pieces: Iterable[bytes | memoryview]) -> Any:
+    def hasher_after(self, items: bytes | memoryview) -> Any:
         hasher = self.hasher.copy()
         if self.size > 1:
             hasher.update(b",")
-        for piece in pieces:
-            hasher.update(piece)
+        hasher.update(items)
         return hasher
 
     def extended(self, new_items: list[Any], as_data: Callable[[Any], Any], texts: LargeTexts) -> "HashChain":
@@ -186,25 +198,19 @@ class HashChain:
         notes: dict[str, Any] = {}
         if results and data != b"[null]":
             data, pieces = texts.fill_gaps(data, results)
-            hasher = self._hash_pieces(pieces, texts)
+            hasher = texts.hash_pieces(
+                self.hasher_after(b""), [pieces[0][1:], *pieces[1:-1], pieces[-1][:-1]]
+            )
         elif len(data) > LARGE_BYTES:
             data, hasher, notes = _find_segment(self, data)
             pieces = [data]
         else:
-            hasher, pieces = self.hasher_after((data[1:-1],)), [data]
+            hasher, pieces = self.hasher_after(data[1:-1]), [data]
         closed = hasher.copy()
         closed.update(b"]")
         size = self.size + sum(map(len, pieces)) - (1 if self.size > 1 else 2)
         payload = Payload("sha256:" + closed.hexdigest(), size + 1, data, False)
         return HashChain(self.items, hasher, size, new_items, payload, self.metadata.copy(), notes, pieces)
-
-    def _hash_pieces(self, pieces: list[bytes], texts: LargeTexts) -> Any:
-        """A prompt is often the state that was hashed just before it."""
-        if (last := texts.last_hashed) is not None and last[:2] == (self.payload.hash, pieces):
-            return last[2]
-        hasher = self.hasher_after([pieces[0][1:], *pieces[1:-1], pieces[-1][:-1]])
-        texts.last_hashed = self.payload.hash, pieces, hasher
-        return hasher
 
 
 class HashChains:
@@ -274,9 +280,7 @@ class StateHasher:
         )
         if results and payload.data is not None:
             short, pieces = self.texts.fill_gaps(payload.data, results)
-            hasher = hashlib.sha256()
-            for piece in pieces:
-                hasher.update(piece)
+            hasher = self.texts.hash_pieces(hashlib.sha256(), pieces)
             return Payload("sha256:" + hasher.hexdigest(), sum(map(len, pieces)), short, payload.opaque)
         return payload
 

@@ -127,7 +127,9 @@ def test_a_large_result_is_serialised_once(result, monkeypatch):
 
     monkeypatch.setattr(orjson, "dumps", counting)
     gov, fetch = Governor(store="memory://"), tool("fetch", description="Fetch.")(lambda: result)
-    gov.wrap(create_agent(ScriptedModel([call("fetch"), "Done."]), [fetch])).invoke({"messages": ["Go."]})
+    other = tool("other", description="Do.")(lambda: "short")
+    model = ScriptedModel([call("fetch"), *[call("other")] * 3, "Done."])
+    gov.wrap(create_agent(model, [fetch, other])).invoke({"messages": ["Go."]})
 
     # LangChain turns data into a text, which is a second value.
     assert sum(written) == (1 if isinstance(result, str) else 2)
