@@ -14,6 +14,7 @@ from governor.failures.fault import Fault
 from governor.records import Failure
 from governor.util import typed_json
 from governor.util.drivers import Driver, Outcome, Poller
+from governor.util.fingerprints import fingerprint
 from governor.util.serialization import to_payload
 
 
@@ -34,11 +35,18 @@ class Journal:
         self._claims.has_called_model |= call.kind == "model"
         # Providers reuse call ids, and a model that is asked again in the same node returns a new one.
         checkpointed_id = call.call_id if parent is None or parent.call.closes_history else None
-        arguments = to_payload(call.args).hash if call.kind == "tool" else ""
-        self.key = invocation.journal_key(
-            call.namespace, f"{call.kind} {call.name} {arguments} {checkpointed_id}"
-        )
+        arguments = to_payload(call.args) if call.kind == "tool" else None
+        identity = f"{call.kind} {call.name} {arguments.hash if arguments else ''} {checkpointed_id}"
+        self.key = invocation.journal_key(call.namespace, identity)
         """Names the call across resumes."""
+        # A run that the first release paused has its entries under keys with no fingerprint.
+        if (
+            arguments
+            and arguments.opaque
+            and self.key not in self._entries
+            and (more := fingerprint(call.args, arguments))
+        ):
+            self.key = invocation.journal_key(call.namespace, f"{identity} {more}")
         executes = not call.observed and call.unknown_tool_result is None
         self.has_entry = call.kind == "tool" and call.journaled and executes
         positions = invocation.run.stored.positions
