@@ -25,8 +25,7 @@ MAX_VALUE_LENGTH = 200
 _SOURCE_BY_ROLE = {"human": "user", "system": "prompt", "tool": "earlier"}
 # Letters with digits, or an email address: a model cannot derive these, so it must have copied them.
 _ID_PATTERN = re.compile(r"(?=.*[^\W\d_])(?=(?:.*\d){3})#?[\w-]{5,}|[^\s@]+@[^\s@]+")
-_INPUT_START, _NEXT_MESSAGE = b'{"messages":[', b'},{"content":'
-_TOOL_MESSAGE_END = re.compile(rb'","name":"([^"\\]*)","role":"tool"\Z')
+_INPUT_START = b'{"messages":['
 
 ArgumentValue = str | int | float
 
@@ -86,21 +85,12 @@ class ArgumentSources:
         self.add("input", state)
 
     def add_prompt(self, data: bytes) -> None:
-        """`data` is a JSON list of messages. Those that were added before are not parsed again."""
+        """`data` is a JSON list of messages. Those that it repeats from the graph's input are not parsed again."""
         known, self._input_messages = self._input_messages, b""
         if known and data.endswith(known) and data[-len(known) - 1] in b"[,":
             data = data[: -len(known)].removesuffix(b",") + b"]"
-        if len(data) > LARGE_BYTES and self._has_prompt and data.startswith(b'[{"content":'):
-            contents = data[len(b'[{"content":') : -2].split(_NEXT_MESSAGE)
-            data = b'[{"content":%b%b' % (_NEXT_MESSAGE.join(map(self._unless_result, contents)), data[-2:])
         self._add_messages(orjson.loads(data))
         self._has_prompt = True
-
-    def _unless_result(self, message: bytes) -> bytes:
-        """A message's JSON from its content on, with that left out if it is the result of a tool of this run."""
-        found = _TOOL_MESSAGE_END.search(message, max(0, len(message) - MAX_VALUE_LENGTH))
-        is_result = found and message.startswith(b'"') and found[1].decode() in self._tools
-        return b'""' if is_result else message
 
     def _add_unindexed(self, source: str, text: LongText) -> None:
         self.has_gaps = self.has_gaps or len(self._unindexed) == MAX_UNINDEXED_TEXTS

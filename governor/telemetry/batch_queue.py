@@ -19,11 +19,12 @@ BYTE_LIMIT = 256 * 2**20
 BATCH = 1_000
 BATCH_BYTES = 16 * 2**20
 """A queue that holds a batch, in items or in bytes, is delivered without waiting for the interval."""
-INTERVAL = 0.25
+INTERVAL = 0.4
+"""A step waits in two queues, and must reach the store within a second."""
 RETRY_INTERVAL = 1.0
 FORCED_FLUSH_SECONDS = 20.0
 """The longest that a forced flush waits for one batch."""
-IDLE_ROUNDS = 8
+IDLE_ROUNDS = 5
 SLOW_ITEM_SECONDS = 0.01
 """A receiver that takes this long for one item is not waited for."""
 BRIEF_WAIT_SECONDS = 0.25
