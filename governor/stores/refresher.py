@@ -5,14 +5,43 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 from governor.stores.client import StoreClient
 from governor.util.drivers import Driver
 from governor.util.threads import after_fork, start_daemon
 
-MAX_WAIT_SECONDS = 0.25
+MAX_WAIT_SECONDS, MAX_BUSY_WAIT_SECONDS = 0.25, 2.0
+"""The second applies while this process is busy, since that delays the thread, and not the store."""
+BUSY_CPU_SHARE = 0.25
 QUICK_SECONDS, RECENT_REFRESHES = 0.02, 3
-"""A store is slow if none of its recent refreshes was quick. One slow one may be due to a busy process."""
+"""A store is slow if none of its recent refreshes was quick."""
+
+
+@dataclass(slots=True)
+class _Refresh:
+    began: float = field(default_factory=time.monotonic)
+    cpu: float = field(default_factory=time.process_time)
+    done: threading.Event = field(default_factory=threading.Event)
+    is_late: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def was_busy(self) -> bool:
+        return time.process_time() - self.cpu > BUSY_CPU_SHARE * self.seconds
+
+    def wait(self) -> bool:
+        """Whether it has ended in time."""
+        if self.done.wait(MAX_WAIT_SECONDS - self.seconds):
+            return True
+        while self.was_busy and self.seconds < MAX_BUSY_WAIT_SECONDS and not self.is_late:
+            if self.done.wait(QUICK_SECONDS):
+                return True
+        self.is_late = True
+        return False
 
 
 class Refresher:
@@ -26,7 +55,7 @@ class Refresher:
         after_fork(self, Refresher._reset)
 
     def _reset(self) -> None:
-        self._running: dict[Hashable, tuple[float, threading.Event]] = {}
+        self._running: dict[Hashable, _Refresh] = {}
 
     async def refresh(
         self, driver: Driver, key: Hashable, work: Callable[[], object], *, has_copy: bool = True
@@ -37,23 +66,21 @@ class Refresher:
         if not self._client.store.blocking:
             self._client.try_call(work)
             return
-        new = time.monotonic(), threading.Event()
-        began, done = found = self._running.setdefault(key, new)
-        if found is new:
+        if (found := self._running.setdefault(key, new := _Refresh())) is new:
             start_daemon("refresh", self._run, key, work)
-        deadline = began + MAX_WAIT_SECONDS
-        waits = (any(self._was_quick) or not has_copy) and time.monotonic() < deadline
-        if waits and not await driver.blocking(lambda: done.wait(deadline - time.monotonic())):
+        waits = (any(self._was_quick) or not has_copy) and not found.is_late
+        if waits and not await driver.blocking(found.wait):
             self._note_timeout()
 
     def _run(self, key: Hashable, work: Callable[[], object]) -> None:
-        began, done = self._running[key]
+        refresh = self._running[key]
         try:
             self._client.try_call(work)
         finally:
-            self._was_quick.append(time.monotonic() - began < QUICK_SECONDS)
+            if (was_quick := refresh.seconds < QUICK_SECONDS) or not refresh.was_busy:
+                self._was_quick.append(was_quick)
             del self._running[key]
-            done.set()
+            refresh.done.set()
 
     def _note_timeout(self) -> None:
         self._was_quick.clear()
