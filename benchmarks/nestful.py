@@ -45,7 +45,7 @@ class NestedRequest:
 
 
 def load_requests(folder: Path) -> Iterator[NestedRequest]:
-    """Leaves out those whose calls lack a required parameter, or name a parameter, result or field that does not exist."""
+    """Leaves out those whose calls disagree with the definitions, or read a result that is not there yet."""
     definitions = list(map(_definition, json.loads((folder / "nestful/operations.json").read_bytes())))
     for each in json.loads((folder / "nestful/requests.json").read_bytes()):
         calls = [ReferenceCall(**call) for call in each["output"] if call["name"] != "var_result"]
