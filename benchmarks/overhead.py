@@ -89,7 +89,8 @@ def reference(provider: TracerProvider) -> tuple[Build, Callable[[], None]]:
 
 def governed(store: str | None, provider: TracerProvider) -> tuple[Build, Callable[[], None]]:
     gov = Governor(PROTOCOL, store=store, tracer_provider=provider)
-    return lambda model: gov.wrap(create_agent(model, [look_up])), gov._engine.recorder.flush
+    flush = partial(gov._engine.recorder.flush, force=True)
+    return lambda model: gov.wrap(create_agent(model, [look_up])), flush
 
 
 def rounds_of(agent: Any, runner: asyncio.Runner | None) -> Callable[[int], int]:

@@ -162,10 +162,11 @@ CASES = {
 }
 
 
-def governor(store: str | None, provider: TracerProvider) -> Governor:
-    """`read` has the rules of `look_up`, for a result that is text."""
+@cache
+def governor(task: str, store: str | None, provider: TracerProvider) -> Governor:
+    """Each case has baselines of its own. `read` has the rules of `look_up`, for a result that is text."""
     warnings.filterwarnings("ignore", ".* matches nothing in this graph")  # No agent has both tools.
-    protocol: Any = PROTOCOL
+    protocol: Any = PROTOCOL | {"task": task}
     rules, prices = protocol["tools"]["look_up"], protocol["budget"]["allocations"]["tool"]
     tools = {"look_up": rules, "read": rules | {"spec": rules["spec"] | {"output": {"type": "string"}}}}
     budget = protocol["budget"] | {"allocations": {"tool": dict.fromkeys(tools, prices["look_up"])}}
@@ -176,14 +177,14 @@ def contend(governed: bool, store: str | None, orders: Connection) -> None:
     """One contender's process. Each case and seed is answered with its CPU seconds on all threads."""
     provider, exporter = TracerProvider(), Counting()
     provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=100_000))
-    gov = governor(store, provider) if governed else None
     while (order := orders.recv()) is not None:
         name, seed = order
+        gov = governor(name, store, provider) if governed else None
         work = CASES[name].prepare(gov.wrap if gov else lambda agent: agent, random.Random(f"{name} {seed}"))
         began, exporter.spans = time.process_time(), 0
         work()
         if gov:
-            gov._engine.recorder.flush()
+            gov._engine.recorder.flush(force=True)
             provider.force_flush()
             assert exporter.spans >= 4 * ROUNDS
         orders.send(time.process_time() - began)

@@ -58,6 +58,8 @@ class ArgumentView:
         replaced: Mapping[ArgumentPath, str] | None = None,
     ) -> Any:
         """The data without the paths in `omitted`. A field with aliases goes by those of its names in `names`."""
+        if not (omitted or replaced or self.aliases):
+            return self.data
 
         def copy(value: Any, path: ArgumentPath) -> Any:
             if len(path) > _MAX_DEPTH or not isinstance(value, dict | list):
@@ -70,7 +72,7 @@ class ArgumentView:
         def names_of(path: ArgumentPath) -> list[Any]:
             return [each for each in (path[-1], *self.aliases_of(path)) if each in names] or [path[-1]]
 
-        return copy(self.data, ()) if omitted or replaced or self.aliases else self.data
+        return copy(self.data, ())
 
     def aliases_of(self, path: ArgumentPath) -> tuple[str, ...]:
         return self.aliases.get(_without_positions(path), ())
