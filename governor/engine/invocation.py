@@ -158,6 +158,8 @@ class Invocation(InvocationHandle):
             return False
         try:
             self._is_time_travel = resume_markers.check(self.engine, self.info, run_id)
+            if not exists:
+                resume_markers.check_not_ended(self.engine, self.info)
         except ResumeConflict:
             if not exists:
                 lock.give_up()
@@ -431,6 +433,8 @@ class Invocation(InvocationHandle):
         elif self._is_time_travel:
             # What it has asked at that checkpoint must be answerable there.
             client.try_call(resume_markers.unmark, self.engine, info)
+        if not self._is_suspended:
+            client.try_call(resume_markers.mark_ended, self.engine, info)
         if not failed or self.claims.follows_model:
             retry_points.remove(*retry_points)
         elif answered:

@@ -14,6 +14,8 @@ from governor.engine.state import RETRY_POINTS
 from governor.errors import ResumeConflict
 from governor.stores.keys import make_key
 
+_END = "end of turn"
+
 
 def check(engine: Engine, info: InvocationInfo, run_id: str) -> bool:
     """Whether a resume of this run goes back to a pause of the application's own. Raises `ResumeConflict`."""
@@ -35,16 +37,39 @@ def check(engine: Engine, info: InvocationInfo, run_id: str) -> bool:
     return is_time_travel
 
 
+def check_not_ended(engine: Engine, info: InvocationInfo) -> None:
+    """For a resume that finds no open run: another may have ended the turn while this one was starting."""
+    marker = engine.store.get(_space(engine, info, _END), "") if _opens_late(info) else None
+    if marker is not None and info.started_at < json.loads(marker)[0]:
+        raise ResumeConflict(
+            f"Another resume of the thread {info.thread!r} has just ended its turn, so this one was not applied."
+        )
+
+
+def mark_ended(engine: Engine, info: InvocationInfo) -> None:
+    if _opens_late(info):
+        _put(engine, info, _END, answered=False)
+
+
+def _opens_late(info: InvocationInfo) -> bool:
+    """An unwrapped graph reads its checkpoint before the run's lock is taken, so it may be any of the turn's."""
+    return info.answer is not None and not (info.repairs_history or info.namespace or info.durable)
+
+
 def mark(engine: Engine, info: InvocationInfo, answered: bool) -> None:
     """The resume has moved its thread on. With `answered`, it did so by answering a question of Governor's."""
-    ttl = min(engine.policies.current.state_retention or MARKER_SECONDS, MARKER_SECONDS)
     for point in list(info.resume_points):
-        engine.store.put(_space(engine, info, point), {"": json.dumps([time.time(), answered]).encode()}, ttl)
+        _put(engine, info, point, answered=answered)
 
 
 def unmark(engine: Engine, info: InvocationInfo) -> None:
     for point in list(info.resume_points):
         engine.store.drop(_space(engine, info, point))
+
+
+def _put(engine: Engine, info: InvocationInfo, point: str, *, answered: bool) -> None:
+    ttl = min(engine.policies.current.state_retention or MARKER_SECONDS, MARKER_SECONDS)
+    engine.store.put(_space(engine, info, point), {"": json.dumps([time.time(), answered]).encode()}, ttl)
 
 
 def _space(engine: Engine, info: InvocationInfo, point: str) -> str:

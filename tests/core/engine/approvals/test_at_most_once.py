@@ -156,6 +156,30 @@ def test_of_resumes_that_disagree_one_decides(way, mode, store_url):
     assert [(run.status, run.spent.usd) for run in it.gov.runs()] == [("completed", len(it.ran))]
 
 
+def test_a_duplicate_that_read_a_later_checkpoint_and_opens_after_the_end_is_not_applied(url):
+    paying, sending, starting, sent = Gate(), Gate(), Gate(), []
+
+    def send(_):
+        sent.append(1)
+        return sending()
+
+    winner, loser = workers(SyncDriver(), "middleware", ASKS, [PAY, LOOK], url, pay=paying, look=send)
+    paying.opened.set()
+    winner.say()
+    Faults(loser.gov).decide = starting.holding(lambda method, args: method == "get_all")
+    durable = {"durability": "sync"}
+    with (
+        held_at(sending, lambda: winner.graph.invoke(resume(), THREAD, **durable)) as won,
+        held_at(starting, lambda: loser.graph.invoke(resume(), THREAD, **durable)) as lost,
+    ):
+        sending.opened.set()
+        won.result()
+    with pytest.raises(ResumeConflict, match="was not applied"):
+        lost.result()
+    assert len(sent) == 1
+    assert_valid(winner.messages)
+
+
 def test_an_answer_that_waited_is_not_taken_for_the_next_question(drive, url, monkeypatch):
     monkeypatch.setattr(run_lock, "HEARTBEAT_SECONDS", PATIENCE)
     gate = Gate()
