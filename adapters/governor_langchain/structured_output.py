@@ -19,9 +19,9 @@ from langchain_core.runnables import (
 )
 from langchain_core.utils.function_calling import convert_to_openai_function
 
+from governor.contracts import lenient_contract
 from governor.util.serialization import canonical_json, maybe_parse_json, to_jsonable, to_payload
 from governor_langchain.compat.private_api import STRUCTURED_FORMAT_KEY
-from governor_langchain.wrap.tool_call import lenient_contract
 
 _NO_ANSWER = "it has no structured answer"
 

@@ -1,9 +1,9 @@
 """Checks that the installed LangChain and LangGraph have the private parts that `compat` uses."""
 
-import pkgutil
 import re
 from importlib import metadata
 
+from governor.adapter import missing_attributes
 from governor.errors import ProtocolError
 
 FRAMEWORKS = ("langchain", "langchain-core", "langgraph")
@@ -30,7 +30,7 @@ PRIVATE_PARTS = {
 
 def check_versions() -> None:
     """Raises `ProtocolError` if a part is missing. It needs none of them itself, so it runs before their import."""
-    missing = [name for owner in PRIVATE_PARTS for name in _missing_from(owner)]
+    missing = missing_attributes(PRIVATE_PARTS)
     if missing:
         installed = ", ".join(f"{name} {metadata.version(name)}" for name in FRAMEWORKS)
         required = metadata.requires("langgraph-governor") or ()
@@ -39,13 +39,3 @@ def check_versions() -> None:
             f"Governor cannot govern calls with {installed}, which lack {', '.join(missing)}. "
             f"Upgrade Governor, or install earlier versions in the range that it supports: {supported}."
         )
-
-
-def _missing_from(owner: str) -> list[str]:
-    try:
-        found = pkgutil.resolve_name(owner)
-    except (ImportError, AttributeError):
-        found = None
-    present = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
-    prefix = owner.replace(":", ".")
-    return [f"{prefix}.{name}" for name in PRIVATE_PARTS[owner].split() if name not in present]

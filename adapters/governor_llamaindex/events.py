@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from workflows.events import Event, StopEvent
 
 from governor.adapter import NOTHING
-from governor_llamaindex.messages import as_data
+from governor_llamaindex.messages import as_data, with_user_message
 
 
 def events_in(values: Iterable[Any]) -> list[Event]:
@@ -63,8 +63,7 @@ def event_data(event: Any) -> Any:
 
 
 def start_messages(event: AgentWorkflowStartEvent) -> list[ChatMessage]:
-    history, last = list(event.get("chat_history") or ()), event.get("user_msg")
-    return [*history, ChatMessage(last) if isinstance(last, str) else last] if last else history
+    return with_user_message(event.get("chat_history"), event.get("user_msg"))
 
 
 def event_from(fields: Any, types: Iterable[Any]) -> Any:

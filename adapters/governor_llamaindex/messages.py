@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from llama_index.core.agent.react.output_parser import parse_action_reasoning_step
@@ -140,6 +140,15 @@ def _call_answered(messages: Sequence[ChatMessage], index: int) -> RequestedCall
     wanted = answered_id(messages[index])
     earlier = (call for before in range(index - 1, -1, -1) for call in calls_in(messages[before]))
     return next((call for call in earlier if call.id == wanted), None)
+
+
+def with_user_message(
+    history: Iterable[ChatMessage] | None, message: ChatMessage | str | None
+) -> list[ChatMessage]:
+    messages = list(history or ())
+    if message:
+        messages.append(ChatMessage(message) if isinstance(message, str) else message)
+    return messages
 
 
 def as_text(value: Any) -> str:

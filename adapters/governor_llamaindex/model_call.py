@@ -28,6 +28,7 @@ from governor.adapter import (
 from governor.util.serialization import fix_surrogates
 from governor_llamaindex import last_call, messages
 from governor_llamaindex.base import LlamaIndexCall
+from governor_llamaindex.messages import with_user_message
 from governor_llamaindex.step_call import WorkflowStepCall
 
 PARAMETERS = {
@@ -305,8 +306,7 @@ class LlmCall(LlamaIndexCall, ModelCall, StreamingCall):
 def _messages_in(method: str, params: Mapping[str, Any]) -> list[ChatMessage]:
     if method == "complete":
         return [ChatMessage(str(params.get("prompt", "")))]
-    history, last = list(params.get("messages") or params.get("chat_history") or ()), params.get("user_msg")
-    return [*history, ChatMessage(last) if isinstance(last, str) else last] if last else history
+    return with_user_message(params.get("messages") or params.get("chat_history"), params.get("user_msg"))
 
 
 def _size(prompt: Iterable[ChatMessage]) -> int:

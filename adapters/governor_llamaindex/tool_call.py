@@ -13,11 +13,20 @@ from llama_index.core.tools.types import DefaultToolFnSchema
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from governor.adapter import NOTHING, Call, McpResult, Runtime, StepHandle, ToolDescription
+from governor.adapter import (
+    NOTHING,
+    Call,
+    McpResult,
+    Runtime,
+    StepHandle,
+    ToolDescription,
+    describe_argument_errors,
+    mark_stale,
+)
 from governor.contracts import ArgumentParser, coerce_scalars
 from governor.errors import GovernorError
 from governor.records import Kind
-from governor.util.serialization import fix_surrogates, is_json, maybe_parse_json, to_jsonable
+from governor.util.serialization import fix_surrogates, is_json, to_jsonable
 from governor_llamaindex.base import LlamaIndexCall
 from governor_llamaindex.compat import running_event
 from governor_llamaindex.messages import as_text, failure_report
@@ -66,8 +75,7 @@ class ToolOutputCall(LlamaIndexCall):
     def load_result(self, data: Any, *, stale_seconds: float | None = None) -> Any:
         value = to_jsonable(data.get("value", data.get("content")))
         if stale_seconds is not None and self.call_id is not None:
-            stale = {"stale": True, "age_seconds": round(stale_seconds), "data": maybe_parse_json(value)}
-            return self._output(as_text(stale), value)
+            return self._output(as_text(mark_stale(value, stale_seconds)), value)
         if not data.get("blocks"):
             return self.result_of(value)
         return ToolOutput(self.name, None, data["blocks"], dict(self.sent_args), value, data["is_error"])
@@ -146,10 +154,7 @@ class LlamaIndexToolCall(ToolOutputCall):
         try:
             schema.model_validate(self.sent_args)
         except ValidationError as error:
-            found = (
-                f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors()
-            )
-            return "; ".join(list(found)[:5])
+            return describe_argument_errors(error.errors())
         return None
 
     def caller_identity(self, labels: Mapping[str, str], *, across_threads: bool) -> Any:

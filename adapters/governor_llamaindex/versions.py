@@ -1,9 +1,9 @@
 """Checks that the installed LlamaIndex has the private parts that `compat` uses."""
 
 import functools
-import pkgutil
 from importlib import metadata
 
+from governor.adapter import missing_attributes
 from governor.errors import ProtocolError
 
 _DISTRIBUTIONS = ("llama-index-core", "llama-index-workflows")
@@ -24,21 +24,10 @@ PRIVATE_PARTS = {
 @functools.cache
 def check_versions() -> None:
     """Raises `ProtocolError` if a part is missing. It needs none of them itself, so it runs before their import."""
-    if missing := [name for owner in PRIVATE_PARTS for name in _missing_from(owner)]:
+    if missing := missing_attributes(PRIVATE_PARTS):
         installed = [each for each in metadata.distributions() if each.name in _DISTRIBUTIONS]
         versions = " and ".join(sorted(f"{each.name} {each.version}" for each in installed))
         raise ProtocolError(
             f"Governor cannot govern calls with {versions}, as it needs {', '.join(missing)}. "
             'Install the versions that it supports: pip install "langgraph-governor[llamaindex]".'
         )
-
-
-def _missing_from(owner: str) -> list[str]:
-    try:
-        found = pkgutil.resolve_name(owner)
-    except (ImportError, AttributeError):
-        found = None
-    present = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
-    return [
-        f"{owner.replace(':', '.')}.{name}" for name in PRIVATE_PARTS[owner].split() if name not in present
-    ]

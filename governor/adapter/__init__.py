@@ -38,6 +38,8 @@ from governor.adapter.last_call import (
 )
 from governor.adapter.mcp import McpResult, McpTool
 from governor.adapter.runtime import SANDBOX, SCOPES, STARTED_IN, Continuation, Runtime, Sandbox
+from governor.adapter.tool_feedback import describe_argument_errors, mark_stale
+from governor.adapter.versions import missing_attributes
 from governor.budget.attachments import Attachment
 from governor.budget.catalog import provider_of
 from governor.budget.estimates import Prompt, PromptEstimator
@@ -91,7 +93,10 @@ __all__ = [
     "Upstream",
     "Usage",
     "cut_text",
+    "describe_argument_errors",
     "extract_usage",
+    "mark_stale",
+    "missing_attributes",
     "provider_of",
     "run_sync",
     "start_daemon",

@@ -1,5 +1,6 @@
 """A contract: the schema or type that a step's input or output must match."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from governor.contracts.data import Violation
 from governor.contracts.json_schema import SchemaCheck, expects_string
 from governor.contracts.python_types import TypeCheck
 from governor.contracts.schema_view import SchemaView
+from governor.errors import ProtocolError
 from governor.util.error_text import shorten
 from governor.util.serialization import children, to_jsonable
 
@@ -106,3 +108,11 @@ def _format_violation(violation: Violation) -> str:
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in violation.location)
     message = shorten(violation.message, 260)
     return f"{shorten(path.removeprefix('.'), 100)}: {message}" if path else message
+
+
+@functools.lru_cache(maxsize=1024)
+def lenient_contract(schema: bytes | None, *, formats: bool = True) -> Contract | None:
+    """`None` for a JSON Schema that is not valid: what worked with it unwrapped keeps working."""
+    with suppress(ProtocolError):
+        return Contract(json.loads(schema or b"true"), formats=formats)
+    return None

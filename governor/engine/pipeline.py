@@ -9,7 +9,7 @@ import logging
 import os
 import time
 import types
-from collections.abc import Awaitable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, cast
 
 from governor.adapter.calls import NOTHING, Call
@@ -34,7 +34,7 @@ class Pipeline:
     def __init__(self, guards: Sequence[type[Guard]]) -> None:
         self._guards = guards
 
-    def take_step(
+    async def take_step(
         self,
         call: Call,
         invocation: Invocation,
@@ -42,24 +42,10 @@ class Pipeline:
         driver: Driver,
         replaces: Attempt | None = None,
         previous: Attempt | None = None,
-    ) -> Awaitable[Outcome]:
-        """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
-        make = (
-            self._make_journaled_attempts
-            if _may_be_repeated(call, invocation, parent)
-            else self._make_attempts
-        )
-        return make(call, invocation, parent, driver, replaces, previous)
-
-    async def _make_journaled_attempts(
-        self,
-        call: Call,
-        invocation: Invocation,
-        parent: Attempt | None,
-        driver: Driver,
-        replaces: Attempt | None,
-        previous: Attempt | None,
     ) -> Outcome:
+        """Make attempts at a call until one is final. `replaces` and `previous` are as for an `Attempt`."""
+        if not _may_be_repeated(call, invocation, parent):
+            return await self._make_attempts(call, invocation, parent, driver, replaces, previous)
         async with Journal(call, invocation, parent, driver) as journal:
             if (earlier := journal.earlier_outcome()) is not None:
                 return earlier

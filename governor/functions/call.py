@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from governor.adapter import NOTHING, Call, InvocationInfo, StepHandle, StepSpec
+from governor.adapter import NOTHING, Call, InvocationInfo, StepHandle, StepSpec, mark_stale
 from governor.contracts import ArgumentParser
 from governor.engine.invocation import Invocation
 from governor.engine.open_calls import OpenCall, count_differences
@@ -19,7 +19,7 @@ from governor.functions.signature import FunctionSignature
 from governor.records import Kind, StepStatus
 from governor.util import typed_json
 from governor.util.callbacks import call_async, call_sync
-from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
+from governor.util.serialization import is_json, to_jsonable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -193,7 +193,7 @@ class FunctionCall(Call):
         if stale_seconds is None:
             return result
         value = mcp.value() if (mcp := self.mcp_result(result)) else self.value(result)
-        return _as_text({"stale": True, "age_seconds": round(stale_seconds), "data": maybe_parse_json(value)})
+        return _as_text(mark_stale(value, stale_seconds))
 
     # Replacing its result
 

@@ -28,6 +28,7 @@ from governor.adapter import (
     StreamingCall,
     Usage,
 )
+from governor.contracts import lenient_contract
 from governor.util.serialization import canonical_json, fix_surrogates, to_payload
 from governor_langchain.compat import private_api
 from governor_langchain.history import read_from
@@ -43,7 +44,6 @@ from governor_langchain.messages import (
 )
 from governor_langchain.structured_output import AnswerFormat, StrategyFormat
 from governor_langchain.wrap.base import LangChainCall
-from governor_langchain.wrap.tool_call import lenient_contract
 
 NOTICE_ID = "governor-note"
 """The id of a last message that is written afresh for each call, and is no part of the conversation."""

@@ -15,8 +15,8 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle, StepSpec
-from governor.util.serialization import is_json, maybe_parse_json, to_jsonable
+from governor.adapter import NOTHING, Call, InvocationInfo, Runtime, StepHandle, StepSpec, mark_stale
+from governor.util.serialization import is_json, to_jsonable
 from governor_langchain.callbacks.observer import with_observer
 from governor_langchain.compat import private_api
 from governor_langchain.compat.return_direct import return_to_model
@@ -191,8 +191,7 @@ class GovernedToolCall(BaseToolCall):
         result = load_result(data, self.call_id, self.message_name)
         if stale_seconds is None or not (self.inline or isinstance(result, ToolMessage)):
             return result
-        value = maybe_parse_json(join_text_blocks(result_data(result)))
-        stale = as_text({"stale": True, "age_seconds": round(stale_seconds), "data": value})
+        stale = as_text(mark_stale(join_text_blocks(result_data(result)), stale_seconds))
         return result.model_copy(update={"content": stale}) if isinstance(result, ToolMessage) else stale
 
     def fallback_call(self, step: StepHandle, target: str, args: Mapping[str, Any] | None) -> Call | None:

@@ -1,8 +1,6 @@
 """Reads a tool's arguments, schema and result."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -14,9 +12,8 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from governor.adapter import NOTHING, McpResult, Runtime, StepSpec
-from governor.contracts import ArgumentParser, Contract
-from governor.errors import ProtocolError
+from governor.adapter import NOTHING, McpResult, Runtime, StepSpec, describe_argument_errors
+from governor.contracts import ArgumentParser, lenient_contract
 from governor.records import Kind
 from governor.util import typed_json
 from governor.util.serialization import canonical_json, fix_surrogates, is_json, maybe_parse_json, to_jsonable
@@ -111,8 +108,7 @@ class BaseToolCall(LangChainCall):
             return None if contract is None else contract.violation(self.sent_args)
         parsed = self.arguments
         errors = model_errors(self.tool, self.args) if parsed is None else _errors_in(self.tool, parsed.error)
-        found = [f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in errors]
-        return "; ".join(found[:5]) or None
+        return describe_argument_errors(errors) if errors else None
 
 
 def parsed_input(tool: BaseTool, tool_input: Any) -> Any:
@@ -273,11 +269,3 @@ def _errors_in(tool: BaseTool, error: Exception | None) -> list[Any]:
         return []  # The tool itself will raise it, unless the validator only lacked an injected value.
     injected = private_api.injected_keys(tool)
     return [each for each in error.errors(include_url=False) if injected.isdisjoint(each["loc"][:1])]
-
-
-@functools.lru_cache(maxsize=1024)
-def lenient_contract(schema: bytes | None) -> Contract | None:
-    """`None` for a schema that is not valid: what worked with it unwrapped keeps working."""
-    with contextlib.suppress(ProtocolError):
-        return Contract(json.loads(schema or b"true"))
-    return None

@@ -1,17 +1,13 @@
 """Guards on the shape of what goes into a call and what comes out."""
 
-import functools
-import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 
 from governor.adapter.calls import Call
-from governor.contracts import Arguments, Contract
+from governor.contracts import Arguments, Contract, lenient_contract
 from governor.engine.attempt import Attempt
 from governor.engine.guards.base import Guard, evaluate
 from governor.engine.policy import Policy
-from governor.errors import ProtocolError
 from governor.failures.fault import Fault
 from governor.util.serialization import canonical_json
 
@@ -104,7 +100,8 @@ class ServerOutputSchema(Guard):
             return
         if attempt.policy.output is not None or call.declared.output is not None:
             return
-        if (contract := _server_contract(canonical_json(schema))) is None:
+        # Servers send times with no zone as `date-time`, and the MCP client accepts them.
+        if (contract := lenient_contract(canonical_json(schema), formats=False)) is None:
             attempt.run.engine.warn_once(
                 f"The outputSchema of {self.name} is not a valid JSON Schema, so its results are not checked. "
                 f"Give tools.{self.name} a spec.output."
@@ -127,14 +124,6 @@ class ServerOutputSchema(Guard):
     @property
     def _message(self) -> str:
         return f"The result of {self.name} breaks its server's outputSchema"
-
-
-@functools.lru_cache(maxsize=1024)
-def _server_contract(schema: bytes | None) -> Contract | None:
-    # Servers send times with no zone as `date-time`, and the MCP client accepts them.
-    with suppress(ProtocolError):
-        return Contract(json.loads(schema or b"true"), formats=False)
-    return None
 
 
 class RejectErrorResult(Guard):
