@@ -31,7 +31,7 @@ from governor.health.probes import ProbeSchedule
 from governor.live_protocol.sources import ProtocolSource, PushedVersions, WatchedFile
 from governor.live_protocol.watcher import ProtocolWatcher
 from governor.pickling import copies
-from governor.pickling.blueprint import GovernorOrigin
+from governor.pickling.snapshot import GovernorOrigin
 from governor.protocol import Protocol, load
 from governor.queries.filters import RunFilter, parse_time
 from governor.queries.finder import list_runs

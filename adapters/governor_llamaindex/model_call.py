@@ -80,7 +80,7 @@ class LlmCall(LlamaIndexCall, ModelCall, StreamingCall):
         # A MockLLM with no limit repeats its prompt, and with one it writes that many words.
         self.clampable = self._limit_field is not None and not (isinstance(llm, MockLLM) and own is None)
         self._step = WorkflowStepCall.around(self.scope.step)
-        self._is_agents = self._step is self.outer and self._step is not None and self._step.is_agents
+        self._is_agent_call = self._step is self.outer and self._step is not None and self._step.is_agent_step
         self._shown: list[bool] = []
 
     def covers(self, target: Any) -> bool:
@@ -177,7 +177,7 @@ class LlmCall(LlamaIndexCall, ModelCall, StreamingCall):
         return response.model_copy(update={"message": last_call.without_tool_calls(response.message)})
 
     def _show(self, chunk: Any) -> Any:
-        if chunk.delta or not self._is_agents:
+        if chunk.delta or not self._is_agent_call:
             self._shown[:] = [True]
         return self._adapt(chunk)
 
@@ -217,7 +217,7 @@ class LlmCall(LlamaIndexCall, ModelCall, StreamingCall):
         )
 
     def on_end(self, step: StepHandle) -> None:
-        if self._step is not None and not self._is_agents and self._reply is not None:
+        if self._step is not None and not self._is_agent_call and self._reply is not None:
             self._step.workflow_run.requested = list(self.requested_calls())
 
     def parse_reply(self, result: Any) -> Reply:
@@ -249,7 +249,7 @@ class LlmCall(LlamaIndexCall, ModelCall, StreamingCall):
         return ChatResponse(message=messages.assistant_message(text), delta=delta)
 
     def tool_call_reply(self, tool: str, args: Mapping[str, Any]) -> Any:
-        if not self._is_agents or tool not in self._tool_names():
+        if not self._is_agent_call or tool not in self._tool_names():
             return NOTHING
         block = ToolCallBlock(
             tool_call_id=f"call_{uuid.uuid4().hex[:24]}", tool_name=tool, tool_kwargs=dict(args)

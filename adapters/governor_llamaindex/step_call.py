@@ -72,13 +72,13 @@ class WorkflowStepCall(LlamaIndexCall):
         self.workflow_run, self.name, self.item = workflow_run, name, WorkItem()
         self.context: Context = Context.get_step_context()
         self._config, self._body, self._arguments = config, body, arguments
-        self.args, self.is_agents = input_data(arguments), workflow_run.is_agent
+        self.args, self.is_agent_step = input_data(arguments), workflow_run.is_agent
         self.unmade_call = self.item.event if isinstance(self.item.event, ToolCall) else None
         self._upstream, self._emitted = Upstream(), list[Event]()
         # A nested workflow starts afresh on a resume, so its calls go by the step around it.
         if not workflow_run.is_nested:
             self.namespace = f"{workflow_run.id} {self.item.id}"
-            self.closes_history = self.is_agents and name in _CLOSE_HISTORY
+            self.closes_history = self.is_agent_step and name in _CLOSE_HISTORY
         workflow_run.tries[self.item.id] += 1
         self._try = workflow_run.tries[self.item.id]
 
@@ -144,7 +144,7 @@ class WorkflowStepCall(LlamaIndexCall):
         return event_data(result)
 
     def result_of(self, value: Any) -> Any:
-        return NOTHING if self.is_agents else event_from(value, self._config.return_types)
+        return NOTHING if self.is_agent_step else event_from(value, self._config.return_types)
 
     def dump_result(self, result: Any) -> Any:
         data = self.value(result)

@@ -111,7 +111,7 @@ class WorkflowTurn:
         self.user_input: list[Any] = []
         """What a person has answered to that, since the last invocation was opened."""
         self.invocation: InvocationHandle | None = None
-        self._gate, self._idle = asyncio.Lock(), asyncio.Event()
+        self._lock, self._idle = asyncio.Lock(), asyncio.Event()
         self._running = self._started = 0
         self._pausing: asyncio.Task[None] | None = None
         self._is_saved = self._info.has_checkpoint = info.resuming
@@ -145,7 +145,7 @@ class WorkflowTurn:
                 self._start_pausing()
 
     async def _enter(self, answers: Mapping[str, Any]) -> InvocationHandle | None:
-        async with self._gate:
+        async with self._lock:
             if self.invocation is None:
                 self.invocation = await self._open(answers)
             elif answers:
@@ -191,7 +191,7 @@ class WorkflowTurn:
             started, checks = self._started, checks + 1
             if checks <= _MAX_QUIET_CHECKS:
                 await asyncio.sleep(_QUIET_SECONDS)
-            async with self._gate:
+            async with self._lock:
                 if self._started == started and not self._running:
                     if self.waits:
                         await self._close(Outcome(), paused=True)
@@ -218,7 +218,7 @@ class WorkflowTurn:
     async def end(self, outcome: Outcome) -> Outcome:
         """The workflow has ended with `outcome`. Returns what its caller should get."""
         is_cancelled = isinstance(outcome.error, WorkflowCancelledByUser | asyncio.CancelledError)
-        async with self._gate:
+        async with self._lock:
             if self._pausing is not None:
                 self._pausing.cancel()
             if self.invocation is None:

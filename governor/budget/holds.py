@@ -167,7 +167,7 @@ class BudgetHold:
         """Those of its shared caps: as they were found at admission, and once it is settled, after that."""
         return {} if self.shared is None else self.shared.balances
 
-    def take_at_once(self, demand: Demand) -> bool:
+    def try_take(self, demand: Demand) -> bool:
         """Hold for the whole demand if that fits now, as it usually does. It ignores shared caps and reserves."""
         amounts = {unit: cost.at(demand.maximum) for unit, cost in demand.costs.items()}
         if self._ledger.hold(self._id, self._pool, amounts, self.caps) is not None:

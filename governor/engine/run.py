@@ -64,7 +64,7 @@ class Run(RunHandle, RecordedRun):
         self.locks: dict[str, RunLock] = {}
         """By key, that of its latest invocation on each thread."""
         self.lineage = Lineage()
-        self.forget_content()
+        self.reset_caches()
         self.steps: dict[str, Step] = {}
         self.pending_steps, self.permit = set(), WritePermit()
         self.observations: dict[Continuation, bool] = {}
@@ -92,8 +92,8 @@ class Run(RunHandle, RecordedRun):
     def content_sources(self) -> ContentSources:
         return ContentSources()
 
-    def forget_content(self) -> None:
-        """Start afresh the caches that keep its messages and results alive."""
+    def reset_caches(self) -> None:
+        """They keep its messages and results in memory."""
         self.hasher = StateHasher()
         self.estimator = PromptEstimator(self.hasher.texts)
 

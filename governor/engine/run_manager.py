@@ -114,7 +114,7 @@ class RunManager:
             client.try_call(self._delete_state, run)
         for interceptor in run.interceptors if run.recorded else ():
             client.try_call(interceptor.save)
-        run.forget_content()
+        run.reset_caches()
         error_type = None if error is None else type(error).__name__
         self.engine.recorder.run_ended(RunEnd(run, run.status, error_type, run.seconds, time.time_ns()))
 

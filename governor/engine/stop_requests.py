@@ -16,8 +16,8 @@ from governor.util.threads import after_fork, start_daemon
 SPACE = "stops"
 POLL_SECONDS = 0.25
 """How often a thread reads the requests, while its process has a run."""
-BINDING_SECONDS = 0.5
-"""A step has an older copy refreshed first, so a request binds once this has passed."""
+MAX_STALE_SECONDS = 0.5
+"""A step refreshes an older copy first, so every process obeys a request once this has passed."""
 RETENTION_SECONDS = 30 * 86400
 """How long a request stands for a run that waits and is resumed."""
 
@@ -32,7 +32,7 @@ def request_stop(store: Store, *, run_id: str | None, labels: Mapping[str, str],
     key = json.dumps([run_id, labels], sort_keys=True)
     request = json.dumps({"run": run_id, "labels": labels, "at": at, "reason": reason}).encode()
     store.put(SPACE, {**dict.fromkeys(expired), key: request}, RETENTION_SECONDS)
-    time.sleep(BINDING_SECONDS)
+    time.sleep(MAX_STALE_SECONDS)
 
 
 class StopRequests:
@@ -62,7 +62,7 @@ class StopRequests:
         self, driver: Driver, run_id: str, labels: Mapping[str, str], started: float
     ) -> str | None:
         """The reason of a request that applies to this run, if there is one."""
-        if time.monotonic() - self._read_at >= BINDING_SECONDS:
+        if time.monotonic() - self._read_at >= MAX_STALE_SECONDS:
             await self._refresher.refresh(driver, SPACE, self._read)
         if not self._by_run:
             return None
@@ -73,7 +73,7 @@ class StopRequests:
 
     def read_for_resume(self) -> None:
         """A run may have been stopped while it waited, however slow the store is. Blocks."""
-        if time.monotonic() - self._read_at >= BINDING_SECONDS:
+        if time.monotonic() - self._read_at >= MAX_STALE_SECONDS:
             self._client.try_call(self._read)
 
     def _poll(self) -> None:

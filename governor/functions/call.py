@@ -141,7 +141,7 @@ class FunctionCall(Call):
         self._invocation = cast(Invocation, step.invocation)
         if self._as_called is None:
             self.enter(step.parent)
-            self._borrow_contexts()
+            self._inject_latest_contexts()
         self.on_end(step)
 
     def on_end(self, step: StepHandle) -> None:
@@ -151,7 +151,7 @@ class FunctionCall(Call):
             kind = value if isinstance(value, type) else type(value)
             run.contexts.update({each.__name__: value for each in kind.__mro__})
 
-    def _borrow_contexts(self) -> None:
+    def _inject_latest_contexts(self) -> None:
         """No framework makes this call, so it gets the run's latest context of each class that it takes."""
         contexts = self._invocation.run.contexts
         self.passed = {

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from governor.engine.runtime import EngineRuntime
 from governor.live_protocol.sources import WatchedFile
 from governor.pickling.attachments import dump_attachments, load_attachments
-from governor.pickling.blueprint import Blueprint, GovernorOrigin
+from governor.pickling.snapshot import GovernorOrigin, GovernorSnapshot
 from governor.stores.reference import StoreReference, configured_url
 from governor.util.threads import after_fork
 
@@ -76,7 +76,7 @@ def reduce(governor: RuntimeOwner, create: Callable[..., RuntimeOwner]) -> tuple
     current = runtime.engine.policies.current
     return _restore, (
         create,
-        Blueprint(
+        GovernorSnapshot(
             origin.id,
             origin.pid,
             current.config if current.exists else None,
@@ -132,40 +132,40 @@ def _in_progress(id: str) -> RuntimeOwner:
     return _IN_PROGRESS.get()[id]
 
 
-def _restore(create: Callable[..., RuntimeOwner], blueprint: Blueprint) -> RuntimeOwner:
-    own = None if blueprint.id in GOVERNORS.by_id else _find_variable(blueprint)
+def _restore(create: Callable[..., RuntimeOwner], snapshot: GovernorSnapshot) -> RuntimeOwner:
+    own = None if snapshot.id in GOVERNORS.by_id else _find_variable(snapshot)
     with GOVERNORS.lock:
-        if (governor := GOVERNORS.by_id.get(blueprint.id) or own) is None:
-            governor = GOVERNORS.loaded.get(blueprint.settings) or _create(create, blueprint)
-        elif str(governor._runtime.engine.store) == "memory://" and (own or blueprint.pid != os.getpid()):
-            blueprint.report_lost_store()  # It was inherited through a fork, or made again.
+        if (governor := GOVERNORS.by_id.get(snapshot.id) or own) is None:
+            governor = GOVERNORS.loaded.get(snapshot.settings) or _create(create, snapshot)
+        elif str(governor._runtime.engine.store) == "memory://" and (own or snapshot.pid != os.getpid()):
+            snapshot.report_lost_store()  # It was inherited through a fork, or made again.
         GOVERNORS.keep(governor)
-        with _working_on(blueprint.id, governor):
-            load_attachments(governor._runtime, blueprint.attachments)
-    for hook in blueprint.load_hooks:
+        with _working_on(snapshot.id, governor):
+            load_attachments(governor._runtime, snapshot.attachments)
+    for hook in snapshot.load_hooks:
         governor._runtime.load_hooks.add(hook)
         hook(governor._runtime)
     return governor
 
 
-def _create(create: Callable[..., RuntimeOwner], blueprint: Blueprint) -> RuntimeOwner:
-    governor = create(**blueprint.arguments(GOVERNORS.stores()))
+def _create(create: Callable[..., RuntimeOwner], snapshot: GovernorSnapshot) -> RuntimeOwner:
+    governor = create(**snapshot.arguments(GOVERNORS.stores()))
     del GOVERNORS.by_id[governor._origin.id]
-    governor._origin.id, governor._origin.pid = blueprint.id, blueprint.pid
-    GOVERNORS.by_id[blueprint.id] = GOVERNORS.loaded[blueprint.settings] = governor
+    governor._origin.id, governor._origin.pid = snapshot.id, snapshot.pid
+    GOVERNORS.by_id[snapshot.id] = GOVERNORS.loaded[snapshot.settings] = governor
     return governor
 
 
-def _find_variable(blueprint: Blueprint) -> RuntimeOwner | None:
+def _find_variable(snapshot: GovernorSnapshot) -> RuntimeOwner | None:
     """The module's own Governor, if it is equal. Its functions will use that one, and two would both charge a call."""
-    if blueprint.variable is None:
+    if snapshot.variable is None:
         return None
-    module, name = blueprint.variable
+    module, name = snapshot.variable
     with suppress(Exception):  # The module may be missing here, or be another program.
         found: RuntimeOwner = getattr(importlib.import_module(module), name)
-        engine, protocol = found._runtime.engine, blueprint.protocol
-        same_protocol = blueprint.source or engine.policies.current.hash == (protocol and protocol.hash)
+        engine, protocol = found._runtime.engine, snapshot.protocol
+        same_protocol = snapshot.source or engine.policies.current.hash == (protocol and protocol.hash)
         settings = _source_of(found), str(engine.store), found._runtime.sees_requests
-        if same_protocol and settings == (blueprint.source, blueprint.store.name, blueprint.http):
+        if same_protocol and settings == (snapshot.source, snapshot.store.name, snapshot.http):
             return found
     return None

@@ -31,7 +31,7 @@ REFERENCE = rf"\$(?:{_BARE}|\{{ *+{_IN_BRACES} *+\}})"
 _START = re.compile(rf"\$\$|\$(?:\{{ *+)?({NAME})")
 _REFERENCE = re.compile(REFERENCE)
 _ALWAYS_A_REFERENCE = re.compile(rf"\${NAME}|\$\{{{NAME}(?:\.[\w-]++|\[\d++\])*+\}}")
-"""Anything else is text unless its name is known, as `${HOME:-/root}` is."""
+"""The forms that are references even with an unknown name. Others, such as `${HOME:-/root}`, are then text."""
 _MORE_PATH = re.compile(r"""\[|\.(?:[\[\w]|-\d|\*(?!\*|\w)|["']\w)""")
 _FORMS = """Write a part as `$name.key`, `$name["any key"]`, `$name[-1]` or `$name[*].key`. \
 Text can follow `${name}`, and a plain dollar sign is `$$`."""

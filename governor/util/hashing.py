@@ -26,7 +26,7 @@ LARGE_BYTES = 8192
 MAX_KEPT_CHARACTERS = 16 * 2**20
 EXCERPT_CHARACTERS = 4096
 """More than a preview reads."""
-_GAP = b"\0"
+_PLACEHOLDER = b"\0"
 """JSON never has this byte."""
 _CONTENT = attrgetter("content")
 
@@ -58,7 +58,7 @@ class LargeTexts:
             self._results[id(text)] = text
 
     def substitute(self, message: Any, results: list[str]) -> Any:
-        """A message's data with JSON in place of its long strings. A result leaves a gap, and is added to `results`."""
+        """A message's data with JSON for its long strings. Results become placeholders, and go to `results`."""
         content = message.get("content") if type(message) is dict else None
         if type(content) is str and len(content) >= LARGE_BYTES:
             return message | {"content": self._fragment(content, results)}
@@ -66,9 +66,9 @@ class LargeTexts:
             return message | {"content": [self._substitute_block(each, results) for each in content]}
         return message
 
-    def fill_gaps(self, data: bytes, results: list[str]) -> tuple[bytes, list[bytes]]:
+    def fill_placeholders(self, data: bytes, results: list[str]) -> tuple[bytes, list[bytes]]:
         """The JSON with an excerpt of each result, and the whole JSON in pieces, which spares copying them."""
-        first, *rest = data.split(_GAP)
+        first, *rest = data.split(_PLACEHOLDER)
         short, pieces = [first], [first]
         for text, after in zip(results, rest, strict=False):
             short += canonical_json(text[:EXCERPT_CHARACTERS]) or b"", after
@@ -76,7 +76,7 @@ class LargeTexts:
         return b"".join(short), pieces
 
     def hash_pieces(self, hasher: Any, pieces: list[bytes]) -> Any:
-        """A hasher that has also read the pieces of `fill_gaps`. A prompt often repeats the state just before it."""
+        """A hasher that has also read `pieces`. Cached, as a prompt often repeats the state just before it."""
         hasher.update(pieces[0])
         for result, after in zip(pieces[1::2], pieces[2::2], strict=True):
             if (found := self._hashed.get(key := (hasher.digest(), id(result)))) is None:
@@ -95,7 +95,7 @@ class LargeTexts:
     def _fragment(self, text: str, results: list[str]) -> Any:
         if id(text) in self._results:
             results.append(text)
-            return orjson.Fragment(_GAP)
+            return orjson.Fragment(_PLACEHOLDER)
         return text if (data := self._json_of(text)) is None else orjson.Fragment(data)
 
     def _json_of(self, text: str) -> bytes | None:
@@ -197,7 +197,7 @@ class HashChain:
         data = canonical_json([texts.substitute(as_data(each), results) for each in new_items]) or b"[null]"
         notes: dict[str, Any] = {}
         if results and data != b"[null]":
-            data, pieces = texts.fill_gaps(data, results)
+            data, pieces = texts.fill_placeholders(data, results)
             hasher = texts.hash_pieces(
                 self.hasher_after(b""), [pieces[0][1:], *pieces[1:-1], pieces[-1][:-1]]
             )
@@ -279,7 +279,7 @@ class StateHasher:
             [substitute(each, results) for each in data] if type(data) is list else substitute(data, results)
         )
         if results and payload.data is not None:
-            short, pieces = self.texts.fill_gaps(payload.data, results)
+            short, pieces = self.texts.fill_placeholders(payload.data, results)
             hasher = self.texts.hash_pieces(hashlib.sha256(), pieces)
             return Payload("sha256:" + hasher.hexdigest(), sum(map(len, pieces)), short, payload.opaque)
         return payload

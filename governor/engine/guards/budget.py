@@ -107,9 +107,9 @@ class BudgetGuard(Guard):
         caps = caps_with_top_ups(attempt.run, self.caps.per_run)
         return BudgetHold(attempt.run.ledger, attempt.id, self.caps.pool, caps, fixed=self.kind != "model")
 
-    def take_at_once(self, hold: BudgetHold, demand: Demand) -> bool:
+    def try_take(self, hold: BudgetHold, demand: Demand) -> bool:
         """Whether the run's own ledger was all that had to be asked, and has granted the whole demand."""
-        return self._is_local and hold.take_at_once(demand)
+        return self._is_local and hold.try_take(demand)
 
     async def take_hold(
         self, attempt: Attempt, driver: Driver, hold: BudgetHold, demand: Demand, advice: str = ""
@@ -213,7 +213,7 @@ class ToolBudget(BudgetGuard):
         ):
             return  # The tool that presents it to a model has paid this price.
         hold = attempt.guard_state[self] = self.new_hold(attempt)
-        if not self.take_at_once(hold, demand := Demand(self._costs, 0, 0, 0)):
+        if not self.try_take(hold, demand := Demand(self._costs, 0, 0, 0)):
             await self.take_hold(attempt, attempt.driver, hold, demand._replace(max_wait=attempt.max_wait))
 
     async def settle(self, attempt: Attempt) -> None:

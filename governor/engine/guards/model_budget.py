@@ -137,7 +137,7 @@ class ModelBudget(BudgetGuard):
         advice = "" if call.clampable or call.max_tokens or call.embeds else f". {HOW_TO_CLAMP}"
         held.input_tokens = prompt.typical if setting == "typical" else prompt.bound
         held.demand = demand = self._demand(attempt, held, advice)
-        if self.take_at_once(held.hold, demand):
+        if self.try_take(held.hold, demand):
             return demand.maximum
         if setting != "bound" or prompt.conservative == prompt.bound:
             return await self.take_hold(attempt, driver, held.hold, demand, advice)

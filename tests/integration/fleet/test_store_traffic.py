@@ -51,7 +51,7 @@ def until_end(commands):
 def always_stale(monkeypatch):
     monkeypatch.setattr(monitor, "CACHE_SECONDS", 0)
     monkeypatch.setattr(stop_requests, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(stop_requests, "BINDING_SECONDS", 0)
+    monkeypatch.setattr(stop_requests, "MAX_STALE_SECONDS", 0)
 
 
 def long_run(gov, body=lambda: None):

@@ -31,7 +31,7 @@ class GovernorOrigin:
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class GovernorSnapshot:
     id: str
     pid: int
     protocol: Protocol | None
