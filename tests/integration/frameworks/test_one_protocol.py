@@ -7,7 +7,7 @@ import pytest
 
 from governor import Governor, RunStopped
 from governor.testing import FakeClock
-from tests.integration.frameworks.agents import FRAMEWORKS
+from tests.integration.frameworks.agents import FRAMEWORKS, on_llamaindex
 from tests.support.paths import ROOT
 from tests.support.providers.reply import Reply
 
@@ -72,21 +72,22 @@ def tool_steps(report):
     return [(step.name, step.status) for step in report.steps if step.kind == "tool"]
 
 
-def sent(provider):
+def sent(provider, framework):
     """LlamaIndex streams without asking for usage, so Governor has to ask in order to know the bill."""
     bodies = [request.body for request in provider.requests]
-    return [{key: value for key, value in body.items() if key != "stream_options"} for body in bodies]
+    ignored = {"stream_options"} if framework is on_llamaindex else set()
+    return [{key: value for key, value in body.items() if key not in ignored} for body in bodies]
 
 
 async def test_where_no_rule_fires_the_requests_are_those_of_the_bare_agent(desk, framework, provider):
     replies = searches("password"), searches("sign-in"), ANSWER
     provider.script(*replies)
     answer = await HelpDesk(framework, provider, None).ask("I cannot sign in.")
-    bare = sent(provider)
+    bare = sent(provider, framework)
 
     report = await desk.handle(*replies)
 
-    assert len(bare) == 3 and sent(provider) == bare
+    assert len(bare) == 3 and sent(provider, framework) == bare
     assert (desk.answer, report.status, report.failures) == (answer, "completed", ())
 
 
