@@ -1,5 +1,6 @@
 """An answer reaches the call that it was given for, and no other."""
 
+import asyncio
 import itertools
 import threading
 import time
@@ -12,7 +13,7 @@ from langgraph.types import Command, interrupt
 
 from governor import ProtocolError, RunStopped
 from governor.testing import ScriptedModel, call
-from tests.conftest import SyncDriver
+from tests.conftest import AsyncDriver, SyncDriver
 from tests.core.engine.rules.support import (
     APPROVE,
     DOWN,
@@ -114,16 +115,44 @@ def test_a_tool_that_was_approved_can_then_ask_for_itself(any_agent, by_id):
     assert it.answers == ["heard red"]
 
 
+BESIDE = [call("look", key="colour?"), call("pay", amount=5)]
+
+
+def answer_each(it):
+    """Returns who asked, in order."""
+    askers = []
+    while it.questions and len(askers) < 3:
+        question = it.questions[0]
+        askers.append("look" if question.value == "colour?" else "pay")
+        answer = "red" if askers[-1] == "look" else {"decisions": [APPROVE]}
+        it.send(Command(resume=answer if len(it.questions) == 1 else {question.id: answer}))
+    assert sorted(it.answers) == ["heard red", "pay 5"] and it.ran.count(("pay", 5)) == 1
+    return askers
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_question_beside_a_siblings_own_interrupt(any_agent, order):
-    it = any_agent(
-        ASKS, [[call("look", key="colour?"), call("pay", amount=5)][::order], "done"], look=asking
-    ).say()
-    for _ in range(2):
-        question = it.questions[0]
-        answer = "red" if question.value == "colour?" else {"decisions": [APPROVE]}
-        it.send(Command(resume=answer if len(it.questions) == 1 else {question.id: answer}))
-    assert sorted(it.answers) == ["heard red", "pay 5"]
+    askers = answer_each(any_agent(ASKS, [BESIDE[::order], "done"], look=asking).say())
+    assert askers.count("pay") == 1
+
+
+def test_a_sibling_asks_again_if_the_node_paused_before_it_took_its_answer():
+    """An async ToolNode ends at the first interrupt of any call, and LangGraph keeps only answers that were taken."""
+    late = iter(["pay", "look", None, None])
+
+    async def delay_one(request, execute):
+        if request.tool_call["name"] == "look":  # the first call of each pass
+            delay_one.late = next(late)
+        if request.tool_call["name"] == delay_one.late:
+            await asyncio.Event().wait()
+        return await execute(request)
+
+    def way(gov, model, tools, saver):
+        return gov.wrap(hand_built(model, tools, saver, awrap_tool_call=delay_one))
+
+    with asyncio.Runner() as runner:
+        it = Agent(AsyncDriver(runner), way, ASKS, [BESIDE, "done"], look=asking)
+        assert answer_each(it.say()) == ["look", "pay", "look"]
 
 
 def test_a_question_between_a_nodes_own_interrupts(drive):
