@@ -92,7 +92,7 @@ class Engine:
         self.spend.close()
         self.events.close()
         self.spans.close()
-        self.store.close()
+        self.client.close()
 
     def _on_protocol_change(self, protocol: CompiledProtocol) -> None:
         self.health.configure(protocol.config, protocol.redact_detail)

@@ -50,6 +50,20 @@ class StoreClient:
         self._report_lock = threading.RLock()
         """Keeps the calls to `on_change` in order."""
         self._outage: _Outage | None = None
+        self._prober: threading.Thread | None = None
+        self._closing = threading.Event()
+        """Each probe thread has the one of its time, since a client can be used again after `close`."""
+
+    def close(self) -> None:
+        """Also ends the probing, which would open the store again."""
+        with self._lock:
+            closing, self._closing, prober = self._closing, threading.Event(), self._prober
+        closing.set()
+        if (outage := self._outage) is not None:
+            self._end_outage(outage)
+        if prober is not None and prober is not threading.current_thread():
+            prober.join(UNRESPONSIVE_SECONDS)
+        self.store.close()
 
     @property
     def down(self) -> bool:
@@ -108,7 +122,7 @@ class StoreClient:
             is_new, self._failed_at = began - self._failed_at > LOG_INTERVAL_SECONDS, now
             if self._outage is None:
                 self._outage = _Outage()
-                start_daemon("probe", self._probe, self._outage)
+                self._prober = start_daemon("probe", self._probe, self._outage, self._closing)
             self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
         if is_new:
             logging.getLogger("governor").warning(
@@ -122,14 +136,19 @@ class StoreClient:
                 self._outage = None
         outage.over.set()
 
-    def _probe(self, outage: _Outage) -> None:
+    def _probe(self, outage: _Outage, closing: threading.Event) -> None:
         while not outage.over.is_set() and time.monotonic() - outage.needed_at < MAX_PROBE_IDLE_SECONDS:
+            began = time.monotonic()
             try:
-                self._try(self.probe)
-            except StoreError:
+                self.probe()
+                break
+            except StoreError as error:
+                if not closing.is_set():
+                    self._note_failure(str(error), began)
                 outage.over.wait(0 if outage.unresponsive else PROBE_SECONDS)
         self._end_outage(outage)
-        self._report_recovery()
+        if not closing.is_set():
+            self._report_recovery()
 
     def _report_failure(self, reason: str, began: float) -> None:
         """A request that began before a recovery says nothing new. One after a long silence does."""

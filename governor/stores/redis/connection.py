@@ -106,7 +106,8 @@ class RedisConnection:
                 if self._create and self._first_use.acquire(blocking=False):
                     self._eviction_check = start_daemon("eviction", warn_of_eviction, client, self._name)
             yield client
-        except (RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
+        # redis-py raises AttributeError in a thread that is reading while another closes the client.
+        except (RedisError, RedisClusterException, OSError, ValueError, TypeError, AttributeError) as error:
             if isinstance(self._clients.get(pid), RedisCluster):
                 # Its slot map may be stale. The next call reconnects from the URL.
                 self._clients.pop(pid, None)

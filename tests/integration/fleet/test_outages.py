@@ -9,6 +9,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 
 from governor import GovernorError, StoreError
+from governor.stores.client import MAX_PROBE_IDLE_SECONDS
 from tests.integration.fleet.support import (
     APPROVE,
     HELLO,
@@ -25,6 +26,7 @@ from tests.integration.fleet.support import (
     stored,
     writer,
 )
+from tests.support.faulty_store import Faults
 from tests.support.redis import wait_until
 
 only_refusing = pytest.mark.parametrize("fallible", ["refusing"], indirect=True)
@@ -181,3 +183,15 @@ def test_a_condition_on_what_the_thread_remembers_fails_closed(fallible, govern,
     with fallible.down(), pytest.raises(GovernorError):
         drive.invoke(agent, HELLO, given("one"))
     assert ran == [1]
+
+
+def test_closing_a_governor_ends_the_probing_of_its_store(govern):
+    before = set(threading.enumerate())
+    gov = govern(protocol(TEN), "memory://")
+    faults = Faults(gov)
+    faults.refuse()
+    assert outcome(gov.wrap(pay_tool()).invoke, {}) == "STORE_UNAVAILABLE"
+    (prober,) = (each for each in set(threading.enumerate()) - before if each.name == "governor-probe")
+    gov.close()
+    prober.join(MAX_PROBE_IDLE_SECONDS / 2)
+    assert not prober.is_alive()
