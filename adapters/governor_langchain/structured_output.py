@@ -1,7 +1,6 @@
 """Checks a model's structured answer inside its step, so that a bad one can be retried or replaced."""
 
 import contextvars
-import functools
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -19,6 +18,7 @@ from langchain_core.runnables import (
 )
 from langchain_core.utils.function_calling import convert_to_openai_function
 
+from governor.adapter import cached_property
 from governor.contracts import lenient_contract
 from governor.util.serialization import canonical_json, maybe_parse_json, to_jsonable, to_payload
 from governor_langchain.compat.private_api import STRUCTURED_FORMAT_KEY
@@ -123,7 +123,7 @@ class ParserFormat(AnswerFormat, dict[str, Any]):
         self._method = self.get("kwargs", {}).get("method", "function_calling")
         self._needs_parsed = isinstance(keywords.get("response_format"), type)
 
-    @functools.cached_property
+    @cached_property
     def _schema(self) -> dict[str, Any] | None:
         """A JSON Schema, with the format's name as its title. Each integration describes it in its own way."""
         given: Any = self.get("schema")

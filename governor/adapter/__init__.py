@@ -46,7 +46,7 @@ from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.usage import Usage, extract_usage
 from governor.health.check_tools import ToolDescription
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
-from governor.util.threads import start_daemon
+from governor.util.threads import cached_property, start_daemon
 
 __all__ = [
     "ASYNC",
@@ -92,6 +92,7 @@ __all__ = [
     "ToolDescription",
     "Upstream",
     "Usage",
+    "cached_property",
     "cut_text",
     "describe_argument_errors",
     "extract_usage",

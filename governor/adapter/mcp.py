@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 from governor.contracts.data import json_type
 from governor.util.serialization import maybe_parse_json, to_jsonable
+from governor.util.threads import cached_property
 
 HINTS = {
     "readOnlyHint": "read_only_hint",

@@ -1,6 +1,5 @@
 """What is usual for one step, and what always held, from one sample for each of its latest runs."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from itertools import compress, takewhile
 from typing import NamedTuple
 
 from governor.attribution.profiles import Profile
+from governor.util.threads import cached_property
 
 FEW_RUNS = 3
 """The structure of a tool's results is learnt from this many different results."""
@@ -160,7 +160,7 @@ class Baseline:
         shapes = (",".join(each.shapes[measure]) for each in self.samples if measure in each.shapes)
         return Counter(part for shape in shapes for part in set(shape.split(",")) if part)
 
-    @functools.cached_property
+    @cached_property
     def steady_shapes(self) -> dict[str, list[str]]:
         """Shapes that are too frequent to be outliers, found without reading every sample."""
         latest = self.samples[-1 - allowed_outliers(len(self.samples)) :]
@@ -171,7 +171,7 @@ class Baseline:
             }
         return steady
 
-    @functools.cached_property
+    @cached_property
     def candidates(self) -> set[str]:
         """The checks that held in a recent run."""
         return {
@@ -182,11 +182,11 @@ class Baseline:
         """The output hashes seen for an input hash."""
         return [each.results[input_hash] for each in self.samples if input_hash in each.results]
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> set[str]:
         return set().union(*[each.results.values() for each in self.samples])
 
-    @functools.cached_property
+    @cached_property
     def _new_results(self) -> list[int]:
         """For each sample, how many of its results no earlier one had, up to two."""
         seen: set[str] = set()
@@ -197,6 +197,6 @@ class Baseline:
             counts.append(min(2, len(seen) - known) if sample.results else 1)
         return counts
 
-    @functools.cached_property
+    @cached_property
     def _distinct_runs(self) -> int:
         return len(self.samples) - self._new_results.count(0)

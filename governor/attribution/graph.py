@@ -1,9 +1,9 @@
 """The part of a run graph that is upstream of a step."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 from governor.records import RunReport, Step
+from governor.util.threads import cached_property
 
 
 class UpstreamGraph:

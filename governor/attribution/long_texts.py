@@ -1,13 +1,13 @@
 """Searches the texts that are too long to index."""
 
 import re
-from functools import cached_property
 from typing import Any, cast
 
 import orjson
 
 from governor.attribution.sampling import load_json
 from governor.util.text_index import occurs
+from governor.util.threads import cached_property
 
 MIN_SEARCHED_LENGTH = 4
 """A shorter value is not looked for in large JSON, where it would be found by chance."""

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import filterfalse, islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from governor.contracts.schema_view import SchemaView
 from governor.errors import ProtocolError
 from governor.util.error_text import shorten
 from governor.util.serialization import children, to_jsonable
+from governor.util.threads import cached_property
 
 _MAX_REPORTED = 5
 

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from itertools import filterfalse
 from typing import Any
 
 from governor.contracts.schema_model import SCHEMA_ERRORS, SchemaDocument
+from governor.util.threads import cached_property
 
 
 class SchemaView:

@@ -25,6 +25,7 @@ from governor.protocol.model import FailureDefinition, OnFailure, State, StepCon
 from governor.records import Kind, Level
 from governor.telemetry.redaction import Redactor
 from governor.util.serialization import maybe_parse_json
+from governor.util.threads import cached_property
 
 DEFAULT_ACTIONS = {"FATAL": "stop_and_report", "ERROR": "retry_or_degrade", "WARNING": "continue_with_log"}
 RECOVERING_ACTIONS = ("use_cached_if_available", "use_tool", "use_model", "use_value", "ask_human")
@@ -147,7 +148,7 @@ class Policy:
             or self._checks_declared_input
         )
 
-    @functools.cached_property
+    @cached_property
     def compares_hashes(self) -> bool:
         """Whether a rule tells calls or results apart by their hashes."""
         actions = "use_cached_if_available", "mark_unreachable_and_continue"
@@ -222,12 +223,12 @@ class CompiledProtocol:
             or any(step.sets for step in steps)
         )
 
-    @functools.cached_property
+    @cached_property
     def reserves_last_call(self) -> bool:
         """Whether calls leave enough of each cap for `wrap_up`."""
         return self.policy("model", "").wraps_up("BUDGET_EXCEEDED_LLM")
 
-    @functools.cached_property
+    @cached_property
     def replaces_model_calls(self) -> bool:
         """Whether it has `wrap_up`, or `use_model` for a threshold or an open breaker."""
         codes = ("BUDGET_LOW", "MODEL_UNAVAILABLE") if self.config.llm.circuit_breaker else ("BUDGET_LOW",)
@@ -249,7 +250,7 @@ class CompiledProtocol:
         policy = self.policy(kind, name)
         return bool(policy.config.sets or policy.untrusted) or self.reads_result_of(name)
 
-    @functools.cached_property
+    @cached_property
     def state_rules(self) -> StateRules:
         return rules_of(self.config, self._reading_results)
 

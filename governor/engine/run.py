@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from governor.adapter.calls import RequestCall
@@ -36,6 +35,7 @@ from governor.telemetry.spans import context_of
 from governor.telemetry.step_record import RecordedRun, WritePermit
 from governor.util.drivers import Driver, Outcome
 from governor.util.hashing import StateHasher
+from governor.util.threads import cached_property
 
 PROGRESS_KEY = make_key("progress", "")
 

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from governor.contracts import coerce_scalars
 from governor.functions.frameworks import context_name
 from governor.util.serialization import is_json
+from governor.util.threads import cached_property
 
 MAX_REPORTED = 5
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -38,7 +39,7 @@ class FunctionSignature:
 
     # Annotations are read at the first call, since they may name a class that is defined after the function.
 
-    @functools.cached_property
+    @cached_property
     def passed_through(self) -> dict[str, str]:
         """For each parameter that no model fills, the name of its class."""
         found = {name: context_name(self._annotation(name, extras=True)) for name in self._parameters}
@@ -58,13 +59,13 @@ class FunctionSignature:
         except Exception:
             return written
 
-    @functools.cached_property
+    @cached_property
     def named(self) -> dict[str, Parameter]:
         """The parameters that a model can fill by name."""
         parameters = (each for each in self._parameters.values() if each.kind not in _VARIADIC)
         return {each.name: each for each in parameters if each.name not in self.passed_through}
 
-    @functools.cached_property
+    @cached_property
     def defaults(self) -> dict[str, Any]:
         found = {name: each.default for name, each in self.named.items() if _has_default(each)}
         return {
@@ -161,7 +162,7 @@ class FunctionSignature:
             self._adapters[name, extras] = _adapter_for(self._annotation(name, extras=extras))
         return self._adapters.get((name, extras))
 
-    @functools.cached_property
+    @cached_property
     def definition(self) -> dict[str, Any]:
         """Its `description` and `parameters`. A type that has no JSON Schema is shown as any value."""
         fields: dict[str, Any] = {}

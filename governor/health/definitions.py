@@ -1,13 +1,13 @@
 """A tool's definition, and what a change to it means for its callers."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from governor.contracts.compatibility import NEW_DEFAULT, REMOVED, REQUIRED, BreakingChange, breaking_changes
 from governor.contracts.schema_model import SCHEMA_ERRORS
 from governor.records import Record
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
+from governor.util.threads import cached_property
 
 _RELAXED = {REMOVED: "is a new optional parameter", REQUIRED: "is no longer required"}
 """How to describe a change that is breaking only from the new definition to the old one."""

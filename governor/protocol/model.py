@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections.abc import Mapping
 from decimal import Decimal
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from governor.protocol import scalars as v
 from governor.protocol.base import MergeableSection, Section, key, matching
 from governor.records import Level
+from governor.util.threads import cached_property
 
 HANDOFF_PREFIXES = ("transfer_to_", "transfer_back_to_")
 """How agent frameworks name the tools that pass a conversation on."""

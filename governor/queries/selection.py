@@ -20,6 +20,7 @@ from governor.stores.run_index import (
     RunIndex,
     term_prefix,
 )
+from governor.util.threads import cached_property
 
 ENTRIES_PER_READ = 64
 """Sparse blocks are read together until they have this many entries, to save round trips."""
@@ -54,7 +55,7 @@ class Selection:
         self._until = wanted.until.timestamp() if wanted.until else math.inf
         self._bits = functools.reduce(_intersect, sorted(index.bitmaps(self._terms or [ANY_RUN]), key=len))
 
-    @functools.cached_property
+    @cached_property
     def _blocks(self) -> dict[int, BlockBounds]:
         """The blocks that may have a match in the period."""
         return {

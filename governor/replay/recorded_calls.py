@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
 from governor.adapter.calls import Call
 from governor.detectors.regions import REDACTED
@@ -14,6 +13,7 @@ from governor.replay.saved_run import SavedRun
 from governor.telemetry.redaction import Redactor
 from governor.util.error_text import shorten
 from governor.util.serialization import Payload
+from governor.util.threads import cached_property
 
 _MAX_ARGUMENTS_SHOWN = 200
 _FALLBACKS = ("use_tool", "use_model")

@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import orjson
 
 from governor.util.serialization import Payload, canonical_json, to_payload
 from governor.util.sized_cache import SizedCache
+from governor.util.threads import cached_property
 
 MAX_CHAINS = 64
 EDIT_WINDOW = 100

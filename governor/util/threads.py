@@ -1,12 +1,13 @@
 """Background threads through forks and exits. A child has its parent's queues and locks, but no thread."""
 
 import atexit
+import functools
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,13 @@ _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKey
 _closers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _final_hooks = ExitStack()
 _worker_exit: Any = None
+
+
+def cached_property(compute: Callable[[Any], T]) -> functools.cached_property[T]:
+    """Without Python 3.11's class-wide lock, which a child that is forked while a thread holds it waits on forever."""
+    descriptor = functools.cached_property(compute)
+    vars(descriptor)["lock"] = nullcontext()
+    return descriptor
 
 
 def after_fork(owner: T, reset: Callable[[T], None]) -> None:

@@ -1,8 +1,12 @@
 """Builders for tests of what runs share through a store."""
 
 import asyncio
+import faulthandler
 import json
 import multiprocessing
+import os
+import signal
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -127,13 +131,21 @@ def stored(url):
 @contextmanager
 def workers(*jobs):
     """A process for each job. Those that are not killed must end well."""
-    processes = [FORK.Process(target=job) for job in jobs]
+
+    def run(job):
+        faulthandler.register(signal.SIGUSR1, sys.__stderr__)
+        job()
+
+    processes = [FORK.Process(target=run, args=[job]) for job in jobs]
     try:
         for process in processes:
             process.start()
         yield processes
         for process in processes:
             process.join(PATIENCE)
+            if process.is_alive():  # Have it print where it hangs.
+                os.kill(process.pid, signal.SIGUSR1)
+                process.join(1)
         assert {process.exitcode for process in processes} <= {0, -9}
     finally:
         for process in processes:

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from governor.util.threads import cached_property
 from tests.integration.fleet.support import (
     HELLO,
     PATIENCE,
@@ -21,6 +22,29 @@ from tests.integration.fleet.support import (
     workers,
 )
 from tests.support.paths import ROOT
+
+
+def test_a_worker_forked_while_another_thread_computes_a_cached_property():
+    began, may_end = threading.Event(), threading.Event()
+
+    class Lazy:
+        def __init__(self, compute):
+            self.compute = compute
+
+        @cached_property
+        def value(self):
+            return self.compute()
+
+    slow = Lazy(lambda: began.set() or may_end.wait())
+    with ThreadPoolExecutor() as pool:
+        value = pool.submit(lambda: slow.value)
+        try:
+            assert began.wait(PATIENCE)
+            with workers(lambda: Lazy(int).value) as (worker,):
+                pass
+        finally:
+            may_end.set()
+    assert (worker.exitcode, value.result()) == (0, True)
 
 
 def test_workers_forked_in_the_middle_of_other_threads_work(url, govern, drive):

@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from functools import cached_property
 from ipaddress import ip_network
 from ssl import SSLContext
 from typing import Any, Unpack
@@ -25,6 +24,7 @@ from governor.operations.builtin.http.headers import secrets_in, validate_header
 from governor.operations.builtin.http.response import read_data
 from governor.operations.execution import GRACE_SECONDS, on_own_thread, protocol_domains
 from governor.util.error_text import quoted
+from governor.util.threads import cached_property
 
 MAX_TIMEOUT_SECONDS = 30
 MAX_REDIRECTS = 10
