@@ -1,12 +1,14 @@
 """Loads NESTFUL (IBM, arXiv 2409.03797): requests, each with a reference sequence of nested API calls."""
 
 import json
+import random
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from governor.operations import AtomicOperation
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.writer import write_plan
 from governor.util.serialization import map_children
@@ -22,6 +24,12 @@ class ApiDefinition(NamedTuple):
     description: str
     input_schema: dict[str, Any]
     output_schema: dict[str, Any]
+
+    def as_operation(self) -> AtomicOperation:
+        """For planning only."""
+        attributes = {**self._asdict(), "run": lambda self, **arguments: {}}
+        operation: AtomicOperation = type("Api", (AtomicOperation,), attributes)()
+        return operation
 
 
 class ReferenceCall(NamedTuple):
@@ -44,9 +52,23 @@ class NestedRequest:
         return write_plan(Plan(tuple(steps)))
 
 
-def load_requests(folder: Path) -> Iterator[NestedRequest]:
-    """Leaves out those whose calls disagree with the definitions, or read a result that is not there yet."""
-    definitions = list(map(_definition, json.loads((folder / "nestful/operations.json").read_bytes())))
+def load_definitions(folder: Path) -> list[ApiDefinition]:
+    return list(map(_definition, json.loads((folder / "nestful/operations.json").read_bytes())))
+
+
+def split_requests(folder: Path) -> dict[str, list[NestedRequest]]:
+    """Two fixed halves. Only the first may be used to choose a prompt or a parameter."""
+    requests = list(load_requests(folder))
+    random.Random(0).shuffle(requests)
+    return {"tuning": requests[::2], "held-out": requests[1::2]}
+
+
+def load_requests(folder: Path, *, exact: bool = True) -> Iterator[NestedRequest]:
+    """Leaves out those that use an operation, a parameter or a step that is not there.
+
+    With `exact`, also those that omit a required parameter, or read a field that the definition does not have.
+    """
+    definitions = load_definitions(folder)
     for each in json.loads((folder / "nestful/requests.json").read_bytes()):
         calls = [ReferenceCall(**call) for call in each["output"] if call["name"] != "var_result"]
         # Some names have several definitions.
@@ -54,7 +76,8 @@ def load_requests(folder: Path) -> Iterator[NestedRequest]:
             definition.name: definition
             for definition in definitions
             if (own := [call for call in calls if call.name == definition.name])
-            and all(_fits(call, definition, calls) for call in own)
+            and all(call.arguments.keys() <= definition.input_schema["properties"].keys() for call in own)
+            and (not exact or all(_fits_exactly(call, definition, calls) for call in own))
         }
         if all(call.name in used for call in calls) and _reads_only_earlier_results(calls):
             yield NestedRequest(each["input"], calls, used)
@@ -81,12 +104,14 @@ def _references(call: ReferenceCall) -> list[tuple[str, str]]:
     return [found for leaf in json_leaves(call.arguments) for found in REFERENCE.findall(str(leaf))]
 
 
-def _fits(call: ReferenceCall, definition: ApiDefinition, calls: list[ReferenceCall]) -> bool:
+def fields_read(call: ReferenceCall, calls: list[ReferenceCall]) -> set[str]:
     paths = (path for other in calls for label, path in _references(other) if label == call.label and path)
-    read = {re.split(r"[.\[]", path)[1] for path in paths}
-    inputs = definition.input_schema
-    is_valid = set(inputs["required"]) <= call.arguments.keys() <= inputs["properties"].keys()
-    return is_valid and read <= definition.output_schema["properties"].keys()
+    return {re.split(r"[.\[]", path)[1] for path in paths}
+
+
+def _fits_exactly(call: ReferenceCall, definition: ApiDefinition, calls: list[ReferenceCall]) -> bool:
+    has_required = set(definition.input_schema["required"]) <= call.arguments.keys()
+    return has_required and fields_read(call, calls) <= definition.output_schema["properties"].keys()
 
 
 def _reads_only_earlier_results(calls: list[ReferenceCall]) -> bool:

@@ -1,176 +1,203 @@
-"""Has a real model plan 20 small requests, and counts the plans that were valid at once, after repair and never.
+"""Has a real model answer NESTFUL's requests, with the planner or in an ordinary tool-calling loop, and scores it.
 
-Each reply is then given to `gov.execute`, to count the steps that the rejected ones run. Replies go to the log as
-they come, and a request that is already in the log is not asked again.
+Each request is offered its own operations among others, eight in all. Results go to the log as they come, and a
+request that is already in the log is not asked again. The data's folder is GOVERNOR_TEST_DATA.
 """
 
 import argparse
 import json
+import os
+import random
+import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AnyMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_openai import ChatOpenAI
+from openai import InternalServerError
 
+from benchmarks.nestful import REFERENCE, ApiDefinition, NestedRequest, load_definitions, split_requests
 from governor import Governor, PlanError
+from governor.contracts.json_schema import SchemaCheck
+from governor.plan_format.paths import format_path, parse_path
+from governor.plan_format.reader import read_plan
+from governor.plan_format.references import fill_template
+from governor.planning.catalog import catalog
+from governor.planning.validation import validate_plan
+from governor.util.serialization import map_children
 
-CALLS = Counter[str]()
-
-
-class Order(TypedDict):
-    customer_id: int
-    total: float
-    status: str
-
-
-class Customer(TypedDict):
-    name: str
-    email: str
-
-
-def get_order(order_id: int) -> Order:
-    """Looks up an order."""
-    CALLS["get_order"] += 1
-    return {"customer_id": 7, "total": 40.0, "status": "shipped"}
-
-
-def get_customer(customer_id: int) -> Customer:
-    """Looks up a customer."""
-    CALLS["get_customer"] += 1
-    return {"name": "Customer 7", "email": "seven@example.org"}
-
-
-def fetch_sales(region: str) -> list[float]:
-    """Monthly sales of a region, in dollars."""
-    CALLS["fetch_sales"] += 1
-    return [10.0, 12.0, 14.0]
-
-
-def add_up(sales: list[float]) -> float:
-    """The total of monthly sales."""
-    CALLS["add_up"] += 1
-    return sum(sales)
-
-
-def forecast(sales: list[float]) -> float:
-    """Next month's sales."""
-    CALLS["forecast"] += 1
-    return sum(sales) / max(len(sales), 1)
-
-
-def convert(amount: float, currency: str) -> float:
-    """Converts dollars to a currency."""
-    CALLS["convert"] += 1
-    return amount * 0.9
-
-
-def send_email(email: str, text: str) -> str:
-    """Sends an email."""
-    CALLS["send_email"] += 1
-    return "sent"
-
-
-OPERATIONS = [get_order, get_customer, fetch_sales, add_up, forecast, convert, send_email]
-ORDER, REGION, EURO = {"order_id": 41}, {"region": "north"}, {"currency": "EUR"}
-CUSTOMER, EMAIL = {"customer_id": 7}, {"email": "team@example.org"}
-REQUESTS: list[tuple[str, dict[str, Any]]] = [
-    ("Look up this order.", ORDER),
-    ("Who is this customer?", CUSTOMER),
-    ("Show me the monthly sales for the region.", REGION),
-    ("Get the sales figures for the west region.", {}),
-    ("How much is 250 dollars in GBP?", {}),
-    ("What were the region's total sales?", REGION),
-    ("Forecast next month's sales for the region.", REGION),
-    ("Which customer placed this order?", ORDER),
-    ("Give the order's total in the given currency.", ORDER | EURO),
-    ("Email this customer to say that the shop is closed on Monday.", CUSTOMER),
-    ("What will the south region sell next month?", {}),
-    ("Give the region's total sales in the given currency.", REGION | EURO),
-    ("I need both the total and the forecast of the region's sales.", REGION),
-    ("Forecast the region's sales and email the forecast to this address.", REGION | EMAIL),
-    ("Email the status of this order to the customer who placed it.", ORDER),
-    ("Forecast the region's sales for next month, in JPY.", REGION),
-    ("Add up the sales of the north region, and those of the south region.", {}),
-    ("Total the region's sales, convert that to the currency, and email it.", REGION | EURO | EMAIL),
-    ("Email the order's customer its total in the given currency.", ORDER | EURO),
-    ("Email the region's total sales, and its forecast in EUR, in one message.", REGION | EMAIL),
-]
+OFFERED = 8
+MAX_ROUNDS = 6
+LINK = re.compile(r"<<(\w+)")
+Call = tuple[str, dict[str, Any]]
+"""An operation and its arguments, in which a part of a result is written as <<operation.path>>."""
 
 
 class Replies(BaseCallbackHandler):
     def __init__(self) -> None:
-        self.texts: list[str] = []
+        self.calls, self.texts = 0, list[str]()
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        self.calls += 1
 
     def on_llm_end(self, response: LLMResult, **_: Any) -> None:
         self.texts.append(response.generations[0][0].text)
-        print(self.texts[-1], flush=True)
 
 
-def ask(options: argparse.Namespace, request: str, inputs: dict[str, Any]) -> dict[str, Any]:
-    print(f"\n== {request}", flush=True)
-    replies = Replies()
+def offered_for(request: NestedRequest, definitions: list[ApiDefinition]) -> list[ApiDefinition]:
+    rng = random.Random(request.text)
+    others = list({each.name: each for each in definitions if each.name not in request.definitions}.values())
+    offered = [*request.definitions.values(), *rng.sample(others, OFFERED - len(request.definitions))]
+    return rng.sample(offered, len(offered))
+
+
+def with_planner(model: ChatOpenAI, request: str, offered: list[ApiDefinition]) -> list[Call] | str:
+    """The calls of a valid plan, or why there is none."""
+    operations = [each.as_operation() for each in offered]
+    try:
+        with Governor(store="memory://") as gov:
+            dot = gov.planner(model, operations).plan(request)
+    except PlanError as error:
+        return str(error)
+    steps = validate_plan(read_plan(dot), catalog(operations).signatures).steps
+    producers = {step.output: step.operation for step in steps}
+
+    def link(reference: Any) -> str:
+        return f"<<{producers[reference.name]}{reference.dotted.removeprefix(reference.name)}>>"
+
+    return [(step.operation, fill_template(step.template, link)) for step in steps]
+
+
+def with_tool_loop(model: ChatOpenAI, request: str, offered: list[ApiDefinition]) -> list[Call] | str:
+    """The valid calls that the model made. Each field of a result has a value of its own, which shows a link."""
+    by_name, links = {each.name: each for each in offered}, dict[str, str]()
+    tools = [{"name": e.name, "description": e.description, "parameters": e.input_schema} for e in offered]
+    messages: list[AnyMessage] = [HumanMessage(request)]
+    calls: list[Call] = []
+    refused: dict[str, str] = {}
+
+    def result_of(definition: ApiDefinition) -> dict[str, Any]:
+        result = {}
+        for key, field in definition.output_schema["properties"].items():
+            number = 73_001 + len(links)
+            text = str(number) if field["type"] in ("number", "integer") else f"{key} {number}"
+            links[text] = f"<<{definition.name}.{key}>>"
+            by_type = {"number": number, "integer": number, "array": [text], "object": {"id": text}}
+            result[key] = True if field["type"] == "boolean" else by_type.get(field["type"], text)
+        return result
+
+    def linked(value: Any) -> Any:
+        if isinstance(value, dict | list):
+            return map_children(value, linked)
+        text = str(value)
+        for known, link in links.items():
+            text = text.replace(known, link)
+        return value if text == str(value) else text
+
+    for _ in range(MAX_ROUNDS):
+        try:
+            messages.append(reply := model.bind_tools(tools).invoke(messages))
+        except InternalServerError as error:  # how llama.cpp reports a call that it cannot parse
+            return str(error)
+        if not reply.tool_calls:
+            break
+        for call in reply.tool_calls:
+            name, args = call["name"], call["args"]
+            problems = SchemaCheck(by_name[name].input_schema).violations(args) if name in by_name else None
+            if problem := "There is no such tool." if problems is None else " ".join(e[1] for e in problems):
+                answer = refused[name] = f"Error: {problem}"
+            else:
+                refused.pop(name, None)
+                calls.append((name, linked(args)))
+                answer = json.dumps(result_of(by_name[name]))
+            messages.append(ToolMessage(answer, tool_call_id=call["id"]))
+    return f"Refused and not corrected: {refused}" if refused else calls or "No tool was called."
+
+
+def reference_calls(request: NestedRequest) -> list[Call]:
+    producers = {call.label: call.name for call in request.calls}
+
+    def linked(value: Any) -> Any:
+        if not isinstance(value, str):
+            return map_children(value, linked)
+        return REFERENCE.sub(
+            lambda found: f"<<{producers[found[1]]}{format_path(parse_path(found[2]))}>>", value
+        )
+
+    return [(call.name, linked(call.arguments)) for call in request.calls]
+
+
+def score(calls: list[Call] | str, expected: list[Call]) -> dict[str, bool]:
+    def structure(calls: list[Call]) -> Counter[Any]:
+        return Counter((name, frozenset(LINK.findall(json.dumps(args)))) for name, args in calls)
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict | list):
+            return map_children(value, plain)
+        return value.casefold() if isinstance(value, str) else float(value or 0)
+
+    def whole(calls: list[Call]) -> Counter[str]:
+        return Counter(json.dumps([name, plain(args)], sort_keys=True) for name, args in calls)
+
+    made = [] if isinstance(calls, str) else calls
+    return {
+        "valid": bool(made),
+        "right operations": Counter(name for name, _ in made) == Counter(name for name, _ in expected),
+        "and links": structure(made) == structure(expected),
+        "and arguments": whole(made) == whole(expected),
+    }
+
+
+def ask(
+    options: argparse.Namespace, request: NestedRequest, definitions: list[ApiDefinition]
+) -> dict[str, Any]:
     model = ChatOpenAI(
         base_url=options.base_url,
         model=options.model,
         api_key=options.api_key,
         temperature=0,
         max_completion_tokens=options.max_tokens,
-        callbacks=[replies],
+        max_retries=0,
+        timeout=3600,
+        callbacks=[replies := Replies()],
     )
-    entry: dict[str, Any] = {"request": request, "inputs": inputs, "replies": replies.texts, "plan": None}
-    try:
-        entry["plan"] = Governor({}, store="memory://").planner(model, OPERATIONS).plan(request, inputs)
-    except PlanError as error:
-        entry["error"] = str(error)
-        print(error, flush=True)
-    return entry
-
-
-def steps_run(text: str, inputs: dict[str, Any]) -> tuple[str, int]:
-    before, outcome = CALLS.total(), "completed"
-    try:
-        Governor({}, store="memory://").execute(text, OPERATIONS, inputs)
-    except Exception as error:
-        outcome = type(error).__name__
-    return outcome, CALLS.total() - before
-
-
-def summarise(entries: list[dict[str, Any]]) -> None:
-    print(f"\nOperation calls while planning: {CALLS.total()}")
-    verdicts = Counter(
-        "never" if not each["plan"] else "at once" if len(each["replies"]) == 1 else "after repair"
-        for each in entries
-    )
-    print(", ".join(f"{name}: {verdicts[name]}" for name in ("at once", "after repair", "never")))
-    for kind in ("accepted", "rejected"):
-        results = [
-            steps_run(text, each["inputs"])
-            for each in entries
-            for number, text in enumerate(each["replies"], 1)
-            if (bool(each["plan"]) and number == len(each["replies"])) == (kind == "accepted")
-        ]
-        outcomes = dict(Counter(outcome for outcome, _ in results))
-        print(f"{len(results)} {kind} replies made {sum(calls for _, calls in results)} calls: {outcomes}")
+    answer = with_planner if options.way == "planner" else with_tool_loop
+    calls = answer(model, request.text, offered_for(request, definitions))
+    return {"request": request.text, "calls": calls, "asked": replies.calls, "replies": replies.texts}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("base_url", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8080/v1")
+    parser.add_argument("--way", choices=["planner", "loop"], default="planner")
+    parser.add_argument("--part", choices=["tuning", "held-out"], default="held-out")
+    parser.add_argument("--requests", type=int, default=30)
     parser.add_argument("--model", default="local")
     parser.add_argument("--api-key", default="none")
-    parser.add_argument("--max-tokens", type=int, default=300)
-    parser.add_argument("--log", type=Path, default=Path("planner_trial.jsonl"))
+    parser.add_argument("--max-tokens", type=int, default=400)
+    parser.add_argument("--jobs", type=int, default=1, help="how many requests to send at once")
+    parser.add_argument("--log", type=Path, help="by default, WAY.jsonl")
     options = parser.parse_args()
-    options.log.touch()
-    entries = [json.loads(line) for line in options.log.read_text(encoding="utf-8").splitlines()]
-    for request, inputs in REQUESTS:
-        if all(entry["request"] != request for entry in entries):
-            entries.append(ask(options, request, inputs))
-            with options.log.open("a", encoding="utf-8") as log:
-                print(json.dumps(entries[-1]), file=log)
-    summarise(entries)
+    folder, log = Path(os.environ["GOVERNOR_TEST_DATA"]), options.log or Path(f"{options.way}.jsonl")
+    log.touch()
+    entries = {each["request"]: each for each in map(json.loads, log.read_bytes().splitlines())}
+    requests = split_requests(folder)[options.part][: options.requests]
+    definitions = load_definitions(folder)
+    unasked = [each for each in requests if each.text not in entries]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for done in as_completed(pool.submit(ask, options, each, definitions) for each in unasked):
+            entries[done.result()["request"]] = done.result()
+            with log.open("a", encoding="utf-8") as file:
+                print(json.dumps(done.result()), file=file)
+    totals = Counter[str]()
+    for request in requests:
+        entry = entries[request.text]
+        totals.update({**score(entry["calls"], reference_calls(request)), "model calls": entry["asked"]})
+    print(f"Of {len(requests)} requests:", ", ".join(f"{name}: {count:d}" for name, count in totals.items()))
 
 
 if __name__ == "__main__":

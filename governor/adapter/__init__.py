@@ -44,6 +44,7 @@ from governor.budget.attachments import Attachment
 from governor.budget.catalog import provider_of
 from governor.budget.estimates import Prompt, PromptEstimator
 from governor.budget.usage import Usage, extract_usage
+from governor.failures.error_details import is_invalid_request
 from governor.health.check_tools import ToolDescription
 from governor.util.drivers import ASYNC, SYNC, Driver, Outcome, run_sync
 from governor.util.threads import cached_property, start_daemon
@@ -96,6 +97,7 @@ __all__ = [
     "cut_text",
     "describe_argument_errors",
     "extract_usage",
+    "is_invalid_request",
     "mark_stale",
     "missing_attributes",
     "provider_of",

@@ -68,6 +68,10 @@ def reported_status(error: BaseException) -> int | None:
     return _first_status(_field(_description(error), "code"))
 
 
+def is_invalid_request(error: BaseException) -> bool:
+    return any((response_status(each) or reported_status(each)) in (400, 422) for each in causes(error))
+
+
 def provider_codes(error: BaseException) -> list[str]:
     """The provider's names for this exception itself, in lower case and the most specific first."""
     names = [_field(source, key) for source in (_description(error), vars(error)) for key in ("code", "type")]

@@ -27,12 +27,13 @@ _UP_TO_64 = "{0,64}+"
 _BARE = rf"{NAME}(?:\.\w++|{BRACKETS}){_UP_TO_64}"
 _IN_LABEL = rf"{NAME}(?:\.[\w-]++|{BRACKETS}){_UP_TO_64}"
 _IN_BRACES = rf"{NAME}(?:\.[^.\[\]{{}}]++|{BRACKETS}){_UP_TO_64}"
-REFERENCE = rf"\$(?:{_BARE}|\{{ *+{_IN_BRACES} *+\}})"
+REFERENCE = rf"\$(?:{_BARE}|\{{ *+{_IN_BRACES}(?:!s)? *+\}})"
 _START = re.compile(rf"\$\$|\$(?:\{{ *+)?({NAME})")
 _REFERENCE = re.compile(REFERENCE)
 _ALWAYS_A_REFERENCE = re.compile(rf"\${NAME}|\$\{{{NAME}(?:\.[\w-]++|\[\d++\])*+\}}")
 """The forms that are references even with an unknown name. Others, such as `${HOME:-/root}`, are then text."""
 _MORE_PATH = re.compile(r"""\[|\.(?:[\[\w]|-\d|\*(?!\*|\w)|["']\w)""")
+_AS_TEXT = "!s"
 _FORMS = """Write a part as `$name.key`, `$name["any key"]`, `$name[-1]` or `$name[*].key`. \
 Text can follow `${name}`, and a plain dollar sign is `$$`."""
 
@@ -105,6 +106,22 @@ def parse_template(data: Any, known: Container[str] = (), report: Callable[[str]
     return map_children(data, lambda item: parse_template(item, known, report))
 
 
+def format_template(part: Any) -> Any:
+    """The inverse of `parse_template`."""
+    if isinstance(part, str):
+        return part.replace("$", "$$") if _START.search(part) else part
+    if isinstance(part, Reference):
+        return f"${{{part.dotted}}}"
+    if not isinstance(part, InterpolatedString):
+        return map_children(part, format_template)
+    match part.parts:
+        case [Reference() as only]:
+            return f"${{{only.dotted}{_AS_TEXT}}}"
+    return "".join(
+        each.replace("$", "$$") if isinstance(each, str) else format_template(each) for each in part.parts
+    )
+
+
 def template_leaves(part: Any) -> Iterator[Any]:
     """Yield the literals and references in a template."""
     if isinstance(part, dict | list | InterpolatedString):
@@ -138,7 +155,7 @@ def _parse_string(
     text: str, known: Container[str], report: Callable[[str], None] | None
 ) -> str | Reference | InterpolatedString:
     parts: list[str | Reference] = []
-    end = 0
+    end, is_text = 0, False
     for start in _START.finditer(text):
         if (at := start.start()) < end:
             continue  # It is inside a quoted key.
@@ -154,12 +171,14 @@ def _parse_string(
             if report is not None:
                 report(f"The reference {quoted(text[at : at + 100])} cannot be read. {_FORMS}")
             return text
-        parts += [text[end:at], Reference.of(found[0].removeprefix("$").strip("{} "))]
+        written = found[0].removeprefix("$").strip("{} ")
+        is_text |= written.endswith(_AS_TEXT)
+        parts += [text[end:at], Reference.of(written.removesuffix(_AS_TEXT))]
         end = found.end()
     parts = [part for part in (*parts, text[end:]) if part]
     if all(isinstance(part, str) for part in parts):
         return "".join(map(str, parts))
-    return parts[0] if len(parts) == 1 else InterpolatedString(tuple(parts))
+    return parts[0] if len(parts) == 1 and not is_text else InterpolatedString(tuple(parts))
 
 
 def _as_text(value: Any) -> str:

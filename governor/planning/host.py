@@ -1,16 +1,26 @@
 """What planning and executing a plan need from a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from governor.adapter import Driver, InvocationInfo, RunHandle, Runtime, Scope, StepSpec
 from governor.contracts.data import Violation
 from governor.planning.execution.call import PlanCall, StepContext, StepInput
 from governor.planning.execution.scheduler import Scheduler
 
-__all__ = ["PlanCall", "PlanHost", "PlanTool", "Scheduler", "StepContext", "StepInput", "Violation"]
+__all__ = [
+    "Ask",
+    "PlanCall",
+    "PlanHost",
+    "PlanTool",
+    "PlannerReply",
+    "Scheduler",
+    "StepContext",
+    "StepInput",
+    "Violation",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +38,15 @@ class PlanTool:
     undo: Self | None
     tool: Any
     """The framework's own object."""
+
+
+class PlannerReply(NamedTuple):
+    text: str
+    truncated: bool
+
+
+Ask = Callable[[Sequence[tuple[str, str]], dict[str, Any] | None, Driver], Awaitable[PlannerReply]]
+"""Takes messages, and a JSON Schema that the reply is constrained to if the model has that feature."""
 
 
 class PlanHost(ABC):
@@ -73,8 +92,8 @@ class PlanHost(ABC):
     # Planning
 
     @abstractmethod
-    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Callable[..., Awaitable[str]]:
-        """`ask(messages, driver)`, which calls the model, governed, with `max_tokens` unless it has its own limit."""
+    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Ask:
+        """Calls the model, governed, with `max_tokens` unless it has its own limit."""
 
     @abstractmethod
     async def as_step(self, runtime: Runtime, name: str, input: Any, body: Any, driver: Driver) -> Any:

@@ -280,6 +280,7 @@ class FailureStates(Section):
 class Macro(Section):
     match: v.Regex = key(..., "A regular expression to search for in a request.")
     tasks: v.Names = key((), "The tasks that such a request is split into.")
+    operations: v.Names = key((), "The operations for those tasks, by name or glob. By default, any.")
     plan: v.Text | None = key(None, "A plan to fall back on: a DOT file beside the protocol, or its text.")
     """Loading puts the file's text here, so that the plan is hashed and stored with the protocol."""
 

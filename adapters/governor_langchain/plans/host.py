@@ -4,11 +4,9 @@ Nodes would wait for their superstep, and a task for each step would cost time w
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import convert_to_messages
 from langgraph.config import get_config
 from langgraph.func import entrypoint, task
 from langgraph.store.base import BaseStore, GetOp
@@ -16,16 +14,14 @@ from langgraph.store.memory import InMemoryStore
 
 from governor.adapter import SYNC, Driver, InvocationInfo, Runtime, Scope, run_sync
 from governor.errors import ProtocolError
-from governor.planning.host import PlanCall, PlanHost, Scheduler, StepContext, StepInput
+from governor.planning.host import Ask, PlanCall, PlanHost, Scheduler, StepContext, StepInput
 from governor_langchain.callbacks.root_tracker import find_root
 from governor_langchain.compat.task import GraphTask, ambient_config
 from governor_langchain.control_flow import GraphStop, pause_error
 from governor_langchain.invocation import LangChainInvocation, scope_of
-from governor_langchain.llm import resolve_model
 from governor_langchain.plans.call import PlanToolCall
+from governor_langchain.plans.model import PlanningModel
 from governor_langchain.plans.tools import plan_tool
-from governor_langchain.wrap.model import govern_model
-from governor_langchain.wrap.model_call import LIMIT_KEYS, GovernedModelCall
 from governor_langchain.wrap.node import NodeCall
 
 _SCHEDULER = "__governor_scheduler"
@@ -88,23 +84,8 @@ class LangGraphPlanHost(PlanHost):
             memory.put(namespace, key, value)
         return memory
 
-    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Any:
-        if not isinstance(model := resolve_model(model), BaseChatModel):
-            raise ProtocolError(f"A planner needs a chat model or its name, not {type(model).__name__}.")
-        call = GovernedModelCall(runtime, {}, model, [], {})
-        governed: Any = govern_model(runtime, model)
-        if not call.max_tokens:
-            limit = min(call.model_max_output_tokens or max_tokens, max_tokens)
-            if field := next((name for name in LIMIT_KEYS if name in type(model).model_fields), None):
-                governed = governed.model_copy(update={field: limit})
-            elif call.clampable:
-                governed = governed.bind(max_tokens=limit)
-
-        async def ask(messages: Sequence[tuple[str, str]], driver: Driver) -> str:
-            prompt = convert_to_messages(messages)
-            return str((governed.invoke(prompt) if driver is SYNC else await governed.ainvoke(prompt)).text)
-
-        return ask
+    def planning_model(self, runtime: Runtime, model: Any, max_tokens: int) -> Ask:
+        return PlanningModel(runtime, model, max_tokens).ask
 
     async def as_step(self, runtime: Runtime, name: str, input: Any, body: Any, driver: Driver) -> Any:
         return (await runtime.step(NodeCall(runtime, ambient_config(), name, input, body), driver)).unwrap()

@@ -163,8 +163,6 @@ class ChatModelCall(LangChainCall, ModelCall):
 
     def parse_reply(self, result: Any) -> Reply:
         metadata, counts = result.response_metadata, getattr(result, "usage_metadata", None) or {}
-        reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
-        reason = reason or (metadata.get("incomplete_details") or {}).get("reason")
         model = metadata.get("model_name") or metadata.get("model")
         usage, expected = _parse_usage(counts, metadata), self.answer_format
         return Reply(
@@ -172,7 +170,7 @@ class ChatModelCall(LangChainCall, ModelCall):
             output=None if usage else _output_of(result),
             calls_tools=bool(getattr(result, "tool_calls", None)),
             model=fix_surrogates(model) if isinstance(model, str) else None,
-            truncated=str(reason).lower() in _TRUNCATED,
+            truncated=is_truncated(result),
             malformed=_why_malformed(result, self._sent.get("response_format"))
             or (expected.why_invalid(result) if expected is not None else None),
             answer=expected.answer_in(result) if expected is not None else None,
@@ -420,6 +418,12 @@ def _why_malformed(message: Any, response_format: Any) -> str | None:
             contract = lenient_contract(canonical_json(schema))
             return None if contract is None else contract.result_violation(str(message.text))
     return None
+
+
+def is_truncated(message: Any) -> bool:
+    metadata = message.response_metadata
+    reason = next(filter(None, map(metadata.get, ("finish_reason", "stop_reason", "done_reason"))), None)
+    return str(reason or (metadata.get("incomplete_details") or {}).get("reason")).lower() in _TRUNCATED
 
 
 def _parse_usage(counts: Mapping[str, Any], metadata: Mapping[str, Any]) -> Usage | None:

@@ -27,7 +27,9 @@ class GroundedArguments(Guard):
             if path.split(".")[0] not in args:
                 self._warn_if_unknown(attempt, path.split(".")[0])
             sources = rule[path] if isinstance(rule, Mapping) else None
-            values = list(_values_in(_at(args, path.split(".")), attempt.call, keys=sources is not None))
+            values = list(
+                _values_in(values_at(args, path.split(".")), attempt.call, keys=sources is not None)
+            )
             value = _first_ungrounded(attempt, values, sources)
             if value is not None and not _is_grounded_as_sent(attempt, path, values, sources):
                 raise self._refusal(attempt, path, value, sources)
@@ -79,7 +81,7 @@ def _is_grounded_as_sent(
     from governor.contracts.sent_form import SentForm, are_respelled
 
     form = SentForm(arguments)
-    found = _at(to_jsonable(form.data), arguments.view.field_path(tuple(path.split("."))))
+    found = values_at(to_jsonable(form.data), arguments.view.field_path(tuple(path.split("."))))
     sent = list(
         _values_in(["" if each is None else each for each in found], attempt.call, keys=sources is not None)
     )
@@ -88,7 +90,7 @@ def _is_grounded_as_sent(
     return _first_ungrounded(attempt, sent, sources) is None
 
 
-def _at(args: Any, path: Sequence[str | int]) -> list[Any]:
+def values_at(args: Any, path: Sequence[str | int]) -> list[Any]:
     values = [args]
     for key in path:
         items = (item for value in values for item in (value if isinstance(value, list) else [value]))

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from langgraph.store.memory import InMemoryStore
 
@@ -6,31 +8,11 @@ from governor.plan_format.reader import read_plan
 from governor.plan_format.writer import write_plan
 from governor.protocol import load
 from governor.testing import ScriptedModel
+from tests.core.planning.planning import INPUTS, api, asked, governor
 from tests.core.planning.samples import CALLS, CLEAN, OPERATIONS, echo, fetch_sales, graph, step
 
 WRITTEN = write_plan(read_plan(CLEAN))
 WRONG = CLEAN.replace("fetch_rates", "get_rates").replace("$sales", "$sale")
-INPUTS = {"user_id": 7}
-
-
-@pytest.fixture
-def plan(drive):
-    def plan(gov, model, request="Convert my sales", inputs=INPUTS, operations=OPERATIONS, **options):
-        planner = gov.planner(model, operations)
-        if drive.is_async:
-            return drive.run(planner.aplan(request, inputs, **options))
-        return planner.plan(request, inputs, **options)
-
-    CALLS.clear()
-    return plan
-
-
-def governor(**protocol):
-    return Governor(protocol, store="memory://")
-
-
-def asked(model, number=0):
-    return model.requests[number].messages[-1].text
 
 
 def test_a_reply_becomes_a_clean_plan_that_runs(plan, openai_server):
@@ -68,26 +50,26 @@ def test_the_model_is_told_the_signatures_and_the_names_but_no_values(plan):
     plan(governor(), model, inputs={"rows": [{"pin": 4321}]}, memory=memory, namespace=("user",))
     assert "fetch_sales(user_id: integer, limit?: integer) -> [number]: A user's sales." in asked(model)
     assert "fetch_rates() -> {usd: number, date: string}" in asked(model)
-    assert "Inputs: {rows}: [{pin: integer}], {memory.home}: {city: string}\n" in asked(model)
+    assert "Inputs: rows: [{pin: integer}], memory.home: {city: string}\n" in asked(model)
     assert "4321" not in asked(model) and "Tromsø" not in asked(model)
 
 
-def test_the_examples_in_the_prompt_are_valid_plans(plan):
-    def find_book(title: str): ...
-    def copies(isbn: str, branch: str): ...
-    def opening_hours(branch: str): ...
-    def notify(reader: str, text: str): ...
-    def find_car(plate: str): ...
-    def recalls(model: str): ...
-
+def test_the_examples_in_the_prompt_are_valid_plans_for_their_own_operations(plan):
     plan(governor(), model := ScriptedModel([CLEAN]))
-    examples = [str(each.text) for each in model.requests[0].messages if each.type == "ai"]
+    _, *examples, _ = (str(each.text) for each in model.requests[0].messages)
     assert examples
-    for example in examples:
-        operations = [find_book, copies, opening_hours, notify, find_car, recalls]
-        assert plan(
-            governor(), ScriptedModel([example]), inputs=["title", "reader", "plate"], operations=operations
-        )
+    for question, answer in zip(examples[::2], examples[1::2], strict=True):
+        operations = [
+            api(
+                name,
+                dict.fromkeys(re.findall(r"(\w+)\??:", takes), True),
+                dict.fromkeys(re.findall(r"(\w+):", gives), True),
+                optional=re.findall(r"(\w+)\?:", takes),
+            )
+            for name, takes, gives in re.findall(r"^(\w+)\((.*)\) -> \{(.*)\}", question, re.M)
+        ]
+        dot = plan(governor(), ScriptedModel([answer]), inputs=["reader"], operations=operations)
+        assert len(read_plan(dot).steps) == len(answer.splitlines())
 
 
 def test_a_rejected_plan_goes_back_with_its_problems_within_one_run(plan):

@@ -1,5 +1,7 @@
 """NESTFUL's reference plans run as a plain sequential evaluation would."""
 
+import copy
+import dataclasses
 import json
 import re
 import zlib
@@ -7,7 +9,7 @@ import zlib
 import pytest
 from langchain_core.tools import StructuredTool
 
-from benchmarks.nestful import REFERENCE, load_requests
+from benchmarks.nestful import REFERENCE, fields_read, load_requests
 from governor import Governor
 
 
@@ -63,10 +65,18 @@ def evaluated_in_order(request):
     return results
 
 
+def with_the_fields_it_reads(request):
+    definitions = copy.deepcopy(request.definitions)
+    for call in request.calls:
+        for name in fields_read(call, request.calls):
+            definitions[call.name].output_schema["properties"].setdefault(name, {"type": "string"})
+    return dataclasses.replace(request, definitions=definitions)
+
+
 @pytest.mark.slow
 def test_every_consistent_reference_plan_gives_the_sequential_result(shared_data):
-    requests = list(load_requests(shared_data))
-    assert len(requests) > 100
+    requests = list(map(with_the_fields_it_reads, load_requests(shared_data, exact=False)))
+    assert len(requests) == 169 - 22
     with Governor(store="memory://") as gov:
         for request in requests:
             outputs = gov.execute(
