@@ -2,14 +2,14 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
-from governor.planning.call_lines import CallLine
-from governor.planning.call_steps import CallScope
+from governor.planning.call_scope import CallLine, CallScope
 from governor.planning.names import WAIT_FOR, by_python_name
 
 MAX_QUESTIONS = 16
@@ -18,6 +18,7 @@ _MAX_CHOICES = 30
 """With a parameter's own `enum`, twice this for each question stays within OpenAI's 1,000 values."""
 _MAX_CHOICE_LENGTH = 100
 """OpenAI takes 120,000 characters of names and values."""
+_PATH = re.compile(r"""(\w++)(?:\.\w++|\[(?:-?\d++|'[^']*+'|"[^"]*+")\])*+""")
 _SCALARS = ("string", "integer", "number", "boolean")
 
 
@@ -36,8 +37,25 @@ class ArgumentQuestion:
         choices = [{"type": "string", "enum": self.choices}] if self.choices else []
         return {"anyOf": [*choices, *self.fixed, {"type": "null"}]}
 
-    def expression(self, answer: Any) -> ast.expr:
-        return ast.parse(answer if answer in self.choices else repr(answer), mode="eval").body
+    def expression(self, answer: Any, names: Collection[str]) -> ast.expr | None:
+        """`None` for no answer. Not every model is held to the schema, so it may name any part of `names`."""
+
+        def source(value: Any) -> str:
+            if isinstance(value, list):
+                return f"[{', '.join(map(source, value))}]"
+            is_path = (
+                isinstance(value, str)
+                and (path := _PATH.fullmatch(value))
+                and path[1] in names
+                and value != path[1]
+            )
+            return str(value) if value in self.choices or is_path else repr(value)
+
+        try:
+            node = ast.parse(source(answer), mode="eval").body
+        except (SyntaxError, RecursionError):
+            return None
+        return None if answer is None or (isinstance(node, ast.Constant) and not self.fixed) else node
 
 
 def answer_schema(questions: Mapping[str, ArgumentQuestion]) -> dict[str, Any]:
@@ -73,6 +91,9 @@ def questions_about(
     except PlanError:
         return []
 
+    if len(given) > 2 * MAX_QUESTIONS:
+        return []
+
     def without(names: Collection[str]) -> CallLine:
         return line.with_arguments({name: value for name, value in given.items() if name not in names})
 
@@ -105,8 +126,8 @@ def _question(
 ) -> ArgumentQuestion | None:
     read = {node.id for node in ast.walk(written) if isinstance(node, ast.Name)} if written else set()
     linked = [(text, kind) for text, kind in values if text.replace("[", ".").partition(".")[0] in read]
-    if linked and isinstance(written, ast.JoinedStr | ast.List | ast.Dict):
-        return None  # One choice would not say the same.
+    if linked and not isinstance(written, ast.Name | ast.Attribute | ast.Subscript):
+        return None  # Such as `order.total * 0.1`, for which no choice means the same.
     fitting = [text for text, kind in linked if wanted.accepts_any(kind.types)]
     if "string" in wanted.types:
         fitting = fitting or [f"str({text})" for text, kind in linked if not kind.keys]

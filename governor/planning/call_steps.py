@@ -2,52 +2,27 @@
 
 import ast
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from governor.contracts.schema_view import ANY_VALUE, SchemaView
+from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError, PlanProblem
-from governor.plan_format.binding import Signature
 from governor.plan_format.model import Plan, PlanStep
 from governor.plan_format.paths import EVERY, KeyPath
 from governor.plan_format.references import InterpolatedString, Reference, format_template, references_in
-from governor.planning.call_lines import CallLine
-from governor.planning.names import WAIT_FOR, by_python_name, python_name
-from governor.planning.signatures import MAX_LISTED
+from governor.planning.call_scope import CallLine, CallScope
+from governor.planning.names import WAIT_FOR, by_python_name
 from governor.util.error_text import quoted
 
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _NOT_A_CALL = "This is not a call. Write it as name = operation(parameter=value)."
 
 
-class CallScope:
-    """The operations and values that the lines of one request can name."""
-
-    def __init__(
-        self, signatures: Mapping[str, Signature], inputs: Collection[str], produced: Collection[str]
-    ) -> None:
-        """`produced` are the outputs of an earlier plan."""
-        self.operations, self.inputs = by_python_name(signatures), by_python_name(inputs)
-        self.signatures = {alias: signatures[name] for alias, name in self.operations.items()}
-        self.produced = produced
-
-    def output_of(self, line: CallLine) -> SchemaView:
-        return signature.output if (signature := self.signatures.get(line.operation)) else ANY_VALUE
-
-    def values(self, lines: Sequence[CallLine]) -> Iterator[tuple[str, SchemaView]]:
-        """The expressions that a line after these can read."""
-        for line in lines:
-            output = self.output_of(line)
-            for key in output.keys[:MAX_LISTED]:
-                yield line.name + (f".{key}" if python_name(key) == key else f"[{key!r}]"), output.child(key)
-            yield line.name, output
-        yield from ((name, ANY_VALUE) for name in (*self.inputs, *self.produced))
-
-    def plan(self, lines: Sequence[CallLine]) -> Plan:
-        """A line that can be read only in part is a step with problems."""
-        builder = _StepBuilder(self, {line.name: line for line in lines})
-        return Plan(tuple(map(builder.step, lines)), tuple(builder.problems))
+def plan_of(lines: Sequence[CallLine], scope: CallScope) -> Plan:
+    """A line that can be read only in part is a step with problems."""
+    builder = _StepBuilder(scope, {line.name: line for line in lines})
+    return Plan(tuple(map(builder.step, lines)), tuple(builder.problems))
 
 
 class _StepBuilder:
@@ -70,12 +45,12 @@ class _StepBuilder:
         for alias, node in written.items():
             wanted = signature.input.child(name := parameters.get(alias, alias))
             try:
-                value = self.value(node)
+                value = self.results(node) if alias == WAIT_FOR else self.value(node)
             except PlanError as error:
                 self.problems.append(PlanProblem(f"In the argument {quoted(alias)}: {error}", line.name))
                 continue
             if alias == WAIT_FOR:
-                waits += references_in(value)
+                waits += value
             elif value is not None or wanted.accepts_any(
                 ["null"]
             ):  # Else `None` says that there is no value.
@@ -86,6 +61,12 @@ class _StepBuilder:
         )
         operation = self.scope.operations[line.operation]
         return PlanStep(line.name, operation, reads, line.name, format_template(args) or None, tuple(after))
+
+    def results(self, node: ast.expr) -> list[Reference]:
+        values = value if isinstance(value := self.value(node), list) else [value]
+        if not all(isinstance(each, Reference) and each.source == "output" for each in values):
+            raise PlanError("It takes the name of an earlier result.")
+        return values
 
     def converted(self, value: Any, wanted: SchemaView) -> Any:
         """Where its type is wrong, a result with one field stands for that field, and a number for its text."""

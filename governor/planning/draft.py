@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from governor.errors import PlanError, PlanProblem
@@ -15,15 +16,16 @@ from governor.planning.argument_repair import (
     questions_about,
     read_answers,
 )
-from governor.planning.call_lines import CallLine, CallReader
-from governor.planning.call_steps import CallScope
+from governor.planning.call_reader import CallReader
+from governor.planning.call_scope import CallLine, CallScope
+from governor.planning.call_steps import plan_of
 from governor.planning.host import PlannerReply
 from governor.planning.names import unused_name
-from governor.planning.reply_code import without_reasoning
+from governor.planning.reply_code import calls_any, without_reasoning
 from governor.planning.shortlist import rank_operations
 from governor.planning.signatures import format_operation
 
-_DOT = re.compile(r"""(?im)^[^"'\n]*?\bdigraph\b[^\n{]*+\s*+\{""")
+_DOT = re.compile(r"(?i)\bdigraph\b[^\n{]{0,200}+\s*+\{")
 _MAX_OPERATION_CHOICES = 3
 
 
@@ -33,7 +35,7 @@ class Repair(NamedTuple):
     """Of the reply, where that is JSON."""
 
 
-class Draft:
+class PlanDraft:
     def __init__(self, scope: CallScope, find_problems: Callable[[Plan], Sequence[PlanProblem]]) -> None:
         self._scope, self._find_problems = scope, find_problems
         self._reply = ""
@@ -46,51 +48,64 @@ class Draft:
 
     def update(self, reply: PlannerReply) -> Plan:
         """Return the plan with this reply applied. Raises `PlanError` if there is none."""
-        earlier, self._lines, self._reply = self._lines if self._rejected else [], [], reply.text
-        text = without_reasoning(reply.text)
-        if _DOT.search(text):
+        self._reply, text = reply.text, without_reasoning(reply.text)
+        graph = _DOT.search(text)
+        if graph and not re.search(
+            r"""\w\([^()]*["'][^()]*$""", text[: graph.start()][-200:]
+        ):  # unless it is an argument
+            self._lines = []
             return read_plan(reply.text)
-        if reply.truncated:  # The lines that arrived may well be valid, and do half of what was asked.
-            raise PlanError("The reply was cut off at its token limit. Write only the calls that are needed.")
-        if (answers := read_answers(text, self._questions)) is not None:
-            self._lines = [self._with_answers(line, answers) for line in earlier]
+        if not self._rejected:
+            self._lines = []
+            self._lines = self._read(text, reply.truncated, []).lines
+        elif (answers := read_answers(text, self._questions)) is not None:
+            self._lines = [self._with_answers(line, answers) for line in self._lines]
         else:
-            self._lines = self._with_new_lines(earlier, text)
+            kept = [line for line in self._lines if line.name not in self._rejected]
+            with suppress(PlanError):  # The plan stays as it was, and the repair is asked for again.
+                self._lines = self._with_new_lines(self._read(text, reply.truncated, kept))
         if not self._lines:
             raise PlanError("The reply has no calls. Write each as name = operation(parameter=value).")
-        return self._scope.plan(self._lines)
+        return plan_of(self._lines, self._scope)
+
+    def _read(self, text: str, is_truncated: bool, kept: list[CallLine]) -> CallReader:
+        if is_truncated:  # The lines that arrived may well be valid, and do half of what was asked.
+            raise PlanError("The reply was cut off at its token limit. Write only the calls that are needed.")
+        reader = CallReader(self._scope, kept)
+        reader.read(text)
+        return reader
 
     def _with_answers(self, line: CallLine, answers: dict[str, Any]) -> CallLine:
         questions = {key: each for key, each in self._questions.items() if each.line.name == line.name}
         if not questions:
             return line
         kept = next(iter(questions.values())).line
+        names = {"memory", *(text for text, _ in self._scope.values(self._lines))}
         arguments = kept.arguments(())
         for key, question in questions.items():
-            if answers.get(key) is None:
+            if (value := question.expression(answers.get(key), names)) is None:
                 self._unanswered.add(line.name)
             else:
-                arguments[question.parameter] = question.expression(answers[key])
+                arguments[question.parameter] = value
         return kept.with_arguments(arguments)
 
-    def _with_new_lines(self, earlier: list[CallLine], reply: str) -> list[CallLine]:
-        """The lines that passed stay as they are. A rejected line stays until it is replaced or deleted."""
-        kept = [line for line in earlier if line.name not in self._rejected]
-        reader = CallReader(self._scope.operations, self._scope.inputs, kept)
-        reader.read(reply)
-        new = {line.name: line for line in reader.lines}
-        lines = []
-        for line in earlier:
+    def _with_new_lines(self, reply: CallReader) -> list[CallLine]:
+        """A rejected line stays until one of its name or its operation replaces it, or it is deleted."""
+        new = {line.name: line for line in reply.lines}
+
+        def replacement(line: CallLine) -> CallLine | None:
             renamed = (
-                name for name in new if name not in self._rejected and new[name].operation == line.operation
+                e for e in new.values() if e.name not in self._rejected and e.operation == line.operation
             )
-            if line in kept:
-                lines.append(line)
-            elif replacement := new.pop(line.name if line.name in new else next(renamed, ""), None):
-                lines.append(replacement)
-            elif line.name not in reader.deleted or line.operation in self._scope.operations:
-                lines.append(line)
-        return [*lines, *new.values()]
+            if found := new.get(line.name) or next(renamed, None):
+                return new.pop(found.name)
+            return None if line.name in reply.deleted and self._may_delete(line) else line
+
+        lines = [replacement(line) if line.name in self._rejected else line for line in self._lines]
+        return [*filter(None, lines), *new.values()]
+
+    def _may_delete(self, line: CallLine) -> bool:
+        return not calls_any(line.text, self._scope.operations)
 
     def repair(self, problems: Sequence[PlanProblem]) -> Repair:
         """What to ask next: some arguments, some lines, or, after DOT or a problem of the whole, a new plan."""
@@ -127,7 +142,7 @@ class Draft:
         return questions
 
     def _problems_of(self, changed: CallLine) -> set[str]:
-        plan = self._scope.plan([changed if line.name == changed.name else line for line in self._lines])
+        plan = plan_of([changed if line.name == changed.name else line for line in self._lines], self._scope)
         return {each.message for each in self._find_problems(plan) if each.step == changed.name}
 
     def _operation_choices(self, line: CallLine) -> list[str]:
@@ -136,4 +151,5 @@ class Draft:
             return [f"It takes {format_operation(line.operation, signatures[line.operation])}"]
         nearest = rank_operations(line.text, signatures)[:_MAX_OPERATION_CHOICES]
         choices = [f"There is {format_operation(name, signatures[name])}" for name in nearest]
-        return [*choices, f"If the request does not need this line, write: del {line.name}"]
+        deletion = f"If the request does not need this line, write: del {line.name}"
+        return [*choices, deletion] if self._may_delete(line) else choices

@@ -14,11 +14,11 @@ from governor.plan_format.reader import read_plan
 from governor.plan_format.references import parse_template
 from governor.plan_format.writer import write_plan
 from governor.planning import prompts
-from governor.planning.call_steps import CallScope
-from governor.planning.draft import Draft, Repair
+from governor.planning.call_scope import CallScope
+from governor.planning.draft import PlanDraft, Repair
 from governor.planning.host import Ask, PlannerReply
 from governor.planning.limits import is_operation_allowed
-from governor.planning.literals import Literal, checked_literals, save_grounded
+from governor.planning.literals import Literal, checked_literals, save_requested
 from governor.planning.shortlist import shortlists
 from governor.planning.signatures import describe_value, format_operation
 from governor.planning.validation import ValuesOrNames, validate_plan
@@ -102,7 +102,7 @@ class PlanWriter:
 
     async def _write_with(self, offered: list[str], ask: Ask, driver: Driver) -> str:
         prompt, repair = self._prompt(offered), Repair([])
-        draft = Draft(self.scope, self._find_problems)
+        draft = PlanDraft(self.scope, self._find_problems)
         while True:
             reply = await ask([*prompt, *repair.messages], repair.schema, driver)
             if (missing := prompts.missing_context(reply.text)) is not None:
@@ -116,7 +116,7 @@ class PlanWriter:
                 self.repairs_left -= 1
                 repair = await driver.blocking(draft.repair, error.problems)
 
-    def _accept_reply(self, draft: Draft, reply: PlannerReply) -> str:
+    def _accept_reply(self, draft: PlanDraft, reply: PlannerReply) -> str:
         self.lacking = []
         plan = draft.update(reply)
         if problems := self._find_problems(plan):
@@ -160,16 +160,14 @@ class PlanWriter:
         if plan.problems:
             raise PlanError(*plan.problems)
         dot, client = write_plan(plan), self.run.engine.client
-        if literals := list(checked_literals(plan, self.protocol)):
-            client.call(
-                save_grounded, client.store, dot, literals, self._given_text, self.run.protocol.retention
-            )
+        if self.run.protocol.checks_grounding:
+            client.call(save_requested, client.store, dot, plan, self.request, self.run.protocol.retention)
         return dot
 
     @cached_property
     def _given_text(self) -> str:
-        values = [each for each in (self.context.inputs, self.context.memory) if isinstance(each, Mapping)]
-        return flatten_text([self.request, to_jsonable(values)])
+        given = (each for each in (self.context.inputs, self.context.memory) if isinstance(each, Mapping))
+        return flatten_text([self.request, *(to_jsonable(list(each.values())) for each in given)])
 
     def _missing_arguments(self, plan: Plan) -> Iterator[tuple[PlanStep, str]]:
         for step in plan.steps:

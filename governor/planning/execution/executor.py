@@ -28,7 +28,7 @@ from governor.planning.execution.progress import PlanProgress, digest
 from governor.planning.execution.scheduler import Scheduler
 from governor.planning.execution.session import PlanSession
 from governor.planning.execution.step import call_id_prefix, run_step
-from governor.planning.literals import load_grounded
+from governor.planning.literals import ground_requested, load_requested
 from governor.planning.validation import CheckedStep, validate_plan
 from governor.util.error_text import did_you_mean, quoted
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload
@@ -153,12 +153,11 @@ class PlanExecution:
         await session.open(self.resumed_run, answer, recorded | self.given)
         run_id = self.resumed_run or session.run.id
         if session.outer is None and session.run.protocol.checks_grounding:
-            client = session.client
-            requested = await client.atry_call(
-                session.driver, load_grounded, client.store, self.dot, self.plan
-            )
             session.invocation.add_user_input(to_jsonable(self.given))
-            session.invocation.add_user_input(requested)
+            requested = await session.client.atry_call(
+                session.driver, load_requested, session.client.store, self.dot
+            )
+            ground_requested(session.invocation, self.plan, requested)
         for entry in (*self.progress.finished.values(), *self.progress.producers.values()):
             if session.run.protocol.policy("tool", entry.operation).untrusted:
                 taint.add_finished_step(session.invocation, entry.operation, entry.run, entry.by)

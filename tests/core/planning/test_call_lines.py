@@ -47,6 +47,8 @@ def test_the_arrows_follow_the_data():
         "\n".join(f"    {line}  # a step" for line in LINES.splitlines()),
         "The plan:\n" + LINES.replace("(to=", "(\n    to=").replace('"Hi")', '"Hi",\n)'),
         LINES.replace("\n", "; "),
+        "Here's the plan:\n" + LINES.replace("order =", "order: dict =") + "\nIf you need more, say so.",
+        f"It needs send(to, text).</think>\n{LINES}",
         LINES.replace("id=", "").replace("to=", "").replace("text=", ""),
         LINES.replace("= get", "= await get").replace("order =", "order: dict ="),
         LINES.replace("order.customer", 'order["customer"]').replace("mail.email", "mail"),
@@ -73,6 +75,7 @@ def test_replies_as_models_write_them(reply):
         ('"$order ${name} $$ $"', "$order ${name} $$ $"),
         (r'"a \"b\" \\ \n é"', 'a "b" \\ \n é'),
         ('{"a": [order.tax, -1.5, True, null, false]}', {"a": [4, -1.5, True, None, False]}),
+        ("'a </think> digraph G { b }'", "a </think> digraph G { b }"),
         ("memory.home.city", "Oslo"),
         ('memory["old home"].city', "Bergen"),
     ],
@@ -112,6 +115,25 @@ def test_a_call_can_wait_for_one_that_it_does_not_read():
     assert governor().execute(dot, shop())["sent"] == {"to": "a", "text": "b"}
 
 
+def test_a_graph_after_prose_is_still_a_plan():
+    assert "refund" in planned(
+        'Here\'s the plan (short): digraph G { A [label="refund", args="{amount}"] }'.replace(
+            "{amount}", "{'amount': 1}"
+        )
+    )
+
+
+def test_a_result_may_be_named_none():
+    assert run("none = get_order('A')\nback = refund(none.total)")["back"] == {"amount": 40}
+
+
+def test_a_name_with_a_dash_is_not_a_subtraction():
+    operations = [*shop(), api("preview-refund", {"amount": NUMBER})]
+    assert [step.operation for step in read_plan(planned("preview-refund(3)", operations)).steps] == [
+        "preview-refund"
+    ]
+
+
 def test_a_keyword_as_a_parameter():
     reply = 'x = rate(from="in=1", to=\'from = "2"\')'
     assert run(reply, [api("rate", {"from": TEXT, "to": TEXT})])["x"] == {"from": "in=1", "to": 'from = "2"'}
@@ -141,7 +163,20 @@ def test_names_that_python_cannot_have():
         ("x = refund(1) if n else refund(2)", "no conditions"),
         ("x = n and refund(1)", "no conditions"),
         ("x = [refund(each) for each in n]", "no conditions"),
-        ("```\nrefund(1)\n```\nor\n```\nrefund(2)\n```", "several blocks"),
+        ("```\nrefund(1)\n```\nor\n```\nrefund(2)\n```", "several places"),
+        ("```\nrefund(1)\n```\nAnd then:\nx = refund(2)", "several places"),
+        ("r = refund(3)\nSo the plan is:\nr = refund(3)", "several places"),
+        ("echo(1)\nStep 2: r = refund(3)", "not a call"),
+        ("echo(1)\nOtherwise: refund(3)", "not a call"),
+        ("o = echo(1)\nr = o.refund(3)", "no operation `o.refund`"),
+        ("The plan:\nif n: refund(3)", "no conditions"),
+        ("The plan:\nif (n == '#1' and\n    n):\n    refund(3)", "no conditions"),
+        ("If the total is over 100:\nrefund(3)", "no conditions"),
+        ("<think>\nrefund(3)", "no calls"),
+        ("a = 1\na += 4\nrefund(a)", "not a call"),
+        ("d = {'a': 1}\ndel d['a']\necho(d)", "not a call"),
+        ("a = echo(1)\necho(2, wait_for='a')", "earlier result"),
+        pytest.param("echo(0x" + "f" * 5000 + ")", "too large", id="digits"),
         ("x = refund(amount=n * 2)", "cannot compute `n \\* 2`"),
         ("twice = n + n\nx = refund(twice)", "cannot compute `n \\+ n`"),
         ("x = echo(__import__('os').getcwd())", "cannot compute"),
@@ -154,7 +189,7 @@ def test_names_that_python_cannot_have():
         ("x = echo(m)", "Nothing gives `m`"),
         ("x = echo(x)", "waits for itself"),
         ("a, b = get_order('A')", "not a call"),
-        ("rows = []\nrows.append(1)\nx = echo(rows)", "no operation `rows.append`"),
+        ("rows = []\nrows.append(1)\nx = echo(rows)", "not a call"),
         ("x = echo(1)\ny = refund(amount=)", "step y: This is not a call"),
         ("n = 5\nx = refund(n)", "`n` is an input"),
         pytest.param("x = echo(" + "[" * 5000 + "]" * 5000 + ")", "not a call", id="deep"),

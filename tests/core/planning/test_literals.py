@@ -85,5 +85,34 @@ def test_the_record_holds_no_value(plan):
     plan(gov, ScriptedModel([lines()]), REQUEST, None, shop())
     (space,) = gov._engine.store.spaces('["planned"')
     assert gov._engine.store.get_all(space) == {
-        "grounded": b'{"format": 1, "arguments": [["back", "amount"], ["sent", "to"]]}'
+        "requested": b'{"format": 1, "whole": [1, 4], "part": [1, 4]}'
     }
+
+
+def test_the_name_of_an_input_is_no_source(plan):
+    with pytest.raises(PlanError, match="insufficient_context"):
+        plan(
+            governor(**protocol(RULES[1])),
+            ScriptedModel([lines("name")], repeat=True),
+            REQUEST,
+            {"name": "x"},
+            shop(),
+        )
+
+
+def test_a_part_of_a_value_passes_only_the_list_form(plan):
+    rules = {
+        "echo": {"constraints": {"grounded": ["value"]}},
+        "send": {"constraints": {"grounded": RULES[1]}},
+    }
+    gov, ran = governor(tools=rules), []
+    reply = "a = echo('root')\nb = send(a.value, 'Hi')"
+    with pytest.raises(StepFailed, match=r"step b.*not grounded"):
+        gov.execute(plan(gov, ScriptedModel([reply]), "Look at /home/root/x", None, shop()), shop(ran))
+    assert ran == [("echo", {"value": "root"})]
+
+
+def test_the_keys_that_the_request_gives(plan):
+    gov = governor(tools={"echo": {"constraints": {"grounded": {"value": ["user"]}}}})
+    dot = plan(gov, ScriptedModel(["a = echo({'colour': 'red'})"]), "Set colour to red", None, shop())
+    assert gov.execute(dot, shop())["a"] == {"value": {"colour": "red"}}

@@ -41,7 +41,9 @@ def test_only_the_rejected_argument_is_asked_for_with_its_choices(repaired):
         ("refund(reason='x')", {"amount": 3}, {"reason": "x", "amount": 3}),
         ("refund(amount='a lot')", {"amount": 3}, {"amount": 3}),
         ("refund(amount=2 + 1)", {"amount": 3}, {"amount": 3}),
-        ("refund(amount=3, why='x')", {"reason": "order.x"}, {"amount": 3, "reason": "order.x"}),
+        ("refund(amount=3, why='x')", {"reason": "order"}, {"amount": 3, "reason": "order"}),
+        ("refund(amount=order)", {"amount": "order.items[-1].id"}, {"amount": 2}),
+        ("refund(3, why='x')", {"reason": "order['customer']"}, {"amount": 3, "reason": "c-1"}),
         ("refund(amount=3, why='x')", {"reason": None}, {"amount": 3}),
         ("refund(3, 'x', 'y')", {"amount": 3, "reason": "x"}, {"amount": 3, "reason": "x"}),
         ("send(to='a', text=order.items)", {"text": "order['Ship To']"}, {"to": "a", "text": "Leeds"}),
@@ -88,6 +90,36 @@ def test_a_line_is_replaced_and_those_that_passed_stay_and_run_once(repaired, re
 def test_a_rejected_call_is_not_lost_by_being_left_out(repaired, reply):
     with pytest.raises(PlanError, match="step b"):
         repaired(ORDER + "a = refund()\nb = send('a')", reply, planning={"max_repairs": 1})
+
+
+def test_a_computed_argument_is_not_replaced_by_one_of_its_parts(repaired):
+    with pytest.raises(PlanError, match="cannot compute"):
+        repaired(
+            ORDER + "x = refund(order.total * 0.1)", {"amount": "order.total"}, planning={"max_repairs": 1}
+        )
+
+
+def test_a_fixed_value_is_not_taken_in_place_of_a_link(repaired):
+    with pytest.raises(PlanError, match="insufficient_context"):
+        repaired(ORDER + "x = refund(order)", {"amount": 40}, planning={"max_repairs": 1})
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        ["refund(amount=5)\nb = send('a', 'b', wait_for=refund_result)"],
+        ["if order:\n  send()", "b = send('a', 'b')"],
+    ],
+)
+def test_a_step_that_passed_runs_once_whatever_the_repairs_say(repaired, replies):
+    ran, _ = repaired(ORDER + "refund(5)\nb = sendd('a', 'b')", *replies)
+    assert sorted(name for name, _ in ran) == ["refund", "send"]
+
+
+def test_a_name_that_is_used_twice_keeps_its_meaning_in_a_repair(repaired):
+    reply = ORDER + "r = echo(1)\nr = echo(2)\nb = refnd(r.value)"
+    ran, _ = repaired(reply, reply.replace("refnd", "refund"))
+    assert len(ran) == 3 and ("refund", {"amount": 2}) in ran
 
 
 def test_a_parameter_that_takes_an_object_is_repaired_as_a_line(repaired):
