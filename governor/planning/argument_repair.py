@@ -9,7 +9,7 @@ from typing import Any
 
 from governor.contracts.schema_view import SchemaView
 from governor.errors import PlanError
-from governor.planning.call_scope import CallLine, CallScope
+from governor.planning.call_scope import CallLine, CallScope, names_in
 from governor.planning.names import WAIT_FOR, by_python_name
 
 MAX_QUESTIONS = 16
@@ -81,7 +81,7 @@ def read_answers(reply: str, keys: Collection[str]) -> dict[str, Any] | None:
 
 
 def questions_about(
-    line: CallLine, earlier: Sequence[CallLine], scope: CallScope, problems_of: Callable[[CallLine], set[str]]
+    line: CallLine, others: Sequence[CallLine], scope: CallScope, problems_of: Callable[[CallLine], set[str]]
 ) -> list[ArgumentQuestion] | None:
     """Empty if the whole line has to be written again, and `None` if no argument is at fault."""
     schema = scope.signatures[line.operation].input
@@ -109,7 +109,7 @@ def questions_about(
         asked = [name for name in parameters if name in asked or name in absent] or list(parameters)
     if not (asked or rejected):
         return None
-    values = [(text, kind) for text, kind in scope.values(earlier) if len(text) <= _MAX_CHOICE_LENGTH]
+    values = [(text, kind) for text, kind in scope.values(others) if len(text) <= _MAX_CHOICE_LENGTH]
     kept = without([*rejected, *asked])
     questions = [
         _question(kept, name, schema.child(parameters[name]), given.get(name), values) for name in asked
@@ -124,8 +124,10 @@ def _question(
     written: ast.expr | None,
     values: list[tuple[str, SchemaView]],
 ) -> ArgumentQuestion | None:
-    read = {node.id for node in ast.walk(written) if isinstance(node, ast.Name)} if written else set()
+    read = names_in(written) if written else set()
     linked = [(text, kind) for text, kind in values if text.replace("[", ".").partition(".")[0] in read]
+    if line.name in read:  # It was meant for the result of another line.
+        linked = values
     if linked and not isinstance(written, ast.Name | ast.Attribute | ast.Subscript):
         return None  # Such as `order.total * 0.1`, for which no choice means the same.
     fitting = [text for text, kind in linked if wanted.accepts_any(kind.types)]

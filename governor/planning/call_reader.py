@@ -1,8 +1,9 @@
-"""Reads a reply such as `car = find_car(plate=plate)` as one call a line. It is parsed, and never evaluated."""
+"""Reads the calls in a reply, whether listed, nested or assigned to names. It is parsed, and never evaluated."""
 
 import ast
 import builtins
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import cast
 
@@ -24,14 +25,20 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, as
 class CallReader(ast.NodeTransformer):
     """Gives each call a line and a name of its own, and replaces every other variable by its value."""
 
-    def __init__(self, scope: CallScope, kept: Sequence[CallLine]) -> None:
-        """`kept` are the lines of an earlier reply that passed. A line that repeats one of them is left out."""
+    def __init__(
+        self, scope: CallScope, kept: Sequence[CallLine], has_run: Callable[[CallLine], bool]
+    ) -> None:
+        """A call that repeats one of the `kept` lines, or a step of an earlier plan that `has_run`, is that step."""
         self.lines: list[CallLine] = []
         self.deleted: set[str] = set()
         """The names in `del` statements."""
-        self._scope, self._unrepeated = scope, list(kept)
-        self._taken = {*_RESERVED, *scope.inputs, *(line.name for line in kept)}
+        self._scope, self._unrepeated, self._has_run = scope, list(kept), has_run
+        self._taken = {*_RESERVED, *scope.inputs, *scope.produced, *(line.name for line in kept)}
         self._values: dict[str, ast.expr] = {}
+        self._unnamed: dict[str, list[ast.expr]] = {}
+        """By operation, the results of its calls that the reply gave no name."""
+        self._listed: dict[str, ast.expr | None] = {}
+        """By its text, each call that the list being read has once, and its result. Inside another, it is that one."""
 
     def read(self, reply: str) -> None:
         try:
@@ -47,6 +54,12 @@ class CallReader(ast.NodeTransformer):
                     self._add_line(name, text)
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 self._assign(name, value)
+            case ast.Expr(ast.List(items)):
+                counts = Counter(map(ast.unparse, items))
+                self._listed = {text: None for text, count in counts.items() if count == 1}
+                for item in items:
+                    self.visit(item)
+                self._listed = {}
             case ast.Expr(value) | ast.Return(ast.expr() as value):
                 self.visit(value)
             case ast.Delete(targets) if all(isinstance(each, ast.Name) for each in targets):
@@ -99,19 +112,33 @@ class CallReader(ast.NodeTransformer):
         elif repeated := self._take_repeated(written, value):
             name = repeated.name
         else:
-            name = unused_name(written or f"{python_name(ast.unparse(value.func))[:60]}_result", self._taken)
+            finished = (each for each in self._scope.produced if self._has_run(CallLine.of(each, value)))
+            name = next((each for each in finished if all(line.name != each for line in self.lines)), "")
+            name = name or unused_name(written or python_name(ast.unparse(value.func))[:100], self._taken)
             self.lines.append(CallLine.of(name, value))
         self._taken.add(name)
         if written:
             self._values[written] = ast.Name(name)
         return ast.Name(name)
 
+    def _needs_arguments(self, operation: str) -> bool:
+        return operation in self._scope.signatures and bool(self._scope.signatures[operation].input.required)
+
+    def _add_unnamed(self, call: ast.Call) -> ast.expr:
+        results = self._unnamed.setdefault(operation := ast.unparse(call.func), [])
+        results.append(result := self._add_line(None, call))
+        if (numbered := f"{operation}_{len(results)}") not in {*self._scope.inputs, *self._scope.operations}:
+            self._values.setdefault(numbered, result)
+        return result
+
     def _take_repeated(self, written: str | None, call: ast.Call) -> CallLine | None:
         """The kept line that has the same arguments, or else the same name. Each is found only once."""
         new = CallLine.of("", call)
         same = [line for line in self._unrepeated if line.operation == new.operation]
         equal = (line for line in same if self._bound(line) == self._bound(new))
-        if found := next(equal, None) or next((line for line in same if line.name == written), None):
+        if found := next(equal, None) or next(
+            (line for line in same if line.name == (written or new.operation)), None
+        ):
             self._unrepeated.remove(found)
         return found
 
@@ -131,14 +158,24 @@ class CallReader(ast.NodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return self._values.get(node.id, node)
+        if node.id in self._values or node.id in self._scope.inputs:
+            return self._values.get(node.id, node)
+        # After two calls, the operation's name could mean either. That is rejected, and the repair offers both.
+        results = self._unnamed.get(node.id, [node])
+        return results[0] if len(results) == 1 else ast.BoolOp(ast.Or(), list(results))
 
     def visit_Await(self, node: ast.Await) -> ast.expr:
         return self.visit(node.value)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name(name), [], []) if name in self._unnamed and self._needs_arguments(name):
+                return self.visit(node.func)  # It is no call that could be made, so it names the earlier one.
         if self._is_step(node):
-            return self._add_line(None, self._with_values(node))
+            result = self._listed.get(text := ast.unparse(node)) or self._add_unnamed(self._with_values(node))
+            if text in self._listed:
+                self._listed[text] = result
+            return result
         if isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATING:
             raise _not_a_call(node)
         return cast(ast.expr, self.generic_visit(node))

@@ -13,6 +13,10 @@ from governor.planning.signatures import MAX_LISTED
 from governor.util.error_text import quoted
 
 
+def names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
 @dataclass(frozen=True, slots=True)
 class CallLine:
     name: str
@@ -27,6 +31,11 @@ class CallLine:
     @property
     def operation(self) -> str:
         return ast.unparse(self.call.func) if self.call else ""
+
+    @property
+    def names_read(self) -> set[str]:
+        parts = (*self.call.args, *self.call.keywords) if self.call else ()
+        return {name for part in parts for name in names_in(part)}
 
     def arguments(self, parameters: Collection[str]) -> dict[str, ast.expr]:
         """By name, also those that were given by position."""
@@ -63,7 +72,7 @@ class CallScope:
         return signature.output if (signature := self.signatures.get(line.operation)) else ANY_VALUE
 
     def values(self, lines: Sequence[CallLine]) -> Iterator[tuple[str, SchemaView]]:
-        """The expressions that a line after these can read."""
+        """The expressions for the results of these lines, and for the inputs."""
         for line in lines:
             output = self.output_of(line)
             for key in output.keys[:MAX_LISTED]:

@@ -92,10 +92,8 @@ class _StepBuilder:
                 return -self.value(number)
             case ast.List(items) | ast.Tuple(items):
                 return list(map(self.value, items))
-            case ast.Dict(keys, values) if all(isinstance(each, ast.Constant) for each in keys):
-                return {
-                    str(self.value(key)): self.value(item) for key, item in zip(keys, values, strict=True)
-                }
+            case ast.Dict(keys, values):
+                return {self.key(key): self.value(item) for key, item in zip(keys, values, strict=True)}
             case ast.JoinedStr(parts) | ast.Call(ast.Name("str"), [_] as parts, []):
                 return InterpolatedString(tuple(piece for part in parts for piece in self.text_parts(part)))
             case ast.BinOp(left, ast.Add(), right):
@@ -111,6 +109,14 @@ class _StepBuilder:
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 return self.reference(node)
         raise _not_a_value(node)
+
+    def key(self, node: ast.expr | None) -> str:
+        match node:
+            case ast.Constant(str() | int() as key):
+                return str(key)
+            case ast.Name(key) if key not in {*self.scope.inputs, *self.scope.produced, *self.lines}:
+                return key  # as JavaScript writes it
+        raise PlanError("The keys of an object are fixed text.")
 
     def text_parts(self, node: ast.expr) -> Sequence[str | Reference]:
         if isinstance(node, ast.FormattedValue):

@@ -1,6 +1,5 @@
 """A plan while a model writes and repairs it. Each repair asks for as little as it can."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,11 +20,10 @@ from governor.planning.call_scope import CallLine, CallScope
 from governor.planning.call_steps import plan_of
 from governor.planning.host import PlannerReply
 from governor.planning.names import unused_name
-from governor.planning.reply_code import calls_any, without_reasoning
+from governor.planning.reply_code import calls_any, is_dot, without_reasoning
 from governor.planning.shortlist import rank_operations
 from governor.planning.signatures import format_operation
 
-_DOT = re.compile(r"(?i)\bdigraph\b[^\n{]{0,200}+\s*+\{")
 _MAX_OPERATION_CHOICES = 3
 
 
@@ -49,14 +47,11 @@ class PlanDraft:
     def update(self, reply: PlannerReply) -> Plan:
         """Return the plan with this reply applied. Raises `PlanError` if there is none."""
         self._reply, text = reply.text, without_reasoning(reply.text)
-        graph = _DOT.search(text)
-        if graph and not re.search(
-            r"""\w\([^()]*["'][^()]*$""", text[: graph.start()][-200:]
-        ):  # unless it is an argument
+        if is_dot(text):
             self._lines = []
             return read_plan(reply.text)
         if not self._rejected:
-            self._lines = []
+            self._lines = []  # Also if the reply cannot be read.
             self._lines = self._read(text, reply.truncated, []).lines
         elif (answers := read_answers(text, self._questions)) is not None:
             self._lines = [self._with_answers(line, answers) for line in self._lines]
@@ -65,15 +60,19 @@ class PlanDraft:
             with suppress(PlanError):  # The plan stays as it was, and the repair is asked for again.
                 self._lines = self._with_new_lines(self._read(text, reply.truncated, kept))
         if not self._lines:
-            raise PlanError("The reply has no calls. Write each as name = operation(parameter=value).")
+            raise PlanError("The reply has no calls. Write them as [function(parameter=value), ...].")
         return plan_of(self._lines, self._scope)
 
     def _read(self, text: str, is_truncated: bool, kept: list[CallLine]) -> CallReader:
         if is_truncated:  # The lines that arrived may well be valid, and do half of what was asked.
             raise PlanError("The reply was cut off at its token limit. Write only the calls that are needed.")
-        reader = CallReader(self._scope, kept)
+        reader = CallReader(self._scope, kept, self._has_run)
         reader.read(text)
         return reader
+
+    def _has_run(self, line: CallLine) -> bool:
+        """A step may have the name of a finished one only if it is the same step."""
+        return not self._find_problems(plan_of([line], self._scope))
 
     def _with_answers(self, line: CallLine, answers: dict[str, Any]) -> CallLine:
         questions = {key: each for key, each in self._questions.items() if each.line.name == line.name}
@@ -90,19 +89,18 @@ class PlanDraft:
         return kept.with_arguments(arguments)
 
     def _with_new_lines(self, reply: CallReader) -> list[CallLine]:
-        """A rejected line stays until one of its name or its operation replaces it, or it is deleted."""
+        """A rejected line stays until one of its name or its operation replaces it, or it may be deleted."""
         new = {line.name: line for line in reply.lines}
-
-        def replacement(line: CallLine) -> CallLine | None:
-            renamed = (
-                e for e in new.values() if e.name not in self._rejected and e.operation == line.operation
-            )
-            if found := new.get(line.name) or next(renamed, None):
-                return new.pop(found.name)
-            return None if line.name in reply.deleted and self._may_delete(line) else line
-
-        lines = [replacement(line) if line.name in self._rejected else line for line in self._lines]
-        return [*filter(None, lines), *new.values()]
+        rejected = [line for line in self._lines if line.name in self._rejected]
+        replaced: dict[str, CallLine | None] = {e.name: new.pop(e.name) for e in rejected if e.name in new}
+        for line in rejected:
+            same = next((each for each in new.values() if each.operation == line.operation), None)
+            if same and line.name not in replaced:
+                replaced[line.name] = new.pop(same.name)
+        for line in filter(self._may_delete, rejected):
+            if line.name not in replaced and (new or line.name in reply.deleted):
+                replaced[line.name] = None if line.name in reply.deleted else new.pop(next(iter(new)))
+        return [*filter(None, (replaced.get(line.name, line) for line in self._lines)), *new.values()]
 
     def _may_delete(self, line: CallLine) -> bool:
         return not calls_any(line.text, self._scope.operations)
@@ -132,8 +130,8 @@ class PlanDraft:
         for line in rejected:
             if line.operation not in self._scope.operations or line.name in self._unanswered:
                 return {}
-            earlier = self._lines[: self._lines.index(line)]
-            if (found := questions_about(line, earlier, self._scope, self._problems_of)) is None:
+            others = [each for each in self._lines if each is not line and line.name not in each.names_read]
+            if (found := questions_about(line, others, self._scope, self._problems_of)) is None:
                 return None
             if not found or len(questions) + len(found) > MAX_QUESTIONS:
                 return {}

@@ -16,65 +16,59 @@ from governor.util.error_text import shorten
 
 Message = tuple[str, str]
 
-_SYSTEM_PROMPT = """You write a plan as Python calls, one a line: name = operation(parameter=value)
-Call only listed operations, and only those that the request asks for.
-A value is a fixed value from the request, a listed input, or a field of an earlier result, such as name.field.
-Where the request refers to an earlier result, pass its field. Leave out optional (?) parameters that are not asked for.
-Calls may run at the same time. If one must follow another whose result it does not read, add wait_for=name.
-Write no other code or text. If the request lacks a value or an operation that is needed, reply \
-[ERROR] insufficient_context and what is missing."""
+_SYSTEM_PROMPT = """Answer the user by calling one or more of the listed functions. \
+Reply with one list of calls, and nothing else. \
+To pass the result of an earlier call, write function.field. Never make up such a value. \
+If a function is called twice, its results are function_1 and function_2. \
+A call that must follow another, and does not read its result, takes wait_for=function. \
+If the request lacks a value or a function that is needed, reply [ERROR] insufficient_context and what is missing."""
 _EXAMPLES = [
+    (
+        """find_car(plate: string) -> {model: string, owner: string}: Finds a car.
+order_part(part: string) -> {order: integer}: Orders a part.
+add_note(text: string) -> {id: integer}: Saves a note.""",
+        ["Inputs: plate: string"],
+        "Note down who owns this car.",
+        '[find_car(plate=plate), add_note(text=f"Owner: {find_car.owner}")]',
+    ),
     (
         """opening_hours(branch: string) -> {hours: string}: When a branch is open.
 notify(reader: string, text: string) -> {sent: boolean}: Sends a message.
 find_book(title: string) -> {isbn: string, author: string}: Finds a book.
-renew(loan: integer) -> {due: string}: Renews a loan.
-count_copies(book: string (Its ISBN), branch?: string) -> {copies: integer}: Counts a book's copies.""",
-        "reader: string",
-        "Find the book 'Emma' and count its copies in Leeds. Tell the reader how many there are.",
-        """book = find_book(title="Emma")
-stock = count_copies(book=book.isbn, branch="Leeds")
-message = notify(reader=reader, text=f"Copies in Leeds: {stock.copies}")""",
+renew(loan: integer) -> {due: string}: Renews a loan.""",
+        [],
+        "Find the book 'Emma', and then send its author to the reader R-5.",
+        '[find_book(title="Emma"), notify(reader="R-5", text=find_book.author)]',
     ),
     (
-        """book_service(plate: string, day: string) -> {booking: integer}: Books a service.
-list_recalls(model: string, since?: integer) -> {recalls: [string]}: The recalls of a model.
-find_car(plate: string) -> {model: string, owner: string}: Finds a car.
-order_parts(parts: [string], urgent?: boolean) -> {order: integer}: Orders parts.
-check_stock(part: string) -> {count: integer}: How many of a part there are.""",
-        "none",
-        "Has the car with the plate KT19 been recalled? Also order a filter and a belt.",
-        """car = find_car(plate="KT19")
-recalls = list_recalls(model=car.model)
-order = order_parts(parts=["filter", "belt"])""",
-    ),
-    (
-        """convert_weight(amount: number, unit: string) -> {weight: number}: Converts kilograms.
-track_parcel(code: string) -> {status: string, kilograms: number}: Tracks a parcel.
-print_label(code: string) -> {file: string}: Prints a label.
-add_note(text: string, tag?: string) -> {id: integer}: Saves a note.""",
-        "none",
-        "Track the parcel Z-77, and then save the result as a note with the tag 'late'.",
-        """parcel = track_parcel(code="Z-77")
-note = add_note(text=parcel.status, tag="late")""",
+        """book_van(day: string) -> {booking: integer}: Books a van.
+price_postage(weight: number, speed?: string) -> {price: number}: Prices a parcel.
+order_boxes(sizes: [string]) -> {order: integer}: Orders boxes.
+weigh_parcel(code: string) -> {kilograms: number, scale: string}: Weighs a parcel.
+cancel_van(booking: integer) -> {done: boolean}: Cancels a van.""",
+        [],
+        "Weigh the parcel Z-77 and order a small box. Then get the postage for the parcel's weight.",
+        '[weigh_parcel(code="Z-77"), order_boxes(sizes=["small"]), price_postage(weight=weigh_parcel.kilograms)]',
     ),
 ]
-"""Each leaves some of its operations unused. Otherwise a small model calls every operation that it sees."""
+"""Each leaves some of its operations unused, or a small model calls all that it sees. A list also makes it stop:
+asked for one assignment a line, it goes on to write a script."""
 
 
 def planning_messages(
     request: str, operations: Iterable[str], inputs: Mapping[str, str], notes: Sequence[str]
 ) -> list[Message]:
     """`inputs` maps names to outlines: the model sees no values."""
-    listed = ", ".join(f"{name}: {kind}" if kind else name for name, kind in inputs.items()) or "none"
+    listed = ", ".join(f"{name}: {kind}" if kind else name for name, kind in inputs.items())
     messages = [("system", _SYSTEM_PROMPT)]
-    for *example, plan in _EXAMPLES:
-        messages += [_user_message(*example), ("assistant", plan)]
-    return [*messages, _user_message("\n".join(operations), "\n".join([listed, *notes]), request)]
+    for functions, example_notes, example, plan in _EXAMPLES:
+        messages += [_user_message(functions, example_notes, example), ("assistant", plan)]
+    notes = [f"Inputs: {listed}", *notes] if listed else notes
+    return [*messages, _user_message("\n".join(operations), notes, request)]
 
 
-def _user_message(operations: str, inputs: str, request: str) -> Message:
-    return "user", f"Operations:\n{operations}\n\nInputs: {inputs}\nRequest: {request}"
+def _user_message(operations: str, notes: Sequence[str], request: str) -> Message:
+    return "user", "\n".join(["Functions:", operations, "", *notes, f"Request: {request}"])
 
 
 def plan_repair(reply: str, problems: Sequence[PlanProblem]) -> list[Message]:
@@ -115,7 +109,7 @@ def _repair(plan: str, reasons: Mapping[str, Sequence[str]], *request: str) -> l
 def missing_context(reply: str) -> str | None:
     """Return the model's reason if it declined. In a reply with a plan, the marker must start a line."""
     answer = without_reasoning(reply)
-    has_plan = "label" in answer or re.search(r"= *+[\w.]++\(", answer)
+    has_plan = "label" in answer or re.search(r"[=\[] *+[\w.]++\(", answer)
     start = r"^[ \t/*`>#-]*+(?:\[START_GRAPH\][ \t]*+)?" if has_plan else ""
     found = re.search(rf"(?im){start}\[ERROR\][\s:*`]*+insufficient[_ ]context", answer)
     if found is None:

@@ -12,6 +12,8 @@ from governor.plan_format.model import MAX_BYTES, TOO_LARGE
 NO_CONTROL_FLOW = "A plan has no conditions, loops or definitions. Write one call a line."
 _WRITTEN_TWICE = "The reply has calls in several places. Write the plan once, with no text around it."
 _REASONING = re.compile(r"(?s)\A\s*+<think>.*?(?:</think>|\Z)|\A.*?(?m:^[ \t]*+</think>|</think>\s*?$)")
+_GRAPH = re.compile(r"(?i)\bdigraph\b[^\n{]{0,200}+\s*+\{")
+_IN_AN_ARGUMENT = re.compile(r"""\w\([^()]*["'][^()]*$""")
 _FENCED = re.compile(r"^[ \t]*+```[^\n`]*+\n(.*?)(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
 _LIST_MARKER = re.compile(r"\s*+(?:(?:\d++[.)]|[-*]|>>>) ++)?")
 _STARTS_AS_CODE = re.compile(r"(?P<name>[^\W\d]\w*+)(?:, *+\w++)*+ *+= *+|[\w.-]++\(|del \w++$")
@@ -35,6 +37,12 @@ class Unparsed(NamedTuple):
 
 def without_reasoning(reply: str) -> str:
     return _REASONING.sub("", reply)
+
+
+def is_dot(reply: str) -> bool:
+    """Whether it has a graph, other than in a call's argument."""
+    graph = _GRAPH.search(reply)
+    return graph is not None and not _IN_AN_ARGUMENT.search(reply[: graph.start()][-200:])
 
 
 def calls_any(text: str, operations: Mapping[str, str]) -> bool:

@@ -62,7 +62,12 @@ class PlanWriter:
         patterns = dict.fromkeys(macro.operations if macro and macro.operations else ["*"])
         self.usable = {name: each for name, each in signatures.items() if matching(patterns, name)}
         """For the model. A macro's stored plan may use any."""
-        self.scope = CallScope(self.usable, context.inputs, context.produced)
+        self.allowed = {
+            name: each
+            for name, each in self.usable.items()
+            if not self.enforces or is_operation_allowed(self.protocol, name)
+        }
+        self.scope = CallScope(self.allowed, context.inputs, context.produced)
         self.repairs_left = self.protocol.planning.max_repairs
         self.lacking: list[str] = []
         """The arguments for which the latest plan had no value, or an invented one."""
@@ -71,13 +76,8 @@ class PlanWriter:
         if not self.usable:
             named = ", ".join(self.macro.operations if self.macro else ())
             raise PlanError(f"The macro's operations ({shorten(named, 300)}) match none of the planner's.")
-        allowed = {
-            name: each
-            for name, each in self.usable.items()
-            if not self.enforces or is_operation_allowed(self.protocol, name)
-        }
         about = " ".join([self.request, *(self.macro.tasks if self.macro else ())])
-        for offered in await driver.blocking(shortlists, about, allowed):
+        for offered in await driver.blocking(shortlists, about, self.allowed):
             try:
                 return await self._write_with(offered, ask, driver)
             except PlanError as caught:
@@ -189,7 +189,8 @@ class PlanWriter:
         }
         for key, value in context.memory.items():
             inputs[f"memory.{key}" if key.isidentifier() else f"memory[{key!r}]"] = describe_value(value)
-        notes = [f"At most {protocol.planning.max_steps} steps."] if self.enforces else []
+        has_limit = self.enforces and "max_steps" in protocol.planning.model_fields_set
+        notes = [f"At most {protocol.planning.max_steps} steps."] if has_limit else []
         prices = {name: protocol.tool_pool(name).cost_per_call for name in offered}
         if self.enforces and protocol.budget.total is not None and any(prices.values()):
             listed = ", ".join(f"{name} {format_usd(price)}" for name, price in prices.items() if price)

@@ -1,4 +1,4 @@
-"""A reply of one call a line becomes a plan that does what the lines say."""
+"""A reply of calls becomes a plan that does what the calls say."""
 
 import random
 
@@ -76,6 +76,7 @@ def test_replies_as_models_write_them(reply):
         (r'"a \"b\" \\ \n é"', 'a "b" \\ \n é'),
         ('{"a": [order.tax, -1.5, True, null, false]}', {"a": [4, -1.5, True, None, False]}),
         ("'a </think> digraph G { b }'", "a </think> digraph G { b }"),
+        ("{min: 1, 2: 3}", {"min": 1, "2": 3}),
         ("memory.home.city", "Oslo"),
         ('memory["old home"].city', "Bergen"),
     ],
@@ -107,6 +108,33 @@ def test_nested_calls_and_reused_names_keep_their_order_of_evaluation():
         [1, {"value": 1}],
         {"value": [1, {"value": 1}]},
     ]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "[get_order(id='A'), refund(amount=get_order.total)]",
+        "Here it is:\n[get_order(id='A'),\n refund(amount=get_order_1.total)]",
+        "[get_order('A'), refund(get_order('A').total)]",
+        "[refund(get_order('A').total), get_order('A')]",
+        "[refund(get_order.total), get_order('A')]",
+        "[get_order('A'), refund(get_order().total)]",
+    ],
+)
+def test_in_a_list_a_result_has_the_name_of_its_operation(reply):
+    outputs = run(reply)
+    assert outputs.keys() == {"get_order", "refund"} and outputs["refund"] == {"amount": 40}
+
+
+def test_two_calls_of_one_operation_are_told_apart_by_number():
+    outputs = run("[echo(1), echo(1), echo(2), refund(echo_3.value), send(str(echo_1.value), '')]")
+    assert (outputs["refund"]["amount"], outputs["send"]["to"], len(outputs)) == (2, "1", 5)
+    with pytest.raises(PlanError, match="`echo or echo_2`"):
+        planned("[echo(1), echo(2), refund(echo.value)]")
+
+
+def test_an_input_hides_the_result_of_an_operation_of_its_name():
+    assert run("[echo(1), refund(echo)]", inputs={"echo": 3})["refund"] == {"amount": 3}
 
 
 def test_a_call_can_wait_for_one_that_it_does_not_read():
@@ -182,6 +210,7 @@ def test_names_that_python_cannot_have():
         ("x = echo(__import__('os').getcwd())", "cannot compute"),
         ("x = echo(f'{n:.2f}')", "cannot format"),
         ("x = echo(1e999)", "cannot compute"),
+        ("x = echo({n: 1})", "keys of an object"),
         ("x = echo(*n)", "cannot compute"),
         ("x = echo(**n)", "cannot unpack"),
         ("x = echo(1, value=2)", "given twice"),
@@ -236,15 +265,20 @@ def test_any_reply_gives_a_plan_error_or_a_plan_that_can_be_executed():
     assert 0 < accepted < 150
 
 
-def test_a_finished_step_that_is_written_again_does_not_run_again():
+@pytest.mark.parametrize(
+    ("reply", "calls"),
+    [
+        ("[echo(refund.amount)]", [("echo", {"value": 5})]),
+        ("[refund(5), echo(refund.amount)]", [("echo", {"value": 5})]),
+        ("back = refund(amount=5)\nx = echo(back.amount)", [("echo", {"value": 5})]),
+        ("[refund(6), echo(refund.amount)]", [("refund", {"amount": 6}), ("echo", {"value": 6})]),
+    ],
+)
+def test_a_finished_step_that_is_written_again_does_not_run_again(reply, calls):
     ran, gov = [], governor()
     operations = [*shop(ran), api("broken", {}, {"n": NUMBER}, {"n": "none"})]
-    first = gov.planner(ScriptedModel(["back = refund(5)\nx = broken(wait_for=back)"]), operations).plan(
-        "Do it"
-    )
+    planner = gov.planner(ScriptedModel(["[refund(5), broken(wait_for=refund)]", reply]), operations)
     with pytest.raises(StepFailed) as failed:
-        gov.execute(first, operations)
-    planner = gov.planner(ScriptedModel(["back = refund(5)\nx = echo(back.amount)"]), operations)
-    dot = planner.plan("Do it", resume=failed.value.run_id)
-    assert gov.execute(dot, operations, resume=failed.value.run_id)["x"] == {"value": 5}
-    assert [name for name, _ in ran] == ["refund", "echo"]
+        gov.execute(planner.plan("Do it"), operations)
+    gov.execute(planner.plan("Do it", resume=failed.value.run_id), operations, resume=failed.value.run_id)
+    assert ran == [("refund", {"amount": 5}), *calls]

@@ -68,8 +68,8 @@ def test_the_examples_in_the_prompt_are_valid_plans_for_their_own_operations(pla
             )
             for name, takes, gives in re.findall(r"^(\w+)\((.*)\) -> \{(.*)\}", question, re.M)
         ]
-        dot = plan(governor(), ScriptedModel([answer]), inputs=["reader"], operations=operations)
-        assert len(read_plan(dot).steps) == len(answer.splitlines())
+        dot = plan(governor(), ScriptedModel([answer]), inputs=["plate"], operations=operations)
+        assert len(read_plan(dot).steps) == len(re.findall(r"\w\(", answer))
 
 
 def test_a_rejected_plan_goes_back_with_its_problems_within_one_run(plan):

@@ -38,6 +38,7 @@ def test_only_the_rejected_argument_is_asked_for_with_its_choices(repaired):
     ("line", "answer", "arguments"),
     [
         ("refund(amount=order.totl)", {"amount": "order.tax"}, {"amount": 4}),
+        ("refund(x.total)", {"amount": "order.tax"}, {"amount": 4}),
         ("refund(reason='x')", {"amount": 3}, {"reason": "x", "amount": 3}),
         ("refund(amount='a lot')", {"amount": 3}, {"amount": 3}),
         ("refund(amount=2 + 1)", {"amount": 3}, {"amount": 3}),
@@ -78,6 +79,7 @@ def test_after_a_null_the_line_is_asked_for_and_may_bring_a_step_of_its_own(repa
         "order = get_order(id='B-2')\nsent = send('a', 'Hi')",
         "again = get_order(id='A-1')\nsent = send('a', 'Hi')",
         "send('a', 'Hi')\ndel sent",
+        "[get_order('A-1'), send('a', 'Hi')]",
     ],
 )
 def test_a_line_is_replaced_and_those_that_passed_stay_and_run_once(repaired, reply):
@@ -107,7 +109,7 @@ def test_a_fixed_value_is_not_taken_in_place_of_a_link(repaired):
 @pytest.mark.parametrize(
     "replies",
     [
-        ["refund(amount=5)\nb = send('a', 'b', wait_for=refund_result)"],
+        ["refund(amount=5)\nb = send('a', 'b', wait_for=refund)"],
         ["if order:\n  send()", "b = send('a', 'b')"],
     ],
 )
