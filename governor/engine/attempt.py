@@ -23,6 +23,7 @@ from governor.records import Failure, StepStatus
 from governor.telemetry.spans import StepSpan
 from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
 from governor.util.drivers import SYNC, Driver
+from governor.util.fingerprints import fingerprint
 from governor.util.hashing import LARGE_BYTES, StateHasher
 from governor.util.serialization import Payload
 
@@ -212,6 +213,11 @@ class Attempt(StepHandle):
     @property
     def succeeded(self) -> bool:
         return self.executed and self.status == "ok" and self.error is None
+
+    def input_key(self) -> str:
+        """The same for calls to one name with equal arguments, even ones that are recorded by type and size."""
+        more = fingerprint(self.call.sent_args, self.input) if self.call.kind == "tool" else ""
+        return f"{self.call.name} {self.input.hash}{more}"
 
     def value(self, expected_types: Collection[str] = ()) -> Any:
         """The data in its result, for a rule that expects one of these JSON types."""

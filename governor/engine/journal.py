@@ -40,12 +40,7 @@ class Journal:
         self.key = invocation.journal_key(call.namespace, identity)
         """Names the call across resumes."""
         # A run that the first release paused has its entries under keys with no fingerprint.
-        if (
-            arguments
-            and arguments.opaque
-            and self.key not in self._entries
-            and (more := fingerprint(call.args, arguments))
-        ):
+        if arguments and self.key not in self._entries and (more := fingerprint(call.args, arguments)):
             self.key = invocation.journal_key(call.namespace, f"{identity} {more}")
         executes = not call.observed and call.unknown_tool_result is None
         self.has_entry = call.kind == "tool" and call.journaled and executes

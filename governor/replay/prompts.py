@@ -1,18 +1,24 @@
-"""Hashes what a model is sent beside its messages, and says how a prompt differs from a recorded one."""
+"""Hashes what the hash of a call's input leaves out, and says how a call differs from a recorded one."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from governor.adapter.calls import Call, ModelCall
-from governor.util.serialization import to_payload
+from governor.util.fingerprints import fingerprint
+from governor.util.serialization import Payload, to_payload
 
 _TOOL = "tool "
 _EXCERPT_BEFORE, _EXCERPT_AFTER = 20, 60
 
 
-def prompt_parts(call: Call) -> dict[str, str]:
-    """By name, the hash of each tool's definition and of each other extra. The keys are stored data."""
+def call_parts(call: Call, input: Payload) -> dict[str, str]:
+    """By name, the hash of each tool definition and other extra of a model call, or of a tool's opaque arguments.
+
+    The keys are stored data.
+    """
+    if call.kind == "tool":
+        return {"input": more} if (more := fingerprint(call.sent_args, input)) else {}
     parts = dict(call.extras) if isinstance(call, ModelCall) else {}
     if isinstance(parts.get("tools"), list):
         for tool in parts.pop("tools"):

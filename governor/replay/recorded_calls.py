@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from governor.adapter.calls import Call
 from governor.detectors.regions import REDACTED
 from governor.records import Step
-from governor.replay.prompts import changed_parts, first_difference, prompt_parts
+from governor.replay.prompts import call_parts, changed_parts, first_difference
 from governor.replay.recording import call_key
 from governor.replay.saved_run import SavedRun
 from governor.telemetry.redaction import Redactor
@@ -23,7 +23,7 @@ class CallQuery:
     """A call of the replay, in the forms in which it is compared with recorded ones."""
 
     def __init__(self, call: Call, input: Payload, redactor: Redactor) -> None:
-        self.call, self.key, self.parts = call, call_key(call, input.hash), prompt_parts(call)
+        self.call, self.key, self.parts = call, call_key(call, input.hash), call_parts(call, input)
         self._input, self._redactor = input, redactor
 
     @cached_property

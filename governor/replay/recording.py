@@ -11,7 +11,7 @@ from governor.engine.interceptor import CallInterceptor
 from governor.engine.journal import dump_outcome
 from governor.engine.run import Run
 from governor.engine.state import StateTable, StateValue, StoredState, table
-from governor.replay.prompts import prompt_parts
+from governor.replay.prompts import call_parts
 from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util import typed_json
@@ -26,7 +26,7 @@ class Recording(StoredState):
     calls: StateTable[dict[str, Any]] = table("call")
     """By step: its `call_key` under `cue`, its `outcome` or an SDK's `response`, and the `stop` that it caused.
 
-    A model call also has its `prompt_parts` under `parts`, except in older recordings, and whether it was `observed`.
+    A call may also have its `call_parts` under `parts`, which older recordings lack, and whether it was `observed`.
     """
     questions: StateValue[dict[str, str]] = table("asked", StateValue)
     """By id, the hash of each question that the last invocation paused with."""
@@ -66,8 +66,8 @@ class RecordingInterceptor(CallInterceptor):
         if call in self._requested:
             return
         request = self._requested[call] = {"cue": call_key(call, input.hash)}
-        if call.kind == "model":
-            request["parts"] = prompt_parts(call)
+        if (parts := call_parts(call, input)) or call.kind == "model":
+            request["parts"] = parts
         if isinstance(call, RequestCall):
             call.keeps_response = True
             if not self._recording.turns:  # The application has sent it outside any step.

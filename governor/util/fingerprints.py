@@ -10,7 +10,9 @@ _LEAVES = (str, int, float, bool, type(None), set, frozenset)
 
 
 def fingerprint(value: object, payload: Payload) -> str:
-    """A hash of the content that `payload`, the value's opaque one, leaves out. Empty if no more can be read."""
+    """A hash of the content that `payload`, the value's own, leaves out. Empty if no more can be read."""
+    if not payload.opaque:
+        return ""
     hasher, pending = hashlib.sha256(), [value]
     may_have_cycle = is_better = payload.data is None
     seen: dict[int, tuple[int, Any]] = {}

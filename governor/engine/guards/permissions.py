@@ -79,7 +79,11 @@ class RefuseUnreachable(Guard):
         return policy.kind == "tool" and policy.may_take("mark_unreachable_and_continue")
 
     async def admit(self, attempt: Attempt) -> None:
-        if step := attempt.run.stored.unreachable.get(f"{self.name} {attempt.input.hash}"):
+        marked = attempt.run.stored.unreachable
+        # A run that the first release paused has its marks under keys with no fingerprint.
+        if marked and (
+            step := marked.get(attempt.input_key()) or marked.get(f"{self.name} {attempt.input.hash}")
+        ):
             message = f"These arguments to {self.name} were marked unreachable at {step}. Use others, or go on without"
             raise Fault("TOOL_UNAVAILABLE", message)
 

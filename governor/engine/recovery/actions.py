@@ -117,7 +117,7 @@ async def pause(context: FailureContext, spec: ActionSpec) -> Outcome:
 
 async def mark_unreachable(context: FailureContext, spec: ActionSpec) -> Outcome:
     attempt = context.attempt
-    attempt.run.stored.unreachable[f"{attempt.call.name} {attempt.input.hash}"] = attempt.id
+    attempt.run.stored.unreachable[attempt.input_key()] = attempt.id
     return await degrade(context, spec)
 
 
