@@ -11,7 +11,7 @@ from governor.telemetry.batch_queue import BatchQueue
 from governor.telemetry.logs import log
 from governor.telemetry.step_record import RECORD_BYTES, RecordedRun, WritePermit, size_of
 
-MAX_STEPS_INDEXED_AT_EACH_WRITE = 500
+MAX_STEPS_INDEXED_AT_EACH_WRITE = 100
 """A run's terms come from all its steps, so those of a longer run are worked out only when it ends or is queried."""
 
 IndexTerms = Callable[[RunReport], Collection[str]]
