@@ -48,7 +48,7 @@ class Run(RunHandle, RecordedRun):
         self.protocol = protocol = protocol or engine.policies.current
         self.task, self.telemetry, self.redactor = protocol.task, protocol.config.telemetry, protocol.redactor
         self.interceptors: list[CallInterceptor] = []
-        self.resumed = self.sandboxed = False
+        self.resumed = self.sandboxed = self._is_persisted = self._is_restored = False
         self.thread: str | None = None
         self.status: RunStatus = "running"
         self.state = "RUNNING"
@@ -252,9 +252,14 @@ class Run(RunHandle, RecordedRun):
     def recorded(self, value: bool) -> None:
         self.permit.granted = value
 
+    @property
+    def may_be_continued(self) -> bool:
+        """One that was named can be named again. A thread or a plan resumes only what is unfinished."""
+        return self._is_restored or (self._is_persisted and self.status != "completed")
+
     def persist(self) -> None:
         """From now on, `stored.save()` writes to the store."""
-        self.is_persisted = True
+        self._is_persisted = True
         self.stored.store, self.stored.space = self.engine.store, state_space(self.id)
 
     def snapshot_progress(self) -> None:
@@ -271,7 +276,7 @@ class Run(RunHandle, RecordedRun):
 
     def restore(self) -> None:
         """Continue from what an earlier part has stored. Blocks, and raises `StoreError`."""
-        self.stoppable_from = 0.0
+        self.stoppable_from, self._is_restored = 0.0, True
         self.persist()
         self.stored.load()
         for interceptor in self.interceptors:

@@ -116,7 +116,8 @@ class RunManager:
             client.try_call(interceptor.save)
         run.reset_caches()
         error_type = None if error is None else type(error).__name__
-        self.engine.recorder.run_ended(RunEnd(run, run.status, error_type, run.seconds, time.time_ns()))
+        end = RunEnd(run, run.status, error_type, run.seconds, time.time_ns(), run.may_be_continued)
+        self.engine.recorder.run_ended(end)
 
     def suspend(self, run: Run) -> None:
         """Store all that a resume needs."""

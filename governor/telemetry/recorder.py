@@ -89,7 +89,7 @@ class Recorder:
         """Whoever continues a run reads its records, so only a run that nobody can continue leaves a slow store."""
         self._steps.put(end, RECORD_BYTES, essential=True)
         self._steps.flush()
-        if end.run.is_persisted:
+        if end.may_be_continued:
             self.records.flush()
         else:
             self.records.flush_briefly()

@@ -41,8 +41,6 @@ class RecordedRun:
     sandboxed: bool
     """Its steps are built, but reach neither the store nor a listener."""
     permit: WritePermit
-    is_persisted = False
-    """A later invocation, in any process, may continue it."""
     steps: dict[str, Step]
     pending_steps: set[str]
     """The steps that have ended, and that the recorder has yet to build."""
@@ -190,3 +188,5 @@ class RunEnd(NamedTuple):
     error_type: str | None
     seconds: float
     time_ns: int
+    may_be_continued: bool
+    """By a later invocation, in any process."""

@@ -4,11 +4,17 @@ import threading
 import weakref
 from contextlib import closing
 
+from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
+
 from governor import Governor
 from governor.errors import StoreError
 from governor.telemetry import batch_queue
 from governor.telemetry.batch_queue import BatchQueue
+from governor.testing import ScriptedModel
 from tests.support.redis import wait_until
+
+PATIENCE = 120
 
 
 def echo(text: str) -> str:
@@ -71,3 +77,24 @@ def test_runs_do_not_wait_for_a_locked_file_and_are_stored_later(drive, tmp_path
                 drive.invoke(tool, {"text": "hello"})
             assert not gov._engine.client.down
         assert [(run.status, run.step_count) for run in gov.runs()] == [("completed", 1)] * 5
+
+
+def test_a_completed_turn_of_a_thread_does_not_wait_for_its_records(drive):
+    with Governor(store="memory://") as gov:
+        write, may_write, written = gov._engine.store.write, threading.Event(), []
+        gov._engine.store.write = lambda runs: (may_write.wait(PATIENCE), write(runs), written.append(runs))
+        gov._engine.recorder.records._max_wait = PATIENCE
+        agent = gov.wrap(create_agent(ScriptedModel(["Done."]), checkpointer=InMemorySaver()))
+        drive.invoke(agent, {"messages": ["Hello."]}, {"configurable": {"thread_id": "t"}})
+        assert not written
+        may_write.set()
+        assert [run.status for run in gov.runs()] == ["completed"]
+
+
+def test_a_named_run_waits_for_its_records(drive, monkeypatch):
+    monkeypatch.setattr(batch_queue, "BRIEF_WAIT_SECONDS", 0)
+    with Governor(store="memory://") as gov:
+        gov._engine.recorder.records._max_wait = gov._engine.recorder._steps._max_wait = PATIENCE
+        with gov.run(id="named"):
+            drive.invoke(gov.tool(echo), {"text": "hello"})
+        assert gov._engine.store.summary("named").status == "completed"
