@@ -32,6 +32,7 @@ from governor.testing import FakeClock, ScriptedModel, call
 from tests.adapters.langchain.search_tool import Search
 from tests.support.paths import ROOT
 from tests.support.redis import RedisServer
+from tests.support.warned import user_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*matches nothing")
 HELLO = {"messages": [("user", "Hello")]}
@@ -159,7 +160,9 @@ def test_a_callback_that_cannot_be_pickled_is_named():
     gov.check_tools([Search()], probes={"search": lambda: True})
     with pytest.warns(UserWarning) as caught:
         pickle.dumps(gov.wrap(Search()))
-    for part, warning in zip(["gov.on callback", "its clock", "check_tools"], caught, strict=True):
+    for part, warning in zip(
+        ["gov.on callback", "its clock", "check_tools"], user_warnings(caught), strict=True
+    ):
         assert part in str(warning.message)
 
 

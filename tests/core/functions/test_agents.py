@@ -234,11 +234,11 @@ def test_a_context_is_passed_through_unrecorded_and_to_a_forced_call(provider, a
         gov.function(page)
     provider.script(calls("find", order=7), DONE)
     with gov.run() as run:
-        ask(provider, [find], context=User("ada"))
+        ask(provider, [find], context=User("user-one"))
 
-    assert seen == [(User("ada"), 7), (User("ada"), 2)]
+    assert seen == [(User("user-one"), 7), (User("user-one"), 2)]
     assert [json.loads(step.input) for step in run.report.steps[1:3]] == [{"order": 7}, {"level": 2}]
-    assert "ada" not in run.report.model_dump_json()
+    assert "user-one" not in run.report.model_dump_json()
 
 
 @WITH_CONTEXT

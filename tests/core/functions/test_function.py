@@ -21,6 +21,7 @@ from governor.testing import ScriptedModel, call
 from tests.core.engine.pipeline.builders import HELLO, govern, line, thread
 from tests.core.functions import postponed
 from tests.core.functions.agents import steps
+from tests.support.warned import user_warnings
 
 ONCE = {"tools": {"*": {"constraints": {"max_calls_per_task": 1}}}}
 
@@ -274,7 +275,7 @@ def test_a_rule_that_cannot_be_enforced_is_reported_when_it_is_wrapped(protocol,
     with pytest.warns(match=warning) as caught:
         govern(protocol, **options).function(double)
 
-    assert [each.filename for each in caught] == [__file__]
+    assert [each.filename for each in user_warnings(caught)] == [__file__]
 
 
 # Which run a call is in
