@@ -45,7 +45,7 @@ class CallReader(ast.NodeTransformer):
             for statement in statements_in(reply, self._scope.operations):
                 self._add(statement)
         except (RecursionError, ValueError):  # The second is for an integer with thousands of digits.
-            raise PlanError("A line is too large, or nested too deeply. Write one call a line.") from None
+            raise PlanError("A line is too large, or nested too deeply. Write only plain calls.") from None
 
     def _add(self, statement: ast.stmt | Unparsed) -> None:
         match statement:
@@ -54,14 +54,8 @@ class CallReader(ast.NodeTransformer):
                     self._add_line(name, text)
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 self._assign(name, value)
-            case ast.Expr(ast.List(items)):
-                counts = Counter(map(ast.unparse, items))
-                self._listed = {text: None for text, count in counts.items() if count == 1}
-                for item in items:
-                    self.visit(item)
-                self._listed = {}
             case ast.Expr(value) | ast.Return(ast.expr() as value):
-                self.visit(value)
+                self._visit_whole(value)
             case ast.Delete(targets) if all(isinstance(each, ast.Name) for each in targets):
                 self.deleted.update(map(ast.unparse, targets))
             case ast.AnnAssign(_, label, None) if any(map(self._is_step, ast.walk(label))):
@@ -80,7 +74,13 @@ class CallReader(ast.NodeTransformer):
         elif name in self._scope.inputs and ast.unparse(value) != name:
             raise PlanError(f"{quoted(name)} is an input, and has its value already. Do not assign to it.")
         else:  # What a plan cannot compute is rejected in the call that reads it.
-            self._values[name] = self._bounded(self.visit(value))
+            self._values[name] = self._bounded(self._visit_whole(value))
+
+    def _visit_whole(self, value: ast.expr) -> ast.expr:
+        counts = Counter(map(ast.unparse, value.elts if isinstance(value, ast.List) else ()))
+        self._listed = {text: None for text, count in counts.items() if count == 1}
+        value, self._listed = self.visit(value), {}
+        return value
 
     def _is_step(self, node: ast.AST) -> bool:
         """Whether it is meant as the call of an operation, and not of a built-in function or a method."""
@@ -136,9 +136,8 @@ class CallReader(ast.NodeTransformer):
         new = CallLine.of("", call)
         same = [line for line in self._unrepeated if line.operation == new.operation]
         equal = (line for line in same if self._bound(line) == self._bound(new))
-        if found := next(equal, None) or next(
-            (line for line in same if line.name == (written or new.operation)), None
-        ):
+        named = (line for line in same if line.name == (written or new.operation))
+        if found := next(equal, None) or next(named, None):
             self._unrepeated.remove(found)
         return found
 
@@ -147,9 +146,8 @@ class CallReader(ast.NodeTransformer):
         return {name: ast.unparse(value) for name, value in arguments.items() if name != WAIT_FOR}
 
     def visit(self, node: ast.AST) -> ast.expr:
-        if isinstance(
-            node, ast.ListComp
-        ):  # Only its rows are computed once, and outside its variable's scope.
+        if isinstance(node, ast.ListComp):
+            # Only its rows are computed once, and outside its variable's scope.
             node.generators[0].iter = self.visit(node.generators[0].iter)
         if not isinstance(node, _CONDITIONAL):
             return cast(ast.expr, super().visit(node))
@@ -183,5 +181,5 @@ class CallReader(ast.NodeTransformer):
 
 def _not_a_call(node: ast.AST) -> PlanError:
     return PlanError(
-        f"{quoted(ast.unparse(node))} is not a call. Write each line as name = operation(parameter=value)."
+        f"{quoted(ast.unparse(node))} is not a call. Write only calls, as [function(parameter=value), ...]."
     )

@@ -1,4 +1,4 @@
-"""A plan as a model writes it: one call a line, and the names that such lines can use."""
+"""A model's plan as one named call a line, and the names that such lines can use."""
 
 import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence

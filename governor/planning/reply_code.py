@@ -9,7 +9,7 @@ from typing import NamedTuple
 from governor.errors import PlanError
 from governor.plan_format.model import MAX_BYTES, TOO_LARGE
 
-NO_CONTROL_FLOW = "A plan has no conditions, loops or definitions. Write one call a line."
+NO_CONTROL_FLOW = "A plan has no conditions, loops or definitions. Write only calls."
 _WRITTEN_TWICE = "The reply has calls in several places. Write the plan once, with no text around it."
 _REASONING = re.compile(r"(?s)\A\s*+<think>.*?(?:</think>|\Z)|\A.*?(?m:^[ \t]*+</think>|</think>\s*?$)")
 _GRAPH = re.compile(r"(?i)\bdigraph\b[^\n{]{0,200}+\s*+\{")

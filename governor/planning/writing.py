@@ -18,7 +18,8 @@ from governor.planning.call_scope import CallScope
 from governor.planning.draft import PlanDraft, Repair
 from governor.planning.host import Ask, PlannerReply
 from governor.planning.limits import is_operation_allowed
-from governor.planning.literals import Literal, checked_literals, save_requested
+from governor.planning.literals import Literal, checked_literals
+from governor.planning.requested_values import save_requested
 from governor.planning.shortlist import shortlists
 from governor.planning.signatures import describe_value, format_operation
 from governor.planning.validation import ValuesOrNames, validate_plan

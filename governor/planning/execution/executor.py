@@ -28,7 +28,7 @@ from governor.planning.execution.progress import PlanProgress, digest
 from governor.planning.execution.scheduler import Scheduler
 from governor.planning.execution.session import PlanSession
 from governor.planning.execution.step import call_id_prefix, run_step
-from governor.planning.literals import ground_requested, load_requested
+from governor.planning.requested_values import ground_requested, load_requested
 from governor.planning.validation import CheckedStep, validate_plan
 from governor.util.error_text import did_you_mean, quoted
 from governor.util.serialization import fix_surrogates, to_jsonable, to_payload

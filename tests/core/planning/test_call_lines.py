@@ -118,6 +118,7 @@ def test_nested_calls_and_reused_names_keep_their_order_of_evaluation():
         "[get_order('A'), refund(get_order('A').total)]",
         "[refund(get_order('A').total), get_order('A')]",
         "[refund(get_order.total), get_order('A')]",
+        "calls = [get_order('A'), refund(get_order('A').total)]",
         "[get_order('A'), refund(get_order().total)]",
     ],
 )
