@@ -19,6 +19,7 @@ _MAX_CHOICES = 30
 _MAX_CHOICE_LENGTH = 100
 """OpenAI takes 120,000 characters of names and values."""
 _PATH = re.compile(r"""(\w++)(?:\.\w++|\[(?:-?\d++|'[^']*+'|"[^"]*+")\])*+""")
+_DECLINED = re.compile(r"(?i)insufficient[_ ]?context")
 _SCALARS = ("string", "integer", "number", "boolean")
 
 
@@ -51,6 +52,8 @@ class ArgumentQuestion:
             )
             return str(value) if value in self.choices or is_path else repr(value)
 
+        if isinstance(answer, str) and _DECLINED.search(answer):
+            return None  # The schema leaves a model no other place to say so.
         try:
             node = ast.parse(source(answer), mode="eval").body
         except (SyntaxError, RecursionError):

@@ -139,6 +139,7 @@ def test_a_plan_that_is_over_a_limit_is_written_again(repaired, limit):
     assert ran == [("refund", {"amount": 3})] and "whole plan again" in asked(model, 1)
 
 
-def test_a_required_value_that_nothing_gives_is_insufficient_context(repaired):
+@pytest.mark.parametrize("answer", [None, "InsufficientContext: no address is given"])
+def test_a_required_value_that_nothing_gives_is_insufficient_context(repaired, answer):
     with pytest.raises(PlanError, match="insufficient_context: nothing gives `to` for `send`"):
-        repaired(ORDER + "sent = send(None, 'Hi')", {"to": None}, "sent = send(text='Hi')")
+        repaired(ORDER + "sent = send(None, 'Hi')", {"to": answer}, "sent = send(text='Hi')")
