@@ -1,6 +1,5 @@
 """A contract: the schema or type that a step's input or output must match."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -111,7 +110,7 @@ def _format_violation(violation: Violation) -> str:
     return f"{shorten(path.removeprefix('.'), 100)}: {message}" if path else message
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def lenient_contract(schema: bytes | None, *, formats: bool = True) -> Contract | None:
     """`None` for a JSON Schema that is not valid: what worked with it unwrapped keeps working."""
     with suppress(ProtocolError):

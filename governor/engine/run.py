@@ -254,7 +254,7 @@ class Run(RunHandle, RecordedRun):
 
     @property
     def may_be_continued(self) -> bool:
-        """One that was named can be named again. A thread or a plan resumes only what is unfinished."""
+        """True if it was given an id or was resumed, or if it is unfinished and its state is stored."""
         return self._is_restored or (self._is_persisted and self.status != "completed")
 
     def persist(self) -> None:

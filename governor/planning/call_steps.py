@@ -51,9 +51,7 @@ class _StepBuilder:
                 continue
             if alias == WAIT_FOR:
                 waits += value
-            elif value is not None or wanted.accepts_any(
-                ["null"]
-            ):  # Else `None` says that there is no value.
+            elif value is not None or wanted.accepts_any(["null"]):  # Else `None` omits it.
                 args[name] = self.converted(value, wanted)
         reads = tuple(dict.fromkeys(replace(each, path=()) for each in references_in(args)))
         after = sorted(

@@ -72,10 +72,10 @@ def _with_python_names(code: str, operations: Mapping[str, str]) -> str:
     aliases = {name: alias for alias, name in operations.items()}
 
     def replace(found: re.Match[str]) -> str:
+        if found["keyword"]:
+            return f"{found[0]}_"
         is_called = found["name"] and code.startswith("(", found.end())
-        return (
-            f"{found[0]}_" if found["keyword"] else aliases.get(found[0], found[0]) if is_called else found[0]
-        )
+        return aliases.get(found[0], found[0]) if is_called else found[0]
 
     return _NAME_TO_REPLACE.sub(replace, code)
 
@@ -114,12 +114,10 @@ def _statements_by_line(lines: list[str], operations: Mapping[str, str]) -> Iter
         at += len(continued)
         if statements := _parse(code := "\n".join([first, *continued])):
             yield from statements
+        elif start and start["name"]:
+            yield Unparsed(start["name"], code[start.end() :])
         else:
-            yield (
-                Unparsed(start["name"], code[start.end() :])
-                if start and start["name"]
-                else Unparsed(None, code)
-            )
+            yield Unparsed(None, code)
 
 
 def _count_continued(first: str, rest: list[str]) -> int:

@@ -50,19 +50,19 @@ class StoreClient:
         self._report_lock = threading.RLock()
         """Keeps the calls to `on_change` in order."""
         self._outage: _Outage | None = None
-        self._prober: threading.Thread | None = None
+        self._probe_thread: threading.Thread | None = None
         self._closing = threading.Event()
-        """Each probe thread has the one of its time, since a client can be used again after `close`."""
+        """Stops the probe threads. `close` replaces it, since a closed client can be used again."""
 
     def close(self) -> None:
         """Also ends the probing, which would open the store again."""
         with self._lock:
-            closing, self._closing, prober = self._closing, threading.Event(), self._prober
+            closing, self._closing, thread = self._closing, threading.Event(), self._probe_thread
         closing.set()
         if (outage := self._outage) is not None:
             self._end_outage(outage)
-        if prober is not None and prober is not threading.current_thread():
-            prober.join(UNRESPONSIVE_SECONDS)
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(UNRESPONSIVE_SECONDS)
         self.store.close()
 
     @property
@@ -122,7 +122,7 @@ class StoreClient:
             is_new, self._failed_at = began - self._failed_at > LOG_INTERVAL_SECONDS, now
             if self._outage is None:
                 self._outage = _Outage()
-                self._prober = start_daemon("probe", self._probe, self._outage, self._closing)
+                self._probe_thread = start_daemon("probe", self._probe, self._outage, self._closing)
             self._outage.reason, self._outage.unresponsive = reason, now - began > UNRESPONSIVE_SECONDS
         if is_new:
             logging.getLogger("governor").warning(
