@@ -21,6 +21,7 @@ from governor.stores.base import Crossing
 from governor.stores.redis.store import RedisStore
 from governor.stores.sqlite import ledger as sqlite_ledger
 from governor.stores.sqlite.spend import add_to_rows
+from governor.testing import FakeClock
 from tests.conftest import AsyncDriver, SyncDriver
 from tests.integration.fleet.support import HELLO, shopper
 from tests.support.redis import wait_until
@@ -111,7 +112,8 @@ def objects_left_by_runs(url, is_async):
             {str(kind): n for kind, n in kinds.items() if str(kind.__module__).startswith("governor")}
         )
 
-    with Governor(scale.PROTOCOL, store=url) as gov, asyncio.Runner() as runner:
+    # The clock is fixed, since each new minute adds an entry to the bounded cache of prices.
+    with Governor(scale.PROTOCOL, store=url, clock=FakeClock()) as gov, asyncio.Runner() as runner:
         drive = AsyncDriver(runner) if is_async else SyncDriver()
         agent, model = scale.agent_of(gov, lambda: asyncio.sleep(0))
         for number in range(WINDOW + 1):  # Baselines fill up first.
