@@ -143,7 +143,7 @@ def _hash_value(hasher: StateHasher, key: str, value: Any, written: bool) -> Pay
     if type(value) is list and value and is_message(value[-1]):
         if len(value) <= SHORT_HISTORY:
             return hasher.messages(list(map(as_data, value)))
-        return hasher.histories.update(value, as_data)[0].payload
+        return hasher.histories.update(value, as_data).payload
     if key == "state" and isinstance(value, dict) and "messages" in value:
         return hash_state(hasher, value, written=written)  # as a prebuilt agent sends it to each tool call
     if is_message(value):

@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from governor.util.hashing import SHORT_HISTORY, HashChain, HashChains, LargeTexts
-from governor.util.serialization import Payload, canonical_json, to_payload
+import orjson
+
+from governor.util.hashing import SHORT_HISTORY, HashChain, HashChains
+from governor.util.large_texts import LargeTexts
+from governor.util.serialization import Payload, canonical_json
 
 BYTES_PER_TOKEN = 4
 """Typical of English. The bound is one token a byte, which no byte-level tokenizer passes."""
 MIN_TOKENS_PER_BYTE = 0.3
-SAMPLE_WINDOWS, WINDOW_BYTES = 256, 256
-"""A longer text than these windows cover is estimated from them, spread evenly."""
+MAX_COUNTED_BYTES = 2**16
+SAMPLE_WINDOWS, WINDOW_BYTES = 256, 64
+"""A longer text is estimated from these windows, spread evenly."""
 SAMPLE_MARGIN = 1.05
+MAX_KNOWN_EXTRAS = 8
 
 SAVINGS = {
     # For a byte of the row's class and a next byte of the column's, the eighths of a token that are
@@ -58,9 +63,9 @@ def conservative_tokens(text: bytes) -> int:
     It is a token a byte, less a saving for each pair of neighbours that tokenizers usually merge.
     """
     size, margin = len(text), 1.0
-    if size > SAMPLE_WINDOWS * WINDOW_BYTES:
+    if size > MAX_COUNTED_BYTES:
         starts = (size * at // SAMPLE_WINDOWS for at in range(SAMPLE_WINDOWS))
-        text, margin = b"".join(text[start : start + WINDOW_BYTES] for start in starts), SAMPLE_MARGIN
+        text, margin = b"".join([text[start : start + WINDOW_BYTES] for start in starts]), SAMPLE_MARGIN
     saved = int.from_bytes(class_pairs(text).translate(_EIGHTHS_AS_BITS)).bit_count() / 8
     per_byte = max(1 - saved / (len(text) or 1), MIN_TOKENS_PER_BYTE)
     return min(math.ceil(size * per_byte * margin), size)
@@ -150,9 +155,10 @@ class Prompt:
 
 
 class PromptEstimator:
-    def __init__(self, texts: LargeTexts | None = None) -> None:
-        self._chains = HashChains(texts, watch_edits=True)
-        self._last_extras = "", _NO_TOKENS
+    def __init__(self, texts: LargeTexts | None = None, *, exact: bool = False) -> None:
+        """`exact` is as for a `StateHasher`."""
+        self._chains = HashChains(texts, exact=exact, watch_edits=True)
+        self._extras: dict[bytes, tuple[bytes, Tokens]] = {}
 
     def measure(
         self,
@@ -184,16 +190,15 @@ class PromptEstimator:
             hidden_input: Whether the provider adds input of unknown size.
             template: Whether a chat template is applied. An embedding call has none.
         """
-        chain, _ = self._chains.update(messages, as_data)
+        chain = self._chains.update(messages, as_data)
         if len(messages) > SHORT_HISTORY + 1:  # With a system prompt. No later state will read them again.
             self._chains.texts.clear()
         content = _read_new_messages(chain, messages, as_data, uncounted)
         bound, conservative, typical = own = content.tokens(provider, model)
 
-        sent = to_payload(extras) if extras else None
-        preamble = CHAT_TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS.get(provider, 0) if sent else 0)
+        sent, beside = self._measure_extras(extras) if extras else (b"", _NO_TOKENS)
+        preamble = CHAT_TEMPLATE_TOKENS + (TOOL_PREAMBLE_TOKENS.get(provider, 0) if extras else 0)
         preamble = preamble if template else 0
-        beside = self._extras_tokens(sent) if sent else _NO_TOKENS
         if extra_attachments:
             content = _EMPTY.plus(beside.bound, beside.conservative, extra_attachments)
             beside = content.tokens(provider, model)
@@ -202,7 +207,7 @@ class PromptEstimator:
         typical += beside.typical
 
         fresh = Tokens(bound, conservative, typical)
-        setting = provider, model, sent and sent.hash, beside
+        setting = provider, model, sent, beside
         counted = chain.metadata.get("counted")
         if counted is not None and counted[0] == setting:
             # The provider's count only lowers an estimate: server-side tools and compaction inflate it.
@@ -221,14 +226,18 @@ class PromptEstimator:
             chain.payload, chain.new_items, bound, conservative, typical, chain, setting, own, fresh
         )
 
-    def _extras_tokens(self, sent: Payload) -> Tokens:
-        """The same tools come with call after call, so the last count is kept."""
-        digest, tokens = self._last_extras
-        if digest != sent.hash:
-            count = sent.size if sent.data is None else conservative_tokens(sent.data)
-            tokens = Tokens(sent.size, count, -(-sent.size // BYTES_PER_TOKEN))
-            self._last_extras = sent.hash, tokens
-        return tokens
+    def _measure_extras(self, extras: Any) -> tuple[bytes, Tokens]:
+        """Their JSON and its tokens. The same tools come with call after call, so recent counts are kept."""
+        try:  # It is only measured, so a NaN may be written as null.
+            data = orjson.dumps(extras, option=orjson.OPT_SORT_KEYS)
+        except orjson.JSONEncodeError:
+            data = canonical_json(extras) or b""
+        if (found := self._extras.get(data)) is None:
+            if len(self._extras) >= MAX_KNOWN_EXTRAS:
+                self._extras.clear()
+            tokens = Tokens(len(data), conservative_tokens(data), -(-len(data) // BYTES_PER_TOKEN))
+            found = self._extras[data] = data, tokens
+        return found
 
 
 def _read_new_messages(
@@ -243,12 +252,14 @@ def _read_new_messages(
         return content
     # More than the chain's new items are unread if another thread is still reading those before them.
     if len(unread) == len(chain.new_items):
-        pieces, notes = chain.pieces, chain.notes
+        data, omitted, length, notes = chain.hashed, chain.omitted, chain.added_size, chain.notes
     else:
-        pieces, notes = [canonical_json(list(map(as_data, unread))) or b""], {}
-    length, (counted, tokens) = sum(map(len, pieces)), notes.get("tokens", (0, 0))
-    tokens += sum(map(conservative_tokens, (pieces[0][counted:], *pieces[1:])))
-    notes["tokens"] = length, tokens
+        data = canonical_json(list(map(as_data, unread))) or b""
+        omitted, length, notes = (), len(data), {}
+    counted, tokens = notes.get("tokens", (0, 0))
+    tokens += conservative_tokens(data[counted:])
+    notes["tokens"] = len(data), tokens
+    tokens += sum(map(conservative_tokens, omitted))
     attachments: list[Measurable] = []
     left_out = 0
     for found, size in map(uncounted, unread):

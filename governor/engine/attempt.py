@@ -24,7 +24,7 @@ from governor.telemetry.spans import StepSpan
 from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
 from governor.util.drivers import SYNC, Driver
 from governor.util.fingerprints import fingerprint
-from governor.util.hashing import LARGE_BYTES, StateHasher
+from governor.util.large_texts import LARGE_CHARACTERS
 from governor.util.serialization import Payload
 
 NODE_GRACE_SECONDS = 0.25
@@ -157,6 +157,8 @@ class Attempt(StepHandle):
         self.run = run = invocation.run
         self.policy = run.protocol.policy(call.kind, call.name, call.declared)
         self.replaces = replaces
+        # A replay finds calls by their hashes too.
+        self._hasher = run.hasher.exact if run.interceptors or self.policy.compares_hashes else run.hasher
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
         self.retry = RetryState(self.policy.has_retries or (parent is not None and parent.retry.possible))
         if previous is not None:
@@ -197,11 +199,6 @@ class Attempt(StepHandle):
         if isinstance(call, StateCall):
             return call.hash_input(self._hasher)
         return self._hasher.payload(call.args if call.arguments is None else call.arguments.sent)
-
-    @property
-    def _hasher(self) -> StateHasher:
-        run = self.run  # A replay finds calls by their hashes too.
-        return run.hasher.exact if run.interceptors or self.policy.compares_hashes else run.hasher
 
     # Reading
 
@@ -311,7 +308,7 @@ class Attempt(StepHandle):
         else:
             self.output = self._hasher.payload(self.value())
             # Under `capture: full`, each record has all of its content.
-            if self.output.size >= LARGE_BYTES and not self.run.interceptors:
+            if self.output.size >= LARGE_CHARACTERS and not self.run.interceptors:
                 self.run.hasher.texts.add_result(call.message_text(result) or "")
         if mark is not None:
             self.marks.append(mark)

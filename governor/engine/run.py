@@ -95,7 +95,12 @@ class Run(RunHandle, RecordedRun):
     def reset_caches(self) -> None:
         """They keep its messages and results in memory."""
         self.hasher = StateHasher()
-        self.estimator = PromptEstimator(self.hasher.texts)
+        self.estimator = PromptEstimator(self.hasher.texts, exact=bool(self.interceptors))
+
+    def add_interceptor(self, interceptor: CallInterceptor) -> None:
+        """Before its first step. An interceptor finds calls by their hashes, which must then be exact."""
+        self.interceptors.append(interceptor)
+        self.reset_caches()
 
     def enter_state(self, state: str, step: str) -> None:
         with self.lock:

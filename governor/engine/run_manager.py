@@ -80,7 +80,7 @@ class RunManager:
         run = Run(engine, run_id, labels, protocol)
         run.recorded = recorded
         if self._full_capture is not None and run.telemetry.capture == "full":
-            run.interceptors.append(self._full_capture(run))
+            run.add_interceptor(self._full_capture(run))
         if restore:
             read(run.restore)
             engine.stop_requests.read_for_resume()

@@ -48,7 +48,7 @@ class Replayer(ReplaySandbox):
             if engine not in self.runs:
                 run = self.runs[engine] = Run(engine, RunManager.new_id(), self.recorded.labels)
                 run.sandboxed, run.span = True, Span(self.recorded.trace_id, self.recorded.span_id)
-                run.interceptors.append(ReplayInterceptor(self, run))
+                run.add_interceptor(ReplayInterceptor(self, run))
             return self.runs[engine]
 
     def allows(self, kind: Kind) -> bool:

@@ -14,7 +14,7 @@ from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -27,7 +27,8 @@ MAX_BYTES = 64 * 2**20
 MAX_RECORDED_BYTES, MAX_RECORDED_ITEMS = 4096, 256
 """In a record, longer `bytes` and larger arrays are described by type and size."""
 _MAX_DEPTH = 200
-_MAX_SEARCHED_BYTES = 4096
+_SAMPLED_ROWS = 512
+_MAX_SEARCHED_BYTES = 2**18
 """Searching longer JSON for a null takes about as long as looking for a NaN in the value."""
 # orjson would write a dataclass's fields unsorted, and refuses some times.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
@@ -41,13 +42,20 @@ _PLAIN = {dict, list, tuple, float}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Payload:
-    hash: str
-    size: int
     data: bytes | None
-    opaque: bool  # the hash does not cover all of the value, so equal hashes do not mean equal values
+    size: int
+    opaque: bool = False  # the hash does not cover all of the value, so equal hashes do not mean equal values
+    known_hash: str | None = None  # by default it is that of `data`
     keys: tuple[str, ...] = ()  # of a state that was joined from the payloads of its values
+
+    @property
+    def hash(self) -> str:
+        """Computed when it is first read, which for most steps is off the caller's thread."""
+        if self.known_hash is None:
+            self.known_hash = hash_bytes(self.data or b"")
+        return self.known_hash
 
 
 def canonical_json(value: object) -> bytes | None:
@@ -63,13 +71,17 @@ def to_payload(value: object, *, exact: bool = True) -> Payload:
     size = len(value) if type(value) in _SIZED else _min_size(value)  # type: ignore[arg-type]
     if size <= MAX_BYTES:
         if (exact or _is_small(value)) and (data := _dump_plain(value)) and len(data) <= MAX_BYTES:
-            return Payload(_hash(data), len(data), data, False)
+            return Payload(data, len(data))
         encoder = _CanonicalEncoder(exact)
         if (data := encoder.encode(value)) is not None:
             size = len(data) + encoder.described_size
             if len(data) <= MAX_BYTES:
-                return Payload(_hash(data), size, data, encoder.opaque)
-    return Payload(_hash(f"{_type_name(value)} {size}".encode()), size, None, True)
+                return Payload(data, size, encoder.opaque)
+    return Payload(None, size, True, hash_bytes(f"{_type_name(value)} {size}".encode()))
+
+
+def hash_bytes(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
 def to_jsonable(value: object) -> Any:
@@ -158,7 +170,7 @@ class _CanonicalEncoder:
 
     def encode(self, value: object) -> bytes | None:
         try:
-            if _all_finite(value):  # orjson writes NaN as null
+            if _all_finite(value, sampled=not self._exact):  # orjson writes NaN as null
                 try:
                     return orjson.dumps(value, self._rewrite, _OPTIONS)
                 except orjson.JSONEncodeError:
@@ -268,10 +280,11 @@ def _serialized_fields(model: type[BaseModel]) -> list[str]:
     return [name for name, field in model.model_fields.items() if not field.exclude]
 
 
-def _all_finite(value: object) -> bool:
+def _all_finite(value: object, *, sampled: bool = False) -> bool:
     """Whether the containers that orjson walks by itself are surely free of NaN and infinity.
 
     It takes a whole level at a time, so that the loops run in C. Raises `RecursionError` on a cycle.
+    With `sampled`, it reads only some rows of a large table, as the analysis of a record does.
     """
     level: list[Any] = [value]
     seen: set[int] = set()
@@ -286,6 +299,8 @@ def _all_finite(value: object) -> bool:
         if len(seen) < count:  # One is shared, or contains itself.
             is_acyclic = is_acyclic or _check_acyclic(value, {})
             level = list({id(each): each for each in level}.values())
+        elif sampled and (stride := (len(level) - len(nested)) // _SAMPLED_ROWS) > 1:
+            level = nested + list(filterfalse(gc.is_tracked, level))[::stride]
         level = gc.get_referents(*level) if kinds <= _PLAIN else [*chain.from_iterable(map(_items_of, level))]
     return finite
 
@@ -338,10 +353,6 @@ def _is_numpy(value: object) -> bool:
 
 def _dumps(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-
-
-def _hash(data: bytes) -> str:
-    return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
 def _type_name(value: object) -> str:

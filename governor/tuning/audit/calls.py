@@ -261,7 +261,7 @@ class RecordedModelCall(RecordedCall, ModelCall):
 
 
 def _payload_of(digest: str | None) -> Payload:
-    return Payload(digest or "", 0, None, opaque=digest is None)
+    return Payload(None, 0, opaque=digest is None, known_hash=digest or "")
 
 
 def _has_messages(state: Any) -> bool:

@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import weakref
 from typing import Any, TypedDict
 
@@ -16,14 +17,15 @@ from langgraph.graph import START, StateGraph
 from governor import Governor
 from governor.budget import estimates
 from governor.testing import ScriptedModel, call
-from governor.util import hashing, text_index
-from governor.util.hashing import LARGE_BYTES, HashChains
-from governor.util.serialization import to_payload
+from governor.util import known_histories, text_index
+from governor.util.hashing import HashChains
+from governor.util.large_texts import LARGE_CHARACTERS
+from governor.util.serialization import map_children, to_payload
 from governor.util.sized_cache import SizedCache
 from governor.util.text_index import MAX_SCANS, TextIndex
 from governor_langchain.messages import as_data
 
-LONG = 'a "long"\nline é ' * (LARGE_BYTES // 10)
+LONG = 'a "long"\nline é ' * (LARGE_CHARACTERS // 10)
 MESSAGES = [
     *({"content": text} for text in (LONG, LONG + "b", LONG + "\ud800", "c")),
     {"content": [{"text": LONG}, float("inf")]},
@@ -32,7 +34,7 @@ MESSAGES = [
 
 @pytest.fixture(autouse=True)
 def empty_caches():
-    hashing._segments.clear()
+    known_histories._segments.clear()
     text_index._numbers_by_text.clear()
 
 
@@ -41,7 +43,7 @@ def empty_caches():
 def test_a_conversations_hash_does_not_depend_on_what_was_seen_before(conversations):
     chains = HashChains(watch_edits=True)
     for messages in conversations:
-        chain, _ = chains.update(messages, lambda message: message)
+        chain = chains.update(messages, lambda message: message)
         assert (chain.payload.hash, chain.payload.size) == (
             to_payload(messages).hash,
             to_payload(messages).size,
@@ -51,11 +53,19 @@ def test_a_conversations_hash_does_not_depend_on_what_was_seen_before(conversati
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.sampled_from(MESSAGES), max_size=4)), max_size=8))
 def test_nor_on_what_other_runs_have_seen(turns):
-    chains = HashChains()
+    exact, usual = HashChains(exact=True), HashChains()
     for is_new_run, messages in turns:
-        chains = HashChains() if is_new_run else chains
-        found, expected = chains.update(messages, dict)[0].payload, to_payload(messages)
-        assert (found.hash, found.size) == (expected.hash, expected.size)
+        exact, usual = (HashChains(exact=True), HashChains()) if is_new_run else (exact, usual)
+        found, whole = exact.update(messages, dict).payload, to_payload(messages)
+        assert (found.hash, found.size) == (whole.hash, whole.size)
+        found = usual.update(messages, dict).payload
+        assert (found.hash, found.size) == (to_payload(with_hashed_texts(messages)).hash, whole.size)
+
+
+def with_hashed_texts(value):
+    if isinstance(value, str):
+        return to_payload(value).hash if len(value) >= LARGE_CHARACTERS else value
+    return map_children(value, with_hashed_texts)
 
 
 def history():
@@ -137,7 +147,7 @@ def test_a_large_result_is_serialised_once(result, monkeypatch):
 
 @pytest.mark.parametrize("system", [None, "Be brief."])
 @pytest.mark.parametrize("result", [LONG, {"text": LONG}, [{"type": "text", "text": LONG}]], ids=type)
-def test_the_records_around_a_large_result_are_those_of_a_full_capture(result, system):
+def test_the_records_around_a_large_result_have_the_sizes_and_previews_of_a_full_capture(result, system):
     def records(capture):
         gov = Governor({"telemetry": {"capture": capture}}, store="memory://")
         fetch = tool("fetch", description="Fetch.")(lambda: result)
@@ -149,11 +159,37 @@ def test_the_records_around_a_large_result_are_those_of_a_full_capture(result, s
 
     def facts(step):
         sizes = step.input_size, step.output_size, step.metered.get("bound")
-        return step.id, step.input_hash, step.output_hash, sizes, step.input[:200], step.output[:200]
+        return step.id, sizes, step.input[:200], step.output[:200]
 
     assert list(map(facts, usual)) == list(map(facts, full))
-    assert to_payload(list(map(as_data, prompt))).hash in {step.input_hash for step in usual}
     assert len(full[-1].input) > len(LONG)
+    sent = list(map(as_data, prompt))
+    assert to_payload(with_hashed_texts(sent)).hash in {step.input_hash for step in usual}
+    assert to_payload(sent).hash in {step.input_hash for step in full}
+    assert [s.output_hash for s in usual if s.kind != "node"] == [
+        s.output_hash for s in full if s.kind != "node"
+    ]
+
+
+def test_a_large_text_is_hashed_once(monkeypatch):
+    sizes, sha256 = [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda data=b"": sizes.append(len(data)) or sha256(data))
+    gov, fetch = Governor(store="memory://"), tool("fetch", description="Fetch.")(lambda: LONG)
+    agent = create_agent(ScriptedModel([call("fetch"), "Done."]), [fetch], system_prompt="Be brief.")
+    gov.wrap(agent).invoke({"messages": ["Go."]})
+
+    assert gov.report("last").steps[-1].input_size > len(LONG)
+    assert sum(size > LARGE_CHARACTERS for size in sizes) == 1
+    assert known_histories._segments.size == 0  # A conversation that had the text itself would be there.
+
+
+def test_a_cache_key_covers_a_large_text_as_the_first_release_did():
+    rule = {"on_failure": [{"code": "EXECUTION_ERROR", "fallback_action": "use_cached_if_available"}]}
+    gov = Governor({"nodes": {"model": rule}}, store="memory://")
+    gov.wrap(create_agent(ScriptedModel(["Done."]))).invoke({"messages": [LONG]})
+
+    whole = to_payload([{"role": "human", "content": LONG}]).hash
+    assert gov.report("last").steps[0].input_hash == to_payload({"messages": whole}).hash
 
 
 def test_a_run_that_has_ended_keeps_no_message_alive():
@@ -219,6 +255,23 @@ def test_a_cycle_is_found_before_anything_is_written(monkeypatch):
     value["self"] = value
     monkeypatch.setattr(orjson, "dumps", lambda *args, **kwargs: pytest.exit("it was written"))
     assert to_payload(value, exact=False).data is None
+
+
+def test_a_cycle_in_one_row_of_a_large_table_is_found():
+    rows = [{"n": n} for n in range(5000)]
+    rows[4321]["table"] = rows
+    assert to_payload(rows, exact=False).data is None
+
+
+def test_a_column_of_nan_in_a_large_table_is_not_recorded_as_null():
+    rows = [{"n": n, "share": float("nan")} for n in range(5000)]
+    assert to_payload(rows, exact=False).data == to_payload(rows).data
+    assert b"null" not in to_payload(rows).data
+
+
+def test_a_key_tells_one_nan_in_a_large_table_from_a_null():
+    one, other = ([{"n": odd if n == 4321 else n} for n in range(5000)] for odd in (float("nan"), None))
+    assert to_payload(one).hash != to_payload(other).hash
 
 
 def test_a_shared_value_is_no_cycle():
