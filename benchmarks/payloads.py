@@ -1,6 +1,6 @@
-"""Governed CPU over bare CPU, on large results, a long history and many concurrent runs.
+"""Governed CPU over bare CPU, on large results, a long history, many concurrent runs and a real client.
 
-    python -m benchmarks.payloads [text json history dicts concurrent] [--samples 10] [--store URL]
+    python -m benchmarks.payloads [text json history dicts concurrent client] [--samples 10] [--store URL]
 
 The agent, the protocol and the tracer are those of `benchmarks.overhead`. Bare and governed each have a
 process, and take turns on the same content, which is new in each sample and is made before the clock starts.
@@ -23,16 +23,19 @@ from typing import Any, NamedTuple
 
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_openai_messages
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
+from langchain_openai import ChatOpenAI
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from benchmarks.overhead import PROTOCOL, Counting, look_up
 from governor import Governor
 from governor.testing import ScriptedModel, call
+from tests.support.providers.reply import Reply
+from tests.support.providers.server import MockProvider, Received
 
 MEGABYTE = 1_000_000
-ROUNDS, HISTORY, TURNS, CONCURRENT_RUNS = 5, 200, 10, 200
+ROUNDS, HISTORY, TURNS, CONCURRENT_RUNS, TOOLS = 5, 200, 10, 200, 15
 WARM_UP = 2
 """Samples that are not counted."""
 
@@ -141,6 +144,36 @@ def concurrent_runs(wrap: Wrap, rng: random.Random) -> Work:
     return lambda: asyncio.run(run_all())
 
 
+def real_client(wrap: Wrap, rng: random.Random) -> Work:
+    """OpenAI's client on the mock provider, with a long system prompt, many tools and results of 1 KB."""
+
+    def new_tool(number: int) -> StructuredTool:
+        fixed = random.Random(number)  # A definition that changed would be refused.
+        names = fixed.sample(vocabulary(), 5)
+        fields = {name: {"type": "string", "description": sentence(fixed)} for name in names}
+        schema = {"type": "object", "properties": {"n": {"type": "integer"}, **fields}}
+        return StructuredTool(
+            name=f"tool_{number}" if number else "look_up",
+            description=prose(fixed, 200),
+            args_schema=schema,
+            func=lambda n: results.pop(),
+        )
+
+    results = [
+        {"n": n, "name": "orders", "rows": rows(rng, 1000)} for _ in range(TURNS) for n in range(ROUNDS)
+    ]
+    results.reverse()
+    model, tools = ChatOpenAI(model="gpt-4o", api_key="none"), list(map(new_tool, range(TOOLS)))
+    agent = wrap(create_agent(model, tools, system_prompt=prose(rng, 5000)))
+    inputs = [{"messages": [("user", prose(rng, 200))]} for _ in range(TURNS)]
+    return lambda: [check(agent.invoke(each)) for each in inputs]
+
+
+def provider_reply(request: Received) -> Reply:
+    made = sum(message["role"] == "tool" for message in request.body["messages"])
+    return Reply(tool=("look_up", {"n": made})) if made < ROUNDS else Reply("Done.")
+
+
 def check(result: dict[str, Any]) -> dict[str, Any]:
     *_, answer, last = result["messages"]
     assert answer.status == "success" and last.content == "Done.", (answer.content[:300], last.content)
@@ -149,7 +182,7 @@ def check(result: dict[str, Any]) -> dict[str, Any]:
 
 class Case(NamedTuple):
     title: str
-    target: float
+    target: float | None
     prepare: Callable[[Wrap, random.Random], Work]
 
 
@@ -159,6 +192,7 @@ CASES = {
     "history": Case("200 messages of history", 1.8, long_history),
     "dicts": Case("The same, as new dicts", 1.8, lambda wrap, rng: long_history(wrap, rng, as_dicts=True)),
     "concurrent": Case("200 concurrent runs", 1.6, concurrent_runs),
+    "client": Case("A real client, 15 tools", None, real_client),
 }
 
 
@@ -198,7 +232,8 @@ def report(contenders: list[Connection], name: str, samples: int) -> None:
             totals[orders] += orders.recv() * (seed >= 0)
     case, (bare, governed) = CASES[name], (1000 * each / samples for each in totals.values())
     times = f"bare {bare:.0f} ms, governed {governed:.0f} ms"
-    print(f"{case.title:<24} {governed / bare:5.2f} (target {case.target}); {times}", flush=True)
+    target = f" (target {case.target})" if case.target else ""
+    print(f"{case.title:<24} {governed / bare:5.2f}{target}; {times}", flush=True)
 
 
 def main() -> None:
@@ -213,7 +248,8 @@ def main() -> None:
         parser.error(f"there is no case {min(unknown)}")
     os.environ.pop("GOVERNOR_STORE", None)
     random.seed(0)
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), MockProvider() as provider:
+        provider.default, os.environ["OPENAI_BASE_URL"] = provider_reply, f"{provider.url}/v1"
         contenders, processes = [], []
         for governed in (False, True):
             ours, theirs = Pipe()

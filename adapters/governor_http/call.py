@@ -29,6 +29,9 @@ from governor_http.recorded import RecordedResponse
 
 MAX_STORED_RESPONSES = 10_000
 MAX_MESSAGES_LINKED = 256
+_DEFINITION_KEYS = ("tools", "functions", "toolConfig")
+"""These extras are large, come with every request, and have no attachments."""
+_CONTAINERS = (list, dict)
 
 _stored_tokens: OrderedDict[str, int] = OrderedDict()
 """By id, the tokens of each recent response with its input, which a later request may continue from."""
@@ -66,13 +69,25 @@ class HttpCall(RequestCall):
     def measure_prompt(self, estimator: PromptEstimator) -> Prompt:
         api, attachments = self.api, list[Attachment]()
         earlier = _stored_tokens.get(api.continues or "")
+        extras = {
+            key: value if key in _DEFINITION_KEYS else self._without_attachments(value, attachments)
+            for key, value in api.extras.items()
+        }
+        by_message: dict[int, tuple[Any, list[Attachment]]] = {}
+
+        def read(message: Any) -> tuple[Any, list[Attachment]]:
+            if id(message) not in by_message:
+                found: list[Attachment] = []
+                by_message[id(message)] = self._without_attachments(message, found), found
+            return by_message[id(message)]
+
         prompt = estimator.measure(
             list(api.messages),
-            lambda message: self._without_attachments(message, []),
-            self._attachments_of,
+            lambda message: read(message)[0],
+            lambda message: (read(message)[1], 0),
             provider=api.provider,
             model=self.name,
-            extras=self._without_attachments(dict(api.extras), attachments),
+            extras=extras,
             transient_bytes=0,
             extra_attachments=attachments,
             extra_tokens=api.input_tokens + (earlier or 0),
@@ -94,11 +109,6 @@ class HttpCall(RequestCall):
         count = min(len(prompt.new_messages if prompt else self.api.messages), MAX_MESSAGES_LINKED)
         return answered_calls(self.api, len(self.api.messages) - count)
 
-    def _attachments_of(self, message: Any) -> tuple[list[Attachment], int]:
-        found: list[Attachment] = []
-        self._without_attachments(message, found)
-        return found, 0
-
     def _without_attachments(self, value: Any, found: list[Attachment]) -> Any:
         if isinstance(value, list):
             return [self._without_attachments(item, found) for item in value]
@@ -107,7 +117,10 @@ class HttpCall(RequestCall):
         if (attachment := self.api.attachment_in(value)) is not None:
             found.append(attachment)
             return {attachment.kind: to_payload(value).hash}
-        return {key: self._without_attachments(item, found) for key, item in value.items()}
+        for key, item in value.items():
+            if isinstance(item, _CONTAINERS):
+                value = {**value, key: self._without_attachments(item, found)}
+        return value
 
     # The response
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from governor_http.formats.values import dig
+_MARKER_KEYS = frozenset({"cachePoint", "cache_control", "prompt_cache_breakpoint"})
 
 
 class CacheMarkers:
@@ -15,7 +15,19 @@ class CacheMarkers:
         """A list of messages, content blocks or tools without its markers. The original is not changed."""
         if not isinstance(blocks, list):
             return blocks
-        return [self._strip_block(block) for block in blocks if not self.note(dig(block, "cachePoint"))]
+        stripped = []
+        for block in blocks:
+            if isinstance(block, dict):
+                if not _MARKER_KEYS.isdisjoint(block):
+                    if self.note(block.get("cachePoint")):
+                        continue
+                    block = dict(block)
+                    self.note(block.pop("cache_control", None))
+                    self.note(block.pop("prompt_cache_breakpoint", None))
+                if isinstance(content := block.get("content"), list):
+                    block = {**block, "content": _as_string_if_text(self.strip(content))}
+            stripped.append(block)
+        return stripped
 
     def note(self, marker: Any) -> bool:
         """Returns whether this is a marker."""
@@ -24,17 +36,10 @@ class CacheMarkers:
         self.billed_as |= {"cache_write", "cache_write_1h"} if marker.get("ttl") == "1h" else {"cache_write"}
         return True
 
-    def _strip_block(self, block: Any) -> Any:
-        if not isinstance(block, dict):
-            return block
-        for key in ("cache_control", "prompt_cache_breakpoint"):
-            if key in block:
-                block = dict(block)
-                self.note(block.pop(key))
-        if not isinstance(block.get("content"), list):
-            return block
-        content = self.strip(block["content"])
-        # A client turns a string into a text block to mark it, and back when the marker moves on.
-        if len(content) == 1 and content[0] == {"type": "text", "text": (text := dig(content, 0, "text"))}:
-            content = text
-        return {**block, "content": content}
+
+def _as_string_if_text(content: list[Any]) -> Any:
+    """A client turns a string into a text block to mark it, and back when the marker moves on."""
+    match content:
+        case [{"type": "text", "text": text} as block] if len(block) == 2:
+            return text
+    return content

@@ -165,8 +165,9 @@ class ChatCompletionsRequest(_ChoicesRequest):
         for message in as_dicts(self.messages):
             if message.get("audio"):  # an earlier spoken reply
                 names.add("input_audio")
-            attachments = filter(None, map(self.attachment_in, as_dicts(message.get("content"))))
-            names.update(f"input_{each.kind}" for each in attachments if each.kind != "file")
+            if (content := message.get("content")) and not isinstance(content, str):
+                attachments = filter(None, map(self.attachment_in, as_dicts(content)))
+                names.update(f"input_{each.kind}" for each in attachments if each.kind != "file")
         return names
 
 
