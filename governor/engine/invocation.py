@@ -7,6 +7,7 @@ import contextvars
 import functools
 import math
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Iterator, Mapping
@@ -35,6 +36,8 @@ from governor.util.threads import after_fork
 T = TypeVar("T")
 
 MAX_DRAIN_SECONDS = 30.0
+MAX_UNSAVED_SECONDS = 1.0
+"""A step that has changed nothing else is saved once the run's stored time is this old."""
 END_OF_STREAM: Any = object()
 
 
@@ -70,6 +73,7 @@ class Invocation(InvocationHandle):
         self._run_lock: RunLock | None = None
         self._conflict: ResumeConflict | None = None
         """Why it could not be opened, for the parallel steps that try as well."""
+        self._saved_at = -math.inf
         self._is_attached = self._is_suspended = self._took_answer = False
         self._is_time_travel = False
         """It resumes the application's own pause at a checkpoint that the thread has left."""
@@ -336,6 +340,14 @@ class Invocation(InvocationHandle):
         lock = self._run_lock
         return lock.conflict() if lock is not None and lock.lost else None
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether a recent save has stored all that a step has noted since, and has confirmed the lock."""
+        lock, is_recent = self._run_lock, time.monotonic() < self._saved_at + MAX_UNSAVED_SECONDS
+        if lock is None or not is_recent or lock.is_stale:
+            return False
+        return not (self.run.stored.has_changes or self.thread.has_changes)
+
     async def save(self, driver: Driver) -> bool:
         """Store what a resume after a crash would need, and what has changed in the thread's state.
 
@@ -373,6 +385,7 @@ class Invocation(InvocationHandle):
         except ResumeConflict:
             self._stop_recording()
             return False
+        self._saved_at = time.monotonic()
         return True
 
     def _stop_recording(self) -> None:

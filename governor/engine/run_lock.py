@@ -131,7 +131,7 @@ class RunLock:
         """Store `values` and renew the lock, atomically. Raises `ResumeConflict` if it has been lost."""
         with self._mutex:
             expected = self._value
-            if expected is None and self._is_stale and not self.lost:
+            if expected is None and self.is_stale and not self.lost:
                 self.lost = self._was_taken_over()
             while not self.lost:
                 if (found := self._put_if(expected, values)) == expected:
@@ -145,7 +145,7 @@ class RunLock:
 
     def is_held(self) -> bool:
         """It asks the store only if the lock may have been taken over since its last write."""
-        if self._is_stale or self.is_released:
+        if self.is_stale or self.is_released:
             try:
                 self.write({})
             except ResumeConflict:
@@ -169,7 +169,8 @@ class RunLock:
                 self.write({})
 
     @property
-    def _is_stale(self) -> bool:
+    def is_stale(self) -> bool:
+        """Until then, nobody whose clock is about right can have taken it over."""
         return time.monotonic() >= self._renew_at or self._clock.now() >= self._written_at + HEARTBEAT_SECONDS
 
     def _put_if(self, expected: bytes | None, values: Mapping[str, bytes | None]) -> bytes | None:

@@ -12,6 +12,7 @@ from governor.stores.base import Store
 from governor.stores.keys import make_key
 from governor.util.serialization import to_payload
 from governor.util.text_index import TextIndex
+from governor.util.threads import cached_property
 
 V = TypeVar("V")
 _LABELS_TABLE = "label"
@@ -19,14 +20,14 @@ _LABELS_TABLE = "label"
 RETRY_POINTS = "retry from"
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class StateTable(dict[str, V]):
     """JSON values by key. Change it only by assignment and `remove`, which note what has to be saved."""
 
     changed: set[str] = field(default_factory=set)
 
     def __setitem__(self, key: str, value: V) -> None:
-        super().__setitem__(key, value)
+        dict.__setitem__(self, key, value)
         self.changed.add(key)
 
     def remove(self, *keys: str) -> None:
@@ -37,6 +38,8 @@ class StateTable(dict[str, V]):
 
 class StateValue(StateTable[V]):
     """A table of at most one value."""
+
+    __slots__ = ()
 
     @property
     def value(self) -> V | None:
@@ -68,16 +71,17 @@ class StoredState:
     stored_labels: StateTable[bool] = table(_LABELS_TABLE)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
+    @cached_property
     def _tables(self) -> dict[str, StateTable[Any]]:
         return {each.metadata["table"]: getattr(self, each.name) for each in fields(self) if each.metadata}
 
     @property
     def has_changes(self) -> bool:
-        return self.store is not None and any(each.changed for each in self._tables().values())
+        return self.store is not None and any(each.changed for each in self._tables.values())
 
     def load(self) -> bool:
         """Returns whether anything was stored. A value that was set before that could be read is newer, and stays."""
-        tables, stored = self._tables(), self.store.get_all(self.space) if self.store else {}
+        tables, stored = self._tables, self.store.get_all(self.space) if self.store else {}
         for name, value in stored.items():
             table_name, key = json.loads(name)
             if table_name in tables:
@@ -90,12 +94,15 @@ class StoredState:
         with self._lock:
             if self.store is None:
                 return
-            tables = self._tables()
+            tables = self._tables
             for key in (make_key(*label) for label in self.labels.items()):
                 if key not in self.stored_labels and self.has_changes:
                     self.stored_labels[key] = True
             changed = [
-                (name, each.changed.pop()) for name, each in tables.items() for _ in range(len(each.changed))
+                (name, each.changed.pop())
+                for name, each in tables.items()
+                if each.changed
+                for _ in range(len(each.changed))
             ]
             try:
                 values = {make_key(name, key): _encode(tables[name], key) for name, key in changed}
@@ -109,7 +116,7 @@ class StoredState:
                 raise
 
     def clear(self, *, keep: StateTable[Any] | None = None) -> None:
-        for each in self._tables().values():
+        for each in self._tables.values():
             if each is not keep:
                 each.remove(*each)
 

@@ -2,7 +2,9 @@
 
 import json
 
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
 
 def make_key(*parts: str) -> str:
     """A name that no choice of parts can make ambiguous."""
-    return json.dumps(parts, separators=(",", ":"))
+    return _encode(parts)

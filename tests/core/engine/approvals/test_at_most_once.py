@@ -14,7 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
 from governor import Governor, ResumeConflict, RunStopped, StepFailed, StoreError
-from governor.engine import run_lock
+from governor.engine import invocation, run_lock
 from governor.testing import FakeClock, ScriptedModel, call
 from tests.conftest import SyncDriver
 from tests.core.engine.rules.support import (
@@ -598,16 +598,38 @@ def test_a_store_that_loses_its_data_does_not_stop_a_run(drive, redis_server, re
     assert it.say().answers[-1] == "pay 5"
 
 
-@pytest.mark.parametrize(("idempotent", "checkpointed"), [(True, True), (False, True), (False, False)])
-def test_a_claim_takes_no_round_trip_of_its_own(idempotent, checkpointed, monkeypatch):
+@pytest.fixture
+def count_saves(monkeypatch):
+    """Counts the writes of a run's state in a turn of three nodes, each with one call."""
     monkeypatch.setattr(run_lock, "HEARTBEAT_SECONDS", PATIENCE)
-    gov = Governor({"tools": {"pay": {"idempotent": idempotent}}}, store="memory://", clock=FakeClock())
-    graph = gov.wrap(hand_built(replying(PAY), make_tools([]), InMemorySaver() if checkpointed else None))
-    faults = Faults(gov)
-    graph.invoke({"messages": []}, THREAD)
-    saves = [name for name, args in faults.requests if name in WRITES and str(args[0]).startswith('["run"')]
-    # One before and one after each of the three calls, one after each of the three nodes, and the deletion.
-    assert len(saves) == 10 * checkpointed
+    monkeypatch.setattr(invocation, "MAX_UNSAVED_SECONDS", PATIENCE)
+
+    def count(protocol, checkpointed=True):
+        gov = Governor(protocol, store="memory://", clock=FakeClock())
+        graph = gov.wrap(hand_built(replying(PAY), make_tools([]), InMemorySaver() if checkpointed else None))
+        faults = Faults(gov)
+        graph.invoke({"messages": []}, THREAD)
+        return sum(name in WRITES and str(args[0]).startswith('["run"') for name, args in faults.requests)
+
+    return count
+
+
+@pytest.mark.parametrize(("idempotent", "checkpointed"), [(True, True), (False, True), (False, False)])
+def test_a_claim_takes_no_round_trip_of_its_own(idempotent, checkpointed, count_saves):
+    # One before and one after each call, and the deletion.
+    assert count_saves({"tools": {"pay": {"idempotent": idempotent}}}, checkpointed) == 7 * checkpointed
+
+
+def test_a_node_whose_calls_are_counted_is_saved(count_saves):
+    assert count_saves({"nodes": {"*": {"constraints": {"max_calls_per_task": 5}}}}) == 10
+
+
+@pytest.mark.parametrize(
+    ("module", "interval"), [(run_lock, "HEARTBEAT_SECONDS"), (invocation, "MAX_UNSAVED_SECONDS")]
+)
+def test_a_node_is_saved_once_the_lock_or_the_stored_time_is_old(module, interval, count_saves, monkeypatch):
+    monkeypatch.setattr(module, interval, 0)
+    assert count_saves({"tools": {"pay": {"idempotent": True}}}) >= 10  # A stale lock is also renewed.
 
 
 def test_a_plan_whose_end_could_not_be_stored_is_not_run_again(drive, url):
