@@ -44,10 +44,11 @@ class BaselineSample:
             elif not known[0] <= amount <= known[1]:
                 ranges[measure] = min(known[0], amount), max(known[1], amount)
         for measure, shape in profile.shapes.items():
-            if measure in shapes or len(shapes) < MAX_MEASURES:
-                seen = shapes.setdefault(measure, [])
-                if shape not in seen and len(seen) < MAX_SHAPES_PER_MEASURE:
-                    seen.append(shape)
+            if (seen := shapes.get(measure)) is None:
+                if len(shapes) < MAX_MEASURES:
+                    shapes[measure] = [shape]
+            elif shape not in seen and len(seen) < MAX_SHAPES_PER_MEASURE:
+                seen.append(shape)
         for check, held in profile.checks.items():
             if check in self.checks or len(self.checks) < MAX_MEASURES:
                 self.checks[check] = held and self.checks.get(check, True)

@@ -3,8 +3,7 @@
 import functools
 import re
 import zlib
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from governor.attribution.sampling import SampledRows
@@ -25,29 +24,35 @@ _GROUPED = re.compile(r"(?:^|_)(?:by|per)[_A-Z]|[a-z](?:By|Per)[A-Z]")
 _IDENTIFIER = re.compile(r"(?:(?:^|[._ -])(?i:ids?|uuid)|[a-z]I[dD]s?)(?:\[\])?$")
 
 
-@dataclass(slots=True)
 class Column:
     """The values at one path, by type. Nulls, empty strings and empty objects are in none of the types."""
 
-    path: str
-    key: str
-    """The name of the nearest field, which unlike `path` is never hashed."""
-    values: list[Any]
-    complete: bool
-    """No row was left out."""
-    texts: list[str] = field(default_factory=list)
-    numbers: list[float] = field(default_factory=list)
-    booleans: list[bool] = field(default_factory=list)
-    records: list[dict[str, Any]] = field(default_factory=list)
-    tables: list[list[Any]] = field(default_factory=list)
-    """The rows of each list, or of each object that is keyed by data."""
-    is_map: bool = False
-    fields: dict[str, str] = field(default_factory=dict)
+    is_map = False
+    fields: Mapping[str, str] = {}
     """For each field name of the records, the name that paths use."""
 
-    @property
-    def in_rows(self) -> bool:
-        return "[]" in self.path
+    def __init__(self, path: str, key: str, values: list[Any], complete: bool) -> None:
+        """`key` names the nearest field, and unlike `path` is never hashed. If `complete`, no row was left out."""
+        self.path, self.key, self.values, self.complete = path, key, values, complete
+        self.in_rows = "[]" in path
+        self.texts: list[str] = []
+        self.numbers: list[float] = []
+        self.booleans: list[bool] = []
+        self.records: list[dict[str, Any]] = []
+        self.tables: list[list[Any]] = []
+        """The rows of each list, or of each object that is keyed by data."""
+        for value in values:
+            if (kind := type(value)) is str:
+                if value:
+                    self.texts.append(value)
+            elif kind is int or kind is float:
+                self.numbers.append(value)
+            elif kind is list or kind is SampledRows:
+                self.tables.append(value)
+            elif kind is bool:
+                self.booleans.append(value)
+            elif value:
+                self.records.append(value)
 
 
 def child_path(path: str, key: str) -> str:
@@ -79,11 +84,10 @@ class ColumnReader:
         """The columns, shallowest first. The first is the data itself."""
         columns = [Column("", "", [data], complete=True)]
         for column in columns:  # The loop appends to the list.
-            _sort_by_type(column)
-            children = self._fields_of(column) if column.records else []
-            if any(column.tables):
-                children.append(_rows_of(column))
-            columns += children[: MAX_PATHS - len(columns)]
+            if column.records:
+                columns += self._fields_of(column)[: MAX_PATHS - len(columns)]
+            if column.tables and any(column.tables) and len(columns) < MAX_PATHS:
+                columns.append(_rows_of(column))
         return columns
 
     def _fields_of(self, column: Column) -> list[Column]:
@@ -97,30 +101,11 @@ class ColumnReader:
             column.records, column.is_map = [], True
             return []
         column.fields, readable = layout
+        prefix, complete = column.path and f"{column.path}.", column.complete
         return [
-            Column(
-                child_path(column.path, name),
-                key,
-                [each[key] for each in records if key in each],
-                column.complete,
-            )
+            Column(prefix + name, key, [each[key] for each in records if key in each], complete)
             for key, name in readable
         ]
-
-
-def _sort_by_type(column: Column) -> None:
-    for value in column.values:
-        if (kind := type(value)) is str:
-            if value:
-                column.texts.append(value)
-        elif kind is int or kind is float:
-            column.numbers.append(value)
-        elif kind is list or kind is SampledRows:
-            column.tables.append(value)
-        elif kind is bool:
-            column.booleans.append(value)
-        elif value:
-            column.records.append(value)
 
 
 def _rows_of(column: Column) -> Column:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from governor.attribution.columns import Column, is_id_path
 from governor.attribution.formats import TEMPORAL, format_of
@@ -27,17 +28,10 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
     amounts, shapes = profile.amounts, profile.shapes
     for column in columns:
         path, texts, numbers, tables = column.path, column.texts, column.numbers, column.tables
-        by_type = {
-            "boolean": column.booleans,
-            "list": () if column.is_map else tables,
-            "number": numbers,
-            "object": tables if column.is_map else column.records,
-            "text": texts,
-        }
-        filled = sum(map(len, by_type.values()))
-        amounts[f"empty {path}"] = round(1 - filled / len(column.values), 2)
-        if filled:
-            shapes[f"type {path}"] = ",".join([name for name, values in by_type.items() if values])
+        counts = len(column.booleans), len(tables), len(numbers), len(column.records), len(texts)
+        amounts[f"empty {path}"], types = _summarize_types(counts, len(column.values), column.is_map)
+        if types:
+            shapes[f"type {path}"] = types
         if texts:
             amounts[f"length {path}"] = sum(map(len, texts)) // len(texts)
             formats = set(map(format_of, texts[:: -(-len(texts) // MAX_VALUES_PARSED)]))
@@ -57,6 +51,15 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
                 shapes[f"optional {path}"] = ",".join(
                     n for key, n in column.fields.items() if key not in shared
                 )
+
+
+@lru_cache(maxsize=512)
+def _summarize_types(counts: tuple[int, ...], total: int, is_map: bool) -> tuple[float, str]:
+    """The share of a column's values that are empty, and the names of the others' types."""
+    booleans, tables, numbers, records, texts = counts
+    lists, objects = (0, tables) if is_map else (tables, records)
+    by_type = {"boolean": booleans, "list": lists, "number": numbers, "object": objects, "text": texts}
+    return round(1 - sum(counts) / total, 2), ",".join(name for name, count in by_type.items() if count)
 
 
 def _last_place(number: float) -> int:

@@ -24,24 +24,26 @@ class StructureCheck:
     def deviations(self, columns: list[Column]) -> Iterator[Deviation]:
         if not self._baseline.samples:
             return
+        steady = self._baseline.steady_shapes
+        unsteady = {
+            measure: shape.split(",")
+            for measure, shape in self._profile.shapes.items()
+            if shape and shape not in steady.get(measure, ())
+        }
         for column in columns:
             path = column.path
             if share := self._profile.amounts[f"empty {path}"]:
                 yield from self._check_empty(column, share)
-            if types := self._unless_steady(f"type {path}"):
+            if not unsteady:
+                continue
+            if types := unsteady.get(f"type {path}"):
                 yield from self._check_types(path, types)
-            if formats := self._unless_steady(f"format {path}"):
+            if formats := unsteady.get(f"format {path}"):
                 yield from self._check_formats(path, formats)
-            if keys := self._unless_steady(f"keys {path}"):
+            if keys := unsteady.get(f"keys {path}"):
                 yield from self._check_keys(column, keys)
-            if optional := self._unless_steady(f"optional {path}"):
+            if optional := unsteady.get(f"optional {path}"):
                 yield from self._check_optional(column, optional)
-
-    def _unless_steady(self, measure: str) -> list[str]:
-        shape = self._profile.shapes.get(measure)
-        return (
-            shape.split(",") if shape and shape not in self._baseline.steady_shapes.get(measure, ()) else []
-        )
 
     def _never(self, measure: str, part: str) -> Support:
         def holds(sample: BaselineSample) -> bool | None:

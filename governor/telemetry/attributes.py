@@ -57,7 +57,11 @@ STEP_ATTRIBUTES = {
     "baseline_runs": "governor.baseline.runs",
 }
 """The span attribute for each `Step` field that is copied as it is. The OTLP reader uses it in reverse."""
-_STEP_KEYS, _step_values = ("governor.run.id", *STEP_ATTRIBUTES.values()), attrgetter(*STEP_ATTRIBUTES)
+_SPARSE = ("attempt", "parent", "marks", "read_only", "control", "output_hash", "baseline_runs")
+"""These are left out where they have their default."""
+_DENSE = [field for field in STEP_ATTRIBUTES if field not in _SPARSE]
+_DENSE_KEYS, _dense_values = [STEP_ATTRIBUTES[field] for field in _DENSE], attrgetter(*_DENSE)
+_DEFAULTS = [(field, STEP_ATTRIBUTES[field], Step.model_fields[field].default) for field in _SPARSE]
 RUN_ATTRIBUTES = {
     "thread": "gen_ai.conversation.id",
     "id": "governor.run.id",
@@ -87,21 +91,27 @@ def start_attributes(operation: str, name: str) -> dict[str, Any]:
 
 
 def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
-    cost = step.cost
-    values = dict(zip(_STEP_KEYS, (run_id, *_step_values(step)), strict=True))
-    if step.attempt <= 1:
-        del values["governor.step.attempt"]
-    if not step.marks:
-        del values["governor.step.marks"]
-    if not step.control:
-        del values["governor.control"]
+    values, fields = dict(zip(_DENSE_KEYS, _dense_values(step), strict=True)), vars(step)
+    values["governor.run.id"] = run_id
+    for field, key, default in _DEFAULTS:
+        if fields[field] != default:
+            values[key] = fields[field]
     if step.origins:
         values["governor.origins"] = to_json(step.origins).decode()
     if step.metered:
         values["governor.metered"] = to_json(step.metered).decode()
     if step.kind != "node":
-        values["gen_ai.tool.call.id"] = step.call_id
-        values["governor.cost.usd"] = float(cost.usd)
+        values |= _call_attributes(step)
+    if content:
+        values |= _present({"governor.input": step.input, "governor.output": step.output})
+    if step.argument_hashes and (hashes := step.argument_hashes if content else hashes_without_content(step)):
+        values["governor.input.argument_hashes"] = to_json(hashes).decode()
+    return values
+
+
+def _call_attributes(step: Step) -> dict[str, Any]:
+    cost = step.cost
+    values: dict[str, Any] = {"gen_ai.tool.call.id": step.call_id, "governor.cost.usd": float(cost.usd)}
     if step.kind == "model":
         values["gen_ai.provider.name"] = step.provider and provider_name(step.provider)
         values["gen_ai.response.model"] = step.model
@@ -109,10 +119,10 @@ def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]
         values["governor.cost.credits"] = float(cost.credits) or None
         values["governor.cost.estimated"] = cost.estimated or None
         values["governor.cost.over_hold"] = cost.over_hold or None
-    if content:
-        values["governor.input"], values["governor.output"] = step.input, step.output
-    if step.argument_hashes and (hashes := step.argument_hashes if content else hashes_without_content(step)):
-        values["governor.input.argument_hashes"] = to_json(hashes).decode()
+    return _present(values)
+
+
+def _present(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -159,4 +169,4 @@ def run_attributes(run: RunSummary) -> dict[str, Any]:
         "governor.spent.pools": to_json(run.spent.pools).decode() if run.spent.pools else None,
         **{f"governor.label.{name}": value for name, value in run.labels.items()},
     }
-    return {key: value for key, value in values.items() if value is not None}
+    return _present(values)

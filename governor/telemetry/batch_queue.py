@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -71,6 +71,19 @@ class BatchQueue(Generic[T]):
             first, self.dropped = self.dropped == self._reported, self.dropped + 1
         if first:
             log.error("The buffer of %d %s is full. New ones are dropped and counted.", count, self._name)
+
+    def put_all(self, items: Sequence[T], sizes: Sequence[int]) -> None:
+        """As `put` for each."""
+        with self._lock:
+            after = self._bytes + sum(sizes)
+            fits = len(self._queue) + len(items) <= self.limit and after < min(BATCH_BYTES, self.byte_limit)
+            if fits and self._has_thread:
+                self._queue += items
+                self._sizes += sizes
+                self._bytes = after
+                return
+        for item, size in zip(items, sizes, strict=True):
+            self.put(item, size)
 
     def flush(self, *, force: bool = False) -> None:
         """Wait until what is queued now is delivered. Only `force` waits for a receiver that is slow or failing."""

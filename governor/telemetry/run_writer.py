@@ -37,8 +37,7 @@ class RunWriter:
             except Exception:
                 log.exception("Run %s could not be indexed, and is stored as it is.", run.id)
         permit, write = run.permit, RunWrite(summary, (), run.telemetry.retention, terms)
-        for step in steps:
-            self.queue.put((permit, write, step), size_of(step))
+        self.queue.put_all([(permit, write, step) for step in steps], list(map(size_of, steps)))
         if has_changed:
             self.queue.put((permit, write, None), RECORD_BYTES, essential=True)
 

@@ -189,6 +189,8 @@ def _readdressed(result: Any, old_id: str | None, new_id: str | None) -> Any:
 
 
 def result_data(result: Any) -> Any:
+    if type(result) is str or type(result) is dict:
+        return result
     if (message := tool_message_in(result)) is not None:
         return join_text_blocks(message.content)
     return result.update if isinstance(result, Command) else join_text_blocks(result)

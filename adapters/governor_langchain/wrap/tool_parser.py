@@ -37,12 +37,10 @@ class ToolInputParser:
 
         if isinstance(of_operation := getattr(vars(tool).get("spec"), "parser", None), ArgumentParser):
             return replace(of_operation, version=version)
-        parameters, listed = _parameters_of(tool), self._listed()
-        defaults = {
-            name: each.default
-            for name, each in parameters.items()
-            if each.default is not each.empty and name in listed and name not in self._hidden
-        }
+        parameters = _parameters_of(tool)
+        defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        listed = self._listed() if defaults or isinstance(tool, Tool) else []
+        defaults = {name: defaults[name] for name in defaults if name in listed}
         if isinstance(tool, Tool) and listed:  # It takes one value, under any key.
             aliases = {listed[0]: (*sent, *list(parameters)[:1])} if tool.args_schema is None else {}
             return ArgumentParser(self._parse, tool.args_schema, aliases=aliases)

@@ -4,6 +4,7 @@ import threading
 import weakref
 from contextlib import closing
 
+import pytest
 from langchain.agents import create_agent
 from langgraph.checkpoint.memory import InMemorySaver
 
@@ -39,6 +40,18 @@ def test_a_queue_is_bounded_in_bytes_and_counts_what_it_drops(caplog):
     queue.flush(force=True)
     assert (delivered, queue.dropped) == ([0, 1, 2, 3, "end", "later"], 6)
     assert "6 items were dropped" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "byte_limit"), [(4, 10**6), (100, 1000)])
+def test_a_batch_of_items_is_kept_as_far_as_it_fits(limit, byte_limit):
+    delivered, works = [], threading.Event()
+    queue = BatchQueue("items", lambda batch: delivered.extend(batch) if works.is_set() else refuse(), 1)
+    queue.limit, queue.byte_limit = limit, byte_limit
+    for items in ([0], [1, 2], [3, 4, 5]):
+        queue.put_all(items, [250] * len(items))
+    works.set()
+    queue.flush(force=True)
+    assert (delivered, queue.dropped) == ([0, 1, 2, 3], 2)
 
 
 def test_large_items_are_delivered_without_waiting_for_the_interval(monkeypatch):
