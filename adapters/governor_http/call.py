@@ -117,10 +117,10 @@ class HttpCall(RequestCall):
         if (attachment := self.api.attachment_in(value)) is not None:
             found.append(attachment)
             return {attachment.kind: to_payload(value).hash}
-        for key, item in value.items():
-            if isinstance(item, _CONTAINERS):
-                value = {**value, key: self._without_attachments(item, found)}
-        return value
+        return {
+            key: self._without_attachments(item, found) if isinstance(item, _CONTAINERS) else item
+            for key, item in value.items()
+        }
 
     # The response
 

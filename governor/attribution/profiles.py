@@ -28,8 +28,10 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
     amounts, shapes = profile.amounts, profile.shapes
     for column in columns:
         path, texts, numbers, tables = column.path, column.texts, column.numbers, column.tables
-        counts = len(column.booleans), len(tables), len(numbers), len(column.records), len(texts)
-        amounts[f"empty {path}"], types = _summarize_types(counts, len(column.values), column.is_map)
+        lists, objects = (0, len(tables)) if column.is_map else (len(tables), len(column.records))
+        amounts[f"empty {path}"], types = _summarize_types(
+            len(column.values), len(column.booleans), lists, len(numbers), objects, len(texts)
+        )
         if types:
             shapes[f"type {path}"] = types
         if texts:
@@ -54,12 +56,12 @@ def measure(columns: list[Column], now: float, profile: Profile, *, private: boo
 
 
 @lru_cache(maxsize=512)
-def _summarize_types(counts: tuple[int, ...], total: int, is_map: bool) -> tuple[float, str]:
+def _summarize_types(
+    total: int, booleans: int, lists: int, numbers: int, objects: int, texts: int
+) -> tuple[float, str]:
     """The share of a column's values that are empty, and the names of the others' types."""
-    booleans, tables, numbers, records, texts = counts
-    lists, objects = (0, tables) if is_map else (tables, records)
-    by_type = {"boolean": booleans, "list": lists, "number": numbers, "object": objects, "text": texts}
-    return round(1 - sum(counts) / total, 2), ",".join(name for name, count in by_type.items() if count)
+    counts = {"boolean": booleans, "list": lists, "number": numbers, "object": objects, "text": texts}
+    return round(1 - sum(counts.values()) / total, 2), ",".join(filter(counts.get, counts))
 
 
 def _last_place(number: float) -> int:

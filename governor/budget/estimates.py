@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from governor.util.hashing import SHORT_HISTORY, HashChain, HashChains
-from governor.util.large_texts import LargeTexts
+from governor.util.large_texts import LargeTexts, MessagesJson
 from governor.util.serialization import Payload, canonical_json
 
 BYTES_PER_TOKEN = 4
@@ -17,7 +17,9 @@ BYTES_PER_TOKEN = 4
 MIN_TOKENS_PER_BYTE = 0.3
 MAX_COUNTED_BYTES = 2**16
 SAMPLE_WINDOWS, WINDOW_BYTES = 256, 64
-"""A longer text is estimated from these windows, spread evenly."""
+"""A text over `MAX_COUNTED_BYTES` is estimated from these windows."""
+_WINDOW_PLACES = [(at + at * (5**0.5 - 1) / 2 % 1) / SAMPLE_WINDOWS for at in range(SAMPLE_WINDOWS)]
+"""Even steps could all fall on one column of fixed-width rows, so each is offset by the golden ratio."""
 SAMPLE_MARGIN = 1.05
 MAX_KNOWN_EXTRAS = 8
 
@@ -64,7 +66,7 @@ def conservative_tokens(text: bytes) -> int:
     """
     size, margin = len(text), 1.0
     if size > MAX_COUNTED_BYTES:
-        starts = (size * at // SAMPLE_WINDOWS for at in range(SAMPLE_WINDOWS))
+        starts = [int(place * size) for place in _WINDOW_PLACES]
         text, margin = b"".join([text[start : start + WINDOW_BYTES] for start in starts]), SAMPLE_MARGIN
     saved = int.from_bytes(class_pairs(text).translate(_EIGHTHS_AS_BITS)).bit_count() / 8
     per_byte = max(1 - saved / (len(text) or 1), MIN_TOKENS_PER_BYTE)
@@ -151,7 +153,8 @@ class Prompt:
         if self._chain is not None and self.payload.data and self._chain.metadata.get("system") != text:
             self._chain.metadata["system"], start = text, self.payload.data[:-1]
             last = b'{"role":"system","content":%b}' % (canonical_json(text) or b"null")
-            self.payload = replace(self.payload, data=start + b"," * (start != b"[") + last + b"]")
+            data = start + b"," * (start != b"[") + last + b"]"
+            self.payload = replace(self.payload, data=data, known_hash=self.payload.hash)
 
 
 class PromptEstimator:
@@ -229,7 +232,7 @@ class PromptEstimator:
     def _measure_extras(self, extras: Any) -> tuple[bytes, Tokens]:
         """Their JSON and its tokens. The same tools come with call after call, so recent counts are kept."""
         try:  # It is only measured, so a NaN may be written as null.
-            data = orjson.dumps(extras, option=orjson.OPT_SORT_KEYS)
+            data = orjson.dumps(extras, option=orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS)
         except orjson.JSONEncodeError:
             data = canonical_json(extras) or b""
         if (found := self._extras.get(data)) is None:
@@ -252,19 +255,19 @@ def _read_new_messages(
         return content
     # More than the chain's new items are unread if another thread is still reading those before them.
     if len(unread) == len(chain.new_items):
-        data, omitted, length, notes = chain.hashed, chain.omitted, chain.added_size, chain.notes
+        encoded, notes = chain.encoded, chain.notes
     else:
         data = canonical_json(list(map(as_data, unread))) or b""
-        omitted, length, notes = (), len(data), {}
+        encoded, notes = MessagesJson(data, data, len(data)), {}
     counted, tokens = notes.get("tokens", (0, 0))
-    tokens += conservative_tokens(data[counted:])
-    notes["tokens"] = len(data), tokens
-    tokens += sum(map(conservative_tokens, omitted))
+    tokens += conservative_tokens(encoded.hashed[counted:])
+    notes["tokens"] = len(encoded.hashed), tokens
+    tokens += sum(map(conservative_tokens, encoded.omitted))
     attachments: list[Measurable] = []
     left_out = 0
     for found, size in map(uncounted, unread):
         attachments += found
         left_out += size
-    content = content.plus(length - 1 + left_out, tokens + left_out, attachments)
+    content = content.plus(encoded.size - 1 + left_out, tokens + left_out, attachments)
     chain.metadata["content"] = len(messages), content
     return content

@@ -24,6 +24,7 @@ from governor.telemetry.spans import StepSpan
 from governor.telemetry.step_record import NO_CHARGE, Charge, StepRecord
 from governor.util.drivers import SYNC, Driver
 from governor.util.fingerprints import fingerprint
+from governor.util.hashing import StateHasher
 from governor.util.large_texts import LARGE_CHARACTERS
 from governor.util.serialization import Payload
 
@@ -157,8 +158,6 @@ class Attempt(StepHandle):
         self.run = run = invocation.run
         self.policy = run.protocol.policy(call.kind, call.name, call.declared)
         self.replaces = replaces
-        # A replay finds calls by their hashes too.
-        self._hasher = run.hasher.exact if run.interceptors or self.policy.compares_hashes else run.hasher
         self.ancestors: tuple[Attempt, ...] = (parent, *parent.ancestors) if parent else ()
         self.retry = RetryState(self.policy.has_retries or (parent is not None and parent.retry.possible))
         if previous is not None:
@@ -199,6 +198,11 @@ class Attempt(StepHandle):
         if isinstance(call, StateCall):
             return call.hash_input(self._hasher)
         return self._hasher.payload(call.args if call.arguments is None else call.arguments.sent)
+
+    @property
+    def _hasher(self) -> StateHasher:
+        run = self.run  # A replay finds calls by their hashes too.
+        return run.hasher.exact if run.interceptors or self.policy.compares_hashes else run.hasher
 
     # Reading
 

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 MAX_DRAIN_SECONDS = 30.0
 MAX_UNSAVED_SECONDS = 1.0
-"""A step that has changed nothing else is saved once the run's stored time is this old."""
+"""A run in which only time has passed is saved again after this long."""
 END_OF_STREAM: Any = object()
 
 
@@ -340,21 +340,14 @@ class Invocation(InvocationHandle):
         lock = self._run_lock
         return lock.conflict() if lock is not None and lock.lost else None
 
-    @property
-    def is_saved(self) -> bool:
-        """Whether a recent save has stored all that a step has noted since, and has confirmed the lock."""
-        lock, is_recent = self._run_lock, time.monotonic() < self._saved_at + MAX_UNSAVED_SECONDS
-        if lock is None or not is_recent or lock.is_stale:
-            return False
-        return not (self.run.stored.has_changes or self.thread.has_changes)
-
     async def save(self, driver: Driver) -> bool:
         """Store what a resume after a crash would need, and what has changed in the thread's state.
 
         Returns whether the first is in the store.
         """
-        saved = False
-        if self.resumable and self.info.has_checkpoint and self.run.protocol.exists:
+        needs_state = self.resumable and self.info.has_checkpoint and self.run.protocol.exists
+        saved = needs_state and self._is_up_to_date()
+        if needs_state and not saved:
             self.run.snapshot_progress()
             saved = bool(await self.engine.client.atry_call(driver, self._save_run))
         await self._save_thread(driver)
@@ -377,6 +370,11 @@ class Invocation(InvocationHandle):
         if (conflict := self.conflict) is not None:
             raise conflict
         await self._save_thread(driver)
+
+    def _is_up_to_date(self) -> bool:
+        """Whether a write would only repeat a recent one, which has also confirmed the lock."""
+        lock, is_recent = self._run_lock, time.monotonic() < self._saved_at + MAX_UNSAVED_SECONDS
+        return lock is not None and is_recent and not (lock.is_stale or self.run.has_unsaved_changes)
 
     def _save_run(self) -> bool:
         lock = self._run_lock

@@ -258,10 +258,7 @@ async def _save(attempt: Attempt, outcome: Outcome) -> Outcome:
     invocation = attempt.invocation
     if attempt.parent is None and outcome.error is not None:
         invocation.claims.unhandled.append(outcome.error)
-    # The calls inside a node have saved their own spending, and without a rule it has no counts of its own.
-    is_plain_node = attempt.call.kind == "node" and not (attempt.guards.settling or attempt.failures)
-    if not (is_plain_node and attempt.succeeded and invocation.is_saved):
-        await invocation.save(attempt.driver)
+    await invocation.save(attempt.driver)
     if (conflict := invocation.conflict) is not None and isinstance(outcome.error, Exception | None):
         return Outcome(error=attempt.call.conflict_error(conflict))
     return outcome

@@ -24,7 +24,7 @@ from governor.engine.interceptor import CallInterceptor
 from governor.engine.lineage import Lineage
 from governor.engine.policy import CompiledProtocol
 from governor.engine.run_lock import RunLock
-from governor.engine.state import RunState
+from governor.engine.state import RunProgress, RunState
 from governor.events import Event, RunStoppedEvent
 from governor.failures.fault import Fault
 from governor.records import RunReport, RunStatus, RunSummary, Step
@@ -269,15 +269,26 @@ class Run(RunHandle, RecordedRun):
 
     def snapshot_progress(self) -> None:
         with self.lock:
-            self.stored.progress.value = {
-                "ledger": self.ledger.dump(),
-                "tally": dict(self.counters),
-                "states": list(self._states),
-                "seconds": self.seconds,
-                "labels": self.labels,
-                "protocol": self.protocol.hash,
-                "stop": self.stop.dump() if self.stop else None,
-            }
+            self.stored.progress.value = self._progress(self.seconds)
+
+    @property
+    def has_unsaved_changes(self) -> bool:
+        """Apart from the time that has passed."""
+        with self.lock:
+            last = self.stored.progress.value
+            has_progressed = last is None or last != self._progress(last["seconds"])
+        return has_progressed or self.stored.has_changes or self.stored.is_saving
+
+    def _progress(self, seconds: float) -> RunProgress:
+        return {
+            "ledger": self.ledger.dump(),
+            "tally": dict(self.counters),
+            "states": list(self._states),
+            "seconds": seconds,
+            "labels": self.labels,
+            "protocol": self.protocol.hash,
+            "stop": self.stop.dump() if self.stop else None,
+        }
 
     def restore(self) -> None:
         """Continue from what an earlier part has stored. Blocks, and raises `StoreError`."""

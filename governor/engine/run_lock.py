@@ -170,7 +170,7 @@ class RunLock:
 
     @property
     def is_stale(self) -> bool:
-        """Until then, nobody whose clock is about right can have taken it over."""
+        """Whether it was written so long ago that it may have been taken over since."""
         return time.monotonic() >= self._renew_at or self._clock.now() >= self._written_at + HEARTBEAT_SECONDS
 
     def _put_if(self, expected: bytes | None, values: Mapping[str, bytes | None]) -> bytes | None:

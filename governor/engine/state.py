@@ -79,6 +79,11 @@ class StoredState:
     def has_changes(self) -> bool:
         return self.store is not None and any(each.changed for each in self._tables.values())
 
+    @property
+    def is_saving(self) -> bool:
+        """Another thread has taken the changes, and has yet to write them."""
+        return self._lock.locked()
+
     def load(self) -> bool:
         """Returns whether anything was stored. A value that was set before that could be read is newer, and stays."""
         tables, stored = self._tables, self.store.get_all(self.space) if self.store else {}
@@ -220,6 +225,11 @@ class ThreadState(StoredState):
             value, lambda key: accept(self.grounding_texts.get(key, ""), self.origins.get(key, ()))
         )
         return None if found is None else self.origins.get(found, ())
+
+    @property
+    def is_saving(self) -> bool:
+        """Another thread has taken the changes, and has yet to write them."""
+        return self._lock.locked()
 
     def load(self) -> bool:
         was_stored = super().load()

@@ -28,11 +28,8 @@ class HashChain:
     hasher = hashlib.sha256(b"[")
     payload = to_payload([])
     new_items: Sequence[Any] = ()
-    hashed = b"[]"
-    omitted: tuple[bytes, ...] = ()
-    """With `hashed`, the JSON of the new items, as in a `MessagesJson`."""
-    added_size = 0
-    """The size of that JSON when it is whole."""
+    encoded = MessagesJson(b"[]", b"[]", 2)
+    """The JSON of the new items."""
     contents: list[Any] | None = None
 
     def __init__(self, items: list[Any], metadata: dict[str, Any]) -> None:
@@ -40,7 +37,7 @@ class HashChain:
         self.metadata = metadata
         """The caller's own data, copied to the chain that extends this one."""
         self.notes: dict[str, Any] = {}
-        """The caller's facts about `hashed`, or about a start of it that an earlier run has seen."""
+        """The caller's facts about `encoded.hashed`, or about a start of it that an earlier run has seen."""
 
     def catch_up(self, items: list[Any]) -> list[Any] | None:
         """If `items` begin with this chain's, append the rest and return them."""
@@ -65,7 +62,7 @@ class HashChain:
     def extended(self, new_items: list[Any], encoded: MessagesJson) -> "HashChain":
         """`items` has the `new_items` already."""
         chain, hasher = HashChain(self.items, self.metadata.copy()), self.hasher.copy()
-        hashed, recorded, size, chain.omitted, _ = encoded
+        hashed = encoded.hashed
         if self.new_items:
             hasher.update(b",")
         if len(hashed) > BLOCK_BYTES:
@@ -74,9 +71,9 @@ class HashChain:
             hasher.update(hashed[1:-1])
         closed = hasher.copy()
         closed.update(b"]")
-        total = self.payload.size + size - (1 if self.new_items else 2)
-        chain.payload = Payload(recorded, total, False, "sha256:" + closed.hexdigest())
-        chain.hasher, chain.new_items, chain.hashed, chain.added_size = hasher, new_items, hashed, size
+        total = self.payload.size + encoded.size - (1 if self.new_items else 2)
+        chain.payload = Payload(encoded.recorded, total, False, "sha256:" + closed.hexdigest())
+        chain.hasher, chain.new_items, chain.encoded = hasher, new_items, encoded
         return chain
 
 

@@ -14,7 +14,7 @@ from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
-from itertools import chain, filterfalse
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -27,7 +27,6 @@ MAX_BYTES = 64 * 2**20
 MAX_RECORDED_BYTES, MAX_RECORDED_ITEMS = 4096, 256
 """In a record, longer `bytes` and larger arrays are described by type and size."""
 _MAX_DEPTH = 200
-_SAMPLED_ROWS = 512
 _MAX_SEARCHED_BYTES = 2**18
 """Searching longer JSON for a null takes about as long as looking for a NaN in the value."""
 # orjson would write a dataclass's fields unsorted, and refuses some times.
@@ -170,7 +169,7 @@ class _CanonicalEncoder:
 
     def encode(self, value: object) -> bytes | None:
         try:
-            if _all_finite(value, sampled=not self._exact):  # orjson writes NaN as null
+            if _all_finite(value):  # orjson writes NaN as null
                 try:
                     return orjson.dumps(value, self._rewrite, _OPTIONS)
                 except orjson.JSONEncodeError:
@@ -280,11 +279,10 @@ def _serialized_fields(model: type[BaseModel]) -> list[str]:
     return [name for name, field in model.model_fields.items() if not field.exclude]
 
 
-def _all_finite(value: object, *, sampled: bool = False) -> bool:
+def _all_finite(value: object) -> bool:
     """Whether the containers that orjson walks by itself are surely free of NaN and infinity.
 
     It takes a whole level at a time, so that the loops run in C. Raises `RecursionError` on a cycle.
-    With `sampled`, it reads only some rows of a large table, as the analysis of a record does.
     """
     level: list[Any] = [value]
     seen: set[int] = set()
@@ -299,8 +297,6 @@ def _all_finite(value: object, *, sampled: bool = False) -> bool:
         if len(seen) < count:  # One is shared, or contains itself.
             is_acyclic = is_acyclic or _check_acyclic(value, {})
             level = list({id(each): each for each in level}.values())
-        elif sampled and (stride := (len(level) - len(nested)) // _SAMPLED_ROWS) > 1:
-            level = nested + list(filterfalse(gc.is_tracked, level))[::stride]
         level = gc.get_referents(*level) if kinds <= _PLAIN else [*chain.from_iterable(map(_items_of, level))]
     return finite
 

@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from governor.budget import estimates
 from governor.budget.attachments import UNKNOWN_FILE, Attachment
 from governor.budget.estimates import CHAT_TEMPLATE_TOKENS, PromptEstimator, conservative_tokens
 
@@ -153,3 +154,12 @@ def test_an_inflated_count_raises_nothing():
     estimator, messages = PromptEstimator(), [user("Search."), user("And?")]
     measure(messages[:1], estimator).set_actual_tokens(90_000)
     assert figures(measure(messages, estimator)) == pytest.approx(figures(measure(messages)), abs=3)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(512, 256), (1024, 256), (256, 1024), (768, 1000)])
+def test_a_sample_does_not_fall_on_one_column_of_fixed_width_rows(rows, width, monkeypatch):
+    noise = base64.b64encode(random.Random(0).randbytes(width))
+    text = ((b"the rest is in there " * width)[: width // 4] + noise)[:width] * rows
+    sampled = estimates.conservative_tokens(text)
+    monkeypatch.setattr(estimates, "MAX_COUNTED_BYTES", len(text))
+    assert 1 <= sampled / estimates.conservative_tokens(text) < 1.1

@@ -18,7 +18,7 @@ from governor import Governor
 from governor.budget import estimates
 from governor.testing import ScriptedModel, call
 from governor.util import known_histories, text_index
-from governor.util.hashing import HashChains
+from governor.util.hashing import HashChain, HashChains
 from governor.util.large_texts import LARGE_CHARACTERS
 from governor.util.serialization import map_children, to_payload
 from governor.util.sized_cache import SizedCache
@@ -192,6 +192,14 @@ def test_a_cache_key_covers_a_large_text_as_the_first_release_did():
     assert gov.report("last").steps[0].input_hash == to_payload({"messages": whole}).hash
 
 
+def test_a_system_prompt_beside_no_messages_leaves_the_hash_as_it_is(monkeypatch):
+    monkeypatch.setattr(HashChain, "payload", to_payload([]))  # One whose hash nobody has read yet.
+    options = {"provider": "", "model": "m", "extras": None, "transient_bytes": 0}
+    prompt = estimates.PromptEstimator().measure([], dict, lambda message: ((), 0), **options)
+    prompt.record_system_prompt("Be brief.")
+    assert b"Be brief." in prompt.payload.data and prompt.payload.hash == to_payload([]).hash
+
+
 def test_a_run_that_has_ended_keeps_no_message_alive():
     gov, messages = Governor(store="memory://"), history()
     model = ScriptedModel(["Yes."])
@@ -257,21 +265,9 @@ def test_a_cycle_is_found_before_anything_is_written(monkeypatch):
     assert to_payload(value, exact=False).data is None
 
 
-def test_a_cycle_in_one_row_of_a_large_table_is_found():
-    rows = [{"n": n} for n in range(5000)]
-    rows[4321]["table"] = rows
-    assert to_payload(rows, exact=False).data is None
-
-
-def test_a_column_of_nan_in_a_large_table_is_not_recorded_as_null():
-    rows = [{"n": n, "share": float("nan")} for n in range(5000)]
-    assert to_payload(rows, exact=False).data == to_payload(rows).data
-    assert b"null" not in to_payload(rows).data
-
-
-def test_a_key_tells_one_nan_in_a_large_table_from_a_null():
-    one, other = ([{"n": odd if n == 4321 else n} for n in range(5000)] for odd in (float("nan"), None))
-    assert to_payload(one).hash != to_payload(other).hash
+def test_one_nan_in_a_large_table_is_not_recorded_as_null():
+    rows = [{"n": float("nan") if n == 4321 else n} for n in range(50_000)]
+    assert b"null" not in to_payload(rows, exact=False).data
 
 
 def test_a_shared_value_is_no_cycle():

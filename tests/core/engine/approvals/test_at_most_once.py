@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -15,8 +16,10 @@ from langgraph.types import Command, interrupt
 
 from governor import Governor, ResumeConflict, RunStopped, StepFailed, StoreError
 from governor.engine import invocation, run_lock
+from governor.engine.run import PROGRESS_KEY, state_space
 from governor.testing import FakeClock, ScriptedModel, call
 from tests.conftest import SyncDriver
+from tests.core.engine.pipeline.builders import line
 from tests.core.engine.rules.support import (
     ALL_WAYS,
     APPROVE,
@@ -614,14 +617,30 @@ def count_saves(monkeypatch):
     return count
 
 
+COUNTED = {"execution": {"max_steps": 9}, "tools": {"pay": {"constraints": {"max_calls_per_task": 9}}}}
+
+
 @pytest.mark.parametrize(("idempotent", "checkpointed"), [(True, True), (False, True), (False, False)])
 def test_a_claim_takes_no_round_trip_of_its_own(idempotent, checkpointed, count_saves):
-    # One before and one after each call, and the deletion.
-    assert count_saves({"tools": {"pay": {"idempotent": idempotent}}}, checkpointed) == 7 * checkpointed
+    protocol = merged(COUNTED, {"tools": {"pay": {"idempotent": idempotent}}})
+    # One before and one after each call, and the deletion. The nodes change nothing.
+    assert count_saves(protocol, checkpointed) == 7 * checkpointed
 
 
 def test_a_node_whose_calls_are_counted_is_saved(count_saves):
-    assert count_saves({"nodes": {"*": {"constraints": {"max_calls_per_task": 5}}}}) == 10
+    assert count_saves(COUNTED | {"nodes": {"*": {"constraints": {"max_calls_per_task": 5}}}}) == 10
+
+
+def test_the_state_that_a_node_enters_is_stored_before_the_next_node_runs():
+    def read(state):
+        stored.append(json.loads(gov._engine.store.get(state_space(gov.runs()[0].id), PROGRESS_KEY)))
+        return {}
+
+    protocol = {"nodes": {"lock": {"enters": "LOCKED"}}, "failure_states": {"states": {"LOCKED": {}}}}
+    gov, stored = Governor(protocol, store="memory://"), []
+    graph = line(InMemorySaver(), first=lambda state: {}, lock=lambda state: {}, read=read)
+    gov.wrap(graph).invoke({}, THREAD)
+    assert [each["states"] for each in stored] == [["LOCKED"]]
 
 
 @pytest.mark.parametrize(
@@ -629,7 +648,7 @@ def test_a_node_whose_calls_are_counted_is_saved(count_saves):
 )
 def test_a_node_is_saved_once_the_lock_or_the_stored_time_is_old(module, interval, count_saves, monkeypatch):
     monkeypatch.setattr(module, interval, 0)
-    assert count_saves({"tools": {"pay": {"idempotent": True}}}) >= 10  # A stale lock is also renewed.
+    assert count_saves(COUNTED) >= 10  # A stale lock is also renewed.
 
 
 def test_a_plan_whose_end_could_not_be_stored_is_not_run_again(drive, url):
