@@ -226,11 +226,6 @@ class ThreadState(StoredState):
         )
         return None if found is None else self.origins.get(found, ())
 
-    @property
-    def is_saving(self) -> bool:
-        """Another thread has taken the changes, and has yet to write them."""
-        return self._lock.locked()
-
     def load(self) -> bool:
         was_stored = super().load()
         with self._index_lock:
