@@ -50,8 +50,8 @@ class RunAnalyzer:
             raise
 
     def _analyze(self, step: Step, record: StepRecord, now: float) -> dict[str, Any]:
-        input_data = self._data_of(record.input) if step.kind in ("tool", "model") else None
-        output_data = self._data_of(record.output) if step.status == "ok" else None
+        input_data = self._data_of(record.input if step.kind in ("tool", "model") else None)
+        output_data = self._data_of(record.output if step.status == "ok" else None)
         self._track_inputs(step, record, input_data)
         if output_data is not None and step.kind == "node" and record.has_children:
             output_data = _without_messages(output_data, record.output.keys if record.output else ())
@@ -113,7 +113,7 @@ class RunAnalyzer:
         return payload.data if payload else None
 
     def _track_inputs(self, step: Step, record: StepRecord, input_data: bytes | None) -> None:
-        if record.invocation_input and (graph_input := self._data_of(record.invocation_input)) is not None:
+        if (graph_input := self._data_of(record.invocation_input)) is not None:
             self._sources.add_input(graph_input)
         if step.kind == "model":
             self._model_steps.add(step.id)

@@ -86,7 +86,7 @@ class ColumnReader:
         for column in columns:  # The loop appends to the list.
             if column.records:
                 columns += self._fields_of(column)[: MAX_PATHS - len(columns)]
-            if column.tables and any(column.tables) and len(columns) < MAX_PATHS:
+            if any(column.tables) and len(columns) < MAX_PATHS:
                 columns.append(_rows_of(column))
         return columns
 
@@ -101,9 +101,9 @@ class ColumnReader:
             column.records, column.is_map = [], True
             return []
         column.fields, readable = layout
-        prefix, complete = column.path and f"{column.path}.", column.complete
+        path, complete = column.path, column.complete
         return [
-            Column(prefix + name, key, [each[key] for each in records if key in each], complete)
+            Column(child_path(path, name), key, [each[key] for each in records if key in each], complete)
             for key, name in readable
         ]
 

@@ -18,10 +18,10 @@ MIN_TOKENS_PER_BYTE = 0.3
 MAX_COUNTED_BYTES = 2**16
 SAMPLE_WINDOWS, WINDOW_BYTES = 256, 64
 """A text over `MAX_COUNTED_BYTES` is estimated from these windows."""
-_WINDOW_PLACES = [(at + at * (5**0.5 - 1) / 2 % 1) / SAMPLE_WINDOWS for at in range(SAMPLE_WINDOWS)]
+_WINDOW_OFFSETS = [(at + at * (5**0.5 - 1) / 2 % 1) / SAMPLE_WINDOWS for at in range(SAMPLE_WINDOWS)]
 """Even steps could all fall on one column of fixed-width rows, so each is offset by the golden ratio."""
 SAMPLE_MARGIN = 1.05
-MAX_KNOWN_EXTRAS = 8
+MAX_CACHED_EXTRAS = 8
 
 SAVINGS = {
     # For a byte of the row's class and a next byte of the column's, the eighths of a token that are
@@ -66,7 +66,7 @@ def conservative_tokens(text: bytes) -> int:
     """
     size, margin = len(text), 1.0
     if size > MAX_COUNTED_BYTES:
-        starts = [int(place * size) for place in _WINDOW_PLACES]
+        starts = [int(offset * size) for offset in _WINDOW_OFFSETS]
         text, margin = b"".join([text[start : start + WINDOW_BYTES] for start in starts]), SAMPLE_MARGIN
     saved = int.from_bytes(class_pairs(text).translate(_EIGHTHS_AS_BITS)).bit_count() / 8
     per_byte = max(1 - saved / (len(text) or 1), MIN_TOKENS_PER_BYTE)
@@ -236,7 +236,7 @@ class PromptEstimator:
         except orjson.JSONEncodeError:
             data = canonical_json(extras) or b""
         if (found := self._extras.get(data)) is None:
-            if len(self._extras) >= MAX_KNOWN_EXTRAS:
+            if len(self._extras) >= MAX_CACHED_EXTRAS:
                 self._extras.clear()
             tokens = Tokens(len(data), conservative_tokens(data), -(-len(data) // BYTES_PER_TOKEN))
             found = self._extras[data] = data, tokens

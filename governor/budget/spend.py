@@ -133,7 +133,8 @@ class SpendBuffer:
     def flush(self) -> None:
         """Write all the charges. Raises `StoreError`, and then keeps what is left."""
         with self._lock:
-            self._add_charges()
+            while self.charges:
+                self._add(*self.charges.popleft())
             self._send()
             self._unsent.extend(_batches(self._sums))
             self._sums = {}
@@ -148,17 +149,11 @@ class SpendBuffer:
             log.error("The spending of %d calls could not be stored, so `governor spend` lacks it.", calls)
             self._reset()
 
-    def _add_charges(self) -> None:
-        added: defaultdict[tuple[Payer, int], list[SpendTotals]] = defaultdict(list)
-        while self.charges:
-            payer, amounts, estimated, time = self.charges.popleft()
-            added[payer, int(time // 86400)].append(spend_totals(amounts, estimated=estimated))
-        for (payer, day), totals in added.items():
-            if len(self._sums) >= MAX_SUMS:
-                exact = tuple(each for each in payer.labels if each[0] in payer.kept.exact)
-                payer = payer._replace(labels=exact)
-            earlier = self._sums.get((payer, day), SpendTotals())
-            self._sums[payer, day] = SpendTotals(*map(sum, zip(earlier, *totals, strict=True)))
+    def _add(self, payer: Payer, amounts: Mapping[str, int], estimated: bool, time: float) -> None:
+        if len(self._sums) >= MAX_SUMS:
+            payer = payer._replace(labels=tuple(each for each in payer.labels if each[0] in payer.kept.exact))
+        key = payer, int(time // 86400)
+        self._sums[key] = spend_totals(amounts, estimated=estimated).plus(self._sums.get(key, SpendTotals()))
 
     def _send(self) -> None:
         while self._unsent:

@@ -57,11 +57,11 @@ STEP_ATTRIBUTES = {
     "baseline_runs": "governor.baseline.runs",
 }
 """The span attribute for each `Step` field that is copied as it is. The OTLP reader uses it in reverse."""
-_SPARSE = ("attempt", "parent", "marks", "read_only", "control", "output_hash", "baseline_runs")
+_OPTIONAL = ("attempt", "parent", "marks", "read_only", "control", "output_hash", "baseline_runs")
 """These are left out where they have their default."""
-_DENSE = [field for field in STEP_ATTRIBUTES if field not in _SPARSE]
-_DENSE_KEYS, _dense_values = [STEP_ATTRIBUTES[field] for field in _DENSE], attrgetter(*_DENSE)
-_DEFAULTS = [(field, STEP_ATTRIBUTES[field], Step.model_fields[field].default) for field in _SPARSE]
+_REQUIRED = [field for field in STEP_ATTRIBUTES if field not in _OPTIONAL]
+_REQUIRED_KEYS, _required_values = [STEP_ATTRIBUTES[field] for field in _REQUIRED], attrgetter(*_REQUIRED)
+_DEFAULTS = [(field, STEP_ATTRIBUTES[field], Step.model_fields[field].default) for field in _OPTIONAL]
 RUN_ATTRIBUTES = {
     "thread": "gen_ai.conversation.id",
     "id": "governor.run.id",
@@ -91,7 +91,7 @@ def start_attributes(operation: str, name: str) -> dict[str, Any]:
 
 
 def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]:
-    values, fields = dict(zip(_DENSE_KEYS, _dense_values(step), strict=True)), vars(step)
+    values, fields = dict(zip(_REQUIRED_KEYS, _required_values(step), strict=True)), vars(step)
     values["governor.run.id"] = run_id
     for field, key, default in _DEFAULTS:
         if fields[field] != default:
@@ -103,7 +103,7 @@ def step_attributes(run_id: str, step: Step, *, content: bool) -> dict[str, Any]
     if step.kind != "node":
         values |= _call_attributes(step)
     if content:
-        values |= _present({"governor.input": step.input, "governor.output": step.output})
+        values |= _without_none({"governor.input": step.input, "governor.output": step.output})
     if step.argument_hashes and (hashes := step.argument_hashes if content else hashes_without_content(step)):
         values["governor.input.argument_hashes"] = to_json(hashes).decode()
     return values
@@ -119,10 +119,10 @@ def _call_attributes(step: Step) -> dict[str, Any]:
         values["governor.cost.credits"] = float(cost.credits) or None
         values["governor.cost.estimated"] = cost.estimated or None
         values["governor.cost.over_hold"] = cost.over_hold or None
-    return _present(values)
+    return _without_none(values)
 
 
-def _present(values: dict[str, Any]) -> dict[str, Any]:
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -169,4 +169,4 @@ def run_attributes(run: RunSummary) -> dict[str, Any]:
         "governor.spent.pools": to_json(run.spent.pools).decode() if run.spent.pools else None,
         **{f"governor.label.{name}": value for name, value in run.labels.items()},
     }
-    return _present(values)
+    return _without_none(values)

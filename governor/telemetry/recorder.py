@@ -60,7 +60,6 @@ class Recorder:
     ) -> None:
         """`after_write` stores what goes with each batch of records. It is retried after a `StoreError`."""
         self._listeners = self._unstarted = listeners
-        self._annotators = [each for each in listeners if type(each).annotate is not StepListener.annotate]
         self._steps: BatchQueue[_Item] = BatchQueue("steps", self._process, 2.0)
         self._writer = RunWriter(client, index_terms, after_write)
         self.records = self._writer.queue
@@ -150,7 +149,7 @@ class Recorder:
         handle_each(lambda record: record.span.started(), _PROBLEM, records)
         built = handle_each(lambda record: (record, record.to_step()), _PROBLEM, records)
         steps = [each for each in built if not each[0].run.sandboxed]
-        for listener in self._annotators:
+        for listener in self._listeners:
             handle_each(functools.partial(_annotate, listener), _PROBLEM, steps)
         for record, step in built:
             record.run.add_step(step)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from governor.util.known_histories import BLOCK_BYTES, find_segment
+from governor.util.history_cache import BLOCK_BYTES, find_segment
 from governor.util.large_texts import LARGE_CHARACTERS, LargeTexts, MessagesJson
 from governor.util.serialization import Payload, canonical_json, hash_bytes, to_payload
 from governor.util.threads import cached_property
@@ -62,16 +62,16 @@ class HashChain:
     def extended(self, new_items: list[Any], encoded: MessagesJson) -> "HashChain":
         """`items` has the `new_items` already."""
         chain, hasher = HashChain(self.items, self.metadata.copy()), self.hasher.copy()
-        hashed = encoded.hashed
-        if self.new_items:
+        hashed, is_first = encoded.hashed, not self.new_items
+        if not is_first:
             hasher.update(b",")
         if len(hashed) > BLOCK_BYTES:
-            _, hasher, chain.notes = find_segment(hasher, hashed, is_first=not self.new_items)
+            _, hasher, chain.notes = find_segment(hasher, hashed, is_first=is_first)
         else:
             hasher.update(hashed[1:-1])
         closed = hasher.copy()
         closed.update(b"]")
-        total = self.payload.size + encoded.size - (1 if self.new_items else 2)
+        total = self.payload.size + encoded.size - (2 if is_first else 1)
         chain.payload = Payload(encoded.recorded, total, False, "sha256:" + closed.hexdigest())
         chain.hasher, chain.new_items, chain.encoded = hasher, new_items, encoded
         return chain

@@ -51,24 +51,24 @@ class LargeTexts(dict[int, _Text]):
     def encode(self, messages: list[Any], *, exact: bool) -> MessagesJson | None:
         """`None` if they cannot be written. With `exact`, the hash covers each text itself."""
         texts: list[_Text] = []
-        outline = to_payload([self._without_large(message, "content", texts) for message in messages])
-        if outline.data is None:
+        stripped = to_payload([self._replace_large_texts(message, "content", texts) for message in messages])
+        if stripped.data is None:
             return None
-        first, *rest = outline.data.split(_PLACEHOLDER)
-        hashed, recorded, size, omitted = [first], [first], outline.size, []
+        first, *rest = stripped.data.split(_PLACEHOLDER)
+        hashed, recorded, size, omitted = [first], [first], stripped.size, []
         for (_, payload, excerpt), after in zip(texts, rest, strict=False):
             whole = payload.data or b""
             hashed += whole if exact else f'"{payload.hash}"'.encode(), after
             recorded += excerpt or whole, after
             omitted += [] if exact else [whole]
             size += len(whole) - len(_PLACEHOLDER)
-        return MessagesJson(b"".join(hashed), b"".join(recorded), size, tuple(omitted), outline.opaque)
+        return MessagesJson(b"".join(hashed), b"".join(recorded), size, tuple(omitted), stripped.opaque)
 
-    def _without_large(self, holder: Any, key: str, texts: list[_Text]) -> Any:
+    def _replace_large_texts(self, holder: Any, key: str, texts: list[_Text]) -> Any:
         """A message or a content block with a placeholder for each large text, which goes to `texts`."""
         content = holder.get(key) if type(holder) is dict else None
         if type(content) is list and key == "content":
-            return holder | {key: [self._without_large(block, "text", texts) for block in content]}
+            return holder | {key: [self._replace_large_texts(block, "text", texts) for block in content]}
         if type(content) is not str or len(content) < LARGE_CHARACTERS:
             return holder
         if (found := self._find(content)).payload.data is None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_MARKER_KEYS = frozenset({"cachePoint", "cache_control", "prompt_cache_breakpoint"})
+_MARKER_KEYS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
 class CacheMarkers:
@@ -15,19 +15,11 @@ class CacheMarkers:
         """A list of messages, content blocks or tools without its markers. The original is not changed."""
         if not isinstance(blocks, list):
             return blocks
-        stripped = []
-        for block in blocks:
-            if isinstance(block, dict):
-                if not _MARKER_KEYS.isdisjoint(block):
-                    if self.note(block.get("cachePoint")):
-                        continue
-                    block = dict(block)
-                    self.note(block.pop("cache_control", None))
-                    self.note(block.pop("prompt_cache_breakpoint", None))
-                if isinstance(content := block.get("content"), list):
-                    block = {**block, "content": _as_string_if_text(self.strip(content))}
-            stripped.append(block)
-        return stripped
+        return [
+            self._strip_block(block) if isinstance(block, dict) else block
+            for block in blocks
+            if not (isinstance(block, dict) and "cachePoint" in block and self.note(block["cachePoint"]))
+        ]
 
     def note(self, marker: Any) -> bool:
         """Returns whether this is a marker."""
@@ -35,6 +27,15 @@ class CacheMarkers:
             return False
         self.billed_as |= {"cache_write", "cache_write_1h"} if marker.get("ttl") == "1h" else {"cache_write"}
         return True
+
+    def _strip_block(self, block: dict[str, Any]) -> dict[str, Any]:
+        if not _MARKER_KEYS.isdisjoint(block):
+            block = dict(block)
+            for key in _MARKER_KEYS:
+                self.note(block.pop(key, None))
+        if isinstance(content := block.get("content"), list):
+            return {**block, "content": _as_string_if_text(self.strip(content))}
+        return block
 
 
 def _as_string_if_text(content: list[Any]) -> Any:

@@ -17,7 +17,7 @@ from langgraph.graph import START, StateGraph
 from governor import Governor
 from governor.budget import estimates
 from governor.testing import ScriptedModel, call
-from governor.util import known_histories, text_index
+from governor.util import history_cache, text_index
 from governor.util.hashing import HashChain, HashChains
 from governor.util.large_texts import LARGE_CHARACTERS
 from governor.util.serialization import map_children, to_payload
@@ -34,7 +34,7 @@ MESSAGES = [
 
 @pytest.fixture(autouse=True)
 def empty_caches():
-    known_histories._segments.clear()
+    history_cache._segments.clear()
     text_index._numbers_by_text.clear()
 
 
@@ -180,7 +180,7 @@ def test_a_large_text_is_hashed_once(monkeypatch):
 
     assert gov.report("last").steps[-1].input_size > len(LONG)
     assert sum(size > LARGE_CHARACTERS for size in sizes) == 1
-    assert known_histories._segments.size == 0  # A conversation that had the text itself would be there.
+    assert history_cache._segments.size == 0  # A conversation that had the text itself would be there.
 
 
 def test_a_cache_key_covers_a_large_text_as_the_first_release_did():
